@@ -1,0 +1,170 @@
+use std::{fmt, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use crate::{Error, Result};
+
+const FORMAT: u32 = 1;
+
+/// A place in a source's log, between two transactions, with the schemas that are valid there.
+///
+/// The cursor and the schemas are text that only the source understands. It puts a format version
+/// in both, since they are stored.
+#[derive(Clone)]
+pub struct Position {
+    cursor: Arc<str>,
+    summary: Arc<str>,
+    schemas: Arc<Schemas>,
+    shares_schemas: bool,
+}
+
+struct Schemas {
+    id: String,
+    text: String,
+}
+
+impl Schemas {
+    fn new(text: String) -> Arc<Self> {
+        let id = Sha256::digest(&text)[..16].iter().map(|byte| format!("{byte:02x}")).collect();
+        Arc::new(Self { id, text })
+    }
+}
+
+impl Position {
+    /// A position with new schemas. `summary` is the cursor for people to read.
+    pub fn new(cursor: &str, summary: &str, schemas: String) -> Self {
+        Self {
+            cursor: cursor.into(),
+            summary: summary.into(),
+            schemas: Schemas::new(schemas),
+            shares_schemas: false,
+        }
+    }
+
+    /// A later position with the same schemas, which are shared and not stored again.
+    #[must_use]
+    pub fn moved_to(&self, cursor: &str, summary: &str) -> Self {
+        Self {
+            cursor: cursor.into(),
+            summary: summary.into(),
+            schemas: self.schemas.clone(),
+            shares_schemas: true,
+        }
+    }
+
+    /// Where the source resumes.
+    pub fn cursor(&self) -> &str {
+        &self.cursor
+    }
+
+    /// The source's record of its tables at this position.
+    pub fn schemas(&self) -> &str {
+        &self.schemas.text
+    }
+
+    /// The memory that queueing it retains, beyond what earlier positions do.
+    pub(crate) fn memory_bytes(&self) -> usize {
+        self.cursor.len()
+            + self.summary.len()
+            + if self.shares_schemas { 0 } else { self.schemas.text.len() }
+    }
+}
+
+impl PartialEq for Position {
+    fn eq(&self, other: &Self) -> bool {
+        self.cursor == other.cursor && self.schemas.id == other.schemas.id
+    }
+}
+
+impl fmt::Debug for Position {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.summary)
+    }
+}
+
+/// Everything that a pipeline needs in order to resume.
+///
+/// A store keeps two texts: the [`state`](Self::state), which is small and changes with every
+/// save, and the [`schemas`](Self::schemas), which can be megabytes and need writing only when
+/// their [`schemas_id`](Self::schemas_id) changes.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Checkpoint {
+    pub(crate) position: Position,
+    /// No change has been, or will be, given this version or a higher one under this checkpoint.
+    pub(crate) versions_end: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct State {
+    format: u32,
+    summary: String,
+    cursor: String,
+    schemas_id: String,
+    versions_end: u64,
+}
+
+impl State {
+    fn parse(text: &str) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Header {
+            format: u32,
+        }
+        let damaged = |cause| Error::fatal(cause).context("the checkpoint is damaged");
+        let Header { format } = serde_json::from_str(text).map_err(damaged)?;
+        if format != FORMAT {
+            let message =
+                format!("the checkpoint has format {format}, and this release reads {FORMAT}");
+            return Err(
+                Error::fatal(message).with_hint("run the release that wrote it, or a later one")
+            );
+        }
+        serde_json::from_str(text).map_err(damaged)
+    }
+}
+
+impl Checkpoint {
+    /// Puts a stored checkpoint back together, and fails unless the two parts belong together.
+    pub fn restore(state: &str, schemas: String) -> Result<Self> {
+        let state = State::parse(state)?;
+        let position = Position::new(&state.cursor, &state.summary, schemas);
+        if position.schemas.id != state.schemas_id {
+            return Err(Error::fatal(
+                "the stored schemas are damaged, or belong to another checkpoint",
+            ));
+        }
+        Ok(Self { position, versions_end: state.versions_end })
+    }
+
+    /// The id of the schemas that a stored state refers to.
+    pub fn schemas_id_in(state: &str) -> Result<String> {
+        Ok(State::parse(state)?.schemas_id)
+    }
+
+    /// The position, for people to read.
+    pub fn summary(&self) -> &str {
+        &self.position.summary
+    }
+
+    /// The part to store on every save: one line of versioned text.
+    pub fn state(&self) -> String {
+        let state = State {
+            format: FORMAT,
+            summary: self.summary().into(),
+            cursor: self.position.cursor().into(),
+            schemas_id: self.schemas_id().into(),
+            versions_end: self.versions_end,
+        };
+        serde_json::to_string(&state).expect("strings and integers serialize")
+    }
+
+    /// 32 hexadecimal digits that change when the schemas do.
+    pub fn schemas_id(&self) -> &str {
+        &self.position.schemas.id
+    }
+
+    /// The part to store when its id changes.
+    pub fn schemas(&self) -> &str {
+        self.position.schemas()
+    }
+}

@@ -1,0 +1,94 @@
+use std::{fmt, sync::Arc};
+
+type Cause = dyn std::error::Error + Send + Sync + 'static;
+
+/// A result whose error is [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What the pipeline does about an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// It backs off, reopens every part and resumes from the checkpoint.
+    Transient,
+    /// It stops, because trying again cannot help.
+    Fatal,
+}
+
+/// The error of every part of a pipeline: a kind, a cause and perhaps a hint at the fix.
+///
+/// ```
+/// let error = cdc_core::Error::fatal("no such index").context("search").with_hint("create it");
+/// assert_eq!(error.to_string(), "search: no such index\nhint: create it");
+/// ```
+#[derive(Clone)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    context: String,
+    cause: Arc<Cause>,
+    hint: Option<String>,
+}
+
+impl Error {
+    /// A failure that may pass, such as a lost connection.
+    pub fn transient(cause: impl Into<Box<Cause>>) -> Self {
+        Self::new(ErrorKind::Transient, cause.into())
+    }
+
+    /// A failure that needs a person. Name the table, setting or row, and never a password.
+    pub fn fatal(cause: impl Into<Box<Cause>>) -> Self {
+        Self::new(ErrorKind::Fatal, cause.into())
+    }
+
+    #[cold]
+    fn new(kind: ErrorKind, cause: Box<Cause>) -> Self {
+        Self(Box::new(Details { kind, context: String::new(), cause: cause.into(), hint: None }))
+    }
+
+    /// Says where it happened, in front of the message.
+    #[must_use]
+    pub fn context(mut self, place: impl fmt::Display) -> Self {
+        self.0.context.insert_str(0, &format!("{place}: "));
+        self
+    }
+
+    /// Says how to fix it, after the message.
+    #[must_use]
+    pub fn with_hint(mut self, hint: impl Into<String>) -> Self {
+        self.0.hint = Some(hint.into());
+        self
+    }
+
+    /// Whether the pipeline retries.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// How to fix it, where that is known.
+    pub fn hint(&self) -> Option<&str> {
+        self.0.hint.as_deref()
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", self.0.context, self.0.cause)?;
+        self.hint().map_or(Ok(()), |hint| write!(f, "\nhint: {hint}"))
+    }
+}
+
+/// The same as `Display`, since this is what `main` and `unwrap` print.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(&*self.0.cause)
+    }
+}

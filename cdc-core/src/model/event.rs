@@ -1,0 +1,289 @@
+use std::{fmt, sync::Arc};
+
+use serde::Deserialize;
+
+use super::{
+    DateTime, Row, SchemaChange, TableSchema, Value,
+    batch::{Contents, Entry, StoredChange, StoredTransaction},
+};
+use crate::Result;
+
+/// One thing that happened at the source.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Event<'a> {
+    /// A row changed.
+    Change(Change<'a>),
+    /// Every row of a table was deleted.
+    Truncate(Meta<'a>),
+    /// A table's schema changed. The pipeline checkpoints just before and just after this, so old
+    /// rows never replay after it. The change itself can, so apply it idempotently.
+    Schema(Meta<'a>, &'a SchemaChange),
+    /// A transaction ended.
+    Commit(Transaction<'a>),
+    /// The reading of a table's existing rows began.
+    SnapshotStart(Meta<'a>),
+    /// Every existing row of a table has been delivered.
+    SnapshotEnd(Meta<'a>),
+    /// The pipeline resumed from its checkpoint. What follows may repeat earlier events, and a
+    /// transaction that was under way starts again.
+    Restart,
+}
+
+/// What happened to a row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Op {
+    /// A snapshot found it.
+    Read,
+    /// It was inserted.
+    Insert,
+    /// It was updated, perhaps to another key.
+    Update,
+    /// It was deleted.
+    Delete,
+}
+
+/// `read`, `insert`, `update` or `delete`.
+impl fmt::Display for Op {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Read => "read",
+            Self::Insert => "insert",
+            Self::Update => "update",
+            Self::Delete => "delete",
+        })
+    }
+}
+
+/// A change to one row.
+#[derive(Clone, Copy)]
+pub struct Change<'a> {
+    pub(super) meta: Meta<'a>,
+    pub(super) stored: StoredChange,
+}
+
+impl<'a> Change<'a> {
+    /// What happened.
+    #[inline]
+    pub fn op(&self) -> Op {
+        self.stored.op
+    }
+
+    /// The table's full name, as in `shop.sku`.
+    #[inline]
+    pub fn table(&self) -> &'a str {
+        self.meta.table()
+    }
+
+    /// Its schema, id, version and transaction.
+    #[inline]
+    pub fn meta(&self) -> Meta<'a> {
+        self.meta
+    }
+
+    /// The row before a delete, and before an update if the source sent it. If an update changed
+    /// the key, this has at least the old key.
+    #[inline]
+    pub fn before(&self) -> Option<Row<'a>> {
+        self.stored.has_before.then(|| self.image(0))
+    }
+
+    /// The row afterwards, unless it was deleted.
+    #[inline]
+    pub fn after(&self) -> Option<Row<'a>> {
+        (self.op() != Op::Delete).then(|| self.image(self.stored.has_before.into()))
+    }
+
+    /// [`before`](Self::before), converted by [`Row::deserialize`].
+    pub fn before_as<T: Deserialize<'a>>(&self) -> Result<Option<T>> {
+        self.before().map(|row| row.deserialize()).transpose()
+    }
+
+    /// [`after`](Self::after), converted by [`Row::deserialize`].
+    pub fn after_as<T: Deserialize<'a>>(&self) -> Result<Option<T>> {
+        self.after().map(|row| row.deserialize()).transpose()
+    }
+
+    /// The key that the row has now, or had when it was deleted. It has no columns if the table
+    /// has no key.
+    #[inline]
+    pub fn key(&self) -> Row<'a> {
+        let oldest = self.image(0);
+        self.after().unwrap_or(oldest).key(oldest)
+    }
+
+    /// The key that the row had before, if this is an update that changed it.
+    #[inline]
+    pub fn old_key(&self) -> Option<Row<'a>> {
+        let before = self.before().filter(|_| self.op() == Op::Update)?;
+        let old = before.key(self.image(1));
+        old.values().ne(self.key().values()).then_some(old)
+    }
+
+    /// The label that a transform gave it, for routing.
+    pub fn label(&self) -> Option<&'a str> {
+        let contents = self.meta.contents;
+        self.stored.label.map(|index| contents.heap.read_text(contents.labels[index as usize]))
+    }
+
+    #[inline]
+    fn image(&self, index: usize) -> Row<'a> {
+        let (contents, schema) = (self.meta.contents, self.meta.schema());
+        let width = schema.columns().len();
+        let start = self.stored.first_cell as usize + index * width;
+        Row::new(schema, &contents.heap, &contents.cells[start..start + width])
+    }
+}
+
+impl fmt::Debug for Change<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Change")
+            .field("op", &self.op())
+            .field("meta", &self.meta)
+            .field("before", &self.before())
+            .field("after", &self.after())
+            .finish()
+    }
+}
+
+/// What every event about a table has.
+#[derive(Clone, Copy)]
+pub struct Meta<'a> {
+    pub(super) contents: &'a Contents,
+    pub(super) entry: &'a Entry,
+    pub(super) version: u64,
+}
+
+impl<'a> Meta<'a> {
+    /// The table's full name, as in `shop.sku`.
+    #[inline]
+    pub fn table(&self) -> &'a str {
+        self.schema().full_name()
+    }
+
+    /// The table's schema here. While it does not change, it is normally the same `Arc`.
+    #[inline]
+    pub fn schema(&self) -> &'a Arc<TableSchema> {
+        &self.contents.tables[self.entry.table as usize]
+    }
+
+    /// Identifies the event by its place in the log, so a replay has the same id. Deduplicate by it.
+    #[inline]
+    pub fn id(&self) -> ChangeId<'a> {
+        ChangeId { transaction: self.transaction().id(), sequence: self.entry.place.sequence }
+    }
+
+    /// A number below 2^63 that grows in delivery order, also across restarts: a replay has a
+    /// higher one. Keep the highest for each key. Versions are given out after the transforms.
+    #[inline]
+    pub fn version(&self) -> u64 {
+        self.version
+    }
+
+    /// The transaction that it is part of.
+    #[inline]
+    pub fn transaction(&self) -> Transaction<'a> {
+        Transaction::at(self.contents, self.entry.transaction)
+    }
+
+    /// Where it is in its transaction and in the log.
+    #[inline]
+    pub fn place(&self) -> Place {
+        self.entry.place
+    }
+}
+
+impl fmt::Debug for Meta<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} (id {}, version {})", self.table(), self.id(), self.version)
+    }
+}
+
+/// An event's id. Its `Display` is at most 64 ASCII letters, digits and hyphens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ChangeId<'a> {
+    transaction: &'a str,
+    sequence: u64,
+}
+
+impl fmt::Display for ChangeId<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.transaction)?;
+        write!(f, "-{:x}", self.sequence)
+    }
+}
+
+/// Where an event is in its transaction and in the log.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Place {
+    sequence: u64,
+    offset: u64,
+    row: u32,
+}
+
+impl Place {
+    /// `sequence` tells the event from the others of its transaction, and is the same on a replay.
+    #[inline]
+    pub fn new(sequence: u64) -> Self {
+        Self { sequence, offset: 0, row: 0 }
+    }
+
+    /// Adds the offset of the log record, and the row's index within that record.
+    #[inline]
+    #[must_use]
+    pub fn in_record(self, offset: u64, row: u32) -> Self {
+        Self { offset, row, ..self }
+    }
+
+    /// The offset of the log record.
+    #[inline]
+    pub fn offset(self) -> u64 {
+        self.offset
+    }
+
+    /// The row's index within the log record.
+    #[inline]
+    pub fn row(self) -> u32 {
+        self.row
+    }
+}
+
+/// A committed transaction.
+#[derive(Clone, Copy)]
+pub struct Transaction<'a> {
+    contents: &'a Contents,
+    stored: &'a StoredTransaction,
+}
+
+impl<'a> Transaction<'a> {
+    #[inline]
+    pub(super) fn at(contents: &'a Contents, index: u32) -> Self {
+        Self { contents, stored: &contents.transactions[index as usize] }
+    }
+
+    /// Identifies it, the same on every replay.
+    #[inline]
+    pub fn id(&self) -> &'a str {
+        self.contents.heap.read_text(self.stored.id)
+    }
+
+    /// When it committed, in UTC by the source's clock.
+    #[inline]
+    pub fn committed_at(&self) -> DateTime {
+        DateTime::from_unix_micros(self.stored.committed_at)
+    }
+
+    /// What else the source knows of it, such as `gtid`. Each source documents its names.
+    pub fn details(&self) -> impl Iterator<Item = (&'static str, Value<'a>)> + use<'a> {
+        let contents = self.contents;
+        let details = contents.details[self.stored.details.range()].iter();
+        details.map(|(name, cell)| (*name, contents.heap.read(cell)))
+    }
+}
+
+impl fmt::Debug for Transaction<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} at {}Z", self.id(), self.committed_at())
+    }
+}

@@ -1,0 +1,20 @@
+mod batch;
+mod builder;
+mod cells;
+mod de;
+mod event;
+mod row;
+mod schema;
+mod time;
+mod value;
+
+pub use self::{
+    batch::Batch,
+    builder::{BatchBuilder, RowWriter},
+    de::Maybe,
+    event::{Change, ChangeId, Event, Meta, Op, Place, Transaction},
+    row::Row,
+    schema::{Column, DataType, SchemaChange, SchemaStep, TableSchema},
+    time::{Date, DateTime, Time},
+    value::{Array, Value},
+};

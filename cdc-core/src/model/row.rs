@@ -1,0 +1,106 @@
+use std::{fmt, ops::Range};
+
+use serde::Deserialize;
+
+use super::{
+    Column, TableSchema, Value,
+    cells::{Cell, Heap},
+    de,
+};
+use crate::{Error, Result};
+
+/// The values of one row, or of its key.
+#[derive(Clone, Copy)]
+pub struct Row<'a> {
+    schema: &'a TableSchema,
+    heap: &'a Heap,
+    cells: &'a [Cell],
+    /// Set for a key: the row's other image, which has the key columns that this one left out.
+    key_fallback: Option<&'a [Cell]>,
+}
+
+impl<'a> Row<'a> {
+    #[inline]
+    pub(super) fn new(schema: &'a TableSchema, heap: &'a Heap, cells: &'a [Cell]) -> Self {
+        Self { schema, heap, cells, key_fallback: None }
+    }
+
+    #[inline]
+    pub(super) fn key(self, other_image: Self) -> Self {
+        Self { key_fallback: Some(other_image.cells), ..self }
+    }
+
+    /// The value of the column with this name, if there is such a column.
+    pub fn get(&self, name: &str) -> Option<Value<'a>> {
+        self.iter().find(|(column, _)| column.name() == name).map(|(_, value)| value)
+    }
+
+    /// Each column with its value.
+    #[inline]
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&'a Column, Value<'a>)> + use<'a> {
+        let width =
+            if self.key_fallback.is_some() { self.schema.key().len() } else { self.cells.len() };
+        Fields { row: *self, left: 0..width }
+    }
+
+    /// The values alone.
+    #[inline]
+    pub fn values(&self) -> impl ExactSizeIterator<Item = Value<'a>> + use<'a> {
+        self.iter().map(|(_, value)| value)
+    }
+
+    /// Converts it with serde, by column name. Columns that `T` does not have are skipped.
+    ///
+    /// | Value | Converts to |
+    /// |---|---|
+    /// | `Null` | `None` |
+    /// | `Absent` | An error, unless the field is a [`Maybe`](crate::Maybe) |
+    /// | Integers | Any number that holds them; 0 and 1 also to `bool` |
+    /// | `Decimal` | A string; a float or an integer if the field is one |
+    /// | `Text` | A string, or an enum's variant of that name |
+    /// | `Bytes` | `Vec<u8>` or `&[u8]` |
+    /// | `Json` | The document's text if the field is a string, or else what the document converts to |
+    /// | Dates and times | ISO 8601 strings, which date libraries' types accept; or `infinity` or `-infinity` |
+    /// | `Array` | A sequence, whatever its lower bound |
+    pub fn deserialize<T: Deserialize<'a>>(&self) -> Result<T> {
+        de::from_row(*self).map_err(|cause| {
+            Error::fatal(cause)
+                .context(format_args!("converting a row of {}", self.schema.full_name()))
+        })
+    }
+}
+
+/// A struct rather than a closure, so that a sink's match on the value fuses with the cell's.
+struct Fields<'a> {
+    row: Row<'a>,
+    left: Range<usize>,
+}
+
+impl<'a> Iterator for Fields<'a> {
+    type Item = (&'a Column, Value<'a>);
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Self::Item> {
+        let Row { schema, heap, mut cells, key_fallback } = self.row;
+        let mut index = self.left.next()?;
+        if let Some(fallback) = key_fallback {
+            index = schema.key()[index];
+            if matches!(cells[index], Cell::Absent) {
+                cells = fallback;
+            }
+        }
+        Some((&schema.columns()[index], heap.read(&cells[index])))
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        self.left.size_hint()
+    }
+}
+
+impl ExactSizeIterator for Fields<'_> {}
+
+impl fmt::Debug for Row<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_map().entries(self.iter().map(|(column, value)| (column.name(), value))).finish()
+    }
+}

@@ -1,0 +1,273 @@
+use std::sync::Arc;
+
+use super::{
+    Value,
+    cells::{Cell, Heap},
+};
+use crate::{Error, Result};
+
+/// What a column holds, in terms that do not depend on the database.
+///
+/// A date, a date and time, a timestamp or an interval can also be [`Value::Infinity`] or
+/// [`Value::NegativeInfinity`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum DataType {
+    /// [`Value::Bool`].
+    Bool,
+    /// [`Value::Int`] of at most so many bits.
+    Int(u8),
+    /// [`Value::UInt`] of at most so many bits.
+    UInt(u8),
+    /// A field of so many bits, as [`Value::UInt`].
+    Bits(u8),
+    /// Any number of bits, as [`Value::Text`] of `0` and `1`.
+    BitString,
+    /// [`Value::Float32`].
+    Float32,
+    /// [`Value::Float64`].
+    Float64,
+    /// [`Value::Decimal`], with its precision and scale if the column fixes them.
+    Decimal(Option<(u16, i16)>),
+    /// [`Value::Text`].
+    Text,
+    /// A UUID, as [`Value::Text`] in lower case with hyphens.
+    Uuid,
+    /// One of these labels, as [`Value::Text`]. MySQL's invalid member is the empty text.
+    Enum(Vec<String>),
+    /// Some of these labels with commas between them, as [`Value::Text`].
+    Set(Vec<String>),
+    /// [`Value::Bytes`].
+    Bytes,
+    /// [`Value::Json`].
+    Json,
+    /// A year, as [`Value::Int`].
+    Year,
+    /// [`Value::Date`].
+    Date,
+    /// [`Value::Time`], with so many digits of fraction.
+    Time(u8),
+    /// A time of day and its offset from UTC, as [`Value::Text`] such as `12:34:56.5+05:30`.
+    ZonedTime,
+    /// Months, days and time, each with its own sign, as [`Value::Text`] in ISO 8601, such as
+    /// `P1Y2M-3DT4.5S`.
+    Interval,
+    /// [`Value::DateTime`], with so many digits of fraction.
+    DateTime(u8),
+    /// [`Value::Timestamp`], with so many digits of fraction.
+    Timestamp(u8),
+    /// [`Value::Bytes`]: a little-endian 32-bit SRID, then the shape as well-known binary.
+    Geometry,
+    /// A [`Geometry`](Self::Geometry) that is always a point.
+    Point,
+    /// [`Value::Array`] with elements of this type, or with arrays of them to any depth.
+    Array(Box<DataType>),
+}
+
+/// One column of a [`TableSchema`].
+#[derive(Clone, Debug)]
+pub struct Column {
+    name: String,
+    data_type: DataType,
+    source_type: String,
+    nullable: bool,
+    default: Option<Box<(Heap, Cell)>>,
+}
+
+impl Column {
+    /// A nullable column with no default. `source_type` is the database's own name for the type.
+    pub fn new(
+        name: impl Into<String>,
+        data_type: DataType,
+        source_type: impl Into<String>,
+    ) -> Self {
+        Self {
+            name: name.into(),
+            data_type,
+            source_type: source_type.into(),
+            nullable: true,
+            default: None,
+        }
+    }
+
+    /// Sets whether it can hold NULL.
+    #[must_use]
+    pub fn with_nullable(self, nullable: bool) -> Self {
+        Self { nullable, ..self }
+    }
+
+    /// Sets its constant default.
+    #[must_use]
+    pub fn with_default(self, value: Value<'_>) -> Self {
+        let mut heap = Heap::default();
+        let cell = heap.write(value);
+        Self { default: Some(Box::new((heap, cell))), ..self }
+    }
+
+    /// The name.
+    #[inline]
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// What it holds.
+    #[inline]
+    pub fn data_type(&self) -> &DataType {
+        &self.data_type
+    }
+
+    /// The type as the database spells it, such as `mediumint unsigned`.
+    pub fn source_type(&self) -> &str {
+        &self.source_type
+    }
+
+    /// Whether it can hold NULL.
+    pub fn is_nullable(&self) -> bool {
+        self.nullable
+    }
+
+    /// Its constant default, if the source reports one.
+    pub fn default_value(&self) -> Option<Value<'_>> {
+        self.default.as_deref().map(|(heap, cell)| heap.read(cell))
+    }
+}
+
+impl PartialEq for Column {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.name, &self.data_type, &self.source_type, self.nullable, self.default_value())
+            == (
+                &other.name,
+                &other.data_type,
+                &other.source_type,
+                other.nullable,
+                other.default_value(),
+            )
+    }
+}
+
+/// A table's name, columns and key at one place in the log.
+#[derive(Clone, Debug, PartialEq)]
+pub struct TableSchema {
+    full_name: String,
+    namespace_length: usize,
+    columns: Vec<Column>,
+    key: Vec<usize>,
+}
+
+impl TableSchema {
+    /// `key` has indexes into `columns`, in the key's own order, and is empty for a keyless table.
+    pub fn new(
+        namespace: &str,
+        name: &str,
+        columns: Vec<Column>,
+        key: Vec<usize>,
+    ) -> Result<Arc<Self>> {
+        let full_name = format!("{namespace}.{name}");
+        if let Some(index) = key.iter().find(|index| **index >= columns.len()) {
+            return Err(Error::fatal(format!("{full_name} has no column {index} for its key")));
+        }
+        Ok(Arc::new(Self { full_name, namespace_length: namespace.len(), columns, key }))
+    }
+
+    /// The namespace and the name with a dot between them, as in `shop.sku`.
+    #[inline]
+    pub fn full_name(&self) -> &str {
+        &self.full_name
+    }
+
+    /// What holds the table: a MySQL database, or a Postgres schema.
+    pub fn namespace(&self) -> &str {
+        &self.full_name[..self.namespace_length]
+    }
+
+    /// The name within the namespace.
+    pub fn name(&self) -> &str {
+        &self.full_name[self.namespace_length + 1..]
+    }
+
+    /// The columns, in the order of a row's values.
+    #[inline]
+    pub fn columns(&self) -> &[Column] {
+        &self.columns
+    }
+
+    /// The indexes of the key's columns, in the key's order. It is empty for a keyless table.
+    #[inline]
+    pub fn key(&self) -> &[usize] {
+        &self.key
+    }
+}
+
+/// A table was created, altered, renamed or dropped.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SchemaChange {
+    before: Option<Arc<TableSchema>>,
+    after: Option<Arc<TableSchema>>,
+    steps: Vec<SchemaStep>,
+    statement: Option<String>,
+}
+
+/// One step from a table's old columns to its new ones. Details are in the two schemas.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum SchemaStep {
+    /// The column of this name was added. Existing rows hold its default, or else NULL.
+    AddColumn(String),
+    /// The column of this name was dropped.
+    DropColumn(String),
+    /// The column of the first name now has the second.
+    RenameColumn(String, String),
+    /// The column of this name has a new type, nullability or default.
+    AlterColumn(String),
+}
+
+impl SchemaChange {
+    /// A new table.
+    pub fn create(table: Arc<TableSchema>) -> Self {
+        Self { before: None, after: Some(table), steps: Vec::new(), statement: None }
+    }
+
+    /// A table with a new name, key or columns.
+    pub fn alter(
+        before: Arc<TableSchema>,
+        after: Arc<TableSchema>,
+        steps: Vec<SchemaStep>,
+    ) -> Self {
+        Self { before: Some(before), after: Some(after), steps, statement: None }
+    }
+
+    /// A table that is gone.
+    pub fn drop(table: Arc<TableSchema>) -> Self {
+        Self { before: Some(table), after: None, steps: Vec::new(), statement: None }
+    }
+
+    /// Adds the statement that made the change.
+    #[must_use]
+    pub fn with_statement(self, statement: impl Into<String>) -> Self {
+        Self { statement: Some(statement.into()), ..self }
+    }
+
+    /// The old schema, unless the table is new.
+    pub fn before(&self) -> Option<&Arc<TableSchema>> {
+        self.before.as_ref()
+    }
+
+    /// The new schema, unless the table is gone.
+    pub fn after(&self) -> Option<&Arc<TableSchema>> {
+        self.after.as_ref()
+    }
+
+    /// The steps from the old columns to the new, in order.
+    pub fn steps(&self) -> &[SchemaStep] {
+        &self.steps
+    }
+
+    /// The statement, where the log has it.
+    pub fn statement(&self) -> Option<&str> {
+        self.statement.as_deref()
+    }
+
+    pub(super) fn latest(&self) -> &Arc<TableSchema> {
+        self.after().or(self.before()).expect("every constructor sets a schema")
+    }
+}

@@ -1,0 +1,198 @@
+//! A save writes the schemas under a name made from their content, then renames the new state over
+//! the old, and only then removes the old schemas. Wherever it is cut short, the state on disk
+//! names a schemas file that is whole.
+
+use std::{
+    fs::{self, File, TryLockError},
+    io::{self, Write},
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use async_trait::async_trait;
+
+use super::{Lease, OffsetStore, StoreContext};
+use crate::{Checkpoint, Error, Result, blocking::unblock};
+
+const STATE: &str = "checkpoint.json";
+const LOCK: &str = "lock";
+const SCHEMAS_PREFIX: &str = "schemas-";
+const LOCK_POLL: Duration = Duration::from_millis(100);
+
+/// Keeps each pipeline's checkpoint in a folder named after it.
+///
+/// Ownership is a file lock, so it excludes other processes on the same machine and ends with the
+/// process that holds it.
+#[derive(Clone, Debug)]
+pub struct FileOffsetStore {
+    root: PathBuf,
+}
+
+impl FileOffsetStore {
+    /// A store under `root`, which is created when first needed.
+    pub fn new(root: impl Into<PathBuf>) -> Self {
+        Self { root: root.into() }
+    }
+
+    /// Percent-encodes the name, so that no name is a path.
+    fn folder(&self, cx: &StoreContext) -> PathBuf {
+        let encoded = cx.pipeline().bytes().map(|byte| match byte {
+            b'a'..=b'z' | b'A'..=b'Z' | b'0'..=b'9' | b'_' | b'-' => char::from(byte).to_string(),
+            _ => format!("%{byte:02X}"),
+        });
+        self.root.join(encoded.collect::<String>())
+    }
+}
+
+#[async_trait]
+impl OffsetStore for FileOffsetStore {
+    async fn acquire(&self, cx: &StoreContext) -> Result<Box<dyn Lease>> {
+        let mut announced = false;
+        loop {
+            let folder = self.folder(cx);
+            let attempt = move || Owned::try_lock(&folder).map_err(|cause| failed(&folder, cause));
+            if let Some(owned) = unblock(attempt).await? {
+                return Ok(Box::new(FileLease(Arc::new(owned))));
+            }
+            if !std::mem::replace(&mut announced, true) {
+                tracing::info!(
+                    "another process owns {}; waiting for it",
+                    self.folder(cx).display()
+                );
+            }
+            tokio::time::sleep(LOCK_POLL).await;
+        }
+    }
+
+    async fn peek(&self, cx: &StoreContext) -> Result<Option<Checkpoint>> {
+        let folder = self.folder(cx);
+        unblock(move || load(&folder)).await
+    }
+}
+
+/// A save in progress holds a clone, so the lock outlives a lease that is dropped during one.
+struct FileLease(Arc<Owned>);
+
+#[async_trait]
+impl Lease for FileLease {
+    async fn load(&mut self) -> Result<Option<Checkpoint>> {
+        let owned = self.0.clone();
+        unblock(move || load(&owned.folder)).await
+    }
+
+    async fn save(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        let (owned, checkpoint) = (self.0.clone(), checkpoint.clone());
+        unblock(move || owned.save(&checkpoint).map_err(|cause| failed(&owned.folder, cause))).await
+    }
+
+    async fn clear(&mut self) -> Result<()> {
+        let owned = self.0.clone();
+        unblock(move || owned.clear().map_err(|cause| failed(&owned.folder, cause))).await
+    }
+}
+
+struct Owned {
+    folder: PathBuf,
+    lock: File,
+}
+
+impl Owned {
+    fn try_lock(folder: &Path) -> io::Result<Option<Self>> {
+        create_durable_folder(&std::path::absolute(folder)?)?;
+        let lock = File::options().create(true).append(true).open(folder.join(LOCK))?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Some(Self { folder: folder.into(), lock })),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(cause)) => Err(cause),
+        }
+    }
+
+    fn save(&self, checkpoint: &Checkpoint) -> io::Result<()> {
+        // A lock file that someone removed no longer keeps anyone out.
+        let ours = self.lock.metadata()?.ino();
+        if !fs::metadata(self.folder.join(LOCK)).is_ok_and(|current| current.ino() == ours) {
+            return Err(io::Error::other(
+                "the lock was lost, and another process may have taken over",
+            ));
+        }
+
+        let schemas = schemas_name(checkpoint.schemas_id());
+        let schemas_changed = !self.folder.join(&schemas).try_exists()?;
+        if schemas_changed {
+            self.replace(&schemas, checkpoint.schemas())?;
+        }
+        self.replace(STATE, &(checkpoint.state() + "\n"))?;
+        if schemas_changed {
+            self.remove(|name| name.starts_with(SCHEMAS_PREFIX) && name != schemas)?;
+        }
+        Ok(())
+    }
+
+    fn clear(&self) -> io::Result<()> {
+        self.remove(|name| name == STATE)?;
+        File::open(&self.folder)?.sync_all()?;
+        self.remove(|name| name.starts_with(SCHEMAS_PREFIX))
+    }
+
+    fn remove(&self, is_unwanted: impl Fn(&str) -> bool) -> io::Result<()> {
+        for entry in fs::read_dir(&self.folder)? {
+            let name = entry?.file_name();
+            if name.to_str().is_some_and(&is_unwanted) {
+                fs::remove_file(self.folder.join(name))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn replace(&self, name: &str, text: &str) -> io::Result<()> {
+        let staged = self.folder.join("staged.tmp");
+        let mut file = File::create(&staged)?;
+        file.write_all(text.as_bytes())?;
+        file.sync_data()?;
+        fs::rename(staged, self.folder.join(name))?;
+        File::open(&self.folder)?.sync_all()
+    }
+}
+
+/// A folder that a power cut took away would look like a first run, which skips to the log's head.
+fn create_durable_folder(folder: &Path) -> io::Result<()> {
+    let Some(parent) = folder.parent().filter(|_| !folder.is_dir()) else { return Ok(()) };
+    create_durable_folder(parent)?;
+    fs::create_dir_all(folder)?;
+    File::open(parent)?.sync_all()
+}
+
+fn schemas_name(id: &str) -> String {
+    format!("{SCHEMAS_PREFIX}{id}.json")
+}
+
+fn load(folder: &Path) -> Result<Option<Checkpoint>> {
+    let read = |name: &str| match fs::read_to_string(folder.join(name)) {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some).map_err(|cause| failed(folder, cause)),
+    };
+    let in_folder = |error: Error| error.context(format_args!("offset store {}", folder.display()));
+    while let Some(state) = read(STATE)? {
+        let name = schemas_name(&Checkpoint::schemas_id_in(&state).map_err(in_folder)?);
+        if let Some(schemas) = read(&name)? {
+            return Checkpoint::restore(&state, schemas).map(Some).map_err(in_folder);
+        }
+        // The owner may have saved between the two reads.
+        if read(STATE)? == Some(state) {
+            return Err(in_folder(Error::fatal(format!("{name} is missing"))));
+        }
+    }
+    Ok(None)
+}
+
+fn failed(folder: &Path, cause: io::Error) -> Error {
+    use io::ErrorKind::*;
+    let error = match cause.kind() {
+        PermissionDenied | ReadOnlyFilesystem | NotADirectory | IsADirectory | AlreadyExists
+        | InvalidFilename | InvalidInput | InvalidData => Error::fatal(cause),
+        _ => Error::transient(cause),
+    };
+    error.context(format_args!("offset store {}", folder.display()))
+}

@@ -1,0 +1,62 @@
+use std::{collections::HashMap, sync::Arc};
+
+use async_trait::async_trait;
+use tokio::sync::{Mutex, OwnedMutexGuard};
+
+use super::{Lease, OffsetStore, StoreContext};
+use crate::{Checkpoint, Result};
+
+/// Keeps checkpoints for as long as the process lives. Clones share them.
+#[derive(Clone, Debug, Default)]
+pub struct MemoryOffsetStore(Arc<Mutex<HashMap<String, Slot>>>);
+
+#[derive(Clone, Debug, Default)]
+struct Slot {
+    ownership: Arc<Mutex<()>>,
+    checkpoint: Arc<Mutex<Option<Checkpoint>>>,
+}
+
+impl MemoryOffsetStore {
+    /// An empty store.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    async fn slot(&self, cx: &StoreContext) -> Slot {
+        self.0.lock().await.entry(cx.pipeline().into()).or_default().clone()
+    }
+}
+
+#[async_trait]
+impl OffsetStore for MemoryOffsetStore {
+    async fn acquire(&self, cx: &StoreContext) -> Result<Box<dyn Lease>> {
+        let Slot { ownership, checkpoint } = self.slot(cx).await;
+        Ok(Box::new(MemoryLease { _ownership: ownership.lock_owned().await, checkpoint }))
+    }
+
+    async fn peek(&self, cx: &StoreContext) -> Result<Option<Checkpoint>> {
+        Ok(self.slot(cx).await.checkpoint.lock().await.clone())
+    }
+}
+
+struct MemoryLease {
+    _ownership: OwnedMutexGuard<()>,
+    checkpoint: Arc<Mutex<Option<Checkpoint>>>,
+}
+
+#[async_trait]
+impl Lease for MemoryLease {
+    async fn load(&mut self) -> Result<Option<Checkpoint>> {
+        Ok(self.checkpoint.lock().await.clone())
+    }
+
+    async fn save(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        *self.checkpoint.lock().await = Some(checkpoint.clone());
+        Ok(())
+    }
+
+    async fn clear(&mut self) -> Result<()> {
+        *self.checkpoint.lock().await = None;
+        Ok(())
+    }
+}

@@ -1,0 +1,51 @@
+mod file;
+mod memory;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+pub use self::{file::FileOffsetStore, memory::MemoryOffsetStore};
+use crate::{Checkpoint, Result};
+
+/// Keeps one checkpoint for each pipeline name, and lets one process at a time own it.
+#[async_trait]
+pub trait OffsetStore: Send + Sync + 'static {
+    /// Waits until this process owns the pipeline. Dropping the lease gives ownership up.
+    async fn acquire(&self, cx: &StoreContext) -> Result<Box<dyn Lease>>;
+
+    /// Reads the checkpoint without taking ownership.
+    async fn peek(&self, cx: &StoreContext) -> Result<Option<Checkpoint>>;
+}
+
+/// Ownership of one pipeline's checkpoint.
+#[async_trait]
+pub trait Lease: Send {
+    /// Reads the checkpoint, if one was ever saved.
+    async fn load(&mut self) -> Result<Option<Checkpoint>>;
+
+    /// Replaces the checkpoint atomically and durably. It fails with a transient error once another
+    /// process has taken over, and the pipeline then waits for ownership again.
+    async fn save(&mut self, checkpoint: &Checkpoint) -> Result<()>;
+
+    /// Removes the checkpoint, if there is one.
+    async fn clear(&mut self) -> Result<()>;
+}
+
+/// Says whose checkpoint is meant.
+#[derive(Clone, Debug)]
+pub struct StoreContext {
+    pipeline: Arc<str>,
+}
+
+impl StoreContext {
+    /// The context of the pipeline with this name.
+    pub fn new(pipeline: &str) -> Self {
+        Self { pipeline: pipeline.into() }
+    }
+
+    /// The pipeline's name.
+    pub fn pipeline(&self) -> &str {
+        &self.pipeline
+    }
+}

@@ -1,0 +1,49 @@
+use std::sync::Arc;
+
+use tokio::task::AbortHandle;
+
+use super::{PipelineBuilder, Status, status::Shared};
+use crate::Result;
+
+/// The handle of a running pipeline. Dropping it is like a crash, and as safe.
+#[must_use = "dropping the handle stops the pipeline"]
+pub struct Pipeline {
+    pub(super) shared: Arc<Shared>,
+    pub(super) task: AbortHandle,
+}
+
+impl Pipeline {
+    /// Starts to describe a pipeline. The name identifies its checkpoint in the offset store.
+    pub fn builder(name: impl Into<String>) -> PipelineBuilder {
+        PipelineBuilder::new(name.into())
+    }
+
+    /// Waits until the starting position is saved. Whatever is committed later will be delivered.
+    pub async fn ready(&self) -> Result<()> {
+        self.shared.ready().await
+    }
+
+    /// What it is doing now.
+    pub fn status(&self) -> Status {
+        self.shared.status()
+    }
+
+    /// Waits until it has failed, caught up or been shut down. It is cancel-safe.
+    pub async fn join(&self) -> Result<()> {
+        self.shared.ended().await
+    }
+
+    /// Stops reading, lets the sinks finish and flush what is queued, and saves the checkpoint.
+    ///
+    /// This waits for as long as a sink stalls. To give up, drop the handle.
+    pub async fn shutdown(&self) -> Result<()> {
+        self.shared.request_stop();
+        self.join().await
+    }
+}
+
+impl Drop for Pipeline {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}

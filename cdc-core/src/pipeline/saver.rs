@@ -1,0 +1,109 @@
+//! Saves the newest checkpoint that every consumer has acknowledged.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::{sync::watch, time::Instant};
+
+use super::{Mark, status::Shared};
+use crate::{Lease, Position, Result};
+
+/// The least time between two saves that nothing waits for.
+const SAVE_INTERVAL: Duration = Duration::from_millis(250);
+
+/// What the dispatcher may go on to do.
+#[derive(Default)]
+pub(super) struct Progress {
+    /// Barriers up to this mark no longer hold.
+    pub(super) released: u64,
+    pub(super) versions_end: u64,
+}
+
+/// Each consumer's latest durable mark.
+#[derive(Default)]
+pub(super) struct Acks {
+    marks: watch::Sender<Vec<Option<Mark>>>,
+    progress: watch::Sender<Progress>,
+}
+
+impl Acks {
+    pub(super) fn consumer(&self) -> Acker {
+        let slot = self.marks.borrow().len();
+        self.marks.send_modify(|marks| marks.push(None));
+        Acker { slot, marks: self.marks.clone(), progress: self.progress.clone() }
+    }
+
+    pub(super) fn progress(&self) -> watch::Receiver<Progress> {
+        self.progress.subscribe()
+    }
+}
+
+/// One consumer's voice. The saver ends, after a last save, when all of them are dropped.
+pub(super) struct Acker {
+    slot: usize,
+    marks: watch::Sender<Vec<Option<Mark>>>,
+    progress: watch::Sender<Progress>,
+}
+
+impl Acker {
+    pub(super) fn durable(&self, mark: Mark) {
+        self.marks.send_modify(|marks| {
+            let slot = &mut marks[self.slot];
+            if slot.as_ref().is_none_or(|latest| latest.number < mark.number) {
+                *slot = Some(mark);
+            }
+        });
+    }
+
+    /// Lets the dispatcher past a barrier that has not been saved.
+    pub(super) fn waive(&self, barrier: &Mark) {
+        self.progress
+            .send_modify(|progress| progress.released = progress.released.max(barrier.number));
+    }
+}
+
+fn durable_everywhere(marks: &[Option<Mark>]) -> Option<Mark> {
+    marks.iter().min_by_key(|mark| mark.as_ref().map(|mark| mark.number))?.clone()
+}
+
+pub(super) struct Saver {
+    pub(super) lease: Box<dyn Lease>,
+    /// An exactly-once sink has stored a mark by the time it acknowledges it.
+    pub(super) sink_saves: bool,
+    pub(super) confirm: watch::Sender<Option<Position>>,
+    pub(super) shared: Arc<Shared>,
+}
+
+impl Saver {
+    pub(super) async fn run(mut self, acks: Acks) -> Result<()> {
+        let Acks { marks: sender, progress } = acks;
+        let mut marks = sender.subscribe();
+        drop(sender);
+        let (mut saved, mut next_save, mut ended) = (None::<Mark>, Instant::now(), false);
+        loop {
+            let is_new =
+                |mark: &Mark| saved.as_ref().is_none_or(|saved| saved.number < mark.number);
+            let unsaved = durable_everywhere(&marks.borrow_and_update()).filter(is_new);
+            match unsaved {
+                Some(mark) if mark.barrier || ended || next_save <= Instant::now() => {
+                    if !self.sink_saves
+                        && saved.is_none_or(|saved| saved.checkpoint != mark.checkpoint)
+                    {
+                        self.lease.save(&mark.checkpoint).await?;
+                    }
+                    self.shared.record_save(&mark.checkpoint);
+                    self.confirm.send_replace(Some(mark.checkpoint.position.clone()));
+                    progress.send_modify(|progress| {
+                        progress.released = progress.released.max(mark.number);
+                        progress.versions_end = mark.checkpoint.versions_end;
+                    });
+                    (saved, next_save) = (Some(mark), Instant::now() + SAVE_INTERVAL);
+                }
+                None if ended => return Ok(()),
+                _ => tokio::select! {
+                    changed = marks.changed() => ended = changed.is_err(),
+                    () = tokio::time::sleep_until(next_save), if unsaved.is_some() => {}
+                },
+            }
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! Starts attempt after attempt, backing off between them.
+
+use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
+
+use futures::FutureExt;
+use tokio::time::Instant;
+
+use super::{
+    State,
+    attempt::{Parts, attempt},
+    status::Shared,
+};
+use crate::{Error, ErrorKind, Result};
+
+const FIRST_DELAY: Duration = Duration::from_millis(50);
+const LONGEST_DELAY: Duration = Duration::from_secs(10);
+
+/// `held` is dropped only after the outcome is in the status, for a stream to find it there.
+pub(super) async fn supervise(parts: Result<Parts>, shared: Arc<Shared>, held: impl Send) {
+    let run = AssertUnwindSafe(async { retry(&parts?, &shared).await }).catch_unwind();
+    match run.await.unwrap_or_else(|_| Err(Error::fatal("the offset store panicked"))) {
+        Ok(()) => shared.enter(State::Stopped),
+        Err(error) => {
+            shared.record_error(&error);
+            shared.enter(State::Failed);
+        }
+    }
+    drop(held);
+}
+
+async fn retry(parts: &Parts, shared: &Arc<Shared>) -> Result<()> {
+    let mut delay = FIRST_DELAY;
+    let mut failing_since = None;
+    loop {
+        let mut progressed = false;
+        let error = match attempt(parts, shared, &mut progressed).await {
+            Err(error) if error.kind() == ErrorKind::Transient && !shared.is_stopping() => error,
+            outcome => return outcome,
+        };
+        if progressed {
+            (delay, failing_since) = (FIRST_DELAY, None);
+        }
+        let failing_for = failing_since.get_or_insert_with(Instant::now).elapsed();
+        if failing_for >= parts.retry_for {
+            return Err(error.context(format_args!("gave up after {failing_for:.0?}")));
+        }
+        let pause = delay.min(parts.retry_for - failing_for);
+        tracing::warn!(pipeline = %shared.name, "retrying in {pause:.0?}: {error}");
+        shared.record_error(&error);
+        shared.enter(State::Retrying);
+        tokio::select! {
+            () = tokio::time::sleep(pause) => delay = (delay * 2).min(LONGEST_DELAY),
+            () = shared.stop_requested() => return Ok(()),
+        }
+    }
+}

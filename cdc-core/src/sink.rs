@@ -1,0 +1,159 @@
+use std::{sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use futures::future::BoxFuture;
+
+use crate::{Batch, Checkpoint, OffsetStore, Result, Warnings};
+
+/// A destination for changes. Each sink runs in a task of its own and sees commit order.
+///
+/// Whatever was written after the last saved checkpoint is written again after a crash or a
+/// transient error, with the same [ids](crate::Meta::id) and higher
+/// [versions](crate::Meta::version). After an error or a cancelled call, the next call is `open`.
+#[async_trait]
+pub trait Sink: Send + 'static {
+    /// Called at start and on every recovery. Discards unflushed work, and says when to flush.
+    async fn open(&mut self, _cx: &SinkContext) -> Result<Opened> {
+        Ok(Opened::default())
+    }
+
+    /// Takes the next batch, which may begin or end inside a transaction.
+    ///
+    /// It may buffer, up to a limit of its own: the pipeline's memory budget stops counting the
+    /// batch when this returns, and a large transaction has no flush until its end.
+    async fn write(&mut self, batch: Batch) -> Result<()>;
+
+    /// Makes everything written so far durable. `at` is the checkpoint that this allows.
+    ///
+    /// It comes between transactions. Only when the pipeline stops may the start of another
+    /// transaction have been written, and never to an
+    /// [exactly-once sink](crate::PipelineBuilder::exactly_once_sink).
+    async fn flush(&mut self, at: &Checkpoint) -> Result<Flushed>;
+
+    /// Called after the last flush, when the pipeline stops or its source fails.
+    async fn close(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// For a sink that can store a checkpoint atomically with its data: the store that reads those
+    /// checkpoints back. See [`SinkContext::stores_checkpoint`].
+    fn offset_store(&self) -> Option<Arc<dyn OffsetStore>> {
+        None
+    }
+}
+
+/// What a sink may need to know about its pipeline.
+#[derive(Clone, Debug)]
+pub struct SinkContext {
+    pub(crate) pipeline: Arc<str>,
+    pub(crate) stores_checkpoint: bool,
+    pub(crate) warnings: Warnings,
+}
+
+impl SinkContext {
+    /// The pipeline's name.
+    pub fn pipeline(&self) -> &str {
+        &self.pipeline
+    }
+
+    /// Whether this is the pipeline's exactly-once sink, whose `flush` must store the checkpoint
+    /// atomically with the data, and fail if the lease has passed to another process.
+    pub fn stores_checkpoint(&self) -> bool {
+        self.stores_checkpoint
+    }
+
+    /// Where to count lossy conversions.
+    pub fn warnings(&self) -> &Warnings {
+        &self.warnings
+    }
+}
+
+/// A sink's flush policy. It is flushed at the first end of a transaction after any limit is met.
+///
+/// The defaults are 100,000 rows, 32 MiB and one second.
+#[derive(Clone, Copy, Debug)]
+pub struct Opened {
+    pub(crate) rows: usize,
+    pub(crate) bytes: usize,
+    pub(crate) delay: Duration,
+}
+
+impl Default for Opened {
+    fn default() -> Self {
+        Self { rows: 100_000, bytes: 32 << 20, delay: Duration::from_secs(1) }
+    }
+}
+
+impl Opened {
+    /// Limits the number of unflushed changes.
+    #[must_use]
+    pub fn flush_after_rows(self, rows: usize) -> Self {
+        Self { rows, ..self }
+    }
+
+    /// Limits the [size](Batch::memory_bytes) of the unflushed batches.
+    #[must_use]
+    pub fn flush_after_bytes(self, bytes: usize) -> Self {
+        Self { bytes, ..self }
+    }
+
+    /// Limits the time since the oldest unflushed write.
+    #[must_use]
+    pub fn flush_after(self, delay: Duration) -> Self {
+        Self { delay, ..self }
+    }
+}
+
+/// The outcome of [`Sink::flush`].
+pub struct Flushed(Option<BoxFuture<'static, Result<()>>>);
+
+impl Flushed {
+    /// Everything is durable now.
+    pub fn done() -> Self {
+        Self(None)
+    }
+
+    /// Everything is durable once `confirmation` succeeds. Writes go on meanwhile.
+    ///
+    /// Confirmations are awaited one at a time, in order, and at most four are outstanding.
+    pub fn later(confirmation: impl Future<Output = Result<()>> + Send + 'static) -> Self {
+        Self(Some(Box::pin(confirmation)))
+    }
+
+    pub(crate) async fn confirmed(self) -> Result<()> {
+        match self.0 {
+            Some(confirmation) => confirmation.await,
+            None => Ok(()),
+        }
+    }
+}
+
+/// Makes a sink of a closure. A batch counts as durable once the closure's future returns `Ok`.
+pub fn sink_fn<F, Done>(write: F) -> impl Sink
+where
+    F: FnMut(Batch) -> Done + Send + 'static,
+    Done: Future<Output = Result<()>> + Send,
+{
+    FnSink(write)
+}
+
+struct FnSink<F>(F);
+
+#[async_trait]
+impl<F, Done> Sink for FnSink<F>
+where
+    F: FnMut(Batch) -> Done + Send + 'static,
+    Done: Future<Output = Result<()>> + Send,
+{
+    async fn open(&mut self, _cx: &SinkContext) -> Result<Opened> {
+        Ok(Opened::default().flush_after(Duration::ZERO))
+    }
+
+    async fn write(&mut self, batch: Batch) -> Result<()> {
+        (self.0)(batch).await
+    }
+
+    async fn flush(&mut self, _at: &Checkpoint) -> Result<Flushed> {
+        Ok(Flushed::done())
+    }
+}

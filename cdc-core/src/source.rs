@@ -1,0 +1,191 @@
+use std::{fmt, sync::Arc};
+
+use async_trait::async_trait;
+use tokio::sync::{mpsc, watch};
+
+use crate::{
+    Batch, Error, Position, Result, Warnings,
+    pipeline::{Shared, Sourced, queue},
+};
+
+/// Reads a database's log.
+#[async_trait]
+pub trait Source: Send + 'static {
+    /// Connects, proves that the log continues from [`SourceContext::resume_from`], and sends what
+    /// follows in commit order. It is called at start and again on every recovery.
+    ///
+    /// - First, [`advance`](SourceContext::advance) to the starting position with an empty batch.
+    ///   The pipeline is ready once that is saved.
+    /// - Keep advancing while the log moves, even if nothing in it is captured.
+    /// - Give schema changes a batch of their own, with a position just before it and one with it.
+    /// - Return `Ok` only when [`until_caught_up`](SourceContext::until_caught_up) asks for it.
+    ///
+    /// The pipeline stops a source by dropping this future.
+    async fn run(&mut self, cx: &SourceContext) -> Result<()>;
+
+    /// Reports every server setting or privilege that is wrong for capture. It changes nothing.
+    async fn check(&mut self, _cx: &AdminContext) -> Result<Vec<Finding>> {
+        Ok(Vec::new())
+    }
+
+    /// Removes whatever it has created on the server for this pipeline, if that is still there.
+    async fn remove(&mut self, _cx: &AdminContext) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// Describes a pipeline that is being checked or removed.
+#[derive(Debug)]
+pub struct AdminContext {
+    pub(crate) pipeline: String,
+    pub(crate) is_ephemeral: bool,
+    pub(crate) resume_from: Option<Position>,
+}
+
+impl AdminContext {
+    /// The pipeline's name.
+    pub fn pipeline(&self) -> &str {
+        &self.pipeline
+    }
+
+    /// Whether it has no offset store.
+    pub fn is_ephemeral(&self) -> bool {
+        self.is_ephemeral
+    }
+
+    /// The saved position, in a check.
+    pub fn resume_from(&self) -> Option<&Position> {
+        self.resume_from.as_ref()
+    }
+}
+
+/// A source's side of the pipeline.
+pub struct SourceContext {
+    pub(crate) resume_from: Option<Position>,
+    pub(crate) until_caught_up: bool,
+    pub(crate) batch_bytes: usize,
+    pub(crate) is_ephemeral: bool,
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) durable: DurablePositions,
+    pub(crate) out: queue::Sender<Sourced>,
+}
+
+impl SourceContext {
+    /// The pipeline's name.
+    pub fn pipeline(&self) -> &str {
+        &self.shared.name
+    }
+
+    /// Whether the pipeline has no offset store, and so must leave nothing behind on the server.
+    pub fn is_ephemeral(&self) -> bool {
+        self.is_ephemeral
+    }
+
+    /// The saved position. With none, start at the head of the log.
+    pub fn resume_from(&self) -> Option<&Position> {
+        self.resume_from.as_ref()
+    }
+
+    /// Whether to return once everything committed before `run` was called has been sent.
+    pub fn until_caught_up(&self) -> bool {
+        self.until_caught_up
+    }
+
+    /// The size at which to send a batch, so as to stay inside the memory budget.
+    pub fn batch_bytes(&self) -> usize {
+        self.batch_bytes
+    }
+
+    /// Where to count lossy conversions.
+    pub fn warnings(&self) -> &Warnings {
+        &self.shared.warnings
+    }
+
+    /// Says how much log the server is keeping for this pipeline's sake.
+    pub fn report_retained_log(&self, bytes: u64) {
+        self.shared.record_retained_log(bytes);
+    }
+
+    /// The positions that have been saved, for a source that must confirm them to its server.
+    pub fn durable(&self) -> DurablePositions {
+        self.durable.clone()
+    }
+
+    /// Sends a batch that ends inside a transaction. Waits while the pipeline is full.
+    pub async fn send(&self, batch: Batch) -> Result<()> {
+        self.push(Sourced { batch, position: None }).await
+    }
+
+    /// Sends a batch, perhaps an empty one, that ends at `position`. Waits while the pipeline is
+    /// full.
+    pub async fn advance(&self, batch: Batch, position: Position) -> Result<()> {
+        self.push(Sourced { batch, position: Some(position) }).await
+    }
+
+    async fn push(&self, item: Sourced) -> Result<()> {
+        let bytes =
+            item.batch.memory_bytes() + item.position.as_ref().map_or(0, Position::memory_bytes);
+        let delivered = self.out.send(bytes, item).await;
+        delivered.then_some(()).ok_or_else(|| Error::transient("the pipeline is stopping"))
+    }
+}
+
+/// A watch of the newest position that is durable in every sink and in the offset store.
+///
+/// The last save comes after [`Source::run`] has ended. A task that holds this can still confirm
+/// it, since the pipeline waits up to five seconds for every copy to be dropped.
+#[derive(Clone, Debug)]
+pub struct DurablePositions {
+    pub(crate) saved: watch::Receiver<Option<Position>>,
+    pub(crate) _awaited: mpsc::Sender<()>,
+}
+
+impl DurablePositions {
+    /// Waits for the next save. `None` means that there will be no more. It is cancel-safe.
+    pub async fn next(&mut self) -> Option<Position> {
+        self.saved.changed().await.ok()?;
+        self.saved.borrow_and_update().clone()
+    }
+}
+
+/// Something that [`Source::check`] found wrong, with its fix.
+#[derive(Clone, Debug)]
+pub struct Finding {
+    blocks: bool,
+    problem: String,
+    fix: String,
+}
+
+impl Finding {
+    /// A problem that prevents capture.
+    pub fn error(problem: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { blocks: true, problem: problem.into(), fix: fix.into() }
+    }
+
+    /// A risk, with which capture still runs.
+    pub fn warning(problem: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { blocks: false, ..Self::error(problem, fix) }
+    }
+
+    /// Whether it prevents capture.
+    pub fn is_error(&self) -> bool {
+        self.blocks
+    }
+
+    /// The setting or privilege, what was found and what is needed.
+    pub fn problem(&self) -> &str {
+        &self.problem
+    }
+
+    /// The statement, or else the step, that fixes it.
+    pub fn fix(&self) -> &str {
+        &self.fix
+    }
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let severity = if self.blocks { "error" } else { "warning" };
+        write!(f, "{severity}: {}\n  fix: {}", self.problem, self.fix)
+    }
+}
