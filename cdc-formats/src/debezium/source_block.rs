@@ -1,0 +1,113 @@
+//! The envelope's `source`. All but the position is the same for a table's rows in a transaction.
+
+use std::sync::Arc;
+
+use cdc_core::{Meta, Place, Result, TableSchema, Transaction, Value};
+
+use super::Connector;
+use crate::{json::Json, native};
+
+/// The release whose output this matches. Consumers read it to tell one layout from another.
+const VERSION: &str = "3.6.3.Final";
+
+#[derive(Default)]
+pub(super) struct SourceBlock {
+    name: String,
+    connector: Connector,
+    /// What the fragments were written for.
+    table: Option<Arc<TableSchema>>,
+    transaction: String,
+    is_snapshot: bool,
+    /// Before, between and after the two numbers that give the position.
+    fragments: [Vec<u8>; 3],
+}
+
+impl SourceBlock {
+    pub(super) fn named(name: &str) -> Self {
+        Self { name: name.into(), ..Self::default() }
+    }
+
+    pub(super) fn forget_transaction(&mut self) {
+        self.transaction.clear();
+    }
+
+    #[inline]
+    pub(super) fn prepare(&mut self, meta: Meta<'_>, is_snapshot: bool) -> Result<Connector> {
+        let same_table = self.table.as_ref().is_some_and(|table| Arc::ptr_eq(table, meta.schema()));
+        if !same_table
+            || self.transaction != meta.transaction().id()
+            || self.is_snapshot != is_snapshot
+        {
+            meta.transaction().id().clone_into(&mut self.transaction);
+            (self.table, self.is_snapshot) = (Some(meta.schema().clone()), is_snapshot);
+            self.rewrite(meta.transaction(), meta.schema()).inspect_err(|_| self.table = None)?;
+        }
+        Ok(self.connector)
+    }
+
+    #[inline]
+    pub(super) fn write(&self, place: Place, out: &mut Vec<u8>) {
+        let [start, middle, end] = &self.fragments;
+        let second = match self.connector {
+            Connector::MySql => place.row().into(),
+            Connector::Postgres => place.offset(),
+        };
+        out.raw(start).integer(place.offset()).raw(middle).integer(second).raw(end);
+    }
+
+    fn rewrite(&mut self, transaction: Transaction<'_>, schema: &TableSchema) -> Result<()> {
+        let detail = |name: &str| {
+            transaction
+                .details()
+                .find(|(detail, _)| *detail == name)
+                .map_or(Value::Null, |(_, value)| value)
+        };
+        let micros = transaction.committed_at().unix_micros().unwrap_or_default();
+        let times = |out: &mut Vec<u8>| {
+            out.raw(",\"ts_us\":")
+                .integer(micros)
+                .raw(",\"ts_ns\":")
+                .integer(i128::from(micros) * 1000);
+        };
+        let (namespace, table) = (Value::Text(schema.namespace()), Value::Text(schema.name()));
+        self.fragments.iter_mut().for_each(Vec::clear);
+        let [start, middle, end] = &mut self.fragments;
+
+        start.raw(",\"source\":{\"version\":").string(VERSION);
+        let common = [
+            ("connector", detail("connector")),
+            ("name", Value::Text(&self.name)),
+            ("ts_ms", Value::Int(micros.div_euclid(1000))),
+            ("snapshot", Value::Text(if self.is_snapshot { "true" } else { "false" })),
+        ];
+        fields(&common, start)?;
+        if detail("connector") == Value::Text("postgresql") {
+            self.connector = Connector::Postgres;
+            // The sequence is a list in JSON inside a string.
+            fields(&[("db", detail("database"))], start)?.raw(",\"sequence\":\"[");
+            match detail("previous_commit_lsn") {
+                Value::UInt(lsn) => start.raw("\\\"").integer(lsn).raw("\\\",\\\""),
+                _ => start.raw("null,\\\""),
+            };
+            times(middle.raw("\\\"]\""));
+            fields(&[("schema", namespace), ("table", table), ("txId", detail("xid"))], middle)?
+                .raw(",\"lsn\":");
+            let origin = ["origin", "origin_lsn"].map(|name| (name, detail(name)));
+            fields(&origin, end.raw(",\"xmin\":null"))?.raw("}");
+        } else {
+            self.connector = Connector::MySql;
+            times(fields(&[("db", namespace), ("sequence", Value::Null)], start)?);
+            let log = ["server_id", "gtid", "file"].map(|name| (name, detail(name)));
+            fields(&log, fields(&[("table", table)], start)?)?.raw(",\"pos\":");
+            middle.raw(",\"row\":");
+            fields(&[("thread", detail("thread")), ("query", Value::Null)], end)?.raw("}");
+        }
+        Ok(())
+    }
+}
+
+fn fields<'a>(fields: &[(&str, Value<'_>)], out: &'a mut Vec<u8>) -> Result<&'a mut Vec<u8>> {
+    fields.iter().try_fold(out, |out, (name, value)| {
+        native::value(*value, out.raw(",\"").raw(name).raw("\":"))
+    })
+}

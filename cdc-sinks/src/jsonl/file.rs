@@ -1,0 +1,159 @@
+use std::{
+    fs::{self, File, TryLockError},
+    io::{self, BufReader, Seek, SeekFrom, Write},
+    os::unix::fs::{FileExt, MetadataExt},
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use cdc_core::{Batch, Checkpoint, Error, Flushed, Opened, Result, Sink, SinkContext, async_trait};
+use cdc_formats::Encoder;
+use serde::de::IgnoredAny;
+use tokio::task::spawn_blocking;
+
+use super::lines::{Lines, not_open};
+
+/// Appends a line of JSON for each change to one file, at least once.
+///
+/// Lines are written as they come, and synced before the checkpoint passes them. If a crash cuts a
+/// write short, the torn line is removed when the file is next opened, and is then written again.
+/// The file is locked while it is open. If it is moved or removed, a new one starts from the
+/// checkpoint.
+pub struct JsonlSink {
+    path: PathBuf,
+    lines: Lines,
+    file: Option<Arc<OpenFile>>,
+}
+
+impl JsonlSink {
+    /// A sink in the [native](cdc_formats::Native) format. It creates the file and its folder.
+    pub fn new(path: impl Into<PathBuf>) -> Self {
+        Self { path: path.into(), lines: Lines::default(), file: None }
+    }
+
+    /// Sets the format.
+    #[must_use]
+    pub fn format(mut self, encoder: impl Encoder) -> Self {
+        self.lines.encoder = Box::new(encoder);
+        self
+    }
+}
+
+#[async_trait]
+impl Sink for JsonlSink {
+    async fn open(&mut self, cx: &SinkContext) -> Result<Opened> {
+        let _replayed_anyway = self.close().await;
+        let path = self.path.clone();
+        let file = spawn_blocking(move || open(&path).map_err(|cause| failed(&path, cause)));
+        let open = Arc::new(OpenFile {
+            file: file.await.map_err(Error::fatal)??,
+            path: self.path.clone(),
+        });
+        self.file = Some(open.clone());
+        self.lines.open(cx, move |lines| {
+            (&open.file).write_all(lines).map_err(|cause| failed(&open.path, cause))
+        })?;
+        Ok(Opened::default().flush_after(Duration::from_millis(250)))
+    }
+
+    async fn write(&mut self, batch: Batch) -> Result<()> {
+        self.lines.write(batch).await
+    }
+
+    async fn flush(&mut self, _at: &Checkpoint) -> Result<Flushed> {
+        self.lines.written().await?;
+        let open = self.file.clone().ok_or_else(not_open)?;
+        let sync = move || open.sync().map_err(|cause| failed(&open.path, cause));
+        Ok(Flushed::later(async { spawn_blocking(sync).await.map_err(Error::fatal)? }))
+    }
+
+    async fn close(&mut self) -> Result<()> {
+        self.file = None;
+        self.lines.close().await
+    }
+}
+
+struct OpenFile {
+    file: File,
+    path: PathBuf,
+}
+
+impl OpenFile {
+    /// Lines in a file that was moved or removed may be beyond anyone's reach.
+    fn sync(&self) -> io::Result<()> {
+        self.file.sync_data()?;
+        let identity = |metadata: fs::Metadata| (metadata.dev(), metadata.ino());
+        if fs::metadata(&self.path).map(identity).ok() != Some(identity(self.file.metadata()?)) {
+            return Err(io::Error::other("it was moved or removed, so a new file is started"));
+        }
+        Ok(())
+    }
+}
+
+/// A full or failing disk may recover. A wrong path will not.
+fn failed(path: &Path, cause: io::Error) -> Error {
+    use io::ErrorKind::*;
+    match cause.kind() {
+        NotFound | PermissionDenied | ReadOnlyFilesystem | IsADirectory | NotADirectory
+        | AlreadyExists | InvalidFilename | InvalidInput | InvalidData => Error::fatal(cause),
+        _ => Error::transient(cause),
+    }
+    .context(path.display())
+}
+
+fn open(path: &Path) -> io::Result<File> {
+    let path = std::path::absolute(path)?;
+    let folders = path.ancestors().skip(1);
+    let new_folders = folders.clone().take_while(|folder| !folder.exists()).count();
+    folders.clone().take(1).try_for_each(fs::create_dir_all)?;
+    let file = File::options().create(true).read(true).append(true).open(&path)?;
+    if !file.metadata()?.is_file() {
+        return Err(io::Error::new(io::ErrorKind::InvalidInput, "it is not a regular file"));
+    }
+    file.try_lock().map_err(|cause| match cause {
+        TryLockError::WouldBlock => io::Error::other("another sink has it open"),
+        TryLockError::Error(cause) => cause,
+    })?;
+    // Syncing a file does not make its name durable.
+    folders.take(new_folders + 1).try_for_each(|folder| File::open(folder)?.sync_all())?;
+    mend_last_line(&file, &path)?;
+    Ok(file)
+}
+
+fn mend_last_line(mut file: &File, path: &Path) -> io::Result<()> {
+    let length = file.metadata()?.len();
+    let start = last_line_start(file, length)?;
+    if start == length {
+        return Ok(());
+    }
+    file.seek(SeekFrom::Start(start))?;
+    if serde_json::from_reader::<_, IgnoredAny>(BufReader::new(file)).is_ok() {
+        return file.write_all(b"\n");
+    }
+    // A power cut can leave zeros where unsynced lines were.
+    let mut first = [0];
+    file.read_exact_at(&mut first, start)?;
+    if !matches!(first, [b'{' | 0]) {
+        return Err(io::Error::new(
+            io::ErrorKind::InvalidData,
+            "it ends with something other than JSON lines",
+        ));
+    }
+    tracing::info!("removing a torn line of {} bytes from {}", length - start, path.display());
+    file.set_len(start)
+}
+
+fn last_line_start(file: &File, mut end: u64) -> io::Result<u64> {
+    let mut block = vec![0; 64 << 10];
+    while end > 0 {
+        let start = end.saturating_sub(block.len() as u64);
+        let block = &mut block[..(end - start) as usize];
+        file.read_exact_at(block, start)?;
+        if let Some(newline) = block.iter().rposition(|byte| *byte == b'\n') {
+            return Ok(start + newline as u64 + 1);
+        }
+        end = start;
+    }
+    Ok(0)
+}

@@ -1,0 +1,23 @@
+//! Destinations for changes, as [`cdc_core::Sink`]s. Each is behind a cargo feature.
+//!
+//! ```no_run
+//! use cdc_core::{FileOffsetStore, Pipeline, Result, Source};
+//! use cdc_formats::Debezium;
+//! use cdc_sinks::{JsonlSink, StdoutSink};
+//!
+//! async fn archive(source: impl Source) -> Result<()> {
+//!     let pipeline = Pipeline::builder("shop")
+//!         .source(source)
+//!         .sink(JsonlSink::new("changes.jsonl").format(Debezium::new()))
+//!         .sink(StdoutSink::new())
+//!         .offsets(FileOffsetStore::new("state"))
+//!         .spawn();
+//!     pipeline.join().await
+//! }
+//! ```
+
+#[cfg(feature = "jsonl")]
+mod jsonl;
+
+#[cfg(feature = "jsonl")]
+pub use jsonl::{JsonlSink, StdoutSink};
