@@ -1,0 +1,123 @@
+//! A thin connection: text queries, and raw packets for the binlog.
+//!
+//! The general-purpose drivers copy every event, do not verify its checksum and have no read
+//! deadline, which is most of what this connection is for.
+
+mod handshake;
+mod options;
+mod packets;
+mod server_error;
+
+use std::str::FromStr;
+
+use cdc_core::{Error, Result};
+
+pub(crate) use self::{
+    options::Options,
+    packets::Packets,
+    server_error::{code, error_code, server_error},
+};
+use crate::wire::{Reader, malformed, utf8};
+
+const COM_QUIT: u8 = 0x01;
+const COM_QUERY: u8 = 0x03;
+const NULL: u8 = 0xfb;
+
+pub(crate) struct Connection(Packets);
+
+pub(crate) struct Row(Vec<Option<Vec<u8>>>);
+
+impl Connection {
+    pub(crate) async fn open(options: &Options) -> Result<Self> {
+        let mut connection = Self(handshake::connect(options).await?);
+        // The server's defaults, or its `init_connect`, must not change what the queries mean.
+        // And a query that this side gives up on must not go on waiting for a lock.
+        let lock_wait = (options.read_timeout.as_secs() / 2).clamp(1, 3600);
+        let settings = format!(
+            "SET NAMES utf8mb4, sql_mode = 'NO_BACKSLASH_ESCAPES', autocommit = 1, \
+             sql_select_limit = 18446744073709551615, sql_big_selects = 1, lock_wait_timeout = \
+             {lock_wait}"
+        );
+        connection.query(&settings).await?;
+        if let Some(pinned) = &options.pinned_server {
+            let sql = "SHOW GLOBAL VARIABLES WHERE Variable_name IN ('server_uuid', 'server_id')";
+            if connection
+                .query(sql)
+                .await?
+                .iter()
+                .all(|row| row.bytes(1) != Some(pinned.as_bytes()))
+            {
+                return Err(Error::transient("the address now leads to another server"));
+            }
+        }
+        Ok(connection)
+    }
+
+    pub(crate) async fn query(&mut self, sql: &str) -> Result<Vec<Row>> {
+        self.0.command(&[&[COM_QUERY], sql.as_bytes()].concat()).await?;
+        match self.0.next().await? {
+            [0x00, ..] => return Ok(Vec::new()),
+            error @ [0xff, ..] => return Err(server_error(error)),
+            _column_count => {}
+        }
+        while let Some(_column) = self.list_item().await? {}
+        let mut rows = Vec::new();
+        while let Some(packet) = self.list_item().await? {
+            rows.push(Row::parse(packet)?);
+        }
+        Ok(rows)
+    }
+
+    async fn list_item(&mut self) -> Result<Option<&[u8]>> {
+        match self.0.next().await? {
+            end @ [0xfe, ..] if end.len() < 9 => Ok(None),
+            error @ [0xff, ..] => Err(server_error(error)),
+            item => Ok(Some(item)),
+        }
+    }
+
+    /// Says goodbye, so that the server does not count an aborted connection.
+    pub(crate) async fn close(mut self) {
+        let _ = self.0.command(&[COM_QUIT]).await;
+    }
+
+    pub(crate) fn into_packets(self) -> Packets {
+        self.0
+    }
+}
+
+impl Row {
+    fn parse(packet: &[u8]) -> Result<Self> {
+        let (mut reader, mut fields) = (Reader::new(packet), Vec::new());
+        while let Some(&first) = reader.rest().first() {
+            fields.push(match first {
+                NULL => reader.u8().map(|_| None)?,
+                _ => Some(reader.packed_bytes()?.to_vec()),
+            });
+        }
+        Ok(Self(fields))
+    }
+
+    pub(crate) fn bytes(&self, index: usize) -> Option<&[u8]> {
+        self.0.get(index)?.as_deref()
+    }
+
+    /// NULL, and a column that this server does not have, are the empty text.
+    pub(crate) fn text(&self, index: usize) -> Result<&str> {
+        utf8(self.bytes(index).unwrap_or_default())
+    }
+
+    pub(crate) fn number<T: FromStr>(&self, index: usize) -> Result<Option<T>> {
+        let parse = |bytes| utf8(bytes)?.parse().map_err(|_| malformed("a number was expected"));
+        self.bytes(index).map(parse).transpose()
+    }
+}
+
+pub(crate) fn identifier(name: &str) -> String {
+    format!("`{}`", name.replace('`', "``"))
+}
+
+/// Relies on the session's `NO_BACKSLASH_ESCAPES`.
+pub(crate) fn literal(text: &str) -> String {
+    format!("'{}'", text.replace('\'', "''"))
+}

@@ -1,0 +1,132 @@
+//! A connection URL. No error repeats it, or any part that could be a misplaced password.
+
+use std::{path::PathBuf, time::Duration};
+
+use cdc_core::{Error, Result};
+use cdc_wire::{Tls, Verify};
+use percent_encoding::percent_decode_str;
+use url::{Host, Url};
+
+const FORM: &str =
+    "write mysql://user:password@host:3306, and percent-encode any / ? # or % in the password";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum SslMode {
+    Disabled,
+    Preferred,
+    Required,
+    VerifyCa,
+    VerifyIdentity,
+}
+
+#[derive(Clone)]
+pub(crate) struct Options {
+    pub(super) host: String,
+    pub(super) port: u16,
+    pub(super) user: String,
+    pub(super) password: Vec<u8>,
+    pub(super) ssl_mode: SslMode,
+    pub(super) tls: Tls,
+    pub(crate) database: Option<String>,
+    pub(crate) read_timeout: Duration,
+    /// The server that every connection must reach. An address can lead to another at any time.
+    pub(crate) pinned_server: Option<String>,
+}
+
+fn invalid(problem: impl std::fmt::Display) -> Error {
+    Error::fatal(format!("the MySQL URL {problem}")).with_hint(FORM)
+}
+
+fn decoded(text: &str) -> Result<String> {
+    percent_decode_str(text)
+        .decode_utf8()
+        .map(String::from)
+        .map_err(|_| invalid("is not UTF-8 once decoded"))
+}
+
+impl Options {
+    pub(crate) fn parse(text: &str) -> Result<Self> {
+        if text.trim().to_ascii_lowercase().starts_with("jdbc:") {
+            return Err(Error::fatal("this is a JDBC URL").with_hint(
+                "drop \"jdbc:\" and the driver's parameters, and put the account in front of the \
+                 host: mysql://user:password@host:3306",
+            ));
+        }
+        let url =
+            Url::parse(text).map_err(|cause| invalid(format_args!("is not valid: {cause}")))?;
+        if url.scheme() != "mysql" {
+            return Err(invalid("does not start with mysql://"));
+        }
+        let after_host = &url[url::Position::BeforePath..];
+        if url.fragment().is_some() || after_host.contains('@') {
+            return Err(invalid("has an @ or a # after the host"));
+        }
+        let host = match url.host() {
+            Some(Host::Ipv6(address)) => address.to_string(),
+            Some(host) => host.to_string(),
+            None => return Err(invalid("has no host")),
+        };
+        if url.username().is_empty() {
+            return Err(invalid("has no user"));
+        }
+
+        let (mut mode, mut ssl_ca, mut certificate, mut key) = (None, None, None, None);
+        for (name, value) in url.query_pairs() {
+            match &*name.to_ascii_lowercase().replace(['-', '_'], "") {
+                "sslmode" => mode = Some(parse_mode(&value)?),
+                "sslca" => ssl_ca = Some(PathBuf::from(&*value)),
+                "sslcert" => certificate = Some(PathBuf::from(&*value)),
+                "sslkey" => key = Some(PathBuf::from(&*value)),
+                _ => {
+                    return Err(invalid(format_args!("has the unknown parameter {name:?}"))
+                        .with_hint("the parameters are ssl-mode, ssl-ca, ssl-cert and ssl-key"));
+                }
+            }
+        }
+        if certificate.is_some() != key.is_some() {
+            return Err(
+                invalid("has only one of ssl-cert and ssl-key").with_hint("give both, or neither")
+            );
+        }
+        let ssl_mode =
+            mode.unwrap_or(if ssl_ca.is_some() { SslMode::VerifyCa } else { SslMode::Preferred });
+        if ssl_ca.is_some() && ssl_mode < SslMode::VerifyCa {
+            return Err(invalid("has an ssl-ca that its ssl-mode would ignore")
+                .with_hint("use ssl-mode=verify_ca or ssl-mode=verify_identity"));
+        }
+        let verify = match ssl_mode {
+            SslMode::VerifyIdentity => Verify::Host,
+            SslMode::VerifyCa => Verify::Signer,
+            _ => Verify::Nothing,
+        };
+        Ok(Self {
+            host,
+            port: url.port().unwrap_or(3306),
+            user: decoded(url.username())?,
+            password: percent_decode_str(url.password().unwrap_or_default()).collect(),
+            ssl_mode,
+            tls: Tls { verify, authorities: ssl_ca, identity: certificate.zip(key) },
+            database: Some(decoded(url.path().trim_matches('/'))?).filter(|name| !name.is_empty()),
+            read_timeout: Duration::from_secs(30),
+            pinned_server: None,
+        })
+    }
+
+    pub(crate) fn address(&self) -> String {
+        format!("{}:{}", self.host, self.port)
+    }
+}
+
+fn parse_mode(text: &str) -> Result<SslMode> {
+    Ok(match &*text.to_ascii_lowercase().replace('-', "_") {
+        "disabled" => SslMode::Disabled,
+        "preferred" => SslMode::Preferred,
+        "required" => SslMode::Required,
+        "verify_ca" => SslMode::VerifyCa,
+        "verify_identity" => SslMode::VerifyIdentity,
+        _ => {
+            return Err(invalid(format_args!("has the unknown ssl-mode {text:?}"))
+                .with_hint("use disabled, preferred, required, verify_ca or verify_identity"));
+        }
+    })
+}

@@ -1,0 +1,72 @@
+use std::{error::Error as _, fmt};
+
+use cdc_core::Error;
+
+use crate::wire::Reader;
+
+pub(crate) mod code {
+    pub(crate) const DATABASE_DENIED: u16 = 1044;
+    pub(crate) const LOGIN_DENIED: u16 = 1045;
+    pub(crate) const NO_SUCH_DATABASE: u16 = 1049;
+    pub(crate) const SYNTAX: u16 = 1064;
+    pub(crate) const TABLE_DENIED: u16 = 1142;
+    pub(crate) const COLUMN_DENIED: u16 = 1143;
+    pub(crate) const NO_SUCH_TABLE: u16 = 1146;
+    pub(crate) const PRIVILEGE_DENIED: u16 = 1227;
+    pub(crate) const BINLOG_UNREADABLE: u16 = 1236;
+}
+
+/// Errors that go away without a change to the pipeline, the account or the log.
+const TRANSIENT: &[u16] = &[
+    1037, 1038, 1041, // out of memory or resources
+    1040, 1135, 1203, 1226, // too many connections, threads or queries
+    1043, 1129, // a broken handshake; the host is blocked after several
+    1053, 3032, // shutting down; offline mode
+    1152, 1154, 1155, 1156, 1157, 1158, 1159, 1160, 1161, 1184, 4031, // network
+    1205, 1213, // lock wait timeout, deadlock
+    1317, 1927, 3024, 3169, // killed or interrupted
+    2002, 2003, 2006, 2013, // a proxy lost the server
+];
+
+#[derive(Debug)]
+struct ServerError {
+    code: u16,
+    message: String,
+}
+
+impl fmt::Display for ServerError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} (error {})", self.message, self.code)
+    }
+}
+
+impl std::error::Error for ServerError {}
+
+/// Reads an error packet.
+pub(crate) fn server_error(packet: &[u8]) -> Error {
+    let mut reader = Reader::new(packet);
+    let code = match reader.u8().and_then(|_| reader.u16()) {
+        Ok(code) => code,
+        Err(error) => return error,
+    };
+    let message = match reader.rest() {
+        [b'#', _, _, _, _, _, message @ ..] | message => {
+            String::from_utf8_lossy(message).into_owned()
+        }
+    };
+    let cause = ServerError { code, message };
+    match code {
+        _ if TRANSIENT.contains(&code) => Error::transient(cause),
+        code::LOGIN_DENIED => {
+            Error::fatal(cause).with_hint("check the user and the password in the URL")
+        }
+        code::PRIVILEGE_DENIED => Error::fatal(cause)
+            .with_hint("GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* to the account"),
+        _ => Error::fatal(cause),
+    }
+}
+
+/// The server's error number, if the server is what failed.
+pub(crate) fn error_code(error: &Error) -> Option<u16> {
+    error.source()?.downcast_ref::<ServerError>().map(|cause| cause.code)
+}

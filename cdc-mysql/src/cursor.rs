@@ -1,0 +1,69 @@
+//! The stored place in the binlog.
+
+use std::{cmp::Ordering, fmt};
+
+use cdc_wire::Format;
+use serde::{Deserialize, Serialize};
+
+use crate::gtid::GtidSet;
+
+/// The format of the cursor and of the schemas stored beside it.
+pub(crate) const FORMAT: Format = Format { source: "MySQL", version: 1 };
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct FilePosition {
+    pub(crate) file: String,
+    pub(crate) offset: u64,
+}
+
+impl FilePosition {
+    /// Past the magic number.
+    pub(crate) fn start_of(file: &str) -> Self {
+        Self { file: file.into(), offset: 4 }
+    }
+
+    fn file_number(&self) -> Option<u64> {
+        self.file.rsplit('.').next()?.parse().ok()
+    }
+}
+
+impl Ord for FilePosition {
+    fn cmp(&self, other: &Self) -> Ordering {
+        if self.file == other.file {
+            return self.offset.cmp(&other.offset);
+        }
+        (self.file_number(), &self.file).cmp(&(other.file_number(), &other.file))
+    }
+}
+
+impl PartialOrd for FilePosition {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl fmt::Display for FilePosition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.file, self.offset)
+    }
+}
+
+/// A place between two transactions.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Cursor {
+    /// Whose log `at` is in.
+    pub(crate) server: String,
+    /// It has no file name after a move to another server, until that server names one.
+    pub(crate) at: FilePosition,
+    /// When `at`'s file was created, which tells it from a later file of the same name.
+    pub(crate) file_created: u32,
+    /// Every transaction before this place, if the server numbers them.
+    pub(crate) gtids: Option<GtidSet>,
+}
+
+impl fmt::Display for Cursor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.at)?;
+        self.gtids.as_ref().map_or(Ok(()), |gtids| write!(f, ", GTIDs [{gtids}]"))
+    }
+}

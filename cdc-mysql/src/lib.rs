@@ -1,0 +1,38 @@
+//! Follows MySQL's binlog, as a [`cdc_core::Source`].
+//!
+//! ```no_run
+//! use cdc_core::{Pipeline, TryStreamExt};
+//! use cdc_mysql::MySqlSource;
+//!
+//! # async fn tail() -> cdc_core::Result<()> {
+//! let source = MySqlSource::new("mysql://cdc:secret@127.0.0.1:3306")?.tables(["shop.*"]);
+//! let mut stream = Pipeline::builder("tail").source(source).stream().await?;
+//! while let Some(batch) = stream.try_next().await? {
+//!     batch.changes().for_each(|change| println!("{change:?}"));
+//!     stream.commit(&batch);
+//! }
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! It resumes by GTID where the server has `gtid_mode=ON`, and otherwise by file and position.
+//!
+//! A transaction's [details](cdc_core::Transaction::details) are `connector` (always `mysql`),
+//! `server_id`, `gtid`, `file` and `thread`.
+
+mod binlog;
+mod check;
+mod client;
+mod continuity;
+mod cursor;
+mod decoder;
+mod follow;
+mod gtid;
+mod schema;
+mod server;
+mod source;
+mod statement;
+mod values;
+mod wire;
+
+pub use source::MySqlSource;

@@ -1,0 +1,164 @@
+//! MySQL's binary JSON, written as compact text with the values that the server would print.
+
+use std::io::Write;
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use cdc_core::{Error, Result, Time};
+use serde::Serialize;
+
+use super::{decimal::Digits, temporal};
+use crate::wire::{Reader, malformed, utf8};
+
+const SMALL_OBJECT: u8 = 0;
+const LARGE_OBJECT: u8 = 1;
+const SMALL_ARRAY: u8 = 2;
+const LARGE_ARRAY: u8 = 3;
+const LITERAL: u8 = 4;
+const INT16: u8 = 5;
+const UINT16: u8 = 6;
+const INT32: u8 = 7;
+const UINT32: u8 = 8;
+const INT64: u8 = 9;
+const UINT64: u8 = 10;
+const DOUBLE: u8 = 11;
+const STRING: u8 = 12;
+const OPAQUE: u8 = 15;
+
+/// The server refuses anything deeper.
+const MAX_DEPTH: usize = 100;
+/// No valid document grows more than sixfold as text. One whose offsets overlap could explode.
+const MAX_GROWTH: usize = 8;
+
+/// Replaces the contents of `out`.
+pub(super) fn write(document: &[u8], out: &mut Vec<u8>) -> Result<()> {
+    out.clear();
+    let mut printer = Printer { out, limit: document.len().saturating_mul(MAX_GROWTH) + 64 };
+    match document {
+        // What a NOT NULL column holds when `INSERT IGNORE` gives it no value.
+        [] => printer.serialized(()),
+        [kind, value @ ..] => printer.value(*kind, Reader::new(value), 0),
+    }
+}
+
+struct Printer<'a> {
+    out: &'a mut Vec<u8>,
+    limit: usize,
+}
+
+impl Printer<'_> {
+    fn serialized(&mut self, value: impl Serialize) -> Result<()> {
+        serde_json::to_writer(&mut *self.out, &value).map_err(Error::fatal)
+    }
+
+    fn value(&mut self, kind: u8, mut value: Reader<'_>, depth: usize) -> Result<()> {
+        if depth > MAX_DEPTH || self.out.len() > self.limit {
+            return Err(malformed("a JSON document is too deep, or refers to itself"));
+        }
+        match kind {
+            SMALL_OBJECT | LARGE_OBJECT | SMALL_ARRAY | LARGE_ARRAY => {
+                self.container(kind, value.rest(), depth)
+            }
+            LITERAL => match value.u8()? {
+                0 => self.serialized(()),
+                1 => self.serialized(true),
+                2 => self.serialized(false),
+                _ => Err(malformed("an unknown JSON literal")),
+            },
+            INT16 => self.serialized(value.u16()? as i16),
+            UINT16 => self.serialized(value.u16()?),
+            INT32 => self.serialized(value.u32()? as i32),
+            UINT32 => self.serialized(value.u32()?),
+            INT64 => self.serialized(value.u64()? as i64),
+            UINT64 => self.serialized(value.u64()?),
+            DOUBLE => match f64::from_bits(value.u64()?) {
+                number if number.is_finite() => self.serialized(number),
+                _ => Err(malformed("a JSON number is not finite")),
+            },
+            STRING => self.serialized(utf8(variable_bytes(&mut value)?)?),
+            OPAQUE => self.opaque(value.u8()?, variable_bytes(&mut value)?),
+            _ => Err(malformed("an unknown JSON type")),
+        }
+    }
+
+    /// A count and a size, then an entry for each key, then one for each value.
+    fn container(&mut self, kind: u8, bytes: &[u8], depth: usize) -> Result<()> {
+        let is_object = matches!(kind, SMALL_OBJECT | LARGE_OBJECT);
+        let width = if matches!(kind, LARGE_OBJECT | LARGE_ARRAY) { 4 } else { 2 };
+        let from = |offset: u64| {
+            bytes
+                .get(offset as usize..)
+                .map(Reader::new)
+                .ok_or_else(|| malformed("a JSON offset is out of range"))
+        };
+
+        let mut entries = Reader::new(bytes);
+        let (count, _size) = (entries.little(width)? as usize, entries.little(width)?);
+        let mut keys = Reader::new(entries.take(if is_object {
+            count.saturating_mul(width + 2)
+        } else {
+            0
+        })?);
+        self.out.push(if is_object { b'{' } else { b'[' });
+        for index in 0..count {
+            if index > 0 {
+                self.out.push(b',');
+            }
+            if is_object {
+                self.serialized(utf8(from(keys.little(width)?)?.take(keys.u16()?.into())?)?)?;
+                self.out.push(b':');
+            }
+            let (kind, mut slot) = (entries.u8()?, Reader::new(entries.take(width)?));
+            let inline = matches!(kind, LITERAL | INT16 | UINT16)
+                || (width == 4 && matches!(kind, INT32 | UINT32));
+            self.value(kind, if inline { slot } else { from(slot.little(width)?)? }, depth + 1)?;
+        }
+        self.out.push(if is_object { b'}' } else { b']' });
+        Ok(())
+    }
+
+    /// A value of one of MySQL's own column types.
+    fn opaque(&mut self, column_type: u8, bytes: &[u8]) -> Result<()> {
+        let mut value = Reader::new(bytes);
+        let written = match column_type {
+            246 => {
+                let (precision, scale) = (value.u8()?, value.u8()?);
+                self.out.write_all(Digits::new().read(&mut value, precision, scale)?)
+            }
+            10 => {
+                write!(self.out, "\"{}\"", temporal::packed_date_time(value.u64()? as i64).date())
+            }
+            11 => {
+                write!(self.out, "\"{}\"", with_micros(temporal::packed_time(value.u64()? as i64)))
+            }
+            7 | 12 => {
+                let at = temporal::packed_date_time(value.u64()? as i64);
+                write!(self.out, "\"{} {}\"", at.date(), with_micros(at.time()))
+            }
+            253 => return self.serialized(utf8(bytes)?),
+            _ => {
+                // The server breaks its base64 into lines of 76 characters.
+                let lines: Vec<_> = bytes.chunks(57).map(|line| STANDARD.encode(line)).collect();
+                return self.serialized(format!("base64:type{column_type}:{}", lines.join("\n")));
+            }
+        };
+        written.map_err(Error::fatal)
+    }
+}
+
+fn with_micros(time: Time) -> String {
+    let (sign, micros) = (if time.micros() < 0 { "-" } else { "" }, time.micros().abs());
+    format!("{sign}{}.{:06}", Time::from_micros(micros - micros % 1_000_000), micros % 1_000_000)
+}
+
+/// Bytes after their count, which has seven bits in each byte.
+fn variable_bytes<'a>(reader: &mut Reader<'a>) -> Result<&'a [u8]> {
+    let mut length = 0;
+    for shift in (0..35).step_by(7) {
+        let byte = reader.u8()?;
+        length |= u64::from(byte & 0x7f) << shift;
+        if byte & 0x80 == 0 {
+            return reader.take(length as usize);
+        }
+    }
+    Err(malformed("a JSON length is too long"))
+}

@@ -1,0 +1,124 @@
+use cdc_core::Pipeline;
+use cdc_mysql::MySqlSource;
+use cdc_testkit::{
+    Capture, MySql, Server,
+    capture::{assert_fatal, assert_found, check},
+};
+
+use crate::capture::source;
+
+#[tokio::test]
+async fn every_problem_is_reported_at_once_and_its_statement_fixes_it() {
+    let server = MySql::start(&[
+        "--binlog-format=MIXED",
+        "--binlog-transaction-compression=ON",
+        "--binlog-row-value-options=PARTIAL_JSON",
+        "--binlog-row-image=MINIMAL",
+        "--binlog-checksum=NONE",
+        "--binlog-expire-logs-seconds=600",
+    ]);
+    let mut session = server.database("shop").await;
+    session
+        .execute(
+            "CREATE TABLE sku (id int, secret int); CREATE DATABASE `c``rm`; CREATE TABLE \
+             `c``rm`.users (id int); CREATE DATABASE hr; CREATE TABLE hr.staff (id int); CREATE \
+             USER 'o''k'; GRANT SELECT (id) ON shop.sku TO 'o''k'",
+        )
+        .await;
+    let source = MySqlSource::new(&format!("mysql://o'k@{}", server.address()))
+        .unwrap()
+        .tables(["shop.*", r"c\`rm.*", "hr.staff"]);
+
+    let findings = check(source.clone()).await.unwrap();
+    assert_found(
+        &findings,
+        &[
+            "error: binlog_format is 'MIXED', and must be 'ROW'",
+            "error: binlog_transaction_compression is 'ON'",
+            "error: binlog_row_value_options is 'PARTIAL_JSON'",
+            "warning: binlog_row_image is 'MINIMAL'",
+            "warning: binlog_checksum is 'NONE'",
+            "warning: binlog_expire_logs_seconds is 600",
+            "error: `o'k`@`%` lacks REPLICATION SLAVE",
+            "error: `o'k`@`%` lacks REPLICATION CLIENT",
+            "error: `o'k`@`%` lacks SELECT on `shop`.`sku`",
+            "warning: shop.* can match tables that",
+            "error: `o'k`@`%` lacks SELECT on `c``rm`.*",
+            "error: `o'k`@`%` lacks SELECT on `hr`.`staff`",
+        ],
+    );
+    let refusal = Pipeline::builder("test").source(source.clone()).stream().await.err().unwrap();
+    assert_fatal(refusal, "SET PERSIST binlog_format = 'ROW'");
+
+    for finding in findings {
+        session.execute(finding.fix()).await;
+    }
+    assert_found(&check(source.clone()).await.unwrap(), &[]);
+    let capture = Capture::start(source).await;
+    server.session().await.execute("INSERT INTO hr.staff VALUES (1)").await;
+    assert_eq!(capture.lines().await, ["insert staff [Int(1)]"]);
+}
+
+#[tokio::test]
+async fn what_needs_a_restart_is_reported_too() {
+    let cases: [(&[&str], &[&str]); 3] = [
+        (&["--skip-log-bin"], &["error: log_bin is OFF", "warning: log_replica_updates is OFF"]),
+        (
+            &["--binlog-ignore-db=shop", "--server-id=0"],
+            &["error: server_id is 0", "error: the server leaves database shop out"],
+        ),
+        (
+            &["--binlog-do-db=other", "--log-replica-updates=OFF"],
+            &["error: the server leaves database shop out", "warning: log_replica_updates is OFF"],
+        ),
+    ];
+    for (options, expected) in cases {
+        let server = MySql::start(options);
+        server.database("shop").await.execute("CREATE TABLE sku (id int)").await;
+        let source = source(server.url(), "shop");
+        assert_found(&check(source.clone()).await.unwrap(), expected);
+        let refusal = Pipeline::builder("test").source(source).stream().await.err().unwrap();
+        assert_fatal(refusal, expected[0].trim_start_matches("error: "));
+    }
+}
+
+#[tokio::test]
+async fn privileges_through_a_role_count_and_a_table_without_them_stops_the_pipeline() {
+    let server = MySql::shared();
+    let mut session = server.database("granted").await;
+    session
+        .execute(
+            "CREATE TABLE a (id int); CREATE TABLE b (id int); DROP USER IF EXISTS cdc_member; \
+             DROP ROLE IF EXISTS cdc_role; CREATE ROLE cdc_role; GRANT REPLICATION SLAVE, \
+             REPLICATION CLIENT ON *.* TO cdc_role; GRANT SELECT ON granted.a TO cdc_role; CREATE \
+             USER cdc_member DEFAULT ROLE cdc_role",
+        )
+        .await;
+    let member = source(&format!("mysql://cdc_member@{}", server.address()), "granted");
+    assert_found(&check(member.clone().tables(["granted.a"])).await.unwrap(), &[]);
+    assert_found(
+        &check(source(server.url(), "misspelt")).await.unwrap(),
+        &["warning: misspelt.* matches no table"],
+    );
+
+    let capture = Capture::start(member).await;
+    session.execute("INSERT INTO a VALUES (1); INSERT INTO b VALUES (2)").await;
+    assert_eq!(capture.stops_with("GRANT SELECT ON `granted`.`b`").await, ["insert a [Int(1)]"]);
+    session.execute("GRANT SELECT ON granted.b TO cdc_role").await;
+    assert_eq!(capture.lines().await, ["insert b [Int(2)]"]);
+}
+
+#[tokio::test]
+async fn a_foreign_key_that_changes_rows_unlogged_is_reported() {
+    let server = MySql::shared();
+    let setup = "CREATE TABLE parent (id int PRIMARY KEY); CREATE TABLE child (id int, CONSTRAINT \
+                 owner FOREIGN KEY (id) REFERENCES parent (id) ON DELETE CASCADE); CREATE TABLE \
+                 plain (id int, FOREIGN KEY (id) REFERENCES parent (id)); DROP USER IF EXISTS \
+                 cdc_reader; CREATE USER cdc_reader; GRANT SELECT ON cascading.* TO cdc_reader; \
+                 GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO cdc_reader";
+    server.database("cascading").await.execute(setup).await;
+    let findings = check(source(&format!("mysql://cdc_reader@{}", server.address()), "cascading"))
+        .await
+        .unwrap();
+    assert_found(&findings, &["warning: foreign key owner changes rows of cascading.child"]);
+}

@@ -1,0 +1,11 @@
+//! What the built-in sources share and `cdc-core` has no place for. It is not a stable API.
+
+mod socket;
+mod stored;
+mod tls;
+
+pub use crate::{
+    socket::{Socket, malformed, receive, within},
+    stored::Format,
+    tls::{Tls, Verify},
+};

@@ -1,0 +1,47 @@
+use cdc_core::{Error, Result};
+use serde::{
+    Deserialize, Serialize,
+    de::{DeserializeOwned, IgnoredAny},
+};
+
+/// The versioned JSON in which a source keeps its cursor and its schemas.
+pub struct Format {
+    /// The kind of source, as people write it.
+    pub source: &'static str,
+    /// The version that this release reads and writes.
+    pub version: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored<'a, T> {
+    source: &'a str,
+    format: u32,
+    value: T,
+}
+
+impl Format {
+    /// The text to store.
+    pub fn write<T: Serialize>(&self, value: &T) -> Result<String> {
+        serde_json::to_string(&Stored { source: self.source, format: self.version, value })
+            .map_err(Error::fatal)
+    }
+
+    /// Fails for another source's text, or another version's.
+    pub fn read<T: DeserializeOwned>(&self, text: &str) -> Result<T> {
+        let Self { source: ours, version } = *self;
+        let foreign = format!("the checkpoint is not a {ours} source's");
+        let unreadable = |cause| Error::fatal(cause).context(&foreign);
+        let Stored::<IgnoredAny> { source, format, .. } =
+            serde_json::from_str(text).map_err(unreadable)?;
+        if source != ours {
+            return Err(Error::fatal(&*foreign).with_hint("give this pipeline another name"));
+        }
+        if format != version {
+            return Err(Error::fatal(format!(
+                "the checkpoint has {ours} format {format}, and this release reads {version}"
+            ))
+            .with_hint("run the release that wrote it, or a later one"));
+        }
+        Ok(serde_json::from_str::<Stored<T>>(text).map_err(unreadable)?.value)
+    }
+}
