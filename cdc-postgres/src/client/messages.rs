@@ -1,0 +1,102 @@
+//! The protocol's framing. Messages are lent from the receive buffer, so a row costs no copy.
+
+use std::{ops::Range, time::Duration};
+
+use cdc_core::{Error, Result};
+use cdc_wire::{Socket, within};
+use futures::FutureExt;
+use tokio::io::{AsyncWriteExt, ReadHalf, WriteHalf};
+
+/// A tag, and a length that counts itself.
+const HEADER: usize = 5;
+/// The server cannot allocate more.
+const LARGEST_MESSAGE: usize = 1 << 30;
+
+pub(crate) struct Inbox {
+    socket: ReadHalf<Box<dyn Socket>>,
+    pub(super) timeout: Duration,
+    buffer: Vec<u8>,
+    /// The latest message, header included. The next starts at its end.
+    current: Range<usize>,
+    /// How many bytes the latest read took in.
+    pub(crate) last_read: usize,
+}
+
+pub(crate) struct Outbox {
+    socket: WriteHalf<Box<dyn Socket>>,
+    timeout: Duration,
+}
+
+pub(super) fn split(socket: Box<dyn Socket>, timeout: Duration) -> (Inbox, Outbox) {
+    let (read, write) = tokio::io::split(socket);
+    (
+        Inbox { socket: read, timeout, buffer: Vec::new(), current: 0..0, last_read: 0 },
+        Outbox { socket: write, timeout },
+    )
+}
+
+pub(super) fn not_postgres() -> Error {
+    Error::fatal("the answer is not a Postgres server's").with_hint("check the host and the port")
+}
+
+impl Inbox {
+    /// Moves to the next message if all of it has been received.
+    #[inline]
+    pub(crate) fn advance(&mut self) -> Result<bool> {
+        let start = self.current.end;
+        let Some(&[tag, length @ ..]) = self.buffer[start..].first_chunk::<HEADER>() else {
+            return Ok(false);
+        };
+        let length = u32::from_be_bytes(length) as usize;
+        if !tag.is_ascii_alphanumeric() || !(HEADER - 1..=LARGEST_MESSAGE).contains(&length) {
+            return Err(not_postgres());
+        }
+        let is_whole = self.buffer.len() > start + length;
+        if is_whole {
+            self.current = start..start + length + 1;
+        }
+        Ok(is_whole)
+    }
+
+    /// The tag and the body of the message that [`advance`](Self::advance) has just found.
+    #[inline]
+    pub(crate) fn current(&self) -> (u8, &[u8]) {
+        let message = &self.buffer[self.current.clone()];
+        (message[0], &message[HEADER..])
+    }
+
+    /// Takes in whatever has arrived, and returns whether anything had.
+    pub(crate) fn try_receive(&mut self) -> Result<bool> {
+        self.read().now_or_never().transpose().map(|read| read.is_some())
+    }
+
+    /// Waits for more bytes, until the deadline. It is cancel-safe.
+    pub(crate) async fn receive(&mut self) -> Result<()> {
+        within(self.timeout, self.read()).await
+    }
+
+    async fn read(&mut self) -> Result<()> {
+        self.buffer.drain(..std::mem::take(&mut self.current).end);
+        self.last_read = cdc_wire::receive(&mut self.socket, &mut self.buffer).await?;
+        Ok(())
+    }
+
+    pub(crate) async fn next(&mut self) -> Result<(u8, &[u8])> {
+        while !self.advance()? {
+            self.receive().await?;
+        }
+        Ok(self.current())
+    }
+}
+
+impl Outbox {
+    /// The messages that start a connection have an empty `tag`.
+    pub(crate) async fn send(&mut self, tag: &[u8], body: &[u8]) -> Result<()> {
+        let length = u32::try_from(body.len() + 4).map_err(Error::fatal)?;
+        let write = async {
+            self.socket.write_all(&[tag, &length.to_be_bytes(), body].concat()).await?;
+            self.socket.flush().await
+        };
+        within(self.timeout, write.map(|written| written.map_err(Error::transient))).await
+    }
+}

@@ -1,0 +1,183 @@
+//! A thin connection: simple queries, and raw messages for replication.
+//!
+//! The general-purpose driver cannot start replication, and rejects half of libpq's `sslmode`s.
+
+mod dial;
+mod login;
+mod messages;
+mod options;
+mod server_error;
+
+use std::time::Duration;
+
+use cdc_core::{Error, Result};
+use cdc_wire::{malformed, within};
+use serde::de::DeserializeOwned;
+
+pub(crate) use self::{
+    messages::{Inbox, Outbox},
+    options::{Address, Options},
+    server_error::{code, error_code, server_error},
+};
+use crate::wire::{Reader, utf8};
+
+const OLDEST_VERSION: u32 = 14;
+
+/// No default of the server or the role may change how values are written, what a query means or
+/// how long a session lasts. `lc_monetary` stays, since it says what stored money means.
+const SETTINGS: &str = "SET DateStyle = ISO; SET IntervalStyle = iso_8601; SET TimeZone = UTC; \
+    SET bytea_output = hex; SET extra_float_digits = 3; SET search_path = ''; \
+    SET standard_conforming_strings = on; SET quote_all_identifiers = off; SET jit = off; \
+    SET client_min_messages = warning; SET default_transaction_isolation = 'read committed'; \
+    SET statement_timeout = 0; SET idle_session_timeout = 0; \
+    SET client_connection_check_interval = 0";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Queries,
+    Replication,
+}
+
+pub(crate) struct Connection {
+    pub(crate) inbox: Inbox,
+    pub(crate) outbox: Outbox,
+    /// The major version.
+    pub(crate) version: u32,
+    is_standby: bool,
+    /// An answer is outstanding, which the next query must not take for its own.
+    is_busy: bool,
+}
+
+pub(crate) type Row = Vec<Option<String>>;
+
+impl Connection {
+    /// Tries each address in turn.
+    pub(crate) async fn to_primary(options: &Options) -> Result<(Self, Address)> {
+        let mut failure = Error::fatal("the URL has no host");
+        for address in &options.addresses {
+            match Self::open(options, address, Purpose::Queries).await {
+                Ok(connection) => return Ok((connection, address.clone())),
+                Err(error) if error.kind() == cdc_core::ErrorKind::Transient => failure = error,
+                Err(error) => return Err(error),
+            }
+        }
+        Err(failure)
+    }
+
+    pub(crate) async fn open(
+        options: &Options,
+        address: &Address,
+        purpose: Purpose,
+    ) -> Result<Self> {
+        let patience = options.connect_timeout.unwrap_or(options.read_timeout);
+        let mut connection = within(patience, login::log_in(options, address, purpose)).await?;
+        if connection.version < OLDEST_VERSION {
+            return Err(Error::fatal(format!(
+                "this is Postgres {}, and capture needs {OLDEST_VERSION} or later",
+                connection.version
+            )));
+        }
+        if connection.is_standby {
+            return Err(Error::transient("the server is a standby")
+                .with_hint("name the primary, or list both: postgres://user@one,other/database"));
+        }
+        let millis = options.read_timeout.as_millis().clamp(4, i32::MAX as u128);
+        let limits = match purpose {
+            Purpose::Queries => format!(
+                "SET synchronous_commit = local; SET lock_timeout = {}",
+                (millis / 4).min(2000)
+            ),
+            // A sender that is busy skipping rows speaks up at half of this. And one that has lost
+            // its reader lets go of the slot by the time that the reader is back.
+            Purpose::Replication => {
+                format!("SET lock_timeout = 0; SET wal_sender_timeout = {millis}")
+            }
+        };
+        connection.query(&format!("{SETTINGS}; {limits}")).await?;
+        Ok(connection)
+    }
+
+    /// Sends statements, without waiting for their outcome.
+    pub(crate) async fn submit(&mut self, sql: &str) -> Result<()> {
+        if sql.contains('\0') {
+            return Err(Error::fatal("a name has a zero byte in it"));
+        }
+        if std::mem::replace(&mut self.is_busy, true) {
+            return Err(Error::transient("an earlier query was never answered"));
+        }
+        self.outbox.send(b"Q", format!("{sql}\0").as_bytes()).await
+    }
+
+    /// Runs statements as one transaction, and returns all of their rows.
+    pub(crate) async fn query(&mut self, sql: &str) -> Result<Vec<Row>> {
+        self.submit(sql).await?;
+        let (mut rows, mut failure) = (Vec::new(), None);
+        loop {
+            match self.inbox.next().await {
+                Ok((b'D', body)) => rows.push(row(body)?),
+                Ok((b'E', body)) => failure = Some(server_error(body)),
+                Ok((b'Z', _)) => {
+                    self.is_busy = false;
+                    return failure.map_or(Ok(rows), Err);
+                }
+                Ok(_description_or_notice) => {}
+                // The server's last words say more than the closed socket does.
+                Err(error) => return Err(failure.unwrap_or(error)),
+            }
+        }
+    }
+
+    /// [`query`](Self::query), with no deadline.
+    pub(crate) async fn long_query(&mut self, sql: &str) -> Result<Vec<Row>> {
+        let timeout = std::mem::replace(&mut self.inbox.timeout, Duration::MAX);
+        let rows = self.query(sql).await;
+        self.inbox.timeout = timeout;
+        rows
+    }
+
+    /// A SELECT's rows, by column name.
+    pub(crate) async fn select<T: DeserializeOwned>(&mut self, sql: &str) -> Result<Vec<T>> {
+        let rows = self.query(&format!("SELECT row_to_json(answer) FROM ({sql}) answer")).await?;
+        let parse = |row: &Row| {
+            serde_json::from_str(field(row, 0)?).map_err(|cause| malformed(&cause.to_string()))
+        };
+        rows.iter().map(parse).collect()
+    }
+
+    pub(crate) async fn select_one<T: DeserializeOwned>(&mut self, sql: &str) -> Result<T> {
+        self.select(sql).await?.pop().ok_or_else(|| malformed("a row was expected"))
+    }
+
+    /// The first field of the first row.
+    pub(crate) async fn text(&mut self, sql: &str) -> Result<String> {
+        Ok(field(&self.query(sql).await?.into_iter().next().unwrap_or_default(), 0)?.into())
+    }
+}
+
+fn row(body: &[u8]) -> Result<Row> {
+    let mut reader = Reader::new(body);
+    let next = |reader: &mut Reader<'_>| match reader.u32()? {
+        u32::MAX => Ok(None),
+        length => Ok(Some(utf8(reader.take(length as usize)?)?.into())),
+    };
+    (0..reader.u16()?).map(|_| next(&mut reader)).collect()
+}
+
+pub(crate) fn field(row: &Row, index: usize) -> Result<&str> {
+    row.get(index).and_then(Option::as_deref).ok_or_else(|| malformed("a value was expected"))
+}
+
+pub(crate) fn identifier(name: &str) -> String {
+    format!("\"{}\"", name.replace('"', "\"\""))
+}
+
+/// Relies on the session's `standard_conforming_strings`.
+pub(crate) fn literal(text: &str) -> String {
+    format!("'{}'", text.replace('\'', "''"))
+}
+
+/// As in `ARRAY[1,2]::oid[]`.
+pub(crate) fn array<T: ToString>(items: impl IntoIterator<Item = T>, of: &str) -> String {
+    let items: Vec<_> = items.into_iter().map(|item| literal(&item.to_string())).collect();
+    format!("ARRAY[{}]::{of}[]", items.join(","))
+}

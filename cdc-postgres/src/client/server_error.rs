@@ -1,0 +1,49 @@
+//! An error or a warning that the server sent.
+
+use std::{error::Error as _, fmt};
+
+use cdc_core::Error;
+
+/// SQLSTATEs.
+pub(crate) mod code {
+    pub(crate) const NOT_IN_STATE: &str = "55000";
+    pub(crate) const IN_USE: &str = "55006";
+    pub(crate) const UNDEFINED_OBJECT: &str = "42704";
+    /// As when `pg_hba.conf` has no line for the connection.
+    pub(crate) const NOT_AUTHORIZED: &str = "28000";
+    pub(crate) const WRONG_PASSWORD: &str = "28P01";
+}
+
+/// A broken connection, a conflict, a shortage, something busy, and a shutdown.
+const PASSING: [&str; 7] = ["080", "40", "53", code::IN_USE, "55P03", "57", "58030"];
+
+#[derive(Debug)]
+struct ServerError {
+    code: String,
+    message: String,
+}
+
+impl fmt::Display for ServerError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} (SQLSTATE {})", self.message, self.code)
+    }
+}
+
+impl std::error::Error for ServerError {}
+
+#[cold]
+pub(crate) fn server_error(body: &[u8]) -> Error {
+    let fields = String::from_utf8_lossy(body);
+    let field = |kind: char| fields.split('\0').find_map(|field| field.strip_prefix(kind));
+    let code = field('C').unwrap_or_default();
+    let message = [field('M'), field('D')].into_iter().flatten().collect::<Vec<_>>().join(". ");
+    let cause = ServerError { code: code.into(), message };
+    match PASSING.iter().any(|class| code.starts_with(class)) {
+        true => Error::transient(cause),
+        false => Error::fatal(cause),
+    }
+}
+
+pub(crate) fn error_code(error: &Error) -> Option<&str> {
+    Some(&error.source()?.downcast_ref::<ServerError>()?.code)
+}

@@ -1,0 +1,74 @@
+//! The stored place in the write-ahead log.
+
+use std::{fmt, str::FromStr};
+
+use cdc_core::{Error, Result};
+use cdc_wire::{Format, malformed};
+use serde::{Deserialize, Serialize};
+
+/// The format of the cursor and of the schemas stored beside it.
+pub(crate) const FORMAT: Format = Format { source: "Postgres", version: 1 };
+
+/// A byte's offset in the log.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub(crate) struct Lsn(pub(crate) u64);
+
+impl fmt::Display for Lsn {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:X}/{:X}", self.0 >> 32, self.0 as u32)
+    }
+}
+
+impl FromStr for Lsn {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let half = |digits| u32::from_str_radix(digits, 16).ok().map(u64::from);
+        let lsn = text.split_once('/').and_then(|(high, low)| Some(half(high)? << 32 | half(low)?));
+        lsn.map(Self).ok_or_else(|| malformed("an LSN was expected"))
+    }
+}
+
+impl TryFrom<String> for Lsn {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        text.parse()
+    }
+}
+
+impl From<Lsn> for String {
+    fn from(lsn: Lsn) -> Self {
+        lsn.to_string()
+    }
+}
+
+/// One change's place. The rows of a COPY share their record.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct ChangePlace {
+    /// Where its transaction's commit record starts.
+    pub(crate) commit: Lsn,
+    pub(crate) record: Lsn,
+    pub(crate) row: u32,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Cursor {
+    /// The identifier that a cluster shares only with its physical copies.
+    pub(crate) system: String,
+    pub(crate) timeline: u32,
+    pub(crate) slot: String,
+    /// Every transaction whose commit record starts before this has been sent.
+    pub(crate) lsn: Lsn,
+    /// The end of the latest commit record that the server sent.
+    pub(crate) last_commit: Option<Lsn>,
+    /// Where a schema change split the next transaction. What precedes it has been sent too.
+    pub(crate) split_at: Option<ChangePlace>,
+}
+
+impl fmt::Display for Cursor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} in slot {}", self.lsn, self.slot)
+    }
+}

@@ -1,0 +1,230 @@
+//! Turns the stream's messages into events, with no I/O.
+
+mod plan;
+mod relations;
+#[cfg(test)]
+mod tests;
+
+use cdc_core::{BatchBuilder, DateTime, Error, Op, Place, Result, Value};
+use cdc_wire::malformed;
+
+use self::{
+    plan::Refusal,
+    relations::{Relations, State},
+};
+use crate::{
+    cursor::{ChangePlace, Cursor, Lsn},
+    pgoutput::{Begin, Images, Message},
+    schema::Revision,
+    values::{Misfit, Scratch},
+};
+
+pub(crate) struct Decoder {
+    pub(crate) builder: BatchBuilder,
+    pub(crate) cursor: Cursor,
+    pub(crate) relations: Relations,
+    database: String,
+    open: Option<Open>,
+    scratch: Scratch,
+}
+
+/// The transaction under way.
+struct Open {
+    begin: Begin,
+    origin: Option<(String, Lsn)>,
+    /// Of the last message that was dealt with.
+    last: ChangePlace,
+    /// Of the message that is waiting for its table.
+    waiting: ChangePlace,
+    /// The builder has events of it, and no commit yet.
+    has_events: bool,
+}
+
+/// Unless a message is done, it must be given again once its need is met.
+pub(crate) enum Step {
+    Done,
+    /// The table with this oid needs a plan.
+    Describe(u32),
+    /// Its column at this index needs widening.
+    Widen(u32, usize, Misfit),
+}
+
+impl Decoder {
+    pub(crate) fn new(cursor: Cursor, database: String) -> Self {
+        let (builder, relations, scratch) = Default::default();
+        Self { builder, cursor, relations, database, open: None, scratch }
+    }
+
+    pub(crate) fn transaction(&self) -> Option<&Begin> {
+        self.open.as_ref().map(|open| &open.begin)
+    }
+
+    #[inline]
+    pub(crate) fn message(&mut self, body: &[u8]) -> Result<Step> {
+        match (Message::parse(body)?, &mut self.open) {
+            (Message::Row { record, table, images }, _) => return self.row(record, table, images),
+            (Message::Truncate { record, tables }, _) => return self.truncate(record, &tables),
+            (Message::Progress(lsn), None) => self.cursor.lsn = self.cursor.lsn.max(lsn),
+            (Message::Progress(_) | Message::Type, _) => {}
+            (Message::Relation(relation), _) => self.relations.announce(relation),
+            (Message::Begin(begin), None) => {
+                let (last, waiting) = Default::default();
+                self.open = Some(Open { begin, origin: None, last, waiting, has_events: false });
+            }
+            (Message::Origin { name, lsn }, Some(open)) => open.origin = Some((name.into(), lsn)),
+            (Message::Commit { end }, Some(_)) => {
+                self.end_part()?;
+                self.open = None;
+                (self.cursor.lsn, self.cursor.last_commit) = (end, Some(end));
+                self.cursor.split_at.take_if(|split| split.commit < end);
+            }
+            _ => return Err(out_of_order()),
+        }
+        Ok(Step::Done)
+    }
+
+    /// Makes here a place to resume from. A transaction under way is committed in two parts.
+    pub(crate) fn split(&mut self) -> Result<()> {
+        if let Some(open) = &self.open {
+            self.cursor.split_at = Some(open.waiting);
+        }
+        self.end_part()
+    }
+
+    /// Adds a transaction of schema changes, just after a [`split`](Self::split).
+    pub(crate) fn revise(&mut self, revision: Revision, noticed_at: i64) -> Result<()> {
+        let at = self.transaction().map_or(noticed_at, |begin| begin.committed_at);
+        let details =
+            [("connector", Value::Text(CONNECTOR)), ("database", Value::Text(&self.database))];
+        self.builder.begin(&revision.id, DateTime::from_unix_micros(at), details)?;
+        for (sequence, change) in (0..).zip(revision.changes) {
+            self.builder.schema_change(change, Place::new(sequence))?;
+        }
+        self.builder.commit()
+    }
+
+    fn end_part(&mut self) -> Result<()> {
+        match self.open.as_mut().is_some_and(|open| std::mem::take(&mut open.has_events)) {
+            true => self.builder.commit(),
+            false => {
+                self.builder.rollback();
+                Ok(())
+            }
+        }
+    }
+
+    #[inline]
+    fn row(&mut self, record: Lsn, table: u32, images: Images<'_>) -> Result<Step> {
+        self.relations.note_change(Some(table));
+        let open = self.open.as_mut().ok_or_else(out_of_order)?;
+        let place = open.next_place(record);
+        if self.cursor.split_at.is_none_or(|split| split <= place) {
+            match self.relations.state(table)? {
+                State::Announced => return Ok(Step::Describe(table)),
+                State::Skipped => {}
+                State::Captured(plan) => {
+                    open.begin_events(&mut self.builder, &self.cursor, &self.database)?;
+                    let op = match images.new {
+                        Some(_) if images.is_update => Op::Update,
+                        Some(_) => Op::Insert,
+                        None => Op::Delete,
+                    };
+                    let mut misfit = None;
+                    let added = self.builder.change(&plan.schema, op, public(place, 0), |row| {
+                        plan.write(images, row, &mut self.scratch).map_err(
+                            |refusal| match refusal {
+                                Refusal::Error(error) => error,
+                                Refusal::Misfit(column, why) => {
+                                    misfit = Some(Step::Widen(table, column, why));
+                                    Error::fatal("misfit")
+                                }
+                            },
+                        )
+                    });
+                    if let Err(error) = added {
+                        let table = plan.schema.full_name();
+                        return misfit
+                            .ok_or_else(|| error.context(format_args!("{table} at {record}")));
+                    }
+                    open.has_events = true;
+                }
+            }
+        }
+        open.last = place;
+        Ok(Step::Done)
+    }
+
+    fn truncate(&mut self, record: Lsn, tables: &[u32]) -> Result<Step> {
+        self.relations.note_change(None);
+        let open = self.open.as_mut().ok_or_else(out_of_order)?;
+        let place = open.next_place(record);
+        if self.cursor.split_at.is_none_or(|split| split <= place) {
+            for table in tables {
+                if let State::Announced = self.relations.state(*table)? {
+                    return Ok(Step::Describe(*table));
+                }
+            }
+            for (index, table) in (0..).zip(tables) {
+                if let State::Captured(plan) = self.relations.state(*table)? {
+                    open.begin_events(&mut self.builder, &self.cursor, &self.database)?;
+                    self.builder.truncate(&plan.schema, public(place, index))?;
+                    open.has_events = true;
+                }
+            }
+        }
+        open.last = place;
+        Ok(Step::Done)
+    }
+}
+
+const CONNECTOR: &str = "postgresql";
+
+impl Open {
+    #[inline]
+    fn next_place(&mut self, record: Lsn) -> ChangePlace {
+        let row = if record == self.last.record { self.last.row.saturating_add(1) } else { 0 };
+        self.waiting = ChangePlace { commit: self.begin.commit, record, row };
+        self.waiting
+    }
+
+    /// Only at its first event, since most of a server's transactions may have none.
+    #[inline]
+    fn begin_events(
+        &self,
+        builder: &mut BatchBuilder,
+        cursor: &Cursor,
+        database: &str,
+    ) -> Result<()> {
+        if self.has_events {
+            return Ok(());
+        }
+        let Begin { commit, committed_at, xid, .. } = self.begin;
+        let lsn = |lsn: Option<Lsn>| lsn.map_or(Value::Null, |lsn| Value::UInt(lsn.0));
+        let origin = self.origin.as_ref();
+        let details = [
+            ("connector", Value::Text(CONNECTOR)),
+            ("database", Value::Text(database)),
+            ("xid", Value::UInt(xid.into())),
+            ("commit_lsn", Value::UInt(commit.0)),
+            ("previous_commit_lsn", lsn(cursor.last_commit)),
+            ("origin", origin.map_or(Value::Null, |(name, _)| Value::Text(name))),
+            ("origin_lsn", lsn(origin.map(|(_, lsn)| *lsn))),
+        ];
+        builder.begin(
+            &format!("{:x}-{xid:x}", commit.0),
+            DateTime::from_unix_micros(committed_at),
+            details,
+        )
+    }
+}
+
+/// `index` counts the tables of one truncate. A transaction spans far less than 2^44 bytes of log.
+#[inline]
+fn public(place: ChangePlace, index: u32) -> Place {
+    let row = place.row.wrapping_add(index);
+    Place::new(place.record.0 << 20 | u64::from(row)).in_record(place.record.0, row)
+}
+
+fn out_of_order() -> Error {
+    malformed("a message is out of its place in a transaction")
+}

@@ -1,0 +1,117 @@
+//! Writes one table's rows into a batch.
+
+use std::sync::Arc;
+
+use cdc_core::{Error, Result, RowWriter, TableSchema, Value};
+use cdc_wire::malformed;
+
+use crate::{
+    pgoutput::{Datum, Images, Tuple},
+    schema::{Field, Table},
+    values::{Misfit, Scratch},
+};
+
+pub(crate) struct Plan {
+    pub(super) schema: Arc<TableSchema>,
+    fields: Vec<Field>,
+    /// An old row has NULL for every column outside the replica identity. So NULL there is a value
+    /// only if the identity is FULL.
+    pub(super) old_nulls_are_values: bool,
+}
+
+/// Why a row was not written.
+pub(super) enum Refusal {
+    /// The column at this index must be widened first.
+    Misfit(usize, Misfit),
+    Error(Error),
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        Self::Error(error)
+    }
+}
+
+impl Plan {
+    pub(super) fn new(table: &Table, old_nulls_are_values: bool) -> Result<Self> {
+        Ok(Self { schema: table.schema()?, fields: table.fields.clone(), old_nulls_are_values })
+    }
+
+    #[inline]
+    pub(super) fn write(
+        &self,
+        Images { old, new, .. }: Images<'_>,
+        row: &mut RowWriter<'_>,
+        scratch: &mut Scratch,
+    ) -> Result<(), Refusal> {
+        if old.iter().chain(&new).any(|tuple| tuple.width != self.fields.len()) {
+            return Err(malformed("a row does not have its table's columns").into());
+        }
+        if let Some(mut old) = old {
+            for column in 0..self.fields.len() {
+                match old.next()? {
+                    datum @ Datum::Text(_) => self.push(column, datum, row, scratch)?,
+                    Datum::Null if self.old_nulls_are_values => {
+                        self.push(column, Datum::Null, row, scratch)?
+                    }
+                    _ if self.schema.key().contains(&column) => return Err(self.no_key(column)),
+                    _ => row.push(Value::Absent),
+                }
+            }
+        }
+        if let Some(mut new) = new {
+            for column in 0..self.fields.len() {
+                let datum = match (new.next()?, old) {
+                    (Datum::Unchanged, Some(old)) => earlier(old, column)?,
+                    (datum, _) => datum,
+                };
+                self.push(column, datum, row, scratch)?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn push(
+        &self,
+        column: usize,
+        datum: Datum<'_>,
+        row: &mut RowWriter<'_>,
+        scratch: &mut Scratch,
+    ) -> Result<(), Refusal> {
+        let field = &self.fields[column];
+        match datum {
+            Datum::Text(text) => match field.kind.push(text, row, scratch) {
+                Ok(()) => {}
+                Err(Misfit::Malformed) => return Err(self.unreadable(field)),
+                Err(misfit) => return Err(Refusal::Misfit(column, misfit)),
+            },
+            Datum::Null if field.nullable => row.push(Value::Null),
+            Datum::Null => return Err(Refusal::Misfit(column, Misfit::Null)),
+            Datum::Unchanged => row.push(Value::Absent),
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn unreadable(&self, field: &Field) -> Refusal {
+        malformed(&format!("column {} has a value that is no {}", field.name, field.type_name))
+            .into()
+    }
+
+    #[cold]
+    fn no_key(&self, column: usize) -> Refusal {
+        Error::fatal(format!("an old row lacks the key column {}", self.fields[column].name))
+            .with_hint("give each partition the root's replica identity, or exclude the table")
+            .into()
+    }
+}
+
+/// A column of the old row, if that has it.
+fn earlier(mut old: Tuple<'_>, column: usize) -> Result<Datum<'_>> {
+    (0..column).try_for_each(|_| old.next().map(drop))?;
+    Ok(match old.next()? {
+        datum @ Datum::Text(_) => datum,
+        _ => Datum::Unchanged,
+    })
+}

@@ -1,0 +1,158 @@
+//! The replication stream. A task of its own reports to the server, however long the reader stalls.
+
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
+
+use cdc_core::{DurablePositions, Error, Result};
+use cdc_wire::malformed;
+use tokio::{
+    sync::{Mutex, OwnedMutexGuard},
+    task::AbortHandle,
+    time::MissedTickBehavior,
+};
+
+use crate::{
+    client::{Connection, Inbox, Outbox, code, error_code, identifier, literal, server_error},
+    cursor::{Cursor, FORMAT, Lsn},
+    names::START_AGAIN,
+    pgoutput::EPOCH_MICROS,
+};
+
+const PAUSE: Duration = Duration::from_millis(16);
+/// A read of less than this has left nothing waiting at the server.
+const SMALL_READ: usize = 8 << 10;
+
+pub(crate) struct Link {
+    inbox: OwnedMutexGuard<Inbox>,
+    reporter: AbortHandle,
+}
+
+impl Link {
+    pub(crate) async fn open(
+        mut connection: Connection,
+        cursor: &Cursor,
+        publications: &[String],
+        durable: DurablePositions,
+        read_timeout: Duration,
+    ) -> Result<Self> {
+        let publications: Vec<_> = publications.iter().map(|name| identifier(name)).collect();
+        let command = format!(
+            "START_REPLICATION SLOT {} LOGICAL {} (proto_version '1', publication_names {})",
+            identifier(&cursor.slot),
+            cursor.lsn,
+            literal(&publications.join(","))
+        );
+        connection.submit(&command).await?;
+        loop {
+            match connection.inbox.next().await? {
+                (b'W', _) => break,
+                (tag, body) => aside(tag, body)?,
+            }
+        }
+        let shared = Arc::new(Mutex::new(connection.inbox));
+        let inbox = shared.clone().lock_owned().await;
+        let interval = (read_timeout / 4).max(Duration::from_millis(1));
+        let reporter = tokio::spawn(report(connection.outbox, shared, durable, interval));
+        Ok(Self { inbox, reporter: reporter.abort_handle() })
+    }
+
+    /// Closes the connection at once. Without this it stays until the last position is confirmed.
+    pub(crate) fn cutter(&self) -> AbortHandle {
+        self.reporter.clone()
+    }
+
+    /// Moves to the next message of the stream, if that has been received.
+    #[inline]
+    pub(crate) fn advance(&mut self) -> Result<bool> {
+        while self.inbox.advance()? {
+            match self.inbox.current() {
+                (b'd', _) => return Ok(true),
+                (tag, body) => aside(tag, body)?,
+            }
+        }
+        Ok(false)
+    }
+
+    #[inline]
+    pub(crate) fn current(&self) -> &[u8] {
+        self.inbox.current().1
+    }
+
+    /// Takes in whatever has arrived, and returns whether anything had.
+    ///
+    /// The server makes a system call for each row. While its reader keeps up, each also becomes a
+    /// packet and a wake-up, which halves its speed. A reader that pauses, with a receive buffer
+    /// that cannot grow, lets rows gather into full packets. That is worth the delay only to
+    /// one that `is_behind` anyway.
+    pub(crate) async fn poll(&mut self, is_behind: bool) -> Result<bool> {
+        if is_behind && self.inbox.last_read < SMALL_READ {
+            tokio::time::sleep(PAUSE).await;
+        }
+        self.inbox.try_receive()
+    }
+
+    /// Waits for more, until the deadline. It is cancel-safe.
+    pub(crate) async fn wait(&mut self) -> Result<()> {
+        self.inbox.receive().await
+    }
+}
+
+/// A message that is not part of the stream.
+#[cold]
+fn aside(tag: u8, body: &[u8]) -> Result<()> {
+    let said = server_error(body);
+    let is_about_publication =
+        matches!(error_code(&said), Some(code::UNDEFINED_OBJECT | code::NOT_IN_STATE));
+    match tag {
+        // From 18 on, the server skips the changes of a missing publication with only a warning.
+        b'E' | b'N' if is_about_publication => Err(said.with_hint(START_AGAIN)),
+        b'E' => Err(said),
+        b'N' => {
+            tracing::warn!("the server says: {said}");
+            Ok(())
+        }
+        b'S' => Ok(()),
+        b'c' | b'C' => Err(Error::transient("the server is shutting down")),
+        _ => Err(malformed("a message has no place in replication")),
+    }
+}
+
+/// A failure here shows on the reader's side too.
+async fn report(
+    mut outbox: Outbox,
+    inbox: Arc<Mutex<Inbox>>,
+    mut durable: DurablePositions,
+    interval: Duration,
+) -> Result<()> {
+    let (mut confirmed, mut ticks) = (Lsn::default(), tokio::time::interval(interval));
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        // The answers keep the reader's deadline from passing on an idle server.
+        let wants_answer = tokio::select! {
+                    // With the reader gone, nothing watches for a shutdown, so the server must be free to time out.
+        _ = ticks.tick() => if inbox.try_lock().is_ok() { continue } else { true },
+                    saved = durable.next() => {
+                        let Some(saved) = saved else { break };
+                        confirmed = FORMAT.read::<Cursor>(saved.cursor())?.lsn;
+                        false
+                    }
+                };
+        let (lsn, clock) =
+            (confirmed.0.to_be_bytes(), (unix_micros() - EPOCH_MICROS).to_be_bytes());
+        outbox
+            .send(b"d", &[&b"r"[..], &lsn, &lsn, &lsn, &clock, &[wants_answer.into()]].concat())
+            .await?;
+    }
+    // Once the server hangs up, it has taken the last report and let go of the slot.
+    outbox.send(b"X", &[]).await?;
+    let mut inbox = inbox.lock().await;
+    loop {
+        inbox.next().await?;
+    }
+}
+
+pub(crate) fn unix_micros() -> i64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as i64
+}

@@ -1,0 +1,187 @@
+//! The messages of the replication stream, in version 1 of pgoutput's protocol.
+//!
+//! Later versions add transactions that are sent before their commit, which a reader would have to
+//! spool to disk. Here the server does that.
+
+use cdc_core::Result;
+use cdc_wire::malformed;
+
+use crate::{
+    cursor::Lsn,
+    wire::{Reader, utf8},
+};
+
+/// From 1970 to 2000, where the server's clock starts.
+pub(crate) const EPOCH_MICROS: i64 = 946_684_800_000_000;
+
+pub(crate) enum Message<'a> {
+    /// The server has read the log up to here.
+    Progress(Lsn),
+    Begin(Begin),
+    Origin {
+        name: &'a str,
+        lsn: Lsn,
+    },
+    Commit {
+        end: Lsn,
+    },
+    Relation(Relation),
+    /// It names a type, and says less than the catalog does.
+    Type,
+    Row {
+        record: Lsn,
+        table: u32,
+        images: Images<'a>,
+    },
+    Truncate {
+        record: Lsn,
+        tables: Vec<u32>,
+    },
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Begin {
+    pub(crate) commit: Lsn,
+    /// In Unix microseconds.
+    pub(crate) committed_at: i64,
+    pub(crate) xid: u32,
+    /// How long after the commit the server sent this.
+    pub(crate) delay_micros: i64,
+}
+
+/// A table's shape for the rows that follow.
+#[derive(Clone, Debug)]
+pub(crate) struct Relation {
+    pub(crate) oid: u32,
+    pub(crate) namespace: String,
+    pub(crate) name: String,
+    pub(crate) has_full_identity: bool,
+    pub(crate) columns: Vec<SentColumn>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct SentColumn {
+    pub(crate) name: String,
+    pub(crate) type_id: TypeId,
+    pub(crate) in_identity: bool,
+}
+
+/// A type's oid and its modifier.
+pub(crate) type TypeId = (u32, i32);
+
+#[derive(Clone, Copy)]
+pub(crate) struct Images<'a> {
+    pub(crate) old: Option<Tuple<'a>>,
+    pub(crate) new: Option<Tuple<'a>>,
+    pub(crate) is_update: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Tuple<'a> {
+    pub(crate) width: usize,
+    rest: Reader<'a>,
+}
+
+pub(crate) enum Datum<'a> {
+    Null,
+    /// It is stored out of line, and the update left it alone.
+    Unchanged,
+    Text(&'a str),
+}
+
+impl<'a> Message<'a> {
+    /// Takes the body of a CopyData message.
+    #[inline]
+    pub(crate) fn parse(body: &'a [u8]) -> Result<Self> {
+        let mut reader = Reader::new(body);
+        let (kind, record) = (reader.u8()?, Lsn(reader.u64()?));
+        match kind {
+            b'k' => return Ok(Self::Progress(record)),
+            b'w' => {}
+            _ => return Err(malformed("a replication message is of an unknown kind")),
+        }
+        let (_end, sent_at) = (reader.u64()?, reader.u64()? as i64);
+        Ok(match reader.u8()? {
+            op @ (b'I' | b'U' | b'D') => {
+                Self::Row { record, table: reader.u32()?, images: Images::parse(op, reader)? }
+            }
+            b'B' => {
+                let (commit, at) = (Lsn(reader.u64()?), reader.u64()? as i64);
+                Self::Begin(Begin {
+                    commit,
+                    committed_at: at.saturating_add(EPOCH_MICROS),
+                    xid: reader.u32()?,
+                    delay_micros: sent_at.saturating_sub(at),
+                })
+            }
+            b'C' => {
+                let (_flags, _start) = (reader.u8()?, reader.u64()?);
+                Self::Commit { end: Lsn(reader.u64()?) }
+            }
+            b'O' => Self::Origin { lsn: Lsn(reader.u64()?), name: reader.text()? },
+            b'R' => Self::Relation(Relation::parse(reader)?),
+            b'Y' => Self::Type,
+            b'T' => {
+                let (count, _options) = (reader.u32()?, reader.u8()?);
+                let tables = (0..count).map(|_| reader.u32()).collect::<Result<_>>()?;
+                Self::Truncate { record, tables }
+            }
+            _ => return Err(malformed("a pgoutput message is of an unknown kind")),
+        })
+    }
+}
+
+impl Relation {
+    fn parse(mut reader: Reader<'_>) -> Result<Self> {
+        let (oid, namespace, name) = (reader.u32()?, reader.text()?.into(), reader.text()?.into());
+        let (has_full_identity, count) = (reader.u8()? == b'f', reader.u16()?);
+        let column = |_| {
+            let (in_identity, name) = (reader.u8()? & 1 == 1, reader.text()?.into());
+            Ok(SentColumn { name, type_id: (reader.u32()?, reader.u32()? as i32), in_identity })
+        };
+        let columns = (0..count).map(column).collect::<Result<_>>()?;
+        Ok(Self { oid, namespace, name, has_full_identity, columns })
+    }
+}
+
+impl<'a> Images<'a> {
+    #[inline]
+    fn parse(op: u8, mut reader: Reader<'a>) -> Result<Self> {
+        let marker = reader.u8()?;
+        let first = Tuple::parse(reader)?;
+        let (old, new) = match (op, marker) {
+            (b'I' | b'U', b'N') => (None, Some(first)),
+            (b'D', b'K' | b'O') => (Some(first), None),
+            (b'U', b'K' | b'O') => {
+                let mut skipped = first;
+                (0..first.width).try_for_each(|_| skipped.next().map(drop))?;
+                if skipped.rest.u8()? != b'N' {
+                    return Err(malformed("an update has no new row"));
+                }
+                (Some(first), Some(Tuple::parse(skipped.rest)?))
+            }
+            _ => return Err(malformed("a change has the wrong kind of row")),
+        };
+        Ok(Self { old, new, is_update: op == b'U' })
+    }
+}
+
+impl<'a> Tuple<'a> {
+    #[inline]
+    fn parse(mut rest: Reader<'a>) -> Result<Self> {
+        Ok(Self { width: rest.u16()?.into(), rest })
+    }
+
+    #[inline(always)]
+    pub(crate) fn next(&mut self) -> Result<Datum<'a>> {
+        match self.rest.u8()? {
+            b't' => {
+                let length = self.rest.u32()?;
+                Ok(Datum::Text(utf8(self.rest.take(length as usize)?)?))
+            }
+            b'n' => Ok(Datum::Null),
+            b'u' => Ok(Datum::Unchanged),
+            _ => Err(malformed("a value is of an unknown kind")),
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! The publications that a pipeline keeps for itself.
+//!
+//! The server refuses to update a table with no replica identity while any publication has its
+//! updates. So there are two: one of every captured table for inserts and truncates, and one for
+//! updates and deletes, of only those tables that can bear it.
+
+use cdc_core::{Error, Result};
+use serde::Deserialize;
+
+use crate::{
+    client::{Connection, Purpose, array, identifier, literal},
+    names::{Names, Origin, TEMPORARY_PREFIX},
+    server::Server,
+    survey::{FIRST_WITH_GENERATED_COLUMNS, Family, Member},
+};
+
+pub(crate) const OWN_OPERATIONS: [&str; 2] = ["insert, truncate", "update, delete"];
+
+#[derive(Deserialize)]
+pub(crate) struct Publication {
+    pub(crate) name: String,
+    /// As in `insert, truncate`.
+    pub(crate) operations: String,
+    pub(crate) names_roots: bool,
+    pub(crate) is_owned: bool,
+}
+
+/// Those of the pipeline's that exist.
+pub(crate) async fn read(connection: &mut Connection, names: &Names) -> Result<Vec<Publication>> {
+    let sql = format!(
+        "SELECT pubname AS name, pubviaroot AS names_roots, pg_has_role(pubowner, 'USAGE') AS is_owned,
+           concat_ws(', ', CASE WHEN pubinsert THEN 'insert' END, CASE WHEN pubupdate THEN 'update' END,
+             CASE WHEN pubdelete THEN 'delete' END, CASE WHEN pubtruncate THEN 'truncate' END) AS operations
+         FROM pg_publication WHERE pubname::text = ANY({})",
+        array(&names.publications, "text")
+    );
+    connection.select(&sql).await
+}
+
+/// Keeps a namesake with another filter from amending them under a running pipeline.
+pub(crate) async fn claim(holder: &mut Connection, names: &Names) -> Result<()> {
+    let name = literal(&names.publications[0]);
+    let sql = format!("SELECT pg_try_advisory_lock(hashtextextended({name}, 0))");
+    if names.publication_origin == Origin::Pipeline && holder.text(&sql).await? != "t" {
+        return Err(Error::transient(format!("another connection is reading slot {}", names.slot)));
+    }
+    Ok(())
+}
+
+/// Creates those that are missing, with no tables. They must be older than the slot.
+pub(crate) async fn create(connection: &mut Connection, names: &Names) -> Result<()> {
+    let existing = read(connection, names).await?;
+    let generated = match connection.version >= FIRST_WITH_GENERATED_COLUMNS {
+        true => ", publish_generated_columns = stored",
+        false => "",
+    };
+    for (name, operations) in names.publications.iter().zip(OWN_OPERATIONS) {
+        if existing.iter().all(|publication| publication.name != *name) {
+            let options =
+                format!("publish = '{operations}', publish_via_partition_root = true{generated}");
+            connection
+                .query(&format!("CREATE PUBLICATION {} WITH ({options})", identifier(name)))
+                .await?;
+        }
+    }
+    Ok(())
+}
+
+/// What must change for one table.
+pub(crate) struct Amendment<'a> {
+    pub(crate) family: &'a Family,
+    statements: Vec<String>,
+    /// Some of its changes have not been published so far.
+    pub(crate) publishes_more: bool,
+}
+
+impl<'a> Amendment<'a> {
+    pub(crate) fn of(family: &'a Family, names: &Names) -> Option<Self> {
+        let [inserts, updates] = &names.publications[..] else { return None };
+        let is_whole = family.has_identity_throughout();
+        let belongs = |member: &Member, publication: &String| {
+            let is_root = member.oid == family.root.oid;
+            let stands_alone = !member.is_partitioned && member.has_identity;
+            let fits = if publication == inserts || is_whole { is_root } else { stands_alone };
+            family.is_captured && member.is_logged && fits
+        };
+        let mut amendment = Self { family, statements: Vec::new(), publishes_more: false };
+        for publication in [inserts, updates] {
+            for member in family.members() {
+                let verb =
+                    match (belongs(member, publication), member.listed_in.contains(publication)) {
+                        (true, false) if member.lacking_grant.is_none() => "ADD",
+                        (false, true) => "DROP",
+                        _ => continue,
+                    };
+                amendment.publishes_more |=
+                    verb == "ADD" && !family.root.listed_in.contains(publication);
+                let (publication, table) = (identifier(publication), &member.sql_name);
+                amendment
+                    .statements
+                    .push(format!("ALTER PUBLICATION {publication} {verb} TABLE ONLY {table}"));
+            }
+        }
+        Some(amendment).filter(|amendment| !amendment.statements.is_empty())
+    }
+
+    /// Returns whether the table may have had changes that were not published. Its lock does not
+    /// hold up reads or writes.
+    pub(crate) async fn apply(&self, connection: &mut Connection) -> Result<bool> {
+        let leaves = array(self.family.leaves().map(|leaf| leaf.oid), "oid");
+        let written = format!("SELECT FROM unnest({leaves}) leaf WHERE pg_relation_size(leaf) > 0");
+        let rows = connection.query(&format!("{}; {written}", self.statements.join("; "))).await;
+        // Most likely the table is locked, or has changed since the survey.
+        let rows = rows.map_err(|error| {
+            Error::transient(error)
+                .context(format_args!("publishing {}", self.family.root.sql_name))
+        })?;
+        Ok(self.publishes_more && !rows.is_empty())
+    }
+}
+
+/// There are no temporary publications, so the server is left a loop that drops them once `holder`
+/// has ended, however that happens. It commits on every turn, so as not to hold up vacuum.
+pub(crate) async fn tie_to(holder: &mut Connection, server: &Server, names: &Names) -> Result<()> {
+    let Origin::Temporary(key) = names.publication_origin else { return Ok(()) };
+    holder.query(&format!("SELECT pg_advisory_lock({key})")).await?;
+    let mut janitor = server.connect(Purpose::Queries).await?;
+    sweep(&mut janitor).await?;
+    let body = format!(
+        "BEGIN
+           WHILE NOT pg_try_advisory_lock({key}) LOOP COMMIT; PERFORM pg_sleep(0.25); END LOOP;
+           {};
+         END",
+        dropping(&names.publications)
+    );
+    janitor.submit(&format!("DO {}", literal(&body))).await
+}
+
+/// Drops the temporary ones whose loop a restart of the server has ended.
+pub(crate) async fn sweep(connection: &mut Connection) -> Result<()> {
+    let sql = format!(
+        "SELECT pubname FROM pg_publication WHERE pg_has_role(pubowner, 'USAGE')
+         AND pg_try_advisory_xact_lock(substring(pubname FROM {})::int8)",
+        literal(&format!("^{}([0-9]{{1,18}})(?![0-9])", TEMPORARY_PREFIX.replace('$', "[$]")))
+    );
+    let abandoned: Vec<String> =
+        connection.query(&sql).await?.into_iter().flatten().flatten().collect();
+    if !abandoned.is_empty() {
+        connection.query(&dropping(&abandoned)).await?;
+    }
+    Ok(())
+}
+
+pub(crate) fn dropping(publications: &[String]) -> String {
+    let quoted: Vec<_> = publications.iter().map(|name| identifier(name)).collect();
+    format!("DROP PUBLICATION IF EXISTS {}", quoted.join(", "))
+}

@@ -1,0 +1,113 @@
+//! The captured tables at the reader's place, and the events that take them to the next.
+
+use std::collections::BTreeMap;
+
+use cdc_core::{Result, SchemaChange, TableFilter};
+use serde::{Deserialize, Serialize};
+
+use super::{Evolution, Table, steps};
+use crate::cursor::FORMAT;
+
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Catalog {
+    /// How many changes have been made.
+    revision: u64,
+    /// By oid, which a rename keeps and a new table of the same name does not.
+    tables: BTreeMap<u32, Table>,
+    #[serde(skip)]
+    is_changed: bool,
+}
+
+/// Events that take effect together.
+pub(crate) struct Revision {
+    /// It does not come from the log, since a replay may notice the same change at another place.
+    pub(crate) id: String,
+    pub(crate) changes: Vec<SchemaChange>,
+}
+
+impl Catalog {
+    /// A table that the filter no longer has is forgotten, and not dropped.
+    pub(crate) fn from_stored(text: &str, filter: &TableFilter) -> Result<Self> {
+        let mut catalog: Self = FORMAT.read(text)?;
+        let count = catalog.tables.len();
+        catalog.tables.retain(|_, table| filter.matches(&table.namespace, &table.name));
+        catalog.is_changed = catalog.tables.len() != count;
+        Ok(catalog)
+    }
+
+    /// The text to store, if it is not what was stored last.
+    pub(crate) fn take_changed(&mut self) -> Result<Option<String>> {
+        std::mem::take(&mut self.is_changed).then(|| FORMAT.write(self)).transpose()
+    }
+
+    pub(crate) fn starting_with(tables: impl Iterator<Item = (u32, Table)>) -> Self {
+        Self { revision: 0, tables: tables.collect(), is_changed: true }
+    }
+
+    pub(crate) fn get(&self, oid: u32) -> Option<&Table> {
+        self.tables.get(&oid)
+    }
+
+    pub(crate) fn oids(&self) -> impl Iterator<Item = u32> {
+        self.tables.keys().copied()
+    }
+
+    /// Another table that has the name which the one with `oid` is to take.
+    pub(crate) fn namesake(&self, oid: u32, table: &Table) -> Option<(u32, &Table)> {
+        if self.get(oid).is_some_and(|old| old.has_name_of(table)) {
+            return None;
+        }
+        self.tables
+            .iter()
+            .find(|(_, other)| other.has_name_of(table))
+            .map(|(oid, other)| (*oid, other))
+    }
+
+    /// Whether [`define`](Self::define) would have events for this.
+    pub(crate) fn differs(&self, oid: u32, new: Option<&Evolution>) -> bool {
+        match (self.get(oid), new) {
+            (Some(old), Some(new)) => !old.looks_like(&new.table),
+            (old, new) => old.is_some() || new.is_some(),
+        }
+    }
+
+    /// Gives a table its new shape, or with none drops it.
+    pub(crate) fn define(&mut self, oid: u32, new: Option<Evolution>) -> Result<Option<Revision>> {
+        let changes = match (self.get(oid), &new) {
+            (Some(old), Some(new)) if !old.looks_like(&new.table) => alterations(old, new)?,
+            (None, Some(new)) => vec![SchemaChange::create(new.table.schema()?)],
+            (Some(old), None) => vec![SchemaChange::drop(old.schema()?)],
+            _ => Vec::new(),
+        };
+        let new = new.map(|new| new.table);
+        self.is_changed |= self.get(oid) != new.as_ref();
+        let checksum = crc32fast::hash(FORMAT.write(&new)?.as_bytes());
+        match new {
+            Some(new) => self.tables.insert(oid, new),
+            None => self.tables.remove(&oid),
+        };
+        if changes.is_empty() {
+            return Ok(None);
+        }
+        self.revision += 1;
+        Ok(Some(Revision {
+            id: format!("schema-{:x}-{oid:x}-{checksum:x}", self.revision),
+            changes,
+        }))
+    }
+}
+
+/// A column is added with the default that its existing rows hold, and then takes its own.
+fn alterations(old: &Table, new: &Evolution) -> Result<Vec<SchemaChange>> {
+    let mut filled = new.table.clone();
+    for field in &mut filled.fields {
+        if let Some((_, fill)) = new.fills.iter().find(|(number, _)| *number == field.number) {
+            field.default.clone_from(fill);
+        }
+    }
+    let stages = [(old, &filled), (&filled, &new.table)].into_iter();
+    let alter = |(from, to): (&Table, &Table)| {
+        Ok(SchemaChange::alter(from.schema()?, to.schema()?, steps::between(from, to)))
+    };
+    stages.filter(|(from, to)| !from.looks_like(to)).map(alter).collect()
+}

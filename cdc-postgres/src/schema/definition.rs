@@ -1,0 +1,183 @@
+//! A table as the catalog has it today. Reading it takes no lock on the table.
+
+use std::collections::HashMap;
+
+use cdc_core::{ErrorKind, Result};
+use serde::Deserialize;
+
+use super::{Types, table::Storage};
+use crate::{
+    client::{Connection, array, literal},
+    pgoutput::{Relation, SentColumn, TypeId},
+    values::only_element,
+};
+
+#[derive(Debug, Deserialize)]
+pub(crate) struct Definition {
+    pub(crate) oid: u32,
+    pub(crate) namespace: String,
+    pub(crate) name: String,
+    pub(super) has_full_identity: bool,
+    pub(super) storage: Storage,
+    /// Some publication sends only a list of its columns.
+    pub(super) has_column_list: bool,
+    /// In the order of their numbers, with the dropped ones.
+    pub(super) attributes: Vec<Attribute>,
+    /// The replica identity's index, else the primary key, else a unique key on NOT NULL columns.
+    pub(super) key: Vec<i16>,
+    pub(super) key_is_later: bool,
+}
+
+#[derive(Debug, Deserialize)]
+pub(super) struct Attribute {
+    pub(super) number: i16,
+    /// It has none once it is dropped.
+    pub(super) name: Option<String>,
+    pub(super) type_id: TypeId,
+    pub(super) is_sent: bool,
+    pub(super) not_null: bool,
+    /// It was last changed by a transaction that began writing after the one being decoded.
+    pub(super) is_later: bool,
+    /// Only a constant one.
+    pub(super) default: Option<String>,
+    /// What the rows that are older than the column hold, until the table is rewritten.
+    pub(super) fill: Option<String>,
+}
+
+impl Definition {
+    /// Leaves out the tables that are gone. `xid` is the transaction being decoded, if any.
+    pub(crate) async fn load(
+        connection: &mut Connection,
+        oids: &[u32],
+        publications: &[String],
+        xid: Option<u32>,
+        also_of: Option<&Relation>,
+    ) -> Result<(Vec<Self>, Types)> {
+        let mut tables: Vec<Self> = connection.select(&query(oids, publications, xid)).await?;
+        let attributes = tables.iter().flat_map(|table| &table.attributes);
+        let sent = also_of.iter().flat_map(|relation| &relation.columns);
+        let wanted: Vec<_> = attributes
+            .map(|attribute| attribute.type_id)
+            .chain(sent.map(|column| column.type_id))
+            .collect();
+        let types = Types::load(connection, wanted.into_iter()).await?;
+
+        let mut evaluated = HashMap::new();
+        for attribute in tables.iter_mut().flat_map(|table| &mut table.attributes) {
+            attribute.fill = attribute.fill.as_deref().and_then(only_element);
+            attribute.default = attribute.default.as_deref().and_then(constant);
+            // `DEFAULT 5` can stand for `5.00`. Only a built-in type is asked, since casting to
+            // another can run its owner's code.
+            let built_in = types.get(attribute.type_id).and_then(|found| found.built_in.as_ref());
+            if let Some((text, built_in)) = attribute.default.as_ref().zip(built_in) {
+                let sql = format!("SELECT {}::{built_in}", literal(text));
+                if !evaluated.contains_key(&sql) {
+                    let value = match connection.text(&sql).await {
+                        Err(error) if error.kind() == ErrorKind::Transient => return Err(error),
+                        value => value.ok(),
+                    };
+                    evaluated.insert(sql.clone(), value);
+                }
+                attribute.default.clone_from(&evaluated[&sql]);
+            }
+        }
+        Ok((tables, types))
+    }
+
+    /// What the server would send before a row that is written now.
+    pub(crate) fn relation(&self) -> Relation {
+        let column = |attribute: &Attribute| {
+            let name = attribute.name.clone().filter(|_| attribute.is_sent)?;
+            Some(SentColumn { name, type_id: attribute.type_id, in_identity: false })
+        };
+        Relation {
+            oid: self.oid,
+            namespace: self.namespace.clone(),
+            name: self.name.clone(),
+            has_full_identity: self.has_full_identity,
+            columns: self.attributes.iter().filter_map(column).collect(),
+        }
+    }
+
+    pub(super) fn attribute(&self, number: i16) -> Option<&Attribute> {
+        self.attributes.iter().find(|attribute| attribute.number == number)
+    }
+}
+
+/// Columns that older servers lack are read through `to_jsonb`.
+fn query(oids: &[u32], publications: &[String], xid: Option<u32>) -> String {
+    let (oids, publications) = (array(oids, "oid"), array(publications, "name"));
+    // The lower bound rules out rows so old that their number has come round again.
+    let is_later = |row: &str| match xid {
+        Some(xid) => format!("age({row}.xmin) BETWEEN 0 AND age('{xid}'::xid)::int8 - 1"),
+        None => "false".into(),
+    };
+    let (attribute_is_later, key_is_later) = (is_later("a"), is_later("i"));
+    format!(
+        "SELECT c.oid::int8, n.nspname AS namespace, c.relname AS name,
+           c.relreplident = 'f' AS has_full_identity,
+           json_build_object(
+             'files', ARRAY(SELECT json_build_array(oid::int8, relfilenode::int8) FROM pg_class
+                            WHERE oid = ANY(tree.oids) AND relkind = 'r' ORDER BY oid),
+             'attached', ARRAY(SELECT inhrelid::int8 FROM pg_inherits link
+                               JOIN pg_class part ON part.oid = inhrelid
+                               JOIN pg_type birth ON birth.oid = part.reltype
+                               WHERE inhrelid = ANY(tree.oids) AND inhrelid <> c.oid
+                                 AND link.xmin <> birth.xmin ORDER BY 1),
+             'columns_stamp', (SELECT sum(xmin::text::int8) FROM pg_attribute WHERE attrelid = c.oid)
+           ) AS storage,
+           list.numbers IS NOT NULL AS has_column_list,
+           ARRAY(
+             SELECT json_build_object(
+               'number', a.attnum,
+               'name', CASE WHEN NOT a.attisdropped THEN a.attname END,
+               'type_id', json_build_array(a.atttypid::int8, a.atttypmod),
+               'is_sent', coalesce(a.attnum = ANY(list.numbers),
+                 a.attgenerated = '' OR a.attgenerated = 's' AND EXISTS (
+                   SELECT FROM pg_publication p
+                   WHERE p.pubname = ANY({publications}) AND to_jsonb(p) ->> 'pubgencols' = 's')),
+               'not_null', a.attnotnull,
+               'is_later', {attribute_is_later},
+               'default', (SELECT pg_get_expr(adbin, 0) FROM pg_attrdef
+                           WHERE adrelid = c.oid AND adnum = a.attnum AND a.attgenerated = ''),
+               'fill', (SELECT attmissingval::text FROM pg_attribute
+                        WHERE attrelid = ANY(tree.oids) AND attname = a.attname AND atthasmissing
+                        LIMIT 1))
+             FROM pg_attribute a WHERE a.attrelid = c.oid AND a.attnum > 0 ORDER BY a.attnum
+           ) AS attributes,
+           coalesce(best.numbers, '{{}}') AS key, coalesce(best.is_later, false) AS key_is_later
+         FROM pg_class c
+         JOIN pg_namespace n ON n.oid = c.relnamespace
+         CROSS JOIN LATERAL (
+           WITH RECURSIVE member (oid) AS (
+             SELECT c.oid
+             UNION ALL
+             SELECT inhrelid FROM pg_inherits JOIN member ON inhparent = oid WHERE c.relkind = 'p')
+           SELECT array_agg(oid) AS oids FROM member) tree
+         CROSS JOIN LATERAL (
+           SELECT array_agg(number::int2) AS numbers
+           FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid,
+             jsonb_array_elements_text(nullif(to_jsonb(r) -> 'prattrs', 'null')) number
+           WHERE r.prrelid = c.oid AND p.pubname = ANY({publications})) list
+         LEFT JOIN LATERAL (
+           SELECT numbers, {key_is_later} AS is_later
+           FROM pg_index i, LATERAL (SELECT (i.indkey::int2[])[:i.indnkeyatts - 1] AS numbers) k
+           WHERE i.indrelid = c.oid AND i.indisunique AND i.indisvalid AND i.indimmediate
+             AND i.indpred IS NULL AND i.indexprs IS NULL
+             AND NOT EXISTS (SELECT FROM pg_attribute
+                             WHERE attrelid = c.oid AND attnum = ANY(numbers) AND NOT attnotnull)
+           ORDER BY i.indisreplident DESC, i.indisprimary DESC, i.indexrelid LIMIT 1) best ON true
+         WHERE c.oid = ANY({oids})"
+    )
+}
+
+/// The text of an expression that is one literal: `5`, `true` or `'it''s'::text`.
+fn constant(expression: &str) -> Option<String> {
+    let Some(quoted) = expression.strip_prefix('\'') else {
+        let is_number = expression.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
+        return (is_number || matches!(expression, "true" | "false")).then(|| expression.into());
+    };
+    // The server puts any larger expression in parentheses, so only a cast can follow.
+    let (text, _type) = quoted.rsplit_once("'::")?;
+    Some(text.replace("''", "'"))
+}

@@ -1,0 +1,77 @@
+//! Facts about the server as a whole.
+
+use std::time::{Duration, Instant};
+
+use cdc_core::{Error, Result};
+use serde::Deserialize;
+use tokio::sync::Mutex;
+
+use crate::{
+    client::{Address, Connection, Options, Purpose},
+    cursor::Lsn,
+};
+
+const STARTED_AT: &str = "SELECT pg_postmaster_start_time()";
+
+/// One run of one server. An address can lead to another at any time.
+pub(crate) struct Server {
+    pub(crate) options: Options,
+    address: Address,
+    started_at: String,
+}
+
+impl Server {
+    pub(crate) async fn find(options: &Options) -> Result<(Self, Connection)> {
+        let (mut connection, address) = Connection::to_primary(options).await?;
+        let started_at = connection.text(STARTED_AT).await?;
+        Ok((Self { options: options.clone(), address, started_at }, connection))
+    }
+
+    pub(crate) async fn connect(&self, purpose: Purpose) -> Result<Connection> {
+        let mut connection = Connection::open(&self.options, &self.address, purpose).await?;
+        if connection.text(STARTED_AT).await? != self.started_at {
+            return Err(Error::transient(
+                "the server has restarted, or the address leads to another",
+            ));
+        }
+        Ok(connection)
+    }
+}
+
+/// A place that the stream will reach, and that is past everything committed so far.
+///
+/// An asynchronous commit is visible before it is flushed, and only flushed log is sent. But the
+/// end of the log may stay unflushed for long, if it is an open transaction's. Any commit is
+/// flushed within three rounds of the WAL writer.
+pub(crate) async fn head(connection: &mut Connection) -> Result<Lsn> {
+    #[derive(Deserialize)]
+    struct Log {
+        written: Lsn,
+        flushed: Lsn,
+        round_millis: u32,
+    }
+    const SQL: &str = "SELECT pg_current_wal_insert_lsn() AS written, pg_current_wal_flush_lsn() AS flushed, \
+        (extract(epoch FROM current_setting('wal_writer_delay')::interval) * 1000)::int AS round_millis";
+    let Log { written, mut flushed, round_millis } = connection.select_one(SQL).await?;
+    let (round, started) = (Duration::from_millis(round_millis.into()), Instant::now());
+    while flushed < written && started.elapsed() < 3 * round {
+        tokio::time::sleep(round / 20).await;
+        flushed = connection.select_one::<Log>(SQL).await?.flushed;
+    }
+    Ok(flushed)
+}
+
+/// A commit reaches the log before others can see it, so the catalog may yet lack its DDL.
+pub(crate) async fn until_visible(shared: &Mutex<Connection>, xid: u32) -> Result<()> {
+    let sql = format!(
+        "SELECT FROM pg_current_snapshot() seen
+         WHERE age('{xid}'::xid) <= age(pg_snapshot_xmax(seen)::xid)
+            OR '{xid}'::xid IN (SELECT pg_snapshot_xip(seen)::xid)"
+    );
+    let mut pause = Duration::from_millis(1);
+    while !shared.lock().await.query(&sql).await?.is_empty() {
+        tokio::time::sleep(pause).await;
+        pause = (2 * pause).min(Duration::from_millis(250));
+    }
+    Ok(())
+}

@@ -1,0 +1,167 @@
+//! The replication slot, and the proof that it continues from the checkpoint.
+
+use std::time::Duration;
+
+use cdc_core::{Error, Result};
+use cdc_wire::malformed;
+use serde::Deserialize;
+
+use crate::{
+    client::{Connection, field, identifier, literal},
+    cursor::{Cursor, Lsn},
+    names::{Names, Origin, START_AGAIN},
+};
+
+const FIRST_WITH_FAILOVER: u32 = 17;
+
+#[derive(Deserialize)]
+pub(crate) struct Slot {
+    name: String,
+    /// It reads this database with pgoutput.
+    pub(crate) is_ours: bool,
+    /// It has none while it is being created.
+    pub(crate) confirmed: Option<Lsn>,
+    is_lost: bool,
+    pub(crate) retained_bytes: Option<u64>,
+}
+
+impl Slot {
+    pub(crate) async fn read(connection: &mut Connection, name: &str) -> Result<Option<Self>> {
+        let sql = format!(
+            "SELECT slot_name AS name,
+               coalesce(database = current_database() AND plugin = 'pgoutput', false) AS is_ours,
+               confirmed_flush_lsn AS confirmed, coalesce(wal_status = 'lost', false) AS is_lost,
+               (pg_current_wal_insert_lsn() - restart_lsn)::int8 AS retained_bytes
+             FROM pg_replication_slots WHERE slot_name::text = {}",
+            literal(name)
+        );
+        Ok(connection.select(&sql).await?.pop())
+    }
+
+    /// Where it would start.
+    pub(crate) fn usable(&self) -> Result<Lsn> {
+        let name = &self.name;
+        if !self.is_ours {
+            return Err(Error::fatal(format!(
+                "slot {name} does not read this database with pgoutput"
+            ))
+            .with_hint("slots are shared by all databases, so use another pipeline name or slot"));
+        }
+        if self.is_lost {
+            return Err(Error::fatal(format!(
+                "the server has invalidated slot {name}, as it does past max_slot_wal_keep_size"
+            ))
+            .with_hint(START_AGAIN));
+        }
+        self.confirmed.ok_or_else(|| Error::transient(format!("slot {name} is being created")))
+    }
+}
+
+/// The server first waits for every transaction that is writing, which may take any time. `other`
+/// shows meanwhile that it is still there.
+pub(crate) async fn create(
+    replication: &mut Connection,
+    other: &mut Connection,
+    names: &Names,
+) -> Result<Lsn> {
+    let form = match names.slot_origin {
+        Origin::Temporary(_) => "TEMPORARY LOGICAL pgoutput NOEXPORT_SNAPSHOT",
+        _ if replication.version >= FIRST_WITH_FAILOVER => {
+            "LOGICAL pgoutput (SNAPSHOT 'nothing', FAILOVER)"
+        }
+        _ => "LOGICAL pgoutput NOEXPORT_SNAPSHOT",
+    };
+    let pid = literal(&replication.text("SELECT pg_backend_pid()").await?);
+    let command = format!("CREATE_REPLICATION_SLOT {} {form}", identifier(&names.slot));
+    let mut created = std::pin::pin!(replication.long_query(&command));
+    let mut patience = Duration::from_secs(2);
+    let rows = loop {
+        if let Ok(rows) = tokio::time::timeout(patience, &mut created).await {
+            break rows?;
+        }
+        let blockers = other.text(&format!("SELECT pg_blocking_pids({pid})")).await?;
+        tracing::info!(
+            "slot {} waits for the open transactions of processes {blockers}",
+            names.slot
+        );
+        patience = Duration::from_secs(30);
+    };
+    if names.slot_origin == Origin::Pipeline {
+        tracing::info!(
+            "created slot {}, which retains the log while the pipeline is stopped",
+            names.slot
+        );
+    }
+    field(&rows.concat(), 1)?.parse()
+}
+
+/// Which log a server has.
+pub(crate) struct History {
+    pub(crate) system: String,
+    pub(crate) timeline: u32,
+    flushed: Lsn,
+    /// Where each earlier timeline ended.
+    forks: Vec<(u32, Lsn)>,
+}
+
+impl History {
+    pub(crate) async fn read(replication: &mut Connection) -> Result<Self> {
+        let row = replication.query("IDENTIFY_SYSTEM").await?.concat();
+        let timeline = field(&row, 1)?.parse().map_err(|_| malformed("a timeline was expected"))?;
+        let mut forks = Vec::new();
+        if timeline > 1 {
+            let file = replication.query(&format!("TIMELINE_HISTORY {timeline}")).await?.concat();
+            let fork = |line: &str| {
+                let mut words = line.split_whitespace();
+                Some((words.next()?.parse().ok()?, words.next()?.parse().ok()?))
+            };
+            forks.extend(field(&file, 1)?.lines().filter_map(fork));
+        }
+        Ok(Self {
+            system: field(&row, 0)?.into(),
+            timeline,
+            flushed: field(&row, 2)?.parse()?,
+            forks,
+        })
+    }
+
+    /// Fails unless everything up to the cursor is part of this log.
+    pub(crate) fn prove(&self, cursor: &Cursor) -> Result<()> {
+        if self.system != cursor.system {
+            return Err(Error::fatal("the checkpoint is from another server").with_hint(format!(
+                "point the pipeline at that one or at its promoted standby. Failing that, {START_AGAIN}"
+            )));
+        }
+        let mut timelines = self.forks.iter().copied().chain([(self.timeline, self.flushed)]);
+        let end = timelines.find(|(timeline, _)| *timeline == cursor.timeline).map(|(_, end)| end);
+        let has_split_one = |end| cursor.split_at.is_none_or(|split| split.commit < end);
+        if !end.is_some_and(|end| cursor.lsn <= end && has_split_one(end)) {
+            return Err(Error::fatal(format!(
+                "the server's log does not reach the checkpoint at {}, as after a restore or the \
+                 promotion of a standby that was behind",
+                cursor.lsn
+            ))
+            .with_hint(START_AGAIN));
+        }
+        Ok(())
+    }
+}
+
+/// Asked to start before what a slot has confirmed, the server starts there instead, silently.
+pub(crate) fn prove(slot: Option<&Slot>, names: &Names, cursor: &Cursor) -> Result<()> {
+    let name = &names.slot;
+    let problem = match slot.map(Slot::usable).transpose()? {
+        Some(confirmed) if confirmed <= cursor.lsn => return Ok(()),
+        Some(confirmed) => format!(
+            "slot {name} is at {confirmed}, past the checkpoint at {}: it was created again, or \
+             something else reads it",
+            cursor.lsn
+        ),
+        None if matches!(names.slot_origin, Origin::Temporary(_)) => {
+            return Err(Error::fatal("the temporary slot ended with its connection")
+                .with_hint("a pipeline needs an offset store in order to resume"));
+        }
+        None => format!("slot {name} is gone"),
+    };
+    Err(Error::fatal(problem).with_hint(START_AGAIN))
+}

@@ -1,0 +1,159 @@
+use std::time::Duration;
+
+use cdc_core::{
+    AdminContext, Error, Finding, Result, Source, SourceContext, TableFilter, async_trait,
+};
+
+use crate::{
+    check,
+    client::{Options, Purpose, code, error_code, literal},
+    cursor::{Cursor, FORMAT},
+    names::{Names, Origin},
+    publication,
+    server::Server,
+    slot::{self, History, Slot},
+    start,
+};
+
+/// Reads row changes from one Postgres database, by logical replication.
+///
+/// The server needs `wal_level = logical`, and the role `REPLICATION`. By default the source keeps
+/// a slot and publications that are named after the pipeline, for which the role must also own the
+/// tables and have `CREATE` on the database. [`PipelineBuilder::check`] reports what is missing.
+///
+/// A slot makes the server keep its log, also while the pipeline is stopped. When a pipeline is
+/// no longer wanted, call [`PipelineBuilder::remove`].
+///
+/// [`PipelineBuilder::check`]: cdc_core::PipelineBuilder::check
+/// [`PipelineBuilder::remove`]: cdc_core::PipelineBuilder::remove
+#[derive(Clone)]
+pub struct PostgresSource {
+    options: Options,
+    include: Vec<String>,
+    exclude: Vec<String>,
+    slot: Option<String>,
+    publication: Option<String>,
+}
+
+impl PostgresSource {
+    /// Takes `postgres://user:password@host:port/database?parameter=value`, as libpq does. It does
+    /// not connect yet. Of several hosts with commas between them, the primary is used.
+    ///
+    /// | Parameter | Meaning |
+    /// |---|---|
+    /// | `sslmode` | `disable`, `allow`, `prefer` (the default), `require`, `verify-ca` or `verify-full` |
+    /// | `sslrootcert` | A PEM file of authorities to trust, or `system` |
+    /// | `sslcert`, `sslkey` | PEM files of a client certificate and its key |
+    ///
+    /// It also takes `host`, `port`, `user`, `password`, `dbname`, `channel_binding`,
+    /// `connect_timeout`, `application_name`, `options` and `target_session_attrs`.
+    pub fn new(url: &str) -> Result<Self> {
+        let (include, exclude) = (vec!["*".into()], Vec::new());
+        Ok(Self { options: Options::parse(url)?, include, exclude, slot: None, publication: None })
+    }
+
+    /// Captures the tables that match one of these [patterns](cdc_core::TablePattern), as in
+    /// `public.*`. The default is every table. A partitioned table goes by the name of its root.
+    #[must_use]
+    pub fn tables(self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { include: patterns.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// Leaves out the tables that match one of these [patterns](cdc_core::TablePattern).
+    #[must_use]
+    pub fn exclude_tables(self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { exclude: patterns.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// Reads an existing publication, and so needs to own nothing. It is never altered or removed.
+    #[must_use]
+    pub fn publication(self, name: impl Into<String>) -> Self {
+        Self { publication: Some(name.into()), ..self }
+    }
+
+    /// Reads an existing slot, from where that stands, and never removes it. It needs a
+    /// [`publication`](Self::publication) that is older.
+    #[must_use]
+    pub fn slot(self, name: impl Into<String>) -> Self {
+        Self { slot: Some(name.into()), ..self }
+    }
+
+    /// Reconnects when the server is silent for this long. The default is 30 seconds. It is also
+    /// the session's `wal_sender_timeout`.
+    #[must_use]
+    pub fn read_timeout(mut self, timeout: Duration) -> Self {
+        self.options.read_timeout = timeout;
+        self
+    }
+
+    fn filter(&self) -> Result<TableFilter> {
+        if self.include.is_empty() {
+            return Err(Error::fatal("the list of tables to capture is empty"));
+        }
+        TableFilter::new(&self.include, &self.exclude)
+    }
+
+    fn names(&self, pipeline: &str, is_ephemeral: bool) -> Result<Names> {
+        Names::new(pipeline, is_ephemeral, self.slot.as_deref(), self.publication.as_deref())
+    }
+
+    async fn findings(&self, cx: &AdminContext) -> Result<Vec<Finding>> {
+        let (names, filter) = (self.names(cx.pipeline(), cx.is_ephemeral())?, self.filter()?);
+        let saved =
+            cx.resume_from().map(|saved| FORMAT.read::<Cursor>(saved.cursor())).transpose()?;
+        let (server, mut connection) = Server::find(&self.options).await?;
+        let mut findings =
+            check::setup(&mut connection, &self.options, &names, &filter, saved.is_none()).await?;
+        if check::require(&findings).is_ok() {
+            let slot = Slot::read(&mut connection, &names.slot).await?;
+            let history = History::read(&mut server.connect(Purpose::Replication).await?).await?;
+            let proof = match &saved {
+                Some(cursor) => {
+                    history.prove(cursor).and_then(|()| slot::prove(slot.as_ref(), &names, cursor))
+                }
+                None => slot.map_or(Ok(()), |slot| slot.usable().map(drop)),
+            };
+            findings.extend(proof.err().map(check::finding).transpose()?);
+        }
+        Ok(findings)
+    }
+
+    /// The slot goes first, since that fails while it is being read.
+    async fn remove_own(&self, cx: &AdminContext) -> Result<()> {
+        let names = self.names(cx.pipeline(), false)?;
+        let (_, mut connection) = Server::find(&self.options).await?;
+        let slot = Slot::read(&mut connection, &names.slot).await?;
+        if names.slot_origin == Origin::Pipeline && slot.is_some_and(|slot| slot.is_ours) {
+            let sql = format!("SELECT pg_drop_replication_slot({})", literal(&names.slot));
+            connection.query(&sql).await.map_err(|error| match error_code(&error) {
+                Some(code::IN_USE) => error.with_hint("stop the pipeline first"),
+                _ => error,
+            })?;
+            tracing::info!("dropped slot {}", names.slot);
+        }
+        if names.publication_origin == Origin::Pipeline {
+            connection.query(&publication::dropping(&names.publications)).await?;
+        }
+        publication::sweep(&mut connection).await
+    }
+
+    fn at_server(&self, error: Error) -> Error {
+        error.context(format_args!("Postgres at {}", self.options.place()))
+    }
+}
+
+#[async_trait]
+impl Source for PostgresSource {
+    async fn run(&mut self, cx: &SourceContext) -> Result<()> {
+        let (names, filter) = (self.names(cx.pipeline(), cx.is_ephemeral())?, self.filter()?);
+        start::run(cx, &self.options, &names, &filter).await.map_err(|error| self.at_server(error))
+    }
+
+    async fn check(&mut self, cx: &AdminContext) -> Result<Vec<Finding>> {
+        self.findings(cx).await.map_err(|error| self.at_server(error))
+    }
+
+    async fn remove(&mut self, cx: &AdminContext) -> Result<()> {
+        self.remove_own(cx).await.map_err(|error| self.at_server(error))
+    }
+}

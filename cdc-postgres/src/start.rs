@@ -1,0 +1,107 @@
+//! From a connection to a running stream.
+
+use cdc_core::{Result, SourceContext, TableFilter};
+use tokio::sync::Mutex;
+
+use crate::{
+    check,
+    client::{Connection, Options, Purpose},
+    cursor::{Cursor, FORMAT},
+    decoder::Decoder,
+    follow::Follower,
+    link::Link,
+    names::{Names, Origin},
+    publication,
+    schema::{Catalog, Definition, Evolution, Tracker},
+    server::{self, Server},
+    slot::{self, History, Slot},
+    watch::Watcher,
+};
+
+pub(crate) async fn run(
+    cx: &SourceContext,
+    options: &Options,
+    names: &Names,
+    filter: &TableFilter,
+) -> Result<()> {
+    let saved = cx.resume_from().map(|saved| FORMAT.read::<Cursor>(saved.cursor())).transpose()?;
+    let (server, mut connection) = Server::find(options).await?;
+    let findings = check::setup(&mut connection, options, names, filter, saved.is_none()).await?;
+    check::require(&findings)?;
+    let mut replication = server.connect(Purpose::Replication).await?;
+    publication::claim(&mut replication, names).await?;
+    let history = History::read(&mut replication).await?;
+    let slot = Slot::read(&mut connection, &names.slot).await?;
+
+    let mut watcher = Watcher::new(cx, names, filter);
+    let (cursor, catalog) = match saved.zip(cx.resume_from()) {
+        Some((cursor, position)) => {
+            history.prove(&cursor)?;
+            slot::prove(slot.as_ref(), names, &cursor)?;
+            watcher.survey(&mut connection, false).await?;
+            (cursor, Catalog::from_stored(position.schemas(), filter)?)
+        }
+        None => {
+            let existing = slot.as_ref().map(Slot::usable).transpose()?;
+            if names.publication_origin != Origin::Given {
+                publication::tie_to(&mut replication, &server, names).await?;
+                publication::create(&mut connection, names).await?;
+            }
+            watcher.survey(&mut connection, true).await?;
+            // An existing slot has a backlog, which today's definitions may not describe.
+            let oids: Vec<_> =
+                watcher.stamps.borrow().keys().copied().filter(|_| existing.is_none()).collect();
+            let catalog = first_catalog(&mut connection, &oids, names).await?;
+            let lsn = match existing {
+                Some(lsn) => lsn,
+                None => slot::create(&mut replication, &mut connection, names).await?,
+            };
+            let (system, slot) = (history.system.clone(), String::new());
+            (Cursor { system, timeline: 0, slot, lsn, last_commit: None, split_at: None }, catalog)
+        }
+    };
+    let cursor = Cursor { timeline: history.timeline, slot: names.slot.clone(), ..cursor };
+    let finish = match cx.until_caught_up() {
+        true => Some(server::head(&mut connection).await?),
+        false => None,
+    };
+
+    let link =
+        Link::open(replication, &cursor, &names.publications, cx.durable(), options.read_timeout)
+            .await?;
+    let cutter = link.cutter();
+    let outcome = async {
+        // Only now can nothing else move the slot.
+        slot::prove(Slot::read(&mut connection, &names.slot).await?.as_ref(), names, &cursor)?;
+        watcher.measure(&mut connection).await?;
+        let (connection, surveyed) = (Mutex::new(connection), watcher.stamps.subscribe());
+        let tracker = Tracker::new(
+            catalog,
+            &connection,
+            &names.publications,
+            filter,
+            cx.warnings(),
+            surveyed,
+        );
+        let follower = Follower::new(cx, Decoder::new(cursor, options.database.clone()), tracker);
+        tokio::select! {
+            biased;
+            Err(error) = watcher.run(&server, &connection) => Err(error),
+            outcome = follower.run(link, finish) => outcome,
+        }
+    };
+    outcome.await.inspect_err(|_| cutter.abort())
+}
+
+/// It is read before the slot is created, so that DDL in between is a change and not a surprise.
+async fn first_catalog(
+    connection: &mut Connection,
+    oids: &[u32],
+    names: &Names,
+) -> Result<Catalog> {
+    let (found, types) =
+        Definition::load(connection, oids, &names.publications, None, None).await?;
+    let table =
+        |it: &Definition| (it.oid, Evolution::new(None, &it.relation(), Some(it), &types).table);
+    Ok(Catalog::starting_with(found.iter().map(table)))
+}

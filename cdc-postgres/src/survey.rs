@@ -1,0 +1,162 @@
+//! The database's tables, and how each can be published. Reading it takes no lock on any.
+
+use std::collections::{BTreeMap, HashMap};
+
+use cdc_core::{Result, TableFilter};
+use serde::Deserialize;
+
+use crate::client::{Connection, array};
+
+const FIRST_WITH_PUBLISHED_SCHEMAS: u32 = 15;
+pub(crate) const FIRST_WITH_GENERATED_COLUMNS: u32 = 18;
+
+/// By oid, a text that changes whenever the table's definition does.
+pub(crate) type Stamps = BTreeMap<u32, String>;
+
+pub(crate) struct Survey(pub(crate) Vec<Family>);
+
+/// A table with all of its partitions.
+pub(crate) struct Family {
+    pub(crate) root: Member,
+    partitions: Vec<Member>,
+    pub(crate) is_captured: bool,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct Member {
+    pub(crate) oid: u32,
+    root: u32,
+    pub(crate) namespace: String,
+    pub(crate) name: String,
+    /// Quoted as SQL needs it.
+    pub(crate) sql_name: String,
+    pub(crate) is_partitioned: bool,
+    pub(crate) is_logged: bool,
+    /// The statement that would let this role act as its owner, unless it can already.
+    pub(crate) lacking_grant: Option<String>,
+    has_primary_key: bool,
+    /// The server would let it be updated while its updates are published.
+    pub(crate) has_identity: bool,
+    pub(crate) has_full_identity: bool,
+    /// Generated columns that this server cannot send.
+    pub(crate) unsent_columns: Vec<String>,
+    /// The publications that name it.
+    pub(crate) listed_in: Vec<String>,
+    /// Some publication has it, by name or among others.
+    pub(crate) is_published: bool,
+    file: u32,
+    stamp: Option<String>,
+}
+
+impl Survey {
+    pub(crate) async fn read(
+        connection: &mut Connection,
+        publications: &[String],
+        filter: &TableFilter,
+    ) -> Result<Self> {
+        let members: Vec<Member> =
+            connection.select(&query(publications, connection.version)).await?;
+        let (roots, partitions): (Vec<_>, Vec<_>) =
+            members.into_iter().partition(|it| it.oid == it.root);
+        let mut by_root = HashMap::<u32, Vec<Member>>::new();
+        for partition in partitions {
+            by_root.entry(partition.root).or_default().push(partition);
+        }
+        let family = |root: Member| Family {
+            partitions: by_root.remove(&root.oid).unwrap_or_default(),
+            is_captured: filter.matches(&root.namespace, &root.name),
+            root,
+        };
+        Ok(Self(roots.into_iter().map(family).collect()))
+    }
+
+    pub(crate) fn captured(&self) -> impl Iterator<Item = &Family> {
+        self.0.iter().filter(|family| family.is_captured)
+    }
+
+    /// Of the captured tables that are published.
+    pub(crate) fn stamps(&self) -> Stamps {
+        let stamp = |family: &Family| {
+            let files: Vec<_> = family.leaves().map(|leaf| leaf.file).collect();
+            Some((family.root.oid, format!("{} {files:?}", family.root.stamp.as_ref()?)))
+        };
+        self.captured().filter_map(stamp).collect()
+    }
+}
+
+impl Family {
+    pub(crate) fn members(&self) -> impl Iterator<Item = &Member> {
+        std::iter::once(&self.root).chain(&self.partitions)
+    }
+
+    /// Those that hold rows.
+    pub(crate) fn leaves(&self) -> impl Iterator<Item = &Member> {
+        self.members().filter(|member| !member.is_partitioned)
+    }
+
+    /// Whether the root can stand for all of it, partitions yet to come included. Those inherit
+    /// a primary key, and no other identity.
+    pub(crate) fn has_identity_throughout(&self) -> bool {
+        (self.root.has_primary_key || !self.root.is_partitioned)
+            && self.leaves().all(|leaf| leaf.has_identity)
+    }
+}
+
+fn query(publications: &[String], version: u32) -> String {
+    let publications = array(publications, "name");
+    let unsent = if version >= FIRST_WITH_GENERATED_COLUMNS { "'v'" } else { "'s'" };
+    // `pg_publication_tables` would say this, but it waits for a lock on each table.
+    let by_schema = match version >= FIRST_WITH_PUBLISHED_SCHEMAS {
+        true => {
+            "EXISTS (SELECT FROM pg_publication_namespace WHERE pnpubid = p.oid AND pnnspid = n.oid)"
+        }
+        false => "false",
+    };
+    // A partition's identity is of use only if it is the root's key.
+    let usable_index = format!(
+        "FROM pg_index i WHERE i.indrelid = c.oid AND i.indisvalid AND i.indimmediate
+         AND NOT EXISTS (SELECT FROM pg_attribute a WHERE a.attrelid = c.oid
+           AND a.attnum = ANY((i.indkey::int2[])[:i.indnkeyatts - 1]) AND a.attgenerated = {unsent})
+         AND coalesce((SELECT k.indexrelid = coalesce(pg_partition_root(i.indexrelid), 0) FROM pg_index k
+           WHERE k.indrelid = pg_partition_root(c.oid) AND k.indisunique AND k.indisvalid
+           ORDER BY k.indisreplident DESC, k.indisprimary DESC, k.indexrelid LIMIT 1), true)"
+    );
+    let changes =
+        |rows: &str| format!("(SELECT count(*) || '-' || sum(xmin::text::int8) FROM {rows})");
+    let stamp = [
+        changes("pg_attribute WHERE attrelid = c.oid AND attnum > 0"),
+        changes("pg_index WHERE indrelid = c.oid"),
+        changes("pg_publication_rel WHERE prrelid = c.oid"),
+        changes("pg_publication"),
+        changes("pg_enum"),
+    ];
+    format!(
+        "SELECT c.oid::int8, coalesce(pg_partition_root(c.oid), c.oid)::oid::int8 AS root,
+           n.nspname AS namespace, c.relname AS name, format('%I.%I', n.nspname, c.relname) AS sql_name,
+           c.relkind = 'p' AS is_partitioned, c.relkind <> 'f' AND c.relpersistence = 'p' AS is_logged,
+           CASE WHEN NOT pg_has_role(c.relowner, 'USAGE')
+             THEN format('GRANT %s TO %I', c.relowner::regrole, current_user) END AS lacking_grant,
+           EXISTS (SELECT {usable_index} AND i.indisprimary) AS has_primary_key,
+           CASE c.relreplident
+             WHEN 'd' THEN EXISTS (SELECT {usable_index} AND i.indisprimary)
+             WHEN 'i' THEN EXISTS (SELECT {usable_index} AND i.indisreplident)
+             WHEN 'f' THEN NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 'v')
+             ELSE false END AS has_identity,
+           c.relreplident = 'f' AS has_full_identity,
+           ARRAY(SELECT attname FROM pg_attribute
+                 WHERE attrelid = c.oid AND attgenerated = {unsent} ORDER BY attnum) AS unsent_columns,
+           ARRAY(SELECT pubname FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
+                 WHERE r.prrelid = c.oid AND pubname = ANY({publications})) AS listed_in,
+           c.relfilenode::int8 AS file, is_published, CASE WHEN is_published THEN concat_ws(' ', c.xmin, n.xmin, {}) END AS stamp
+         FROM pg_class c
+         JOIN pg_namespace n ON n.oid = c.relnamespace
+         CROSS JOIN LATERAL (SELECT c.relpersistence = 'p' AND EXISTS (
+           SELECT FROM pg_publication p WHERE p.pubname = ANY({publications}) AND (puballtables
+             OR EXISTS (SELECT FROM pg_publication_rel WHERE prpubid = p.oid AND prrelid = c.oid)
+             OR {by_schema})) AS is_published) published
+         WHERE c.oid >= 16384 AND c.relpersistence <> 't'
+           AND (c.relkind IN ('r', 'p') OR c.relkind = 'f' AND c.relispartition)
+         ORDER BY n.nspname, c.relname",
+        stamp.join(", ")
+    )
+}

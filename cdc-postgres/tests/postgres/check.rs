@@ -1,0 +1,104 @@
+use cdc_core::Pipeline;
+use cdc_postgres::PostgresSource;
+use cdc_testkit::{
+    Capture, Postgres, Server, Session,
+    capture::{assert_fatal, assert_found, check},
+};
+
+use crate::capture::source;
+
+#[tokio::test]
+async fn every_problem_is_reported_at_once_and_its_statement_fixes_it() {
+    let settings = ["wal_level = minimal", "max_wal_senders = 0", "max_replication_slots = 0"];
+    let mut server = Postgres::start(Postgres::usual(), &settings);
+    let mut session = server.database("shop").await;
+    session
+        .execute(
+            r#"CREATE ROLE "o'k" LOGIN; GRANT ALL ON SCHEMA shop TO "o'k"; CREATE TABLE "Foreign" (n int PRIMARY KEY);
+               SET ROLE "o'k"; CREATE TABLE keyless (n int); CREATE UNLOGGED TABLE scratch (n int PRIMARY KEY)"#,
+        )
+        .await;
+    let source = PostgresSource::new(&format!("postgres://o'k@{}/shop", server.address())).unwrap();
+    let findings = check(source.clone()).await.unwrap();
+    assert_found(
+        &findings,
+        &[
+            "error: wal_level is minimal",
+            "error: max_wal_senders is 0",
+            "error: all 0 of max_replication_slots",
+            "error: role \"o'k\" lacks REPLICATION",
+            "error: role \"o'k\" cannot create publications",
+            "error: only the owner of shop.\"Foreign\"",
+            "warning: shop.keyless has no replica identity",
+            "warning: shop.scratch is not in the log",
+        ],
+    );
+    let refusal = Pipeline::builder("test").source(source.clone()).stream().await.err().unwrap();
+    assert_fatal(refusal, "ALTER SYSTEM SET wal_level = logical");
+
+    let mut session = Session::to(&server.url_of("shop")).await;
+    for finding in findings {
+        session.execute(finding.fix().split(';').next().unwrap()).await;
+    }
+    server.restart(true).await;
+    assert_found(&check(source.clone()).await.unwrap(), &[]);
+    Capture::start(source).await;
+}
+
+#[tokio::test]
+async fn a_given_slot_and_publication_are_checked_against_the_filter() {
+    let server = Postgres::shared();
+    let mut session = server.database("checked").await;
+    session
+        .execute(
+            "CREATE TABLE absent (n int PRIMARY KEY); CREATE TABLE t (n int PRIMARY KEY) PARTITION BY LIST (n); \
+             CREATE TABLE p PARTITION OF t DEFAULT; CREATE PUBLICATION narrow FOR TABLE t WITH (publish = 'insert')",
+        )
+        .await;
+    let source = source(server, "checked");
+    assert_fatal(
+        check(source.clone().slot("checked")).await.unwrap_err(),
+        "needs an existing publication",
+    );
+    assert_found(
+        &check(source.clone().tables(["checked.p"])).await.unwrap(),
+        &["warning: no table matches checked.p"],
+    );
+    let cases: [(_, &[&str]); 2] = [
+        (
+            "missing",
+            &[
+                "error: slot checked does not exist",
+                "error: publication \"missing\" does not exist",
+            ],
+        ),
+        (
+            "narrow",
+            &[
+                "warning: publication \"narrow\" leaves out",
+                "error: publication \"narrow\" sends partitions",
+                "warning: checked.absent is not in",
+            ],
+        ),
+    ];
+    for (publication, expected) in cases {
+        let source = source.clone().slot("checked").publication(publication);
+        let findings = check(source.clone()).await.unwrap();
+        assert_found(&findings, expected);
+        for finding in findings.iter().rev() {
+            session.execute(finding.fix().split(';').next().unwrap()).await;
+        }
+        assert_found(&check(source).await.unwrap(), &[]);
+    }
+}
+
+#[tokio::test]
+async fn it_refuses_to_count_as_a_synchronous_standby() {
+    let server =
+        Postgres::start(Postgres::usual(), &["synchronous_standby_names = 'ANY 1 (a, *)'"]);
+    let source = PostgresSource::new(server.url()).unwrap();
+    assert_fatal(
+        Pipeline::builder("test").source(source).stream().await.err().unwrap(),
+        "commits could wait",
+    );
+}

@@ -1,0 +1,162 @@
+//! URLs, logins, TLS, and connections that break.
+
+use std::time::Duration;
+
+use cdc_postgres::PostgresSource;
+use cdc_testkit::{
+    Capture, Postgres, Proxy, Scratch, Server,
+    capture::{assert_fatal, check, next_lines},
+    write_certificates,
+};
+
+use crate::capture::capture_of;
+
+const RULES: &str = "host all postgres all trust\nlocal all all trust\nhostssl all tls all trust\n\
+    hostnossl all plain all trust\nhostssl all leaf all cert\nhost all scram all scram-sha-256\n\
+    host all md5 all md5\nhost all clear all password";
+
+/// Every role has the password `p@ss/w:rd#é`.
+async fn secured(certificate: &str) -> Postgres {
+    let scratch = Scratch::new();
+    ["ours", "theirs"].iter().for_each(|name| write_certificates(&scratch, name));
+    let rules = format!("hba_file = '{}'", scratch.write("rules", RULES).display());
+    let files =
+        format!("ssl_cert_file = '../{certificate}.pem'\nssl_key_file = '../{certificate}.key'");
+    let server = Postgres::start_in(
+        scratch,
+        Postgres::usual(),
+        &["ssl = on", "ssl_ca_file = '../ours.pem'", &files, &rules],
+    );
+    let mut session = server.database("d").await;
+    session.execute("CREATE TABLE t (n int)").await;
+    for role in ["tls", "plain", "leaf", "scram", "clear", "md5"] {
+        let hash = if role == "md5" { "md5" } else { "scram-sha-256" };
+        let sql = format!(
+            "SET password_encryption = '{hash}'; CREATE ROLE {role} SUPERUSER LOGIN PASSWORD 'p@ss/w:rd#é'"
+        );
+        session.execute(&sql).await;
+    }
+    server
+}
+
+/// `IP` and `NAME` stand for the server's address, `AT` for its folder and `PW` for the password.
+async fn try_each(server: &Postgres, cases: &[(&str, Option<&str>)]) {
+    let mut session = cdc_testkit::Session::to(&server.url_of("d")).await;
+    let mut capture = Capture::start(PostgresSource::new(&server.url_of("d")).unwrap()).await;
+    for (url, refusal) in cases {
+        let url = url
+            .replace("IP", server.address())
+            .replace("NAME", &server.address().replace("127.0.0.1", "localhost"))
+            .replace("PORT", server.address().rsplit(':').next().unwrap())
+            .replace("AT", server.folder().to_str().unwrap())
+            .replace("PW", "p@ss%2Fw:rd#é");
+        capture.source = PostgresSource::new(&format!("postgresql://{url}")).unwrap();
+        if let Some(refusal) = refusal {
+            let error = check(capture.source.clone()).await.expect_err(&url);
+            assert!(!error.to_string().contains("hunter2"));
+            assert_fatal(error, refusal);
+        } else {
+            session.execute("INSERT INTO t VALUES (1)").await;
+            assert_eq!(capture.lines().await.len(), 1, "{url}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn each_sslmode_checks_what_it_promises() {
+    let cases = [
+        ("tls@IP/d?sslmode=disable", Some("no encryption")),
+        ("plain@IP/d?sslmode=disable", None),
+        ("tls@IP/d?sslmode=allow", None),
+        ("plain@IP/d?sslmode=allow", None),
+        ("tls@IP/d", None),
+        ("plain@IP/d", None),
+        ("tls@IP/d?sslmode=require", None),
+        ("plain@IP/d?sslmode=require", Some("SSL encryption")),
+        ("tls@IP/d?sslmode=require&sslrootcert=AT/theirs.pem", Some("UnknownIssuer")),
+        ("tls@IP/d?sslmode=verify-ca&sslrootcert=AT/ours.pem", None),
+        ("tls@IP/d?sslmode=verify-ca&sslrootcert=AT/theirs.pem", Some("UnknownIssuer")),
+        ("tls@IP/d?sslmode=verify-ca&sslrootcert=AT/missing.pem", Some("missing.pem")),
+        ("tls@NAME/d?sslmode=verify-full&sslrootcert=AT/ours.pem", None),
+        ("tls@IP/d?sslmode=verify-full&sslrootcert=AT/ours.pem", Some("not valid for name")),
+        ("tls@NAME/d?sslmode=verify-full", Some("UnknownIssuer")),
+        ("tls@NAME/d?sslrootcert=system", Some("UnknownIssuer")),
+        ("leaf@IP/d?sslmode=require", Some("client certificate")),
+        ("leaf@IP/d?sslcert=AT/ours-leaf.pem&sslkey=AT/ours-leaf.key", None),
+    ];
+    try_each(&secured("ours-leaf").await, &cases).await;
+
+    let plain = Postgres::start(Postgres::usual(), &[]);
+    let source = PostgresSource::new(&format!("{}?sslmode=require", plain.url())).unwrap();
+    assert_fatal(check(source).await.unwrap_err(), "does not offer TLS");
+}
+
+#[tokio::test]
+async fn every_login_method_and_form_of_url_works() {
+    let cases = [
+        ("scram:PW@IP/d?sslmode=disable", None),
+        ("scram:PW@IP/d?channel_binding=disable", None),
+        (
+            "scram:PW@NAME/d?sslmode=verify-full&sslrootcert=AT/ours.pem&channel_binding=require",
+            None,
+        ),
+        ("scram:PW@IP/d?sslmode=disable&channel_binding=require", Some("channel binding")),
+        ("clear:PW@IP/d?channel_binding=require", Some("channel binding")),
+        ("md5:PW@IP/d", None),
+        ("clear:PW@IP/d", None),
+        ("scram:hunter2@IP/d", Some("password authentication failed")),
+        ("scram@IP/d", Some("the URL has none")),
+        ("postgres@IP/nowhere", Some("does not exist")),
+        ("/d?host=AT&port=PORT&user=postgres", None),
+        (
+            "IP?dbname=d&user=scram&password=PW&connect_timeout=60&application_name=a%20b&options=-c%20DateStyle%3DSQL",
+            None,
+        ),
+    ];
+    // Its certificate is self-signed.
+    try_each(&secured("ours").await, &cases).await;
+}
+
+#[test]
+fn a_wrong_url_is_explained_without_its_password() {
+    let cases = [
+        ("jdbc:postgresql://h/d?password=hunter2", "JDBC"),
+        ("host=h password=hunter2", "does not start with postgres://"),
+        ("postgres://u:hunter2/x@h/d", "an @ after the host"),
+        ("postgres://u:x?hunter2@h/d", "an @ after the host"),
+        ("postgres://u:hunter2", "port that is not a number"),
+        ("postgres://u:hunter2@/d", "has no host"),
+        ("postgres://h/d?password=hunter2", "has no user"),
+        ("postgres://u:hunter2%00@h", "not UTF-8 text"),
+        ("postgres://u@h/d?password=a&hunter2", "an unknown parameter"),
+        ("postgres://u@h/d?sslmode=disable?password=hunter2", "misplaced password"),
+        ("postgres://u@h/d&password=hunter2", "misplaced password"),
+        ("postgres://u:hunter2@h?sslmode=on", "use one of disable, allow"),
+        ("postgres://u:hunter2@h?sslmode=verify-ca", "any host"),
+        ("postgres://u:hunter2@h?sslcert=a", "only one of"),
+        ("postgres://u:hunter2@h?schema=public", "unknown parameter \"schema\""),
+        ("postgres://u:hunter2@a,b,c?port=1,2", "as many ports"),
+    ];
+    for (url, expected) in cases {
+        let error = PostgresSource::new(url).err().expect(url);
+        assert!(!error.to_string().contains("hunter2"), "{error}");
+        assert_fatal(error, expected);
+    }
+}
+
+#[tokio::test]
+async fn it_reconnects_after_a_cut_and_after_silence() {
+    let server = Postgres::shared();
+    let (mut capture, mut session) = capture_of(server, "breaks", "CREATE TABLE t (n int)").await;
+    let proxy = Proxy::to(server.address()).await;
+    let source = PostgresSource::new(&proxy.url_for(&server.url_of("breaks"))).unwrap();
+    capture.source = source.read_timeout(Duration::from_secs(2));
+    let mut stream = capture.live().await;
+    for (n, fault) in [(1, Proxy::cut as fn(&Proxy)), (2, Proxy::freeze)] {
+        let retries = stream.status().retries();
+        fault(&proxy);
+        session.execute(&format!("INSERT INTO t VALUES ({n})")).await;
+        while !next_lines(&mut stream, 1).await.contains(&format!("insert t [Int({n})]")) {}
+        assert!(stream.status().retries() > retries);
+    }
+}
