@@ -1,0 +1,232 @@
+//! Reads TOML so that every error names its key and line. No error repeats a line, or a value that
+//! could be a URL, since either may hold a password.
+
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use cdc_core::{Error, Result};
+use toml::{
+    Spanned,
+    de::{DeTable, DeValue},
+};
+
+use super::variables;
+
+pub(super) struct Document<'a> {
+    file: &'a Path,
+    text: &'a str,
+    root: DeTable<'a>,
+}
+
+/// Where something is: its dotted key, and its offset in the text.
+#[derive(Clone)]
+struct Location<'a> {
+    document: &'a Document<'a>,
+    key: String,
+    offset: usize,
+}
+
+pub(super) struct Section<'a> {
+    location: Location<'a>,
+    table: &'a DeTable<'a>,
+}
+
+#[derive(Clone)]
+pub(super) struct Entry<'a> {
+    location: Location<'a>,
+    value: &'a DeValue<'a>,
+}
+
+impl<'a> Document<'a> {
+    pub(super) fn parse(file: &'a Path, text: &'a str) -> Result<Self> {
+        let mut document = Self { file, text, root: DeTable::new() };
+        match DeTable::parse(text) {
+            Ok(root) => document.root = root.into_inner(),
+            Err(cause) => {
+                let offset = cause.span().map_or(0, |span| span.start);
+                let line = text.lines().nth(document.line_at(offset) - 1).unwrap_or_default();
+                let is_key = |key: &&str| {
+                    key.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_')
+                };
+                let key = line
+                    .split_once('=')
+                    .map(|(key, _)| key.trim())
+                    .filter(is_key)
+                    .unwrap_or_default();
+                let mut error =
+                    Error::fatal(format!("this is not valid TOML: {}", cause.message()));
+                if line.contains(['“', '”', '‘', '’']) {
+                    error = error.with_hint("replace the curly quotes with straight ones");
+                } else if line.contains(|blank: char| blank.is_whitespace() && !blank.is_ascii()) {
+                    error = error.with_hint("replace the no-break or wide space with a plain one");
+                } else if line.contains('\\') {
+                    error = error.with_hint("put text that has a backslash in 'single quotes'");
+                }
+                return Err(Location { document: &document, key: key.into(), offset }.blame(error));
+            }
+        }
+        Ok(document)
+    }
+
+    pub(super) fn root(&'a self) -> Section<'a> {
+        Section {
+            location: Location { document: self, key: String::new(), offset: 0 },
+            table: &self.root,
+        }
+    }
+
+    fn line_at(&self, offset: usize) -> usize {
+        1 + self.text.bytes().take(offset).filter(|byte| *byte == b'\n').count()
+    }
+}
+
+impl Location<'_> {
+    fn blame(&self, error: Error) -> Error {
+        let error = if self.key.is_empty() { error } else { error.context(&self.key) };
+        error.context(format_args!(
+            "{}, line {}",
+            self.document.file.display(),
+            self.document.line_at(self.offset)
+        ))
+    }
+
+    fn child(&self, name: &str, offset: usize) -> Self {
+        let key = if self.key.is_empty() { name.into() } else { format!("{}.{name}", self.key) };
+        Self { key, offset, ..*self }
+    }
+}
+
+impl<'a> Section<'a> {
+    /// Refuses any other key, which would otherwise be a setting that silently does nothing.
+    pub(super) fn allow(&self, keys: &[&str]) -> Result<()> {
+        let unknown = self.table.keys().filter(|key| !keys.contains(&key.get_ref().as_ref()));
+        let Some(key) = unknown.min_by_key(|key| key.span().start) else { return Ok(()) };
+        let error =
+            Error::fatal("unknown key").with_hint(format!("the keys here are {}", keys.join(", ")));
+        Err(self.location.child(key.get_ref(), key.span().start).blame(error))
+    }
+
+    pub(super) fn get(&self, name: &str) -> Option<Entry<'a>> {
+        let value = self.table.get(name)?;
+        Some(Entry {
+            location: self.location.child(name, value.span().start),
+            value: value.get_ref(),
+        })
+    }
+
+    pub(super) fn required(&self, name: &str) -> Result<Entry<'a>> {
+        self.get(name).ok_or_else(|| {
+            self.location
+                .child(name, self.location.offset)
+                .blame(Error::fatal("this key is missing"))
+        })
+    }
+}
+
+impl<'a> Entry<'a> {
+    pub(super) fn blame(&self, error: Error) -> Error {
+        self.location.blame(error)
+    }
+
+    fn expected(&self, what: &str) -> Error {
+        self.blame(Error::fatal(format!("expected {what}")))
+    }
+
+    pub(super) fn section(&self) -> Result<Section<'a>> {
+        let table = self
+            .value
+            .as_table()
+            .ok_or_else(|| self.expected(&format!("one [{}] section", self.location.key)))?;
+        Ok(Section { location: self.location.clone(), table })
+    }
+
+    pub(super) fn sections(&self) -> Result<Vec<Section<'a>>> {
+        let sections =
+            self.items().iter().map(Self::section).collect::<Result<Vec<_>>>().unwrap_or_default();
+        if sections.is_empty() {
+            return Err(self.expected(&format!("at least one [[{}]] section", self.location.key)));
+        }
+        Ok(sections)
+    }
+
+    /// A single value counts as a list of one.
+    pub(super) fn items(&self) -> Vec<Self> {
+        let item = |item: &'a Spanned<DeValue<'a>>| Self {
+            location: Location { offset: item.span().start, ..self.location.clone() },
+            value: item.get_ref(),
+        };
+        self.value
+            .as_array()
+            .map_or_else(|| vec![self.clone()], |array| array.iter().map(item).collect())
+    }
+
+    /// With environment variables filled in, and never empty.
+    pub(super) fn text(&self) -> Result<String> {
+        let written = self.value.as_str().ok_or_else(|| self.expected("text in quotes"))?;
+        let text = variables::expand(written).map_err(|error| self.blame(error))?;
+        if text.trim().is_empty() {
+            return Err(self.blame(Error::fatal("it is empty")));
+        }
+        Ok(text)
+    }
+
+    pub(super) fn path(&self) -> Result<PathBuf> {
+        let text = self.text()?;
+        if text.starts_with('~') || text.contains("://") {
+            return Err(self.blame(
+                Error::fatal("expected a plain path, with no ~ and no scheme")
+                    .with_hint("write ${HOME} for ~"),
+            ));
+        }
+        Ok(text.into())
+    }
+
+    pub(super) fn choice(&self, choices: &[&'static str]) -> Result<&'static str> {
+        let text = if self.value.is_str() { self.text()? } else { String::new() };
+        choices.iter().copied().find(|choice| choice.eq_ignore_ascii_case(text.trim())).ok_or_else(
+            || {
+                let is_word = !text.is_empty() && text.chars().all(char::is_alphanumeric);
+                let found = if is_word { format!(", and not \"{text}\"") } else { String::new() };
+                self.expected(&format!("\"{}\"{found}", choices.join("\" or \"")))
+            },
+        )
+    }
+
+    /// It may be in quotes, as it must be to come from a variable.
+    pub(super) fn boolean(&self) -> Result<bool> {
+        self.value.as_bool().map_or_else(|| Ok(self.choice(&["true", "false"])? == "true"), Ok)
+    }
+
+    pub(super) fn positive(&self) -> Result<u32> {
+        let number = match self.value {
+            DeValue::Integer(number) => u32::from_str_radix(number.as_str(), number.radix()).ok(),
+            DeValue::String(_) => self.text()?.trim().parse().ok(),
+            _ => None,
+        };
+        number
+            .filter(|number| *number > 0)
+            .ok_or_else(|| self.expected("a whole number from 1 to 4294967295"))
+    }
+
+    pub(super) fn duration(&self) -> Result<Duration> {
+        let text = if self.value.is_str() { self.text()? } else { String::new() };
+        humantime::parse_duration(text.trim())
+            .map_err(|_| self.expected("a time with its unit, in quotes, as in \"30s\" or \"5m\""))
+    }
+
+    pub(super) fn size(&self) -> Result<usize> {
+        let text = if self.value.is_str() { self.text()? } else { String::new() };
+        let size = text
+            .contains(char::is_alphabetic)
+            .then(|| parse_size::parse_size(text.trim()).ok())
+            .flatten();
+        let size = size
+            .filter(|size| (1 << 16..=1 << 32).contains(size))
+            .and_then(|size| size.try_into().ok());
+        size.ok_or_else(|| {
+            self.expected("a size from 64KiB to 4GiB with its unit, in quotes, as in \"16MiB\"")
+        })
+    }
+}

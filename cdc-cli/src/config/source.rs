@@ -1,0 +1,123 @@
+//! The `[source]` section. The URL's scheme picks the source.
+
+use std::time::Duration;
+
+use cdc_core::{Error, PipelineBuilder, Result, TablePattern};
+use cdc_mysql::MySqlSource;
+use cdc_postgres::PostgresSource;
+
+use super::document::{Entry, Section};
+
+const COMMON_KEYS: [&str; 5] = ["url", "tables", "exclude_tables", "snapshot", "read_timeout"];
+const MYSQL_KEYS: [&str; 2] = ["server_id", "replace_invalid_text"];
+const POSTGRES_KEYS: [&str; 2] = ["slot", "publication"];
+
+#[derive(Clone)]
+pub(crate) enum Source {
+    MySql(MySqlSource),
+    Postgres(PostgresSource),
+}
+
+/// Declares the settings that every source has under one name.
+macro_rules! common_settings {
+    ($($name:ident: $value:ty),*) => {$(
+        pub(crate) fn $name(self, value: $value) -> Self {
+            match self {
+                Self::MySql(source) => Self::MySql(source.$name(value)),
+                Self::Postgres(source) => Self::Postgres(source.$name(value)),
+            }
+        }
+    )*};
+}
+
+impl Source {
+    common_settings!(tables: Vec<String>, exclude_tables: Vec<String>, read_timeout: Duration);
+
+    pub(crate) fn at(url: &str) -> Result<Self> {
+        let lower = url.trim().to_ascii_lowercase();
+        match lower.trim_start_matches("jdbc:").split_once("://").unwrap_or_default().0 {
+            "mysql" | "mariadb" => MySqlSource::new(url).map(Self::MySql),
+            "postgres" | "postgresql" => PostgresSource::new(url).map(Self::Postgres),
+            _ => Err(Error::fatal("the URL does not start with mysql:// or postgres://")),
+        }
+    }
+
+    pub(crate) fn feeding(self, pipeline: PipelineBuilder) -> PipelineBuilder {
+        match self {
+            Self::MySql(source) => pipeline.source(source),
+            Self::Postgres(source) => pipeline.source(source),
+        }
+    }
+
+    pub(super) fn read(section: Section<'_>) -> Result<Self> {
+        // Before the URL is read, so that a misspelt key is not reported as a missing one.
+        section.allow(&[&COMMON_KEYS[..], &MYSQL_KEYS, &POSTGRES_KEYS].concat())?;
+        let url = section.required("url")?;
+        let mut source = match Self::at(&url.text()?).map_err(|error| url.blame(error))? {
+            Self::MySql(source) => Self::MySql(mysql(source, &section)?),
+            Self::Postgres(source) => Self::Postgres(postgres(source, &section)?),
+        };
+        if let Some(entry) = section.get("tables") {
+            let tables = patterns(&entry)?;
+            if tables.is_empty() {
+                return Err(entry.blame(
+                    Error::fatal("the list is empty")
+                        .with_hint("leave the key out to capture every table"),
+                ));
+            }
+            source = source.tables(tables);
+        }
+        if let Some(entry) = section.get("exclude_tables") {
+            source = source.exclude_tables(patterns(&entry)?);
+        }
+        match section.get("snapshot") {
+            Some(entry) if entry.choice(&["never", "initial"])? == "initial" => {
+                return Err(entry.blame(
+                    Error::fatal("this release cannot read existing rows")
+                        .with_hint("use \"never\", which starts at the log's head"),
+                ));
+            }
+            Some(_never) => {}
+            None => {
+                tracing::info!("existing rows are not read: a first run starts at the log's head")
+            }
+        }
+        if let Some(entry) = section.get("read_timeout") {
+            let timeout = Some(entry.duration()?).filter(|timeout| !timeout.is_zero());
+            source = source.read_timeout(
+                timeout.ok_or_else(|| entry.blame(Error::fatal("it must be more than zero")))?,
+            );
+        }
+        Ok(source)
+    }
+}
+
+fn mysql(mut source: MySqlSource, section: &Section<'_>) -> Result<MySqlSource> {
+    section.allow(&[&COMMON_KEYS[..], &MYSQL_KEYS].concat())?;
+    if let Some(entry) = section.get("server_id") {
+        source = source.server_id(entry.positive()?);
+    }
+    if let Some(entry) = section.get("replace_invalid_text") {
+        source = source.replace_invalid_text(entry.boolean()?);
+    }
+    Ok(source)
+}
+
+fn postgres(mut source: PostgresSource, section: &Section<'_>) -> Result<PostgresSource> {
+    section.allow(&[&COMMON_KEYS[..], &POSTGRES_KEYS].concat())?;
+    if let Some(entry) = section.get("slot") {
+        source = source.slot(entry.text()?.trim());
+    }
+    if let Some(entry) = section.get("publication") {
+        source = source.publication(entry.text()?.trim());
+    }
+    Ok(source)
+}
+
+fn patterns(entry: &Entry<'_>) -> Result<Vec<String>> {
+    let checked = |item: Entry<'_>| {
+        let text = item.text()?;
+        text.parse::<TablePattern>().map(|_| text).map_err(|error| item.blame(error))
+    };
+    entry.items().into_iter().map(checked).collect()
+}

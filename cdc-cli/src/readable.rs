@@ -1,0 +1,141 @@
+//! A line for each change, for people.
+
+use std::{
+    fmt::{self, Display},
+    io::Write,
+};
+
+use cdc_core::{
+    Batch, Change, Error, Event, Meta, Result, Row, SchemaChange, SchemaStep, Time, Value,
+};
+use cdc_formats::Encoder;
+
+/// Longer text and bytes are cut short.
+const SHOWN_LENGTH: usize = 200;
+
+pub(crate) struct Readable;
+
+impl Encoder for Readable {
+    fn encode(&mut self, batch: &Batch, out: &mut Vec<u8>) -> Result<()> {
+        for event in batch.events() {
+            let line = match event {
+                Event::Change(change) => line(change.meta(), change.op(), &columns(change)),
+                Event::Truncate(meta) => line(meta, "truncate", ""),
+                Event::Schema(meta, change) => line(meta, "schema", &alteration(change)),
+                _ => continue,
+            };
+            // Names and values come from the database, and must not drive the terminal.
+            for character in line.trim_end().chars() {
+                match character.is_control() {
+                    true => write!(out, "{}", character.escape_default()),
+                    false => write!(out, "{character}"),
+                }
+                .map_err(Error::fatal)?;
+            }
+            out.push(b'\n');
+        }
+        Ok(())
+    }
+}
+
+fn line(meta: Meta<'_>, op: impl Display, details: &str) -> String {
+    let second = Time::from_micros(
+        meta.transaction().committed_at().time().micros() / 1_000_000 * 1_000_000,
+    );
+    format!("{second}Z {op:<8} {}  {details}", meta.table())
+}
+
+/// The statement, or else what it did.
+fn alteration(change: &SchemaChange) -> String {
+    let (before, after) = match (change.statement(), change.before(), change.after()) {
+        (Some(statement), ..) => return statement.into(),
+        (_, Some(before), Some(after)) => (before, after),
+        (_, None, _) => return "create".into(),
+        (_, _, None) => return "drop".into(),
+    };
+    let defined = |name: &str| {
+        let column = after.columns().iter().find(|column| column.name() == name);
+        format!("{name} {}", column.map_or("", |column| column.source_type()))
+    };
+    let steps = change.steps().iter().map(|step| match step {
+        SchemaStep::AddColumn(name) => format!("add {}", defined(name)),
+        SchemaStep::DropColumn(name) => format!("drop {name}"),
+        SchemaStep::RenameColumn(from, to) => format!("rename {from} → {to}"),
+        SchemaStep::AlterColumn(name) => format!("alter {}", defined(name)),
+        other => format!("{other:?}"),
+    });
+    let renamed =
+        (before.full_name() != after.full_name()).then(|| format!("was {}", before.full_name()));
+    let parts: Vec<_> = renamed.into_iter().chain(steps).collect();
+    if parts.is_empty() { "new key".into() } else { parts.join(", ") }
+}
+
+/// For an update with its old row, the key and what changed. Otherwise the whole row.
+fn columns(change: Change<'_>) -> String {
+    let (Some(before), Some(after)) = (change.before(), change.after()) else {
+        return change.after().or(change.before()).map(whole).unwrap_or_default();
+    };
+    let key = change.meta().schema().key();
+    let shown = before.iter().zip(after.values()).enumerate().filter_map(
+        |(index, ((column, old), new))| {
+            if new != old && new != Value::Absent {
+                return Some(format!("{}: {} → {}", column.name(), Shown(old), Shown(new)));
+            }
+            (old != Value::Absent && (key.is_empty() || key.contains(&index)))
+                .then(|| format!("{}={}", column.name(), Shown(old)))
+        },
+    );
+    shown.collect::<Vec<_>>().join("  ")
+}
+
+fn whole(row: Row<'_>) -> String {
+    let present = row.iter().filter(|(_, value)| *value != Value::Absent);
+    present
+        .map(|(column, value)| format!("{}={}", column.name(), Shown(value)))
+        .collect::<Vec<_>>()
+        .join("  ")
+}
+
+struct Shown<'a>(Value<'a>);
+
+impl Display for Shown<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let more = |length: usize| {
+            if length > SHOWN_LENGTH { format!("… ({length} bytes)") } else { String::new() }
+        };
+        let start = |text: &str| text.floor_char_boundary(SHOWN_LENGTH);
+        match self.0 {
+            Value::Absent => f.write_str("?"),
+            Value::Null => f.write_str("NULL"),
+            Value::Bool(truth) => truth.fmt(f),
+            Value::Int(number) => number.fmt(f),
+            Value::UInt(number) => number.fmt(f),
+            Value::Float32(number) => write!(f, "{number:?}"),
+            Value::Float64(number) => write!(f, "{number:?}"),
+            Value::Decimal(digits) => digits.fmt(f),
+            Value::Text(text) => write!(f, "{:?}{}", &text[..start(text)], more(text.len())),
+            Value::Json(text) => write!(f, "{}{}", &text[..start(text)], more(text.len())),
+            Value::Bytes(bytes) => {
+                let hex: String =
+                    bytes.iter().take(SHOWN_LENGTH).map(|byte| format!("{byte:02x}")).collect();
+                write!(f, "0x{hex}{}", more(bytes.len()))
+            }
+            Value::Date(date) => date.fmt(f),
+            Value::Time(time) => time.fmt(f),
+            Value::DateTime(at) => at.fmt(f),
+            Value::Timestamp(at) => write!(f, "{at}Z"),
+            Value::Infinity => f.write_str("infinity"),
+            Value::NegativeInfinity => f.write_str("-infinity"),
+            Value::Array(array) => write!(
+                f,
+                "[{}]",
+                array
+                    .iter()
+                    .map(|element| Shown(element).to_string())
+                    .collect::<Vec<_>>()
+                    .join(", ")
+            ),
+            other => write!(f, "{other:?}"),
+        }
+    }
+}

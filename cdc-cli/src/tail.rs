@@ -1,0 +1,41 @@
+use std::{error::Error as _, io};
+
+use cdc_core::{Error, Pipeline, Result};
+use cdc_sinks::StdoutSink;
+
+use crate::{check, config::Source, readable::Readable, run::Signals};
+
+pub(crate) async fn tail(
+    url: &str,
+    tables: Vec<String>,
+    publication: Option<String>,
+) -> Result<()> {
+    let mut source = match (Source::at(url)?, publication) {
+        (Source::MySql(source), None) => Source::MySql(source.replace_invalid_text(true)),
+        (Source::MySql(_), Some(_)) => return Err(Error::fatal("--publication is for Postgres")),
+        (Source::Postgres(source), Some(name)) => Source::Postgres(source.publication(name)),
+        (source, None) => source,
+    };
+    if !tables.is_empty() {
+        source = source.tables(tables);
+    }
+    let pipeline = || source.clone().feeding(Pipeline::builder("tail"));
+    // A wrong address or account should be an error now, and not a retry for ever.
+    let mut findings = pipeline().check().await?;
+    // This one logs its warnings as it runs.
+    findings.retain(|finding| finding.is_error() || !matches!(source, Source::Postgres(_)));
+    check::report(&findings, io::stderr())?;
+
+    let mut signals = Signals::new()?;
+    let pipeline = pipeline().sink(StdoutSink::new().format(Readable)).spawn();
+    match signals.supervise(&pipeline).await {
+        Err(error) if !reader_left(&error) => Err(error),
+        _ => Ok(()),
+    }
+}
+
+/// As after `cdc tail … | head`.
+fn reader_left(error: &Error) -> bool {
+    let cause = error.source().and_then(|cause| cause.downcast_ref::<io::Error>());
+    cause.is_some_and(|cause| cause.kind() == io::ErrorKind::BrokenPipe)
+}

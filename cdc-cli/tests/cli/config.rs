@@ -1,0 +1,135 @@
+use cdc_testkit::{MySql, Server};
+
+use crate::project::{Project, text};
+
+/// Nothing connects to this URL, since every case fails first.
+const VALID: &str = r#"name = "shop"
+
+[source]
+url = "mysql://cdc:hunter2@127.0.0.1:1"
+tables = [
+  "shop.a",
+  "shop.b",
+]
+
+[[sinks]]
+type = "jsonl"
+path = "changes.jsonl"
+"#;
+
+#[test]
+fn an_error_names_its_key_and_line_and_never_the_password() {
+    let cases = [
+        ("name = \"shop\"", "", "line 1: name: this key is missing"),
+        ("\"shop\"", "\"\"", "line 1: name: it is empty"),
+        ("\"shop\"", "“shop”", "curly quotes"),
+        ("name = ", "name =\u{a0}", "no-break"),
+        ("\"shop\"", "\"shop\"\nmemory_budget = 16", "line 2: memory_budget: expected a size"),
+        (
+            "\"shop\"",
+            "\"shop\"\nretry_for = 30",
+            "line 2: retry_for: expected a time with its unit",
+        ),
+        ("[source]", "[sources]", "line 3: sources: unknown key"),
+        ("[source]", "[[source]]", "line 3: source: expected one [source] section"),
+        ("url =", "uri =", "line 4: source.uri: unknown key\nhint: the keys here are url, tables"),
+        (
+            "url = \"mysql",
+            "url = \"jdbc:mysql",
+            "line 4: source.url: this is a JDBC URL\nhint: drop \"jdbc:\"",
+        ),
+        (
+            "url = \"mysql",
+            "url = \"oracle",
+            "line 4: source.url: the URL does not start with mysql:// or postgres://",
+        ),
+        ("url = \"mysql", "url = \"jdbc:postgresql", "line 4: source.url: this is a JDBC URL"),
+        (
+            "url = \"mysql",
+            "server_id = 1\nurl = \"postgres",
+            "line 4: source.server_id: unknown key",
+        ),
+        ("url = \"mysql", "slot = 'a'\nurl = \"mysql", "line 4: source.slot: unknown key"),
+        ("url = \"mysql", "url = mysql", "line 4: url: this is not valid TOML"),
+        (
+            "hunter2",
+            "${CDC_TEST_UNSET}",
+            "line 4: source.url: the environment variable CDC_TEST_UNSET is not set",
+        ),
+        ("hunter2", "${hunter2", "line 4: source.url: a variable is not of the form"),
+        ("\"shop.b\"", "\"b\"", "line 7: source.tables: table pattern 'b'"),
+        ("\"shop.b\"", "7", "line 7: source.tables: expected text"),
+        ("\"shop.b\"", r#""/shop\.b/""#, "single quotes"),
+        ("  \"shop.a\",\n  \"shop.b\",\n", "", "line 5: source.tables: the list is empty"),
+        (",\n]", "]\nserver_id = -1", "line 8: source.server_id: expected a whole number"),
+        (
+            ",\n]",
+            "]\nsnapshot = 'initial'",
+            "line 8: source.snapshot: this release cannot read existing rows",
+        ),
+        (
+            ",\n]",
+            "]\nread_timeout = '0s'",
+            "line 8: source.read_timeout: it must be more than zero",
+        ),
+        (
+            "\"jsonl\"",
+            "\"json\"",
+            r#"line 11: sinks.type: expected "jsonl" or "stdout", and not "json""#,
+        ),
+        ("\"jsonl\"", "\"mysql://cdc:hunter2@h\"", "line 11: sinks.type: expected"),
+        ("\"jsonl\"", "\"stdout\"", "line 12: sinks.path: unknown key"),
+        ("path = \"changes.jsonl\"", "", "line 10: sinks.path: this key is missing"),
+        ("changes.jsonl", "~/changes.jsonl", "line 12: sinks.path: expected a plain path"),
+        (
+            "changes.jsonl\"",
+            "a\"\n[[sinks]]\ntype = 'jsonl'\npath = './a'",
+            "line 15: sinks.path: another sink writes to this file",
+        ),
+        (
+            "changes.jsonl\"",
+            "a\"\n[offsets]\ntype = 'redis'",
+            "line 14: offsets.type: expected \"file\"",
+        ),
+        ("changes.jsonl\"", &format!("a\"\n#{}", "x".repeat(1 << 20)), "at most 1 MiB"),
+    ];
+    for (right, wrong, expected) in cases {
+        assert!(VALID.contains(right));
+        let output = Project::with_config(VALID.replacen(right, wrong, 1)).try_catch_up();
+        let log = text(&output.stderr);
+        assert!(
+            output.status.code() == Some(1) && log.contains("cdc.toml") && log.contains(expected),
+            "expected {expected:?} in: {log}"
+        );
+        assert!(!log.contains("hunter2"), "{log}");
+    }
+}
+
+#[tokio::test]
+async fn a_config_as_people_type_it_works() {
+    let mut session = MySql::shared().database("typed").await;
+    session.execute("CREATE TABLE t (id int); CREATE TABLE skipped (id int)").await;
+    let config = "\u{feff}name = 'my shop/é'\r\nmemory_budget = '1 MB'\r\n\r\n[source]\r\n\turl = \
+                  ' ${URL} '\r\ntables = 'typed.*'\r\nexclude_tables = \
+                  ['/.*\\.skip.*/']\r\nserver_id = '${ID}'\r\nreplace_invalid_text = \
+                  'True'\r\n[offsets]\r\npath = 'deep/$${state}'\r\n[sinks]\r\ntype = \
+                  'JSONL'\r\npath = 'changes.jsonl'";
+    let project = Project::with_config(config);
+    let catch_up = || {
+        cdc_testkit::run(
+            project
+                .command("run")
+                .arg("--until-caught-up")
+                .env("URL", MySql::shared().url())
+                .env("ID", "99"),
+        )
+    };
+    catch_up();
+    session.execute("INSERT INTO skipped VALUES (1); INSERT INTO t VALUES (2)").await;
+    catch_up();
+    assert_eq!(
+        project.changes().iter().map(|change| &change["after"]["id"]).collect::<Vec<_>>(),
+        [2]
+    );
+    assert!(project.folder.join("deep/${state}").is_dir());
+}

@@ -1,0 +1,8 @@
+//! The executable, as a user runs it.
+
+mod commands;
+mod config;
+mod crashes;
+mod debezium;
+mod postgres;
+mod project;
