@@ -1,0 +1,126 @@
+//! How fast each reader drains a backlog.
+
+use std::{
+    fs::{self, File},
+    io::BufReader,
+};
+
+use cdc_testkit::Process;
+
+use crate::{
+    Setup,
+    debezium::Debezium,
+    measure::{self, Usage},
+    ours::Ours,
+    subject::Subject,
+};
+
+const TRANSACTIONS: usize = 10_000;
+const CHANGES: usize = 100 * TRANSACTIONS;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Shape {
+    RowPerStatement,
+    ThreeStatements,
+}
+
+pub(crate) async fn compare<S: Subject>(
+    setup: &Setup<S>,
+    debezium: &Debezium<'_, S>,
+    shape: Shape,
+    rounds: usize,
+) {
+    let mut session = setup.session().await;
+    session.execute("TRUNCATE orders").await;
+    debezium.move_to_head().await;
+    let (mark, ours) = (setup.server.mark().await, Ours::at_head(setup));
+    for first in (0..TRANSACTIONS).map(|transaction| 60 * transaction) {
+        session.execute(&transaction::<S>(first, shape)).await;
+    }
+    setup.server.settle().await;
+
+    let scratch = setup.scratch();
+    let output = scratch.join("output");
+    let checked = |usage: Usage| {
+        assert_eq!(measure::count_lines(BufReader::new(File::open(&output).unwrap())), CHANGES);
+        fs::remove_file(&output).unwrap();
+        usage
+    };
+    let mut runs = vec![Vec::new(); 3 + S::LIMITS.len()];
+    for _ in 0..rounds {
+        let usage = measure::until_exit(Process::spawn(
+            &mut debezium.command(&output, "orders", CHANGES, 5),
+        ));
+        runs[0].push(Usage { seconds: debezium.seconds(), ..usage });
+        fs::remove_file(&output).unwrap();
+        runs[1].push(checked(measure::until_exit(Process::spawn(
+            ours.command(Some(&output)).arg("--until-caught-up"),
+        ))));
+        runs[2].push(Usage { seconds: ours.null_sink_seconds(CHANGES).await, ..Usage::default() });
+        for (own, usage) in
+            runs[3..].iter_mut().zip(setup.server.limits(&mark, setup.tls, scratch.path()))
+        {
+            own.push(usage);
+        }
+    }
+    report(shape, S::LIMITS, runs);
+}
+
+/// 60 inserts, 30 updates and 10 deletes.
+fn transaction<S: Subject>(first: usize, shape: Shape) -> String {
+    let statements = |offsets: std::ops::Range<usize>, write: &dyn Fn(&[usize]) -> String| {
+        let ids: Vec<_> = offsets.map(|offset| first + offset).collect();
+        let size = if let Shape::RowPerStatement = shape { 1 } else { ids.len() };
+        ids.chunks(size).map(write).collect::<String>()
+    };
+    let among = |ids: &[usize]| format!("WHERE id BETWEEN {} AND {};", ids[0], ids[ids.len() - 1]);
+    let inserts = statements(0..60, &|ids| {
+        let rows: Vec<_> =
+            ids.iter().map(|id| format!("({})", S::ROW.replace("$n", &id.to_string()))).collect();
+        format!("INSERT INTO orders VALUES {};", rows.join(","))
+    });
+    let updates = statements(0..30, &|ids| {
+        format!(
+            "UPDATE orders SET k = k + 1, amount = amount + 1.25, ts = {} {}",
+            S::NOW,
+            among(ids)
+        )
+    });
+    let deletes = statements(50..60, &|ids| format!("DELETE FROM orders {}", among(ids)));
+    format!("BEGIN; {inserts} {updates} {deletes} COMMIT")
+}
+
+fn report(shape: Shape, limits: &[&str], mut runs: Vec<Vec<Usage>>) {
+    runs.iter_mut()
+        .for_each(|runs| runs.sort_by(|left, right| left.seconds.total_cmp(&right.seconds)));
+    let median = |runs: &[Usage]| runs[runs.len() / 2];
+    let shape = match shape {
+        Shape::RowPerStatement => "one statement for each row",
+        Shape::ThreeStatements => "three statements in each transaction",
+    };
+    println!("\nBacklog of {CHANGES} changes, {shape}\n");
+    println!(
+        "| Reader | Rows/s (slowest to fastest) | × Debezium | × {} | CPU s | Peak MB \
+         |\n|---|---|---|---|---|---|",
+        limits[0]
+    );
+    let names = ["Debezium, to a file", "`cdc run`, to a file", "The library, to a null sink"];
+    let names = names
+        .map(String::from)
+        .into_iter()
+        .chain(limits.iter().map(|name| format!("No decoding: {name}")));
+    for (name, own) in names.zip(&runs) {
+        let rate = |usage: Usage| format!("{:.0}k", CHANGES as f64 / usage.seconds / 1e3);
+        let Usage { seconds, cpu_seconds, .. } = median(own);
+        let peak = own.iter().map(|usage| usage.peak_megabytes).fold(0.0, f64::max);
+        let costs = if peak > 0.0 { format!("{cpu_seconds:.2} | {peak:.0}") } else { " | ".into() };
+        println!(
+            "| {name} | {} ({} to {}) | {:.1} | {:.2} | {costs} |",
+            rate(median(own)),
+            rate(own[own.len() - 1]),
+            rate(own[0]),
+            median(&runs[0]).seconds / seconds,
+            median(&runs[3]).seconds / seconds,
+        );
+    }
+}

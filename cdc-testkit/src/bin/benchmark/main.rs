@@ -1,0 +1,108 @@
+//! Runs `cdc` beside Debezium and a reader that decodes nothing, and prints Markdown tables.
+
+mod backlog;
+mod bare_socket;
+mod debezium;
+mod latency;
+mod measure;
+mod memory;
+mod mysql;
+mod ours;
+mod postgres;
+mod subject;
+
+use std::path::PathBuf;
+
+use cdc_testkit::{MySql, Postgres, Scratch, Session, build_cdc};
+use clap::{Parser, ValueEnum};
+
+use crate::{debezium::Debezium, subject::Subject};
+
+#[derive(Parser)]
+struct Arguments {
+    /// The parts to run
+    #[arg(value_enum, default_values = ["backlog", "latency", "memory"])]
+    parts: Vec<Part>,
+    /// The servers to run them on
+    #[arg(long, value_enum, default_values = ["mysql", "postgres"])]
+    source: Vec<Kind>,
+    /// How often each reader drains each backlog
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
+    rounds: u8,
+    /// Make every reader use TLS
+    #[arg(long)]
+    tls: bool,
+    /// Where the server and the output go. It should be a tmpfs, with 12 GB free for `memory`
+    #[arg(long, default_value = "/dev/shm")]
+    folder: PathBuf,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Part {
+    Backlog,
+    Latency,
+    Memory,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Kind {
+    Mysql,
+    Postgres,
+}
+
+struct Setup<S> {
+    server: S,
+    cdc: PathBuf,
+    folder: PathBuf,
+    tls: bool,
+}
+
+impl<S: Subject> Setup<S> {
+    fn scratch(&self) -> Scratch {
+        Scratch::inside(&self.folder)
+    }
+
+    async fn session(&self) -> Session {
+        Session::to(&self.server.url_of("bench")).await
+    }
+}
+
+#[tokio::main]
+async fn main() {
+    let (arguments, cdc) = (Arguments::parse(), build_cdc());
+    for kind in &arguments.source {
+        match kind {
+            Kind::Mysql => run::<MySql>(&arguments, cdc.clone()).await,
+            Kind::Postgres => run::<Postgres>(&arguments, cdc.clone()).await,
+        }
+    }
+}
+
+async fn run<S: Subject>(Arguments { parts, rounds, tls, folder, .. }: &Arguments, cdc: PathBuf) {
+    let setup = Setup {
+        server: S::start(Scratch::inside(folder), *tls),
+        cdc,
+        folder: folder.clone(),
+        tls: *tls,
+    };
+    let mut session = setup.server.database("bench").await;
+    session.execute(S::TABLES).await;
+    let (version, cores) =
+        (session.text("SELECT VERSION()").await, std::thread::available_parallelism().unwrap());
+    println!("\n{}: {version}; Debezium {}, {cores} cores, TLS: {tls}", S::NAME, debezium::VERSION);
+
+    if parts.iter().any(|part| *part != Part::Memory) {
+        let debezium = Debezium::prepare(&setup).await;
+        if parts.contains(&Part::Backlog) {
+            for shape in S::SHAPES {
+                backlog::compare(&setup, &debezium, *shape, (*rounds).into()).await;
+            }
+        }
+        if parts.contains(&Part::Latency) {
+            latency::compare(&setup, &debezium).await;
+        }
+    }
+    if parts.contains(&Part::Memory) {
+        memory::report(&setup).await;
+    }
+}

@@ -1,0 +1,52 @@
+//! A process's time and memory, from Linux's `/proc`.
+
+use std::{
+    fs,
+    io::BufRead,
+    time::{Duration, Instant},
+};
+
+use cdc_testkit::Process;
+
+const TICKS_PER_SECOND: f64 = 100.0;
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Usage {
+    pub(crate) seconds: f64,
+    pub(crate) cpu_seconds: f64,
+    pub(crate) peak_megabytes: f64,
+}
+
+pub(crate) fn cpu_seconds(process: &Process) -> f64 {
+    let stat = fs::read_to_string(format!("/proc/{}/stat", process.id())).unwrap();
+    let user_and_system = stat.rsplit(')').next().unwrap().split_whitespace().skip(11).take(2);
+    user_and_system.map(|ticks| ticks.parse::<f64>().unwrap()).sum::<f64>() / TICKS_PER_SECOND
+}
+
+/// The kernel's high-water mark of resident memory. It is gone once the process has ended.
+fn peak_megabytes(process: &Process) -> Option<f64> {
+    let status = fs::read_to_string(format!("/proc/{}/status", process.id())).ok()?;
+    let kibibytes =
+        status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?.split_whitespace().next()?;
+    Some(kibibytes.parse::<f64>().ok()? * 1024.0 / 1e6)
+}
+
+/// Watches a process that has just been started, until it succeeds.
+pub(crate) fn until_exit(mut process: Process) -> Usage {
+    let (started, mut usage) = (Instant::now(), Usage::default());
+    loop {
+        usage.peak_megabytes = peak_megabytes(&process).unwrap_or(usage.peak_megabytes);
+        usage.cpu_seconds = cpu_seconds(&process);
+        if let Some(status) = process.exited() {
+            assert!(status.success(), "a measured process failed");
+            return Usage { seconds: started.elapsed().as_secs_f64(), ..usage };
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+pub(crate) fn count_lines(mut input: impl BufRead) -> usize {
+    std::iter::repeat_with(|| input.skip_until(b'\n').unwrap())
+        .take_while(|length| *length > 0)
+        .count()
+}

@@ -1,0 +1,55 @@
+//! The executable's peak memory in the cases that make other tools run out.
+
+use std::time::Duration;
+
+use cdc_testkit::Process;
+
+use crate::{Setup, measure, ours::Ours, subject::Subject};
+
+const STALL: Duration = Duration::from_secs(10);
+
+pub(crate) async fn report<S: Subject>(setup: &Setup<S>) {
+    println!(
+        "\nMemory of `cdc run`, writing to a pipe\n\n| Case | Changes | Peak MB |\n|---|---|---|"
+    );
+    let mut session = setup.session().await;
+    session.execute("TRUNCATE orders").await;
+    setup.server.purge().await;
+
+    let ours = Ours::at_head(setup);
+    let numbers = "(SELECT a.n * 10000 + b.n AS n FROM numbers a CROSS JOIN numbers b WHERE \
+                   a.n < 1000) all_numbers";
+    session
+        .execute(&format!(
+            "INSERT INTO unindexed SELECT {} FROM {numbers}",
+            S::ROW.replace("$n", "n")
+        ))
+        .await;
+    drain(&ours, "One transaction", 10_000_000, Duration::ZERO);
+    drain(&ours, "The same, with the sink stalled for 10 s", 10_000_000, STALL);
+
+    session.execute("TRUNCATE unindexed").await;
+    setup.server.purge().await;
+    let ours = Ours::at_head(setup);
+    for _ in 0..20 {
+        session
+            .execute(
+                "INSERT INTO documents SELECT REPEAT('x', 2000000) FROM numbers WHERE n < 100; \
+                 DELETE FROM documents",
+            )
+            .await;
+    }
+    drain(&ours, "Rows of 2 MB, with the sink stalled for 10 s", 4000, STALL);
+}
+
+fn drain(ours: &Ours<'_, impl Subject>, case: &str, changes: usize, stall: Duration) {
+    let mut process = Process::spawn(ours.command(None).arg("--until-caught-up"));
+    let output = process.stdout();
+    let reader = std::thread::spawn(move || {
+        std::thread::sleep(stall);
+        measure::count_lines(output)
+    });
+    let usage = measure::until_exit(process);
+    assert_eq!(reader.join().unwrap(), changes);
+    println!("| {case} | {changes} | {:.0} |", usage.peak_megabytes);
+}

@@ -1,0 +1,75 @@
+//! The `cdc` executable, with default settings.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+    time::Instant,
+};
+
+use cdc_core::{FileOffsetStore, Pipeline, sink_fn};
+use cdc_testkit::{Scratch, run};
+
+use crate::{Setup, subject::Subject};
+
+const SLOT: &str = "cdc_bench";
+
+pub(crate) struct Ours<'a, S> {
+    setup: &'a Setup<S>,
+    url: String,
+    scratch: Scratch,
+}
+
+impl<'a, S: Subject> Ours<'a, S> {
+    /// Takes a checkpoint at the head of the log, from which every later run starts.
+    pub(crate) fn at_head(setup: &'a Setup<S>) -> Self {
+        setup.server.release(SLOT);
+        let ours =
+            Self { setup, url: setup.server.source_url(setup.tls), scratch: setup.scratch() };
+        fs::create_dir(ours.scratch.join("start")).unwrap();
+        run(ours.command(None).arg("--until-caught-up"));
+        run(Command::new("cp")
+            .arg("-R")
+            .arg(ours.scratch.join("state/bench"))
+            .arg(ours.scratch.join("start")));
+        setup.server.keep(SLOT);
+        ours
+    }
+
+    fn rewind(&self) -> PathBuf {
+        self.setup.server.rewind(SLOT);
+        let state = self.scratch.join("state");
+        let _ = fs::remove_dir_all(&state);
+        run(Command::new("cp").arg("-R").arg(self.scratch.join("start")).arg(&state));
+        state
+    }
+
+    /// Writes Debezium JSON to a file, or else to a pipe.
+    pub(crate) fn command(&self, output: Option<&Path>) -> Command {
+        self.rewind();
+        let sink = output.map_or("type = 'stdout'".into(), |path| {
+            format!("type = 'jsonl'\npath = '{}'", path.display())
+        });
+        let config = format!(
+            "name = 'bench'\n[source]\nurl = '{}'\nsnapshot = 'never'\n[[sinks]]\n{sink}\nformat \
+             = 'debezium'\n",
+            self.url
+        );
+        let mut command = Command::new(&self.setup.cdc);
+        command
+            .args(["--log", "error", "run"])
+            .arg(self.scratch.write("cdc.toml", config))
+            .stdout(Stdio::piped());
+        command
+    }
+
+    /// The seconds that the library takes to decode `count` changes into a sink that drops them.
+    pub(crate) async fn null_sink_seconds(&self, count: usize) -> f64 {
+        let (offsets, started) = (FileOffsetStore::new(self.rewind()), Instant::now());
+        let builder = S::feeding(&self.url, Pipeline::builder("bench")).offsets(offsets);
+        let pipeline = builder.sink(sink_fn(|_batch| async { Ok(()) })).until_caught_up().spawn();
+        pipeline.join().await.unwrap();
+        assert_eq!(pipeline.status().changes(), count as u64);
+        started.elapsed().as_secs_f64()
+    }
+}

@@ -1,0 +1,24 @@
+<project>
+  <modelVersion>4.0.0</modelVersion>
+  <groupId>cdc</groupId>
+  <artifactId>benchmark-peer</artifactId>
+  <version>1</version>
+  <dependencyManagement>
+    <dependencies>
+      <dependency>
+        <groupId>io.debezium</groupId>
+        <artifactId>debezium-bom</artifactId>
+        <version>${debezium}</version>
+        <type>pom</type>
+        <scope>import</scope>
+      </dependency>
+    </dependencies>
+  </dependencyManagement>
+  <dependencies>
+    <dependency><groupId>io.debezium</groupId><artifactId>debezium-embedded</artifactId></dependency>
+    <dependency><groupId>io.debezium</groupId><artifactId>debezium-connector-mysql</artifactId></dependency>
+    <dependency><groupId>io.debezium</groupId><artifactId>debezium-connector-postgres</artifactId></dependency>
+    <dependency><groupId>io.debezium</groupId><artifactId>debezium-storage-file</artifactId></dependency>
+    <dependency><groupId>io.debezium</groupId><artifactId>debezium-storage-kafka</artifactId></dependency>
+  </dependencies>
+</project>

@@ -1,0 +1,144 @@
+//! Runs a source through a pipeline, for tests of sources.
+
+use std::time::Duration;
+
+use cdc_core::{
+    Batch, ChangeStream, Error, Event, Finding, MemoryOffsetStore, OffsetStore, Pipeline,
+    PipelineBuilder, Result, Row, SchemaChange, Source, StoreContext, TryStreamExt,
+};
+
+use crate::soon;
+
+/// A source with a checkpoint, which a test runs whenever it has written something.
+pub struct Capture<S> {
+    /// It may be replaced between runs.
+    pub source: S,
+    name: String,
+    store: MemoryOffsetStore,
+}
+
+impl<S: Source + Clone> Capture<S> {
+    /// Takes the first checkpoint.
+    pub async fn start(source: S) -> Self {
+        Self::named("test", source).await
+    }
+
+    /// The same, for a source that names things on its server after the pipeline.
+    pub async fn named(name: &str, source: S) -> Self {
+        let capture = Self { source, name: name.into(), store: MemoryOffsetStore::new() };
+        capture.batches().await;
+        capture
+    }
+
+    /// Its pipeline, with no sink.
+    pub fn builder(&self) -> PipelineBuilder {
+        Pipeline::builder(&self.name).source(self.source.clone()).offsets(self.store.clone())
+    }
+
+    /// Runs it with no end.
+    pub async fn live(&self) -> ChangeStream {
+        soon(self.builder().stream()).await.unwrap()
+    }
+
+    /// Runs until it is caught up. Even a transient error ends it.
+    pub async fn run(&self, commit: bool) -> (Vec<Batch>, Result<()>) {
+        let mut batches = Vec::new();
+        let outcome = soon(async {
+            let mut stream =
+                self.builder().until_caught_up().retry_for(Duration::ZERO).stream().await?;
+            while let Some(batch) = stream.try_next().await? {
+                if commit {
+                    stream.commit(&batch);
+                }
+                batches.push(batch);
+            }
+            stream.close().await
+        });
+        let outcome = outcome.await;
+        (batches, outcome)
+    }
+
+    /// Runs until it is caught up, and commits.
+    pub async fn batches(&self) -> Vec<Batch> {
+        let (batches, outcome) = self.run(true).await;
+        outcome.unwrap();
+        batches
+    }
+
+    /// The same, as [`lines`].
+    pub async fn lines(&self) -> Vec<String> {
+        self.batches().await.iter().flat_map(lines).collect()
+    }
+
+    /// Expects a fatal error that has this text, twice over, and returns what came before it.
+    pub async fn stops_with(&self, expected: &str) -> Vec<String> {
+        let (batches, outcome) = self.run(true).await;
+        assert_fatal(outcome.expect_err(expected), expected);
+        let (again, outcome) = self.run(true).await;
+        assert_fatal(outcome.expect_err("it got past the error"), expected);
+        assert_eq!(again.iter().flat_map(lines).count(), 0);
+        batches.iter().flat_map(lines).collect()
+    }
+
+    /// The checkpoint's summary.
+    pub async fn position(&self) -> String {
+        self.store.peek(&StoreContext::new(&self.name)).await.unwrap().unwrap().summary().into()
+    }
+}
+
+/// What a check of an ephemeral pipeline finds.
+pub async fn check(source: impl Source) -> Result<Vec<Finding>> {
+    soon(Pipeline::builder("test").source(source).check()).await
+}
+
+/// Asserts that each finding starts with its expected text.
+pub fn assert_found(findings: &[Finding], expected: &[&str]) {
+    let found: Vec<_> = findings.iter().map(Finding::to_string).collect();
+    let each_fits = found.iter().zip(expected).all(|(found, expected)| found.starts_with(expected));
+    assert!(found.len() == expected.len() && each_fits, "{found:#?}");
+}
+
+/// Asserts that an error is fatal and has this text.
+pub fn assert_fatal(error: Error, expected: &str) {
+    assert!(
+        error.kind() == cdc_core::ErrorKind::Fatal && error.to_string().contains(expected),
+        "expected {expected:?} in: {error}"
+    );
+}
+
+/// As in `update t [Int(1)] [Int(2)]`.
+pub fn lines(batch: &Batch) -> Vec<String> {
+    let image = |row: Row<'_>| format!(" {:?}", row.values().collect::<Vec<_>>());
+    let line = |event| match event {
+        Event::Change(change) => {
+            let images: String =
+                change.before().into_iter().chain(change.after()).map(image).collect();
+            Some(format!("{} {}{images}", change.op(), change.meta().schema().name()))
+        }
+        Event::Truncate(meta) => Some(format!("truncate {}", meta.schema().name())),
+        Event::Schema(_, change) => Some(schema_line(change)),
+        _ => None,
+    };
+    batch.events().filter_map(line).collect()
+}
+
+/// As in `create t`, `drop t`, `alter t [AddColumn("a")]` or `alter t to u []`.
+fn schema_line(change: &SchemaChange) -> String {
+    match (change.before().map(|it| it.name()), change.after().map(|it| it.name())) {
+        (Some(old), Some(new)) if old == new => format!("alter {new} {:?}", change.steps()),
+        (Some(old), Some(new)) => format!("alter {old} to {new} {:?}", change.steps()),
+        (Some(old), None) => format!("drop {old}"),
+        (None, new) => format!("create {}", new.unwrap()),
+    }
+}
+
+/// Reads and commits until there are so many lines.
+pub async fn next_lines(stream: &mut ChangeStream, count: usize) -> Vec<String> {
+    let mut all = Vec::new();
+    while all.len() < count {
+        let batch = soon(stream.try_next()).await.unwrap().unwrap();
+        all.extend(lines(&batch));
+        stream.commit(&batch);
+    }
+    all
+}

@@ -1,0 +1,94 @@
+//! Installs programs on first need, into a per-user cache outside the checkout.
+
+use std::{
+    env,
+    fs::{self, File},
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use crate::run;
+
+/// The folder `name` in the cache, which `fill` makes if no earlier call has finished it.
+pub fn cached(name: &str, fill: impl FnOnce(&Path)) -> PathBuf {
+    let home = || PathBuf::from(env::var_os("HOME").expect("HOME is not set")).join(".cache");
+    // Root's servers run as another user, who cannot enter root's home.
+    let caches = match is_root() {
+        true => "/var/cache".into(),
+        false => env::var_os("XDG_CACHE_HOME").map_or_else(home, PathBuf::from),
+    };
+    let root = caches.join("cdc-testkit");
+    fs::create_dir_all(&root).unwrap();
+    let lock = File::create(root.join(format!("{name}.lock"))).unwrap();
+    lock.lock().unwrap();
+
+    let folder = root.join(name);
+    let finished = root.join(format!("{name}.done"));
+    if !(finished.exists() && folder.exists()) {
+        eprintln!("preparing {} (only the first time)", folder.display());
+        let _ = fs::remove_file(&finished);
+        let _ = fs::remove_dir_all(&folder);
+        fill(&folder);
+        File::create(finished).unwrap();
+    }
+    folder
+}
+
+pub(crate) fn is_root() -> bool {
+    run(Command::new("id").arg("-u")).trim() == "0"
+}
+
+/// Finds a program on `PATH`, or where distributions put servers.
+pub fn find(program: &str) -> Option<PathBuf> {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let folders = env::split_paths(&path).chain(["/usr/sbin".into(), "/usr/libexec".into()]);
+    folders.map(|folder| folder.join(program)).find(|candidate| candidate.is_file())
+}
+
+/// The installer of conda-forge packages that this machine has.
+pub fn conda() -> Option<PathBuf> {
+    ["micromamba", "mamba", "conda"].into_iter().find_map(find)
+}
+
+/// Installs conda-forge packages, and returns their `bin` folder.
+pub fn conda_packages(name: &str, packages: &[&str]) -> PathBuf {
+    let prefix = cached(name, |prefix| {
+        let installer = conda().unwrap_or_else(|| {
+            panic!("installing {packages:?} needs micromamba, mamba or conda on PATH")
+        });
+        run(Command::new(installer)
+            .args(["create", "--yes", "--override-channels", "-c", "conda-forge", "-p"])
+            .arg(prefix)
+            .args(packages));
+    });
+    prefix.join("bin")
+}
+
+/// Unpacks Debian packages and whatever they need that is not installed. It needs no root.
+pub fn debian_packages(name: &str, packages: &[&str]) -> PathBuf {
+    cached(name, |root| {
+        assert!(find("apt-get").is_some(), "install MySQL or MariaDB, or put micromamba on PATH");
+        let downloads = root.join("downloads");
+        ["lists/partial", "archives/partial"]
+            .iter()
+            .for_each(|folder| fs::create_dir_all(downloads.join(folder)).unwrap());
+        let apt = || {
+            let mut apt = Command::new("apt-get");
+            apt.arg(format!("-oDir::Cache={}", downloads.display()));
+            apt.arg(format!("-oDir::State::Lists={}", downloads.join("lists").display()));
+            apt.args(["-oDebug::NoLocking=1", "--yes"]);
+            apt
+        };
+        run(apt().arg("update"));
+        run(apt()
+            .args(["install", "--download-only", "--reinstall", "--no-install-recommends"])
+            .args(packages));
+        for entry in fs::read_dir(downloads.join("archives")).unwrap() {
+            let path = entry.unwrap().path();
+            if path.extension().is_some_and(|extension| extension == "deb") {
+                run(Command::new("dpkg").arg("-x").arg(path).arg(root));
+            }
+        }
+        fs::remove_dir_all(downloads).unwrap();
+    })
+}

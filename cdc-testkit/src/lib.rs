@@ -1,0 +1,48 @@
+//! Real servers, faults and workloads for this workspace's tests, demo and benchmark.
+//!
+//! Everything here panics with a message when it fails, so a missing server fails a test.
+
+pub mod capture;
+mod certificates;
+mod fold;
+pub mod install;
+mod mysql;
+mod postgres;
+mod process;
+mod proxy;
+pub mod round_trip;
+mod server;
+mod session;
+mod workload;
+
+use std::time::{Duration, Instant};
+
+pub use crate::{
+    capture::Capture,
+    certificates::write_certificates,
+    fold::{Folded, Tables},
+    mysql::{MySql, Release},
+    postgres::Postgres,
+    process::{Process, Scratch, build_cdc, run},
+    proxy::Proxy,
+    server::{Dialect, Server},
+    session::Session,
+    workload::Workload,
+};
+
+/// How long anything may take before a test is taken to hang.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Waits until `condition` holds.
+pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) {
+    let started = Instant::now();
+    while !condition().await {
+        assert!(started.elapsed() < PATIENCE, "gave up waiting until {what}");
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+}
+
+/// Waits for `work`, but not for ever.
+pub async fn soon<T>(work: impl Future<Output = T>) -> T {
+    tokio::time::timeout(PATIENCE, work).await.expect("gave up waiting")
+}
