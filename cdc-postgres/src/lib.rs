@@ -27,6 +27,7 @@ mod decoder;
 mod follow;
 mod link;
 mod names;
+mod pace;
 mod pgoutput;
 mod publication;
 mod schema;

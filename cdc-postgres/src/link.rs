@@ -2,7 +2,7 @@
 
 use std::{
     sync::Arc,
-    time::{Duration, SystemTime, UNIX_EPOCH},
+    time::{Duration, Instant, SystemTime, UNIX_EPOCH},
 };
 
 use cdc_core::{DurablePositions, Error, Result};
@@ -17,16 +17,17 @@ use crate::{
     client::{Connection, Inbox, Outbox, code, error_code, identifier, literal, server_error},
     cursor::{Cursor, FORMAT, Lsn},
     names::START_AGAIN,
-    pgoutput::EPOCH_MICROS,
+    pace::Pace,
+    pgoutput::{EPOCH_MICROS, sent_at},
 };
-
-const PAUSE: Duration = Duration::from_millis(16);
-/// A read of less than this has left nothing waiting at the server.
-const SMALL_READ: usize = 8 << 10;
 
 pub(crate) struct Link {
     inbox: OwnedMutexGuard<Inbox>,
     reporter: AbortHandle,
+    /// Over a long link, pauses only keep the receive buffer from growing.
+    is_nearby: bool,
+    pace: Pace,
+    opened: Instant,
 }
 
 impl Link {
@@ -55,7 +56,13 @@ impl Link {
         let inbox = shared.clone().lock_owned().await;
         let interval = (read_timeout / 4).max(Duration::from_millis(1));
         let reporter = tokio::spawn(report(connection.outbox, shared, durable, interval));
-        Ok(Self { inbox, reporter: reporter.abort_handle() })
+        Ok(Self {
+            inbox,
+            reporter: reporter.abort_handle(),
+            is_nearby: connection.is_nearby,
+            pace: Pace::new(),
+            opened: Instant::now(),
+        })
     }
 
     /// Closes the connection at once. Without this it stays until the last position is confirmed.
@@ -68,7 +75,10 @@ impl Link {
     pub(crate) fn advance(&mut self) -> Result<bool> {
         while self.inbox.advance()? {
             match self.inbox.current() {
-                (b'd', _) => return Ok(true),
+                (b'd', body) => {
+                    sent_at(body).into_iter().for_each(|at| self.pace.saw(at));
+                    return Ok(true);
+                }
                 (tag, body) => aside(tag, body)?,
             }
         }
@@ -80,15 +90,14 @@ impl Link {
         self.inbox.current().1
     }
 
-    /// Takes in whatever has arrived, and returns whether anything had.
-    ///
-    /// The server makes a system call for each row. While its reader keeps up, each also becomes a
-    /// packet and a wake-up, which halves its speed. A reader that pauses, with a receive buffer
-    /// that cannot grow, lets rows gather into full packets. That is worth the delay only to
-    /// one that `is_behind` anyway.
+    /// Takes in whatever has arrived, and returns whether anything had. A pause is worth its delay
+    /// only to a reader that `is_behind` anyway.
     pub(crate) async fn poll(&mut self, is_behind: bool) -> Result<bool> {
-        if is_behind && self.inbox.last_read < SMALL_READ {
-            tokio::time::sleep(PAUSE).await;
+        if is_behind
+            && self.is_nearby
+            && let Some(micros) = self.pace.pause(self.opened.elapsed().as_micros() as i64)
+        {
+            tokio::time::sleep(Duration::from_micros(micros.unsigned_abs())).await;
         }
         self.inbox.try_receive()
     }
@@ -131,14 +140,14 @@ async fn report(
     loop {
         // The answers keep the reader's deadline from passing on an idle server.
         let wants_answer = tokio::select! {
-                    // With the reader gone, nothing watches for a shutdown, so the server must be free to time out.
-        _ = ticks.tick() => if inbox.try_lock().is_ok() { continue } else { true },
-                    saved = durable.next() => {
-                        let Some(saved) = saved else { break };
-                        confirmed = FORMAT.read::<Cursor>(saved.cursor())?.lsn;
-                        false
-                    }
-                };
+            // With the reader gone nothing watches for a shutdown, so the server must time out.
+            _ = ticks.tick() => if inbox.try_lock().is_ok() { continue } else { true },
+            saved = durable.next() => {
+                let Some(saved) = saved else { break };
+                confirmed = FORMAT.read::<Cursor>(saved.cursor())?.lsn;
+                false
+            }
+        };
         let (lsn, clock) =
             (confirmed.0.to_be_bytes(), (unix_micros() - EPOCH_MICROS).to_be_bytes());
         outbox

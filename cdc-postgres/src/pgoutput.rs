@@ -185,3 +185,10 @@ impl<'a> Tuple<'a> {
         }
     }
 }
+
+/// When the server sent a message that has data, by its own clock.
+#[inline]
+pub(crate) fn sent_at(body: &[u8]) -> Option<i64> {
+    let after_positions = body.strip_prefix(b"w")?.get(16..)?;
+    after_positions.first_chunk().copied().map(i64::from_be_bytes)
+}

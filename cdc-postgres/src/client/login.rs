@@ -52,8 +52,14 @@ pub(super) async fn log_in(
 
 async fn start(dialled: Dialled, options: &Options, purpose: Purpose) -> Result<Connection> {
     let (inbox, outbox) = messages::split(dialled.socket, options.read_timeout);
-    let mut connection =
-        Connection { inbox, outbox, version: 0, is_standby: false, is_busy: false };
+    let mut connection = Connection {
+        inbox,
+        outbox,
+        version: 0,
+        is_nearby: dialled.is_nearby,
+        is_standby: false,
+        is_busy: false,
+    };
     let parameters = [
         ("user", &*options.user),
         ("database", &options.database),

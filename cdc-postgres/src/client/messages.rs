@@ -18,8 +18,6 @@ pub(crate) struct Inbox {
     buffer: Vec<u8>,
     /// The latest message, header included. The next starts at its end.
     current: Range<usize>,
-    /// How many bytes the latest read took in.
-    pub(crate) last_read: usize,
 }
 
 pub(crate) struct Outbox {
@@ -30,7 +28,7 @@ pub(crate) struct Outbox {
 pub(super) fn split(socket: Box<dyn Socket>, timeout: Duration) -> (Inbox, Outbox) {
     let (read, write) = tokio::io::split(socket);
     (
-        Inbox { socket: read, timeout, buffer: Vec::new(), current: 0..0, last_read: 0 },
+        Inbox { socket: read, timeout, buffer: Vec::new(), current: 0..0 },
         Outbox { socket: write, timeout },
     )
 }
@@ -77,8 +75,7 @@ impl Inbox {
 
     async fn read(&mut self) -> Result<()> {
         self.buffer.drain(..std::mem::take(&mut self.current).end);
-        self.last_read = cdc_wire::receive(&mut self.socket, &mut self.buffer).await?;
-        Ok(())
+        cdc_wire::receive(&mut self.socket, &mut self.buffer).await.map(drop)
     }
 
     pub(crate) async fn next(&mut self) -> Result<(u8, &[u8])> {

@@ -43,6 +43,8 @@ pub(crate) struct Connection {
     pub(crate) outbox: Outbox,
     /// The major version.
     pub(crate) version: u32,
+    /// Its receive buffer does not grow.
+    pub(crate) is_nearby: bool,
     is_standby: bool,
     /// An answer is outstanding, which the next query must not take for its own.
     is_busy: bool,
