@@ -22,6 +22,7 @@ impl Encoder for Readable {
                 Event::Change(change) => line(change.meta(), change.op(), &columns(change)),
                 Event::Truncate(meta) => line(meta, "truncate", ""),
                 Event::Schema(meta, change) => line(meta, "schema", &alteration(change)),
+                Event::Statement(meta, text) => line(meta, "sql", text),
                 _ => continue,
             };
             // Names and values come from the database, and must not drive the terminal.

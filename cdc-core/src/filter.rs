@@ -1,10 +1,11 @@
 use std::{fmt, str::FromStr};
 
-use regex::Regex;
+use regex::{Regex, RegexBuilder};
 
 use crate::{Error, Result};
 
-/// A glob or a regular expression over table names. Case matters.
+/// A glob or a regular expression over table names. Case matters, unless it does not to
+/// the server.
 ///
 /// - A glob is `namespace.table`, where `*` stands for any text and `?` for one character. A
 ///   backslash makes the next character plain, as in `shop.v1\.2`. `*` alone is every table.
@@ -25,46 +26,58 @@ enum Matcher {
 #[derive(Clone, Debug)]
 enum Glob {
     Exact(String),
+    /// In lower case.
+    Caseless(String),
     Wild(Regex),
 }
 
 impl Glob {
     /// Takes each character with whether a backslash preceded it.
-    fn new(characters: &[(char, bool)]) -> Result<Self> {
+    fn new(characters: &[(char, bool)], ignores_case: bool) -> Result<Self> {
         if !characters.iter().any(|character| matches!(character, ('*' | '?', false))) {
-            return Ok(Self::Exact(characters.iter().map(|(character, _)| character).collect()));
+            let name: String = characters.iter().map(|(character, _)| character).collect();
+            return Ok(if ignores_case {
+                Self::Caseless(name.to_lowercase())
+            } else {
+                Self::Exact(name)
+            });
         }
         let expression = characters.iter().map(|character| match character {
             ('*', false) => ".*".into(),
             ('?', false) => ".".into(),
             (plain, _) => regex::escape(&plain.to_string()),
         });
-        anchored(&expression.collect::<String>()).map(Self::Wild)
+        anchored(&expression.collect::<String>(), ignores_case).map(Self::Wild)
     }
 
     fn matches(&self, name: &str) -> bool {
         match self {
             Self::Exact(exact) => exact == name,
+            Self::Caseless(lower) => *lower == name.to_lowercase(),
             Self::Wild(regex) => regex.is_match(name),
         }
     }
 
     fn exact(&self) -> Option<&str> {
         match self {
-            Self::Exact(exact) => Some(exact),
+            Self::Exact(exact) | Self::Caseless(exact) => Some(exact),
             Self::Wild(_) => None,
         }
     }
 }
 
-fn anchored(expression: &str) -> Result<Regex> {
+fn anchored(expression: &str, ignores_case: bool) -> Result<Regex> {
     // Alone first, so that a stray parenthesis cannot close the group around it.
     Regex::new(expression)
-        .and_then(|_| Regex::new(&format!("^(?s:{expression})$")))
+        .and_then(|_| {
+            RegexBuilder::new(&format!("^(?s:{expression})$"))
+                .case_insensitive(ignores_case)
+                .build()
+        })
         .map_err(Error::fatal)
 }
 
-fn parse_glob(text: &str) -> Result<Matcher> {
+fn parse_glob(text: &str, ignores_case: bool) -> Result<Matcher> {
     let mut characters = Vec::new();
     let mut rest = text.chars();
     while let Some(character) = rest.next() {
@@ -91,7 +104,10 @@ fn parse_glob(text: &str) -> Result<Matcher> {
                 return Err(Error::fatal("it looks like a regular expression")
                     .with_hint(format!("put it between slashes: /{text}/")));
             }
-            Ok(Matcher::Glob { namespace: Glob::new(namespace)?, table: Glob::new(table)? })
+            Ok(Matcher::Glob {
+                namespace: Glob::new(namespace, ignores_case)?,
+                table: Glob::new(table, ignores_case)?,
+            })
         }
         _ => Err(Error::fatal("it is not of the form database.table or schema.table")
             .with_hint("write shop.orders, shop.* or a regular expression between slashes")),
@@ -102,18 +118,22 @@ impl FromStr for TablePattern {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
+        Self::parse(text, false)
+    }
+}
+
+impl TablePattern {
+    fn parse(text: &str, ignores_case: bool) -> Result<Self> {
         let text = text.trim();
         let matcher = match text.strip_prefix('/').and_then(|rest| rest.strip_suffix('/')) {
-            Some(expression) => anchored(expression).map(Matcher::Regex),
-            None => parse_glob(if text == "*" { "*.*" } else { text }),
+            Some(expression) => anchored(expression, ignores_case).map(Matcher::Regex),
+            None => parse_glob(if text == "*" { "*.*" } else { text }, ignores_case),
         };
         let matcher =
             matcher.map_err(|error| error.context(format_args!("table pattern '{text}'")))?;
         Ok(Self { text: text.into(), matcher })
     }
-}
 
-impl TablePattern {
     /// Whether the pattern covers this table.
     pub fn matches(&self, namespace: &str, table: &str) -> bool {
         match &self.matcher {
@@ -149,8 +169,21 @@ pub struct TableFilter {
 impl TableFilter {
     /// Parses both lists.
     pub fn new<S: AsRef<str>>(include: &[S], exclude: &[S]) -> Result<Self> {
-        let parse =
-            |texts: &[S]| texts.iter().map(|text| text.as_ref().parse()).collect::<Result<_>>();
+        Self::parse(include, exclude, false)
+    }
+
+    /// The same, for a server that ignores the case of names.
+    pub fn ignoring_case<S: AsRef<str>>(include: &[S], exclude: &[S]) -> Result<Self> {
+        Self::parse(include, exclude, true)
+    }
+
+    fn parse<S: AsRef<str>>(include: &[S], exclude: &[S], ignores_case: bool) -> Result<Self> {
+        let parse = |texts: &[S]| {
+            texts
+                .iter()
+                .map(|text| TablePattern::parse(text.as_ref(), ignores_case))
+                .collect::<Result<_>>()
+        };
         Ok(Self { include: parse(include)?, exclude: parse(exclude)? })
     }
 

@@ -8,7 +8,7 @@ use crate::{
     per_table::{PerTable, field_names},
 };
 
-/// The lossless format, with one message for each change, truncate and schema change.
+/// The lossless format, with one message for each change, truncate, schema change and statement.
 ///
 /// ```json
 /// {"op":"update","table":"shop.sku","key":{"id":7},"before":{"id":7,"stock":31},
@@ -16,9 +16,9 @@ use crate::{
 ///  "committed_at":"2026-12-25T15:00:00Z"}
 /// ```
 ///
-/// `op` is `read`, `insert`, `update`, `delete`, `truncate` or `schema`, and a reader should skip
-/// other values. An absent column is left out. Integers and floats are numbers, decimals are
-/// strings, bytes are base64, dates and times are ISO 8601, and JSON columns are nested.
+/// `op` is `read`, `insert`, `update`, `delete`, `truncate`, `schema` or `statement`, and a reader
+/// should skip other values. An absent column is left out. Integers and floats are numbers,
+/// decimals are strings, bytes are base64, dates and times are ISO 8601, and JSON is nested.
 #[derive(Default)]
 pub struct Native {
     tables: PerTable<Table>,
@@ -68,6 +68,16 @@ impl Encoder for Native {
                         out.raw("{\"op\":\"schema\",\"table\":").string(meta.table()),
                     )?;
                     end(meta, out);
+                }
+                Event::Statement(meta, text) => {
+                    let subject = meta.schema();
+                    let [namespace, name] = [subject.namespace(), subject.name()]
+                        .map(|it| if it.is_empty() { Value::Null } else { Value::Text(it) });
+                    value(namespace, out.raw("{\"op\":\"statement\",\"namespace\":"))?;
+                    end(
+                        meta,
+                        value(name, out.raw(",\"name\":"))?.raw(",\"statement\":").string(text),
+                    );
                 }
                 Event::Commit(_)
                 | Event::SnapshotStart(_)
@@ -161,11 +171,8 @@ fn schema_change(change: &SchemaChange, out: &mut Vec<u8>) -> Result<()> {
         };
         out.raw("},");
     }
-    value(
-        change.statement().map_or(Value::Null, Value::Text),
-        out.close(b']').raw(",\"statement\":"),
-    )
-    .map(drop)
+    value(Value::Bool(change.has_unlogged_rows()), out.close(b']').raw(",\"unlogged_rows\":"))?;
+    value(change.statement().map_or(Value::Null, Value::Text), out.raw(",\"statement\":")).map(drop)
 }
 
 fn table_schema(schema: &TableSchema, out: &mut Vec<u8>) -> Result<()> {

@@ -9,8 +9,8 @@ use cdc_core::{Error, Finding, Result, TableFilter};
 use crate::{
     binlog::file_created,
     client::{Connection, Options, code, error_code, identifier},
-    schema::{TableName, visible_tables, wait_for_table},
-    server::{Head, Settings},
+    schema::{TableName, filter_of, visible_tables, wait_for_table},
+    server::{Head, Settings, is_replicating},
 };
 
 const A_DAY_IN_SECONDS: u64 = 86_400;
@@ -22,10 +22,8 @@ struct Rule {
     risk: Option<&'static str>,
 }
 
-const RULES: [Rule; 5] = [
+const RULES: [Rule; 3] = [
     Rule { setting: "binlog_format", expected: "ROW", risk: None },
-    Rule { setting: "binlog_transaction_compression", expected: "OFF", risk: None },
-    Rule { setting: "binlog_row_value_options", expected: "", risk: None },
     Rule {
         setting: "binlog_row_image",
         expected: "FULL",
@@ -38,6 +36,14 @@ const RULES: [Rule; 5] = [
     },
 ];
 
+/// The statement that changes a setting for good.
+fn setting_fix(settings: &Settings, name: &str, value: &str) -> String {
+    match settings.is_mysql_8_or_later() {
+        true => format!("SET PERSIST {name} = {value};"),
+        false => format!("SET GLOBAL {name} = {value}; -- and the same in the server's options"),
+    }
+}
+
 fn setting_findings(settings: &Settings) -> Vec<Finding> {
     let mut findings = Vec::new();
     if settings.get("log_bin") != Some("ON") {
@@ -46,16 +52,22 @@ fn setting_findings(settings: &Settings) -> Vec<Finding> {
         findings.push(Finding::error("log_bin is OFF, and must be ON", fix));
     }
     if settings.get("server_id") == Some("0") {
-        findings.push(Finding::error(
-            "server_id is 0, so the server refuses replicas",
-            "SET PERSIST server_id = 1;",
-        ));
+        let fix = setting_fix(settings, "server_id", "1");
+        findings.push(Finding::error("server_id is 0, so the server refuses replicas", fix));
     }
-    for Rule { setting, expected, risk } in RULES {
+    let lacks_documents = settings.get("binlog_row_image") != Some("FULL");
+    let partial_json = Rule {
+        setting: "binlog_row_value_options",
+        expected: "",
+        risk: Some("a partial update of JSON stops the pipeline unless binlog_row_image is FULL"),
+    };
+    for Rule { setting, expected, risk } in
+        RULES.into_iter().chain(lacks_documents.then_some(partial_json))
+    {
         let Some(found) = settings.get(setting).filter(|found| *found != expected) else {
             continue;
         };
-        let fix = format!("SET PERSIST {setting} = '{expected}';");
+        let fix = setting_fix(settings, setting, &format!("'{expected}'"));
         findings.push(match risk {
             None => {
                 Finding::error(format!("{setting} is '{found}', and must be '{expected}'"), fix)
@@ -71,10 +83,29 @@ fn setting_findings(settings: &Settings) -> Vec<Finding> {
     if let Some(seconds @ 1..A_DAY_IN_SECONDS) = retention {
         let problem =
             format!("binlog_expire_logs_seconds is {seconds}, so a longer stop loses changes");
-        findings
-            .push(Finding::warning(problem, "SET PERSIST binlog_expire_logs_seconds = 604800;"));
+        findings.push(Finding::warning(
+            problem,
+            setting_fix(settings, "binlog_expire_logs_seconds", "604800"),
+        ));
     }
     findings
+}
+
+async fn unlogged_replication(
+    connection: &mut Connection,
+    settings: &Settings,
+) -> Result<Option<Finding>> {
+    let mut names = ["log_replica_updates", "log_slave_updates"].into_iter();
+    let Some(name) = names.find(|name| settings.get(name) == Some("OFF")) else { return Ok(None) };
+    let problem =
+        format!("{name} is OFF, so changes that this server replicates are not in its log");
+    let fix = match settings.is_mysql_8_or_later() {
+        true => format!("SET PERSIST_ONLY {name} = ON; RESTART;"),
+        false => format!("add {name} under [mysqld], and restart the server"),
+    };
+    let finding =
+        if is_replicating(connection, settings).await? { Finding::error } else { Finding::warning };
+    Ok(Some(finding(problem, fix)))
 }
 
 fn unlogged_databases(head: &Head, filter: &TableFilter, visible: &[TableName]) -> Vec<Finding> {
@@ -120,8 +151,12 @@ fn refuse_errors(findings: Vec<Finding>) -> Result<()> {
 }
 
 /// Refuses to start on a server whose log could not be followed.
-pub(crate) fn require_row_log(settings: &Settings) -> Result<()> {
-    refuse_errors(setting_findings(settings))
+pub(crate) async fn require_row_log(
+    connection: &mut Connection,
+    settings: &Settings,
+) -> Result<()> {
+    refuse_errors(setting_findings(settings))?;
+    refuse_errors(unlogged_replication(connection, settings).await?.into_iter().collect())
 }
 
 /// Refuses to start if a captured table is not logged, and warns if some of its changes are not.
@@ -137,17 +172,21 @@ pub(crate) async fn require_logged_tables(
     refuse_errors(unlogged_databases(head, filter, visible))
 }
 
-pub(crate) async fn run(options: &Options, filter: &TableFilter) -> Result<Vec<Finding>> {
+pub(crate) async fn run(
+    options: &Options,
+    patterns: &[Vec<String>; 2],
+    is_one_of_several: bool,
+) -> Result<Vec<Finding>> {
     let mut connection = Connection::open(options).await?;
     let settings = Settings::read(&mut connection).await?;
-    let rows = connection.query("SELECT CURRENT_USER()").await?;
-    let account = rows.first().map_or(Ok(""), |row| row.text(0))?;
+    let filter = &filter_of(patterns, &settings)?;
+    let account = &*connection.text("SELECT CURRENT_USER()").await?;
     let (user, host) = account.rsplit_once('@').unwrap_or((account, "%"));
     let account = format!("{}@{}", identifier(user), identifier(host));
 
     let mut check = Check { connection, account, filter, findings: setting_findings(&settings) };
-    let visible = visible_tables(&mut check.connection).await?;
-    check.log_access(options, &settings, &visible).await?;
+    let visible = visible_tables(&mut check.connection, &settings).await?;
+    check.log_access(options, &settings, &visible, is_one_of_several).await?;
     check.table_access(&visible).await?;
     check.findings.extend(cascades(&mut check.connection, filter).await?);
     check.connection.close().await;
@@ -186,6 +225,7 @@ impl Check<'_> {
         options: &Options,
         settings: &Settings,
         visible: &[TableName],
+        is_one_of_several: bool,
     ) -> Result<()> {
         // A wrong setting also fails these, after the privilege is checked, and is reported already.
         let reported = self.findings.iter().any(Finding::is_error);
@@ -194,19 +234,18 @@ impl Check<'_> {
             Err(error) if !reported => return Err(error),
             _ => {}
         }
-        match Head::read(&mut self.connection).await {
+        match Head::read(&mut self.connection, settings).await {
             Ok(head) => self.findings.extend(unlogged_databases(&head, self.filter, visible)),
             Err(error) if is_denied(&error) => self.lacks("REPLICATION CLIENT", "*.*"),
             Err(error) if !reported => return Err(error),
             Err(_) => {}
         }
-        if settings.get("log_replica_updates").or(settings.get("log_slave_updates")) == Some("OFF")
-        {
-            let problem = "log_replica_updates is OFF, so changes that this server replicates are \
-                           not in its log";
+        self.findings.extend(unlogged_replication(&mut self.connection, settings).await?);
+        if is_one_of_several && !settings.has_gtids() {
+            let fix = "turn on enforce_gtid_consistency and gtid_mode on every host";
             self.findings.push(Finding::warning(
-                problem,
-                "SET PERSIST_ONLY log_replica_updates = ON; RESTART;",
+                "gtid_mode is not ON, so the pipeline cannot move to another host",
+                fix,
             ));
         }
         Ok(())

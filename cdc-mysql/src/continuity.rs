@@ -7,10 +7,9 @@ use cdc_core::{Error, Result};
 
 use crate::{
     binlog::file_created,
-    client::{Connection, Options},
+    client::Line,
     cursor::{Cursor, FilePosition},
-    gtid::GtidSet,
-    server::{Head, Settings},
+    server::{Head, Settings, is_replicating, log_files, purged_gtids},
 };
 
 pub(crate) const START_OVER: &str = "point the pipeline at a server that still has this history. \
@@ -28,30 +27,15 @@ fn rewritten(saved: &Cursor) -> Error {
     ))
 }
 
-/// The cursor of a first run.
-pub(crate) async fn start_at_head(
-    options: &Options,
-    settings: &Settings,
-    head: &Head,
-) -> Result<Cursor> {
-    Ok(Cursor {
-        server: settings.identity().into(),
-        at: head.at.clone(),
-        file_created: file_created(options, &head.at.file).await?,
-        gtids: settings.has_gtids().then(|| head.executed()).transpose()?,
-    })
-}
-
 /// The saved cursor, in this server's terms.
 pub(crate) async fn resume(
-    connection: &mut Connection,
-    options: &Options,
+    line: &mut Line,
     settings: &Settings,
     head: &Head,
     saved: Cursor,
 ) -> Result<Cursor> {
     let same_server = saved.server == settings.identity();
-    let has_file = same_server && has_same_file(connection, options, head, &saved).await?;
+    let has_file = same_server && has_same_file(line, head, &saved).await?;
     let Some(gtids) = saved.gtids.as_ref().filter(|_| settings.has_gtids()) else {
         return match (same_server, has_file) {
             (true, true) => Ok(Cursor { gtids: None, ..saved }),
@@ -69,15 +53,18 @@ pub(crate) async fn resume(
     };
 
     // With the file proved, a GTID that is logged but not yet executed is no cause to stop.
-    let executed = head.executed()?;
+    let executed = &head.executed;
     if !has_file && !executed.contains_all(gtids) {
-        return Err(broken(format!(
+        let problem = format!(
             "the checkpoint has transactions that this server lacks: it is at [{gtids}], and the \
              server has [{executed}]"
-        )));
+        );
+        return Err(match !same_server && is_replicating(line.open().await?, settings).await? {
+            true => Error::transient(problem).with_hint("it is a replica, and may yet catch up"),
+            false => broken(problem),
+        });
     }
-    let rows = connection.query("SELECT @@GLOBAL.gtid_purged").await?;
-    let purged: GtidSet = rows.first().map_or(Ok(""), |row| row.text(0))?.parse()?;
+    let purged = purged_gtids(line.open().await?, settings).await?;
     if !gtids.contains_all(&purged) {
         return Err(broken(format!(
             "the server has purged transactions that were never delivered: the checkpoint is at \
@@ -94,28 +81,23 @@ pub(crate) async fn resume(
 
 /// Call it before leaving the cursor's file. After a reset, the server carries on from the end of
 /// the deleted file to whichever new one has the next number.
-pub(crate) async fn confirm_file(options: &Options, cursor: &Cursor) -> Result<()> {
-    let mut connection = Connection::open(options).await?;
-    let head = Head::read(&mut connection).await?;
-    has_same_file(&mut connection, options, &head, cursor).await?;
-    connection.close().await;
-    Ok(())
+pub(crate) async fn confirm_file(
+    line: &mut Line,
+    settings: &Settings,
+    cursor: &Cursor,
+) -> Result<()> {
+    let head = Head::read(line.open().await?, settings).await?;
+    has_same_file(line, &head, cursor).await.map(drop)
 }
 
 /// False if the file was purged, and an error if the log was reset or cut back.
-async fn has_same_file(
-    connection: &mut Connection,
-    options: &Options,
-    head: &Head,
-    saved: &Cursor,
-) -> Result<bool> {
-    for row in connection.query("SHOW BINARY LOGS").await? {
-        if row.text(0)? == saved.at.file {
-            let long_enough = row.number::<u64>(1)?.is_some_and(|size| size >= saved.at.offset);
-            let same =
-                long_enough && file_created(options, &saved.at.file).await? == saved.file_created;
-            return if same { Ok(true) } else { Err(rewritten(saved)) };
-        }
+async fn has_same_file(line: &mut Line, head: &Head, saved: &Cursor) -> Result<bool> {
+    if let Some(end) =
+        log_files(line.open().await?).await?.iter().find(|end| end.file == saved.at.file)
+    {
+        let is_same =
+            *end >= saved.at && file_created(&line.options, &end.file).await? == saved.file_created;
+        return if is_same { Ok(true) } else { Err(rewritten(saved)) };
     }
     if saved.at > head.at { Err(rewritten(saved)) } else { Ok(false) }
 }

@@ -5,7 +5,7 @@ use std::{cmp::Ordering, fmt};
 use cdc_wire::Format;
 use serde::{Deserialize, Serialize};
 
-use crate::gtid::GtidSet;
+use crate::{binlog::Start, gtid::Gtids, schema::TableName};
 
 /// The format of the cursor and of the schemas stored beside it.
 pub(crate) const FORMAT: Format = Format { source: "MySQL", version: 1 };
@@ -49,7 +49,7 @@ impl fmt::Display for FilePosition {
 }
 
 /// A place between two transactions.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Cursor {
     /// Whose log `at` is in.
     pub(crate) server: String,
@@ -58,7 +58,24 @@ pub(crate) struct Cursor {
     /// When `at`'s file was created, which tells it from a later file of the same name.
     pub(crate) file_created: u32,
     /// Every transaction before this place, if the server numbers them.
-    pub(crate) gtids: Option<GtidSet>,
+    pub(crate) gtids: Option<Gtids>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) split: Option<Split>,
+}
+
+/// What has been sent of a later transaction, which a schema change has split.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Split {
+    pub(crate) transaction: String,
+    pub(crate) statements: u32,
+    /// The rows before its first map of this table.
+    pub(crate) rows_before: Option<TableName>,
+}
+
+impl Cursor {
+    pub(crate) fn start(&self) -> Start<'_> {
+        self.gtids.as_ref().map_or(Start::At(&self.at), Start::After)
+    }
 }
 
 impl fmt::Display for Cursor {

@@ -1,4 +1,4 @@
-//! Follows MySQL's binlog, as a [`cdc_core::Source`].
+//! Follows the binlog of MySQL or MariaDB, as a [`cdc_core::Source`].
 //!
 //! ```no_run
 //! use cdc_core::{Pipeline, TryStreamExt};
@@ -15,7 +15,7 @@
 //! # }
 //! ```
 //!
-//! It resumes by GTID where the server has `gtid_mode=ON`, and otherwise by file and position.
+//! It resumes by GTID on MariaDB and with `gtid_mode=ON`, and otherwise by file and position.
 //!
 //! A transaction's [details](cdc_core::Transaction::details) are `connector` (always `mysql`),
 //! `server_id`, `gtid`, `file` and `thread`.
@@ -28,10 +28,14 @@ mod cursor;
 mod decoder;
 mod follow;
 mod gtid;
+mod hosts;
+mod prepared;
 mod schema;
+mod seek;
 mod server;
 mod source;
-mod statement;
+mod sql;
+mod start;
 mod values;
 mod wire;
 

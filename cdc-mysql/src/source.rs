@@ -1,26 +1,25 @@
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use cdc_core::{
     AdminContext, Error, Finding, Result, Source, SourceContext, TableFilter, async_trait,
 };
 
 use crate::{
-    binlog::{Dump, Start},
-    check,
-    client::{Connection, Options},
-    continuity,
-    cursor::FORMAT,
+    client::Options,
+    cursor::FilePosition,
     decoder::Decoder,
-    follow::{Finish, Follower},
-    schema::{Catalog, Dictionary, visible_tables},
-    server::{Head, Settings},
+    follow::Follower,
+    hosts,
+    schema::Selection,
+    seek::FirstStart,
+    start::{Started, start},
     values::Scratch,
 };
 
 const SYSTEM_TABLES: [&str; 4] =
     ["mysql.*", "sys.*", "information_schema.*", "performance_schema.*"];
 
-/// Reads row changes from a MySQL server's binlog, as a replica would.
+/// Reads row changes from the binlog of MySQL or MariaDB, as a replica would.
 ///
 /// The account needs `REPLICATION SLAVE`, `REPLICATION CLIENT`, and `SELECT` on the captured
 /// tables. [`PipelineBuilder::check`](cdc_core::PipelineBuilder::check) reports what is missing.
@@ -31,10 +30,17 @@ pub struct MySqlSource {
     exclude: Vec<String>,
     server_id: Option<u32>,
     replace_invalid_text: bool,
+    ddl: bool,
+    account_statements: bool,
+    first_start: FirstStart,
+    /// The one to try first.
+    host: usize,
 }
 
 impl MySqlSource {
     /// Takes `mysql://user:password@host:port/database?parameter=value`. It does not connect yet.
+    ///
+    /// With several hosts, as in `mysql://user@one:3306,other:3306`, it fails over by GTID.
     ///
     /// | Parameter | Meaning |
     /// |---|---|
@@ -48,6 +54,10 @@ impl MySqlSource {
             exclude: Vec::new(),
             server_id: None,
             replace_invalid_text: false,
+            ddl: true,
+            account_statements: false,
+            first_start: FirstStart::Head,
+            host: 0,
         })
     }
 
@@ -87,7 +97,42 @@ impl MySqlSource {
         Self { replace_invalid_text: replace, ..self }
     }
 
-    fn filter(&self) -> Result<TableFilter> {
+    /// Whether to deliver [schema changes](cdc_core::Event::Schema), and the other DDL
+    /// [statements](cdc_core::Event::Statement) about captured names. The default is true.
+    ///
+    /// Rows have the right schema either way, but a sink that mirrors tables needs these events.
+    #[must_use]
+    pub fn ddl(self, deliver: bool) -> Self {
+        Self { ddl: deliver, ..self }
+    }
+
+    /// Whether to deliver [statements](cdc_core::Event::Statement) about users, roles and
+    /// privileges. The default is false, since they can hold password hashes.
+    #[must_use]
+    pub fn account_statements(self, deliver: bool) -> Self {
+        Self { account_statements: deliver, ..self }
+    }
+
+    /// Makes a run with no checkpoint start after these transactions, and not at the log's head.
+    /// It takes a MySQL GTID set, or a MariaDB GTID position.
+    #[must_use]
+    pub fn start_after_gtids(self, gtids: impl Into<String>) -> Self {
+        Self { first_start: FirstStart::After(gtids.into()), ..self }
+    }
+
+    /// Makes a run with no checkpoint start at this offset in a binlog file, between transactions.
+    #[must_use]
+    pub fn start_at_position(self, file: impl Into<String>, offset: u64) -> Self {
+        Self { first_start: FirstStart::At(FilePosition { file: file.into(), offset }), ..self }
+    }
+
+    /// Makes a run with no checkpoint start at the first transaction that committed then or later.
+    #[must_use]
+    pub fn start_at_time(self, time: SystemTime) -> Self {
+        Self { first_start: FirstStart::Since(time), ..self }
+    }
+
+    fn selection(&self) -> Result<Selection> {
         let default =
             || vec![self.options.database.as_deref().map_or("*".into(), without_wildcards) + ".*"];
         let include: Vec<String> = self.include.clone().unwrap_or_else(default);
@@ -98,67 +143,27 @@ impl MySqlSource {
             include.iter().any(|pattern| pattern.starts_with(system.trim_end_matches('*')))
         };
         let system = SYSTEM_TABLES.into_iter().filter(|system| !is_named(system)).map(String::from);
-        TableFilter::new(&include, &system.chain(self.exclude.clone()).collect::<Vec<_>>())
+        let exclude: Vec<_> = system.chain(self.exclude.clone()).collect();
+        TableFilter::new(&include, &exclude)?;
+        Ok(Selection {
+            patterns: [include, exclude],
+            ddl: self.ddl,
+            account_statements: self.account_statements,
+        })
     }
 
-    async fn follow(&mut self, cx: &SourceContext, filter: &TableFilter) -> Result<()> {
-        let mut connection = Connection::open(&self.options).await?;
-        let settings = Settings::read(&mut connection).await?;
-        let mut options = self.options.clone();
-        options.pinned_server = Some(settings.identity().into());
-        let options = &options;
-        check::require_row_log(&settings)?;
-        let head = Head::read(&mut connection).await?;
-        let visible = visible_tables(&mut connection).await?;
-        check::require_logged_tables(&mut connection, &head, filter, &visible).await?;
-
-        let (cursor, mut catalog) = match cx.resume_from() {
-            Some(saved) => {
-                let cursor = continuity::resume(
-                    &mut connection,
-                    options,
-                    &settings,
-                    &head,
-                    FORMAT.read(saved.cursor())?,
-                );
-                (cursor.await?, Catalog::from_stored(saved.schemas())?)
+    async fn follow(&mut self, cx: &SourceContext, started: Started<'_>) -> Result<()> {
+        let Started { tracker, cursor, dump, head } = started;
+        let scratch = Scratch::new(self.replace_invalid_text.then(|| cx.warnings().clone()));
+        let can_move = cursor.gtids.is_some();
+        let follower = Follower::new(cx, tracker, Decoder::new(cursor, scratch, cx.batch_bytes()));
+        tokio::select! {
+            outcome = follower.run(dump, cx.until_caught_up().then_some(head)) => outcome,
+            host = hosts::better_host(&self.options, self.host), if can_move => {
+                self.host = host;
+                Err(Error::transient("it is read-only, and stands still while another host goes on"))
             }
-            None => {
-                (continuity::start_at_head(options, &settings, &head).await?, Catalog::default())
-            }
-        };
-        let mut dictionary = Dictionary::new(&mut connection, options, &settings).await?;
-        dictionary.fill(&mut connection, &mut catalog, filter, visible, &cursor.at).await?;
-        connection.close().await;
-
-        let (start, finish) = match &cursor.gtids {
-            Some(gtids) => (Start::After(gtids), Finish::Including(head.executed()?)),
-            None => (Start::At(&cursor.at), Finish::At(head.at)),
-        };
-        // Keeping the id makes the server end what is left of this source's last connection.
-        let server_id = *self.server_id.get_or_insert_with(|| fastrand::u32(1 << 24..));
-        let dump = Dump::open(options, start, Some(server_id)).await?;
-
-        let decoder = Decoder::new(
-            cursor,
-            Scratch::new(self.replace_invalid_text.then(|| cx.warnings().clone())),
-        );
-        let position = cx.resume_from().cloned();
-        let follower = Follower {
-            cx,
-            options,
-            filter,
-            dictionary,
-            catalog,
-            decoder,
-            position,
-            sent_part: false,
-        };
-        follower.run(dump, cx.until_caught_up().then_some(finish)).await
-    }
-
-    fn at_server(&self, error: Error) -> Error {
-        error.context(format_args!("MySQL at {}", self.options.address()))
+        }
     }
 }
 
@@ -176,12 +181,28 @@ impl Source for MySqlSource {
         if self.server_id == Some(0) {
             return Err(Error::fatal("server_id cannot be 0"));
         }
-        let filter = self.filter()?;
-        self.follow(cx, &filter).await.map_err(|error| self.at_server(error))
+        // Keeping the id makes the server end what is left of this source's last connection.
+        let server_id = *self.server_id.get_or_insert_with(|| fastrand::u32(1 << 24..));
+        let (selection, count, mut errors) =
+            (self.selection()?, self.options.addresses.len(), Vec::new());
+        for host in (self.host..count).chain(0..self.host) {
+            let options = self.options.at(host);
+            match start(cx, options.clone(), &selection, &self.first_start, server_id).await {
+                Ok(started) => {
+                    errors.iter().for_each(|error| tracing::info!("passed over {error}"));
+                    self.host = host;
+                    return self
+                        .follow(cx, started)
+                        .await
+                        .map_err(|error| error.context(options.name()));
+                }
+                Err(error) => errors.push(error.context(options.name())),
+            }
+        }
+        Err(hosts::combined(errors))
     }
 
     async fn check(&mut self, _cx: &AdminContext) -> Result<Vec<Finding>> {
-        let filter = self.filter()?;
-        check::run(&self.options, &filter).await.map_err(|error| self.at_server(error))
+        hosts::check(&self.options, &self.selection()?.patterns).await
     }
 }

@@ -80,6 +80,14 @@ impl<'a> Reader<'a> {
         number.try_into().map_err(|_| malformed("a length is too large"))
     }
 
+    /// An integer whose first byte has a low 1 bit for each byte that follows.
+    pub(crate) fn varying(&mut self) -> Result<u64> {
+        match { *self }.u8()?.trailing_ones() as usize {
+            8 => self.u8().and_then(|_| self.u64()),
+            more => Ok(self.little(more + 1)? >> (more + 1)),
+        }
+    }
+
     /// Bytes after their length-encoded count.
     pub(crate) fn packed_bytes(&mut self) -> Result<&'a [u8]> {
         let length = self.packed()?;

@@ -25,7 +25,7 @@ impl<S: Source + Clone> Capture<S> {
 
     /// The same, for a source that names things on its server after the pipeline.
     pub async fn named(name: &str, source: S) -> Self {
-        let capture = Self { source, name: name.into(), store: MemoryOffsetStore::new() };
+        let capture = Self { name: name.into(), ..Self::unstarted(source) };
         capture.batches().await;
         capture
     }
@@ -33,6 +33,11 @@ impl<S: Source + Clone> Capture<S> {
     /// Its pipeline, with no sink.
     pub fn builder(&self) -> PipelineBuilder {
         Pipeline::builder(&self.name).source(self.source.clone()).offsets(self.store.clone())
+    }
+
+    /// One that has no checkpoint yet.
+    pub fn unstarted(source: S) -> Self {
+        Self { source, name: "test".into(), store: MemoryOffsetStore::new() }
     }
 
     /// Runs it with no end.
@@ -116,7 +121,10 @@ pub fn lines(batch: &Batch) -> Vec<String> {
             Some(format!("{} {}{images}", change.op(), change.meta().schema().name()))
         }
         Event::Truncate(meta) => Some(format!("truncate {}", meta.schema().name())),
-        Event::Schema(_, change) => Some(schema_line(change)),
+        Event::Schema(_, change) => {
+            Some(schema_line(change) + if change.has_unlogged_rows() { " unlogged" } else { "" })
+        }
+        Event::Statement(meta, text) => Some(format!("{}: {text}", meta.table())),
         _ => None,
     };
     batch.events().filter_map(line).collect()

@@ -10,6 +10,7 @@ mod mysql;
 mod postgres;
 mod process;
 mod proxy;
+mod release;
 pub mod round_trip;
 mod server;
 mod session;
@@ -21,10 +22,11 @@ pub use crate::{
     capture::Capture,
     certificates::write_certificates,
     fold::{Folded, Tables},
-    mysql::{MySql, Release},
+    mysql::MySql,
     postgres::Postgres,
     process::{Process, Scratch, build_cdc, run},
     proxy::Proxy,
+    release::{Release, Version},
     server::{Dialect, Server},
     session::Session,
     workload::Workload,

@@ -59,7 +59,8 @@ impl Session {
         self.try_rows(sql).await.unwrap_or_else(|error| panic!("{error}\nin: {sql:.500}"))
     }
 
-    async fn try_rows(&mut self, sql: &str) -> Outcome<Rows> {
+    /// The same, for a query that may fail.
+    pub async fn try_rows(&mut self, sql: &str) -> Outcome<Rows> {
         Ok(match &mut self.0 {
             Driver::MySql(conn) => {
                 let fields =

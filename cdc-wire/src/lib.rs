@@ -1,10 +1,12 @@
 //! What the built-in sources share and `cdc-core` has no place for. It is not a stable API.
 
+mod renames;
 mod socket;
 mod stored;
 mod tls;
 
 pub use crate::{
+    renames::rename_steps,
     socket::{Socket, malformed, receive, within},
     stored::Format,
     tls::{Tls, Verify},

@@ -6,9 +6,9 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 const READ_SIZE: usize = 256 << 10;
 
 /// A connection, encrypted or not.
-pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
+pub trait Socket: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
 
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
+impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Socket for T {}
 
 /// Appends what arrives next, and returns its length. It is cancel-safe.
 pub async fn receive(socket: impl AsyncRead + Unpin, buffer: &mut Vec<u8>) -> Result<usize> {

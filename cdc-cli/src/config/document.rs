@@ -3,7 +3,7 @@
 
 use std::{
     path::{Path, PathBuf},
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 use cdc_core::{Error, Result};
@@ -130,7 +130,7 @@ impl<'a> Entry<'a> {
         self.location.blame(error)
     }
 
-    fn expected(&self, what: &str) -> Error {
+    pub(super) fn expected(&self, what: &str) -> Error {
         self.blame(Error::fatal(format!("expected {what}")))
     }
 
@@ -214,6 +214,19 @@ impl<'a> Entry<'a> {
         let text = if self.value.is_str() { self.text()? } else { String::new() };
         humantime::parse_duration(text.trim())
             .map_err(|_| self.expected("a time with its unit, in quotes, as in \"30s\" or \"5m\""))
+    }
+
+    /// It may be in quotes or be one of TOML's own dates.
+    pub(super) fn instant(&self) -> Result<SystemTime> {
+        let text = match self.value {
+            DeValue::Datetime(time) => time.to_string(),
+            DeValue::String(_) => self.text()?,
+            _ => String::new(),
+        };
+        let time = text.trim().parse::<jiff::Timestamp>().map(SystemTime::from);
+        time.map_err(|_| {
+            self.expected("a time with its offset from UTC, as in 2026-01-31T09:00:00Z")
+        })
     }
 
     pub(super) fn size(&self) -> Result<usize> {

@@ -9,7 +9,15 @@ use cdc_postgres::PostgresSource;
 use super::document::{Entry, Section};
 
 const COMMON_KEYS: [&str; 5] = ["url", "tables", "exclude_tables", "snapshot", "read_timeout"];
-const MYSQL_KEYS: [&str; 2] = ["server_id", "replace_invalid_text"];
+const MYSQL_KEYS: [&str; 7] = [
+    "server_id",
+    "replace_invalid_text",
+    "ddl",
+    "account_statements",
+    "start_after_gtids",
+    "start_at_position",
+    "start_at_time",
+];
 const POSTGRES_KEYS: [&str; 2] = ["slot", "publication"];
 
 #[derive(Clone)]
@@ -100,7 +108,33 @@ fn mysql(mut source: MySqlSource, section: &Section<'_>) -> Result<MySqlSource> 
     if let Some(entry) = section.get("replace_invalid_text") {
         source = source.replace_invalid_text(entry.boolean()?);
     }
-    Ok(source)
+    if let Some(entry) = section.get("ddl") {
+        source = source.ddl(entry.boolean()?);
+    }
+    if let Some(entry) = section.get("account_statements") {
+        source = source.account_statements(entry.boolean()?);
+    }
+    let starts =
+        ["start_after_gtids", "start_at_position", "start_at_time"].map(|key| section.get(key));
+    if let Some(second) = starts.iter().flatten().nth(1) {
+        return Err(second
+            .blame(Error::fatal("another key says where to start").with_hint("keep one of them")));
+    }
+    Ok(match starts {
+        [Some(gtids), ..] => source.start_after_gtids(gtids.text()?),
+        [_, Some(position), _] => {
+            let text = position.text()?;
+            let parts = text
+                .rsplit_once(':')
+                .and_then(|(file, offset)| Some((file, offset.trim().parse().ok()?)));
+            let (file, offset) = parts.ok_or_else(|| {
+                position.expected("a file and an offset, as in \"binlog.000042:157\"")
+            })?;
+            source.start_at_position(file.trim(), offset)
+        }
+        [.., Some(time)] => source.start_at_time(time.instant()?),
+        _ => source,
+    })
 }
 
 fn postgres(mut source: PostgresSource, section: &Section<'_>) -> Result<PostgresSource> {

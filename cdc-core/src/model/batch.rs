@@ -44,6 +44,7 @@ pub(super) enum Kind {
     Change(StoredChange),
     Truncate,
     Schema(u32),
+    Statement(Span),
     Commit,
     SnapshotStart,
     SnapshotEnd,
@@ -97,6 +98,7 @@ impl Batch {
                 Kind::Schema(index) => {
                     Event::Schema(meta, &contents.schema_changes[index as usize])
                 }
+                Kind::Statement(text) => Event::Statement(meta, contents.heap.read_text(text)),
                 Kind::Commit => Event::Commit(Transaction::at(contents, entry.transaction)),
                 Kind::SnapshotStart => Event::SnapshotStart(meta),
                 Kind::SnapshotEnd => Event::SnapshotEnd(meta),

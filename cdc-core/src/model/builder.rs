@@ -145,9 +145,20 @@ impl BatchBuilder {
 
     /// Adds [`Event::Schema`].
     pub fn schema_change(&mut self, change: SchemaChange, place: Place) -> Result<()> {
-        self.add(Kind::Schema(self.contents.schema_changes.len() as u32), change.latest(), place)?;
+        self.add(Kind::Schema(self.contents.schema_changes.len() as u32), change.table(), place)?;
         self.contents.schema_changes.push(change);
         Ok(())
+    }
+
+    /// Adds [`Event::Statement`].
+    pub fn statement(
+        &mut self,
+        subject: &Arc<TableSchema>,
+        text: &str,
+        place: Place,
+    ) -> Result<()> {
+        let text = self.contents.heap.write_text(text);
+        self.add(Kind::Statement(text), subject, place)
     }
 
     /// Adds [`Event::SnapshotStart`].
@@ -209,6 +220,10 @@ impl BatchBuilder {
             Event::Schema(meta, change) => {
                 self.join(meta.transaction())?;
                 self.schema_change(change.clone(), meta.place())
+            }
+            Event::Statement(meta, text) => {
+                self.join(meta.transaction())?;
+                self.statement(meta.schema(), text, meta.place())
             }
             Event::Commit(transaction) => {
                 self.join(transaction)?;

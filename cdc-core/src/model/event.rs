@@ -19,6 +19,10 @@ pub enum Event<'a> {
     /// A table's schema changed. The pipeline checkpoints just before and just after this, so old
     /// rows never replay after it. The change itself can, so apply it idempotently.
     Schema(Meta<'a>, &'a SchemaChange),
+    /// A statement that changes no row and no table's schema, such as `CREATE VIEW` or `GRANT`.
+    /// What it is about stands as a table with no columns. That has an empty name for a whole
+    /// namespace, and an empty namespace too for the whole server.
+    Statement(Meta<'a>, &'a str),
     /// A transaction ended.
     Commit(Transaction<'a>),
     /// The reading of a table's existing rows began.

@@ -205,6 +205,7 @@ pub struct SchemaChange {
     after: Option<Arc<TableSchema>>,
     steps: Vec<SchemaStep>,
     statement: Option<String>,
+    has_unlogged_rows: bool,
 }
 
 /// One step from a table's old columns to its new ones. Details are in the two schemas.
@@ -224,7 +225,13 @@ pub enum SchemaStep {
 impl SchemaChange {
     /// A new table.
     pub fn create(table: Arc<TableSchema>) -> Self {
-        Self { before: None, after: Some(table), steps: Vec::new(), statement: None }
+        Self {
+            before: None,
+            after: Some(table),
+            steps: Vec::new(),
+            statement: None,
+            has_unlogged_rows: false,
+        }
     }
 
     /// A table with a new name, key or columns.
@@ -233,18 +240,36 @@ impl SchemaChange {
         after: Arc<TableSchema>,
         steps: Vec<SchemaStep>,
     ) -> Self {
-        Self { before: Some(before), after: Some(after), steps, statement: None }
+        Self {
+            before: Some(before),
+            after: Some(after),
+            steps,
+            statement: None,
+            has_unlogged_rows: false,
+        }
     }
 
     /// A table that is gone.
     pub fn drop(table: Arc<TableSchema>) -> Self {
-        Self { before: Some(table), after: None, steps: Vec::new(), statement: None }
+        Self {
+            before: Some(table),
+            after: None,
+            steps: Vec::new(),
+            statement: None,
+            has_unlogged_rows: false,
+        }
     }
 
     /// Adds the statement that made the change.
     #[must_use]
     pub fn with_statement(self, statement: impl Into<String>) -> Self {
         Self { statement: Some(statement.into()), ..self }
+    }
+
+    /// Sets [`has_unlogged_rows`](Self::has_unlogged_rows).
+    #[must_use]
+    pub fn with_unlogged_rows(self, has_unlogged_rows: bool) -> Self {
+        Self { has_unlogged_rows, ..self }
     }
 
     /// The old schema, unless the table is new.
@@ -267,7 +292,14 @@ impl SchemaChange {
         self.statement.as_deref()
     }
 
-    pub(super) fn latest(&self) -> &Arc<TableSchema> {
+    /// Whether the source knows that rows may have come, gone or changed in ways that neither the
+    /// steps nor the log describe, as when a partition is dropped. A copy then needs reloading.
+    pub fn has_unlogged_rows(&self) -> bool {
+        self.has_unlogged_rows
+    }
+
+    /// The new schema, or else the old one.
+    pub fn table(&self) -> &Arc<TableSchema> {
         self.after().or(self.before()).expect("every constructor sets a schema")
     }
 }

@@ -118,7 +118,10 @@ impl Encoder for Debezium {
                 Event::Change(change) => self.change(change, &now, out)?,
                 Event::Truncate(meta) => self.message(b't', meta, [None, None], &now, out)?,
                 Event::Commit(_) | Event::Restart => self.source.forget_transaction(),
-                Event::Schema(..) | Event::SnapshotStart(_) | Event::SnapshotEnd(_) => {}
+                Event::Schema(..)
+                | Event::Statement(..)
+                | Event::SnapshotStart(_)
+                | Event::SnapshotEnd(_) => {}
                 other => return unknown(other),
             }
         }

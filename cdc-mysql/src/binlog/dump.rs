@@ -1,11 +1,14 @@
 use cdc_core::{Error, Result};
 
-use super::event::{Event, Framing, kind};
+use super::{
+    compressed::{self, Payload},
+    event::{Event, Framing, HEADER, kind},
+};
 use crate::{
-    client::{Connection, Options, Packets, code, error_code, server_error},
+    client::{Connection, Options, Packets, code, error_code, literal, server_error},
     continuity::START_OVER,
     cursor::FilePosition,
-    gtid::GtidSet,
+    gtid::Gtids,
     wire::malformed,
 };
 
@@ -13,22 +16,26 @@ const COM_BINLOG_DUMP: u8 = 0x12;
 const COM_BINLOG_DUMP_GTID: u8 = 0x1e;
 const END_AT_HEAD: u16 = 1;
 const THROUGH_GTID: u16 = 4;
+const END: u8 = 0xfe;
 /// The largest `net_write_timeout`. With the default, the server hangs up on a stalled sink.
 const A_YEAR_IN_SECONDS: u32 = 31_536_000;
 
+#[derive(Clone, Copy)]
 pub(crate) enum Start<'a> {
     At(&'a FilePosition),
-    After(&'a GtidSet),
+    After(&'a Gtids),
 }
 
 /// A connection on which the server sends its binlog.
 pub(crate) struct Dump {
     packets: Packets,
-    framing: Framing,
+    events: Events,
 }
 
 impl Dump {
     /// Follows the log for ever as the replica `server_id`. With none, it ends at the head.
+    ///
+    /// The first event is the description of the first file.
     pub(crate) async fn open(
         options: &Options,
         start: Start<'_>,
@@ -36,50 +43,84 @@ impl Dump {
     ) -> Result<Self> {
         let mut connection = Connection::open(options).await?;
         let heartbeat = (options.read_timeout / 4).as_nanos().clamp(1_000_000, 60_000_000_000);
-        let settings = format!(
+        let mut settings = format!(
             "SET @master_binlog_checksum = 'CRC32', @source_binlog_checksum = 'CRC32', \
              @master_heartbeat_period = {heartbeat}, @source_heartbeat_period = {heartbeat}, \
              @mariadb_slave_capability = 4, net_write_timeout = {A_YEAR_IN_SECONDS}"
         );
-        connection.query(&settings).await?;
-
         let flags = if server_id.is_none() { END_AT_HEAD } else { 0 };
         let id = server_id.unwrap_or(0).to_le_bytes();
+        let by_position = |file: &str, offset: u32| {
+            [
+                &[COM_BINLOG_DUMP][..],
+                &offset.to_le_bytes(),
+                &flags.to_le_bytes(),
+                &id,
+                file.as_bytes(),
+            ]
+            .concat()
+        };
+        let mut events = Events::new();
         let request = match start {
-            Start::At(at) => {
-                let too_far = |_| {
-                    Error::fatal(format!(
-                        "cannot read from {at}, which is over 4 GiB into its file"
-                    ))
-                };
-                let offset = u32::try_from(at.offset).map_err(too_far)?.to_le_bytes();
-                [&[COM_BINLOG_DUMP][..], &offset, &flags.to_le_bytes(), &id, at.file.as_bytes()]
-                    .concat()
+            // The request has room for 32 bits. Past that, the file is read from its top.
+            Start::At(at) => by_position(
+                &at.file,
+                at.offset.try_into().unwrap_or_else(|_| {
+                    events.skips_until = Some(at.clone());
+                    4
+                }),
+            ),
+            Start::After(Gtids::MariaDb(domains)) => {
+                let state = literal(&domains.to_string());
+                settings +=
+                    &format!(", @slave_connect_state = {state}, @slave_gtid_strict_mode = 1");
+                by_position("", 4)
             }
-            Start::After(gtids) => {
-                let (flags, gtids) = ((flags | THROUGH_GTID).to_le_bytes(), gtids.encode());
+            Start::After(Gtids::MySql(set)) => {
+                let (flags, set) = ((flags | THROUGH_GTID).to_le_bytes(), set.encode());
                 let (no_file, offset, length) =
-                    ([0; 4], 4u64.to_le_bytes(), (gtids.len() as u32).to_le_bytes());
-                [&[COM_BINLOG_DUMP_GTID][..], &flags, &id, &no_file, &offset, &length, &gtids]
+                    ([0; 4], 4u64.to_le_bytes(), (set.len() as u32).to_le_bytes());
+                [&[COM_BINLOG_DUMP_GTID][..], &flags, &id, &no_file, &offset, &length, &set]
                     .concat()
             }
         };
-        let mut packets = connection.into_packets();
-        packets.command(&request).await?;
-        Ok(Self { packets, framing: Framing::new() })
+        connection.query(&settings).await?;
+        let mut dump = Self { packets: connection.into_packets(), events };
+        dump.packets.command(&request).await?;
+        // The server has accepted the request once it answers, with the name of the file.
+        dump.events.first(dump.packets.next().await?)?;
+        Ok(dump)
+    }
+
+    /// Says where a dump by GTID left off, since the server may skip over 4 GiB to get there.
+    pub(crate) fn continue_from(&mut self, at: &FilePosition) {
+        self.events.framing.floor = Some(at.clone());
     }
 
     /// The next event, if all of it has been received.
     #[inline]
     pub(crate) fn buffered(&mut self) -> Result<Option<Event<'_>>> {
-        if !self.packets.advance()? {
+        if !self.events.has_more() && !self.packets.advance()? {
             return Ok(None);
         }
-        read(&mut self.framing, self.packets.current()).map(Some)
+        self.events.read(self.packets.current()).map(Some)
     }
 
     pub(crate) async fn next(&mut self) -> Result<Event<'_>> {
-        read(&mut self.framing, self.packets.next().await?)
+        self.next_or_end().await?.ok_or_else(ended)
+    }
+
+    /// The server also ends a dump when it shuts down, so that never proves the head was reached.
+    pub(crate) async fn next_or_end(&mut self) -> Result<Option<Event<'_>>> {
+        if !self.events.has_more() && self.packets.next().await?.first() == Some(&END) {
+            return Ok(None);
+        }
+        self.events.read(self.packets.current()).map(Some)
+    }
+
+    /// Whether there are more events at the position of the last.
+    pub(crate) fn has_more(&self) -> bool {
+        self.events.has_more()
     }
 
     pub(crate) fn packets(&mut self) -> &mut Packets {
@@ -87,26 +128,78 @@ impl Dump {
     }
 }
 
+/// Turns packets into plain events.
+pub(crate) struct Events {
+    framing: Framing,
+    payload: Payload,
+    inflated: Vec<u8>,
+    skips_until: Option<FilePosition>,
+}
+
+impl Events {
+    pub(crate) fn new() -> Self {
+        Self {
+            framing: Framing::new(),
+            payload: Payload::default(),
+            inflated: Vec::new(),
+            skips_until: None,
+        }
+    }
+
+    /// Whether the last packet has another event.
+    #[inline]
+    pub(crate) fn has_more(&self) -> bool {
+        !self.payload.is_done()
+    }
+
+    fn first(&mut self, packet: &[u8]) -> Result<()> {
+        self.framing.read(contents(packet)?).map(drop)
+    }
+
+    #[inline]
+    pub(crate) fn read<'a>(&'a mut self, packet: &'a [u8]) -> Result<Event<'a>> {
+        let bytes = contents(packet)?;
+        if self.has_more() {
+            return self.framing.inner(self.payload.next(&bytes[HEADER..])?, bytes.len());
+        }
+        let event = self.framing.read(bytes)?;
+        match event.kind {
+            kind::FORMAT_DESCRIPTION => Ok(event),
+            // A heartbeat says nothing, and moves no cursor.
+            _ if self.skips_until.as_ref().is_some_and(|until| event.end <= until) => {
+                Ok(Event { kind: kind::HEARTBEAT, ..event })
+            }
+            kind::TRANSACTION_PAYLOAD => {
+                self.payload.open(event.body)?;
+                Ok(Event { kind: kind::HEARTBEAT, ..event })
+            }
+            kind::MARIADB_COMPRESSED_QUERY..=kind::MARIADB_COMPRESSED_DELETE_ROWS => {
+                compressed::plain(event, &mut self.inflated)
+            }
+            _ => Ok(event),
+        }
+    }
+}
+
 #[inline]
-fn read<'a>(framing: &'a mut Framing, packet: &'a [u8]) -> Result<Event<'a>> {
+fn contents(packet: &[u8]) -> Result<&[u8]> {
     match packet {
-        [0x00, event @ ..] => framing.read(event),
-        // Also sent when the server shuts down, so it never proves that the head was reached.
-        [0xfe, ..] => Err(Error::transient("the server ended the binlog stream")),
+        [0x00, event @ ..] => Ok(event),
+        [END, ..] => Err(ended()),
         [0xff, ..] => Err(explained(server_error(packet))),
         _ => Err(Error::transient("the binlog stream has a damaged packet")),
     }
 }
 
+fn ended() -> Error {
+    Error::transient("the server ended the binlog stream")
+}
+
 fn explained(error: Error) -> Error {
     match error_code(&error) {
-        Some(code::BINLOG_UNREADABLE)
-            if error.to_string().contains("same server_uuid/server_id") =>
-        {
-            error.with_hint(
-                "another reader has this source's server_id; give each its own, or leave it unset",
-            )
-        }
+        _ if error.to_string().contains("same server_uuid/server_id") => error.with_hint(
+            "another reader has this source's server_id; give each its own, or leave it unset",
+        ),
         Some(code::BINLOG_UNREADABLE) => error.with_hint(START_OVER),
         _ => error,
     }
@@ -115,7 +208,6 @@ fn explained(error: Error) -> Error {
 /// When a binlog file was created, in Unix seconds. With no name, it is the oldest file.
 pub(crate) async fn file_created(options: &Options, file: &str) -> Result<u32> {
     let mut dump = Dump::open(options, Start::At(&FilePosition::start_of(file)), None).await?;
-    let _rotation = dump.next().await?;
     match dump.next().await? {
         event if event.kind == kind::FORMAT_DESCRIPTION => Ok(event.timestamp),
         _ => Err(malformed("a binlog file does not start with its format description")),

@@ -1,11 +1,10 @@
-//! Checks each event's frame, keeps track of the position, and parses the small events.
+//! Checks each event's frame, and keeps track of the position.
 
-use cdc_core::{Error, Op, Result};
+use cdc_core::{Error, Result};
 
 use crate::{
     cursor::FilePosition,
-    gtid::Origin,
-    wire::{Reader, malformed, utf8},
+    wire::{Reader, utf8},
 };
 
 pub(crate) mod kind {
@@ -43,14 +42,24 @@ pub(crate) mod kind {
     pub(crate) const MARIADB_CHECKPOINT: u8 = 161;
     pub(crate) const MARIADB_GTID: u8 = 162;
     pub(crate) const MARIADB_GTID_LIST: u8 = 163;
+    pub(crate) const MARIADB_START_ENCRYPTION: u8 = 164;
+    pub(crate) const MARIADB_COMPRESSED_QUERY: u8 = 165;
+    pub(crate) const MARIADB_COMPRESSED_DELETE_ROWS: u8 = 171;
+
+    #[inline]
+    pub(crate) fn is_rows(kind: u8) -> bool {
+        matches!(kind, WRITE_ROWS_V1..=DELETE_ROWS_V1 | WRITE_ROWS..=DELETE_ROWS | PARTIAL_UPDATE_ROWS)
+    }
 }
 
-const HEADER: usize = 19;
+pub(super) const HEADER: usize = 19;
 const CHECKSUM: usize = 4;
 const FLAGS_AT: usize = 17;
 const FILE_IN_USE: u8 = 0x01;
+const MADE_UP: u16 = 0x20;
 const IGNORABLE: u16 = 0x80;
 
+#[derive(Clone, Copy)]
 pub(crate) struct Event<'a> {
     pub(crate) kind: u8,
     /// Unix seconds.
@@ -64,48 +73,110 @@ pub(crate) struct Event<'a> {
     pub(crate) end: &'a FilePosition,
 }
 
+struct Header {
+    timestamp: u32,
+    kind: u8,
+    server_id: u32,
+    size: u32,
+    end: u32,
+    flags: u16,
+}
+
+impl Header {
+    #[inline]
+    fn read(bytes: &mut Reader<'_>) -> Result<Self> {
+        let (timestamp, kind, server_id) = (bytes.u32()?, bytes.u8()?, bytes.u32()?);
+        Ok(Self {
+            timestamp,
+            kind,
+            server_id,
+            size: bytes.u32()?,
+            end: bytes.u32()?,
+            flags: bytes.u16()?,
+        })
+    }
+}
+
 pub(super) struct Framing {
     has_checksums: bool,
     hasher: crc32fast::Hasher,
     at: FilePosition,
+    /// The next transaction in this file starts no more than a little before here.
+    pub(super) floor: Option<FilePosition>,
 }
 
 impl Framing {
     /// Until a file says otherwise, events have the checksum that the session asked for.
     pub(super) fn new() -> Self {
-        Self { has_checksums: true, hasher: crc32fast::Hasher::new(), at: FilePosition::default() }
+        Self {
+            has_checksums: true,
+            hasher: crc32fast::Hasher::new(),
+            at: FilePosition::default(),
+            floor: None,
+        }
     }
 
     #[inline]
     pub(super) fn read<'a>(&'a mut self, bytes: &'a [u8]) -> Result<Event<'a>> {
-        let mut header = Reader::new(self.verified(bytes)?);
-        let (timestamp, kind, server_id) = (header.u32()?, header.u8()?, header.u32()?);
-        let (size, end, flags) = (header.u32()?, header.u32()?, header.u16()?);
-        if size as usize != bytes.len() {
+        let mut body = Reader::new(self.verified(bytes)?);
+        let header = Header::read(&mut body)?;
+        if header.size as usize != bytes.len() {
             return Err(self.damaged());
         }
-        match kind {
+        match header.kind {
             kind::ROTATE => {
-                let mut body = header;
+                let mut body = body;
                 self.at = FilePosition { offset: body.u64()?, file: utf8(body.rest())?.into() };
             }
             kind::HEARTBEAT | kind::HEARTBEAT_V2 => {}
             // The server makes some events up on the spot, and these have no position.
-            _ if end == 0 => {}
+            kind::FORMAT_DESCRIPTION | kind::MARIADB_START_ENCRYPTION if header.end == 0 => {}
+            _ if header.end == 0 && header.flags & MADE_UP != 0 => {}
+            // MariaDB 11.4 leaves it out inside a transaction.
+            _ if header.end == 0 => self.forward(header.size.into()),
             // The header has only the low 32 bits.
-            _ => self.at.offset += u64::from(end.wrapping_sub(self.at.offset as u32)),
+            _ => self.forward(header.end.wrapping_sub(self.at.offset as u32).into()),
         }
-        let (offset, ignorable) =
-            (self.at.offset.saturating_sub(size.into()), flags & IGNORABLE != 0);
-        Ok(Event {
+        if self.floor.is_some() {
+            self.rise_to_floor(header.kind);
+        }
+        Ok(self.event(&header, body.rest(), bytes.len()))
+    }
+
+    /// An event of a compressed transaction. It has the place of the event that holds it.
+    pub(super) fn inner<'a>(&'a self, bytes: &'a [u8], outer_size: usize) -> Result<Event<'a>> {
+        let mut body = Reader::new(bytes);
+        let header = Header::read(&mut body)?;
+        Ok(self.event(&header, body.rest(), outer_size))
+    }
+
+    #[inline]
+    fn event<'a>(&'a self, header: &Header, body: &'a [u8], size: usize) -> Event<'a> {
+        let Header { timestamp, kind, server_id, flags, .. } = *header;
+        let offset = self.at.offset.saturating_sub(size as u64);
+        Event {
             kind,
             timestamp,
             server_id,
-            ignorable,
-            body: header.rest(),
+            ignorable: flags & IGNORABLE != 0,
+            body,
             offset,
             end: &self.at,
-        })
+        }
+    }
+
+    #[inline]
+    fn forward(&mut self, bytes: u64) {
+        self.at.offset = self.at.offset.saturating_add(bytes);
+    }
+
+    #[cold]
+    fn rise_to_floor(&mut self, kind: u8) {
+        let starts_transaction =
+            matches!(kind, kind::GTID | kind::TAGGED_GTID | kind::MARIADB_GTID);
+        let floor = self.floor.take_if(|_| starts_transaction).filter(|it| it.file == self.at.file);
+        let missing = floor.map_or(0, |floor| floor.offset.saturating_sub(self.at.offset));
+        self.forward(missing.saturating_add(1 << 31) >> 32 << 32);
     }
 
     /// The event without its checksum.
@@ -142,103 +213,5 @@ impl Framing {
             self.at
         ))
         .with_hint("if this repeats at the same place, the server's binlog file is damaged")
-    }
-}
-
-/// What starts a transaction.
-pub(crate) struct Gtid {
-    /// `None` for an anonymous transaction.
-    pub(crate) id: Option<(Origin, u64)>,
-    /// Unix microseconds, on the server where it first ran.
-    pub(crate) committed_at: Option<i64>,
-}
-
-impl Gtid {
-    pub(crate) fn parse(event: &Event<'_>) -> Result<Self> {
-        const ORIGINAL_FOLLOWS: u64 = 1 << 55;
-        let mut body = Reader::new(event.body);
-        let (_flags, origin, number) = (body.u8()?, Origin(body.array()?), body.u64()?);
-        if number > i64::MAX as u64 {
-            return Err(malformed("a GTID's number is out of range"));
-        }
-        // Servers before 8.0 end after the logical clock.
-        let mut micros = body.take(17).and_then(|_| body.little(7)).unwrap_or(0);
-        if micros & ORIGINAL_FOLLOWS != 0 {
-            micros = body.little(7)?;
-        }
-        Ok(Self {
-            id: (event.kind == kind::GTID).then_some((origin, number)),
-            committed_at: (micros != 0).then_some(micros as i64),
-        })
-    }
-}
-
-/// A statement, in the character set of the client that sent it.
-pub(crate) struct Query<'a> {
-    pub(crate) thread: u32,
-    pub(crate) database: &'a [u8],
-    pub(crate) text: &'a [u8],
-    variables: &'a [u8],
-}
-
-impl<'a> Query<'a> {
-    #[inline]
-    pub(crate) fn parse(event: &Event<'a>) -> Result<Self> {
-        let mut body = Reader::new(event.body);
-        let (thread, _seconds, database_length, _error) =
-            (body.u32()?, body.u32()?, body.u8()?, body.u16()?);
-        let variables_length = body.u16()?;
-        if event.kind == kind::EXECUTE_LOAD_QUERY {
-            let _file_to_load = body.take(13)?;
-        }
-        let variables = body.take(variables_length.into())?;
-        let (database, _nul) = (body.take(database_length.into())?, body.u8()?);
-        Ok(Self { thread, database, text: body.rest(), variables })
-    }
-
-    /// The session's `sql_mode`, and the id of a collation of its client character set.
-    pub(crate) fn session(&self) -> Result<(u64, Option<u16>)> {
-        let (mut variables, mut sql_mode) = (Reader::new(self.variables), 0);
-        // The server writes these first, and what follows them cannot be skipped unread.
-        loop {
-            match variables.u8().ok() {
-                Some(0 | 3) => drop(variables.take(4)?),
-                Some(1) => sql_mode = variables.u64()?,
-                Some(6) => drop(variables.counted(1)?),
-                Some(4) => return Ok((sql_mode, Some(variables.u16()?))),
-                _ => return Ok((sql_mode, None)),
-            }
-        }
-    }
-}
-
-/// Changed rows of one table.
-pub(crate) struct Rows<'a> {
-    pub(crate) table_id: u64,
-    pub(crate) op: Op,
-    pub(crate) width: usize,
-    /// Which columns are in each row's first image, and in an update's second.
-    pub(crate) present: (&'a [u8], Option<&'a [u8]>),
-    pub(crate) images: Reader<'a>,
-}
-
-impl<'a> Rows<'a> {
-    #[inline]
-    pub(crate) fn parse(event: &Event<'a>) -> Result<Self> {
-        let op = match event.kind {
-            kind::WRITE_ROWS | kind::WRITE_ROWS_V1 => Op::Insert,
-            kind::DELETE_ROWS | kind::DELETE_ROWS_V1 => Op::Delete,
-            _ => Op::Update,
-        };
-        let mut body = Reader::new(event.body);
-        let (table_id, _flags) = (body.little(6)?, body.u16()?);
-        if event.kind >= kind::WRITE_ROWS {
-            let length_with_itself = usize::from(body.u16()?);
-            let _partition_and_ndb_details = body.take(length_with_itself.saturating_sub(2))?;
-        }
-        let width = body.packed()?;
-        let mut bitmap = || body.take(width.div_ceil(8));
-        let present = (bitmap()?, (op == Op::Update).then(bitmap).transpose()?);
-        Ok(Self { table_id, op, width, present, images: body })
     }
 }

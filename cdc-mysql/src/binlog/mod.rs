@@ -1,11 +1,21 @@
 //! The binlog's events, and the connection that they arrive on.
 
+mod compressed;
 mod dump;
 mod event;
+mod query;
+mod rows;
 mod table_map;
+mod transaction;
 
+#[cfg(test)]
+pub(crate) use self::dump::Events;
 pub(crate) use self::{
+    compressed::inflate,
     dump::{Dump, Start, file_created},
-    event::{Event, Gtid, Query, Rows, kind},
-    table_map::{LoggedColumn, Storage, TableMap},
+    event::{Event, kind},
+    query::{Control, Query, Session},
+    rows::Rows,
+    table_map::{Layout, LoggedColumn, Storage, TableMap},
+    transaction::{Gtid, Prepare, Xid, earlier_gtids},
 };

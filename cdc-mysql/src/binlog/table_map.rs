@@ -7,6 +7,9 @@ use crate::{
     wire::{Reader, bit, malformed, utf8},
 };
 
+/// The server allows 4096, and MariaDB may add a hidden one for each key.
+const MOST_COLUMNS: usize = 4096 + 128;
+
 /// How a column's values are written in a row image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Storage {
@@ -23,11 +26,25 @@ pub(crate) enum Storage {
     Char { max_bytes: u16 },
     VarChar { max_bytes: u16 },
     Blob { length_bytes: u8 },
+    CompressedVarChar { max_bytes: u16 },
+    CompressedBlob { length_bytes: u8 },
     Enum { bytes: u8 },
     Set { bytes: u8 },
     Json,
     Geometry,
     Vector,
+}
+
+impl Storage {
+    pub(crate) fn is_compressed(self) -> bool {
+        matches!(self, Self::CompressedVarChar { .. } | Self::CompressedBlob { .. })
+    }
+}
+
+pub(crate) struct Layout {
+    pub(crate) columns: Vec<LoggedColumn>,
+    /// Only full metadata has it.
+    pub(crate) key: Vec<usize>,
 }
 
 pub(crate) struct LoggedColumn {
@@ -37,6 +54,10 @@ pub(crate) struct LoggedColumn {
     pub(crate) unsigned: Option<bool>,
     pub(crate) collation: Option<u16>,
     pub(crate) name: Option<String>,
+    /// In the column's character set.
+    pub(crate) labels: Option<Vec<Vec<u8>>>,
+    /// A geometry's shape or a vector's length, or else 0.
+    pub(crate) detail: u32,
 }
 
 pub(crate) struct TableMap<'a> {
@@ -58,9 +79,12 @@ impl<'a> TableMap<'a> {
         Ok(Self { id, name, columns: body })
     }
 
-    pub(crate) fn columns(&self) -> Result<Vec<LoggedColumn>> {
+    pub(crate) fn layout(&self, is_mariadb: bool) -> Result<Layout> {
         let mut body = self.columns;
         let types = body.packed_bytes()?;
+        if types.len() > MOST_COLUMNS {
+            return Err(malformed("a table has too many columns"));
+        }
         let mut metadata = Reader::new(body.packed_bytes()?);
         let nullable = body.take(types.len().div_ceil(8))?;
         let columns = types.iter().enumerate().map(|(index, code)| {
@@ -72,14 +96,16 @@ impl<'a> TableMap<'a> {
                 unsigned: None,
                 collation: None,
                 name: None,
+                labels: None,
+                detail: 0,
             })
         });
-        let mut columns = columns.collect::<Result<Vec<_>>>()?;
+        let mut layout = Layout { columns: columns.collect::<Result<_>>()?, key: Vec::new() };
         while !body.is_empty() {
             let (field, value) = (body.u8()?, body.packed_bytes()?);
-            describe(&mut columns, field, Reader::new(value))?;
+            layout.describe(field, Reader::new(value), is_mariadb)?;
         }
-        Ok(columns)
+        Ok(layout)
     }
 }
 
@@ -103,6 +129,8 @@ fn storage(code: u8, metadata: &mut Reader<'_>) -> Result<Storage> {
         17 => Storage::Timestamp { digits: metadata.u8()? },
         15 => Storage::VarChar { max_bytes: metadata.u16()? },
         252 => Storage::Blob { length_bytes: metadata.u8()? },
+        140 => Storage::CompressedBlob { length_bytes: metadata.u8()? },
+        141 => Storage::CompressedVarChar { max_bytes: metadata.u16()? },
         245 => metadata.u8().map(|_length_bytes| Storage::Json)?,
         255 => metadata.u8().map(|_length_bytes| Storage::Geometry)?,
         242 => metadata.u8().map(|_length_bytes| Storage::Vector)?,
@@ -124,53 +152,79 @@ fn storage(code: u8, metadata: &mut Reader<'_>) -> Result<Storage> {
     })
 }
 
-/// Applies one field of the optional metadata. The rest add nothing to the stored schema.
-fn describe(columns: &mut [LoggedColumn], field: u8, mut value: Reader<'_>) -> Result<()> {
-    use Storage::*;
-    let collation = |value: &mut Reader<'_>| {
-        u16::try_from(value.packed()?)
-            .map(Some)
-            .map_err(|_| malformed("a collation id is too large"))
-    };
-    let is_text = |column: &&mut LoggedColumn| {
-        matches!(column.storage, Char { .. } | VarChar { .. } | Blob { .. } | Vector)
-    };
-    match field {
-        // Signedness. YEAR counts as a number here, and BIT does not.
-        1 => {
-            let is_number = |column: &&mut LoggedColumn| {
-                matches!(column.storage, Integer { .. } | Float | Double | Decimal { .. } | Year)
-            };
-            for (index, column) in columns.iter_mut().filter(is_number).enumerate() {
-                column.unsigned =
-                    value.rest().get(index / 8).map(|byte| byte << (index % 8) & 0x80 != 0);
-            }
-        }
-        // The commonest collation, then the exceptions.
-        2 => {
-            let mut texts: Vec<_> = columns.iter_mut().filter(is_text).collect();
-            let commonest = collation(&mut value)?;
-            texts.iter_mut().for_each(|column| column.collation = commonest);
-            while !value.is_empty() {
-                let column = texts
-                    .get_mut(value.packed()?)
-                    .ok_or_else(|| malformed("a collation has no column"))?;
-                column.collation = collation(&mut value)?;
-            }
-        }
-        // Every collation.
-        3 => {
-            for column in columns.iter_mut().filter(is_text) {
-                column.collation = collation(&mut value)?;
-            }
-        }
-        // Names.
-        4 => {
-            for column in columns {
-                column.name = Some(utf8(value.packed_bytes()?)?.into());
-            }
-        }
-        _ => {}
+impl Layout {
+    fn of(&mut self, is_chosen: impl Fn(Storage) -> bool) -> Vec<&mut LoggedColumn> {
+        self.columns.iter_mut().filter(|column| is_chosen(column.storage)).collect()
     }
-    Ok(())
+
+    /// Applies one field of the optional metadata. Each is about the columns of some kinds.
+    fn describe(&mut self, field: u8, mut value: Reader<'_>, is_mariadb: bool) -> Result<()> {
+        use Storage::*;
+        let small = |value: &mut Reader<'_>| {
+            u16::try_from(value.packed()?)
+                .map_err(|_| malformed("a column's metadata is too large"))
+        };
+        let has_collation = |storage: Storage| match storage {
+            Enum { .. } | Set { .. } => field >= 10,
+            Char { .. } | VarChar { .. } | Blob { .. } | Vector => field < 10,
+            Geometry => field < 10 && is_mariadb,
+            _ => field < 10 && storage.is_compressed(),
+        };
+        match field {
+            // Signedness. YEAR counts as a number here, and BIT does not.
+            1 => {
+                let numbers = self
+                    .of(|it| matches!(it, Integer { .. } | Float | Double | Decimal { .. } | Year));
+                for (index, column) in numbers.into_iter().enumerate() {
+                    column.unsigned =
+                        value.rest().get(index / 8).map(|byte| byte << (index % 8) & 0x80 != 0);
+                }
+            }
+            // The commonest collation, then the exceptions.
+            2 | 10 => {
+                let (mut texts, commonest) = (self.of(has_collation), small(&mut value)?);
+                texts.iter_mut().for_each(|column| column.collation = Some(commonest));
+                while !value.is_empty() {
+                    let column = texts
+                        .get_mut(value.packed()?)
+                        .ok_or_else(|| malformed("a collation has no column"))?;
+                    column.collation = Some(small(&mut value)?);
+                }
+            }
+            3 | 11 => {
+                for column in self.of(has_collation) {
+                    column.collation = Some(small(&mut value)?);
+                }
+            }
+            4 => {
+                for column in &mut self.columns {
+                    column.name = Some(utf8(value.packed_bytes()?)?.into());
+                }
+            }
+            5 | 6 => {
+                for column in
+                    self.of(|it| matches!((field, it), (5, Set { .. }) | (6, Enum { .. })))
+                {
+                    let labels = (0..value.packed()?).map(|_| value.packed_bytes().map(Vec::from));
+                    column.labels = Some(labels.collect::<Result<_>>()?);
+                }
+            }
+            7 | 13 => {
+                for column in self.of(|it| matches!((field, it), (7, Geometry) | (13, Vector))) {
+                    column.detail = small(&mut value)?.into();
+                }
+            }
+            // The key's columns, in the second form each with the length of its prefix.
+            8 | 9 => {
+                while !value.is_empty() {
+                    self.key.push(value.packed()?);
+                    if field == 9 {
+                        value.packed()?;
+                    }
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
 }

@@ -109,9 +109,7 @@ impl Login<'_> {
 
 pub(super) async fn connect(options: &Options) -> Result<Packets> {
     let timeout = options.read_timeout;
-    let dial = async {
-        TcpStream::connect((&*options.host, options.port)).await.map_err(Error::transient)
-    };
+    let dial = async { TcpStream::connect(options.address()).await.map_err(Error::transient) };
     let socket = within(timeout, dial).await?;
     socket.set_nodelay(true).map_err(Error::transient)?;
     let mut packets = Packets::new(Box::new(socket), timeout);

@@ -4,6 +4,7 @@
 //! deadline, which is most of what this connection is for.
 
 mod handshake;
+mod line;
 mod options;
 mod packets;
 mod server_error;
@@ -13,6 +14,7 @@ use std::str::FromStr;
 use cdc_core::{Error, Result};
 
 pub(crate) use self::{
+    line::Line,
     options::Options,
     packets::Packets,
     server_error::{code, error_code, server_error},
@@ -34,7 +36,7 @@ impl Connection {
         // And a query that this side gives up on must not go on waiting for a lock.
         let lock_wait = (options.read_timeout.as_secs() / 2).clamp(1, 3600);
         let settings = format!(
-            "SET NAMES utf8mb4, sql_mode = 'NO_BACKSLASH_ESCAPES', autocommit = 1, \
+            "SET NAMES utf8mb4, sql_mode = 'NO_BACKSLASH_ESCAPES', autocommit = 1, time_zone = '+00:00', \
              sql_select_limit = 18446744073709551615, sql_big_selects = 1, lock_wait_timeout = \
              {lock_wait}"
         );
@@ -66,6 +68,11 @@ impl Connection {
             rows.push(Row::parse(packet)?);
         }
         Ok(rows)
+    }
+
+    /// The first field of the first row.
+    pub(crate) async fn text(&mut self, sql: &str) -> Result<String> {
+        self.query(sql).await?.first().map_or(Ok(""), |row| row.text(0)).map(String::from)
     }
 
     async fn list_item(&mut self) -> Result<Option<&[u8]>> {

@@ -21,8 +21,8 @@ pub(super) enum SslMode {
 
 #[derive(Clone)]
 pub(crate) struct Options {
-    pub(super) host: String,
-    pub(super) port: u16,
+    /// Each host and port. A connection goes to the first.
+    pub(crate) addresses: Vec<(String, u16)>,
     pub(super) user: String,
     pub(super) password: Vec<u8>,
     pub(super) ssl_mode: SslMode,
@@ -52,20 +52,24 @@ impl Options {
                  host: mysql://user:password@host:3306",
             ));
         }
-        let url =
-            Url::parse(text).map_err(|cause| invalid(format_args!("is not valid: {cause}")))?;
-        if url.scheme() != "mysql" {
+        let urls = one_for_each_host(text.trim()).map(|text| {
+            Url::parse(&text).map_err(|cause| invalid(format_args!("is not valid: {cause}")))
+        });
+        let urls = urls.collect::<Result<Vec<_>>>()?;
+        let url = &urls[0];
+        if !["mysql", "mariadb"].contains(&url.scheme()) {
             return Err(invalid("does not start with mysql://"));
         }
         let after_host = &url[url::Position::BeforePath..];
         if url.fragment().is_some() || after_host.contains('@') {
             return Err(invalid("has an @ or a # after the host"));
         }
-        let host = match url.host() {
-            Some(Host::Ipv6(address)) => address.to_string(),
-            Some(host) => host.to_string(),
-            None => return Err(invalid("has no host")),
+        let address = |url: &Url| match (url.host(), url.port().unwrap_or(3306)) {
+            (Some(Host::Ipv6(address)), port) => Ok((address.to_string(), port)),
+            (Some(host), port) => Ok((host.to_string(), port)),
+            (None, _) => Err(invalid("has no host")),
         };
+        let addresses = urls.iter().map(address).collect::<Result<_>>()?;
         if url.username().is_empty() {
             return Err(invalid("has no user"));
         }
@@ -100,8 +104,7 @@ impl Options {
             _ => Verify::Nothing,
         };
         Ok(Self {
-            host,
-            port: url.port().unwrap_or(3306),
+            addresses,
             user: decoded(url.username())?,
             password: percent_decode_str(url.password().unwrap_or_default()).collect(),
             ssl_mode,
@@ -112,9 +115,27 @@ impl Options {
         })
     }
 
-    pub(crate) fn address(&self) -> String {
-        format!("{}:{}", self.host, self.port)
+    /// Those for just one of the hosts.
+    pub(crate) fn at(&self, host: usize) -> Self {
+        Self { addresses: vec![self.addresses[host].clone()], ..self.clone() }
     }
+
+    pub(super) fn address(&self) -> (&str, u16) {
+        (&self.addresses[0].0, self.addresses[0].1)
+    }
+
+    pub(crate) fn name(&self) -> String {
+        let (host, port) = self.address();
+        format!("MySQL at {host}:{port}")
+    }
+}
+
+/// At least one.
+fn one_for_each_host(url: &str) -> impl Iterator<Item = String> {
+    let start = url.find("://").map_or(0, |at| at + 3);
+    let end = url[start..].find(['/', '?', '#']).map_or(url.len(), |at| start + at);
+    let start = url[start..end].rfind('@').map_or(start, |at| start + at + 1);
+    url[start..end].split(',').map(move |host| [&url[..start], host.trim(), &url[end..]].concat())
 }
 
 fn parse_mode(text: &str) -> Result<SslMode> {

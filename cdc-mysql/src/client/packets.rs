@@ -43,7 +43,7 @@ impl Packets {
     /// Continues over TLS. Whatever was received before is dropped.
     pub(super) async fn encrypted(self, options: &Options) -> Result<Self> {
         let (socket, _) =
-            within(self.timeout, options.tls.start(self.socket, &options.host)).await?;
+            within(self.timeout, options.tls.start(self.socket, options.address().0)).await?;
         Ok(Self { sequence: self.sequence, ..Self::new(socket, self.timeout) })
     }
 

@@ -1,14 +1,15 @@
 //! Ids that are the same on every replay.
 //!
-//! A transaction's id is a hash of its origin and its GTID number, or else a hash of its file and
+//! A transaction's id is a hash of its series and its GTID number, or else a hash of its file and
 //! its offset. Within it, a change is numbered among those of its own table. So an id depends
 //! neither on the table filter nor on how a replica splits the rows into events.
 
 use std::{collections::BTreeMap, fmt::Write};
 
+use cdc_core::TableSchema;
 use sha2::{Digest, Sha256};
 
-use crate::{gtid::Origin, schema::TableName};
+use crate::gtid::{GtidId, Series};
 
 fn digest(parts: &[&[u8]]) -> String {
     Sha256::digest(parts.concat())[..8].iter().map(|byte| format!("{byte:02x}")).collect()
@@ -17,8 +18,8 @@ fn digest(parts: &[&[u8]]) -> String {
 #[derive(Default)]
 pub(super) struct Identity {
     file_digest: String,
-    /// The latest origin, with its digest and its text.
-    origin: Option<(Origin, String, String)>,
+    /// The latest, with its digest and its text.
+    series: Option<(Series, String, String)>,
     pub(super) transaction: String,
     /// Empty if the transaction has none.
     pub(super) gtid: String,
@@ -30,24 +31,22 @@ impl Identity {
         self.file_digest = digest(&[server.as_bytes(), file.as_bytes(), &created.to_le_bytes()]);
     }
 
-    pub(super) fn enter_transaction(&mut self, gtid: Option<(Origin, u64)>, offset: u64) {
+    pub(super) fn enter_transaction(&mut self, gtid: Option<GtidId>, offset: u64) {
         self.counts.clear();
         self.transaction.clear();
         self.gtid.clear();
         // Writing to a `String` cannot fail.
-        let Some((origin, number)) = gtid else {
+        let Some((series, number)) = gtid else {
             let _ = write!(self.transaction, "{}-{offset}", self.file_digest);
             return;
         };
-        self.origin.take_if(|(latest, ..)| *latest != origin);
-        let (_, digest, text) =
-            self.origin.get_or_insert_with(|| (origin, digest(&[&origin.0]), origin.to_string()));
+        self.series.take_if(|(latest, ..)| *latest != series);
+        let (_, digest, text) = self.series.get_or_insert_with(|| {
+            let text = series.to_string();
+            (series, digest(&[text.as_bytes()]), text)
+        });
         let _ = write!(self.transaction, "{digest}-{number}");
-        let _ = write!(self.gtid, "{text}:{number}");
-    }
-
-    pub(super) fn has_changed(&self, tag: u32) -> bool {
-        self.counts.contains_key(&tag)
+        let _ = write!(self.gtid, "{text}{number}");
     }
 
     /// The next sequence number of a table, for the caller to count on from. Two tables with the
@@ -57,6 +56,6 @@ impl Identity {
     }
 }
 
-pub(super) fn table_tag(name: &TableName) -> u32 {
-    crc32fast::hash(name.to_string().as_bytes())
+pub(super) fn table_tag(table: &TableSchema) -> u32 {
+    crc32fast::hash(table.full_name().as_bytes())
 }

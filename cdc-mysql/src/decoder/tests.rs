@@ -1,14 +1,10 @@
-//! Events that a MySQL 8.4 cannot be made to log on demand.
-
-use cdc_core::{TableFilter, Warnings};
+//! Events that no test server can be made to log on demand.
 
 use super::*;
-use crate::{cursor::FilePosition, schema::Catalog, statement::Statement};
+use crate::{binlog::Events, cursor::FilePosition};
 
 fn decoder() -> Decoder {
-    let cursor =
-        Cursor { server: String::new(), at: FilePosition::default(), file_created: 0, gtids: None };
-    Decoder::new(cursor, Scratch::new(None))
+    Decoder::new(Cursor::default(), Scratch::new(None), 1000)
 }
 
 fn event<'a>(kind: u8, body: &'a [u8], end: &'a FilePosition) -> Event<'a> {
@@ -18,9 +14,7 @@ fn event<'a>(kind: u8, body: &'a [u8], end: &'a FilePosition) -> Event<'a> {
 #[test]
 fn an_unknown_event_stops_it_unless_the_server_marks_it_ignorable() {
     let end = FilePosition::start_of("binlog.1");
-    for (kind, expected) in
-        [(200, "type 200"), (kind::INCIDENT, "incident"), (kind::TAGGED_GTID, "tagged")]
-    {
+    for (kind, expected) in [(200, "type 200"), (kind::INCIDENT, "incident")] {
         let error = decoder().event(&event(kind, &[], &end)).err().unwrap();
         assert!(error.to_string().contains(expected), "{error}");
     }
@@ -28,54 +22,47 @@ fn an_unknown_event_stops_it_unless_the_server_marks_it_ignorable() {
 }
 
 #[test]
-fn a_logged_rollback_of_captured_changes_stops_it() {
-    let (end, filter) =
-        (FilePosition::start_of("binlog.1"), TableFilter::new(&["d.t"], &[]).unwrap());
-    for (table, rollback) in [("t", "ROLLBACK"), ("t", "ROLLBACK TO s"), ("other", "ROLLBACK TO s")]
-    {
-        let mut decoder = decoder();
-        decoder.event(&event(kind::ANONYMOUS_GTID, &[0; 25], &end)).unwrap();
-        let outcome =
-            ["BEGIN", &format!("TRUNCATE {table}"), rollback].into_iter().try_for_each(|sql| {
-                let statement = Statement::parse(sql.into(), "d", 0, false);
-                decoder.statement(
-                    &event(kind::QUERY, &[], &end),
-                    statement,
-                    &mut Catalog::default(),
-                    &filter,
-                    &Warnings::default(),
-                )
-            });
-        assert_eq!(
-            outcome.is_err_and(|error| error.to_string().contains("rolls back")),
-            table == "t"
-        );
+fn a_logged_rollback_stops_it_only_if_rows_have_been_sent() {
+    let (end, rollback) =
+        (FilePosition::start_of("binlog.1"), [&[0; 14][..], b"ROLLBACK"].concat());
+    for is_sent in [false, true] {
+        let (mut decoder, start) = (decoder(), event(kind::ANONYMOUS_GTID, &[0; 25], &end));
+        decoder.event(&start).unwrap();
+        let transaction = current(&mut decoder.transaction).unwrap();
+        transaction.capture(&start, &mut decoder.identity, &mut decoder.builder).unwrap();
+        if is_sent {
+            decoder.take_part().unwrap();
+        }
+        let outcome = decoder.event(&event(kind::QUERY, &rollback, &end));
+        assert_eq!(outcome.is_err_and(|error| error.to_string().contains("rolls back")), is_sent);
     }
 }
 
+fn packet(kind: u8, end: u32, body: &[u8]) -> Vec<u8> {
+    let size = (19 + body.len() + 4) as u32;
+    let event = [
+        &[0, 0, 0, 0, kind, 1, 0, 0, 0][..],
+        &size.to_le_bytes(),
+        &end.to_le_bytes(),
+        &[0; 2],
+        body,
+    ]
+    .concat();
+    [&[0][..], &event, &crc32fast::hash(&event).to_le_bytes()].concat()
+}
+
+/// As MariaDB 11.4 writes them, and here across 4 GiB.
 #[test]
-fn noise_as_events_gives_errors_and_no_panic() {
-    let (end, mut random, mut errors) =
-        (FilePosition::start_of("binlog.1"), fastrand::Rng::with_seed(1), 0);
-    let mut decoder = decoder();
-    for _ in 0..50_000 {
-        let body: Vec<_> = (0..random.usize(..60))
-            .map(|_| if random.bool() { random.u8(..4) } else { random.u8(..) })
-            .collect();
-        let outcome =
-            decoder.event(&event(random.u8(..43), &body, &end)).and_then(|step| match step {
-                Step::NewTable(map) => map.columns().map(drop),
-                Step::Statement(query) => query.session().map(|(mode, _)| {
-                    drop(Statement::parse(
-                        String::from_utf8_lossy(query.text).into(),
-                        "d",
-                        mode,
-                        true,
-                    ))
-                }),
-                Step::Done | Step::NewFile => Ok(()),
-            });
-        errors += usize::from(outcome.is_err());
-    }
-    assert!(errors > 10_000);
+fn events_with_no_position_have_the_one_that_follows_from_their_size() {
+    let start = u64::from(u32::MAX) - 60;
+    let packets = [
+        packet(kind::ROTATE, 0, &[&start.to_le_bytes()[..], b"binlog.1"].concat()),
+        packet(kind::MARIADB_GTID, (start + 40) as u32, &[0; 17]),
+        packet(kind::TABLE_MAP, 0, &[0; 7]),
+        packet(kind::WRITE_ROWS_V1, 0, &[0; 77]),
+        packet(kind::XID, (start + 201) as u32, &[0; 8]),
+    ];
+    let mut events = Events::new();
+    let ends = packets.map(|packet| events.read(&packet).unwrap().end.offset - start);
+    assert_eq!(ends, [0, 40, 70, 170, 201]);
 }

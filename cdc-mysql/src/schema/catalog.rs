@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::definition::Definition;
 use crate::{client::identifier, cursor::FORMAT};
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct TableName {
     pub(crate) database: String,
     pub(crate) table: String,
@@ -24,49 +24,68 @@ impl fmt::Display for TableName {
     }
 }
 
-/// The definitions that are stored with the checkpoint.
-#[derive(Default)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Entry {
+    Known(Definition),
+    /// With the definition that was last delivered, if any was.
+    Unknown(Option<Definition>),
+    /// MariaDB logs one like a table.
+    Sequence,
+}
+
+impl Entry {
+    pub(super) fn known(&self) -> Option<&Definition> {
+        if let Self::Known(definition) = self { Some(definition) } else { None }
+    }
+
+    pub(super) fn latest(&self) -> Option<&Definition> {
+        if let Self::Unknown(last) = self { last.as_ref() } else { self.known() }
+    }
+}
+
+/// What is stored with the checkpoint. A captured table with no entry does not exist, as far as the
+/// log and the account's privileges have shown. Of any other with none, nothing is known.
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Catalog {
-    tables: BTreeMap<TableName, Definition>,
-    changed: bool,
+    /// Those included and those excluded, which tell the tables that a new filter adds.
+    pub(super) patterns: [Vec<String>; 2],
+    /// Each one's default character set, if that is known.
+    pub(super) databases: BTreeMap<String, Option<String>>,
+    tables: BTreeMap<String, BTreeMap<String, Entry>>,
+    #[serde(skip)]
+    pub(super) has_changed: bool,
 }
 
 impl Catalog {
     pub(crate) fn from_stored(text: &str) -> Result<Self> {
-        let tables: Vec<(TableName, Definition)> = FORMAT.read(text)?;
-        Ok(Self { tables: tables.into_iter().collect(), changed: false })
+        FORMAT.read(text)
     }
 
-    pub(crate) fn to_stored(&self) -> Result<String> {
-        FORMAT.write(&self.tables.iter().collect::<Vec<_>>())
+    /// The text to store, if it has changed since this was last asked.
+    pub(crate) fn take_changed(&mut self) -> Result<Option<String>> {
+        std::mem::take(&mut self.has_changed).then(|| FORMAT.write(self)).transpose()
     }
 
-    /// Whether it has changed since this was last asked.
-    pub(crate) fn take_changed(&mut self) -> bool {
-        std::mem::take(&mut self.changed)
+    pub(super) fn get(&self, name: &TableName) -> Option<&Entry> {
+        self.tables.get(&name.database)?.get(&name.table)
     }
 
-    pub(crate) fn get(&self, name: &TableName) -> Option<&Definition> {
-        self.tables.get(name)
+    pub(super) fn names_in(&self, database: &str) -> impl Iterator<Item = TableName> {
+        let tables = self.tables.get(database).into_iter().flat_map(BTreeMap::keys);
+        tables.map(move |table| TableName { database: database.into(), table: table.clone() })
     }
 
-    pub(crate) fn names(&self) -> impl Iterator<Item = &TableName> {
-        self.tables.keys()
+    pub(super) fn insert(&mut self, name: TableName, entry: Entry) {
+        self.tables.entry(name.database).or_default().insert(name.table, entry);
+        self.has_changed = true;
     }
 
-    pub(super) fn insert(&mut self, name: TableName, definition: Definition) {
-        self.tables.insert(name, definition);
-        self.changed = true;
-    }
-
-    pub(crate) fn remove(&mut self, name: &TableName) -> Option<Definition> {
-        self.tables.remove(name).inspect(|_| self.changed = true)
-    }
-
-    /// Returns whether there is such a table.
-    pub(crate) fn doubt(&mut self, name: &TableName) -> bool {
-        let Some(definition) = self.tables.get_mut(name) else { return false };
-        self.changed |= !std::mem::replace(&mut definition.in_doubt, true);
-        true
+    pub(super) fn remove(&mut self, name: &TableName) {
+        let Some(tables) = self.tables.get_mut(&name.database) else { return };
+        self.has_changed |= tables.remove(&name.table).is_some();
+        if tables.is_empty() {
+            self.tables.remove(&name.database);
+        }
     }
 }

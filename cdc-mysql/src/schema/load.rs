@@ -1,24 +1,48 @@
-//! Reads what a table is like now.
+//! Reads what tables and databases are like now.
+
+use std::collections::BTreeMap;
 
 use cdc_core::{Error, Result};
 
 use super::{
-    TableName,
-    definition::{ColumnDefinition, Definition},
+    ColumnType, Index, IndexKind, Part, TableName, alter,
+    catalog::Entry,
+    definition::{Column, Definition, Fill},
+    evaluate::Locale,
+    labels,
 };
 use crate::{
-    client::{Connection, code, error_code, identifier, literal},
-    statement::{Token, Tokens},
+    client::{Connection, Line, Row, code, error_code, literal},
+    server::Settings,
+    sql::{Literal, Parser, canonical_charset},
+    values::Encodings,
 };
 
 /// The tables on which the account has any privilege.
-pub(crate) async fn visible_tables(connection: &mut Connection) -> Result<Vec<TableName>> {
-    let sql = "SELECT table_schema, table_name FROM information_schema.tables WHERE table_type = \
-               'BASE TABLE'";
-    let rows = connection.query(sql).await?;
-    rows.iter()
-        .map(|row| Ok(TableName { database: row.text(0)?.into(), table: row.text(1)?.into() }))
-        .collect()
+pub(crate) async fn visible_tables(
+    connection: &mut Connection,
+    settings: &Settings,
+) -> Result<Vec<TableName>> {
+    let sql = "SELECT table_schema, table_name FROM information_schema.tables \
+               WHERE table_type NOT IN ('VIEW', 'SYSTEM VIEW', 'TEMPORARY')";
+    let name = |row: &Row| {
+        Ok(TableName {
+            database: settings.folded(row.text(0)?),
+            table: settings.folded(row.text(1)?),
+        })
+    };
+    connection.query(sql).await?.iter().map(name).collect()
+}
+
+/// Each with its default character set.
+pub(super) async fn databases(
+    connection: &mut Connection,
+    settings: &Settings,
+) -> Result<BTreeMap<String, Option<String>>> {
+    let sql = "SELECT schema_name, default_character_set_name FROM information_schema.schemata";
+    let entry =
+        |row: &Row| Ok((settings.folded(row.text(0)?), Some(canonical_charset(row.text(1)?))));
+    connection.query(sql).await?.iter().map(entry).collect()
 }
 
 /// Returns whether the table exists, once no statement is redefining it.
@@ -40,115 +64,163 @@ pub(crate) async fn wait_for_table(connection: &mut Connection, name: &TableName
     }
 }
 
-pub(super) async fn definition(
-    connection: &mut Connection,
-    name: &TableName,
-) -> Result<Option<Definition>> {
-    if !wait_for_table(connection, name).await? {
-        return Ok(None);
-    }
-    let read = async {
-        let columns = columns(connection, name).await?;
-        Ok(Definition { key: key(connection, name, &columns).await?, columns, in_doubt: false })
-    };
-    match read.await {
-        Err(error)
-            if matches!(error_code(&error), Some(code::NO_SUCH_TABLE | code::NO_SUCH_DATABASE)) =>
-        {
-            Ok(None)
-        }
-        other => other.map(Some).map_err(|error: Error| error.context(name)),
-    }
+pub(super) struct Loader<'a> {
+    pub(super) line: &'a mut Line,
+    pub(super) settings: &'a Settings,
+    pub(super) encodings: &'a Encodings,
 }
 
-async fn columns(connection: &mut Connection, table: &TableName) -> Result<Vec<ColumnDefinition>> {
-    let sql = format!(
-        "SELECT column_name, column_type, is_nullable, character_set_name, character_octet_length \
-         FROM information_schema.columns WHERE table_schema = {} AND table_name = {} ORDER BY \
-         ordinal_position",
-        literal(&table.database),
-        literal(&table.table)
-    );
-    let mut columns = Vec::new();
-    for row in connection.query(&sql).await? {
-        let mut column = ColumnDefinition {
-            name: row.text(0)?.into(),
-            type_text: row.text(1)?.into(),
-            nullable: row.text(2)? == "YES",
-            charset: Some(row.text(3)?)
-                .filter(|name| !["", "binary"].contains(name))
-                .map(String::from),
-            max_bytes: row.number(4)?,
-            labels: Vec::new(),
+fn unsupported(problem: String) -> Error {
+    Error::fatal(problem).with_hint("exclude the table")
+}
+
+impl Loader<'_> {
+    /// `None` if there is no such table.
+    pub(super) async fn entry(&mut self, name: &TableName) -> Result<Option<Entry>> {
+        if !wait_for_table(self.line.open().await?, name).await? {
+            return Ok(None);
+        }
+        match self.read(name).await {
+            Err(error)
+                if matches!(
+                    error_code(&error),
+                    Some(code::NO_SUCH_TABLE | code::NO_SUCH_DATABASE)
+                ) =>
+            {
+                Ok(None)
+            }
+            other => other.map_err(|error| error.context(name)),
+        }
+    }
+
+    async fn select(&mut self, what: &str, name: &TableName, order: &str) -> Result<Vec<Row>> {
+        let (database, table) = (literal(&name.database), literal(&name.table));
+        let sql = format!(
+            "SELECT {what} WHERE table_schema = {database} AND table_name = {table} {order}"
+        );
+        self.line.open().await?.query(&sql).await
+    }
+
+    async fn read(&mut self, name: &TableName) -> Result<Option<Entry>> {
+        let tables = self
+            .select("table_type, table_collation FROM information_schema.tables", name, "")
+            .await?;
+        let Some(table) = tables.first() else { return Ok(None) };
+        match table.text(0)? {
+            "BASE TABLE" => {}
+            "VIEW" => return Ok(None),
+            "SEQUENCE" => return Ok(Some(Entry::Sequence)),
+            other => {
+                return Err(unsupported(format!("a table of the kind {other} cannot be captured")));
+            }
+        }
+        let what = "column_name, column_type, is_nullable, character_set_name, column_default, extra \
+                    FROM information_schema.columns";
+        let mut definition = Definition {
+            columns: Vec::new(),
+            indexes: self.indexes(name).await?,
+            charset: table.text(1)?.split('_').next().map(canonical_charset),
         };
-        if let "enum" | "set" = column.base_type() {
-            column.labels = labels(connection, table, &column)
-                .await
-                .map_err(|error| error.context(&column.name))?;
+        for row in self.select(what, name, "ORDER BY ordinal_position").await? {
+            let mut column = self.column(&row)?;
+            let connection = self.line.open().await?;
+            labels::make_exact(
+                connection,
+                self.settings,
+                name,
+                &column.name,
+                &mut column.column_type,
+            )
+            .await?;
+            definition.columns.push(column);
         }
-        columns.push(column);
-    }
-    Ok(columns)
-}
-
-async fn labels(
-    connection: &mut Connection,
-    table: &TableName,
-    column: &ColumnDefinition,
-) -> Result<Vec<String>> {
-    let listed = Tokens::new(&column.type_text, true).filter_map(|token| match token {
-        Token::Quoted(label) => Some(label),
-        _ => None,
-    });
-    let listed: Vec<_> = listed.collect();
-    let is_binary = column.charset.is_none();
-    if !is_binary && !listed.iter().any(|label| label.contains('?')) {
-        return Ok(listed);
+        Locale::OWN.evaluate(&mut definition, self.line).await?;
+        Ok(Some(Entry::Known(definition)))
     }
 
-    // The dictionary shows a four-byte character as `?`. But a recursive query takes its column's
-    // type from the table, if a NULL comes first, and then turns each number into its label.
-    let member = if column.base_type() == "set" { "1 << n" } else { "n + 1" };
-    let sql = format!(
-        "WITH RECURSIVE members (n, label) AS (SELECT 0, NULL UNION ALL (SELECT 0, {} FROM {} \
-         LIMIT 0) UNION ALL SELECT n + 1, {member} FROM members WHERE n < {}) SELECT label FROM \
-         members WHERE n > 0 ORDER BY n",
-        identifier(&column.name),
-        table.quoted(),
-        listed.len()
-    );
-    connection.query("SET cte_max_recursion_depth = 70000").await?;
-    let rows = connection.query(&sql).await?;
-    let exact = rows.iter().map(|row| match is_binary {
-        true => Ok(row.bytes(0).unwrap_or_default().iter().copied().map(char::from).collect()),
-        false => row.text(0).map(String::from),
-    });
-    let exact: Vec<String> = exact.collect::<Result<_>>()?;
-    let agree = |(exact, listed): (&String, &String)| {
-        (is_binary && !exact.is_ascii())
-            || exact.replace(|character| character > '\u{ffff}', "?") == *listed
-    };
-    if exact.len() != listed.len() || !exact.iter().zip(&listed).all(agree) {
-        return Err(Error::fatal("the server does not reveal this column's exact labels"));
+    fn parser<'a>(&self, sql: &'a str) -> Parser<'a> {
+        Parser::new(sql, "", self.settings.dialect(0))
     }
-    Ok(exact)
-}
 
-/// The primary key, or else the first unique key on NOT NULL columns, which is the server's choice.
-async fn key(
-    connection: &mut Connection,
-    table: &TableName,
-    columns: &[ColumnDefinition],
-) -> Result<Vec<usize>> {
-    let parts = connection.query(&format!("SHOW INDEX FROM {}", table.quoted())).await?;
-    let indexes = parts.chunk_by(|left, right| left.bytes(2) == right.bytes(2));
-    let mut keys: Vec<_> = indexes.filter(|parts| parts[0].bytes(1) == Some(b"0")).collect();
-    keys.sort_by_key(|parts| parts[0].bytes(2) != Some(b"PRIMARY"));
-    let position = |name: Option<&[u8]>| {
-        columns.iter().position(|column| !column.nullable && Some(column.name.as_bytes()) == name)
-    };
-    Ok(keys
-        .iter()
-        .find_map(|parts| parts.iter().map(|part| position(part.bytes(4))).collect())
-        .unwrap_or_default())
+    fn column(&self, row: &Row) -> Result<Column> {
+        let (name, type_text) =
+            (row.text(0)?, String::from_utf8_lossy(row.bytes(1).unwrap_or_default()));
+        let declared = self.parser(&type_text).column_type();
+        let declared = declared.map_err(|_| {
+            unsupported(format!("column {name} has the unsupported type {type_text}"))
+        })?;
+        let charset = Some(canonical_charset(row.text(3)?)).filter(|charset| !charset.is_empty());
+        let mut column_type = ColumnType::new(&declared, charset.as_deref(), self.encodings);
+        let label = |label| match label {
+            Literal::Text { text, .. } => text,
+            _ => "?".into(),
+        };
+        column_type.labels = declared.labels.into_iter().map(label).collect();
+        let fill = self.fill(row.bytes(4), &row.text(5)?.to_ascii_uppercase(), &column_type);
+        Ok(Column { fill, ..Column::new(name.into(), column_type, row.text(2)? == "YES") })
+    }
+
+    /// MariaDB lists a default as SQL. MySQL lists the value, and SQL for some kinds.
+    fn fill(&self, default: Option<&[u8]>, extra: &str, of: &ColumnType) -> Fill {
+        use super::Kind::*;
+        let is_binary = of.kind.is_string() && of.charset.is_none();
+        match default.map(str::from_utf8) {
+            _ if extra.contains("AUTO_INCREMENT") => Fill::AutoIncrement,
+            _ if extra.contains("VIRTUAL") || extra.contains("STORED") => Fill::Generated,
+            None => Fill::Implicit,
+            Some(Err(_)) => Fill::Expression,
+            _ if extra.contains("DEFAULT_GENERATED") => Fill::Expression,
+            // The dictionary may have put it in place of something else.
+            Some(Ok(text)) if text.contains('?') => Fill::Expression,
+            Some(Ok(sql)) if self.settings.is_mariadb() || of.kind == Bit => {
+                let mut parser = self.parser(sql);
+                Some(parser.default_clause())
+                    .filter(|_| parser.is_at_end())
+                    .map_or(Fill::Expression, |it| alter::fill(Some(&it)))
+            }
+            Some(Ok(text)) if matches!(of.kind, DateTime | Timestamp) && text.starts_with('C') => {
+                Fill::Expression
+            }
+            // It is listed in the zone of whichever session last altered the table.
+            Some(Ok(text))
+                if of.kind == Timestamp
+                    && self.settings.is_mysql_8_or_later()
+                    && !text.starts_with("0000") =>
+            {
+                Fill::Expression
+            }
+            // These are cut off at their first zero byte.
+            Some(Ok(_)) if is_binary && matches!(of.kind, Char | VarChar) => Fill::Expression,
+            Some(Ok(text)) => Fill::Written(Literal::Text { text: text.into(), introducer: None }),
+        }
+    }
+
+    async fn indexes(&mut self, table: &TableName) -> Result<Vec<Index>> {
+        let rows =
+            self.line.open().await?.query(&format!("SHOW INDEX FROM {}", table.quoted())).await?;
+        let part = |row: &Row| {
+            Ok(Part {
+                column: row.bytes(4).map(|_| row.text(4)).transpose()?.map(String::from),
+                prefix: row.number(7)?,
+            })
+        };
+        let index = |rows: &[Row]| {
+            let name = rows[0].text(2)?;
+            let kind = match rows[0].text(1)? {
+                _ if name == Index::PRIMARY => IndexKind::Primary,
+                "0" => IndexKind::Unique,
+                _ => IndexKind::Plain,
+            };
+            let is_hash = self.settings.is_mariadb()
+                && kind == IndexKind::Unique
+                && rows[0].text(10)? == "HASH";
+            Ok(Index {
+                name: name.into(),
+                kind,
+                parts: rows.iter().map(part).collect::<Result<_>>()?,
+                is_hash,
+            })
+        };
+        rows.chunk_by(|left, right| left.bytes(2) == right.bytes(2)).map(index).collect()
+    }
 }

@@ -1,19 +1,37 @@
-//! The definition of each captured table, and how it is known to be the right one.
+//! The definition of each table at the reader's place in the log.
 //!
-//! A row image has no names or labels, so it is decoded with a stored definition, which is checked
-//! against every table map. That check cannot see a renamed column or a reordered enum. So a
-//! logged statement that may redefine a table also puts its definition in doubt.
+//! A row image has no names or labels, and the server can only say what a table is like *now*. So
+//! definitions are read once, stored with the checkpoint, and from then on changed by the log's own
+//! DDL. Tables that are not captured are followed too, since one may be swapped in.
 //!
-//! The server can only say what a table is like *now*. That holds at an earlier place in the log
-//! too if no statement in between redefines it, which [`Dictionary`] proves by reading ahead.
+//! Every table map is checked against the result. Where DDL cannot be followed there are two other
+//! sources, each exact: the server's present definition, if reading ahead proves that no statement
+//! has changed it since, and a table map with full metadata. With neither, the pipeline stops.
 
+mod alter;
 mod catalog;
+mod changes;
+mod column_type;
+mod constant;
 mod definition;
-mod dictionary;
+mod evaluate;
+mod fate;
+mod labels;
 mod load;
+mod logged;
+mod lookahead;
+mod reading;
+mod steps;
+mod tracker;
 
 pub(crate) use self::{
     catalog::{Catalog, TableName},
-    dictionary::Dictionary,
+    column_type::{ColumnType, Kind, SHAPES},
+    definition::{Index, IndexKind, Part},
     load::{visible_tables, wait_for_table},
+    tracker::{Notice, Revision, Selection, Tracker, filter_of},
 };
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

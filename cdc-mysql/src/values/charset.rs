@@ -3,7 +3,7 @@
 //! Apart from the Unicode encodings, each mapping is read from the server itself. MySQL's tables
 //! differ from the standard ones in places, and several of its character sets are in no library.
 
-use std::{collections::HashMap, ops::RangeInclusive, sync::Arc};
+use std::{collections::HashMap, ops::RangeInclusive};
 
 use cdc_core::Result;
 
@@ -123,7 +123,11 @@ impl Mapping {
         .unwrap_or(Sequence::Invalid)
     }
 
-    async fn load(connection: &mut Connection, name: &str, longest: usize) -> Result<Self> {
+    pub(super) async fn load(
+        connection: &mut Connection,
+        name: &str,
+        longest: u64,
+    ) -> Result<Self> {
         let is_gb18030 = name == "gb18030";
         let mut shapes = vec![vec![0x00..=0xff]];
         if longest > 1 {
@@ -174,34 +178,4 @@ fn conversion_query(charset: &str, shape: &[RangeInclusive<u8>]) -> String {
         identifier(charset),
         tables.collect::<Vec<_>>().join(", ")
     )
-}
-
-/// The character sets that have been needed so far.
-#[derive(Default)]
-pub(crate) struct Charsets(HashMap<String, Arc<Charset>>);
-
-impl Charsets {
-    /// It is `None` until loaded, unless it is a Unicode encoding.
-    pub(crate) fn get(&self, name: &str) -> Option<Arc<Charset>> {
-        Some(Arc::new(match name {
-            "utf8" | "utf8mb3" | "utf8mb4" => Charset::Utf8,
-            "utf16" => Charset::Utf16 { big_endian: true },
-            "utf16le" => Charset::Utf16 { big_endian: false },
-            "ucs2" => Charset::Fixed(2),
-            "utf32" => Charset::Fixed(4),
-            _ => return self.0.get(name).cloned(),
-        }))
-    }
-
-    pub(crate) async fn load(
-        &mut self,
-        connection: &mut Connection,
-        name: &str,
-        longest: usize,
-    ) -> Result<Arc<Charset>> {
-        let charset =
-            Arc::new(Charset::Mapped(Box::new(Mapping::load(connection, name, longest).await?)));
-        self.0.insert(name.into(), charset.clone());
-        Ok(charset)
-    }
 }

@@ -25,39 +25,89 @@ const STRING: u8 = 12;
 const OPAQUE: u8 = 15;
 
 /// The server refuses anything deeper.
-const MAX_DEPTH: usize = 100;
+pub(super) const MAX_DEPTH: usize = 100;
 /// No valid document grows more than sixfold as text. One whose offsets overlap could explode.
 const MAX_GROWTH: usize = 8;
 
-/// Replaces the contents of `out`.
-pub(super) fn write(document: &[u8], out: &mut Vec<u8>) -> Result<()> {
-    out.clear();
-    let mut printer = Printer { out, limit: document.len().saturating_mul(MAX_GROWTH) + 64 };
-    match document {
-        // What a NOT NULL column holds when `INSERT IGNORE` gives it no value.
-        [] => printer.serialized(()),
-        [kind, value @ ..] => printer.value(*kind, Reader::new(value), 0),
+/// A value's type, and its bytes with whatever follows them.
+#[derive(Clone, Copy)]
+pub(super) struct Binary<'a>(u8, Reader<'a>);
+
+impl<'a> Binary<'a> {
+    pub(super) fn of(document: &'a [u8]) -> Self {
+        match document {
+            // What a NOT NULL column holds when `INSERT IGNORE` gives it no value.
+            [] => Self(LITERAL, Reader::new(&[0])),
+            [kind, value @ ..] => Self(*kind, Reader::new(value)),
+        }
+    }
+
+    /// `None` for a scalar.
+    pub(super) fn is_object(self) -> Option<bool> {
+        matches!(self.0, SMALL_OBJECT | LARGE_OBJECT | SMALL_ARRAY | LARGE_ARRAY)
+            .then_some(self.0 < SMALL_ARRAY)
+    }
+
+    /// A container has a count and a size, then an entry for each key, then one for each value.
+    /// An array's keys are empty.
+    pub(super) fn members(self) -> Result<impl Iterator<Item = Result<(&'a str, Self)>>> {
+        let (Self(kind, mut entries), is_object) = (self, self.is_object() == Some(true));
+        let width = if matches!(kind, LARGE_OBJECT | LARGE_ARRAY) { 4 } else { 2 };
+        let from = move |offset: u64| {
+            let rest = self.1.rest().get(offset as usize..);
+            rest.map(Reader::new).ok_or_else(|| malformed("a JSON offset is out of range"))
+        };
+        let (count, _size) = (entries.little(width)? as usize, entries.little(width)?);
+        let mut keys = Reader::new(entries.take(if is_object {
+            count.saturating_mul(width + 2)
+        } else {
+            0
+        })?);
+        Ok((0..count).map(move |_| {
+            let key = if is_object {
+                utf8(from(keys.little(width)?)?.take(keys.u16()?.into())?)?
+            } else {
+                ""
+            };
+            let (kind, mut slot) = (entries.u8()?, Reader::new(entries.take(width)?));
+            let inline = matches!(kind, LITERAL | INT16 | UINT16)
+                || (width == 4 && matches!(kind, INT32 | UINT32));
+            Ok((key, Self(kind, if inline { slot } else { from(slot.little(width)?)? })))
+        }))
     }
 }
 
-struct Printer<'a> {
+/// Replaces the contents of `out`.
+pub(super) fn write(document: &[u8], out: &mut Vec<u8>) -> Result<()> {
+    Printer::new(out, document.len()).value(Binary::of(document), 0)
+}
+
+pub(super) struct Printer<'a> {
     out: &'a mut Vec<u8>,
     limit: usize,
 }
 
-impl Printer<'_> {
+impl<'a> Printer<'a> {
+    /// It will replace the contents of `out` with the text of so many bytes.
+    pub(super) fn new(out: &'a mut Vec<u8>, bytes: usize) -> Self {
+        out.clear();
+        Self { out, limit: bytes.saturating_mul(MAX_GROWTH) + 64 }
+    }
+
     fn serialized(&mut self, value: impl Serialize) -> Result<()> {
         serde_json::to_writer(&mut *self.out, &value).map_err(Error::fatal)
     }
 
-    fn value(&mut self, kind: u8, mut value: Reader<'_>, depth: usize) -> Result<()> {
+    pub(super) fn value(&mut self, binary: Binary<'_>, depth: usize) -> Result<()> {
         if depth > MAX_DEPTH || self.out.len() > self.limit {
             return Err(malformed("a JSON document is too deep, or refers to itself"));
         }
+        if let Some(is_object) = binary.is_object() {
+            return self
+                .container(is_object, binary.members()?, |it, member| it.value(member, depth + 1));
+        }
+        let Binary(kind, mut value) = binary;
         match kind {
-            SMALL_OBJECT | LARGE_OBJECT | SMALL_ARRAY | LARGE_ARRAY => {
-                self.container(kind, value.rest(), depth)
-            }
             LITERAL => match value.u8()? {
                 0 => self.serialized(()),
                 1 => self.serialized(true),
@@ -80,37 +130,24 @@ impl Printer<'_> {
         }
     }
 
-    /// A count and a size, then an entry for each key, then one for each value.
-    fn container(&mut self, kind: u8, bytes: &[u8], depth: usize) -> Result<()> {
-        let is_object = matches!(kind, SMALL_OBJECT | LARGE_OBJECT);
-        let width = if matches!(kind, LARGE_OBJECT | LARGE_ARRAY) { 4 } else { 2 };
-        let from = |offset: u64| {
-            bytes
-                .get(offset as usize..)
-                .map(Reader::new)
-                .ok_or_else(|| malformed("a JSON offset is out of range"))
-        };
-
-        let mut entries = Reader::new(bytes);
-        let (count, _size) = (entries.little(width)? as usize, entries.little(width)?);
-        let mut keys = Reader::new(entries.take(if is_object {
-            count.saturating_mul(width + 2)
-        } else {
-            0
-        })?);
+    /// `print` writes one member's value.
+    pub(super) fn container<'k, T>(
+        &mut self,
+        is_object: bool,
+        members: impl Iterator<Item = Result<(&'k str, T)>>,
+        mut print: impl FnMut(&mut Self, T) -> Result<()>,
+    ) -> Result<()> {
         self.out.push(if is_object { b'{' } else { b'[' });
-        for index in 0..count {
+        for (index, member) in members.enumerate() {
+            let (key, value) = member?;
             if index > 0 {
                 self.out.push(b',');
             }
             if is_object {
-                self.serialized(utf8(from(keys.little(width)?)?.take(keys.u16()?.into())?)?)?;
+                self.serialized(key)?;
                 self.out.push(b':');
             }
-            let (kind, mut slot) = (entries.u8()?, Reader::new(entries.take(width)?));
-            let inline = matches!(kind, LITERAL | INT16 | UINT16)
-                || (width == 4 && matches!(kind, INT32 | UINT32));
-            self.value(kind, if inline { slot } else { from(slot.little(width)?)? }, depth + 1)?;
+            print(self, value)?;
         }
         self.out.push(if is_object { b'}' } else { b']' });
         Ok(())

@@ -2,13 +2,17 @@
 
 mod charset;
 mod decimal;
+mod encodings;
 mod json;
+mod json_diff;
+mod mariadb;
 mod plan;
 mod temporal;
 #[cfg(test)]
 mod tests;
 
 pub(crate) use self::{
-    charset::{Charset, Charsets},
+    charset::Charset,
+    encodings::Encodings,
     plan::{Plan, Scratch},
 };

@@ -2,25 +2,32 @@
 
 use std::sync::Arc;
 
-use cdc_core::{Array, DataType, Error, Result, RowWriter, TableSchema, Value, Warnings};
+use cdc_core::{Array, Error, Result, RowWriter, TableSchema, Value, Warnings};
 
-use super::{Charset, decimal::Digits, json, temporal};
+use super::{Charset, Encodings, decimal::Digits, json, json_diff, mariadb, temporal};
 use crate::{
     binlog::Storage,
+    schema::{ColumnType, Kind},
     wire::{Reader, bit, malformed, utf8},
 };
+
+const HIDDEN_LABEL: &str =
+    "MySQL 5.7 shows a ? in the label, which may stand for another character";
 
 pub(crate) struct Plan {
     pub(crate) schema: Arc<TableSchema>,
     columns: Vec<ColumnPlan>,
+    pub(crate) width: usize,
 }
 
 struct ColumnPlan {
     storage: Storage,
+    kind: Kind,
     unsigned: bool,
     /// `None` for bytes, and for whatever is not text.
     charset: Option<Arc<Charset>>,
     labels: Vec<String>,
+    unsure_labels: Vec<usize>,
 }
 
 /// Buffers that are reused from value to value.
@@ -36,26 +43,40 @@ impl Scratch {
     pub(crate) fn new(replacements: Option<Warnings>) -> Self {
         Self { bytes: Vec::new(), text: String::new(), digits: Digits::new(), replacements }
     }
+
+    #[cold]
+    fn replace(&self, problem: &str, name: impl Fn() -> String) -> Result<()> {
+        let Some(warnings) = &self.replacements else {
+            return Err(Error::fatal(problem)
+                .with_hint("set replace_invalid_text to deliver a stand-in character"));
+        };
+        warnings.raise(
+            "mysql_invalid_text",
+            format_args!("{} is delivered with a stand-in character: {problem}", name()),
+        );
+        Ok(())
+    }
 }
 
 impl Plan {
-    /// Takes each column's storage, character set and labels.
+    /// The log has `width` columns. The character sets must be loaded.
     pub(crate) fn new(
         schema: Arc<TableSchema>,
-        columns: Vec<(Storage, Option<Arc<Charset>>, Vec<String>)>,
+        types: &[&ColumnType],
+        width: usize,
+        encodings: &Encodings,
     ) -> Self {
-        let columns = columns.into_iter().zip(schema.columns()).map(
-            |((storage, charset, labels), column)| ColumnPlan {
-                storage,
-                unsigned: matches!(column.data_type(), DataType::UInt(_)),
-                charset,
-                labels,
-            },
-        );
-        Self { columns: columns.collect(), schema }
+        let column = |of: &&ColumnType| ColumnPlan {
+            storage: of.storage(encodings),
+            kind: of.kind,
+            unsigned: of.unsigned,
+            charset: of.charset.as_ref().and_then(|name| encodings.get(name)),
+            labels: of.labels.clone(),
+            unsure_labels: of.unsure_labels.clone(),
+        };
+        Self { schema, columns: types.iter().map(column).collect(), width }
     }
 
-    /// Reads one image: a bitmap of NULLs over the columns that are `present`, then their values.
     #[inline]
     pub(crate) fn read_image(
         &self,
@@ -64,7 +85,57 @@ impl Plan {
         scratch: &mut Scratch,
         row: &mut RowWriter<'_>,
     ) -> Result<()> {
-        let count = (0..self.columns.len()).filter(|index| bit(present, *index)).count();
+        self.read_columns(present, image, row, |index, column, image, row| {
+            column.read(image, scratch, row, || self.name(index))
+        })
+    }
+
+    /// Reads both images of an update whose second can have changes to JSON in place of values.
+    pub(crate) fn read_partial_update<'a>(
+        &self,
+        [before, after]: [&[u8]; 2],
+        images: &mut Reader<'a>,
+        scratch: &mut Scratch,
+        row: &mut RowWriter<'_>,
+    ) -> Result<()> {
+        const HAS_PARTIAL_JSON: usize = 1;
+        let is_json = |column: &&ColumnPlan| column.storage == Storage::Json;
+        let mut documents = Vec::new();
+        self.read_columns(before, images, row, |index, column, image, row| {
+            if is_json(&column) {
+                documents.push((index, { *image }.counted(4)?));
+            }
+            column.read(image, scratch, row, || self.name(index))
+        })?;
+        let partial = match images.packed()? {
+            0 => &[],
+            HAS_PARTIAL_JSON => {
+                images.take(self.columns.iter().filter(is_json).count().div_ceil(8))?
+            }
+            _ => return Err(malformed("an update has unknown options")),
+        };
+        self.read_columns(after, images, row, |index, column, image, row| {
+            if !is_json(&column)
+                || !bit(partial, self.columns[..index].iter().filter(is_json).count())
+            {
+                return column.read(image, scratch, row, || self.name(index));
+            }
+            let old = documents.iter().find(|(at, _)| *at == index).map(|(_, document)| *document);
+            json_diff::write(old, image.counted(4)?, &mut scratch.bytes)?;
+            utf8(&scratch.bytes).map(|text| row.push(Value::Json(text)))
+        })
+    }
+
+    /// An image is a bitmap of NULLs over the columns that are `present`, then their values.
+    #[inline(always)]
+    fn read_columns<'a>(
+        &self,
+        present: &[u8],
+        image: &mut Reader<'a>,
+        row: &mut RowWriter<'_>,
+        mut read: impl FnMut(usize, &ColumnPlan, &mut Reader<'a>, &mut RowWriter<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let count = (0..self.width).filter(|index| bit(present, *index)).count();
         let nulls = image.take(count.div_ceil(8))?;
         let mut sent = 0;
         for (index, column) in self.columns.iter().enumerate() {
@@ -75,14 +146,16 @@ impl Plan {
             if bit(nulls, sent) {
                 row.push(Value::Null);
             } else {
-                let name = || {
-                    format!("{}.{}", self.schema.full_name(), self.schema.columns()[index].name())
-                };
-                column.read(image, scratch, row, name).map_err(|error| error.context(name()))?;
+                read(index, column, image, row).map_err(|error| error.context(self.name(index)))?;
             }
             sent += 1;
         }
-        Ok(())
+        // The rest are MariaDB's hidden hashes.
+        (sent..count).filter(|hash| !bit(nulls, *hash)).try_for_each(|_| image.u64().map(drop))
+    }
+
+    fn name(&self, index: usize) -> String {
+        format!("{}.{}", self.schema.full_name(), self.schema.columns()[index].name())
     }
 }
 
@@ -126,7 +199,14 @@ impl ColumnPlan {
                 scratch.bytes.clear();
                 scratch.bytes.extend_from_slice(image.counted(1)?);
                 scratch.bytes.resize(scratch.bytes.len().max(max_bytes.into()), 0);
-                row.push(Value::Bytes(&scratch.bytes));
+                match self.kind {
+                    Kind::Char => row.push(Value::Bytes(&scratch.bytes)),
+                    other => row.push(Value::Text(mariadb::text(
+                        other,
+                        &scratch.bytes,
+                        &mut scratch.text,
+                    )?)),
+                }
             }
             Storage::Char { max_bytes } | Storage::VarChar { max_bytes } => {
                 let bytes = if max_bytes > 255 { image.counted(2)? } else { image.counted(1)? };
@@ -135,15 +215,32 @@ impl ColumnPlan {
             Storage::Blob { length_bytes } => {
                 self.push_string(image.counted(length_bytes.into())?, scratch, row, name)?
             }
+            Storage::CompressedVarChar { max_bytes } => {
+                let bytes =
+                    mariadb::inflated(image.counted(if max_bytes > 255 { 2 } else { 1 })?)?;
+                self.push_string(&bytes, scratch, row, name)?;
+            }
+            Storage::CompressedBlob { length_bytes } => {
+                let bytes = mariadb::inflated(image.counted(length_bytes.into())?)?;
+                self.push_string(&bytes, scratch, row, name)?;
+            }
             Storage::Enum { bytes } => {
-                let label = match (image.little(bytes.into())? as usize).checked_sub(1) {
+                let index = (image.little(bytes.into())? as usize).checked_sub(1);
+                if index.is_some_and(|index| self.unsure_labels.contains(&index)) {
+                    scratch.replace(HIDDEN_LABEL, name)?;
+                }
+                let label = match index {
                     Some(index) => self.labels.get(index).ok_or_else(unknown_member)?,
                     None => "",
                 };
                 self.push_labels(label, &mut scratch.bytes, row);
             }
             Storage::Set { bytes } => {
-                self.join_labels(image.little(bytes.into())?, &mut scratch.text)?;
+                let members = image.little(bytes.into())?;
+                if self.unsure_labels.iter().any(|index| bit(&members.to_le_bytes(), *index)) {
+                    scratch.replace(HIDDEN_LABEL, name)?;
+                }
+                self.join_labels(members, &mut scratch.text)?;
                 self.push_labels(&scratch.text, &mut scratch.bytes, row);
             }
             Storage::Json => {
@@ -179,14 +276,7 @@ impl ColumnPlan {
             row.push(Value::Text(text));
             return Ok(());
         }
-        let Some(warnings) = &scratch.replacements else {
-            return Err(Error::fatal("the text has bytes that stand for no Unicode character")
-                .with_hint("set replace_invalid_text to deliver U+FFFD in their place"));
-        };
-        warnings.raise(
-            "mysql_invalid_text",
-            format_args!("{} has bytes that are delivered as U+FFFD", name()),
-        );
+        scratch.replace("the text has bytes that stand for no Unicode character", name)?;
         row.push(Value::Text(&scratch.text));
         Ok(())
     }

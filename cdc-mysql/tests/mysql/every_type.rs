@@ -1,13 +1,15 @@
 //! A table of every type, with boundary and seeded random values, against the server's SELECT.
 
-use cdc_core::{DataType, DateTime, Time, Value};
 use cdc_testkit::{
-    MySql, Release, Scratch,
-    round_trip::{self, Column, Oracle, clock, column, date, digits},
+    Capture, MySql, Server, Version,
+    round_trip::{self, Column, clock, column, date, digits},
 };
 use fastrand::Rng;
 
-use crate::capture::capture_of;
+use crate::{
+    capture::{capture_of, source},
+    printed::Select,
+};
 
 fn text(random: &mut Rng, most: usize) -> String {
     let alphabet: Vec<_> = "aZ0 é€世😀\"'\\\n\t\0\u{1a}\u{7f}".chars().collect();
@@ -163,7 +165,7 @@ fn times(random: &mut Rng) -> Vec<Column> {
     columns
 }
 
-fn strings(random: &mut Rng) -> Vec<Column> {
+fn strings(version: Version, random: &mut Rng) -> Vec<Column> {
     let mut columns = vec![column("char(0)", &[], || "''".into())];
     for (name, most) in [
         ("char(10)", 10),
@@ -219,18 +221,25 @@ fn strings(random: &mut Rng) -> Vec<Column> {
             random.u64(..=all).to_string()
         }));
     }
-    columns.push(column("enum('a',x'ff',x'c3a9') CHARACTER SET binary", &[], || {
+    // MySQL 5.7 cannot list a label that is not UTF-8.
+    let byte = if version == Version::V5_7 { "7f" } else { "ff" };
+    columns.push(column(format!("enum('a',x'{byte}',x'c3a9') CHARACTER SET binary"), &[], || {
         random.u8(1..=3).to_string()
     }));
     columns
         .push(column("set('a',x'c3a9') CHARACTER SET binary", &[], || random.u8(..=3).to_string()));
 
+    // There it is text.
+    if version == Version::MariaDb {
+        return columns;
+    }
     let deep = format!("'{}1{}'", "[".repeat(99), "]".repeat(99));
     let documents = [
         "'null'",
         "'{}'",
         "'[]'",
-        "'1.0'",
+        // MySQL 5.7 prints a whole double as an integer.
+        if version == Version::V5_7 { "'1.5'" } else { "'1.0'" },
         "'\"\"'",
         &deep,
         "JSON_ARRAY(REPEAT('x', 70000), 70000, -70000, 4000000000, JSON_OBJECT('k', REPEAT('y', \
@@ -263,137 +272,71 @@ fn shapes(random: &mut Rng) -> Vec<Column> {
     shapes.into_iter().map(|(name, shape)| column(name, &[], || value(shape))).collect()
 }
 
-/// A value as the server prints it, after checking that it is of its column's type.
-fn printed(data_type: &DataType, value: Value<'_>) -> Option<Vec<u8>> {
-    let time = |time: Time, digits: u8| {
-        let (sign, micros) = (if time.micros() < 0 { "-" } else { "" }, time.micros().abs());
-        assert_eq!(micros % 10i64.pow(6 - u32::from(digits)), 0);
-        let whole = format!(
-            "{sign}{:02}:{:02}:{:02}",
-            micros / 3_600_000_000,
-            micros / 60_000_000 % 60,
-            micros / 1_000_000 % 60
-        );
-        whole + format!(".{:06}", micros % 1_000_000)[..=digits.into()].trim_end_matches('.')
-    };
-    let date_time = |at: DateTime, digits| format!("{} {}", at.date(), time(at.time(), digits));
-    let text = match (data_type, value) {
-        (_, Value::Null) => return None,
-        (DataType::Bytes | DataType::Geometry | DataType::Point, Value::Bytes(bytes)) => {
-            return Some(bytes.into());
-        }
-        (DataType::Array(_), Value::Array(floats)) => {
-            let bytes = |float| {
-                if let Value::Float32(float) = float {
-                    float.to_le_bytes()
-                } else {
-                    panic!("{float:?}")
-                }
-            };
-            return Some(floats.iter().flat_map(bytes).collect());
-        }
-        (DataType::Int(_) | DataType::Year, Value::Int(number)) => number.to_string(),
-        (DataType::UInt(_) | DataType::Bits(_), Value::UInt(number)) => number.to_string(),
-        (DataType::Float32, Value::Float32(number)) => format!("{:?}", f64::from(number)),
-        (DataType::Float64, Value::Float64(number)) => format!("{number:?}"),
-        (DataType::Decimal(_), Value::Decimal(text))
-        | (DataType::Text | DataType::Enum(_) | DataType::Set(_), Value::Text(text)) => text.into(),
-        (DataType::Json, Value::Json(text)) => canonical_json(text),
-        (DataType::Date, Value::Date(date)) => date.to_string(),
-        (DataType::Time(digits), Value::Time(value)) => time(value, *digits),
-        (DataType::DateTime(digits), Value::DateTime(at))
-        | (DataType::Timestamp(digits), Value::Timestamp(at)) => date_time(at, *digits),
-        other => panic!("a value is not of its column's type: {other:?}"),
-    };
-    Some(text.into())
-}
-
-/// Without spaces, and with one spelling for each double. A decimal keeps every digit.
-fn canonical_json(mut text: &str) -> String {
-    let mut canonical = String::new();
-    while let Some(first) = text.chars().next() {
-        let mut escaped = false;
-        let closes = |(_, character): &(usize, char)| {
-            !std::mem::replace(&mut escaped, false) && {
-                escaped = *character == '\\';
-                *character == '"'
-            }
-        };
-        let length = match first {
-            '"' => text.char_indices().skip(1).find(closes).unwrap().0 + 1,
-            '-' | '0'..='9' => {
-                text.find(|character| !"+-.e0123456789".contains(character)).unwrap_or(text.len())
-            }
-            _ => 1,
-        };
-        let token;
-        (token, text) = text.split_at(length);
-        let is_double = |number: &f64| {
-            token.contains('e')
-                || (token.contains('.') && number.to_string() == token.trim_end_matches(".0"))
-        };
-        match token.parse().ok().filter(is_double) {
-            Some(double) => canonical += &format!("{double:e}"),
-            None => canonical += token.trim(),
-        }
-    }
-    canonical
-}
-
-struct Select;
-
-impl Oracle for Select {
-    fn expression(&self, type_text: &str, name: &str) -> String {
-        match type_text {
-            "float" => format!("CAST({name} AS double)"),
-            _ if type_text == "year" || type_text.starts_with("bit") => format!("{name} + 0"),
-            _ => name.into(),
-        }
-    }
-
-    fn canonical(&self, type_text: &str, selected: Vec<u8>) -> Vec<u8> {
-        let text = || str::from_utf8(&selected).unwrap();
-        match type_text {
-            "float" | "double" => format!("{:?}", text().parse::<f64>().unwrap()).into(),
-            "json" => canonical_json(text()).into(),
-            _ => selected,
-        }
-    }
-
-    fn printed(&self, column: &cdc_core::Column, value: Value<'_>) -> Option<Vec<u8>> {
-        printed(column.data_type(), value)
+fn own_types(version: Version, random: &mut Rng) -> Vec<Column> {
+    let group = |random: &mut Rng| format!("{:x}", if random.bool() { 0 } else { random.u16(..) });
+    match version {
+        Version::V9 => vec![column("vector(3)", &["STRING_TO_VECTOR('[0]')"], || {
+            format!("STRING_TO_VECTOR('[{},-1e30,{}]')", random.f32(), random.f32())
+        })],
+        Version::MariaDb => vec![
+            column(
+                "uuid",
+                &[
+                    "'00000000-0000-0000-0000-000000000000'",
+                    "'123e4567-e89b-12d3-a456-426655440000'",
+                ],
+                || format!("'{:032x}'", random.u128(..)),
+            ),
+            column("inet4", &["'0.0.0.0'", "'10.0.0.0'"], || {
+                format!("INET_NTOA({})", random.u32(..))
+            }),
+            column(
+                "inet6",
+                &["'::'", "'::1'", "'::1.2.3.4'", "'::ffff:1.2.3.4'", "'::ffff:0:0'", "'1::'"],
+                || format!("'{}'", [(); 8].map(|()| group(random)).join(":")),
+            ),
+            column("varchar(63) compressed", &["''", "REPEAT('😀', 63)"], || text(random, 63)),
+            column("varbinary(255) compressed", &["REPEAT(x'00', 255)"], || bytes(random, 255)),
+            column("text compressed", &["''", "REPEAT('ab', 9999)"], || text(random, 300)),
+        ],
+        _ => Vec::new(),
     }
 }
 
-async fn round_trip(server: &MySql, extra: Option<Column>, seed: u64) {
-    let random = &mut Rng::with_seed(seed);
+/// Once with the definition parsed from the log, and once with it read from the server.
+async fn decodes_to_what_select_gives(version: Version) {
+    let (server, random) = (MySql::shared_of(version), &mut Rng::with_seed(version as u64));
     let columns = [
         numbers(random),
         times(random),
-        strings(random),
+        strings(version, random),
         shapes(random),
-        extra.into_iter().collect(),
+        own_types(version, random),
     ]
     .concat();
-    let setup = format!(
-        "SET sql_mode = 'ALLOW_INVALID_DATES', time_zone = '+00:00'; {}",
-        round_trip::create_table(&columns)
-    );
-    let (capture, mut session) = capture_of(server, "every_type", &setup).await;
-    round_trip::run(&capture, &mut session, &columns, &Select, random).await;
+    let (parsed, mut session) = capture_of(
+        server,
+        "every_type",
+        "SET sql_mode = 'ALLOW_INVALID_DATES', time_zone = '+00:00'",
+    )
+    .await;
+    session.execute(&round_trip::create_table(&columns)).await;
+    round_trip::run(&parsed, &mut session, &columns, &Select, random).await;
+
+    // MySQL 5.7 reveals a label only in a row that holds it.
+    let doubtful = |(at, (type_text, _)): (usize, &Column)| {
+        let member = if type_text.starts_with("set") { "1 << (n - 1)" } else { "n" };
+        (type_text.contains('😀') || type_text.ends_with("SET binary"))
+            .then(|| format!("c{at} = {member}"))
+    };
+    let members: Vec<_> = columns.iter().enumerate().filter_map(doubtful).collect();
+    for number in (1..10).filter(|_| version == Version::V5_7) {
+        let members = members.join(",").replace('n', &number.to_string());
+        session.execute(&format!("INSERT INTO t SET id = {number}, {members}")).await;
+    }
+    let loaded = Capture::start(source(server.url(), "every_type")).await;
+    session.execute("TRUNCATE t").await;
+    round_trip::run(&loaded, &mut session, &columns, &Select, random).await;
 }
 
-#[tokio::test]
-async fn every_type_decodes_to_what_select_gives() {
-    round_trip(MySql::shared(), None, 1).await;
-}
-
-#[tokio::test]
-async fn so_it_does_on_mysql_9_with_vectors_and_full_row_metadata() {
-    let server = MySql::start_in(Scratch::new(), Release::v9(), &["--binlog-row-metadata=FULL"]);
-    let mut random = Rng::with_seed(2);
-    let vector = column("vector(3)", &["STRING_TO_VECTOR('[0]')"], || {
-        format!("STRING_TO_VECTOR('[{},-1e30,{}]')", random.f32(), random.f32())
-    });
-    round_trip(&server, Some(vector), 2).await;
-}
+crate::on_each_version!(decodes_to_what_select_gives);

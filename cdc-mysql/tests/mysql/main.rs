@@ -6,5 +6,23 @@ mod connection;
 mod continuity;
 mod every_type;
 mod log;
+mod mirror;
+mod printed;
 mod schema;
 mod values;
+
+/// Makes a module of tests from a function that takes a version.
+macro_rules! on_each_version {
+    ($test:ident) => {
+        crate::on_each_version!($test: mysql_5_7 V5_7, mysql_8_0 V8_0, mysql_8_4 V8_4, mysql_9 V9, mariadb MariaDb);
+    };
+    ($test:ident: $($name:ident $version:ident),*) => {
+        mod $test {$(
+            #[tokio::test(flavor = "multi_thread")]
+            async fn $name() {
+                super::$test(cdc_testkit::Version::$version).await;
+            }
+        )*}
+    };
+}
+use on_each_version;

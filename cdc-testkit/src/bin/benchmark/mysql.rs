@@ -28,7 +28,7 @@ impl Subject for MySql {
 
     fn start(scratch: Scratch, _tls: bool) -> Self {
         let options = ["--innodb-redo-log-capacity=512M", "--innodb-buffer-pool-size=1G"];
-        Self::start_in(scratch, Release::v8_4(), &options)
+        Self::start_in(scratch, Release::of(cdc_testkit::Version::V8_4), &options)
     }
 
     fn source_url(&self, tls: bool) -> String {
@@ -68,7 +68,7 @@ impl Subject for MySql {
 
     fn limits(&self, binlog: &str, tls: bool, folder: &Path) -> Vec<Usage> {
         let (host, port) = self.address().split_once(':').unwrap();
-        let mut copy = Command::new(Release::v8_4().program("mysqlbinlog"));
+        let mut copy = Command::new(Release::of(cdc_testkit::Version::V8_4).program("mysqlbinlog"));
         copy.args([
             "--no-defaults",
             "--read-from-remote-server",

@@ -1,0 +1,128 @@
+//! A logged statement, and the session that it ran in.
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
+use cdc_core::Result;
+
+use super::{Event, Xid, kind};
+use crate::{
+    sql::{Dialect, Parser},
+    wire::{Reader, utf8},
+};
+
+/// The text is in the character set of the client that sent it.
+pub(crate) struct Query<'a> {
+    pub(crate) thread: u32,
+    pub(crate) has_failed: bool,
+    pub(crate) database: &'a [u8],
+    pub(crate) text: &'a [u8],
+    variables: &'a [u8],
+}
+
+/// A statement about the transaction itself.
+pub(crate) enum Control {
+    Begin,
+    Commit,
+    Rollback,
+    /// These have a hash of the name, since one transaction can set millions.
+    Savepoint(u64),
+    RollbackTo(u64),
+    XaStart,
+    XaEnd,
+    XaCommit(Xid),
+    XaRollback(Xid),
+}
+
+#[derive(Default)]
+pub(crate) struct Session {
+    pub(crate) sql_mode: u64,
+    pub(crate) options: u32,
+    pub(crate) client_collation: Option<u16>,
+    pub(crate) connection_collation: Option<u16>,
+    pub(crate) server_collation: Option<u16>,
+    pub(crate) time_zone: Option<String>,
+    pub(crate) explicit_timestamps: Option<bool>,
+    /// MariaDB can log an ALTER when it starts, and again when it fails.
+    pub(crate) is_provisional: bool,
+}
+
+impl<'a> Query<'a> {
+    #[inline]
+    pub(crate) fn parse(event: &Event<'a>) -> Result<Self> {
+        let mut body = Reader::new(event.body);
+        let (thread, _seconds, database_length, error) =
+            (body.u32()?, body.u32()?, body.u8()?, body.u16()?);
+        let variables_length = body.u16()?;
+        if event.kind == kind::EXECUTE_LOAD_QUERY {
+            let _file_to_load = body.take(13)?;
+        }
+        let variables = body.take(variables_length.into())?;
+        let (database, _nul) = (body.take(database_length.into())?, body.u8()?);
+        Ok(Self { thread, has_failed: error != 0, database, text: body.rest(), variables })
+    }
+
+    /// The server writes these itself, always in the same way.
+    #[inline]
+    pub(crate) fn control(&self) -> Option<Control> {
+        let after =
+            |prefix: &str| self.text.strip_prefix(prefix.as_bytes()).map(String::from_utf8_lossy);
+        let savepoint = |prefix| {
+            let dialect = Dialect { sql_mode: self.session().ok()?.sql_mode, ..Dialect::default() };
+            let name = Parser::new(&after(prefix)?, "", dialect).name()?;
+            Some(BuildHasherDefault::<DefaultHasher>::new().hash_one(name.to_lowercase()))
+        };
+        let xid = |prefix| after(prefix).map(|xid| Xid(xid.into()));
+        match self.text {
+            b"BEGIN" => Some(Control::Begin),
+            b"COMMIT" => Some(Control::Commit),
+            b"ROLLBACK" => Some(Control::Rollback),
+            text if text.starts_with(b"XA START ") => Some(Control::XaStart),
+            text if text.starts_with(b"XA END ") => Some(Control::XaEnd),
+            _ => (savepoint("SAVEPOINT ").map(Control::Savepoint))
+                .or_else(|| savepoint("ROLLBACK TO ").map(Control::RollbackTo))
+                .or_else(|| xid("XA COMMIT ").map(Control::XaCommit))
+                .or_else(|| xid("XA ROLLBACK ").map(Control::XaRollback)),
+        }
+    }
+
+    pub(crate) fn session(&self) -> Result<Session> {
+        const TOO_MANY_DATABASES: u8 = 254;
+        const STARTS_OR_FAILS: u8 = 2 | 8;
+        let (mut variables, mut session) = (Reader::new(self.variables), Session::default());
+        loop {
+            match variables.u8().ok() {
+                Some(0) => session.options = variables.u32()?,
+                Some(1) => session.sql_mode = variables.u64()?,
+                Some(4) => {
+                    session.client_collation = Some(variables.u16()?);
+                    session.connection_collation = Some(variables.u16()?);
+                    session.server_collation = Some(variables.u16()?);
+                }
+                Some(5) => session.time_zone = Some(utf8(variables.counted(1)?)?.into()),
+                Some(16) => session.explicit_timestamps = Some(variables.u8()? != 0),
+                Some(130) => {
+                    session.is_provisional = variables.u8()? & STARTS_OR_FAILS != 0;
+                    return Ok(session);
+                }
+                Some(7 | 8) => drop(variables.take(2)?),
+                Some(13 | 128) => drop(variables.take(3)?),
+                Some(3 | 10) => drop(variables.take(4)?),
+                Some(9 | 129) => drop(variables.take(8)?),
+                Some(6) => drop(variables.counted(1)?),
+                Some(11) => drop(variables.counted(1).and_then(|_user| variables.counted(1))?),
+                Some(12) => {
+                    let count = Some(variables.u8()?).filter(|count| *count != TOO_MANY_DATABASES);
+                    for _ in 0..count.unwrap_or(0) {
+                        variables.until_nul();
+                    }
+                }
+                Some(131) => {
+                    let pairs = variables.u8()?;
+                    variables.take(4 * usize::from(pairs))?;
+                }
+                // What follows an unknown one cannot be found, and the server puts new ones last.
+                _ => return Ok(session),
+            }
+        }
+    }
+}

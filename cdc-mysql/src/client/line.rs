@@ -1,0 +1,38 @@
+use std::time::{Duration, Instant};
+
+use cdc_core::Result;
+
+use super::{Connection, Options};
+
+/// Shorter than any `wait_timeout` that a server can have.
+const LONGEST_IDLE: Duration = Duration::from_millis(900);
+
+/// A connection for queries, which is opened when one is needed.
+pub(crate) struct Line {
+    pub(crate) options: Options,
+    /// With the time of its last use.
+    open: Option<(Connection, Instant)>,
+}
+
+impl Line {
+    pub(crate) fn new(options: Options) -> Self {
+        Self { options, open: None }
+    }
+
+    pub(crate) async fn open(&mut self) -> Result<&mut Connection> {
+        if self.open.as_ref().is_some_and(|(_, used)| used.elapsed() > LONGEST_IDLE) {
+            self.close().await;
+        }
+        let connection = match self.open.take() {
+            Some((connection, _)) => connection,
+            None => Connection::open(&self.options).await?,
+        };
+        Ok(&mut self.open.insert((connection, Instant::now())).0)
+    }
+
+    pub(crate) async fn close(&mut self) {
+        if let Some((connection, _)) = self.open.take() {
+            connection.close().await;
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! Finds the rows of an XA transaction that was prepared before the reader's start.
+//!
+//! The checkpoint does not list prepared transactions. Searching the log for one works also after
+//! a failover, where its old place means nothing, and for one prepared before the first start.
+
+use std::collections::BTreeMap;
+
+use cdc_core::{Error, Result};
+
+use crate::{
+    binlog::{Control, Dump, Event, Gtid, Prepare, Query, Start, Xid, kind},
+    client::{Line, Options},
+    continuity::START_OVER,
+    cursor::FilePosition,
+    decoder::Held,
+    server::log_files,
+};
+
+/// Adds the others that it comes across to `prepared`, to spare them a search of their own.
+pub(crate) async fn find(
+    line: &mut Line,
+    xid: &Xid,
+    commit: &Event<'_>,
+    prepared: &mut BTreeMap<Xid, Held>,
+) -> Result<Held> {
+    let files = log_files(line.open().await?).await?;
+    for end in files.iter().rev().filter(|end| FilePosition::start_of(&end.file) < *commit.end) {
+        let before = FilePosition { file: commit.end.file.clone(), offset: commit.offset };
+        for (xid, held) in unresolved(&line.options, end.min(&before)).await? {
+            prepared.entry(xid).or_insert(held);
+        }
+        if let Some(held) = prepared.remove(xid) {
+            return Ok(held);
+        }
+    }
+    let problem =
+        format!("XA transaction {} commits, and its rows are no longer in the log", xid.0);
+    Err(Error::fatal(problem).with_hint(START_OVER))
+}
+
+/// Those that are prepared in the file of `end`, and have no outcome before it.
+async fn unresolved(options: &Options, end: &FilePosition) -> Result<BTreeMap<Xid, Held>> {
+    let mut at = FilePosition::start_of(&end.file);
+    let mut dump = Dump::open(options, Start::At(&at), None).await?;
+    let (mut found, mut held) = (BTreeMap::new(), Held::new(at.clone(), 0));
+    while at < *end || dump.has_more() {
+        let event = dump.next().await?;
+        at.clone_from(event.end);
+        if Gtid::of(&event)?.is_some() {
+            held = Held::new(FilePosition { file: at.file.clone(), offset: event.offset }, 0);
+        }
+        match event.kind {
+            rows if kind::is_rows(rows) => held.add(&event, true, 0),
+            kind::XA_PREPARE => {
+                if let Prepare { commits: false, xid } = Prepare::parse(&event)? {
+                    found.insert(xid, std::mem::replace(&mut held, Held::new(at.clone(), 0)));
+                }
+            }
+            kind::QUERY => match Query::parse(&event)?.control() {
+                Some(Control::Savepoint(name)) => held.set_savepoint(name),
+                Some(Control::RollbackTo(name)) => held.roll_back_to(name)?,
+                Some(Control::XaCommit(xid) | Control::XaRollback(xid)) => drop(found.remove(&xid)),
+                _ => {}
+            },
+            _ => {}
+        }
+    }
+    Ok(found)
+}

@@ -1,0 +1,96 @@
+//! Reads ahead in the log, for the statements that have redefined tables since the reader's place.
+
+use std::collections::BTreeMap;
+
+use cdc_core::{Error, Result};
+
+use super::{TableName, reading};
+use crate::{
+    binlog::{Dump, Gtid, Query, Start, kind},
+    client::Line,
+    cursor::FilePosition,
+    gtid::Gtids,
+    server::{Head, Settings},
+    sql::Effect,
+    values::Encodings,
+};
+
+/// Where each was last redefined, in the stretch that has been read.
+#[derive(Default)]
+pub(super) struct Lookahead {
+    read_until: FilePosition,
+    tables: BTreeMap<TableName, FilePosition>,
+    dropped_databases: BTreeMap<String, FilePosition>,
+    pub(super) altered_databases: Vec<String>,
+}
+
+impl Lookahead {
+    /// Whether the table is now as it was at `at`, which must not be before what has been read.
+    pub(super) fn is_unchanged(&self, name: &TableName, at: &FilePosition) -> bool {
+        self.tables.get(name).max(self.dropped_databases.get(&name.database)) <= Some(at)
+    }
+
+    pub(super) fn redefined(&self) -> impl Iterator<Item = &TableName> {
+        self.tables.keys()
+    }
+
+    /// Reads to the head of the log.
+    pub(super) async fn read(
+        &mut self,
+        from: Start<'_>,
+        line: &mut Line,
+        settings: &Settings,
+        encodings: &mut Encodings,
+    ) -> Result<()> {
+        let head = Head::read(line.open().await?, settings).await?;
+        let (mut at, mut gtids) = match from {
+            Start::At(at) => (at.max(&self.read_until).clone(), None),
+            Start::After(gtids) => (FilePosition::default(), Some(gtids.clone())),
+        };
+        let is_done = |gtids: &Option<Gtids>| {
+            gtids.as_ref().is_some_and(|it| it.contains_all(&head.executed))
+        };
+        if at >= head.at || is_done(&gtids) {
+            return Ok(());
+        }
+        let start = gtids.as_ref().map_or(Start::At(&at), Start::After);
+        let mut dump = Dump::open(&line.options, start, None).await?;
+        while at < head.at || dump.has_more() {
+            let Some(event) = dump.next_or_end().await? else {
+                // A dump by GTID leaves out what follows the last transaction that it sends.
+                if is_done(&gtids) {
+                    break;
+                }
+                return Err(Error::transient("the server ended the binlog stream early"));
+            };
+            at.clone_from(event.end);
+            if let (Some(gtids), Some(Gtid { id: Some(id), .. })) = (&mut gtids, Gtid::of(&event)?)
+            {
+                gtids.insert(id);
+            }
+            let query = (event.kind == kind::QUERY).then(|| Query::parse(&event)).transpose()?;
+            if let Some(query) = query.filter(|query| query.control().is_none()) {
+                self.note(
+                    &reading::read(&query, false, settings, encodings, line).await?.effect,
+                    &at,
+                );
+            }
+        }
+        self.read_until = at;
+        Ok(())
+    }
+
+    fn note(&mut self, effect: &Effect, at: &FilePosition) {
+        self.tables.extend(effect.redefined().into_iter().map(|name| (name.clone(), at.clone())));
+        match effect {
+            Effect::DropDatabase(name) | Effect::CreateDatabase { name, if_missing: false, .. } => {
+                self.dropped_databases.insert(name.clone(), at.clone());
+                self.altered_databases.push(name.clone());
+            }
+            Effect::AlterDatabase { name, charset: Some(_) } => {
+                self.altered_databases.push(name.clone())
+            }
+            _ => {}
+        }
+    }
+}

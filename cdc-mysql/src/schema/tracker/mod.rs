@@ -1,0 +1,171 @@
+//! Keeps the catalog in step with the log, and asks the server for what the log leaves out.
+
+mod start;
+mod statement;
+mod table_map;
+
+use std::sync::Arc;
+
+use cdc_core::{Result, SchemaChange, TableFilter, TableSchema, Warnings};
+
+use super::{
+    Catalog, TableName, catalog::Entry, changes::Changes, fate::Fate, load::Loader,
+    lookahead::Lookahead, steps::Comparison,
+};
+use crate::{
+    binlog::Start, client::Line, cursor::FilePosition, server::Settings, values::Encodings,
+};
+
+const WAY_FORWARD: &str = "Exclude the table, run until caught up, and include it again; its \
+                           changes until then are not delivered. With binlog_row_metadata=FULL, \
+                           later rows never need this";
+
+/// What the user wants delivered.
+pub(crate) struct Selection {
+    /// Those included, and those excluded.
+    pub(crate) patterns: [Vec<String>; 2],
+    pub(crate) ddl: bool,
+    pub(crate) account_statements: bool,
+}
+
+pub(crate) fn filter_of(
+    [include, exclude]: &[Vec<String>; 2],
+    settings: &Settings,
+) -> Result<TableFilter> {
+    match settings.lowercases_names() {
+        true => TableFilter::ignoring_case(include, exclude),
+        false => TableFilter::new(include, exclude),
+    }
+}
+
+pub(crate) struct Tracker<'a> {
+    pub(crate) catalog: Catalog,
+
+    pub(crate) line: Line,
+    pub(crate) settings: Settings,
+    pub(crate) filter: TableFilter,
+    selection: &'a Selection,
+    warnings: &'a Warnings,
+    encodings: Encodings,
+    lookahead: Lookahead,
+}
+
+/// An event that is no row change.
+pub(crate) enum Notice {
+    Schema(SchemaChange),
+    Truncate(Arc<TableSchema>),
+    Statement(Arc<TableSchema>, String),
+}
+
+/// A change to the catalog, which must wait until what precedes it has been sent.
+#[derive(Default)]
+pub(crate) struct Revision {
+    notices: Vec<Notice>,
+    fates: Vec<Fate>,
+    /// A database, and its default character set unless it is dropped.
+    database: Option<(String, Option<Option<String>>)>,
+}
+
+impl Notice {
+    pub(crate) fn table(&self) -> &TableSchema {
+        match self {
+            Self::Schema(change) => change.table(),
+            Self::Truncate(table) | Self::Statement(table, _) => table,
+        }
+    }
+}
+
+impl Revision {
+    pub(crate) fn has_schema_change(&self) -> bool {
+        self.notices.iter().any(|notice| matches!(notice, Notice::Schema(_)))
+    }
+
+    pub(crate) fn changes_tables(&self) -> bool {
+        !self.fates.is_empty()
+    }
+}
+
+fn captures(filter: &TableFilter, name: &TableName) -> bool {
+    filter.matches(&name.database, &name.table)
+}
+
+impl<'a> Tracker<'a> {
+    pub(crate) async fn new(
+        mut line: Line,
+        settings: Settings,
+        selection: &'a Selection,
+        warnings: &'a Warnings,
+    ) -> Result<Self> {
+        let filter = filter_of(&selection.patterns, &settings)?;
+        let encodings = Encodings::read(line.open().await?, &settings).await?;
+        let (catalog, lookahead) = Default::default();
+        Ok(Self { catalog, line, settings, filter, selection, warnings, encodings, lookahead })
+    }
+
+    /// Returns the events to deliver.
+    pub(crate) fn apply(&mut self, revision: Revision) -> Vec<Notice> {
+        let Revision { notices, fates, database } = revision;
+        fates.iter().flat_map(|fate| &fate.from).for_each(|name| self.catalog.remove(name));
+        for fate in fates {
+            let Some(name) = fate.to().cloned() else { continue };
+            match (fate.entry, captures(&self.filter, &name)) {
+                (Entry::Known(mut definition), true) => {
+                    definition.forget_lineage();
+                    self.catalog.insert(name, Entry::Known(definition));
+                }
+                (Entry::Unknown(_), false) => self.catalog.remove(&name),
+                (entry, _) => self.catalog.insert(name, entry),
+            }
+        }
+        if let Some((name, charset)) = database {
+            self.catalog.has_changed = true;
+            match charset {
+                Some(charset) => self.catalog.databases.insert(name, charset),
+                None => self.catalog.databases.remove(&name),
+            };
+        }
+        notices
+    }
+
+    fn changes(
+        &self,
+        fates: &mut [Fate],
+        is_strict: bool,
+        at: &FilePosition,
+    ) -> Result<Vec<SchemaChange>> {
+        let changes = Changes {
+            catalog: &self.catalog,
+            is_captured: &|name| captures(&self.filter, name),
+            comparison: Comparison { is_strict, encodings: &self.encodings },
+        };
+        let changes = changes.of(fates)?;
+        for table in
+            changes.iter().filter(|it| it.has_unlogged_rows()).filter_map(SchemaChange::after)
+        {
+            self.warnings.announce(
+                "mysql_rows_rewritten",
+                format_args!(
+                    "{} may have changed at {at} in ways that are not in the log",
+                    table.full_name()
+                ),
+            );
+        }
+        Ok(changes.into_iter().filter(|_| self.selection.ddl).collect())
+    }
+
+    fn loader(&mut self) -> Loader<'_> {
+        Loader { line: &mut self.line, settings: &self.settings, encodings: &self.encodings }
+    }
+
+    /// The server's definition, if no statement has changed it since `at`.
+    async fn look_up(&mut self, name: &TableName, at: &FilePosition) -> Result<Option<Entry>> {
+        if !self.lookahead.is_unchanged(name, at) {
+            return Ok(None);
+        }
+        let Some(entry) = self.loader().entry(name).await? else { return Ok(None) };
+        self.lookahead
+            .read(Start::At(at), &mut self.line, &self.settings, &mut self.encodings)
+            .await?;
+        Ok(self.lookahead.is_unchanged(name, at).then_some(entry))
+    }
+}

@@ -1,0 +1,183 @@
+//! What a logged statement means for the catalog and for the stream.
+
+use cdc_core::{Error, ErrorKind, Result};
+
+use super::{Notice, Revision, Tracker, WAY_FORWARD, captures};
+use crate::{
+    binlog::{Query, Session},
+    cursor::FilePosition,
+    schema::{
+        TableName,
+        catalog::Entry,
+        changes::schema_of,
+        evaluate::Locale,
+        fate::{Fate, Fates},
+        reading::{self, Statement},
+    },
+    sql::{Effect, Unreadable},
+};
+
+impl Tracker<'_> {
+    /// The statement ends `at`.
+    pub(crate) async fn revision(
+        &mut self,
+        query: &Query<'_>,
+        is_in_transaction: bool,
+        at: &FilePosition,
+    ) -> Result<Revision> {
+        let Statement { text, session, effect } = reading::read(
+            query,
+            is_in_transaction,
+            &self.settings,
+            &mut self.encodings,
+            &mut self.line,
+        )
+        .await?;
+        let fates = Fates {
+            catalog: &self.catalog,
+            is_captured: &|name| captures(&self.filter, name),
+            has_implicit_timestamps: !self.settings.has_explicit_timestamps(&session),
+            settings: &self.settings,
+            encodings: &self.encodings,
+        };
+        let mut fates = fates.of(&effect);
+        for fate in &mut fates {
+            self.evaluate(fate, &session).await?;
+            self.clear_doubt(fate, at).await?;
+        }
+        let changes =
+            self.changes(&mut fates, self.settings.dialect(session.sql_mode).is_strict(), at)?;
+        let mut notices: Vec<_> = changes
+            .into_iter()
+            .map(|change| Notice::Schema(change.with_statement(&text)))
+            .collect();
+        if notices.is_empty() {
+            notices.extend(self.other_notice(&effect, text, at)?);
+        }
+        Ok(Revision { notices, fates, database: self.database_after(effect, &session) })
+    }
+
+    async fn evaluate(&mut self, fate: &mut Fate, session: &Session) -> Result<()> {
+        let Entry::Known(definition) = &mut fate.entry else { return Ok(()) };
+        let charset = |collation| self.encodings.text_charset(collation);
+        let locale = Locale {
+            client_charset: charset(session.client_collation),
+            connection_charset: charset(session.connection_collation),
+            time_zone: session.time_zone.as_deref().unwrap_or("SYSTEM"),
+        };
+        let problem = match locale.evaluate(definition, &mut self.line).await {
+            Ok(true) => return Ok(()),
+            Ok(false) => "one of its labels is not text".into(),
+            Err(error) if error.kind() == ErrorKind::Fatal => error.to_string(),
+            Err(error) => return Err(error),
+        };
+        fate.fail(Unreadable(problem), &self.catalog);
+        Ok(())
+    }
+
+    /// Asks the server about a captured table whose definition the statement does not give.
+    async fn clear_doubt(&mut self, fate: &mut Fate, at: &FilePosition) -> Result<()> {
+        let name = fate.to().filter(|name| captures(&self.filter, name)).cloned();
+        let (Some(name), Entry::Unknown(_)) = (name, &fate.entry) else { return Ok(()) };
+        let mut found = self.look_up(&name, at).await?;
+        if let (None, Some(model)) = (&found, &fate.model) {
+            found = match self.look_up(model, at).await {
+                Err(error) if error.kind() == ErrorKind::Fatal => None,
+                found => found?,
+            };
+        }
+        if let Some(problem) = &fate.problem {
+            let problem = format!("cannot follow a statement on {name}: {problem}");
+            if found.is_none() && !self.settings.has_full_metadata() {
+                return Err(Error::fatal(format!(
+                    "{problem}; and the table has changed again since"
+                ))
+                .with_hint(WAY_FORWARD));
+            }
+            self.warnings.announce("mysql_ddl_unreadable", problem);
+        }
+        if let Some(entry) = found {
+            fate.entry = entry;
+            fate.has_unlogged_rows |= fate.from.is_some();
+        }
+        Ok(())
+    }
+
+    /// For a statement that changes no delivered schema.
+    fn other_notice(
+        &self,
+        effect: &Effect,
+        text: String,
+        at: &FilePosition,
+    ) -> Result<Option<Notice>> {
+        let is_captured = |name: &&TableName| captures(&self.filter, name);
+        let subject = match effect {
+            Effect::Write { target, mentioned } => {
+                let is_known = |name: &&TableName| self.catalog.get(name).is_some();
+                let written =
+                    target.iter().chain(mentioned.iter().filter(is_known)).find(is_captured);
+                return self.unlogged_write(written, at).map(|()| None);
+            }
+            Effect::Truncate(name) if is_captured(&name) => {
+                let schema = schema_of(name, self.catalog.get(name).and_then(Entry::latest))?;
+                return Ok(Some(Notice::Truncate(schema)));
+            }
+            Effect::Account => self.selection.account_statements.then(TableName::default),
+            _ if !self.selection.ddl => None,
+            Effect::Create { name, .. } | Effect::Alter { name, .. } | Effect::Define(name) => {
+                Some(name).filter(is_captured).cloned()
+            }
+            Effect::Drop(_) | Effect::Rename(_) => {
+                effect.redefined().into_iter().find(is_captured).cloned()
+            }
+            Effect::CreateDatabase { name, .. }
+            | Effect::AlterDatabase { name, .. }
+            | Effect::DropDatabase(name) => {
+                let database = TableName { database: name.clone(), table: String::new() };
+                let has_tables = self.catalog.names_in(name).any(|name| is_captured(&&name));
+                (has_tables || is_captured(&&database)).then_some(database)
+            }
+            Effect::Truncate(_) | Effect::Nothing => None,
+        };
+        subject.map(|name| Ok(Notice::Statement(schema_of(&name, None)?, text))).transpose()
+    }
+
+    fn unlogged_write(&self, captured: Option<&TableName>, at: &FilePosition) -> Result<()> {
+        if let Some(name) = captured {
+            return Err(Error::fatal(format!(
+                "a session whose binlog_format is not ROW logged a write that names {name} as a statement"
+            ))
+            .with_hint(crate::decoder::SKIP_IT));
+        }
+        self.warnings.raise(
+            "mysql_statement_write",
+            format_args!("the write at {at} is logged as a statement; what its triggers and functions change is not captured"),
+        );
+        Ok(())
+    }
+
+    fn database_after(
+        &self,
+        effect: Effect,
+        session: &Session,
+    ) -> Option<(String, Option<Option<String>>)> {
+        let or_servers = |charset: Option<String>| {
+            let servers =
+                || self.encodings.of_collation(session.server_collation?).map(String::from);
+            Some(charset.filter(|name| name != "default").or_else(servers))
+        };
+        match effect {
+            Effect::CreateDatabase { name, if_missing: true, .. }
+                if self.catalog.databases.contains_key(&name) =>
+            {
+                None
+            }
+            Effect::CreateDatabase { name, charset, .. }
+            | Effect::AlterDatabase { name, charset: charset @ Some(_) } => {
+                Some((name, or_servers(charset)))
+            }
+            Effect::DropDatabase(name) => Some((name, None)),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! Checks a table map against the catalog, and plans the decoding of its rows.
+
+use cdc_core::{Error, Result};
+
+use super::{Notice, Revision, Tracker, WAY_FORWARD, captures};
+use crate::{
+    binlog::{Layout, TableMap},
+    cursor::FilePosition,
+    schema::{TableName, catalog::Entry, fate::Fate, logged::Logged},
+    values::Plan,
+};
+
+impl Tracker<'_> {
+    pub(crate) fn name_of(&self, map: &TableMap<'_>) -> TableName {
+        let TableName { database, table } = &map.name;
+        TableName { database: self.settings.folded(database), table: self.settings.folded(table) }
+    }
+
+    /// `None` if the table is not captured.
+    pub(crate) async fn layout(&mut self, map: &TableMap<'_>) -> Result<Option<Layout>> {
+        let name = self.name_of(map);
+        if !captures(&self.filter, &name) || self.catalog.get(&name) == Some(&Entry::Sequence) {
+            return Ok(None);
+        }
+        let layout =
+            map.layout(self.settings.is_mariadb()).map_err(|error| error.context(&name))?;
+        for column in layout.columns.iter().filter(|column| column.labels.is_some()) {
+            self.encodings.load_collation(column.collation, &mut self.line).await?;
+        }
+        Ok(Some(layout))
+    }
+
+    fn logged<'a>(&'a self, layout: &'a Layout) -> Logged<'a> {
+        Logged { layout, is_mariadb: self.settings.is_mariadb(), encodings: &self.encodings }
+    }
+
+    /// What the catalog needs in order to agree with a table map that ends `at`, if anything.
+    pub(crate) async fn correction(
+        &mut self,
+        name: &TableName,
+        layout: &Layout,
+        at: &FilePosition,
+    ) -> Result<Option<Revision>> {
+        let stop =
+            |why: &str| Error::fatal(format!("cannot decode {name}: {why}")).with_hint(WAY_FORWARD);
+        if let Some(known) = self.catalog.get(name).and_then(Entry::known) {
+            let Some(difference) = self.logged(layout).difference(known) else { return Ok(None) };
+            if !self.logged(layout).is_full() {
+                return Err(stop(&difference));
+            }
+            self.warnings.announce(
+                "mysql_ddl_unreadable",
+                format_args!("{name} follows its table map: {difference}"),
+            );
+        }
+
+        let found = self.look_up(name, at).await?;
+        let logged = self.logged(layout);
+        let difference = found.as_ref().and_then(|entry| logged.difference(entry.known()?));
+        let last = self.catalog.get(name).and_then(Entry::latest);
+        let entry = found
+            .filter(|_| difference.is_none())
+            .or_else(|| logged.definition(last).map(Entry::Known));
+        let unknown = "it has been redefined or dropped since, so its schema here is unknown";
+        let entry = entry.ok_or_else(|| stop(difference.as_deref().unwrap_or(unknown)))?;
+
+        let mut fates =
+            vec![Fate { has_unlogged_rows: true, ..Fate::new(Some(name), Some(name), entry) }];
+        let notices =
+            self.changes(&mut fates, false, at)?.into_iter().map(Notice::Schema).collect();
+        Ok(Some(Revision { notices, fates, database: None }))
+    }
+
+    /// The catalog must agree with the layout.
+    pub(crate) async fn plan(&mut self, name: &TableName, layout: &Layout) -> Result<Option<Plan>> {
+        let Some(definition) = self.catalog.get(name).and_then(Entry::known) else {
+            return Ok(None);
+        };
+        let types: Vec<_> = definition.columns.iter().map(|column| &column.column_type).collect();
+        for charset in types.iter().flat_map(|it| &it.charset) {
+            self.encodings.load(charset, &mut self.line).await?;
+        }
+        Ok(Some(Plan::new(definition.schema(name)?, &types, layout.columns.len(), &self.encodings)))
+    }
+}

@@ -1,0 +1,53 @@
+//! Reads logged statements: what they do to tables, and nothing else.
+//!
+//! The server has accepted each statement already, so nothing here checks syntax. What cannot
+//! affect a column or a key is skipped. What might, and is not known, makes that one table's part
+//! of the statement [`Unreadable`].
+
+mod clause;
+mod column;
+mod column_type;
+mod literal;
+mod parser;
+mod statement;
+#[cfg(test)]
+mod tests;
+mod tokens;
+
+pub(crate) use self::{
+    clause::{Clause, Placement},
+    column::{ColumnClause, DefaultClause},
+    column_type::{Declared, canonical_charset},
+    literal::Literal,
+    mode::NO_BACKSLASH_ESCAPES,
+    parser::{Parser, Unreadable},
+    statement::{Creation, Effect},
+};
+
+/// The settings that change what a statement means.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Dialect {
+    pub(crate) sql_mode: u64,
+    pub(crate) is_mariadb: bool,
+    pub(crate) lowercases_names: bool,
+}
+
+mod mode {
+    pub(super) const REAL_AS_FLOAT: u64 = 1;
+    pub(super) const ANSI_QUOTES: u64 = 1 << 2;
+    pub(super) const ORACLE: u64 = 1 << 9;
+    pub(super) const MAXDB: u64 = 1 << 12;
+    pub(crate) const NO_BACKSLASH_ESCAPES: u64 = 1 << 20;
+    pub(super) const STRICT: u64 = 1 << 21 | 1 << 22;
+}
+
+impl Dialect {
+    fn has(self, mode: u64) -> bool {
+        self.sql_mode & mode != 0
+    }
+
+    /// Whether a change of type fails, rather than cut down a value that does not fit.
+    pub(crate) fn is_strict(self) -> bool {
+        self.has(mode::STRICT)
+    }
+}
