@@ -11,6 +11,7 @@ mod postgres;
 mod process;
 mod proxy;
 mod release;
+mod replica;
 pub mod round_trip;
 mod server;
 mod session;
@@ -27,6 +28,7 @@ pub use crate::{
     process::{Process, Scratch, build_cdc, run},
     proxy::Proxy,
     release::{Release, Version},
+    replica::Replica,
     server::{Dialect, Server},
     session::Session,
     workload::Workload,

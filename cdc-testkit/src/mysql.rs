@@ -30,6 +30,11 @@ impl MySql {
     /// The options that turn GTIDs on.
     pub const GTID: &[&str] = &["--gtid-mode=ON", "--enforce-gtid-consistency=ON"];
 
+    /// The same for any version. MariaDB always has them.
+    pub fn with_gtids(version: Version) -> &'static [&'static str] {
+        if version == Version::MariaDb { &[] } else { Self::GTID }
+    }
+
     /// One server with default settings, for every test that leaves those and the log alone.
     ///
     /// If `CDC_TEST_MYSQL_URL` is set, it is that server, whose account needs every privilege.

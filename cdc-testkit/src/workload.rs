@@ -9,7 +9,7 @@ use std::{
 use fastrand::Rng;
 use tokio::task::JoinSet;
 
-use crate::{Dialect, Server, Session, Tables, eventually};
+use crate::{Dialect, Proxy, Server, Session, Tables, eventually};
 
 /// Each table's name, definition and row as JSON. The ledger shows any transaction that is lost.
 const TABLES: [(&str, &str, &str); 3] = [
@@ -61,6 +61,11 @@ impl Workload {
             progress: Arc::default(),
             writers: JoinSet::new(),
         }
+    }
+
+    /// Makes the writers, and the final reading, connect through a proxy.
+    pub fn route_through(&mut self, proxy: &Proxy) {
+        self.url = proxy.url_for(&self.url);
     }
 
     /// Starts the writers.

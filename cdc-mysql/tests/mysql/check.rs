@@ -1,7 +1,7 @@
 use cdc_core::Pipeline;
 use cdc_mysql::MySqlSource;
 use cdc_testkit::{
-    Capture, MySql, Server,
+    Capture, MySql, Server, Version,
     capture::{assert_fatal, assert_found, check},
 };
 
@@ -34,10 +34,9 @@ async fn every_problem_is_reported_at_once_and_its_statement_fixes_it() {
         &findings,
         &[
             "error: binlog_format is 'MIXED', and must be 'ROW'",
-            "error: binlog_transaction_compression is 'ON'",
-            "error: binlog_row_value_options is 'PARTIAL_JSON'",
             "warning: binlog_row_image is 'MINIMAL'",
             "warning: binlog_checksum is 'NONE'",
+            "warning: binlog_row_value_options is 'PARTIAL_JSON'",
             "warning: binlog_expire_logs_seconds is 600",
             "error: `o'k`@`%` lacks REPLICATION SLAVE",
             "error: `o'k`@`%` lacks REPLICATION CLIENT",
@@ -105,7 +104,7 @@ async fn privileges_through_a_role_count_and_a_table_without_them_stops_the_pipe
     session.execute("INSERT INTO a VALUES (1); INSERT INTO b VALUES (2)").await;
     assert_eq!(capture.stops_with("GRANT SELECT ON `granted`.`b`").await, ["insert a [Int(1)]"]);
     session.execute("GRANT SELECT ON granted.b TO cdc_role").await;
-    assert_eq!(capture.lines().await, ["insert b [Int(2)]"]);
+    assert_eq!(capture.lines().await, ["create b unlogged", "insert b [Int(2)]"]);
 }
 
 #[tokio::test]
@@ -122,3 +121,29 @@ async fn a_foreign_key_that_changes_rows_unlogged_is_reported() {
         .unwrap();
     assert_found(&findings, &["warning: foreign key owner changes rows of cascading.child"]);
 }
+
+async fn the_documented_grants_are_enough(version: Version) {
+    let server = MySql::shared_of(version);
+    let mut session = server.database("modest").await;
+    // MariaDB has an anonymous account for this host, which would win over one for any host.
+    let user = "modest@'127.0.0.1'";
+    session
+        .execute(&format!("DROP USER IF EXISTS {user}; CREATE USER {user} IDENTIFIED BY 'p'"))
+        .await;
+    session.execute("CREATE TABLE t (e enum('é'))").await;
+    let source = source(&format!("mysql://modest:p@{}", server.address()), "modest");
+    let findings = check(source.clone()).await.unwrap();
+    assert_eq!(findings.len(), 3, "{findings:?}");
+    for finding in findings {
+        session.execute(finding.fix()).await;
+    }
+    assert_found(&check(source.clone()).await.unwrap(), &[]);
+    let capture = Capture::start(source).await;
+    session.execute("ALTER TABLE t ADD n int DEFAULT 2; INSERT INTO t (e) VALUES (1)").await;
+    assert_eq!(
+        capture.lines().await,
+        [r#"alter t [AddColumn("n")]"#, r#"insert t [Text("é"), Int(2)]"#]
+    );
+}
+
+crate::on_each_version!(the_documented_grants_are_enough);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use cdc_core::{ErrorKind, TryStreamExt};
 use cdc_mysql::MySqlSource;
 use cdc_testkit::{
-    Capture, MySql, Proxy, Scratch, Server,
+    Capture, MySql, Proxy, Scratch, Server, Version,
     capture::{assert_fatal, check, next_lines},
     eventually, soon, write_certificates,
 };
@@ -178,9 +178,8 @@ async fn a_stall_past_net_write_timeout_causes_no_replay() {
     assert_eq!((stream.status().changes(), stream.status().retries()), (100, 0));
 }
 
-#[tokio::test]
-async fn two_readers_with_one_server_id_are_told_so() {
-    let server = MySql::shared();
+async fn two_readers_with_one_server_id_are_told_so(version: Version) {
+    let server = MySql::shared_of(version);
     server.database("clash").await;
     let clashing = || Capture::start(source(server.url(), "clash").server_id(4242));
     let (first, second) = (clashing().await, clashing().await);
@@ -188,3 +187,5 @@ async fn two_readers_with_one_server_id_are_told_so() {
     let error = soon((&mut first).try_collect::<Vec<_>>()).await.unwrap_err();
     assert_fatal(error, "another reader has this source's server_id");
 }
+
+crate::on_each_version!(two_readers_with_one_server_id_are_told_so);

@@ -1,87 +1,66 @@
 //! A resumed pipeline either continues exactly, or stops.
 
 use cdc_core::TryStreamExt;
-use cdc_testkit::{Capture, MySql, Proxy, Server, Session, capture::assert_fatal, soon};
+use cdc_testkit::{Capture, MySql, Proxy, Server, Version, capture::assert_fatal, soon};
 
-use crate::capture::{capture_of, source};
+use crate::capture::{capture_of, executed_gtids, head, inserts, purge, source};
 
 const TABLE: &str = "CREATE TABLE t (id int)";
 const BOTH_MODES: [&[&str]; 2] = [&[], MySql::GTID];
 
-async fn purge(session: &mut Session) {
-    // A file that a reader still has open is skipped, and a reader's end is not instant.
-    session.execute("FLUSH BINARY LOGS").await;
-    let newest = session.text("SHOW BINARY LOG STATUS").await;
-    cdc_testkit::eventually("the old files are purged", async || {
-        for id in session
-            .texts(
-                "SELECT id FROM information_schema.processlist WHERE command LIKE 'Binlog Dump%'",
-            )
-            .await
-        {
-            let _may_be_gone = session.try_execute(format!("KILL {id}")).await;
-        }
-        session.execute(&format!("PURGE BINARY LOGS TO '{newest}'")).await;
-        session.texts("SHOW BINARY LOGS").await.len() == 1
+/// A server without GTIDs, if the version can do without, and one with them.
+fn in_each_mode(version: Version) -> impl Iterator<Item = (MySql, bool)> {
+    let modes = [false, true].into_iter().skip(usize::from(version == Version::MariaDb));
+    modes.map(move |has_gtids| {
+        let options = if has_gtids { MySql::with_gtids(version) } else { &[] };
+        (MySql::start_of(version, options), has_gtids)
     })
-    .await;
 }
 
-#[tokio::test]
-async fn it_resumes_across_rotations_and_restarts_and_ends_where_the_server_is() {
-    for options in BOTH_MODES {
-        let mut server = MySql::start(options);
+async fn it_resumes_across_rotations_and_restarts_until_the_log_is_purged(version: Version) {
+    for (mut server, has_gtids) in in_each_mode(version) {
         let (capture, mut session) = capture_of(&server, "d", TABLE).await;
-        session
-            .execute(
-                "INSERT INTO t VALUES (1); FLUSH BINARY LOGS; FLUSH BINARY LOGS; INSERT INTO t \
-                 VALUES (2)",
-            )
-            .await;
+        session.execute("INSERT INTO t VALUES (1); FLUSH BINARY LOGS; FLUSH BINARY LOGS").await;
+        session.execute("INSERT INTO t VALUES (2)").await;
         server.restart(false).await;
         let mut session = server.session().await;
-        assert_eq!(capture.lines().await, ["insert t [Int(1)]", "insert t [Int(2)]"]);
+        assert_eq!(capture.lines().await, inserts([1, 2]));
         session.execute("INSERT INTO d.t VALUES (3)").await;
-        assert_eq!(capture.lines().await, ["insert t [Int(3)]"]);
+        assert_eq!(capture.lines().await, inserts([3]));
         assert!(capture.lines().await.is_empty());
 
-        let status = session.rows("SHOW BINARY LOG STATUS").await.remove(0);
-        let [file, offset, gtids] =
-            [0, 1, 4].map(|index| String::from_utf8(status[index].clone().unwrap()).unwrap());
-        let gtids = if options.is_empty() { gtids } else { format!(", GTIDs [{gtids}]") };
+        let (file, offset) = head(&mut session).await;
+        let gtids = format!(", GTIDs [{}]", executed_gtids(&mut session, version).await);
+        let gtids = if has_gtids { &gtids } else { "" };
         assert_eq!(capture.position().await, format!("{file}:{offset}{gtids}"));
-    }
-}
 
-#[tokio::test]
-async fn a_purged_log_stops_it() {
-    for options in BOTH_MODES {
-        let server = MySql::start(options);
-        let (capture, mut session) = capture_of(&server, "d", TABLE).await;
-        if !options.is_empty() {
+        if has_gtids {
             // GTIDs can prove that nothing of the purged file is missing.
             purge(&mut session).await;
-            session.execute("INSERT INTO t VALUES (1)").await;
-            assert_eq!(capture.lines().await, ["insert t [Int(1)]"]);
+            session.execute("INSERT INTO d.t VALUES (4)").await;
+            assert_eq!(capture.lines().await, inserts([4]));
         }
-        session.execute("INSERT INTO t VALUES (2)").await;
+        session.execute("INSERT INTO d.t VALUES (5)").await;
         purge(&mut session).await;
         assert!(capture.stops_with("purged").await.is_empty());
     }
 }
 
-#[tokio::test]
-async fn a_log_that_was_reset_stops_it_even_once_it_has_grown_past_the_checkpoint() {
-    for options in BOTH_MODES {
-        let server = MySql::start(options);
+crate::on_each_version!(it_resumes_across_rotations_and_restarts_until_the_log_is_purged);
+
+async fn a_reset_stops_it_even_once_the_log_has_grown_past_the_checkpoint(version: Version) {
+    let reset = if version == Version::V8_4 { "BINARY LOGS AND GTIDS" } else { "MASTER" };
+    for (server, _) in in_each_mode(version) {
         let (capture, mut session) = capture_of(&server, "d", TABLE).await;
         // Files are told apart by the second in which they were created.
-        session.execute("DO SLEEP(1); RESET BINARY LOGS AND GTIDS").await;
+        session.execute(&format!("DO SLEEP(1); RESET {reset}")).await;
         assert!(capture.stops_with("reset").await.is_empty());
         session.execute(&"INSERT INTO t VALUES (1);".repeat(50)).await;
         assert!(capture.stops_with("reset").await.is_empty());
     }
 }
+
+crate::on_each_version!(a_reset_stops_it_even_once_the_log_has_grown_past_the_checkpoint: mysql_5_7 V5_7, mysql_8_4 V8_4, mariadb MariaDb);
 
 #[tokio::test]
 async fn another_servers_history_stops_it() {
@@ -147,7 +126,10 @@ async fn a_definition_is_never_read_from_another_server_behind_the_same_address(
     let mut stream = Capture::start(source(&proxy.url_for(first.url()), "d")).await.live().await;
     second.database("d").await.execute("CREATE TABLE t (e enum('wrong'))").await;
     proxy.redirect(second.address());
-    session.execute("CREATE TABLE t (e enum('right')); INSERT INTO t VALUES (1)").await;
+    session
+        .execute("SET sql_log_bin = 0; CREATE TABLE t (e enum('right')); SET sql_log_bin = 1")
+        .await;
+    session.execute("INSERT INTO t VALUES (1)").await;
     let nothing_arrives = (&mut stream).try_for_each(async |batch| {
         assert_eq!(batch.change_count(), 0);
         Ok(())

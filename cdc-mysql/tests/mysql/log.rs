@@ -2,7 +2,7 @@
 
 use cdc_core::{Batch, Event, Value};
 use cdc_mysql::MySqlSource;
-use cdc_testkit::{Capture, MySql, Server, capture::lines};
+use cdc_testkit::{Capture, MySql, Server, Version, capture::lines};
 
 use crate::capture::capture_of;
 
@@ -112,24 +112,6 @@ async fn tables_are_chosen_by_glob_by_regex_or_by_the_url() {
 }
 
 #[tokio::test]
-async fn a_minimal_row_image_leaves_columns_absent() {
-    let (capture, mut session) = capture_of(
-        MySql::shared(),
-        "minimal",
-        "CREATE TABLE t (a int, id int PRIMARY KEY, b int); INSERT INTO t VALUES (1, 2, 3)",
-    )
-    .await;
-    session.execute("SET binlog_row_image = 'MINIMAL'; UPDATE t SET b = NULL; DELETE FROM t").await;
-    assert_eq!(
-        capture.lines().await,
-        [
-            "update t [Absent, Int(2), Absent] [Absent, Absent, Null]",
-            "delete t [Absent, Int(2), Absent]"
-        ]
-    );
-}
-
-#[tokio::test]
 async fn truncates_and_drops_are_delivered_however_they_are_spelled() {
     let (capture, mut session) =
         capture_of(MySql::shared(), "emptied", &format!("{TABLES}; CREATE TABLE `é` (id int)"))
@@ -153,7 +135,7 @@ async fn other_engines_and_logging_options_make_no_difference() {
     let server = MySql::start(&["--binlog-rows-query-log-events=ON", "--binlog-checksum=NONE"]);
     let setup = "CREATE TABLE m (id int) ENGINE = MyISAM; CREATE TABLE p (id int) PARTITION BY \
                  HASH (id) PARTITIONS 2";
-    let capture = Capture::start(MySqlSource::new(server.url()).unwrap()).await;
+    let capture = Capture::start(MySqlSource::new(server.url()).unwrap().ddl(false)).await;
     let mut session = server.database("options").await;
     session
         .execute(&format!(
@@ -177,58 +159,29 @@ async fn other_engines_and_logging_options_make_no_difference() {
     );
 }
 
-#[tokio::test]
-async fn what_cannot_be_decoded_stops_the_pipeline_after_all_that_came_before() {
-    let server = MySql::start(&[]);
-    let cases = [
-        ("SET binlog_format = 'STATEMENT'; UPDATE t SET id = 2", "names stops.t as a statement"),
-        (
-            "CREATE TABLE u (id int); SET binlog_format = 'STATEMENT'; INSERT IGNORE INTO u \
-             VALUES (1); DROP TABLE u",
-            "names stops.u",
-        ),
-        (
-            "SET binlog_row_value_options = 'PARTIAL_JSON'; UPDATE t SET doc = JSON_SET(doc, \
-             '$[0]', 1)",
-            "PARTIAL_JSON",
-        ),
-        (
-            "XA START 'x'; DELETE FROM t; XA END 'x'; XA PREPARE 'x'; XA ROLLBACK 'x'",
-            "XA transaction",
-        ),
-        ("SET binlog_transaction_compression = ON; DELETE FROM t", "compressed transactions"),
+async fn a_write_that_is_logged_as_a_statement_stops_it_if_the_table_is_captured(version: Version) {
+    let server = MySql::start_of(version, &[]);
+    server.database("beside").await.execute(TABLES).await;
+    let writes = [
+        "UPDATE t SET id = 2",
+        "/* why */ INSERT IGNORE INTO `stops`.`t` VALUES (2, 2)",
+        "DELETE a FROM beside.u AS b JOIN t AS a",
+        "USE beside; REPLACE stops.t SET id = 3",
     ];
+    for write in writes {
+        let (mut capture, mut session) = capture_of(&server, "stops", TABLES).await;
+        let harmless = "INSERT INTO beside.u VALUES (@v + RAND())";
+        session.execute(&format!("SET binlog_format = 'STATEMENT', @v = 1; {harmless}")).await;
+        server.session().await.execute("INSERT INTO stops.t VALUES (1, 1)").await;
+        session.execute(write).await;
+        let delivered = capture.stops_with("names stops.t as a statement").await;
+        assert_eq!(delivered, ["insert t [Int(1), Int(1)]"]);
 
-    for (statements, expected) in cases {
-        let (capture, mut session) =
-            capture_of(&server, "stops", "CREATE TABLE t (id int PRIMARY KEY, doc json)").await;
-        session
-            .execute(&format!(
-                "INSERT INTO t VALUES (1, JSON_ARRAY(0, REPEAT('x', 99))); {statements}"
-            ))
-            .await;
-        let delivered = capture.stops_with(expected).await;
-        assert!(delivered.len() == 1 && delivered[0].starts_with("insert t"), "{delivered:?}");
+        // The way forward that the hint gives.
+        capture.source = capture.source.exclude_tables(["stops.t"]);
+        server.session().await.execute("INSERT INTO stops.u VALUES (1)").await;
+        assert_eq!(capture.lines().await, ["insert u [Int(1)]"]);
     }
 }
 
-#[tokio::test]
-async fn the_same_on_a_table_that_is_not_captured_does_not() {
-    let server = MySql::shared();
-    server
-        .database("beside")
-        .await
-        .execute(
-            "CREATE TABLE t (id int PRIMARY KEY, doc json); INSERT INTO t VALUES (1, \
-             JSON_ARRAY(0, REPEAT('x', 99)))",
-        )
-        .await;
-    let (capture, mut session) = capture_of(server, "undisturbed", TABLES).await;
-    let statements = "USE beside; SET binlog_row_value_options = 'PARTIAL_JSON'; UPDATE t SET doc \
-                      = JSON_SET(doc, '$[0]', 1); XA START 'y'; DELETE FROM t; XA END 'y'; XA \
-                      PREPARE 'y'; XA COMMIT 'y'; SET binlog_format = 'STATEMENT', @v = 1; INSERT \
-                      INTO t VALUES (@v + RAND(), NULL)";
-    server.session().await.execute(statements).await;
-    session.execute("INSERT INTO u VALUES (1)").await;
-    assert_eq!(capture.lines().await, ["insert u [Int(1)]"]);
-}
+crate::on_each_version!(a_write_that_is_logged_as_a_statement_stops_it_if_the_table_is_captured);

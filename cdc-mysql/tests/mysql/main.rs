@@ -4,11 +4,17 @@ mod capture;
 mod check;
 mod connection;
 mod continuity;
+mod ddl;
 mod every_type;
+mod failover;
+mod images;
+mod large_files;
 mod log;
 mod mirror;
 mod printed;
 mod schema;
+mod starting;
+mod transactions;
 mod values;
 
 /// Makes a module of tests from a function that takes a version.

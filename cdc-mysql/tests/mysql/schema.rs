@@ -1,9 +1,30 @@
 //! Every row is decoded with the schema of its time, or not at all.
 
-use cdc_core::Value;
-use cdc_testkit::{MySql, Server, capture::next_lines};
+use cdc_core::{Batch, TryStreamExt};
+use cdc_mysql::MySqlSource;
+use cdc_testkit::{Capture, MySql, Server, Version, capture::lines, soon};
 
 use crate::capture::{capture_of, source};
+
+async fn rows_on_either_side_of_a_reordering_keep_their_columns(version: Version) {
+    let setup = "CREATE TABLE t (a int, b int, e enum('x','y'))";
+    let (capture, mut session) = capture_of(MySql::shared_of(version), "reordered", setup).await;
+    let insert = "INSERT INTO t (a, b, e) VALUES (1, 2, 'x')";
+    let reorder = "ALTER TABLE t MODIFY b int FIRST, MODIFY e enum('y','x')";
+    session.each(&[insert, reorder, insert, "DROP TABLE t"]).await;
+    let batches = capture.batches().await;
+    let rows =
+        batches.iter().flat_map(Batch::changes).map(|it| format!("{:?}", it.after().unwrap()));
+    assert_eq!(
+        rows.collect::<Vec<_>>(),
+        [
+            r#"{"a": Int(1), "b": Int(2), "e": Text("x")}"#,
+            r#"{"b": Int(2), "a": Int(1), "e": Text("x")}"#
+        ]
+    );
+}
+
+crate::on_each_version!(rows_on_either_side_of_a_reordering_keep_their_columns);
 
 #[tokio::test]
 async fn a_table_map_that_disagrees_with_the_stored_schema_stops_the_pipeline() {
@@ -14,125 +35,106 @@ async fn a_table_map_that_disagrees_with_the_stored_schema_stops_the_pipeline() 
         ("MODIFY a int NOT NULL", "another nullability"),
         ("MODIFY b varchar(5) CHARACTER SET cp1251", "another character set"),
     ];
+    let setup = "CREATE TABLE t (a int, b varchar(5) CHARACTER SET latin1)";
     for (alteration, expected) in cases {
-        for logged in [true, false] {
-            let (capture, mut session) = capture_of(
-                MySql::shared(),
-                "disagrees",
-                "CREATE TABLE t (a int, b varchar(5) CHARACTER SET latin1)",
-            )
-            .await;
-            session
-                .execute(&format!(
-                    "INSERT INTO t VALUES (1, 'x'); SET sql_log_bin = {logged}; ALTER TABLE t \
-                     {alteration}; SET sql_log_bin = 1; DELETE FROM t"
-                ))
-                .await;
-            assert_eq!(capture.stops_with(expected).await, [r#"insert t [Int(1), Text("x")]"#]);
-        }
+        let (mut capture, mut session) = capture_of(MySql::shared(), "disagrees", setup).await;
+        session.execute("INSERT INTO t VALUES (1, 'x')").await;
+        session.execute(&format!("SET sql_log_bin = 0; ALTER TABLE t {alteration}")).await;
+        session.execute("SET sql_log_bin = 1; DELETE FROM t").await;
+        assert_eq!(capture.stops_with(expected).await, [r#"insert t [Int(1), Text("x")]"#]);
+
+        // The way forward that the hint gives.
+        capture.source = capture.source.exclude_tables(["disagrees.t"]);
+        assert!(capture.lines().await.is_empty());
+        capture.source = source(MySql::shared().url(), "disagrees");
+        session.execute("INSERT INTO t (a) VALUES (3)").await;
+        assert_eq!(capture.lines().await.len(), 1);
     }
 }
 
 #[tokio::test]
-async fn so_does_a_change_that_no_table_map_shows() {
-    for alteration in ["RENAME COLUMN a TO c", "MODIFY b int NOT NULL FIRST", "ADD PRIMARY KEY (b)"]
-    {
-        let (capture, mut session) = capture_of(
-            MySql::shared(),
-            "unseen",
-            "CREATE TABLE t (a int NOT NULL, b int NOT NULL)",
-        )
+async fn with_full_metadata_it_follows_the_table_map_even_within_a_transaction() {
+    let setup = "CREATE TABLE t (a int, b int); CREATE TABLE u (id int)";
+    let (capture, mut session) = capture_of(MySql::shared_of(Version::V9), "adopted", setup).await;
+    let unlogged =
+        |change| format!("SET sql_log_bin = 0; ALTER TABLE t {change}; SET sql_log_bin = 1");
+    session.execute(&unlogged("RENAME COLUMN b TO c")).await;
+    session.execute("BEGIN; INSERT INTO u VALUES (1); INSERT INTO t VALUES (2, 3)").await;
+    session.execute("INSERT INTO u VALUES (4); COMMIT").await;
+    session.execute(&unlogged("DROP a")).await;
+    assert_eq!(
+        resumed_after_every_batch(&capture).await,
+        [
+            "insert u [Int(1)]",
+            r#"alter t [DropColumn("b"), AddColumn("c")] unlogged"#,
+            "insert t [Int(2), Int(3)]",
+            "insert u [Int(4)]",
+        ]
+    );
+}
+
+async fn a_table_made_by_a_select_comes_before_its_rows(version: Version) {
+    let server = MySql::start_of(version, &[]);
+    let (capture, mut session) = capture_of(&server, "d", "DO 0").await;
+    session
+        .execute("CREATE TABLE t AS SELECT 1 AS a UNION SELECT 2; ALTER TABLE t DROP a, ADD b int")
         .await;
-        session
-            .execute(&format!(
-                "INSERT INTO t VALUES (1, 2); ALTER TABLE t {alteration}; DELETE FROM t"
-            ))
-            .await;
-        assert_eq!(
-            capture.stops_with("cannot decode unseen.t").await,
-            ["insert t [Int(1), Int(2)]"]
-        );
+    assert_eq!(
+        resumed_after_every_batch(&capture).await,
+        [
+            "create t",
+            "insert t [Int(1)]",
+            "insert t [Int(2)]",
+            r#"alter t [DropColumn("a"), AddColumn("b")]"#
+        ]
+    );
+}
+
+crate::on_each_version!(a_table_made_by_a_select_comes_before_its_rows);
+
+/// Also asserts that the ids are those of an unbroken run.
+async fn resumed_after_every_batch(capture: &Capture<MySqlSource>) -> Vec<String> {
+    let ids = |batches: &[Batch]| -> Vec<_> {
+        batches.iter().flat_map(Batch::changes).map(|it| it.meta().id().to_string()).collect()
+    };
+    let (unbroken, mut batches) = (capture.run(false).await.0, Vec::new());
+    loop {
+        let mut stream = capture.builder().until_caught_up().stream().await.unwrap();
+        let Some(batch) = soon(stream.try_next()).await.unwrap() else { break };
+        stream.commit(&batch);
+        stream.close().await.unwrap();
+        batches.push(batch);
+        assert!(batches.len() < 50, "it makes no progress");
     }
+    assert_eq!(ids(&batches), ids(&unbroken));
+    batches.iter().flat_map(lines).collect()
 }
 
-#[tokio::test]
-async fn a_reordered_enum_has_the_label_that_was_valid_at_each_position() {
-    let (capture, mut session) =
-        capture_of(MySql::shared(), "reordered", "CREATE TABLE t (e enum('a','b'))").await;
-    session
-        .execute(
-            "INSERT INTO t VALUES ('a'); ALTER TABLE t MODIFY e enum('b','a'); INSERT INTO t \
-             VALUES ('a')",
-        )
-        .await;
-    assert_eq!(capture.lines().await, [r#"insert t [Text("a")]"#; 2]);
-
-    // The server ends up as the stored schema has it, but the row in between was written otherwise.
-    session
-        .execute(
-            "ALTER TABLE t MODIFY e enum('a','b'); INSERT INTO t VALUES ('a'); ALTER TABLE t \
-             MODIFY e enum('b','a')",
-        )
-        .await;
-    assert!(capture.stops_with("its schema here is unknown").await.is_empty());
+async fn names_follow_a_server_that_ignores_their_case(version: Version) {
+    let server = MySql::start_of(version, &["--lower-case-table-names=1"]);
+    let (capture, mut session) = capture_of(&server, "Shop", "CREATE TABLE Été (a int)").await;
+    session.execute("ALTER TABLE SHOP.éTÉ ADD B int; INSERT INTO shop.été VALUES (1, 2)").await;
+    session.execute("RENAME TABLE ÉTÉ TO sHop.Sku; TRUNCATE SKU; DROP DATABASE SHOP").await;
+    assert_eq!(
+        capture.lines().await,
+        [
+            r#"alter été [AddColumn("B")]"#,
+            "insert été [Int(1), Int(2)]",
+            "alter été to sku []",
+            "truncate sku",
+            "drop sku"
+        ]
+    );
 }
 
-#[tokio::test]
-async fn doubt_about_a_schema_survives_a_restart() {
-    let (capture, mut session) = capture_of(
-        MySql::shared(),
-        "doubted",
-        "CREATE TABLE t (e enum('a','b')); CREATE TABLE shadow (e enum('b','a'))",
-    )
-    .await;
-    session.execute("RENAME TABLE t TO old, shadow TO t").await;
-    assert!(capture.lines().await.is_empty());
-    session.execute("INSERT INTO t VALUES ('a')").await;
-    assert_eq!(capture.lines().await, [r#"insert t [Text("a")]"#]);
-}
+crate::on_each_version!(names_follow_a_server_that_ignores_their_case: mysql_5_7 V5_7, mysql_8_4 V8_4, mariadb MariaDb);
 
 #[tokio::test]
-async fn new_tables_and_new_indexes_do_not_interrupt_capture() {
-    let (capture, mut session) =
-        capture_of(MySql::shared(), "growing", "CREATE TABLE t (a int)").await;
-    let mut stream = capture.live().await;
-    let steps = [
-        (
-            "CREATE TABLE u (a int); ALTER TABLE u ADD b int; INSERT INTO u VALUES (1, 2)",
-            "insert u [Int(1), Int(2)]",
-        ),
-        (
-            "ALTER TABLE t ADD UNIQUE (a), ALTER a SET DEFAULT 1; INSERT INTO t VALUES (3); \
-             CREATE INDEX i ON t ((a + 1))",
-            "insert t [Int(3)]",
-        ),
-        ("CREATE TABLE v AS SELECT * FROM t", "insert v [Int(3)]"),
-        ("DELETE FROM t", "delete t [Int(3)]"),
-    ];
-    for (statements, expected) in steps {
-        session.execute(statements).await;
-        assert_eq!(next_lines(&mut stream, 1).await, [expected]);
-    }
-}
-
-#[tokio::test]
-async fn a_new_table_that_changed_again_before_it_was_read_is_not_guessed_at() {
-    let (mut capture, mut session) =
-        capture_of(MySql::shared(), "guessed", "CREATE TABLE t (a int)").await;
-    session
-        .execute(
-            "CREATE TABLE u (a int); INSERT INTO u VALUES (1); ALTER TABLE u RENAME COLUMN a TO \
-             b; INSERT INTO t VALUES (2)",
-        )
-        .await;
-    assert!(capture.stops_with("Exclude the table, run until caught up").await.is_empty());
-
-    // The way forward that the hint gives.
-    capture.source = capture.source.exclude_tables(["guessed.u"]);
-    assert_eq!(capture.lines().await, ["insert t [Int(2)]"]);
-    capture.source = source(MySql::shared().url(), "guessed");
-    session.execute("INSERT INTO u VALUES (3)").await;
-    assert_eq!(capture.lines().await, ["insert u [Int(3)]"]);
+async fn otherwise_case_tells_tables_apart() {
+    let setup = "CREATE TABLE t (a int); CREATE TABLE T (a int)";
+    let (capture, mut session) = capture_of(MySql::shared(), "cased", setup).await;
+    session.execute("ALTER TABLE T ADD b int; INSERT INTO t VALUES (1)").await;
+    assert_eq!(capture.lines().await, [r#"alter T [AddColumn("b")]"#, "insert t [Int(1)]"]);
 }
 
 #[tokio::test]
@@ -155,31 +157,31 @@ async fn the_key_is_the_primary_one_or_else_a_unique_one_with_no_nulls() {
     }
 }
 
-#[tokio::test]
-async fn invisible_and_generated_columns_are_delivered() {
-    let setup = "SET sql_generate_invisible_primary_key = ON; CREATE TABLE t (a int, b int AS (a \
-                 + 1), c int AS (a + 2) STORED, d int DEFAULT 4 INVISIBLE)";
-    let (capture, mut session) = capture_of(MySql::shared(), "hidden", setup).await;
-    session.execute("INSERT INTO t (a) VALUES (1)").await;
-    let batches = capture.batches().await;
-    let change = batches.iter().flat_map(|batch| batch.changes()).next().unwrap();
-    assert_eq!(
-        format!("{:?}", change.after().unwrap()),
-        r#"{"my_row_id": UInt(1), "a": Int(1), "b": Int(2), "c": Int(3), "d": Int(4)}"#
-    );
-    assert_eq!(change.key().get("my_row_id"), Some(Value::UInt(1)));
+/// The row's key and its columns, with a definition from the server and with one from the log.
+async fn assert_delivered(version: Version, create: &str, expected: &str) {
+    for is_from_log in [false, true] {
+        let (before, after) = if is_from_log { ("DO 0", create) } else { (create, "DO 0") };
+        let (capture, mut session) = capture_of(MySql::shared_of(version), "hidden", before).await;
+        session.each(&[after, "INSERT INTO t (a) VALUES (1)", "DROP TABLE t"]).await;
+        let batches = capture.batches().await;
+        let change = batches.iter().flat_map(Batch::changes).next().unwrap();
+        assert_eq!(format!("{:?} {:?}", change.key(), change.after().unwrap()), expected);
+    }
 }
 
 #[tokio::test]
-async fn statements_that_cannot_change_a_table_never_stop_it() {
-    let (capture, mut session) = capture_of(MySql::shared(), "harmless", "DO 0").await;
-    for id in [1, 2] {
-        session.execute("CREATE TABLE IF NOT EXISTS t (a int)").await;
-        session.execute("/*!40000 ALTER TABLE t DISABLE KEYS */").await;
-        session.execute(&format!("INSERT INTO t VALUES ({id})")).await;
-        session.execute("/*!40000 ALTER TABLE t ENABLE KEYS */; ALTER TABLE t ADD INDEX (a)").await;
+async fn invisible_and_generated_columns_are_delivered_and_the_servers_hidden_ones_are_not() {
+    let columns = "a int, b int AS (a + 1), c int AS (a + 2) STORED, d int DEFAULT 4 INVISIBLE";
+    let row = r#""a": Int(1), "b": Int(2), "c": Int(3), "d": Int(4)"#;
+    let generated_key = format!(
+        "SET sql_generate_invisible_primary_key = ON; CREATE TABLE t ({columns}, KEY ((a * 2)))"
+    );
+    let key = r#""my_row_id": UInt(1)"#;
+    for version in [Version::V8_0, Version::V8_4, Version::V9] {
+        assert_delivered(version, &generated_key, &format!("{{{key}}} {{{key}, {row}}}")).await;
     }
-    assert_eq!(capture.lines().await, ["insert t [Int(1)]", "insert t [Int(2)]"]);
+    let hashed = format!("CREATE TABLE t ({columns}, h blob UNIQUE, UNIQUE (a, c) USING HASH)");
+    assert_delivered(Version::MariaDb, &hashed, &format!(r#"{{}} {{{row}, "h": Null}}"#)).await;
 }
 
 #[tokio::test]
@@ -187,9 +189,10 @@ async fn a_locked_table_is_named_and_leaves_no_query_waiting() {
     let server = MySql::shared();
     let (mut capture, mut session) = capture_of(server, "locked", "DO 0").await;
     capture.source = capture.source.read_timeout(std::time::Duration::from_secs(3));
-    session.execute("CREATE TABLE t (a int); INSERT INTO t VALUES (1); LOCK TABLES t WRITE").await;
+    session.execute("SET sql_log_bin = 0; CREATE TABLE t (a int); SET sql_log_bin = 1").await;
+    session.execute("INSERT INTO t VALUES (1); LOCK TABLES t WRITE").await;
     let error = capture.run(true).await.1.unwrap_err();
     session.execute("UNLOCK TABLES").await;
     assert!(error.to_string().contains("locked.t: Lock wait timeout"), "{error}");
-    assert_eq!(capture.lines().await, ["insert t [Int(1)]"]);
+    assert_eq!(capture.lines().await, ["create t unlogged", "insert t [Int(1)]"]);
 }
