@@ -126,7 +126,8 @@ impl OwnServer {
             .args(["--bind-address=127.0.0.1", "--loose-mysqlx=OFF", "--secure-file-priv="])
             // A stock server's defaults, which some builds change.
             .args(["--log-bin=binlog", "--server-id=1", "--character-set-server=utf8mb4"])
-            .args(["--binlog-format=ROW"])
+            .args(["--binlog-format=ROW", "--loose-gtid-mode=OFF"])
+            .arg("--loose-enforce-gtid-consistency=OFF")
             .arg("--collation-server=utf8mb4_general_ci")
             // Still safe when only the process is killed.
             .args([

@@ -67,6 +67,14 @@ fn an_error_names_its_key_and_line_and_never_the_password() {
             "]\nsnapshot = 'initial'",
             "line 8: source.snapshot: this release cannot read existing rows",
         ),
+        (",\n]", "]\nstart_at_position = 157", "line 8: source.start_at_position: expected"),
+        (",\n]", "]\nstart_at_position = 'binlog.1'", "expected a file and an offset"),
+        (",\n]", "]\nstart_at_time = 2026-01-31 09:00:00", "expected a time with its offset"),
+        (
+            ",\n]",
+            "]\nstart_after_gtids = '0-1-1'\nstart_at_time = 1",
+            "line 9: source.start_at_time: another key",
+        ),
         (
             ",\n]",
             "]\nread_timeout = '0s'",

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cdc_testkit::{Folded, MySql, Postgres, Proxy, Server, Workload, eventually};
+use cdc_testkit::{Folded, MySql, Postgres, Proxy, Replica, Server, Version, Workload, eventually};
 
 use crate::project::{JSONL, Project};
 
@@ -71,6 +71,11 @@ async fn by_gtid_the_output_folds_to_the_tables() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn on_mariadb_the_output_folds_to_the_tables() {
+    survives(MySql::start_of(Version::MariaDb, &[SHORT_FILES]), 6).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn on_the_newest_postgres_the_output_folds_to_the_tables() {
     survives(Postgres::start(Postgres::NEWEST, &[QUICK_DEADLOCKS]), 4).await;
 }
@@ -107,4 +112,49 @@ async fn hands_over(server: &impl Server) {
     project.catch_up();
 
     assert!(Folded::from_lines(&project.folder.read("changes.jsonl")).tables == tables);
+}
+
+/// The writers never pause. The primary is fenced and killed, and they move to the replica.
+async fn follows_a_promotion(version: Version) {
+    let (primary, replica) = Replica::with_primary(version, &[SHORT_FILES]).await;
+    let (mut workload, router) =
+        (Workload::create(&primary, "shop").await, Proxy::to(primary.address()).await);
+    workload.route_through(&router);
+    let (reader, written) = (Proxy::to(primary.address()).await, "changes.jsonl");
+    let url = format!("{},{}", reader.url_for(primary.url()), replica.address());
+    let project = Project::new(&url, "shop", &format!("read_timeout = '2s'\n{JSONL}"));
+    let mut process = project.spawn(&mut project.command("run"));
+    project.logs("following the log").await;
+    workload.start(version as u64);
+    workload.commits(200).await;
+
+    // The reader falls behind, so that it must find its place in the replica's files.
+    reader.freeze();
+    workload.commits(50).await;
+    let mut fence = primary.session().await;
+    fence.execute("FLUSH TABLES WITH READ LOCK").await;
+    replica.catch_up_with(&primary).await;
+    drop(primary);
+    replica.promote().await;
+    router.redirect(replica.address());
+    workload.commits(200).await;
+
+    let tables = workload.finish().await;
+    replica.session().await.execute("CREATE TABLE shop.last (id int)").await;
+    eventually("the last change arrives", async || {
+        assert!(process.exited().is_none(), "{}", project.folder.read("log"));
+        project.folder.read(written).ends_with("}\n")
+            && project.folder.read(written).contains("shop.last")
+    })
+    .await;
+    let output = project.folder.read(written);
+    let folded = Folded::from_lines(&output[..=output.trim_end().rfind('\n').unwrap()]);
+    assert!(folded.tables == tables, "the output does not fold to the new primary's tables");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn it_follows_the_promotion_of_a_replica_under_load() {
+    for version in [Version::V5_7, Version::V8_4, Version::MariaDb] {
+        follows_a_promotion(version).await;
+    }
 }

@@ -4,5 +4,6 @@ mod commands;
 mod config;
 mod crashes;
 mod debezium;
+mod mysql;
 mod postgres;
 mod project;

@@ -108,8 +108,9 @@ impl Parser<'_> {
             self.table();
             self.skip_parentheses();
         } else if self.accept("CONSTRAINT") {
-            self.skip_past("CHECK");
-            self.skip();
+            if !self.sees("CHECK") {
+                self.skip();
+            }
         } else if self.accept(WITH_VALUE) || self.accept_setting() {
             self.accept("=");
             self.skip();

@@ -114,10 +114,12 @@ impl Parser<'_> {
             self.table().map(Effect::Truncate)
         } else if let Some(name) = self.attempt(Self::emptied_table) {
             Some(Effect::Truncate(name))
-        } else if self.accept("INSERT|REPLACE|UPDATE|DELETE")
+        } else if self.accept("INSERT|REPLACE|UPDATE")
+// Without the FROM, an alias may come next.
+|| self.accept("DELETE FROM")
             || (self.accept("LOAD") && self.skip_past("TABLE"))
         {
-            while self.accept("LOW_PRIORITY|HIGH_PRIORITY|DELAYED|QUICK|IGNORE|INTO|FROM") {}
+            while self.accept("LOW_PRIORITY|HIGH_PRIORITY|DELAYED|IGNORE|INTO") {}
             let target = self.table();
             Some(self.write(target))
         } else if self.accept("GRANT|REVOKE|RENAME") || self.accept("SET PASSWORD|DEFAULT") {
@@ -233,10 +235,11 @@ impl Parser<'_> {
             self.skip();
         }
         if self.sees("TEMPORARY")
-            || !self.skip_past("VIEW|PROCEDURE|FUNCTION|TRIGGER|EVENT|SEQUENCE")
+            || !self.skip_past("VIEW|PROCEDURE|FUNCTION|TRIGGER|EVENT|SEQUENCE|PACKAGE")
         {
             return Effect::Nothing;
         }
+        self.accept("BODY");
         let _ = self.accept("IF EXISTS") || self.accept("IF NOT EXISTS");
         self.table().map_or(Effect::Nothing, Effect::Define)
     }

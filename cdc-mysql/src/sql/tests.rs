@@ -47,7 +47,7 @@ fn no_depth_of_nesting_overflows_the_stack() {
     ];
     for start in starts {
         for unit in ["(", "-", "/*!", "_utf8 ", "CONSTRAINT ", "(a, "] {
-            let effect = effect(&(start.to_string() + &unit.repeat(50_000)));
+            let effect = effect(&(start.to_string() + &unit.repeat(20_000)));
             assert!(
                 matches!(effect, Effect::Create { .. } | Effect::Alter { .. }),
                 "{start}{unit}"

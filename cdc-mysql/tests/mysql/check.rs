@@ -132,12 +132,15 @@ async fn the_documented_grants_are_enough(version: Version) {
         .await;
     session.execute("CREATE TABLE t (e enum('é'))").await;
     let source = source(&format!("mysql://modest:p@{}", server.address()), "modest");
-    let findings = check(source.clone()).await.unwrap();
-    assert_eq!(findings.len(), 3, "{findings:?}");
-    for finding in findings {
+    let errors = async || {
+        let findings = check(source.clone()).await.unwrap();
+        findings.into_iter().filter(|finding| finding.is_error()).collect::<Vec<_>>()
+    };
+    assert_eq!(errors().await.len(), 3);
+    for finding in errors().await {
         session.execute(finding.fix()).await;
     }
-    assert_found(&check(source.clone()).await.unwrap(), &[]);
+    assert_found(&errors().await, &[]);
     let capture = Capture::start(source).await;
     session.execute("ALTER TABLE t ADD n int DEFAULT 2; INSERT INTO t (e) VALUES (1)").await;
     assert_eq!(

@@ -9,8 +9,8 @@ use cdc_testkit::{
 use crate::capture::{capture_of, inserts, source};
 
 const TABLE: &str = "CREATE TABLE t (id int)";
-/// Any storage engine can define options of its own, so no parser knows them all.
-const UNREADABLE: &str = "PAGE_COMPRESSED = 0";
+/// MariaDB takes it, and the parser does not.
+const UNREADABLE: &str = "COMMENT '' SEQUENCE = 0";
 
 async fn each_kind_of_change_arrives_in_order_and_alone(version: Version) {
     let (capture, mut session) = capture_of(MySql::shared_of(version), "life", "DO 0").await;
@@ -85,7 +85,7 @@ async fn what_changes_rows_without_logging_them_says_so(version: Version) {
     let (capture, mut session) = capture_of(MySql::shared_of(version), "rewritten", setup).await;
     let mut stream = capture.live().await;
     for (clause, expected) in [
-        ("MODIFY d decimal(7,3)", r#"alter t [AlterColumn("d")]"#),
+        ("MODIFY d decimal(7,2)", r#"alter t [AlterColumn("d")]"#),
         ("MODIFY d decimal(7,1)", r#"alter t [AlterColumn("d")] unlogged"#),
         ("TRUNCATE PARTITION a", "alter t [] unlogged"),
         ("DROP PARTITION b", "alter t [] unlogged"),
@@ -132,8 +132,7 @@ async fn on_a_captured_table_the_server_is_asked_and_failing_that_it_stops() {
     stream.close().await.unwrap();
 
     session.execute(&format!("ALTER TABLE t DROP a, {UNREADABLE}; ALTER TABLE t ADD b int")).await;
-    for expected in ["cannot follow a statement on asked.t", "PAGE_COMPRESSED", "Exclude the table"]
-    {
+    for expected in ["cannot follow a statement on asked.t", "SEQUENCE", "Exclude the table"] {
         assert!(capture.stops_with(expected).await.is_empty());
     }
     capture.source = capture.source.exclude_tables(["asked.t"]);
@@ -149,8 +148,9 @@ async fn with_full_metadata_it_never_stops() {
     let (capture, mut session) = capture_of(&server, "d", TABLE).await;
     session.execute(&format!("ALTER TABLE t ADD e enum('é') FIRST, {UNREADABLE}")).await;
     session.execute("INSERT INTO t VALUES (1, 2); DROP TABLE t").await;
+    // The statement itself is passed on first, since its effect is not yet known.
     assert_eq!(
-        capture.lines().await,
+        capture.lines().await[1..],
         [r#"alter t [AddColumn("e")] unlogged"#, r#"insert t [Text("é"), Int(2)]"#, "drop t"]
     );
 }

@@ -154,7 +154,7 @@ async fn every_host_is_checked_and_a_replica_must_log_what_it_applies() {
         Replica::with_primary(Version::V8_4, &["--log-slave-updates=OFF"]).await;
     primary.database("d").await.execute(TABLE).await;
     replica.catch_up_with(&primary).await;
-    let problem = format!("error: {}: log_replica_updates is OFF", replica.address());
+    let problem = format!("error: MySQL at {}: log_replica_updates is OFF", replica.address());
     assert_found(&check(both(&primary, &replica)).await.unwrap(), &[&problem]);
     let refusal = Capture::unstarted(source(replica.url(), "d")).run(true).await.1.unwrap_err();
     assert_fatal(refusal, "log_replica_updates is OFF");

@@ -1,5 +1,7 @@
 //! Every row is decoded with the schema of its time, or not at all.
 
+use std::future::ready;
+
 use cdc_core::{Batch, TryStreamExt};
 use cdc_mysql::MySqlSource;
 use cdc_testkit::{Capture, MySql, Server, Version, capture::lines, soon};
@@ -100,7 +102,8 @@ async fn resumed_after_every_batch(capture: &Capture<MySqlSource>) -> Vec<String
     let (unbroken, mut batches) = (capture.run(false).await.0, Vec::new());
     loop {
         let mut stream = capture.builder().until_caught_up().stream().await.unwrap();
-        let Some(batch) = soon(stream.try_next()).await.unwrap() else { break };
+        let mut with_events = (&mut stream).try_filter(|batch| ready(!lines(batch).is_empty()));
+        let Some(batch) = soon(with_events.try_next()).await.unwrap() else { break };
         stream.commit(&batch);
         stream.close().await.unwrap();
         batches.push(batch);

@@ -78,6 +78,9 @@ fn statements(table: &str, is_xa: bool, random: &mut Rng) -> String {
             13 if !is_xa => {
                 "CREATE TEMPORARY TABLE spare (a int); DROP TEMPORARY TABLE spare;".into()
             }
+            14 => format!(
+                "UPDATE {table} AS a, plain AS b SET a.n = {n}, b.n = {n} WHERE a.id % 50 = 1 AND b.id = 1;"
+            ),
             _ => format!("INSERT INTO plain (n) VALUES ({n});"),
         };
     }
@@ -132,7 +135,9 @@ async fn random_transactions(version: Version) {
     }
     mirror.apply(&capture.batches().await);
     mirror.assert_equals(&mut observer).await;
-    for text in ["ROLLBACK TO", "XA ROLLBACK", "XA COMMIT"] {
+    // In row format, only the servers that cannot compress log a rollback to a savepoint.
+    let undoing = if can_compress { "SAVEPOINT" } else { "ROLLBACK TO" };
+    for text in [undoing, "XA ROLLBACK", "XA COMMIT"] {
         assert!(logged(&mut observer, text).await > 0, "the log has no {text}");
     }
     assert_eq!(logged(&mut observer, "Transaction_payload").await > 0, can_compress);
@@ -147,6 +152,23 @@ async fn random_transactions(version: Version) {
 }
 
 crate::on_each_version!(random_transactions);
+
+#[tokio::test]
+async fn a_session_in_mixed_format_makes_mysql_8_log_its_rollbacks_too() {
+    let server = MySql::start(&[]);
+    let (capture, mut session) = capture_of(&server, "d", TABLE).await;
+    // A function that differs on a replica makes it log rows.
+    let [one, two, three] =
+        [1, 2, 3].map(|id| format!("INSERT INTO t VALUES ({id} + 0 * LENGTH(UUID()))"));
+    let lasting = "CREATE TEMPORARY TABLE spare (a int); DROP TEMPORARY TABLE spare";
+    session.execute("SET binlog_format = 'MIXED'").await;
+    session
+        .execute(&format!("BEGIN; {lasting}; {one}; SAVEPOINT s; {two}; ROLLBACK TO s; COMMIT"))
+        .await;
+    session.execute(&format!("BEGIN; {lasting}; {two}; ROLLBACK; {three}")).await;
+    assert_eq!(capture.lines().await, inserts([1, 3]));
+    assert_eq!(logged(&mut session, "ROLLBACK").await, 2);
+}
 
 #[tokio::test]
 async fn an_xa_transaction_prepared_before_the_first_start_is_delivered_or_missed_loudly() {
