@@ -72,7 +72,8 @@ fn native_messages_have_their_documented_shape() {
             SchemaChange::alter(old.clone(), new.clone(), steps).with_statement("ALTER"),
             Place::new(2),
         )?;
-        add(builder, &new, Op::Delete, &[Value::Int(1)])
+        add(builder, &new, Op::Delete, &[Value::Int(1)])?;
+builder.statement(&TableSchema::new("db", "", vec![], vec![])?, "DROP \"db\"", Place::new(3))
     });
     let expected = [
         r#"{"op":"update","table":"db.a\"b","key":{"id":9},"before":{"id":4},"after":{"id":9,"n\n":null},"label":"low","id":"tx-a","version":"0""#,
@@ -80,9 +81,10 @@ fn native_messages_have_their_documented_shape() {
         concat!(
             r#"{"op":"schema","table":"db.a\"b","before":{"table":"db.a\"b","columns":[{"name":"id","type":"type","nullable":true},"#,
             r#"{"name":"n\n","type":"type","nullable":true}],"key":["id"]},"after":{"table":"db.a\"b","columns":[{"name":"m","type":"int","#,
-            r#""nullable":false,"default":5}],"key":[]},"steps":[{"drop":"id"},{"rename":"n\n","to":"m"}],"statement":"ALTER","id":"tx-2","version":"2""#
+            r#""nullable":false,"default":5}],"key":[]},"steps":[{"drop":"id"},{"rename":"n\n","to":"m"}],"unlogged_rows":false,"statement":"ALTER","id":"tx-2","version":"2""#
         ),
         r#"{"op":"delete","table":"db.a\"b","key":null,"before":{"m":1},"after":null,"id":"tx-a","version":"3""#,
+        r#"{"op":"statement","namespace":"db","name":null,"statement":"DROP \"db\"","id":"tx-3","version":"4""#,
     ];
     assert_eq!(
         lines.unwrap(),

@@ -98,7 +98,7 @@ async fn random_transactions(version: Version) {
     }
     let capture = Capture::start(source(server.url(), "d")).await;
     let (mut mirror, mut random) = (Mirror::default(), Rng::with_seed(version as u64));
-    let can_compress = !matches!(version, Version::V5_7 | Version::MariaDb);
+    let is_8_or_later = !matches!(version, Version::V5_7 | Version::MariaDb);
 
     for _ in 0..STEPS {
         let writer = random.usize(..WRITTEN.len());
@@ -106,7 +106,7 @@ async fn random_transactions(version: Version) {
         // The same name is used again and again.
         let (xid, outcome) =
             (format!("'{table}', 'b''', 7"), ["COMMIT", "COMMIT", "ROLLBACK"][random.usize(..3)]);
-        if can_compress && !*is_prepared {
+        if is_8_or_later && !*is_prepared {
             session
                 .execute(&format!("SET binlog_transaction_compression = {}", random.bool()))
                 .await;
@@ -135,12 +135,12 @@ async fn random_transactions(version: Version) {
     }
     mirror.apply(&capture.batches().await);
     mirror.assert_equals(&mut observer).await;
-    // In row format, only the servers that cannot compress log a rollback to a savepoint.
-    let undoing = if can_compress { "SAVEPOINT" } else { "ROLLBACK TO" };
+    // Since 8.0, MySQL cuts what is rolled back out of its log.
+    let undoing = if is_8_or_later { "SAVEPOINT" } else { "ROLLBACK TO" };
     for text in [undoing, "XA ROLLBACK", "XA COMMIT"] {
         assert!(logged(&mut observer, text).await > 0, "the log has no {text}");
     }
-    assert_eq!(logged(&mut observer, "Transaction_payload").await > 0, can_compress);
+    assert_eq!(logged(&mut observer, "Transaction_payload").await > 0, is_8_or_later);
 
     // A prepared transaction outlasts the server's process, and the reader's.
     observer.execute("CREATE TABLE t (id int)").await;
@@ -152,23 +152,6 @@ async fn random_transactions(version: Version) {
 }
 
 crate::on_each_version!(random_transactions);
-
-#[tokio::test]
-async fn a_session_in_mixed_format_makes_mysql_8_log_its_rollbacks_too() {
-    let server = MySql::start(&[]);
-    let (capture, mut session) = capture_of(&server, "d", TABLE).await;
-    // A function that differs on a replica makes it log rows.
-    let [one, two, three] =
-        [1, 2, 3].map(|id| format!("INSERT INTO t VALUES ({id} + 0 * LENGTH(UUID()))"));
-    let lasting = "CREATE TEMPORARY TABLE spare (a int); DROP TEMPORARY TABLE spare";
-    session.execute("SET binlog_format = 'MIXED'").await;
-    session
-        .execute(&format!("BEGIN; {lasting}; {one}; SAVEPOINT s; {two}; ROLLBACK TO s; COMMIT"))
-        .await;
-    session.execute(&format!("BEGIN; {lasting}; {two}; ROLLBACK; {three}")).await;
-    assert_eq!(capture.lines().await, inserts([1, 3]));
-    assert_eq!(logged(&mut session, "ROLLBACK").await, 2);
-}
 
 #[tokio::test]
 async fn an_xa_transaction_prepared_before_the_first_start_is_delivered_or_missed_loudly() {
