@@ -73,7 +73,11 @@ fn native_messages_have_their_documented_shape() {
             Place::new(2),
         )?;
         add(builder, &new, Op::Delete, &[Value::Int(1)])?;
-builder.statement(&TableSchema::new("db", "", vec![], vec![])?, "DROP \"db\"", Place::new(3))
+        builder.statement(
+            &TableSchema::new("db", "", vec![], vec![])?,
+            "DROP \"db\"",
+            Place::new(3),
+        )
     });
     let expected = [
         r#"{"op":"update","table":"db.a\"b","key":{"id":9},"before":{"id":4},"after":{"id":9,"n\n":null},"label":"low","id":"tx-a","version":"0""#,

@@ -52,6 +52,7 @@ impl Alteration<'_> {
                 _ => {}
             }
         }
+        let charset = charset.filter(|_| conversion.is_none() || self.settings.is_mariadb());
         let charset = charset.or(conversion).unwrap_or(old.charset.as_deref());
         let conversion = conversion.map(known_charset).transpose()?;
 

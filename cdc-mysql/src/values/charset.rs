@@ -173,9 +173,11 @@ fn conversion_query(charset: &str, shape: &[RangeInclusive<u8>]) -> String {
         format!("({}) t{index}", rows.join(" UNION ALL "))
     });
     let bytes = (0..shape.len()).map(|index| format!("t{index}.b")).collect::<Vec<_>>().join(", ");
+    let text = format!("CONVERT(CONCAT({bytes}) USING {})", identifier(charset));
+    // MariaDB mends a sequence that is not well formed, where MySQL gives nothing for it.
     format!(
-        "SELECT CONCAT({bytes}), CONVERT(CONVERT(CONCAT({bytes}) USING {}) USING utf8mb4) FROM {}",
-        identifier(charset),
+        "SELECT CONCAT({bytes}), CONVERT({text} USING utf8mb4) FROM {} WHERE HEX({text}) = \
+         HEX(CONCAT({bytes}))",
         tables.collect::<Vec<_>>().join(", ")
     )
 }

@@ -1,7 +1,7 @@
 //! Values that other tools get wrong, spelled out, and every character set.
 
 use cdc_core::Value;
-use cdc_testkit::{MySql, Server, capture::next_lines};
+use cdc_testkit::{MySql, Server, Version, capture::next_lines};
 
 use crate::capture::capture_of;
 
@@ -52,13 +52,12 @@ async fn awkward_values_are_exact() {
     );
 }
 
-#[tokio::test]
-async fn every_character_of_every_character_set_is_what_convert_gives() {
-    let server = MySql::shared();
+async fn every_character_of_every_character_set_is_what_convert_gives(version: Version) {
+    let server = MySql::shared_of(version);
     let sql = "SELECT character_set_name FROM information_schema.character_sets WHERE \
                character_set_name <> 'binary' ORDER BY 1";
     let charsets = server.session().await.texts(sql).await;
-    assert!(charsets.len() >= 40);
+    assert!(charsets.len() >= 39);
     let tables: String = charsets
         .iter()
         .map(|charset| {
@@ -106,6 +105,8 @@ async fn every_character_of_every_character_set_is_what_convert_gives() {
     }
 }
 
+crate::on_each_version!(every_character_of_every_character_set_is_what_convert_gives);
+
 #[tokio::test]
 async fn labels_in_other_character_sets_are_utf8() {
     let setup = "CREATE TABLE t (a enum('€','é') CHARACTER SET latin1, b set('中','文') CHARACTER \
@@ -121,11 +122,11 @@ async fn labels_in_other_character_sets_are_utf8() {
     );
 }
 
-#[tokio::test]
-async fn text_with_no_unicode_equivalent_stops_unless_replacing_is_chosen() {
+async fn text_with_no_unicode_equivalent_stops_unless_replacing_is_chosen(version: Version) {
     let setup = "CREATE TABLE t (a text CHARACTER SET cp1250, b text CHARACTER SET gbk, c text \
                  CHARACTER SET ucs2, d text CHARACTER SET utf8mb3)";
-    let (mut capture, mut session) = capture_of(MySql::shared(), "unassigned", setup).await;
+    let (mut capture, mut session) =
+        capture_of(MySql::shared_of(version), "unassigned", setup).await;
     session.execute("INSERT INTO t VALUES (x'618162', x'61a14062', x'0061d8000062', 'fine')").await;
     assert!(
         capture
@@ -143,6 +144,8 @@ async fn text_with_no_unicode_equivalent_stops_unless_replacing_is_chosen() {
     );
     assert_eq!(stream.status().warnings()["mysql_invalid_text"], 3);
 }
+
+crate::on_each_version!(text_with_no_unicode_equivalent_stops_unless_replacing_is_chosen);
 
 #[tokio::test]
 async fn rows_around_and_over_the_size_of_a_protocol_frame_arrive_whole() {

@@ -111,7 +111,7 @@ struct History(Vec<String>);
 impl Drop for History {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            eprintln!("after:\n{}", self.0[self.0.len().saturating_sub(40)..].join("\n"));
+            eprintln!("after:\n{}", self.0[self.0.len().saturating_sub(40000)..].join("\n"));
         }
     }
 }
