@@ -1,12 +1,12 @@
 //! Feeds the decoder from the dump, and decides when to send a batch.
 
-use cdc_core::{Batch, Position, Result, SourceContext};
+use cdc_core::{Batch, Error, Position, Result, SourceContext};
 
 use crate::{
     binlog::{Dump, Event, Query, Start, TableMap, kind},
     continuity,
     cursor::FORMAT,
-    decoder::{Decoder, Held, Step},
+    decoder::{Decoder, Held, SKIP_IT, Step},
     prepared,
     schema::{Revision, Tracker},
     server::Head,
@@ -40,8 +40,6 @@ impl<'a> Follower<'a> {
 
     async fn follow(&mut self, dump: &mut Dump, finish: Option<Head>) -> Result<()> {
         let batch_bytes = self.cx.batch_bytes();
-        // Other servers log the rows of a transaction that is rolled back, if it used a temporary table.
-        let logs_rollbacks = !self.tracker.settings.is_mysql_8_or_later();
         loop {
             // A batch ends with a transaction where it can, so that a checkpoint can follow it.
             let between_transactions = !self.decoder.in_transaction();
@@ -52,9 +50,7 @@ impl<'a> Follower<'a> {
                 if self.sent_part || self.decoder.builder.bytes() >= batch_bytes / 2 {
                     self.advance().await?;
                 }
-            } else if self.decoder.builder.bytes() >= batch_bytes
-                && !(logs_rollbacks && self.decoder.await_outcome()?)
-            {
+            } else if self.decoder.builder.bytes() >= batch_bytes && !self.await_outcome()? {
                 self.send_part().await?;
             }
 
@@ -79,6 +75,12 @@ impl<'a> Follower<'a> {
         }
     }
 
+    /// Call it before sending part of a transaction. Returns whether that must wait for the commit.
+    fn await_outcome(&mut self) -> Result<bool> {
+        // Other servers log the rows of a transaction that is rolled back, if it used a temporary table.
+        Ok(!self.tracker.settings.is_mysql_8_or_later() && self.decoder.await_outcome()?)
+    }
+
     async fn consult(&mut self, event: &Event<'_>, step: Step<'_>) -> Result<()> {
         match step {
             Step::Done => Ok(()),
@@ -94,24 +96,34 @@ impl<'a> Follower<'a> {
                 }
                 self.decoder.enter_file(event)
             }
-            Step::NewTable(map) => self.map_table(event, &map).await,
+            Step::NewTable(map) => self.map_table(event, &map, false).await,
             Step::Statement(query) => self.statement(event, &query).await,
             Step::Release(held) => self.release(event, &held).await,
             Step::Unprepared(xid) => {
                 let held =
-                    prepared::find(&mut self.tracker.line, &xid, event, &mut self.decoder.prepared)
+                    prepared::find(&mut self.tracker, &xid, event, &mut self.decoder.prepared)
                         .await?;
                 self.release(event, &held).await
             }
         }
     }
 
-    async fn map_table(&mut self, event: &Event<'_>, map: &TableMap<'_>) -> Result<()> {
-        let name = self.tracker.name_of(map);
-        self.decoder.reach_table(&name)?;
-        let Some(layout) = self.tracker.layout(map).await? else {
-            return self.decoder.map_table(event, map.id, None);
-        };
+    async fn map_table(
+        &mut self,
+        event: &Event<'_>,
+        map: &TableMap<'_>,
+        has_committed: bool,
+    ) -> Result<()> {
+        let (name, layout) = (self.tracker.name_of(map), self.tracker.layout(map).await?);
+        if !has_committed && layout.as_ref().is_some_and(|it| !self.tracker.agrees(&name, it)) {
+            self.await_outcome()?;
+        }
+        if !self.decoder.is_holding() {
+            self.decoder.reach_table(&name)?;
+        } else if layout.is_some() || self.decoder.was_split_at(&name) {
+            return self.decoder.defer_table(event, map.id);
+        }
+        let Some(layout) = layout else { return self.decoder.map_table(event, map.id, None) };
         if let Some(revision) = self.tracker.correction(&name, &layout, event.end).await? {
             if revision.has_schema_change() {
                 self.decoder.split_rows(Some(&name))?;
@@ -125,6 +137,9 @@ impl<'a> Follower<'a> {
     async fn statement(&mut self, event: &Event<'_>, query: &Query<'_>) -> Result<()> {
         let is_explicit = self.decoder.is_explicit();
         let revision = self.tracker.revision(query, is_explicit, event.end).await?;
+        for held in self.decoder.prepared.values_mut() {
+            held.redefined.extend(revision.redefined.iter().cloned());
+        }
         if revision.changes_tables() {
             self.decoder.forget_tables();
         }
@@ -153,12 +168,10 @@ impl<'a> Follower<'a> {
     async fn release(&mut self, commit: &Event<'_>, held: &Held) -> Result<()> {
         if let Some(copies) = &held.copies {
             for copy in copies.iter().filter(|copy| held.keeps(copy.number)) {
-                self.deliver(&Event {
-                    kind: copy.kind,
-                    offset: copy.offset,
-                    body: &copy.body,
-                    ..*commit
-                })
+                self.deliver(
+                    &Event { kind: copy.kind, offset: copy.offset, body: &copy.body, ..*commit },
+                    held,
+                )
                 .await?;
             }
         } else {
@@ -168,7 +181,7 @@ impl<'a> Follower<'a> {
                 let event = dump.next().await?;
                 let is_rows = kind::is_rows(event.kind);
                 if (is_rows || event.kind == kind::TABLE_MAP) && held.keeps(number) {
-                    self.deliver(&Event { end: commit.end, ..event }).await?;
+                    self.deliver(&Event { end: commit.end, ..event }, held).await?;
                 }
                 number += u64::from(is_rows);
             }
@@ -176,18 +189,29 @@ impl<'a> Follower<'a> {
         self.decoder.commit(commit)
     }
 
-    async fn deliver(&mut self, event: &Event<'_>) -> Result<()> {
+    async fn deliver(&mut self, event: &Event<'_>, held: &Held) -> Result<()> {
+        if event.kind == kind::TABLE_MAP && !held.redefined.is_empty() {
+            let name = self.tracker.name_of(&TableMap::parse(event.body)?);
+            if held.redefined.contains(&name)
+                && self.tracker.filter.matches(&name.database, &name.table)
+            {
+                let problem = format!(
+                    "{name} was redefined while an XA transaction that wrote to it was prepared"
+                );
+                return Err(Error::fatal(problem).with_hint(SKIP_IT));
+            }
+        }
         if self.decoder.builder.bytes() >= self.cx.batch_bytes() {
             self.send_part().await?;
         }
         match self.decoder.event(event)? {
-            Step::NewTable(map) => self.map_table(event, &map).await,
+            Step::NewTable(map) => self.map_table(event, &map, true).await,
             _ => Ok(()),
         }
     }
 
     async fn send_part(&mut self) -> Result<()> {
-        let Some(part) = self.decoder.take_part()? else { return Ok(()) };
+        let part = self.decoder.take_part()?;
         self.sent_part = true;
         self.cx.send(part).await
     }

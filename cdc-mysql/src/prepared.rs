@@ -3,30 +3,30 @@
 //! The checkpoint does not list prepared transactions. Searching the log for one works also after
 //! a failover, where its old place means nothing, and for one prepared before the first start.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use cdc_core::{Error, Result};
 
 use crate::{
     binlog::{Control, Dump, Event, Gtid, Prepare, Query, Start, Xid, kind},
-    client::{Line, Options},
     continuity::START_OVER,
     cursor::FilePosition,
     decoder::Held,
+    schema::{TableName, Tracker},
     server::log_files,
 };
 
 /// Adds the others that it comes across to `prepared`, to spare them a search of their own.
 pub(crate) async fn find(
-    line: &mut Line,
+    tracker: &mut Tracker<'_>,
     xid: &Xid,
     commit: &Event<'_>,
     prepared: &mut BTreeMap<Xid, Held>,
 ) -> Result<Held> {
-    let files = log_files(line.open().await?).await?;
+    let (files, mut later) = (log_files(tracker.line.open().await?).await?, BTreeSet::new());
     for end in files.iter().rev().filter(|end| FilePosition::start_of(&end.file) < *commit.end) {
         let before = FilePosition { file: commit.end.file.clone(), offset: commit.offset };
-        for (xid, held) in unresolved(&line.options, end.min(&before)).await? {
+        for (xid, held) in unresolved(tracker, end.min(&before), &mut later).await? {
             prepared.entry(xid).or_insert(held);
         }
         if let Some(held) = prepared.remove(xid) {
@@ -38,11 +38,17 @@ pub(crate) async fn find(
     Err(Error::fatal(problem).with_hint(START_OVER))
 }
 
-/// Those that are prepared in the file of `end`, and have no outcome before it.
-async fn unresolved(options: &Options, end: &FilePosition) -> Result<BTreeMap<Xid, Held>> {
+/// Those that are prepared in the file of `end`, and have no outcome before it. `redefined` has the
+/// tables that later files redefine, and gets those that this one does.
+async fn unresolved(
+    tracker: &mut Tracker<'_>,
+    end: &FilePosition,
+    redefined: &mut BTreeSet<TableName>,
+) -> Result<BTreeMap<Xid, Held>> {
+    let later = redefined.clone();
     let mut at = FilePosition::start_of(&end.file);
-    let mut dump = Dump::open(options, Start::At(&at), None).await?;
-    let (mut found, mut held) = (BTreeMap::new(), Held::new(at.clone(), 0));
+    let mut dump = Dump::open(&tracker.line.options, Start::At(&at), None).await?;
+    let (mut found, mut held) = (BTreeMap::<_, Held>::new(), Held::new(at.clone(), 0));
     while at < *end || dump.has_more() {
         let event = dump.next().await?;
         at.clone_from(event.end);
@@ -53,14 +59,22 @@ async fn unresolved(options: &Options, end: &FilePosition) -> Result<BTreeMap<Xi
             rows if kind::is_rows(rows) => held.add(&event, true, 0),
             kind::XA_PREPARE => {
                 if let Prepare { commits: false, xid } = Prepare::parse(&event)? {
+                    held.redefined.clone_from(&later);
                     found.insert(xid, std::mem::replace(&mut held, Held::new(at.clone(), 0)));
                 }
             }
             kind::QUERY => match Query::parse(&event)?.control() {
                 Some(Control::Savepoint(name)) => held.set_savepoint(name),
-                Some(Control::RollbackTo(name)) => held.roll_back_to(name)?,
+                Some(Control::RollbackTo(name)) => held.roll_back_to(&name)?,
                 Some(Control::XaCommit(xid) | Control::XaRollback(xid)) => drop(found.remove(&xid)),
-                _ => {}
+                Some(_) => {}
+                None => {
+                    let names = tracker.redefined_by(&Query::parse(&event)?).await?;
+                    found
+                        .values_mut()
+                        .for_each(|held| held.redefined.extend(names.iter().cloned()));
+                    redefined.extend(names);
+                }
             },
             _ => {}
         }

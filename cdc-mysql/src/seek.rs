@@ -10,7 +10,7 @@ use crate::{
     continuity,
     cursor::{Cursor, FilePosition},
     gtid::Gtids,
-    server::{Head, Settings, log_files},
+    server::{Head, Settings, log_files, purged_gtids},
 };
 
 #[derive(Clone)]
@@ -84,6 +84,12 @@ pub(crate) async fn first_cursor(
         }
     }
     cursor.gtids.take_if(|_| !settings.has_gtids());
+    // A file's header leaves out the GTIDs that came with a restored backup.
+    if let Some(Gtids::MySql(gtids)) = &mut cursor.gtids
+        && let Gtids::MySql(purged) = purged_gtids(line.open().await?, settings).await?
+    {
+        gtids.add_all(purged);
+    }
     Ok(cursor)
 }
 

@@ -127,6 +127,9 @@ impl MySqlSource {
     }
 
     /// Makes a run with no checkpoint start at the first transaction that committed then or later.
+    ///
+    /// MySQL 5.7 and MariaDB log only the second in which the committing statement began. There,
+    /// give a time that is earlier by as long as a statement can take.
     #[must_use]
     pub fn start_at_time(self, time: SystemTime) -> Self {
         Self { first_start: FirstStart::Since(time), ..self }

@@ -1,7 +1,5 @@
 //! A logged statement, and the session that it ran in.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-
 use cdc_core::Result;
 
 use super::{Event, Xid, kind};
@@ -24,9 +22,9 @@ pub(crate) enum Control {
     Begin,
     Commit,
     Rollback,
-    /// These have a hash of the name, since one transaction can set millions.
-    Savepoint(u64),
-    RollbackTo(u64),
+    /// These have the name in lower case.
+    Savepoint(Box<str>),
+    RollbackTo(Box<str>),
     XaStart,
     XaEnd,
     XaCommit(Xid),
@@ -69,7 +67,7 @@ impl<'a> Query<'a> {
         let savepoint = |prefix| {
             let dialect = Dialect { sql_mode: self.session().ok()?.sql_mode, ..Dialect::default() };
             let name = Parser::new(&after(prefix)?, "", dialect).name()?;
-            Some(BuildHasherDefault::<DefaultHasher>::new().hash_one(name.to_lowercase()))
+            Some(name.to_lowercase().into())
         };
         let xid = |prefix| after(prefix).map(|xid| Xid(xid.into()));
         match self.text {

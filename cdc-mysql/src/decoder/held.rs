@@ -3,13 +3,14 @@
 //! They wait for the commit. A few are kept as copies. Of more than that only their place is kept,
 //! and they are read from the server again, so memory does not grow with the transaction.
 
-use std::ops::Range;
+use std::{collections::BTreeSet, ops::Range};
 
 use cdc_core::{Error, Result};
 
 use crate::{
     binlog::{Event, kind},
     cursor::FilePosition,
+    schema::TableName,
 };
 
 /// Row events are numbered from the start of their transaction.
@@ -18,12 +19,14 @@ pub(crate) struct Held {
     /// The numbers of those that are held.
     numbers: Range<u64>,
     /// Each one's name, and the number of the row event that follows it.
-    savepoints: Vec<(u64, u64)>,
+    savepoints: Vec<(Box<str>, u64)>,
     /// In order.
     undone: Vec<Range<u64>>,
     /// Of the events about captured tables.
     pub(crate) copies: Option<Vec<Copy>>,
     pub(super) bytes: usize,
+    /// Since the prepare. MySQL 5.7 lets go of its locks on names when the session ends.
+    pub(crate) redefined: BTreeSet<TableName>,
 }
 
 pub(crate) struct Copy {
@@ -35,7 +38,7 @@ pub(crate) struct Copy {
 
 impl Held {
     pub(crate) fn new(start: FilePosition, first: u64) -> Self {
-        let (savepoints, undone) = Default::default();
+        let (savepoints, undone, redefined) = Default::default();
         Self {
             start,
             numbers: first..first,
@@ -43,6 +46,7 @@ impl Held {
             undone,
             copies: Some(Vec::new()),
             bytes: 0,
+            redefined,
         }
     }
 
@@ -65,18 +69,17 @@ impl Held {
         }
     }
 
-    pub(crate) fn set_savepoint(&mut self, name: u64) {
+    pub(crate) fn set_savepoint(&mut self, name: Box<str>) {
         self.savepoints.pop_if(|(last, _)| *last == name);
         self.savepoints.push((name, self.numbers.end));
     }
 
-    pub(crate) fn roll_back_to(&mut self, name: u64) -> Result<()> {
-        let Some(at) = self.savepoints.iter().rposition(|(set, _)| *set == name) else {
+    pub(crate) fn roll_back_to(&mut self, name: &str) -> Result<()> {
+        let latest = self.savepoints.iter().rposition(|(set, _)| may_be_same(set, name));
+        let Some(at) = latest.filter(|at| *self.savepoints[*at].0 == *name) else {
             return match self.copies.as_deref() {
                 Some([]) => Ok(()),
-                _ => Err(Error::fatal(
-                    "a transaction rolls back to a savepoint that is not in the log",
-                )
+                _ => Err(Error::fatal(format!("a transaction rolls back to {name:?}, and the log does not show which savepoint that is"))
                 .with_hint(super::SKIP_IT)),
             };
         };
@@ -97,4 +100,12 @@ impl Held {
         let next = self.undone.get(self.undone.partition_point(|range| range.end <= number));
         self.numbers.contains(&number) && next.is_none_or(|range| number < range.start)
     }
+}
+
+/// The server also ignores accents, which only letters in this range have.
+fn may_be_same(left: &str, right: &str) -> bool {
+    let fits = |(left, right): (char, char)| {
+        left == right || [left, right].iter().any(|it| ('\u{c0}'..'\u{2000}').contains(it))
+    };
+    left.chars().zip(right.chars()).all(fits) && left.chars().count() == right.chars().count()
 }

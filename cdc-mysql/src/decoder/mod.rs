@@ -31,7 +31,8 @@ pub(crate) const SKIP_IT: &str = "exclude the table and run until caught up to g
 
 pub(crate) enum Step<'a> {
     Done,
-    /// Answer with [`Decoder::reach_table`] and [`Decoder::map_table`].
+    /// Answer with [`Decoder::reach_table`] and [`Decoder::map_table`], or if it
+    /// [is holding](Decoder::is_holding) rows, with [`Decoder::defer_table`].
     NewTable(TableMap<'a>),
     /// Answer with [`Decoder::notify`], and with [`Decoder::commit`] unless the transaction is explicit.
     Statement(Query<'a>),
@@ -62,7 +63,15 @@ struct MappedTable {
     /// The whole event. While it and the catalog are the same, so is the plan.
     map: Vec<u8>,
     tag: u32,
-    plan: Option<Plan>,
+    rows: Use,
+}
+
+/// What becomes of a table's rows.
+enum Use {
+    Skipped,
+    /// They are held, and their plan waits until they are released.
+    Deferred,
+    Decoded(Plan),
 }
 
 impl Decoder {
@@ -86,8 +95,11 @@ impl Decoder {
     pub(crate) fn event<'a>(&mut self, event: &Event<'a>) -> Result<Step<'a>> {
         match event.kind {
             kind::TABLE_MAP => match self.tables.get(&Reader::new(event.body).little(6)?) {
-                Some(known) if known.map == event.body => {
-                    self.hold_map(event, known.plan.is_some())?
+                Some(known)
+                    if known.map == event.body
+                        && (!matches!(known.rows, Use::Deferred) || self.is_holding()) =>
+                {
+                    self.hold_map(event, !matches!(known.rows, Use::Skipped))?
                 }
                 _ => return TableMap::parse(event.body).map(Step::NewTable),
             },
@@ -112,6 +124,10 @@ impl Decoder {
         Ok(Step::Done)
     }
 
+    pub(crate) fn was_split_at(&self, name: &TableName) -> bool {
+        self.transaction.as_ref().is_some_and(|it| it.repeated.rows_before.as_ref() == Some(name))
+    }
+
     /// Drops the rows that an earlier run delivered before it split the transaction here.
     pub(crate) fn reach_table(&mut self, name: &TableName) -> Result<()> {
         let transaction = current(&mut self.transaction)?;
@@ -128,9 +144,19 @@ impl Decoder {
         id: u64,
         plan: Option<Plan>,
     ) -> Result<()> {
-        self.hold_map(event, plan.is_some())?;
         let tag = plan.as_ref().map_or(0, |plan| table_tag(&plan.schema));
-        self.tables.insert(id, MappedTable { map: event.body.to_vec(), tag, plan });
+        self.remember(event, id, tag, plan.map_or(Use::Skipped, Use::Decoded))
+    }
+
+    /// Its map comes again if its rows are released. To correct the catalog now would split the
+    /// transaction at a place that the held rows have not reached.
+    pub(crate) fn defer_table(&mut self, event: &Event<'_>, id: u64) -> Result<()> {
+        self.remember(event, id, 0, Use::Deferred)
+    }
+
+    fn remember(&mut self, event: &Event<'_>, id: u64, tag: u32, rows: Use) -> Result<()> {
+        self.hold_map(event, !matches!(rows, Use::Skipped))?;
+        self.tables.insert(id, MappedTable { map: event.body.to_vec(), tag, rows });
         Ok(())
     }
 
@@ -215,12 +241,16 @@ impl Decoder {
             _ if images.is_empty() => None,
             table => Some(table.ok_or_else(|| malformed("rows have no table map"))?),
         };
-        let captured = table.and_then(|table| Some((table.tag, table.plan.as_ref()?)));
+        let (tag, rows) = table.map_or((0, &Use::Skipped), |table| (table.tag, &table.rows));
         if let Some(held) = &mut transaction.held {
-            held.add(event, captured.is_some(), self.room);
+            held.add(event, !matches!(rows, Use::Skipped), self.room);
             return Ok(());
         }
-        let Some((tag, plan)) = captured else { return Ok(()) };
+        let plan = match rows {
+            Use::Skipped => return Ok(()),
+            Use::Deferred => return Err(malformed("rows have no table map")),
+            Use::Decoded(plan) => plan,
+        };
         if width != plan.width {
             return Err(malformed("rows have more or fewer columns than their table map"));
         }

@@ -92,6 +92,10 @@ impl Decoder {
         self.transaction.as_ref().is_some_and(|transaction| transaction.is_explicit)
     }
 
+    pub(crate) fn is_holding(&self) -> bool {
+        self.transaction.as_ref().is_some_and(|transaction| transaction.held.is_some())
+    }
+
     pub(super) fn begin(&mut self, event: &Event<'_>, gtid: Gtid) -> Result<()> {
         if self.in_transaction() {
             return Err(malformed("a transaction starts inside another"));
@@ -139,7 +143,7 @@ impl Decoder {
             }
             Control::XaEnd => {}
             Control::Savepoint(name) => transaction.hold(&self.file).set_savepoint(name),
-            Control::RollbackTo(name) => transaction.hold(&self.file).roll_back_to(name)?,
+            Control::RollbackTo(name) => transaction.hold(&self.file).roll_back_to(&name)?,
             Control::Commit => return self.end(event),
             Control::Rollback if transaction.has_left_builder => {
                 let problem = "a transaction rolls back after some of its rows were delivered";
@@ -219,15 +223,14 @@ impl Decoder {
         Ok(!transaction.has_left_builder)
     }
 
-    /// What has been built of a transaction that goes on, unless it has been delivered before.
-    pub(crate) fn take_part(&mut self) -> Result<Option<Batch>> {
+    /// What has been built of a transaction that goes on, less what has been delivered before.
+    pub(crate) fn take_part(&mut self) -> Result<Batch> {
         let transaction = current(&mut self.transaction)?;
         if transaction.repeated.rows_before.is_some() {
             transaction.discard(&mut self.builder);
-            return Ok(None);
         }
         transaction.has_left_builder |= transaction.is_building;
-        Ok(Some(self.builder.finish()))
+        Ok(self.builder.finish())
     }
 
     /// Makes here a place to resume from, by committing the transaction in two parts. Rows can

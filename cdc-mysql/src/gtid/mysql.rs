@@ -69,6 +69,12 @@ impl GtidSet {
         ranges.splice(first..end, [merged]);
     }
 
+    pub(crate) fn add_all(&mut self, other: Self) {
+        for (origin, ranges) in other.0 {
+            ranges.into_iter().for_each(|range| self.insert(origin, range));
+        }
+    }
+
     pub(crate) fn contains_all(&self, other: &Self) -> bool {
         other.0.iter().all(|(origin, wanted)| {
             let ranges = self.0.get(origin).map_or(&[][..], Vec::as_slice);

@@ -136,7 +136,7 @@ impl Alteration<'_> {
         // A column that this statement adds can be changed by it too.
         let (at, is_due) = match by_old_name(slots, name) {
             Some(at) => (at, !places),
-            None if !places || optional => return Ok(false),
+            None if !places || (optional && old.position(name).is_none()) => return Ok(false),
             None => (by_name(slots, name).map_or_else(|| lacks("column", name), Ok)?, true),
         };
         let current = &mut slots[at].column;

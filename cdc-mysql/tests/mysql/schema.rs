@@ -1,8 +1,6 @@
 //! Every row is decoded with the schema of its time, or not at all.
 
-use std::future::ready;
-
-use cdc_core::{Batch, TryStreamExt};
+use cdc_core::{Batch, Event, TryStreamExt};
 use cdc_mysql::MySqlSource;
 use cdc_testkit::{Capture, MySql, Server, Version, capture::lines, soon};
 
@@ -65,7 +63,7 @@ async fn with_full_metadata_it_follows_the_table_map_even_within_a_transaction()
     session.execute("INSERT INTO u VALUES (4); COMMIT").await;
     session.execute(&unlogged("DROP a")).await;
     assert_eq!(
-        resumed_after_every_batch(&capture).await,
+        resumed_after_each_change_of_schema(&capture).await,
         [
             "insert u [Int(1)]",
             r#"alter t [DropColumn("b"), AddColumn("c")] unlogged"#,
@@ -75,6 +73,30 @@ async fn with_full_metadata_it_follows_the_table_map_even_within_a_transaction()
     );
 }
 
+/// A table that was made with the log off splits the transaction that first writes to it.
+async fn a_split_loses_no_held_row_and_delivers_none_that_is_undone(version: Version) {
+    let server = MySql::start_of(version, &[]);
+    let undone = "INSERT INTO t VALUES (0, ''); INSERT INTO u VALUES (0); CREATE TEMPORARY TABLE spare (a int); DROP TEMPORARY TABLE spare";
+    let large = "INSERT INTO t VALUES (1, REPEAT('x', 60000));".repeat(20);
+    for (transactions, rows_before) in [
+        (format!("BEGIN; {undone}; ROLLBACK; BEGIN; INSERT INTO t VALUES (1, '');"), 1),
+        (format!("BEGIN; {large}"), 20),
+        (format!("BEGIN; {large} SAVEPOINT s; {undone}; ROLLBACK TO s; {large}"), 40),
+    ] {
+        let (capture, mut session) =
+            capture_of(&server, "d", "CREATE TABLE t (id int, padding text)").await;
+        session.execute("SET sql_log_bin = 0; CREATE TABLE u (id int); SET sql_log_bin = 1").await;
+        session.execute(&format!("{transactions} INSERT INTO u VALUES (2); COMMIT")).await;
+        let lines = resumed_after_each_change_of_schema(&capture).await;
+        let (before, after) = lines.split_at(lines.len() - 2);
+        assert_eq!(after, ["create u unlogged", "insert u [Int(2)]"]);
+        assert!(before.iter().all(|line| line.starts_with("insert t [Int(1)")));
+        assert_eq!(before.len(), rows_before);
+    }
+}
+
+crate::on_each_version!(a_split_loses_no_held_row_and_delivers_none_that_is_undone: mysql_5_7 V5_7, mysql_8_4 V8_4, mariadb MariaDb);
+
 async fn a_table_made_by_a_select_comes_before_its_rows(version: Version) {
     let server = MySql::start_of(version, &[]);
     let (capture, mut session) = capture_of(&server, "d", "DO 0").await;
@@ -82,7 +104,7 @@ async fn a_table_made_by_a_select_comes_before_its_rows(version: Version) {
         .execute("CREATE TABLE t AS SELECT 1 AS a UNION SELECT 2; ALTER TABLE t DROP a, ADD b int")
         .await;
     assert_eq!(
-        resumed_after_every_batch(&capture).await,
+        resumed_after_each_change_of_schema(&capture).await,
         [
             "create t",
             "insert t [Int(1)]",
@@ -95,19 +117,20 @@ async fn a_table_made_by_a_select_comes_before_its_rows(version: Version) {
 crate::on_each_version!(a_table_made_by_a_select_comes_before_its_rows);
 
 /// Also asserts that the ids are those of an unbroken run.
-async fn resumed_after_every_batch(capture: &Capture<MySqlSource>) -> Vec<String> {
+async fn resumed_after_each_change_of_schema(capture: &Capture<MySqlSource>) -> Vec<String> {
     let ids = |batches: &[Batch]| -> Vec<_> {
         batches.iter().flat_map(Batch::changes).map(|it| it.meta().id().to_string()).collect()
     };
     let (unbroken, mut batches) = (capture.run(false).await.0, Vec::new());
-    loop {
-        let mut stream = capture.builder().until_caught_up().stream().await.unwrap();
-        let mut with_events = (&mut stream).try_filter(|batch| ready(!lines(batch).is_empty()));
-        let Some(batch) = soon(with_events.try_next()).await.unwrap() else { break };
+    let mut stream = capture.builder().until_caught_up().stream().await.unwrap();
+    while let Some(batch) = soon(stream.try_next()).await.unwrap() {
         stream.commit(&batch);
-        stream.close().await.unwrap();
+        if batch.events().any(|event| matches!(event, Event::Schema(..))) {
+            stream.close().await.unwrap();
+            stream = capture.builder().until_caught_up().stream().await.unwrap();
+        }
         batches.push(batch);
-        assert!(batches.len() < 50, "it makes no progress");
+        assert!(batches.len() < 99, "it makes no progress");
     }
     assert_eq!(ids(&batches), ids(&unbroken));
     batches.iter().flat_map(lines).collect()

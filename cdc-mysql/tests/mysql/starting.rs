@@ -62,6 +62,18 @@ async fn at_gtids_a_position_or_a_time(version: Version) {
 crate::on_each_version!(at_gtids_a_position_or_a_time);
 
 #[tokio::test]
+async fn a_position_is_good_on_a_server_that_was_restored_from_a_backup() {
+    let server = MySql::start(MySql::GTID);
+    let mut session = server.database("d").await;
+    session.execute("SET GLOBAL gtid_purged = '+3e11fa47-71ca-11e1-9e33-c80aa9429562:1-5'").await;
+    session.execute("CREATE TABLE t (id int); FLUSH BINARY LOGS").await;
+    let (file, offset) = head(&mut session).await;
+    session.execute("INSERT INTO t VALUES (1)").await;
+    let capture = Capture::unstarted(source(server.url(), "d").start_at_position(file, offset));
+    assert_eq!(capture.lines().await, inserts([1]));
+}
+
+#[tokio::test]
 async fn gtids_need_a_server_that_has_them() {
     let gtids = "3e11fa47-71ca-11e1-9e33-c80aa9429562:1-5";
     refuses(source(MySql::shared().url(), "d").start_after_gtids(gtids), "gtid_mode=ON").await;

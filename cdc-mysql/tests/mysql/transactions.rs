@@ -179,3 +179,37 @@ async fn the_rollback_of_an_xa_transaction_needs_none_of_its_rows() {
     session.execute("XA ROLLBACK 'x'; INSERT INTO t VALUES (2)").await;
     assert_eq!(capture.lines().await, inserts([2]));
 }
+
+#[tokio::test]
+async fn a_table_that_is_swapped_under_a_prepared_transaction_stops_the_pipeline() {
+    let server = MySql::start_of(Version::V5_7, &[]);
+    for (xid, flushes) in [("followed", false), ("searched", false), ("searched far", true)] {
+        let setup = "CREATE TABLE t (a int, b int); CREATE TABLE _new (b int, a int)";
+        let (mut capture, mut session) = capture_of(&server, "d", setup).await;
+        let prepare = format!(
+            "XA START '{xid}'; INSERT INTO t VALUES (1, 2); XA END '{xid}'; XA PREPARE '{xid}'"
+        );
+        Session::to(&server.url_of("d")).await.execute(&prepare).await;
+        session.execute(if flushes { "FLUSH BINARY LOGS" } else { "DO 0" }).await;
+        session.execute("RENAME TABLE t TO _old, _new TO t").await;
+        if xid != "followed" {
+            capture.batches().await;
+        }
+        session.execute(&format!("XA COMMIT '{xid}'")).await;
+        let delivered = capture.stops_with("d.t was redefined while an XA transaction").await;
+        assert!(delivered.iter().all(|line| line.starts_with("alter")), "{delivered:?}");
+
+        capture.source = capture.source.exclude_tables(["d.t"]);
+        assert!(capture.lines().await.is_empty());
+    }
+}
+
+#[tokio::test]
+async fn savepoints_that_the_server_may_take_for_one_stop_the_pipeline() {
+    let setup = "CREATE TABLE t (id int); CREATE TABLE plain (id int) ENGINE = MyISAM";
+    let (capture, mut session) =
+        capture_of(MySql::shared_of(Version::MariaDb), "accents", setup).await;
+    session.execute("BEGIN; INSERT INTO t VALUES (1); SAVEPOINT é; INSERT INTO t VALUES (2)").await;
+    session.execute("SAVEPOINT e; INSERT INTO plain VALUES (3); ROLLBACK TO é; COMMIT").await;
+    assert_eq!(capture.stops_with("which savepoint").await, ["insert plain [Int(3)]"]);
+}

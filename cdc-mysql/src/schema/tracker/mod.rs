@@ -62,6 +62,8 @@ pub(crate) enum Notice {
 pub(crate) struct Revision {
     notices: Vec<Notice>,
     fates: Vec<Fate>,
+    /// The names that may stand for other tables or columns afterwards.
+    pub(crate) redefined: Vec<TableName>,
     /// A database, and its default character set unless it is dropped.
     database: Option<(String, Option<Option<String>>)>,
 }
@@ -104,7 +106,7 @@ impl<'a> Tracker<'a> {
 
     /// Returns the events to deliver.
     pub(crate) fn apply(&mut self, revision: Revision) -> Vec<Notice> {
-        let Revision { notices, fates, database } = revision;
+        let Revision { notices, fates, database, .. } = revision;
         fates.iter().flat_map(|fate| &fate.from).for_each(|name| self.catalog.remove(name));
         for fate in fates {
             let Some(name) = fate.to().cloned() else { continue };

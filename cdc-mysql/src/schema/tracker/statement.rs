@@ -54,7 +54,14 @@ impl Tracker<'_> {
         if notices.is_empty() {
             notices.extend(self.other_notice(&effect, text, at)?);
         }
-        Ok(Revision { notices, fates, database: self.database_after(effect, &session) })
+        let redefined = effect.redefined().into_iter().cloned().collect();
+        Ok(Revision { notices, fates, redefined, database: self.database_after(effect, &session) })
+    }
+
+    /// For a statement outside the stream, which leaves the catalog as it is.
+    pub(crate) async fn redefined_by(&mut self, query: &Query<'_>) -> Result<Vec<TableName>> {
+        let read = reading::read(query, false, &self.settings, &mut self.encodings, &mut self.line);
+        Ok(read.await?.effect.redefined().into_iter().cloned().collect())
     }
 
     async fn evaluate(&mut self, fate: &mut Fate, session: &Session) -> Result<()> {

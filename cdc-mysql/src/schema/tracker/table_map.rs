@@ -34,6 +34,11 @@ impl Tracker<'_> {
         Logged { layout, is_mariadb: self.settings.is_mariadb(), encodings: &self.encodings }
     }
 
+    pub(crate) fn agrees(&self, name: &TableName, layout: &Layout) -> bool {
+        let known = self.catalog.get(name).and_then(Entry::known);
+        known.is_some_and(|known| self.logged(layout).difference(known).is_none())
+    }
+
     /// What the catalog needs in order to agree with a table map that ends `at`, if anything.
     pub(crate) async fn correction(
         &mut self,
@@ -68,7 +73,7 @@ impl Tracker<'_> {
             vec![Fate { has_unlogged_rows: true, ..Fate::new(Some(name), Some(name), entry) }];
         let notices =
             self.changes(&mut fates, false, at)?.into_iter().map(Notice::Schema).collect();
-        Ok(Some(Revision { notices, fates, database: None }))
+        Ok(Some(Revision { notices, fates, ..Revision::default() }))
     }
 
     /// The catalog must agree with the layout.

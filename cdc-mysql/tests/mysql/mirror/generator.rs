@@ -351,7 +351,7 @@ impl Generator {
             92 => format!("DROP INDEX {} ON {name}", self.pick("u|v|i|`PRIMARY`")),
             93 => format!(
                 "ALTER DATABASE {} CHARACTER SET {}",
-                if self.random.bool() { &self.database } else { "" }.to_string(),
+                if self.random.bool() { self.database.clone() } else { String::new() },
                 self.pick(CHARSETS)
             ),
             94 => format!("RENAME TABLE {name} TO {}", self.table_name()),
