@@ -144,6 +144,13 @@ impl Alteration<'_> {
             current.former_name().map_or(Lineage::Added, |name| Lineage::Was(name.into()));
         match clause {
             Clause::ChangeColumn { column, .. } => {
+                // MySQL 8 sizes it by the old column, and others by the new.
+                if conversion.is_some()
+                    && matches!(column.declared.kind, Kind::Blob(_))
+                    && self.settings.is_mysql_8_or_later()
+                {
+                    return Err(Unreadable(format!("it both changes and converts column {name}")));
+                }
                 if is_due {
                     *current = Column { lineage, ..self.column(column, charset, conversion)? };
                 }

@@ -6,7 +6,9 @@ use crate::{
     binlog::{Query, Session},
     client::Line,
     server::Settings,
-    sql::{Effect, NO_BACKSLASH_ESCAPES, Parser, Unreadable},
+    sql::{
+        Clause, Creation, DefaultClause, Effect, Literal, NO_BACKSLASH_ESCAPES, Parser, Unreadable,
+    },
     values::Encodings,
 };
 
@@ -67,10 +69,32 @@ pub(super) async fn read(
         *creation =
             Err(Unreadable("it has two readings, as the client's text or the server's".into()));
     }
+    if let Effect::Create { creation, .. } = &mut effect
+        && let Ok(Creation::Clauses(clauses)) = creation
+        && author != Author::Client
+        && let Err(problem) = distrust_question_marks(clauses)
+    {
+        *creation = Err(problem);
+    }
     let effect = match () {
         () if session.is_provisional => Effect::Nothing,
         () if query.has_failed => effect.failed(),
         () => effect,
     };
     Ok(Statement { text, session, effect })
+}
+
+/// The server writes one in place of a character that its dictionary cannot hold.
+fn distrust_question_marks(clauses: &mut [Clause]) -> Result<(), Unreadable> {
+    let has_one = |it: &Literal| matches!(it, Literal::Text { text, .. } if text.contains('?'));
+    for clause in clauses {
+        let Clause::AddColumn { column, .. } = clause else { continue };
+        if column.declared.labels.iter().any(has_one) {
+            return Err(Unreadable(format!("it may hide a label of column {}", column.name)));
+        }
+        if matches!(&column.default, Some(DefaultClause::Literal(it)) if has_one(it)) {
+            column.default = Some(DefaultClause::Expression);
+        }
+    }
+    Ok(())
 }

@@ -155,6 +155,18 @@ async fn with_full_metadata_it_never_stops() {
     );
 }
 
+async fn a_label_that_the_log_hides_is_never_delivered_as_a_question_mark(version: Version) {
+    let server = MySql::start_of(version, &[]);
+    let setup = "SET NAMES utf8mb4; CREATE TABLE t (e enum('a', '😀')); INSERT INTO t VALUES (2)";
+    let (capture, mut session) = capture_of(&server, "d", setup).await;
+    session.execute("CREATE TABLE u AS SELECT * FROM t").await;
+    assert_eq!(capture.lines().await, ["create u", r#"insert u [Text("😀")]"#]);
+    session.execute("CREATE TABLE v AS SELECT * FROM t; DROP TABLE v").await;
+    assert!(capture.stops_with("it may hide a label of column e").await.is_empty());
+}
+
+crate::on_each_version!(a_label_that_the_log_hides_is_never_delivered_as_a_question_mark);
+
 async fn options_choose_the_statements_that_are_passed_on(version: Version) {
     let server = MySql::start_of(version, &[]);
     let (mut capture, mut session) = capture_of(&server, "d", TABLE).await;

@@ -272,7 +272,8 @@ impl Generator {
         match self.random.u8(..6) {
             0 => format!("{start} {name} LIKE {model}"),
             1 => format!("{start} {name} (LIKE {model})"),
-            2 if !tables.is_empty() => {
+            // The log would hide such a label too.
+            2 if !tables.is_empty() && !tables.values().any(Table::hides_a_label) => {
                 format!("{start} {name} AS SELECT *, 1 AS {} FROM {model}", self.new_name())
             }
             _ => {
@@ -317,7 +318,16 @@ impl Generator {
             return self.create(tables);
         };
         match self.random.u8(..100) {
-            0..50 => format!("ALTER TABLE {name} {}", self.several(3, |it| it.clause(table))),
+            0..50 => {
+                let clauses = self.several(3, |it| it.clause(table));
+                let has = |words: &[&str]| words.iter().any(|word| clauses.contains(word));
+                // Only the server can say what size that leaves a TEXT column.
+                if has(&["CONVERT"]) && has(&["MODIFY", "CHANGE"]) && has(&["text", "long", "blob"])
+                {
+                    return self.statement(tables);
+                }
+                format!("ALTER TABLE {name} {clauses}")
+            }
             50..70 => format!("ALTER TABLE {name} {}", self.clause(table)),
             70..84 if table.rows.len() < 4 => {
                 let names: Vec<_> = table.columns.iter().map(|it| quoted(&it.name)).collect();

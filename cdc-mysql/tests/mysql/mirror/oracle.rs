@@ -111,6 +111,10 @@ pub(super) async fn read(session: &mut Session, version: Version) -> Tables {
 }
 
 impl Table {
+    pub(super) fn hides_a_label(&self) -> bool {
+        self.columns.iter().any(|column| column.type_text.contains('?'))
+    }
+
     async fn read_indexes(&mut self, session: &mut Session, name: &str) {
         let parts = session.rows(&format!("SHOW INDEX FROM {name}")).await;
         for parts in parts.chunk_by(|left, right| left[2] == right[2]) {
@@ -174,9 +178,9 @@ impl Table {
                 }
                 // The dictionary does not show these exactly.
                 (None, Some(text))
-                    if was_loaded
-                        && (text.contains('?')
-                            || matches!(
+                    if text.contains('?')
+                        || (was_loaded
+                            && matches!(
                                 ours.data_type(),
                                 DataType::Bytes | DataType::Timestamp(_)
                             )) => {}
