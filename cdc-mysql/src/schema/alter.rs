@@ -311,24 +311,36 @@ impl Alteration<'_> {
         }
     }
 
-    fn defines(&self, name: &str) -> bool {
-        self.clauses.iter().any(|clause| matches!(clause, Clause::AddColumn { column, .. } | Clause::ChangeColumn { column, .. } if column.name == name))
+    /// Whether the statement defines this column, and gives it no default.
+    fn leaves_default_open(&self, name: &str) -> bool {
+        self.clauses.iter().any(|clause| match clause {
+            Clause::AddColumn { column, .. } | Clause::ChangeColumn { column, .. } => {
+                column.name == name && column.default.is_none()
+            }
+            _ => false,
+        })
     }
 
     fn finish(&self, new: &mut Definition) {
         let primary = new.indexes.iter().filter(|index| index.kind == IndexKind::Primary);
         let parts = primary.flat_map(|index| &index.parts);
         let key: Vec<_> = parts.filter_map(|part| new.position(part.column.as_ref()?)).collect();
-        key.into_iter().for_each(|at| new.columns[at].nullable = false);
+        key.iter().for_each(|at| new.columns[*at].nullable = false);
 
-        let timestamps = new.columns.iter_mut().filter(|it| it.column_type.kind == Kind::Timestamp);
-        for (number, column) in timestamps.enumerate() {
-            if self.has_implicit_timestamps && !column.nullable && column.fill == Fill::Implicit {
-                if number == 0 {
-                    column.fill = Fill::Expression;
-                } else if self.defines(&column.name) {
-                    column.fill = Fill::Written(Literal::number(0));
+        let columns = new.columns.iter_mut().enumerate();
+        let timestamps = columns.filter(|(_, it)| {
+            it.column_type.kind == Kind::Timestamp && self.has_implicit_timestamps
+        });
+        for (number, (at, column)) in timestamps.enumerate().filter(|(_, (_, it))| !it.nullable) {
+            let is_open = self.leaves_default_open(&column.name);
+            let gets_zero = self.settings.is_mariadb() || !key.contains(&at);
+            match column.fill {
+                Fill::Implicit if number == 0 => column.fill = Fill::Expression,
+                Fill::Implicit if is_open && gets_zero => {
+                    column.fill = Fill::Written(Literal::number(0))
                 }
+                Fill::Written(_) if is_open && !gets_zero => column.fill = Fill::Implicit,
+                _ => {}
             }
         }
         new.sort_indexes();

@@ -242,7 +242,8 @@ impl Generator {
             17 | 18 => format!("RENAME COLUMN {name} TO {}", self.new_name()),
             19 => {
                 let other = self.old_name(table);
-                format!("RENAME COLUMN {name} TO {other}, RENAME COLUMN {other} TO {name}")
+                // In place, MySQL 8 can corrupt an index on either.
+                format!("RENAME COLUMN {name} TO {other}, RENAME COLUMN {other} TO {name}, ALGORITHM = COPY")
             }
             20 | 21 => {
                 let defaults = TYPES.iter().find(|(names, ..)| names.contains(&*old.kind)).map_or("0", |it| it.1);

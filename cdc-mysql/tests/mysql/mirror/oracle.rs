@@ -88,14 +88,15 @@ pub(super) async fn read(session: &mut Session, version: Version) -> Tables {
     for row in session.rows(sql).await {
         let [table, name, kind, listed, nullable, default, extra] =
             std::array::from_fn(|at| text(&row[at]));
+        let is_generated = extra.contains("VIRTUAL") || extra.contains("STORED");
         let is_constant = match version {
-            _ if extra.contains("auto_increment") => false,
+            _ if is_generated || extra.contains("auto_increment") => false,
             Version::MariaDb => default != "NULL" && !default.ends_with(')'),
             _ => !extra.contains("DEFAULT_GENERATED") && !default.starts_with("CURRENT_"),
         };
         tables.entry(table).or_default().columns.push(Column {
             name,
-            is_generated: extra.contains("VIRTUAL") || extra.contains("STORED"),
+            is_generated,
             type_text: modern(&listed, &kind),
             kind,
             nullable: nullable == "YES",
