@@ -14,7 +14,8 @@ pub(super) type Tables = BTreeMap<String, Table>;
 pub(super) struct Table {
     pub(super) columns: Vec<Column>,
     pub(super) indexes: Vec<String>,
-    key: Vec<String>,
+    /// The columns of each index that may be the key.
+    keys: Vec<Vec<String>>,
     pub(super) rows: Vec<Record>,
 }
 
@@ -25,6 +26,7 @@ pub(super) struct Column {
     pub(super) is_generated: bool,
     type_text: String,
     nullable: bool,
+    is_compressed: bool,
     /// As listed, if it is a constant.
     default: Option<String>,
     /// As selected, which takes a row.
@@ -97,6 +99,7 @@ pub(super) async fn read(session: &mut Session, version: Version) -> Tables {
         tables.entry(table).or_default().columns.push(Column {
             name,
             is_generated,
+            is_compressed: listed.contains("COMPRESSED"),
             type_text: modern(&listed, &kind),
             kind,
             nullable: nullable == "YES",
@@ -106,6 +109,10 @@ pub(super) async fn read(session: &mut Session, version: Version) -> Tables {
     }
     for (name, table) in &mut tables {
         table.read_indexes(session, name).await;
+        // How MariaDB ranks unique keys depends on which it hashes, which is not tracked.
+        if version != Version::MariaDb || table.indexes.iter().any(|name| name == "PRIMARY") {
+            table.keys.truncate(1);
+        }
         table.read_rows(session, name).await;
     }
     tables
@@ -123,8 +130,8 @@ impl Table {
             let names: Vec<_> = parts.iter().map(|part| text(&part[4])).collect();
             let is_required =
                 |name: &String| self.columns.iter().any(|it| it.name == *name && !it.nullable);
-            if self.key.is_empty() && text(&parts[0][1]) == "0" && names.iter().all(is_required) {
-                self.key = names;
+            if text(&parts[0][1]) == "0" && names.iter().all(is_required) {
+                self.keys.push(names);
             }
         }
     }
@@ -133,10 +140,12 @@ impl Table {
         let expression = |column: &Column, wrapper: &str| {
             Select.expression(&column.kind, &format!("{wrapper}({})", quoted(&column.name)))
         };
-        let defaults = self
-            .columns
-            .iter()
-            .map(|it| it.default.as_ref().map_or("NULL".into(), |_| expression(it, "DEFAULT")));
+        let defaults = self.columns.iter().map(|it| match &it.default {
+            None => "NULL".into(),
+            // With MyISAM, DEFAULT() takes some of the bits from the row.
+            Some(literal) if it.kind == "bit" => format!("CAST({literal} AS unsigned)"),
+            Some(_) => expression(it, "DEFAULT"),
+        });
         let list: Vec<_> =
             self.columns.iter().map(|it| expression(it, "")).chain(defaults).collect();
         for mut row in session.rows(&format!("SELECT {} FROM {name}", list.join(","))).await {
@@ -164,7 +173,13 @@ impl Table {
         let listed = self.columns.iter().map(|it| (&*it.name, hidden(&it.type_text), it.nullable));
         assert_eq!(ours.collect::<Vec<_>>(), listed.collect::<Vec<_>>(), "{}", schema.name());
         let key: Vec<_> = schema.key().iter().map(|at| schema.columns()[*at].name()).collect();
-        assert_eq!(key, self.key, "the key of {}", schema.name());
+        let fits = self.keys.iter().any(|listed| *listed == key);
+        assert!(
+            fits || (key.is_empty() && self.keys.is_empty()),
+            "the key of {} is {key:?} of {:?}",
+            schema.name(),
+            self.keys
+        );
 
         for (ours, listed) in schema.columns().iter().zip(&self.columns) {
             let name = format!(
@@ -177,6 +192,8 @@ impl Table {
                 (Some(value), Some(_)) if !self.rows.is_empty() => {
                     assert_eq!(canonical(ours, value), listed.default_value, "{name}")
                 }
+                // MariaDB lists it where none was given.
+                (None, Some(text)) if text == "''" && listed.is_compressed => {}
                 // The dictionary does not show these exactly.
                 (None, Some(text))
                     if text.contains('?')
