@@ -58,9 +58,12 @@ impl Alteration<'_> {
 
         let mut slots = self.kept_columns(old, conversion)?;
         let mut inline_indexes = Vec::new();
+        // A default can be for a column that a later clause adds.
+        let mut ordered: Vec<_> = self.clauses.iter().enumerate().collect();
+        ordered.sort_by_key(|(_, clause)| matches!(clause, Clause::SetDefault { .. }));
         // Every changed column has its new name before any is placed after another.
         for places in [false, true] {
-            for (number, clause) in self.clauses.iter().enumerate() {
+            for &(number, clause) in &ordered {
                 if self.define(clause, places, old, &mut slots, charset, conversion)? {
                     inline_indexes.push(number);
                 }
