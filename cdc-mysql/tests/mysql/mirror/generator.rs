@@ -82,7 +82,7 @@ const TYPES: &[(&str, &str, bool)] = &[
 
 const ATTRIBUTES: &str = "COMMENT 'a, b) NOT NULL'|/* NOT NULL */|/*!50000 NOT NULL */|/*!99999 NOT NULL */|\
     /*M!100000 NOT NULL */|UNIQUE|UNIQUE KEY|PRIMARY KEY|KEY|AUTO_INCREMENT UNIQUE|INVISIBLE|CHECK (1 > 0)|\
-    COLUMN_FORMAT DYNAMIC|STORAGE DISK|-- NOT NULL\n|DEFAULT (1 + RAND())";
+    COLUMN_FORMAT DYNAMIC|STORAGE DISK|-- NOT NULL\n|DEFAULT (1 + 2)";
 const OPTIONS: &str = "ENGINE = InnoDB|ENGINE MyISAM|COMMENT 'CHARSET ucs2'|ROW_FORMAT=DYNAMIC|AUTO_INCREMENT = 5|\
     DEFAULT CHARSET = latin1|CHARACTER SET gbk|COLLATE utf8_bin|DEFAULT COLLATE = utf8mb4_bin|STATS_PERSISTENT 0";
 const SESSIONS: &str = "sql_mode = ''|sql_mode = 'STRICT_ALL_TABLES'|sql_mode = 'STRICT_TRANS_TABLES,ANSI_QUOTES,REAL_AS_FLOAT'|\
@@ -206,7 +206,10 @@ impl Generator {
         if self.random.bool() {
             sql += &format!(" DEFAULT {}", self.pick(defaults));
         }
-        format!("{sql} {}", self.sometimes(4, ATTRIBUTES))
+        let attribute = self.sometimes(4, ATTRIBUTES);
+        // On a shape with such a default, MariaDB makes a later ALTER, reports failure and logs nothing.
+        let is_safe = !(names.contains("point") && attribute.starts_with("DEFAULT"));
+        if is_safe { format!("{sql} {attribute}") } else { sql }
     }
 
     fn placement(&mut self, table: &Table) -> String {

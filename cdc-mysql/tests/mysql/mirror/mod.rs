@@ -105,13 +105,13 @@ fn apply(step: &SchemaStep, schema: &TableSchema, row: &mut Record) {
     assert!(row.insert(name.clone(), value).is_none(), "{step:?} takes a name that is in use");
 }
 
-/// Shows the latest statements when the test fails.
+/// Shows the statements when the test fails.
 struct History(Vec<String>);
 
 impl Drop for History {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            eprintln!("after:\n{}", self.0[self.0.len().saturating_sub(40000)..].join("\n"));
+            eprintln!("after:\n{}", self.0.join("\n"));
         }
     }
 }
