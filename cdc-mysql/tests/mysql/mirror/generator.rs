@@ -215,7 +215,7 @@ impl Generator {
     fn placement(&mut self, table: &Table) -> String {
         match self.random.u8(..6) {
             // Whether a generated key stays first depends on more than is tracked.
-            0 if table.columns[0].name != "my_row_id" => "FIRST".into(),
+            0 if !table.columns[0].name.eq_ignore_ascii_case("my_row_id") => "FIRST".into(),
             1 => format!("AFTER {}", self.old_name(table)),
             2 => format!("AFTER {}", self.new_name()),
             _ => String::new(),
