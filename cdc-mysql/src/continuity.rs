@@ -13,8 +13,8 @@ use crate::{
 };
 
 pub(crate) const START_OVER: &str = "point the pipeline at a server that still has this history. \
-                                     Otherwise changes are lost: run `cdc remove` or PipelineBuilder::remove, start \
-                                     again, and reload whatever the sinks hold";
+    Otherwise changes are lost: run `cdc remove` or PipelineBuilder::remove, start again, and \
+    reload whatever the sinks hold";
 
 fn broken(problem: String) -> Error {
     Error::fatal(problem).with_hint(START_OVER)

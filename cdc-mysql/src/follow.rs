@@ -77,7 +77,7 @@ impl<'a> Follower<'a> {
 
     /// Call it before sending part of a transaction. Returns whether that must wait for the commit.
     fn await_outcome(&mut self) -> Result<bool> {
-        // Other servers log the rows of a transaction that is rolled back, if it used a temporary table.
+        // Other servers log a transaction that is rolled back, if it used a temporary table.
         Ok(!self.tracker.settings.is_mysql_8_or_later() && self.decoder.await_outcome()?)
     }
 

@@ -18,8 +18,8 @@ pub(crate) struct Settings(HashMap<String, String>);
 impl Settings {
     pub(crate) async fn read(connection: &mut Connection) -> Result<Self> {
         let sql = "SHOW GLOBAL VARIABLES WHERE Variable_name LIKE 'binlog%' OR Variable_name IN \
-                   ('log_bin', 'log_replica_updates', 'log_slave_updates', 'gtid_mode', 'version', \
-                   'server_id', 'server_uuid', 'lower_case_table_names', 'read_only', \
+                   ('log_bin', 'log_replica_updates', 'log_slave_updates', 'gtid_mode', \
+                   'version', 'server_id', 'server_uuid', 'lower_case_table_names', 'read_only', \
                    'expire_logs_days', 'explicit_defaults_for_timestamp', 'gtid_domain_id')";
         let rows = connection.query(sql).await?;
         let pairs = rows.iter().map(|row| Ok((row.text(0)?.into(), row.text(1)?.into())));

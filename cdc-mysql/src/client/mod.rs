@@ -36,9 +36,9 @@ impl Connection {
         // And a query that this side gives up on must not go on waiting for a lock.
         let lock_wait = (options.read_timeout.as_secs() / 2).clamp(1, 3600);
         let settings = format!(
-            "SET NAMES utf8mb4, sql_mode = 'NO_BACKSLASH_ESCAPES', autocommit = 1, time_zone = '+00:00', \
-             sql_select_limit = 18446744073709551615, sql_big_selects = 1, lock_wait_timeout = \
-             {lock_wait}"
+            "SET NAMES utf8mb4, sql_mode = 'NO_BACKSLASH_ESCAPES', autocommit = 1, time_zone = \
+             '+00:00', sql_select_limit = 18446744073709551615, sql_big_selects = 1, \
+             lock_wait_timeout = {lock_wait}"
         );
         connection.query(&settings).await?;
         if let Some(pinned) = &options.pinned_server {

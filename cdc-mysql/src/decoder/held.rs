@@ -79,7 +79,10 @@ impl Held {
         let Some(at) = latest.filter(|at| *self.savepoints[*at].0 == *name) else {
             return match self.copies.as_deref() {
                 Some([]) => Ok(()),
-                _ => Err(Error::fatal(format!("a transaction rolls back to {name:?}, and the log does not show which savepoint that is"))
+                _ => Err(Error::fatal(format!(
+                    "a transaction rolls back to {name:?}, and the log does not show which \
+                     savepoint that is"
+                ))
                 .with_hint(super::SKIP_IT)),
             };
         };

@@ -34,7 +34,7 @@ pub(crate) enum Step<'a> {
     /// Answer with [`Decoder::reach_table`] and [`Decoder::map_table`], or if it
     /// [is holding](Decoder::is_holding) rows, with [`Decoder::defer_table`].
     NewTable(TableMap<'a>),
-    /// Answer with [`Decoder::notify`], and with [`Decoder::commit`] unless the transaction is explicit.
+    /// Answer with [`Decoder::notify`], and with [`Decoder::commit`] if it had no BEGIN.
     Statement(Query<'a>),
     /// Answer with [`Decoder::enter_file`].
     NewFile,

@@ -17,17 +17,20 @@ const MOST_BYTES: u64 = 4 << 20;
 const HEADER: usize = 19;
 
 const COMMON: &[&str] = &[
-    "CREATE TABLE t (id int unsigned PRIMARY KEY, d decimal(20,5) DEFAULT 1.5, b bit(9) DEFAULT b'1', y year, \
-     t time(3) DEFAULT '1:2:3', dt datetime(6), ts timestamp(2) NULL, c char(4) CHARSET latin1 DEFAULT 'é', \
-     v varchar(300) COLLATE utf16_bin, n binary(3) DEFAULT x'00', l text(70), e enum('a','b') DEFAULT 'b', \
-     s set('x','y'), j json, g point, f float(7,2), UNIQUE u (c(2), y)) /*!50100 COMMENT 'x' */",
-    "INSERT INTO t VALUES (1, -2.5, 3, 2024, '-1:2:3.4', NOW(6), NOW(), 'é', 'ü', 'a', REPEAT('l', 99), \
-     'a', 'x,y', '{\"a\": [1, 2.5, \"a long text\"], \"b\": {}}', POINT(1, 2), 1.5)",
+    "CREATE TABLE t (id int unsigned PRIMARY KEY, d decimal(20,5) DEFAULT 1.5, b bit(9) DEFAULT \
+     b'1', y year, t time(3) DEFAULT '1:2:3', dt datetime(6), ts timestamp(2) NULL, c char(4) \
+     CHARSET latin1 DEFAULT 'é', v varchar(300) COLLATE utf16_bin, n binary(3) DEFAULT x'00', l \
+     text(70), e enum('a','b') DEFAULT 'b', s set('x','y'), j json, g point, f float(7,2), UNIQUE \
+     u (c(2), y)) /*!50100 COMMENT 'x' */",
+    "INSERT INTO t VALUES (1, -2.5, 3, 2024, '-1:2:3.4', NOW(6), NOW(), 'é', 'ü', 'a', \
+     REPEAT('l', 99), 'a', 'x,y', '{\"a\": [1, 2.5, \"a long text\"], \"b\": {}}', POINT(1, 2), \
+     1.5)",
     "UPDATE t SET j = JSON_REMOVE(JSON_SET(j, '$.a[2]', 'short'), '$.a[0]'), id = 2",
     "BEGIN; UPDATE t SET y = 1999; SAVEPOINT s; UPDATE t SET y = 2000; COMMIT",
     "XA START 'x'; UPDATE t SET e = 'b'; XA END 'x'; XA PREPARE 'x'; XA COMMIT 'x'",
-    "ALTER TABLE t ADD z bigint(5) zerofill NOT NULL DEFAULT 7 AFTER id, CHANGE c k varchar(9) FIRST, \
-     RENAME COLUMN y TO w, DROP INDEX u, ALTER d SET DEFAULT -2e1, DROP b, MODIFY dt datetime(3)",
+    "ALTER TABLE t ADD z bigint(5) zerofill NOT NULL DEFAULT 7 AFTER id, CHANGE c k varchar(9) \
+     FIRST, RENAME COLUMN y TO w, DROP INDEX u, ALTER d SET DEFAULT -2e1, DROP b, MODIFY dt \
+     datetime(3)",
     "ALTER TABLE t CONVERT TO CHARACTER SET utf8mb4, ADD UNIQUE (z, w)",
     "CREATE TABLE c AS SELECT id, e, j FROM t",
     "CREATE TABLE k LIKE c",

@@ -56,7 +56,8 @@ async fn member(
 ) -> Result<Vec<Row>> {
     if settings.is_mariadb() {
         let block = format!(
-            "BEGIN NOT ATOMIC DECLARE label TYPE OF {table}.{column} DEFAULT {number}; SET @label = label; END"
+            "BEGIN NOT ATOMIC DECLARE label TYPE OF {table}.{column} DEFAULT {number}; SET @label \
+             = label; END"
         );
         connection.query(&block).await?;
         return connection.query("SELECT @label").await;
@@ -64,15 +65,16 @@ async fn member(
     if settings.is_mysql_8_or_later() {
         // A recursive query takes its column's type from the table, if a NULL comes first.
         let sql = format!(
-            "WITH RECURSIVE members (n, label) AS (SELECT 0, NULL UNION ALL (SELECT 0, {column} FROM \
-             {table} LIMIT 0) UNION ALL SELECT 1, {number} FROM members WHERE n = 0) SELECT label \
-             FROM members WHERE n = 1"
+            "WITH RECURSIVE members (n, label) AS (SELECT 0, NULL UNION ALL (SELECT 0, {column} \
+             FROM {table} LIMIT 0) UNION ALL SELECT 1, {number} FROM members WHERE n = 0) SELECT \
+             label FROM members WHERE n = 1"
         );
         return connection.query(&sql).await;
     }
     // Only a row that holds it will show it, and the search for one must not burden the server.
     let sql = format!(
-        "SELECT /*+ MAX_EXECUTION_TIME(2000) */ {column} FROM {table} WHERE {column} + 0 = {number} LIMIT 1"
+        "SELECT /*+ MAX_EXECUTION_TIME(2000) */ {column} FROM {table} WHERE {column} + 0 = \
+         {number} LIMIT 1"
     );
     match connection.query(&sql).await {
         Err(error)

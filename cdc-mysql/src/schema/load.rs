@@ -23,8 +23,8 @@ pub(crate) async fn visible_tables(
     connection: &mut Connection,
     settings: &Settings,
 ) -> Result<Vec<TableName>> {
-    let sql = "SELECT table_schema, table_name FROM information_schema.tables \
-               WHERE table_type NOT IN ('VIEW', 'SYSTEM VIEW', 'TEMPORARY')";
+    let sql = "SELECT table_schema, table_name FROM information_schema.tables WHERE table_type \
+               NOT IN ('VIEW', 'SYSTEM VIEW', 'TEMPORARY')";
     let name = |row: &Row| {
         Ok(TableName {
             database: settings.folded(row.text(0)?),
@@ -114,8 +114,8 @@ impl Loader<'_> {
                 return Err(unsupported(format!("a table of the kind {other} cannot be captured")));
             }
         }
-        let what = "column_name, column_type, is_nullable, character_set_name, column_default, extra \
-                    FROM information_schema.columns";
+        let what = "column_name, column_type, is_nullable, character_set_name, column_default, \
+                    extra FROM information_schema.columns";
         let mut definition = Definition {
             columns: Vec::new(),
             indexes: self.indexes(name).await?,

@@ -60,7 +60,7 @@ async fn a_reset_stops_it_even_once_the_log_has_grown_past_the_checkpoint(versio
     }
 }
 
-crate::on_each_version!(a_reset_stops_it_even_once_the_log_has_grown_past_the_checkpoint: mysql_5_7 V5_7, mysql_8_4 V8_4, mariadb MariaDb);
+crate::on_each_version!(a_reset_stops_it_even_once_the_log_has_grown_past_the_checkpoint: V5_7, V8_4, MariaDb);
 
 #[tokio::test]
 async fn another_servers_history_stops_it() {

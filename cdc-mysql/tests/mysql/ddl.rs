@@ -80,8 +80,9 @@ async fn a_shadow_table_is_followed_when_it_is_swapped_in(version: Version) {
 crate::on_each_version!(a_shadow_table_is_followed_when_it_is_swapped_in);
 
 async fn what_changes_rows_without_logging_them_says_so(version: Version) {
-    let setup = "CREATE TABLE t (id int, d decimal(5,2)) PARTITION BY LIST (id) (PARTITION a VALUES \
-                 IN (1), PARTITION b VALUES IN (2)); INSERT INTO t VALUES (1, 1.25), (2, 1.25)";
+    let setup = "CREATE TABLE t (id int, d decimal(5,2)) PARTITION BY LIST (id) (PARTITION a \
+                 VALUES IN (1), PARTITION b VALUES IN (2)); INSERT INTO t VALUES (1, 1.25), (2, \
+                 1.25)";
     let (capture, mut session) = capture_of(MySql::shared_of(version), "rewritten", setup).await;
     let mut stream = capture.live().await;
     for (clause, expected) in [

@@ -72,7 +72,7 @@ async fn a_host_that_is_behind_is_waited_for_and_then_refused(version: Version) 
     assert_fatal(outcome.unwrap_err(), "a server that still has this history");
 }
 
-crate::on_each_version!(a_host_that_is_behind_is_waited_for_and_then_refused: mysql_5_7 V5_7, mysql_8_4 V8_4, mariadb MariaDb);
+crate::on_each_version!(a_host_that_is_behind_is_waited_for_and_then_refused: V5_7, V8_4, MariaDb);
 
 async fn a_demoted_primary_that_stays_up_is_left(version: Version) {
     let (primary, replica) = Replica::with_primary(version, &[]).await;
@@ -86,7 +86,7 @@ async fn a_demoted_primary_that_stays_up_is_left(version: Version) {
     assert_eq!(next_lines(&mut stream, 2).await, inserts([1, 2]));
 }
 
-crate::on_each_version!(a_demoted_primary_that_stays_up_is_left: mysql_8_4 V8_4, mariadb MariaDb);
+crate::on_each_version!(a_demoted_primary_that_stays_up_is_left: V8_4, MariaDb);
 
 #[tokio::test]
 async fn an_xa_transaction_prepared_on_one_host_commits_on_the_other() {

@@ -8,8 +8,8 @@ use serde_json::Value as Json;
 use crate::capture::{capture_of, logged};
 
 async fn what_an_image_leaves_out_is_absent(version: Version) {
-    let setup = "CREATE TABLE t (a int, id int PRIMARY KEY, b int, body blob); INSERT INTO t VALUES \
-                 (1, 2, 3, 'x'), (4, 5, 6, 'y')";
+    let setup = "CREATE TABLE t (a int, id int PRIMARY KEY, b int, body blob); INSERT INTO t \
+                 VALUES (1, 2, 3, 'x'), (4, 5, 6, 'y')";
     let (capture, mut session) = capture_of(MySql::shared_of(version), "images", setup).await;
     for (image, id) in [("MINIMAL", 2), ("NOBLOB", 5)] {
         session.execute(&format!("SET binlog_row_image = '{image}'")).await;
@@ -30,7 +30,8 @@ async fn what_an_image_leaves_out_is_absent(version: Version) {
 crate::on_each_version!(what_an_image_leaves_out_is_absent);
 
 const PARTIAL: &str = "SET binlog_row_value_options = 'PARTIAL_JSON'";
-const DOCUMENT: &str = r#"'{"a": [1, [2.5, "room for more", {}], "a text that leaves some room"], "é \\"k\\"": {"": null, "b": "another text with some room"}, "n": 18446744073709551615}'"#;
+const DOCUMENT: &str = r#"'{"a": [1, [2.5, "room for more", {}], "a text that leaves some room"],
+    "é \\"k\\"": {"": null, "b": "another text with some room"}, "n": 18446744073709551615}'"#;
 const PATHS: [&str; 12] = [
     "$.a",
     "$.a[0]",
@@ -43,14 +44,14 @@ const PATHS: [&str; 12] = [
     "$.n[0]",
     "$.m",
     r#"$."é \\"k\\"".b"#,
-    r#"$."é \\"k\\"".""."#,
+    r#"$."é \\"k\\""."""#,
 ];
 const VALUES: [&str; 8] =
     ["7", "-1e-3", "1.50", "NULL", "'é\"'", "DATE '2024-02-29'", "JSON_ARRAY(1)", "JSON_OBJECT()"];
 
 fn edit(column: &str, random: &mut Rng) -> String {
     (0..random.u8(..4)).fold(column.into(), |inner, _| {
-        let path = random.choice(PATHS).unwrap().trim_end_matches('.');
+        let path = random.choice(PATHS).unwrap();
         match ["JSON_SET", "JSON_SET", "JSON_REPLACE", "JSON_REMOVE"][random.usize(..4)] {
             "JSON_REMOVE" => format!("JSON_REMOVE({inner}, '{path}')"),
             function => {
@@ -94,7 +95,7 @@ async fn partial_json_gives_whole_documents(version: Version) {
     assert!(logged(&mut session, "Update_rows_partial").await > 100);
 }
 
-crate::on_each_version!(partial_json_gives_whole_documents: mysql_8_0 V8_0, mysql_8_4 V8_4, mysql_9 V9);
+crate::on_each_version!(partial_json_gives_whole_documents: V8_0, V8_4, V9);
 
 #[tokio::test]
 async fn partial_json_without_the_old_document_stops_the_pipeline() {

@@ -20,12 +20,13 @@ mod values;
 /// Makes a module of tests from a function that takes a version.
 macro_rules! on_each_version {
     ($test:ident) => {
-        crate::on_each_version!($test: mysql_5_7 V5_7, mysql_8_0 V8_0, mysql_8_4 V8_4, mysql_9 V9, mariadb MariaDb);
+        crate::on_each_version!($test: V5_7, V8_0, V8_4, V9, MariaDb);
     };
-    ($test:ident: $($name:ident $version:ident),*) => {
+    ($test:ident: $($version:ident),*) => {
+        #[allow(non_snake_case, reason = "each test is named after its version")]
         mod $test {$(
             #[tokio::test(flavor = "multi_thread")]
-            async fn $name() {
+            async fn $version() {
                 super::$test(cdc_testkit::Version::$version).await;
             }
         )*}

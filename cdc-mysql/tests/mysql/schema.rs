@@ -76,7 +76,8 @@ async fn with_full_metadata_it_follows_the_table_map_even_within_a_transaction()
 /// A table that was made with the log off splits the transaction that first writes to it.
 async fn a_split_loses_no_held_row_and_delivers_none_that_is_undone(version: Version) {
     let server = MySql::start_of(version, &[]);
-    let undone = "INSERT INTO t VALUES (0, ''); INSERT INTO u VALUES (0); CREATE TEMPORARY TABLE spare (a int); DROP TEMPORARY TABLE spare";
+    let undone = "INSERT INTO t VALUES (0, ''); INSERT INTO u VALUES (0); CREATE TEMPORARY TABLE \
+                  spare (a int); DROP TEMPORARY TABLE spare";
     let large = "INSERT INTO t VALUES (1, REPEAT('x', 60000));".repeat(20);
     for (transactions, rows_before) in [
         (format!("BEGIN; {undone}; ROLLBACK; BEGIN; INSERT INTO t VALUES (1, '');"), 1),
@@ -95,7 +96,7 @@ async fn a_split_loses_no_held_row_and_delivers_none_that_is_undone(version: Ver
     }
 }
 
-crate::on_each_version!(a_split_loses_no_held_row_and_delivers_none_that_is_undone: mysql_5_7 V5_7, mysql_8_4 V8_4, mariadb MariaDb);
+crate::on_each_version!(a_split_loses_no_held_row_and_delivers_none_that_is_undone: V5_7, V8_4, MariaDb);
 
 async fn a_table_made_by_a_select_comes_before_its_rows(version: Version) {
     let server = MySql::start_of(version, &[]);
@@ -153,7 +154,7 @@ async fn names_follow_a_server_that_ignores_their_case(version: Version) {
     );
 }
 
-crate::on_each_version!(names_follow_a_server_that_ignores_their_case: mysql_5_7 V5_7, mysql_8_4 V8_4, mariadb MariaDb);
+crate::on_each_version!(names_follow_a_server_that_ignores_their_case: V5_7, V8_4, MariaDb);
 
 #[tokio::test]
 async fn otherwise_case_tells_tables_apart() {

@@ -79,7 +79,8 @@ fn statements(table: &str, is_xa: bool, random: &mut Rng) -> String {
                 "CREATE TEMPORARY TABLE spare (a int); DROP TEMPORARY TABLE spare;".into()
             }
             14 => format!(
-                "UPDATE {table} AS a, plain AS b SET a.n = {n}, b.n = {n} WHERE a.id % 50 = 1 AND b.id = 1;"
+                "UPDATE {table} AS a, plain AS b SET a.n = {n}, b.n = {n} WHERE a.id % 50 = 1 AND \
+                 b.id = 1;"
             ),
             _ => format!("INSERT INTO plain (n) VALUES ({n});"),
         };

@@ -152,13 +152,17 @@ impl Tracker<'_> {
     fn unlogged_write(&self, captured: Option<&TableName>, at: &FilePosition) -> Result<()> {
         if let Some(name) = captured {
             return Err(Error::fatal(format!(
-                "a session whose binlog_format is not ROW logged a write that names {name} as a statement"
+                "a session whose binlog_format is not ROW logged a write that names {name} as a \
+                 statement"
             ))
             .with_hint(crate::decoder::SKIP_IT));
         }
         self.warnings.raise(
             "mysql_statement_write",
-            format_args!("the write at {at} is logged as a statement; what its triggers and functions change is not captured"),
+            format_args!(
+                "the write at {at} is logged as a statement; what its triggers and functions \
+                 change is not captured"
+            ),
         );
         Ok(())
     }

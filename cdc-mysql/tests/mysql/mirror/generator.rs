@@ -13,7 +13,8 @@ const CHARSETS: &str = "latin1|utf8mb4|utf8|gbk|utf16";
 /// Spellings of a type, its defaults, and whether it has a character set.
 const TYPES: &[(&str, &str, bool)] = &[
     (
-        "int|INTEGER(7)|tinyint|bool|tinyint(1) unsigned|smallint signed|middleint|bigint unsigned|int8|int(4) zerofill|mediumint zerofill|serial",
+        "int|INTEGER(7)|tinyint|bool|tinyint(1) unsigned|smallint signed|middleint|bigint \
+         unsigned|int8|int(4) zerofill|mediumint zerofill|serial",
         "0|7|'12'|+ 3|-1|TRUE|2.5|0x41|b'11'|'007'",
         false,
     ),
@@ -63,7 +64,8 @@ const TYPES: &[(&str, &str, bool)] = &[
     ),
     ("tinyblob|blob|blob(300)|blob(70000)|long varbinary|longblob", "NULL", false),
     (
-        "enum('a','b')|enum('a','b','c')|enum('b ','a','it''s')|enum('a','é','x,y','\\\\')|enum(x'61','b')|enum('a','😀')",
+        "enum('a','b')|enum('a','b','c')|enum('b \
+         ','a','it''s')|enum('a','é','x,y','\\\\')|enum(x'61','b')|enum('a','😀')",
         "'a'|'A'|'b'",
         true,
     ),
@@ -80,15 +82,20 @@ const TYPES: &[(&str, &str, bool)] = &[
     ),
 ];
 
-const ATTRIBUTES: &str = "COMMENT 'a, b) NOT NULL'|/* NOT NULL */|/*!50000 NOT NULL */|/*!99999 NOT NULL */|\
-    /*M!100000 NOT NULL */|UNIQUE|UNIQUE KEY|PRIMARY KEY|KEY|AUTO_INCREMENT UNIQUE|INVISIBLE|CHECK (1 > 0)|\
-    COLUMN_FORMAT DYNAMIC|STORAGE DISK|-- NOT NULL\n|DEFAULT (1 + 2)";
-const OPTIONS: &str = "ENGINE = InnoDB|ENGINE MyISAM|COMMENT 'CHARSET ucs2'|ROW_FORMAT=DYNAMIC|AUTO_INCREMENT = 5|\
-    DEFAULT CHARSET = latin1|CHARACTER SET gbk|COLLATE utf8_bin|DEFAULT COLLATE = utf8mb4_bin|STATS_PERSISTENT 0";
-const SESSIONS: &str = "sql_mode = ''|sql_mode = 'STRICT_ALL_TABLES'|sql_mode = 'STRICT_TRANS_TABLES,ANSI_QUOTES,REAL_AS_FLOAT'|\
-    sql_mode = 'NO_BACKSLASH_ESCAPES'|explicit_defaults_for_timestamp = 0|explicit_defaults_for_timestamp = 1|\
-    time_zone = '+05:30'|time_zone = SYSTEM|NAMES latin1|NAMES utf8mb4|NAMES utf8mb4|binlog_transaction_compression = ON|\
-    binlog_transaction_compression = OFF|sql_generate_invisible_primary_key = ON|sql_generate_invisible_primary_key = OFF";
+const ATTRIBUTES: &str = "COMMENT 'a, b) NOT NULL'|/* NOT NULL */|/*!50000 NOT NULL */|/*!99999 \
+                          NOT NULL */|/*M!100000 NOT NULL */|UNIQUE|UNIQUE KEY|PRIMARY \
+                          KEY|KEY|AUTO_INCREMENT UNIQUE|INVISIBLE|CHECK (1 > 0)|COLUMN_FORMAT \
+                          DYNAMIC|STORAGE DISK|-- NOT NULL\n|DEFAULT (1 + 2)";
+const OPTIONS: &str = "ENGINE = InnoDB|ENGINE MyISAM|COMMENT 'CHARSET \
+                       ucs2'|ROW_FORMAT=DYNAMIC|AUTO_INCREMENT = 5|DEFAULT CHARSET = \
+                       latin1|CHARACTER SET gbk|COLLATE utf8_bin|DEFAULT COLLATE = \
+                       utf8mb4_bin|STATS_PERSISTENT 0";
+const SESSIONS: &str = "sql_mode = ''|sql_mode = 'STRICT_ALL_TABLES'|sql_mode = \
+     'STRICT_TRANS_TABLES,ANSI_QUOTES,REAL_AS_FLOAT'|sql_mode = \
+     'NO_BACKSLASH_ESCAPES'|explicit_defaults_for_timestamp = 0|explicit_defaults_for_timestamp = \
+     1|time_zone = '+05:30'|time_zone = SYSTEM|NAMES latin1|NAMES utf8mb4|NAMES \
+     utf8mb4|binlog_transaction_compression = ON|binlog_transaction_compression = \
+     OFF|sql_generate_invisible_primary_key = ON|sql_generate_invisible_primary_key = OFF";
 
 pub(super) struct Generator {
     session: Session,
@@ -207,7 +214,7 @@ impl Generator {
             sql += &format!(" DEFAULT {}", self.pick(defaults));
         }
         let attribute = self.sometimes(4, ATTRIBUTES);
-        // On a shape with such a default, MariaDB makes a later ALTER, reports failure and logs nothing.
+        // With such a default, MariaDB makes a later ALTER, reports failure and logs nothing.
         let is_safe = !(names.contains("point") && attribute.starts_with("DEFAULT"));
         if is_safe { format!("{sql} {attribute}") } else { sql }
     }
@@ -223,7 +230,10 @@ impl Generator {
     }
 
     fn index(&mut self, mut column: impl FnMut(&mut Self) -> String) -> String {
-        let kind = self.pick("PRIMARY KEY|CONSTRAINT k PRIMARY KEY|UNIQUE|UNIQUE|UNIQUE KEY u|CONSTRAINT v UNIQUE|UNIQUE INDEX USING BTREE|KEY|INDEX i");
+        let kind = self.pick(
+            "PRIMARY KEY|CONSTRAINT k PRIMARY KEY|UNIQUE|UNIQUE|UNIQUE KEY u|CONSTRAINT v \
+             UNIQUE|UNIQUE INDEX USING BTREE|KEY|INDEX i",
+        );
         let parts = self.several(2, |it| column(it) + it.sometimes(5, "(2)| DESC"));
         format!("{kind} ({parts}) {}", self.sometimes(8, "USING HASH|COMMENT 'x'"))
     }
@@ -235,27 +245,58 @@ impl Generator {
         match self.random.u8(..32) {
             0..6 => {
                 let condition = self.sometimes(10, "IF NOT EXISTS");
-                format!("ADD {word} {condition} {} {} {}", self.new_name(), self.definition(None), self.placement(table))
+                format!(
+                    "ADD {word} {condition} {} {} {}",
+                    self.new_name(),
+                    self.definition(None),
+                    self.placement(table)
+                )
             }
-            6 => format!("ADD ({})", self.several(2, |it| format!("{} {}", it.new_name(), it.definition(None)))),
+            6 => format!(
+                "ADD ({})",
+                self.several(2, |it| format!("{} {}", it.new_name(), it.definition(None)))
+            ),
             7..11 => format!("DROP {word} {if_exists} {name}"),
             11 => format!("DROP {word} IF EXISTS {}", self.new_name()),
-            12..15 => format!("MODIFY {word} {if_exists} {name} {} {}", self.definition(Some(old)), self.placement(table)),
-            15 | 16 => format!("CHANGE {word} {name} {} {} {}", self.new_name(), self.definition(Some(old)), self.placement(table)),
+            12..15 => format!(
+                "MODIFY {word} {if_exists} {name} {} {}",
+                self.definition(Some(old)),
+                self.placement(table)
+            ),
+            15 | 16 => format!(
+                "CHANGE {word} {name} {} {} {}",
+                self.new_name(),
+                self.definition(Some(old)),
+                self.placement(table)
+            ),
             17 | 18 => format!("RENAME COLUMN {name} TO {}", self.new_name()),
             19 => {
                 let other = self.old_name(table);
                 // In place, MySQL 8 can corrupt an index on either.
-                format!("RENAME COLUMN {name} TO {other}, RENAME COLUMN {other} TO {name}, ALGORITHM = COPY")
+                format!(
+                    "RENAME COLUMN {name} TO {other}, RENAME COLUMN {other} TO {name}, ALGORITHM \
+                     = COPY"
+                )
             }
             20 | 21 => {
-                let defaults = TYPES.iter().find(|(names, ..)| names.contains(&*old.kind)).map_or("0", |it| it.1);
+                let defaults = TYPES
+                    .iter()
+                    .find(|(names, ..)| names.contains(&*old.kind))
+                    .map_or("0", |it| it.1);
                 format!("ALTER {word} {name} SET DEFAULT {}", self.pick(defaults))
             }
-            22 => format!("ALTER {word} {name} {}", self.pick("DROP DEFAULT|DROP DEFAULT|SET INVISIBLE")),
+            22 => format!(
+                "ALTER {word} {name} {}",
+                self.pick("DROP DEFAULT|DROP DEFAULT|SET INVISIBLE")
+            ),
             23..26 => format!("ADD {}", self.index(|it| it.old_name(table))),
             26 => format!("DROP {} {index}", self.pick("INDEX|KEY|CONSTRAINT")),
-            27 => self.pick("DROP PRIMARY KEY|FORCE|ALGORITHM = COPY|DISABLE KEYS|ADD CHECK (2 > 1)|CHARACTER SET DEFAULT").into(),
+            27 => self
+                .pick(
+                    "DROP PRIMARY KEY|FORCE|ALGORITHM = COPY|DISABLE KEYS|ADD CHECK (2 > \
+                     1)|CHARACTER SET DEFAULT",
+                )
+                .into(),
             28 => format!("RENAME INDEX {index} TO {}", self.pick("u|v|i|a")),
             // What that makes of labels that are not ASCII is for the server to say.
             29 if table.columns.iter().all(|it| !["enum", "set"].contains(&&*it.kind)) => {

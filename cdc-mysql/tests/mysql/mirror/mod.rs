@@ -19,7 +19,7 @@ use self::{
 #[derive(Default)]
 struct Mirror {
     tables: BTreeMap<String, Copy>,
-    /// Of the changes to a table that had rows: those that it followed, and those that it reloaded for.
+    /// These two count the changes to tables that had rows.
     followed: usize,
     reloaded: usize,
     /// The source has started afresh, with definitions from the server.

@@ -83,9 +83,9 @@ fn text(field: &Option<Vec<u8>>) -> String {
 }
 
 pub(super) async fn read(session: &mut Session, version: Version) -> Tables {
-    let sql = "SELECT table_name, column_name, data_type, column_type, is_nullable, column_default, extra \
-               FROM information_schema.columns WHERE table_schema = DATABASE() AND table_name <> 'marker' \
-               ORDER BY ordinal_position";
+    let sql = "SELECT table_name, column_name, data_type, column_type, is_nullable, \
+               column_default, extra FROM information_schema.columns WHERE table_schema = \
+               DATABASE() AND table_name <> 'marker' ORDER BY ordinal_position";
     let mut tables = Tables::new();
     for row in session.rows(sql).await {
         let [table, name, kind, listed, nullable, default, extra] =
