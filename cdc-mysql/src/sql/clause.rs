@@ -295,7 +295,7 @@ impl Parser<'_> {
         let (mut parts, mut is_hash) = (Vec::new(), false);
         while !self.is_at_item_end() && !self.sees("PARTITION|REMOVE") {
             if self.accept("USING|TYPE HASH") {
-                is_hash = self.dialect().is_mariadb;
+                is_hash = self.dialect().is_mariadb && kind == IndexKind::Unique;
             } else if parts.is_empty() && self.accept("(") {
                 parts = self.list(Self::part)?;
             } else {
