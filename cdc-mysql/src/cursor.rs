@@ -80,7 +80,10 @@ impl Cursor {
 
 impl fmt::Display for Cursor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}", self.at)?;
-        self.gtids.as_ref().map_or(Ok(()), |gtids| write!(f, ", GTIDs [{gtids}]"))
+        match &self.gtids {
+            None => self.at.fmt(f),
+            Some(gtids) if self.at.file.is_empty() => write!(f, "GTIDs [{gtids}]"),
+            Some(gtids) => write!(f, "{}, GTIDs [{gtids}]", self.at),
+        }
     }
 }

@@ -16,24 +16,31 @@ pub(crate) fn combined(mut errors: Vec<Error>) -> Error {
     errors.iter().rev().fold(leading, |all, other| all.context(format_args!("{other}\nand")))
 }
 
-/// Each host must be fit to take over, so each is checked.
+/// Each host must be fit to take over, so each is checked. Capture can run while some are down.
 pub(crate) async fn check(options: &Options, patterns: &[Vec<String>; 2]) -> Result<Vec<Finding>> {
     if options.addresses.len() == 1 {
         return check::run(options, patterns, false)
             .await
             .map_err(|error| error.context(options.name()));
     }
-    let mut findings = Vec::new();
+    let (mut findings, mut unreachable) = (Vec::new(), Vec::new());
     for options in (0..options.addresses.len()).map(|host| options.at(host)) {
         let found = check::run(&options, patterns, true).await.unwrap_or_else(|error| {
-            vec![Finding::error(error.to_string(), "mend that, or take the host out of the URL")]
+            let is_down = error.kind() == ErrorKind::Transient;
+            unreachable.extend(is_down.then(|| error.clone().context(options.name())));
+            let finding = if is_down { Finding::warning } else { Finding::error };
+            vec![finding(error.to_string(), "mend that, or take the host out of the URL")]
         });
         findings.extend(found.iter().map(|it| {
             let finding = if it.is_error() { Finding::error } else { Finding::warning };
             finding(format!("{}: {}", options.name(), it.problem()), it.fix())
         }));
     }
-    Ok(findings)
+    if unreachable.len() == options.addresses.len() {
+        Err(combined(unreachable))
+    } else {
+        Ok(findings)
+    }
 }
 
 /// Returns the host to move to once the current one has been left behind.

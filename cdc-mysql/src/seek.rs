@@ -2,14 +2,15 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use cdc_core::{DateTime, Error, Result};
+use cdc_core::{DateTime, Error, Finding, Result};
 
 use crate::{
     binlog::{Dump, Gtid, Start, earlier_gtids, file_created, kind},
-    client::Line,
+    client::{Line, Options},
     continuity,
     cursor::{Cursor, FilePosition},
     gtid::Gtids,
+    hosts,
     server::{Head, Settings, log_files, purged_gtids},
 };
 
@@ -19,6 +20,25 @@ pub(crate) enum FirstStart {
     After(String),
     At(FilePosition),
     Since(SystemTime),
+}
+
+impl FirstStart {
+    /// It is wrong if no host has it.
+    pub(crate) async fn check(&self, options: &Options) -> Option<Finding> {
+        let mut errors = Vec::new();
+        for host in 0..options.addresses.len() {
+            let mut line = Line::new(options.at(host));
+            let found = async {
+                let settings = Settings::read(line.open().await?).await?;
+                let head = Head::read(line.open().await?, &settings).await?;
+                first_cursor(self, &mut line, &settings, &head).await
+            };
+            let error = found.await.err();
+            line.close().await;
+            errors.push(error?);
+        }
+        Some(Finding::error(hosts::combined(errors).to_string(), "correct the place to start at"))
+    }
 }
 
 pub(crate) async fn first_cursor(
@@ -38,10 +58,13 @@ pub(crate) async fn first_cursor(
                 .with_hint("start at a file position or a time instead"));
         }
         FirstStart::After(text) => {
-            cursor.gtids = Some(Gtids::parse(text, settings.is_mariadb())?);
+            // The `mysql` client prints the server's line breaks so.
+            cursor.gtids = Some(Gtids::parse(&text.replace("\\n", ""), settings.is_mariadb())?);
             let resumed = continuity::resume(line, settings, head, cursor).await;
             return resumed.map_err(|error| {
-                error.context("taking the GTIDs to start after as the checkpoint")
+                error
+                    .context("taking the GTIDs to start after as the checkpoint")
+                    .with_hint("correct them, or choose a server that has this history")
             });
         }
         FirstStart::At(target) => {

@@ -107,7 +107,7 @@ impl MySqlSource {
     }
 
     /// Whether to deliver [statements](cdc_core::Event::Statement) about users, roles and
-    /// privileges. The default is false, since they can hold password hashes.
+    /// privileges. The default is false, since they can hold passwords or their hashes.
     #[must_use]
     pub fn account_statements(self, deliver: bool) -> Self {
         Self { account_statements: deliver, ..self }
@@ -123,7 +123,9 @@ impl MySqlSource {
     /// Makes a run with no checkpoint start at this offset in a binlog file, between transactions.
     #[must_use]
     pub fn start_at_position(self, file: impl Into<String>, offset: u64) -> Self {
-        Self { first_start: FirstStart::At(FilePosition { file: file.into(), offset }), ..self }
+        // The server's messages put a folder before the name.
+        let file = file.into().rsplit('/').next().unwrap_or_default().into();
+        Self { first_start: FirstStart::At(FilePosition { file, offset }), ..self }
     }
 
     /// Makes a run with no checkpoint start at the first transaction that committed then or later.
@@ -184,6 +186,12 @@ impl Source for MySqlSource {
         if self.server_id == Some(0) {
             return Err(Error::fatal("server_id cannot be 0"));
         }
+        if cx.resume_from().is_some() && !matches!(self.first_start, FirstStart::Head) {
+            tracing::info!(
+                "the place to start at is unused, since there is a checkpoint; `cdc remove` \
+                 clears that"
+            );
+        }
         // Keeping the id makes the server end what is left of this source's last connection.
         let server_id = *self.server_id.get_or_insert_with(|| fastrand::u32(1 << 24..));
         let (selection, count, mut errors) =
@@ -194,6 +202,9 @@ impl Source for MySqlSource {
                 Ok(started) => {
                     errors.iter().for_each(|error| tracing::info!("passed over {error}"));
                     self.host = host;
+                    if count > 1 {
+                        tracing::info!("reading from {}", options.name());
+                    }
                     return self
                         .follow(cx, started)
                         .await
@@ -205,7 +216,11 @@ impl Source for MySqlSource {
         Err(hosts::combined(errors))
     }
 
-    async fn check(&mut self, _cx: &AdminContext) -> Result<Vec<Finding>> {
-        hosts::check(&self.options, &self.selection()?.patterns).await
+    async fn check(&mut self, cx: &AdminContext) -> Result<Vec<Finding>> {
+        let mut findings = hosts::check(&self.options, &self.selection()?.patterns).await?;
+        if cx.resume_from().is_none() && !findings.iter().any(Finding::is_error) {
+            findings.extend(self.first_start.check(&self.options).await);
+        }
+        Ok(findings)
     }
 }

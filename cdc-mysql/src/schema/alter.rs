@@ -284,11 +284,14 @@ impl Alteration<'_> {
             let (mut index, optional) = match clause {
                 Clause::AddIndex { index, optional } => (index.clone(), *optional),
                 Clause::AddColumn { column, .. } | Clause::ChangeColumn { column, .. } => {
-                    let Some(kind) = column.index.filter(|_| placed.contains(&number)) else {
+                    // MariaDB adds the index even where the column was there already.
+                    let optional = matches!(clause, Clause::AddColumn { optional: true, .. });
+                    let Some(kind) = column.index.filter(|_| optional || placed.contains(&number))
+                    else {
                         continue;
                     };
                     let parts = vec![Part { column: Some(column.name.clone()), prefix: None }];
-                    (Index { name: String::new(), kind, parts, is_hash: false }, false)
+                    (Index { name: String::new(), kind, parts, is_hash: false }, optional)
                 }
                 _ => continue,
             };

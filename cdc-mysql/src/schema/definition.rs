@@ -151,10 +151,10 @@ impl Definition {
                 index.parts.iter().any(|part| self.column_of(part).is_none_or(|it| test(part, it)))
             };
             (
+                index.kind != IndexKind::Primary,
                 index.kind == IndexKind::Plain,
                 index.is_hash || has(is_whole_blob),
                 has(|_, column| column.nullable),
-                index.kind != IndexKind::Primary,
                 has(|part, column| {
                     part.prefix.is_some_and(|prefix| prefix != column.column_type.length)
                 }),
@@ -188,5 +188,5 @@ impl Definition {
 }
 
 fn is_whole_blob(part: &Part, column: &Column) -> bool {
-    part.prefix.is_none() && matches!(column.column_type.kind, Kind::Blob(_) | Kind::Geometry(_))
+    part.prefix.is_none() && matches!(column.column_type.kind, Kind::Blob(_))
 }

@@ -128,7 +128,9 @@ async fn holes_and_tags_in_a_gtid_set_carry_over() {
     let executed = executed_gtids(&mut session, Version::V8_4).await;
     let position = capture.position().await;
     assert!(position.ends_with(&format!("GTIDs [{executed}]")), "{position} for {executed}");
-    let from_text = Capture::unstarted(source(replica.url(), "d").start_after_gtids(executed));
+    let from_text = Capture::unstarted(
+        source(replica.url(), "d").start_after_gtids(executed.replace(',', ",\\n")),
+    );
     session.execute(&insert(("AUTOMATIC", 7))).await;
     assert_eq!(from_text.lines().await, inserts([7]));
 }
@@ -158,4 +160,11 @@ async fn every_host_is_checked_and_a_replica_must_log_what_it_applies() {
     assert_found(&check(both(&primary, &replica)).await.unwrap(), &[&problem]);
     let refusal = Capture::unstarted(source(replica.url(), "d")).run(true).await.1.unwrap_err();
     assert_fatal(refusal, "log_replica_updates is OFF");
+
+    let (source, down) =
+        (both(&primary, &replica), format!("warning: MySQL at {}", replica.address()));
+    drop(replica);
+    assert_found(&check(source.clone()).await.unwrap(), &[&down]);
+    drop(primary);
+    assert!(check(source).await.unwrap_err().to_string().contains("refused"));
 }

@@ -3,11 +3,19 @@
 use std::time::{Duration, SystemTime};
 
 use cdc_mysql::MySqlSource;
-use cdc_testkit::{Capture, MySql, Server, Version, capture::assert_fatal};
+use cdc_testkit::{
+    Capture, MySql, Server, Version,
+    capture::{assert_fatal, check},
+};
 
 use crate::capture::{executed_gtids, head, inserts, purge, source};
 
 async fn refuses(source: MySqlSource, expected: &str) {
+    let findings = check(source.clone()).await.unwrap();
+    assert!(
+        findings.iter().any(|it| it.is_error() && it.problem().contains(expected)),
+        "{findings:?}"
+    );
     assert_fatal(Capture::unstarted(source).run(true).await.1.expect_err(expected), expected);
 }
 
@@ -40,7 +48,8 @@ async fn at_gtids_a_position_or_a_time(version: Version) {
         }
     }
 
-    let top = Capture::unstarted(source.clone().start_at_position(&file, 4));
+    let top = Capture::unstarted(source.clone().start_at_position(format!("./{file}"), 4));
+    assert!(!check(top.source.clone()).await.unwrap().iter().any(|it| it.is_error()));
     assert_eq!(top.lines().await, inserts(2..4));
     let a_day = Duration::from_secs(86_400);
     refuses(source.clone().start_at_position(&file, end - 31), "is inside a transaction").await;
