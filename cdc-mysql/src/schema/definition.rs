@@ -167,13 +167,15 @@ impl Definition {
     pub(super) fn possible_hashes(&self, encodings: &Encodings) -> usize {
         const SHORTEST_LIMIT: u64 = 767;
         let bytes = |part: &Part| Some(self.column_of(part)?.column_type.max_bytes(encodings));
+        let is_unbounded = |part: &Part| {
+            self.column_of(part).is_some_and(|it| {
+                is_whole_blob(part, it) || matches!(it.column_type.kind, Kind::Geometry(_))
+            })
+        };
         let is_hashed = |index: &&Index| {
             index.is_hash
                 || index.parts.iter().filter_map(bytes).sum::<u64>() > SHORTEST_LIMIT
-                || index
-                    .parts
-                    .iter()
-                    .any(|it| self.column_of(it).is_some_and(|column| is_whole_blob(it, column)))
+                || index.parts.iter().any(is_unbounded)
         };
         self.indexes
             .iter()
