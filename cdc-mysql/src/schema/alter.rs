@@ -124,7 +124,10 @@ impl Alteration<'_> {
             Clause::AddColumn { column, optional } if places => {
                 let exists = old.position(&column.name).or(by_name(slots, &column.name)).is_some();
                 if *optional && exists {
-                    return Ok(false);
+                    // MariaDB leaves out the column, and may still add its key.
+                    let problem =
+                        || Unreadable(format!("it may add a key on column {}", column.name));
+                    return column.index.map_or(Ok(false), |_| Err(problem()));
                 }
                 let built =
                     Column { lineage: Lineage::Added, ..self.column(column, charset, conversion)? };
@@ -284,14 +287,11 @@ impl Alteration<'_> {
             let (mut index, optional) = match clause {
                 Clause::AddIndex { index, optional } => (index.clone(), *optional),
                 Clause::AddColumn { column, .. } | Clause::ChangeColumn { column, .. } => {
-                    // MariaDB adds the index even where the column was there already.
-                    let optional = matches!(clause, Clause::AddColumn { optional: true, .. });
-                    let Some(kind) = column.index.filter(|_| optional || placed.contains(&number))
-                    else {
+                    let Some(kind) = column.index.filter(|_| placed.contains(&number)) else {
                         continue;
                     };
                     let parts = vec![Part { column: Some(column.name.clone()), prefix: None }];
-                    (Index { name: String::new(), kind, parts, is_hash: false }, optional)
+                    (Index { name: String::new(), kind, parts, is_hash: false }, false)
                 }
                 _ => continue,
             };

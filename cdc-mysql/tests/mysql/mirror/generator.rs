@@ -129,12 +129,7 @@ impl Generator {
                 true => sql.chars().map(|character| u8::try_from(character).ok()).collect(),
                 false => Some(sql.clone().into_bytes()),
             };
-            // MySQL 5.7 has no way to show such a label.
-            let Some(bytes) =
-                bytes.filter(|_| self.version != Version::V5_7 || !sql.contains("'😀')"))
-            else {
-                continue;
-            };
+            let Some(bytes) = bytes.filter(|_| !self.needs_the_server(&sql)) else { continue };
             match self.session.try_execute(bytes).await {
                 Ok(()) if is_setting => {
                     self.is_latin1 =
@@ -147,6 +142,14 @@ impl Generator {
                 }
             }
         }
+    }
+
+    /// Whether its result cannot be known from the log.
+    fn needs_the_server(&self, sql: &str) -> bool {
+        let has = |words: &[&str]| words.iter().any(|word| sql.contains(word));
+        (self.version == Version::V5_7 && has(&["'😀')"]))
+            || (has(&["IF NOT EXISTS"]) && has(&["KEY", "UNIQUE", "serial"]))
+            || (has(&["CONVERT"]) && has(&["MODIFY", "CHANGE"]) && has(&["text", "long", "blob"]))
     }
 
     fn pick(&mut self, choices: &'static str) -> &'static str {
@@ -363,16 +366,7 @@ impl Generator {
             return self.create(tables);
         };
         match self.random.u8(..100) {
-            0..50 => {
-                let clauses = self.several(3, |it| it.clause(table));
-                let has = |words: &[&str]| words.iter().any(|word| clauses.contains(word));
-                // Only the server can say what size that leaves a TEXT column.
-                if has(&["CONVERT"]) && has(&["MODIFY", "CHANGE"]) && has(&["text", "long", "blob"])
-                {
-                    return self.statement(tables);
-                }
-                format!("ALTER TABLE {name} {clauses}")
-            }
+            0..50 => format!("ALTER TABLE {name} {}", self.several(3, |it| it.clause(table))),
             50..70 => format!("ALTER TABLE {name} {}", self.clause(table)),
             70..84 if table.rows.len() < 4 => {
                 let names: Vec<_> = table.columns.iter().map(|it| quoted(&it.name)).collect();

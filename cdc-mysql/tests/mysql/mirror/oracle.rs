@@ -188,20 +188,18 @@ impl Table {
                 ours.name(),
                 listed.default
             );
+            // The dictionary does not show these exactly.
+            let is_hidden =
+                was_loaded && matches!(ours.data_type(), DataType::Bytes | DataType::Timestamp(_));
             match (ours.default_value(), &listed.default) {
                 (Some(value), Some(_)) if !self.rows.is_empty() => {
                     assert_eq!(canonical(ours, value), listed.default_value, "{name}")
                 }
                 // MariaDB lists it where none was given.
                 (None, Some(text)) if text == "''" && listed.is_compressed => {}
-                // The dictionary does not show these exactly.
-                (None, Some(text))
-                    if text.contains('?')
-                        || (was_loaded
-                            && matches!(
-                                ours.data_type(),
-                                DataType::Bytes | DataType::Timestamp(_)
-                            )) => {}
+                (None, Some(text)) if is_hidden || text.contains('?') => {}
+                // A source that started afresh never knew of it, and so reports no drop.
+                (Some(_), None) if is_hidden => {}
                 (value, listed) => assert_eq!(value.is_some(), listed.is_some(), "{name}"),
             }
         }
