@@ -129,7 +129,11 @@ impl Generator {
                 true => sql.chars().map(|character| u8::try_from(character).ok()).collect(),
                 false => Some(sql.clone().into_bytes()),
             };
-            let Some(bytes) = bytes.filter(|_| !self.needs_the_server(&sql)) else { continue };
+            let Some(bytes) =
+                bytes.filter(|_| !self.needs_the_server(&sql) && !self.upsets_the_server(&sql))
+            else {
+                continue;
+            };
             match self.session.try_execute(bytes).await {
                 Ok(()) if is_setting => {
                     self.is_latin1 =
@@ -150,6 +154,18 @@ impl Generator {
         (self.version == Version::V5_7 && has(&["'😀')"]))
             || (has(&["IF NOT EXISTS"]) && has(&["KEY", "UNIQUE", "serial"]))
             || (has(&["CONVERT"]) && has(&["MODIFY", "CHANGE"]) && has(&["text", "long", "blob"]))
+    }
+
+    /// MySQL 5.7 can lose the labels of a table in UTF-16, and later ones corrupt MyISAM rows that
+    /// have BIT columns.
+    fn upsets_the_server(&self, sql: &str) -> bool {
+        match self.version {
+            Version::V5_7 => {
+                sql.contains("utf16") && (sql.contains("CONVERT") || sql.contains("DATABASE"))
+            }
+            Version::MariaDb => false,
+            _ => sql.contains("MyISAM"),
+        }
     }
 
     fn pick(&mut self, choices: &'static str) -> &'static str {

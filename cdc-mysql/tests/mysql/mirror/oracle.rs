@@ -195,7 +195,8 @@ impl Table {
                 (Some(value), Some(_)) if !self.rows.is_empty() => {
                     assert_eq!(canonical(ours, value), listed.default_value, "{name}")
                 }
-                // MariaDB lists it where none was given.
+                // MariaDB lists these where none was given.
+                (None, Some(text)) if listed.kind == "timestamp" && text.starts_with("'0000") => {}
                 (None, Some(text)) if text == "''" && listed.is_compressed => {}
                 (None, Some(text)) if is_hidden || text.contains('?') => {}
                 // A source that started afresh never knew of it, and so reports no drop.
