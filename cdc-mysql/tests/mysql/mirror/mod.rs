@@ -1,5 +1,6 @@
 //! Seeded DDL and writes, read live or late, against what the server had after each statement.
 
+mod corners;
 mod generator;
 mod oracle;
 
