@@ -2,6 +2,7 @@
 
 mod check;
 mod config;
+mod progress;
 mod readable;
 mod run;
 mod tail;
@@ -32,7 +33,7 @@ enum Command {
     Run {
         /// The pipeline's TOML file
         config: PathBuf,
-        /// Deliver everything committed so far, save the checkpoint and exit
+        /// Finish any snapshots, deliver everything committed so far, save the checkpoint and exit
         #[arg(long)]
         until_caught_up: bool,
     },
@@ -46,6 +47,17 @@ enum Command {
         /// For Postgres: read this existing publication, and so need to own no table
         #[arg(long, value_name = "NAME")]
         publication: Option<String>,
+        /// Show the existing rows too
+        #[arg(long)]
+        snapshot: bool,
+    },
+    /// Have the existing rows of some tables read again, whether the pipeline is running or stopped
+    Snapshot {
+        /// The pipeline's TOML file
+        config: PathBuf,
+        /// The tables, as in shop.orders or 'shop.*'; the default is every captured table
+        #[arg(value_name = "PATTERN")]
+        tables: Vec<String>,
     },
     /// Report every wrong server setting and missing privilege, each with its fix
     Check {
@@ -64,7 +76,7 @@ fn main() -> ExitCode {
     tracing_subscriber::fmt()
         .with_max_level(arguments.log)
         .with_target(false)
-        .with_writer(std::io::stderr)
+        .with_writer(|| progress::Log)
         .init();
     match execute(arguments.command) {
         Ok(()) => ExitCode::SUCCESS,
@@ -80,9 +92,10 @@ fn execute(command: Command) -> Result<()> {
     let outcome = runtime.block_on(async {
         match command {
             Command::Run { config, until_caught_up } => run::run(&config, until_caught_up).await,
-            Command::Tail { url, tables, publication } => {
-                tail::tail(&url, tables, publication).await
+            Command::Tail { url, tables, publication, snapshot } => {
+                tail::tail(&url, tables, publication, snapshot).await
             }
+            Command::Snapshot { config, tables } => snapshot(&config, tables).await,
             Command::Check { config } => check::check(&config).await,
             Command::Remove { config } => remove(&config).await,
         }
@@ -90,6 +103,15 @@ fn execute(command: Command) -> Result<()> {
     // A write to a stalled pipe would keep a plain drop waiting.
     runtime.shutdown_background();
     outcome
+}
+
+async fn snapshot(config: &Path, tables: Vec<String>) -> Result<()> {
+    let tables = if tables.is_empty() { vec!["*".into()] } else { tables };
+    config::Config::load(config)?.pipeline.request_snapshot(tables).await?;
+    tracing::info!(
+        "stored the request; the pipeline takes it up now if it is running, or else at its next run"
+    );
+    Ok(())
 }
 
 async fn remove(config: &Path) -> Result<()> {

@@ -3,7 +3,7 @@ use std::{path::Path, time::Duration};
 use cdc_core::{Error, Pipeline, Result};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use crate::config::Config;
+use crate::{config::Config, progress};
 
 /// A run that is meant to end should not hang on a server that is gone.
 const CATCH_UP_RETRY: Duration = Duration::from_secs(30);
@@ -17,7 +17,10 @@ pub(crate) async fn run(path: &Path, until_caught_up: bool) -> Result<()> {
         builder = builder.until_caught_up();
     }
     let pipeline = builder.spawn();
-    let ending = signals.supervise(&pipeline).await?;
+    let ending = tokio::select! {
+        ending = signals.supervise(&pipeline) => ending?,
+        never = progress::show(&pipeline) => match never {},
+    };
 
     let status = pipeline.status();
     let saved = status

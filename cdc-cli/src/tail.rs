@@ -1,6 +1,6 @@
 use std::{error::Error as _, io};
 
-use cdc_core::{Error, Pipeline, Result};
+use cdc_core::{Error, Pipeline, Result, SnapshotMode};
 use cdc_sinks::StdoutSink;
 
 use crate::{check, config::Source, readable::Readable, run::Signals};
@@ -9,6 +9,7 @@ pub(crate) async fn tail(
     url: &str,
     tables: Vec<String>,
     publication: Option<String>,
+    snapshot: bool,
 ) -> Result<()> {
     let mut source = match (Source::at(url)?, publication) {
         (Source::MySql(source), None) => Source::MySql(source.replace_invalid_text(true)),
@@ -19,7 +20,8 @@ pub(crate) async fn tail(
     if !tables.is_empty() {
         source = source.tables(tables);
     }
-    let pipeline = || source.clone().feeding(Pipeline::builder("tail"));
+    let mode = if snapshot { SnapshotMode::Initial } else { SnapshotMode::Never };
+    let pipeline = || source.clone().feeding(Pipeline::builder("tail").snapshot_mode(mode));
     // A wrong address or account should be an error now, and not a retry for ever.
     let mut findings = pipeline().check().await?;
     // This one logs its warnings as it runs.

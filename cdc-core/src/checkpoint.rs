@@ -3,7 +3,7 @@ use std::{fmt, sync::Arc};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::{Error, Result};
+use crate::{Error, Result, snapshot::Progress};
 
 const FORMAT: u32 = 1;
 
@@ -26,9 +26,12 @@ struct Schemas {
 
 impl Schemas {
     fn new(text: String) -> Arc<Self> {
-        let id = Sha256::digest(&text)[..16].iter().map(|byte| format!("{byte:02x}")).collect();
-        Arc::new(Self { id, text })
+        Arc::new(Self { id: digest(&text), text })
     }
+}
+
+pub(crate) fn digest(text: &str) -> String {
+    Sha256::digest(text)[..16].iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 impl Position {
@@ -63,6 +66,11 @@ impl Position {
         &self.schemas.text
     }
 
+    /// It changes when the schemas do.
+    pub fn schemas_id(&self) -> &str {
+        &self.schemas.id
+    }
+
     /// The memory that queueing it retains, beyond what earlier positions do.
     pub(crate) fn memory_bytes(&self) -> usize {
         self.cursor.len()
@@ -85,7 +93,7 @@ impl fmt::Debug for Position {
 
 /// Everything that a pipeline needs in order to resume.
 ///
-/// A store keeps two texts: the [`state`](Self::state), which is small and changes with every
+/// A store keeps two texts: the [`state`](Self::state), which is small outside a snapshot and changes with every
 /// save, and the [`schemas`](Self::schemas), which can be megabytes and need writing only when
 /// their [`schemas_id`](Self::schemas_id) changes.
 #[derive(Clone, Debug, PartialEq)]
@@ -93,6 +101,7 @@ pub struct Checkpoint {
     pub(crate) position: Position,
     /// No change has been, or will be, given this version or a higher one under this checkpoint.
     pub(crate) versions_end: u64,
+    pub(crate) snapshots: Arc<Progress>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -102,6 +111,8 @@ struct State {
     cursor: String,
     schemas_id: String,
     versions_end: u64,
+    #[serde(default)]
+    snapshots: Arc<Progress>,
 }
 
 impl State {
@@ -133,7 +144,7 @@ impl Checkpoint {
                 "the stored schemas are damaged, or belong to another checkpoint",
             ));
         }
-        Ok(Self { position, versions_end: state.versions_end })
+        Ok(Self { position, versions_end: state.versions_end, snapshots: state.snapshots })
     }
 
     /// The id of the schemas that a stored state refers to.
@@ -154,13 +165,14 @@ impl Checkpoint {
             cursor: self.position.cursor().into(),
             schemas_id: self.schemas_id().into(),
             versions_end: self.versions_end,
+            snapshots: self.snapshots.clone(),
         };
         serde_json::to_string(&state).expect("strings and integers serialize")
     }
 
     /// 32 hexadecimal digits that change when the schemas do.
     pub fn schemas_id(&self) -> &str {
-        &self.position.schemas.id
+        self.position.schemas_id()
     }
 
     /// The part to store when its id changes.

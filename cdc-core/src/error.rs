@@ -27,6 +27,7 @@ pub struct Error(Box<Details>);
 #[derive(Clone)]
 struct Details {
     kind: ErrorKind,
+    is_lost_log: bool,
     context: String,
     cause: Arc<Cause>,
     hint: Option<String>,
@@ -43,9 +44,27 @@ impl Error {
         Self::new(ErrorKind::Fatal, cause.into())
     }
 
+    /// A source's fatal error for a log that no longer reaches back to the checkpoint. With
+    /// [`WhenNeeded`](crate::SnapshotMode::WhenNeeded), the pipeline recovers from it.
+    pub fn lost_log(cause: impl Into<Box<Cause>>) -> Self {
+        let mut error = Self::fatal(cause);
+        error.0.is_lost_log = true;
+        error
+    }
+
+    pub(crate) fn is_lost_log(&self) -> bool {
+        self.0.is_lost_log
+    }
+
     #[cold]
     fn new(kind: ErrorKind, cause: Box<Cause>) -> Self {
-        Self(Box::new(Details { kind, context: String::new(), cause: cause.into(), hint: None }))
+        Self(Box::new(Details {
+            kind,
+            is_lost_log: false,
+            context: String::new(),
+            cause: cause.into(),
+            hint: None,
+        }))
     }
 
     /// Says where it happened, in front of the message.

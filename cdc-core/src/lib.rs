@@ -1,10 +1,13 @@
 //! Change data capture: an ordered, backpressured stream of a database's row changes.
 //!
 //! ```text
-//! log ─► Source ─► Transforms ─► byte-bounded queue ─► Sink, one task each
-//!          ▲                                             │ durable
-//!          └──────── confirm ◄──── OffsetStore ◄─────────┘
+//! log ─► Source ─► snapshot merge ─► Transforms ─► byte-bounded queue ─► Sink, one task each
+//!          ▲                                                               │ durable
+//!          └─────────────── confirm ◄──── OffsetStore ◄────────────────────┘
 //! ```
+//!
+//! A pipeline with an offset store also delivers the rows that exist already, as [`Op::Read`],
+//! beside the log. See [`PipelineBuilder::snapshot_mode`].
 //!
 //! This crate has the model, the traits and the pipeline, and no database client. It needs a
 //! Tokio runtime with I/O and time enabled, and starts none of its own.
@@ -64,6 +67,7 @@ mod model;
 mod offsets;
 mod pipeline;
 mod sink;
+mod snapshot;
 mod source;
 mod transform;
 mod warnings;
@@ -80,8 +84,11 @@ pub use model::{
     Value,
 };
 pub use offsets::{FileOffsetStore, Lease, MemoryOffsetStore, OffsetStore, StoreContext};
-pub use pipeline::{ChangeStream, Output, Pipeline, PipelineBuilder, State, Status};
+pub use pipeline::{
+    ChangeStream, Output, Pipeline, PipelineBuilder, SnapshotStatus, State, Status,
+};
 pub use sink::{Flushed, Opened, Sink, SinkContext, sink_fn};
+pub use snapshot::{Chunk, Outcome, Scope, SnapshotMode, TableReader, TableSession, Watermarks};
 pub use source::{AdminContext, DurablePositions, Finding, Source, SourceContext};
 pub use transform::Transform;
 pub use warnings::Warnings;

@@ -4,8 +4,9 @@ use async_trait::async_trait;
 use tokio::sync::{mpsc, watch};
 
 use crate::{
-    Batch, Error, Position, Result, Warnings,
+    Batch, Error, Position, Result, TableReader, Warnings,
     pipeline::{Shared, Sourced, queue},
+    snapshot::Logged,
 };
 
 /// Reads a database's log.
@@ -18,10 +19,16 @@ pub trait Source: Send + 'static {
     ///   The pipeline is ready once that is saved.
     /// - Keep advancing while the log moves, even if nothing in it is captured.
     /// - Give schema changes a batch of their own, with a position just before it and one with it.
-    /// - Return `Ok` only when [`until_caught_up`](SourceContext::until_caught_up) asks for it.
+    /// - Return `Ok` only when [`until_caught_up`](SourceContext::until_caught_up) asks for it. A
+    ///   source with [`tables`](Self::tables) says [`caught_up`](SourceContext::caught_up) instead.
     ///
     /// The pipeline stops a source by dropping this future.
     async fn run(&mut self, cx: &SourceContext) -> Result<()>;
+
+    /// Access to the existing rows, for snapshots. A pipeline calls it once, before `run`.
+    fn tables(&mut self) -> Option<Arc<dyn TableReader>> {
+        None
+    }
 
     /// Reports every server setting or privilege that is wrong for capture. It changes nothing.
     async fn check(&mut self, _cx: &AdminContext) -> Result<Vec<Finding>> {
@@ -39,6 +46,7 @@ pub trait Source: Send + 'static {
 pub struct AdminContext {
     pub(crate) pipeline: String,
     pub(crate) is_ephemeral: bool,
+    pub(crate) takes_snapshots: bool,
     pub(crate) resume_from: Option<Position>,
 }
 
@@ -53,6 +61,11 @@ impl AdminContext {
         self.is_ephemeral
     }
 
+    /// Whether it reads existing rows without being asked.
+    pub fn takes_snapshots(&self) -> bool {
+        self.takes_snapshots
+    }
+
     /// The saved position, in a check.
     pub fn resume_from(&self) -> Option<&Position> {
         self.resume_from.as_ref()
@@ -64,6 +77,7 @@ pub struct SourceContext {
     pub(crate) resume_from: Option<Position>,
     pub(crate) until_caught_up: bool,
     pub(crate) batch_bytes: usize,
+    pub(crate) is_first_run: bool,
     pub(crate) is_ephemeral: bool,
     pub(crate) shared: Arc<Shared>,
     pub(crate) durable: DurablePositions,
@@ -86,7 +100,13 @@ impl SourceContext {
         self.resume_from.as_ref()
     }
 
-    /// Whether to return once everything committed before `run` was called has been sent.
+    /// Whether there is no checkpoint. After a [lost log](Error::lost_log) there is one, and still
+    /// nothing to resume from.
+    pub fn is_first_run(&self) -> bool {
+        self.is_first_run
+    }
+
+    /// Whether the pipeline ends once everything committed before `run` was called has been sent.
     pub fn until_caught_up(&self) -> bool {
         self.until_caught_up
     }
@@ -113,18 +133,37 @@ impl SourceContext {
 
     /// Sends a batch that ends inside a transaction. Waits while the pipeline is full.
     pub async fn send(&self, batch: Batch) -> Result<()> {
-        self.push(Sourced { batch, position: None }).await
+        self.push(batch, None, false).await
     }
 
     /// Sends a batch, perhaps an empty one, that ends at `position`. Waits while the pipeline is
     /// full.
     pub async fn advance(&self, batch: Batch, position: Position) -> Result<()> {
-        self.push(Sourced { batch, position: Some(position) }).await
+        self.push(batch, Some(position), false).await
     }
 
-    async fn push(&self, item: Sourced) -> Result<()> {
-        let bytes =
-            item.batch.memory_bytes() + item.position.as_ref().map_or(0, Position::memory_bytes);
+    /// The same, for schema changes that the user does not want. Only snapshots learn of them.
+    pub async fn advance_silently(&self, batch: Batch, position: Position) -> Result<()> {
+        self.push(batch, Some(position), true).await
+    }
+
+    /// Says that what has been sent is all that [`until_caught_up`](Self::until_caught_up) needs.
+    /// Keep following the log, since a snapshot may need more of it.
+    pub async fn caught_up(&self) -> Result<()> {
+        self.queue(0, Sourced::CaughtUp).await
+    }
+
+    async fn push(
+        &self,
+        batch: Batch,
+        position: Option<Position>,
+        is_withheld: bool,
+    ) -> Result<()> {
+        let bytes = batch.memory_bytes() + position.as_ref().map_or(0, Position::memory_bytes);
+        self.queue(bytes, Sourced::Logged(Logged { batch, position, is_withheld })).await
+    }
+
+    async fn queue(&self, bytes: usize, item: Sourced) -> Result<()> {
         let delivered = self.out.send(bytes, item).await;
         delivered.then_some(()).ok_or_else(|| Error::transient("the pipeline is stopping"))
     }

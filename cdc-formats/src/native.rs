@@ -8,7 +8,7 @@ use crate::{
     per_table::{PerTable, field_names},
 };
 
-/// The lossless format, with one message for each change, truncate, schema change and statement.
+/// The lossless format, with one message for each event about a table.
 ///
 /// ```json
 /// {"op":"update","table":"shop.sku","key":{"id":7},"before":{"id":7,"stock":31},
@@ -16,8 +16,8 @@ use crate::{
 ///  "committed_at":"2026-12-25T15:00:00Z"}
 /// ```
 ///
-/// `op` is `read`, `insert`, `update`, `delete`, `truncate`, `schema` or `statement`, and a reader
-/// should skip other values. An absent column is left out. Integers and floats are numbers,
+/// `op` is `read`, `insert`, `update`, `delete`, `truncate`, `schema`, `statement`,
+/// `snapshot_start` or `snapshot_end`, and a reader should skip other values. An absent column is left out. Integers and floats are numbers,
 /// decimals are strings, bytes are base64, dates and times are ISO 8601, and JSON is nested.
 #[derive(Default)]
 pub struct Native {
@@ -79,10 +79,14 @@ impl Encoder for Native {
                         value(name, out.raw(",\"name\":"))?.raw(",\"statement\":").string(text),
                     );
                 }
-                Event::Commit(_)
-                | Event::SnapshotStart(_)
-                | Event::SnapshotEnd(_)
-                | Event::Restart => {}
+                Event::SnapshotStart(meta) => {
+                    end(meta, out.raw("{\"op\":\"snapshot_start\",\"table\":").string(meta.table()))
+                }
+                Event::SnapshotEnd(meta, since) => {
+                    out.raw("{\"op\":\"snapshot_end\",\"table\":").string(meta.table());
+                    end(meta, out.raw(",\"since\":\"").integer(since).raw("\""));
+                }
+                Event::Commit(_) | Event::Restart => {}
                 other => return unknown(other),
             }
         }

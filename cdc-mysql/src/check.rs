@@ -179,7 +179,7 @@ pub(crate) async fn run(
 ) -> Result<Vec<Finding>> {
     let mut connection = Connection::open(options).await?;
     let settings = Settings::read(&mut connection).await?;
-    let filter = &filter_of(patterns, &settings)?;
+    let filter = &filter_of(patterns, settings.lowercases_names())?;
     let account = &*connection.text("SELECT CURRENT_USER()").await?;
     let (user, host) = account.rsplit_once('@').unwrap_or((account, "%"));
     let account = format!("{}@{}", identifier(user), identifier(host));

@@ -12,12 +12,19 @@ use crate::{
     server::{Head, Settings, is_replicating, log_files, purged_gtids},
 };
 
-pub(crate) const START_OVER: &str = "point the pipeline at a server that still has this history. \
-    Otherwise changes are lost: run `cdc remove` or PipelineBuilder::remove, start again, and \
-    reload whatever the sinks hold";
+const START_OVER: &str = "point the pipeline at a server that still has this history. Or set \
+    snapshot = \"when_needed\" (SnapshotMode::WhenNeeded), which starts at the head of the log and \
+    re-snapshots every table";
+const WRONG_SERVER: &str = "point the pipeline at a server that still has this history. Or run `cdc \
+    remove` (PipelineBuilder::remove), after which it re-snapshots every table";
 
-fn broken(problem: String) -> Error {
-    Error::fatal(problem).with_hint(START_OVER)
+pub(crate) fn broken(problem: impl ToString) -> Error {
+    Error::lost_log(problem.to_string()).with_hint(START_OVER)
+}
+
+/// It may be a mistake in the URL, from which a snapshot would wipe the sinks.
+fn foreign(problem: String) -> Error {
+    Error::fatal(problem).with_hint(WRONG_SERVER)
 }
 
 fn rewritten(saved: &Cursor) -> Error {
@@ -43,7 +50,7 @@ pub(crate) async fn resume(
                 "the checkpoint is at {}, and the server has purged that file",
                 saved.at
             ))),
-            (false, _) => Err(broken(format!(
+            (false, _) => Err(foreign(format!(
                 "the checkpoint is in the binlog of server {}, and this is server {}; only GTIDs \
                  carry over between servers",
                 saved.server,
@@ -61,7 +68,8 @@ pub(crate) async fn resume(
         );
         return Err(match !same_server && is_replicating(line.open().await?, settings).await? {
             true => Error::transient(problem).with_hint("it is a replica, and may yet catch up"),
-            false => broken(problem),
+            false if same_server => broken(problem),
+            false => foreign(problem),
         });
     }
     let purged = purged_gtids(line.open().await?, settings).await?;

@@ -38,14 +38,15 @@ impl<'a> Follower<'a> {
         outcome
     }
 
-    async fn follow(&mut self, dump: &mut Dump, finish: Option<Head>) -> Result<()> {
+    async fn follow(&mut self, dump: &mut Dump, mut finish: Option<Head>) -> Result<()> {
         let batch_bytes = self.cx.batch_bytes();
         loop {
             // A batch ends with a transaction where it can, so that a checkpoint can follow it.
             let between_transactions = !self.decoder.in_transaction();
             if between_transactions {
-                if finish.as_ref().is_some_and(|head| head.is_reached(&self.decoder.cursor)) {
-                    return Ok(());
+                if finish.take_if(|head| head.is_reached(&self.decoder.cursor)).is_some() {
+                    self.advance().await?;
+                    self.cx.caught_up().await?;
                 }
                 if self.sent_part || self.decoder.builder.bytes() >= batch_bytes / 2 {
                     self.advance().await?;
@@ -161,7 +162,14 @@ impl<'a> Follower<'a> {
         } else if is_barrier {
             self.decoder.split_notices()?;
         }
-        if is_barrier { self.advance().await } else { Ok(()) }
+        match (is_barrier, self.tracker.selection.ddl) {
+            (false, _) => Ok(()),
+            (true, true) => self.advance().await,
+            (true, false) => {
+                let (batch, position) = self.take()?;
+                self.cx.advance_silently(batch, position).await
+            }
+        }
     }
 
     /// Delivers held rows as part of the transaction that `commit` ends.
@@ -218,6 +226,11 @@ impl<'a> Follower<'a> {
 
     /// Sends what has been built, which must end at the decoder's cursor.
     async fn advance(&mut self) -> Result<()> {
+        let (batch, position) = self.take()?;
+        self.cx.advance(batch, position).await
+    }
+
+    fn take(&mut self) -> Result<(Batch, Position)> {
         let (cursor, summary) =
             (FORMAT.write(&self.decoder.cursor)?, self.decoder.cursor.to_string());
         let position = match (self.tracker.catalog.take_changed()?, &self.position) {
@@ -229,6 +242,6 @@ impl<'a> Follower<'a> {
             _ => self.decoder.builder.finish(),
         };
         (self.position, self.sent_part) = (Some(position.clone()), false);
-        self.cx.advance(batch, position).await
+        Ok((batch, position))
     }
 }

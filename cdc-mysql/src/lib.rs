@@ -18,7 +18,7 @@
 //! It resumes by GTID on MariaDB and with `gtid_mode=ON`, and otherwise by file and position.
 //!
 //! A transaction's [details](cdc_core::Transaction::details) are `connector` (always `mysql`),
-//! `server_id`, `gtid`, `file` and `thread`.
+//! `server_id`, `gtid`, `file`, `offset` and `thread`. A snapshot has the first two and `file`.
 
 mod binlog;
 mod check;
@@ -36,6 +36,7 @@ mod server;
 mod source;
 mod sql;
 mod start;
+mod tables;
 mod values;
 mod wire;
 

@@ -5,11 +5,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use cdc_core::{Error, Result};
+use cdc_core::Result;
 
 use crate::{
     binlog::{Control, Dump, Event, Gtid, Prepare, Query, Start, Xid, kind},
-    continuity::START_OVER,
+    continuity::broken,
     cursor::FilePosition,
     decoder::Held,
     schema::{TableName, Tracker},
@@ -35,7 +35,7 @@ pub(crate) async fn find(
     }
     let problem =
         format!("XA transaction {} commits, and its rows are no longer in the log", xid.0);
-    Err(Error::fatal(problem).with_hint(START_OVER))
+    Err(broken(problem))
 }
 
 /// Those that are prepared in the file of `end`, and have no outcome before it. `redefined` has the

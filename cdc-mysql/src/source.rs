@@ -1,7 +1,11 @@
-use std::time::{Duration, SystemTime};
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use cdc_core::{
-    AdminContext, Error, Finding, Result, Source, SourceContext, TableFilter, async_trait,
+    AdminContext, Error, Finding, Result, Source, SourceContext, TableFilter, TableReader,
+    async_trait,
 };
 
 use crate::{
@@ -13,6 +17,7 @@ use crate::{
     schema::Selection,
     seek::FirstStart,
     start::{Started, start},
+    tables::Tables,
     values::Scratch,
 };
 
@@ -35,6 +40,7 @@ pub struct MySqlSource {
     first_start: FirstStart,
     /// The one to try first.
     host: usize,
+    reader: Arc<Tables>,
 }
 
 impl MySqlSource {
@@ -58,6 +64,7 @@ impl MySqlSource {
             account_statements: false,
             first_start: FirstStart::Head,
             host: 0,
+            reader: Arc::default(),
         })
     }
 
@@ -159,6 +166,7 @@ impl MySqlSource {
 
     async fn follow(&mut self, cx: &SourceContext, started: Started<'_>) -> Result<()> {
         let Started { tracker, cursor, dump, head } = started;
+        self.reader.read_from(&tracker.line.options);
         let scratch = Scratch::new(self.replace_invalid_text.then(|| cx.warnings().clone()));
         let can_move = cursor.gtids.is_some();
         let follower = Follower::new(cx, tracker, Decoder::new(cursor, scratch, cx.batch_bytes()));
@@ -186,7 +194,12 @@ impl Source for MySqlSource {
         if self.server_id == Some(0) {
             return Err(Error::fatal("server_id cannot be 0"));
         }
-        if cx.resume_from().is_some() && !matches!(self.first_start, FirstStart::Head) {
+        if !cx.is_first_run()
+            && !matches!(
+                std::mem::replace(&mut self.first_start, FirstStart::Head),
+                FirstStart::Head
+            )
+        {
             tracing::info!(
                 "the place to start at is unused, since there is a checkpoint; `cdc remove` \
                  clears that"
@@ -214,6 +227,11 @@ impl Source for MySqlSource {
             }
         }
         Err(hosts::combined(errors))
+    }
+
+    fn tables(&mut self) -> Option<Arc<dyn TableReader>> {
+        self.reader = Arc::new(Tables::new(self.replace_invalid_text));
+        Some(self.reader.clone())
     }
 
     async fn check(&mut self, cx: &AdminContext) -> Result<Vec<Finding>> {

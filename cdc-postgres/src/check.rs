@@ -5,7 +5,7 @@ use serde::Deserialize;
 
 use crate::{
     client::{Connection, Options, identifier, literal},
-    names::{Names, Origin, START_AGAIN},
+    names::{Names, Origin, START_AGAIN, lost},
     publication::{self, OWN_OPERATIONS, Publication},
     slot::Slot,
     survey::{Family, Member, Survey},
@@ -248,6 +248,17 @@ pub(crate) fn tables(
     findings
 }
 
+/// What keeps a captured table's existing rows from being read.
+pub(crate) fn snapshots(survey: &Survey, is_first: bool) -> impl Iterator<Item = Finding> {
+    survey.captured().filter_map(move |family| {
+        let (table, grant) = (&family.root.sql_name, family.root.lacking_read.as_ref()?);
+        Some((if is_first { Finding::error } else { Finding::warning })(
+            format!("a snapshot cannot read every row of {table}"),
+            format!("{grant}; or exclude the table, or set snapshot = \"never\""),
+        ))
+    })
+}
+
 fn storage(leaf: &Member, is_given: bool) -> Option<Finding> {
     let table = &leaf.sql_name;
     if !leaf.is_logged {
@@ -279,6 +290,7 @@ pub(crate) fn finding(error: Error) -> Result<Finding> {
 
 pub(crate) fn require(findings: &[Finding]) -> Result<()> {
     match findings.iter().find(|finding| finding.is_error()) {
+        Some(finding) if finding.fix() == START_AGAIN => Err(lost(finding.problem())),
         Some(finding) => Err(Error::fatal(finding.problem()).with_hint(finding.fix())),
         None => Ok(()),
     }

@@ -7,6 +7,7 @@ use crate::{
     decoder::{Decoder, Step},
     link::{Link, unix_micros},
     schema::{Redefinition, Tracker},
+    tables::Tables,
 };
 
 /// A transaction that is sent this long after its commit is part of a backlog.
@@ -16,6 +17,7 @@ pub(crate) struct Follower<'a> {
     cx: &'a SourceContext,
     decoder: Decoder,
     tracker: Tracker<'a>,
+    tables: &'a Tables,
     /// The last position that was sent.
     position: Option<Position>,
     /// Part of the transaction under way has been sent.
@@ -23,8 +25,13 @@ pub(crate) struct Follower<'a> {
 }
 
 impl<'a> Follower<'a> {
-    pub(crate) fn new(cx: &'a SourceContext, decoder: Decoder, tracker: Tracker<'a>) -> Self {
-        Self { cx, decoder, tracker, position: cx.resume_from().cloned(), sent_part: false }
+    pub(crate) fn new(
+        cx: &'a SourceContext,
+        decoder: Decoder,
+        tracker: Tracker<'a>,
+        tables: &'a Tables,
+    ) -> Self {
+        Self { cx, decoder, tracker, tables, position: cx.resume_from().cloned(), sent_part: false }
     }
 
     pub(crate) async fn run(mut self, mut link: Link, finish: Option<Lsn>) -> Result<()> {
@@ -38,7 +45,7 @@ impl<'a> Follower<'a> {
         outcome
     }
 
-    async fn follow(&mut self, link: &mut Link, finish: Option<Lsn>) -> Result<()> {
+    async fn follow(&mut self, link: &mut Link, mut finish: Option<Lsn>) -> Result<()> {
         let batch_bytes = self.cx.batch_bytes();
         let mut is_behind = false;
         loop {
@@ -57,10 +64,12 @@ impl<'a> Follower<'a> {
                 while let Some(changes) = self.tracker.notice(&mut self.decoder).await? {
                     self.revise(changes).await?;
                 }
-                if finish.is_some_and(|finish| finish <= self.decoder.cursor.lsn)
-                    && self.tracker.is_settled()
+                if finish
+                    .take_if(|it| *it <= self.decoder.cursor.lsn && self.tracker.is_settled())
+                    .is_some()
                 {
-                    return Ok(());
+                    self.advance().await?;
+                    self.cx.caught_up().await?;
                 }
             }
 
@@ -127,6 +136,7 @@ impl<'a> Follower<'a> {
             _ => self.decoder.builder.finish(),
         };
         (self.position, self.sent_part) = (Some(position.clone()), false);
+        self.tables.note_sent(&mut self.decoder.xids);
         self.cx.advance(batch, position).await
     }
 }

@@ -18,7 +18,8 @@
 //!
 //! A transaction's [details](cdc_core::Transaction::details) are `connector` (always
 //! `postgresql`), `database`, `xid`, `commit_lsn`, `previous_commit_lsn`, `origin` and
-//! `origin_lsn`. A schema change is a transaction of its own, which has only the first two.
+//! `origin_lsn`. A schema change, or a chunk of a snapshot, is a transaction of its own, which has
+//! only the first two.
 
 mod check;
 mod client;
@@ -36,6 +37,7 @@ mod slot;
 mod source;
 mod start;
 mod survey;
+mod tables;
 mod values;
 mod watch;
 mod wire;

@@ -16,7 +16,7 @@ use tokio::{
 use crate::{
     client::{Connection, Inbox, Outbox, code, error_code, identifier, literal, server_error},
     cursor::{Cursor, FORMAT, Lsn},
-    names::START_AGAIN,
+    names::lost,
     pace::Pace,
     pgoutput::{EPOCH_MICROS, sent_at},
 };
@@ -116,7 +116,7 @@ fn aside(tag: u8, body: &[u8]) -> Result<()> {
         matches!(error_code(&said), Some(code::UNDEFINED_OBJECT | code::NOT_IN_STATE));
     match tag {
         // From 18 on, the server skips the changes of a missing publication with only a warning.
-        b'E' | b'N' if is_about_publication => Err(said.with_hint(START_AGAIN)),
+        b'E' | b'N' if is_about_publication => Err(lost(said)),
         b'E' => Err(said),
         b'N' => {
             tracing::warn!("the server says: {said}");

@@ -2,8 +2,8 @@
 
 use cdc_core::{Error, Result};
 
-pub(crate) const START_AGAIN: &str = "the changes since the checkpoint cannot be read. Run `cdc remove` \
-    or PipelineBuilder::remove, start again, and reload the sinks";
+pub(crate) const START_AGAIN: &str = "the changes since the checkpoint cannot be read. Set snapshot = \
+    \"when_needed\" (SnapshotMode::WhenNeeded), which starts with a new slot and re-snapshots every table";
 /// Followed by the key of the advisory lock that its user holds.
 pub(crate) const TEMPORARY_PREFIX: &str = "cdc_tmp$";
 const UPDATES_SUFFIX: &str = "$updates";
@@ -71,4 +71,8 @@ fn slot_name(pipeline: &str) -> String {
         true => format!("cdc_{stem}"),
         false => format!("cdc_{stem}_{:08x}", crc32fast::hash(pipeline.as_bytes())),
     }
+}
+
+pub(crate) fn lost(problem: impl ToString) -> Error {
+    Error::lost_log(problem.to_string()).with_hint(START_AGAIN)
 }

@@ -14,6 +14,7 @@ use crate::{
 const STARTED_AT: &str = "SELECT pg_postmaster_start_time()";
 
 /// One run of one server. An address can lead to another at any time.
+#[derive(Clone)]
 pub(crate) struct Server {
     pub(crate) options: Options,
     address: Address,
@@ -44,6 +45,11 @@ impl Server {
 /// end of the log may stay unflushed for long, if it is an open transaction's. Any commit is
 /// flushed within three rounds of the WAL writer.
 pub(crate) async fn head(connection: &mut Connection) -> Result<Lsn> {
+    flushed_past(connection, None).await
+}
+
+/// The same for what had been committed when the log was `written` that far.
+pub(crate) async fn flushed_past(connection: &mut Connection, written: Option<Lsn>) -> Result<Lsn> {
     #[derive(Deserialize)]
     struct Log {
         written: Lsn,
@@ -52,8 +58,9 @@ pub(crate) async fn head(connection: &mut Connection) -> Result<Lsn> {
     }
     const SQL: &str = "SELECT pg_current_wal_insert_lsn() AS written, pg_current_wal_flush_lsn() AS flushed, \
         (extract(epoch FROM current_setting('wal_writer_delay')::interval) * 1000)::int AS round_millis";
-    let Log { written, mut flushed, round_millis } = connection.select_one(SQL).await?;
-    let (round, started) = (Duration::from_millis(round_millis.into()), Instant::now());
+    let log: Log = connection.select_one(SQL).await?;
+    let (written, mut flushed) = (written.unwrap_or(log.written), log.flushed);
+    let (round, started) = (Duration::from_millis(log.round_millis.into()), Instant::now());
     while flushed < written && started.elapsed() < 3 * round {
         tokio::time::sleep(round / 20).await;
         flushed = connection.select_one::<Log>(SQL).await?.flushed;

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use crate::{
     client::{Connection, field, identifier, literal},
     cursor::{Cursor, Lsn},
-    names::{Names, Origin, START_AGAIN},
+    names::{Names, Origin, lost},
 };
 
 const FIRST_WITH_FAILOVER: u32 = 17;
@@ -48,10 +48,9 @@ impl Slot {
             .with_hint("slots are shared by all databases, so use another pipeline name or slot"));
         }
         if self.is_lost {
-            return Err(Error::fatal(format!(
+            return Err(lost(format!(
                 "the server has invalidated slot {name}, as it does past max_slot_wal_keep_size"
-            ))
-            .with_hint(START_AGAIN));
+            )));
         }
         self.confirmed.ok_or_else(|| Error::transient(format!("slot {name} is being created")))
     }
@@ -128,20 +127,20 @@ impl History {
     /// Fails unless everything up to the cursor is part of this log.
     pub(crate) fn prove(&self, cursor: &Cursor) -> Result<()> {
         if self.system != cursor.system {
-            return Err(Error::fatal("the checkpoint is from another server").with_hint(format!(
-                "point the pipeline at that one or at its promoted standby. Failing that, {START_AGAIN}"
-            )));
+            return Err(Error::fatal("the checkpoint is from another server").with_hint(
+                "point the pipeline at that one or at its promoted standby. Or run `cdc remove` \
+                 (PipelineBuilder::remove), after which it re-snapshots every table",
+            ));
         }
         let mut timelines = self.forks.iter().copied().chain([(self.timeline, self.flushed)]);
         let end = timelines.find(|(timeline, _)| *timeline == cursor.timeline).map(|(_, end)| end);
         let has_split_one = |end| cursor.split_at.is_none_or(|split| split.commit < end);
         if !end.is_some_and(|end| cursor.lsn <= end && has_split_one(end)) {
-            return Err(Error::fatal(format!(
+            return Err(lost(format!(
                 "the server's log does not reach the checkpoint at {}, as after a restore or the \
                  promotion of a standby that was behind",
                 cursor.lsn
-            ))
-            .with_hint(START_AGAIN));
+            )));
         }
         Ok(())
     }
@@ -163,5 +162,5 @@ pub(crate) fn prove(slot: Option<&Slot>, names: &Names, cursor: &Cursor) -> Resu
         }
         None => format!("slot {name} is gone"),
     };
-    Err(Error::fatal(problem).with_hint(START_AGAIN))
+    Err(lost(problem))
 }

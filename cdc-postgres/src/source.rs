@@ -1,7 +1,8 @@
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use cdc_core::{
-    AdminContext, Error, Finding, Result, Source, SourceContext, TableFilter, async_trait,
+    AdminContext, Error, Finding, Result, Source, SourceContext, TableFilter, TableReader,
+    async_trait,
 };
 
 use crate::{
@@ -13,11 +14,13 @@ use crate::{
     server::Server,
     slot::{self, History, Slot},
     start,
+    survey::Survey,
+    tables::Tables,
 };
 
 /// Reads row changes from one Postgres database, by logical replication.
 ///
-/// The server needs `wal_level = logical`, and the role `REPLICATION`. By default the source keeps
+/// The server needs `wal_level = logical`, and the role `REPLICATION`, and `SELECT` for snapshots. By default the source keeps
 /// a slot and publications that are named after the pipeline, for which the role must also own the
 /// tables and have `CREATE` on the database. [`PipelineBuilder::check`] reports what is missing.
 ///
@@ -33,6 +36,7 @@ pub struct PostgresSource {
     exclude: Vec<String>,
     slot: Option<String>,
     publication: Option<String>,
+    reader: Arc<Tables>,
 }
 
 impl PostgresSource {
@@ -49,7 +53,14 @@ impl PostgresSource {
     /// `connect_timeout`, `application_name`, `options` and `target_session_attrs`.
     pub fn new(url: &str) -> Result<Self> {
         let (include, exclude) = (vec!["*".into()], Vec::new());
-        Ok(Self { options: Options::parse(url)?, include, exclude, slot: None, publication: None })
+        Ok(Self {
+            options: Options::parse(url)?,
+            include,
+            exclude,
+            slot: None,
+            publication: None,
+            reader: Arc::default(),
+        })
     }
 
     /// Captures the tables that match one of these [patterns](cdc_core::TablePattern), as in
@@ -115,6 +126,10 @@ impl PostgresSource {
             };
             findings.extend(proof.err().map(check::finding).transpose()?);
         }
+        if cx.takes_snapshots() {
+            let survey = Survey::read(&mut connection, &names.publications, &filter).await?;
+            findings.extend(check::snapshots(&survey, saved.is_none()));
+        }
         Ok(findings)
     }
 
@@ -146,7 +161,14 @@ impl PostgresSource {
 impl Source for PostgresSource {
     async fn run(&mut self, cx: &SourceContext) -> Result<()> {
         let (names, filter) = (self.names(cx.pipeline(), cx.is_ephemeral())?, self.filter()?);
-        start::run(cx, &self.options, &names, &filter).await.map_err(|error| self.at_server(error))
+        start::run(cx, &self.options, &names, &filter, &self.reader)
+            .await
+            .map_err(|error| self.at_server(error))
+    }
+
+    fn tables(&mut self) -> Option<Arc<dyn TableReader>> {
+        self.reader = Arc::default();
+        Some(self.reader.clone())
     }
 
     async fn check(&mut self, cx: &AdminContext) -> Result<Vec<Finding>> {

@@ -15,6 +15,7 @@ use crate::{
     schema::{Catalog, Definition, Evolution, Tracker},
     server::{self, Server},
     slot::{self, History, Slot},
+    tables::Tables,
     watch::Watcher,
 };
 
@@ -23,6 +24,7 @@ pub(crate) async fn run(
     options: &Options,
     names: &Names,
     filter: &TableFilter,
+    tables: &Tables,
 ) -> Result<()> {
     let saved = cx.resume_from().map(|saved| FORMAT.read::<Cursor>(saved.cursor())).transpose()?;
     let (server, mut connection) = Server::find(options).await?;
@@ -33,7 +35,8 @@ pub(crate) async fn run(
     let history = History::read(&mut replication).await?;
     let slot = Slot::read(&mut connection, &names.slot).await?;
 
-    let mut watcher = Watcher::new(cx, names, filter);
+    tables.read_from(&server, &names.publications);
+    let mut watcher = Watcher::new(cx, names, filter, tables);
     let (cursor, catalog) = match saved.zip(cx.resume_from()) {
         Some((cursor, position)) => {
             history.prove(&cursor)?;
@@ -83,7 +86,8 @@ pub(crate) async fn run(
             cx.warnings(),
             surveyed,
         );
-        let follower = Follower::new(cx, Decoder::new(cursor, options.database.clone()), tracker);
+        let follower =
+            Follower::new(cx, Decoder::new(cursor, options.database.clone()), tracker, tables);
         tokio::select! {
             biased;
             Err(error) = watcher.run(&server, &connection) => Err(error),

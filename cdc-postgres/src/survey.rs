@@ -34,6 +34,8 @@ pub(crate) struct Member {
     pub(crate) is_logged: bool,
     /// The statement that would let this role act as its owner, unless it can already.
     pub(crate) lacking_grant: Option<String>,
+    /// The statement that would let this role read all of its rows, unless it can already.
+    pub(crate) lacking_read: Option<String>,
     has_primary_key: bool,
     /// The server would let it be updated while its updates are published.
     pub(crate) has_identity: bool,
@@ -136,6 +138,12 @@ fn query(publications: &[String], version: u32) -> String {
            c.relkind = 'p' AS is_partitioned, c.relkind <> 'f' AND c.relpersistence = 'p' AS is_logged,
            CASE WHEN NOT pg_has_role(c.relowner, 'USAGE')
              THEN format('GRANT %s TO %I', c.relowner::regrole, current_user) END AS lacking_grant,
+           CASE WHEN NOT has_schema_privilege(n.oid, 'USAGE')
+               THEN format('GRANT USAGE ON SCHEMA %I TO %I', n.nspname, current_user)
+             WHEN NOT has_table_privilege(c.oid, 'SELECT')
+               THEN format('GRANT SELECT ON %I.%I TO %I', n.nspname, c.relname, current_user)
+             WHEN c.relrowsecurity AND row_security_active(c.oid)
+               THEN format('ALTER ROLE %I BYPASSRLS', current_user) END AS lacking_read,
            EXISTS (SELECT {usable_index} AND i.indisprimary) AS has_primary_key,
            CASE c.relreplident
              WHEN 'd' THEN EXISTS (SELECT {usable_index} AND i.indisprimary)

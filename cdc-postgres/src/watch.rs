@@ -17,6 +17,7 @@ use crate::{
     server::Server,
     slot::Slot,
     survey::{Stamps, Survey},
+    tables::{Tables, View},
 };
 
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -27,17 +28,24 @@ pub(crate) struct Watcher<'a> {
     cx: &'a SourceContext,
     names: &'a Names,
     filter: &'a TableFilter,
+    tables: &'a Tables,
     pub(crate) stamps: watch::Sender<Stamps>,
     reported: HashSet<String>,
     next_survey: Instant,
 }
 
 impl<'a> Watcher<'a> {
-    pub(crate) fn new(cx: &'a SourceContext, names: &'a Names, filter: &'a TableFilter) -> Self {
+    pub(crate) fn new(
+        cx: &'a SourceContext,
+        names: &'a Names,
+        filter: &'a TableFilter,
+        tables: &'a Tables,
+    ) -> Self {
         Self {
             cx,
             names,
             filter,
+            tables,
             stamps: Default::default(),
             reported: HashSet::new(),
             next_survey: Instant::now(),
@@ -69,6 +77,7 @@ impl<'a> Watcher<'a> {
 
     async fn look(&mut self, server: &Server, connection: &mut Connection) -> Result<Vec<Finding>> {
         self.measure(connection).await?;
+        self.tables.forget_shown(&View::now(connection).await?);
         if self.next_survey <= Instant::now() {
             self.survey(connection, false).await?;
         }
@@ -106,7 +115,7 @@ impl<'a> Watcher<'a> {
                 Ok(true) if !is_first => self.cx.warnings().announce(
                     "postgres_rows_missed",
                     format_args!(
-                        "{} is captured from now on, and its earlier changes are not delivered",
+                        "{} is captured from now on, and its earlier changes are not in the log",
                         amendment.family.root.sql_name
                     ),
                 ),

@@ -3,16 +3,22 @@
 use std::time::Duration;
 
 use cdc_core::{
-    Batch, ChangeStream, Error, Event, Finding, MemoryOffsetStore, OffsetStore, Pipeline,
-    PipelineBuilder, Result, Row, SchemaChange, Source, StoreContext, TryStreamExt,
+    Batch, ChangeStream, Error, Event, Finding, MemoryOffsetStore, OffsetStore, Op, Pipeline,
+    PipelineBuilder, Result, Row, SchemaChange, SnapshotMode, Source, StoreContext, TryStreamExt,
 };
 
-use crate::soon;
+use futures::FutureExt;
+
+use crate::{TableCopy, eventually, soon};
 
 /// A source with a checkpoint, which a test runs whenever it has written something.
 pub struct Capture<S> {
     /// It may be replaced between runs.
     pub source: S,
+    /// Its snapshots. The default is none.
+    pub mode: SnapshotMode,
+    /// Its memory budget. A small one makes small chunks.
+    pub memory: usize,
     name: String,
     store: MemoryOffsetStore,
 }
@@ -32,12 +38,37 @@ impl<S: Source + Clone> Capture<S> {
 
     /// Its pipeline, with no sink.
     pub fn builder(&self) -> PipelineBuilder {
-        Pipeline::builder(&self.name).source(self.source.clone()).offsets(self.store.clone())
+        Pipeline::builder(&self.name)
+            .source(self.source.clone())
+            .offsets(self.store.clone())
+            .snapshot_mode(self.mode)
+            .memory_budget(self.memory)
     }
 
     /// One that has no checkpoint yet.
     pub fn unstarted(source: S) -> Self {
-        Self { source, name: "test".into(), store: MemoryOffsetStore::new() }
+        Self {
+            source,
+            mode: SnapshotMode::Never,
+            memory: 16 << 20,
+            name: "test".into(),
+            store: MemoryOffsetStore::new(),
+        }
+    }
+
+    /// One that has no checkpoint yet, and takes snapshots in chunks of about 8 kB.
+    pub fn with_snapshots(name: &str, source: S) -> Self {
+        Self {
+            name: name.into(),
+            mode: SnapshotMode::Initial,
+            memory: 64 << 10,
+            ..Self::unstarted(source)
+        }
+    }
+
+    /// Asks for a snapshot of every table.
+    pub async fn request_snapshot(&self) {
+        self.builder().request_snapshot(["*"]).await.unwrap();
     }
 
     /// Runs it with no end.
@@ -149,4 +180,33 @@ pub async fn next_lines(stream: &mut ChangeStream, count: usize) -> Vec<String> 
         stream.commit(&batch);
     }
     all
+}
+
+/// Reads and commits until the copy is as wanted.
+pub async fn copy_until(
+    stream: &mut ChangeStream,
+    copy: &mut TableCopy,
+    is_wanted: impl Fn(&TableCopy) -> bool,
+) {
+    while !is_wanted(copy) {
+        let batch = soon(stream.try_next()).await.unwrap().unwrap();
+        stream.commit(&batch);
+        copy.apply(&[batch]);
+    }
+}
+
+/// Reads and commits until a snapshot has long been put off, and asserts that it gave no row.
+pub async fn until_put_off(stream: &mut ChangeStream) {
+    eventually("the snapshot is put off", async || {
+        while let Some(batch) = stream.try_next().now_or_never() {
+            let batch = batch.unwrap().unwrap();
+            assert_eq!(
+                batch.changes().find(|it| it.op() == Op::Read).map(|it| format!("{it:?}")),
+                None
+            );
+            stream.commit(&batch);
+        }
+        stream.status().warnings().contains_key("snapshot_waiting")
+    })
+    .await;
 }

@@ -52,6 +52,55 @@ impl Folded {
     }
 }
 
+/// The tables after lines that include snapshots.
+///
+/// Also asserts that, between two restarts, each row that is read and each old row of a change is
+/// the row that was last delivered for its key.
+pub fn fold_with_snapshots(lines: &str) -> Tables {
+    let (mut mirror, mut known, mut last_version) = (Mirror::default(), HashMap::new(), 0);
+    let mut versions = HashMap::new();
+    for line in lines.lines() {
+        let message: Value = serde_json::from_str(line).unwrap();
+        let number = |field: &str| message[field].as_str().unwrap().parse::<u64>().unwrap();
+        // A run starts in a range of its own.
+        if number("version") - std::mem::replace(&mut last_version, number("version")) > 1 << 24 {
+            known.clear();
+        }
+        let table = message["table"].as_str().unwrap();
+        let (before, after) = (&message["before"], &message["after"]);
+        let place = |row| (table.to_string(), key_of(&message, row));
+        let rows = mirror.0.entry(table.into()).or_default();
+        match message["op"].as_str().unwrap() {
+            "snapshot_start" => continue,
+            "truncate" => rows.clear(),
+            "snapshot_end" => {
+                rows.retain(|key, _| versions[&(table.to_string(), key.clone())] >= number("since"))
+            }
+            op => {
+                let expected = if op == "read" { after } else { before };
+                let last =
+                    known.insert(place(expected), Value::Null).filter(|_| expected.is_object());
+                assert!(
+                    last.as_ref().is_none_or(|last| last == expected),
+                    "{last:?} came before {line}"
+                );
+                known.insert(place(after), after.clone());
+                versions.insert(place(after), last_version);
+                mirror.apply(&message);
+            }
+        }
+    }
+    mirror.tables()
+}
+
+/// With no key, it is the message's id.
+fn key_of(message: &Value, row: &Value) -> String {
+    match message["key"].as_object() {
+        Some(key) => key.keys().map(|column| row[column].to_string() + ",").collect(),
+        None => message["id"].to_string(),
+    }
+}
+
 #[derive(Default)]
 struct Mirror(BTreeMap<String, HashMap<String, Value>>);
 
@@ -59,10 +108,7 @@ impl Mirror {
     /// Returns the row that the change replaced. A keyless table must only be appended to.
     fn apply(&mut self, message: &Value) -> Value {
         let rows = self.0.entry(message["table"].as_str().unwrap().into()).or_default();
-        let key_of = |row: &Value| match message["key"].as_object() {
-            Some(key) => key.keys().map(|column| row[column].to_string() + ",").collect(),
-            None => message["id"].to_string(),
-        };
+        let key_of = |row| key_of(message, row);
         let (before, after) = (&message["before"], &message["after"]);
         let replaced = before.as_object().and_then(|_| rows.remove(&key_of(before)));
         if after.is_object() {

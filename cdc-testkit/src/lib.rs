@@ -4,6 +4,7 @@
 
 pub mod capture;
 mod certificates;
+mod copy;
 mod fold;
 pub mod install;
 mod mysql;
@@ -22,7 +23,8 @@ use std::time::{Duration, Instant};
 pub use crate::{
     capture::Capture,
     certificates::write_certificates,
-    fold::{Folded, Tables},
+    copy::TableCopy,
+    fold::{Folded, Tables, fold_with_snapshots},
     mysql::MySql,
     postgres::Postgres,
     process::{Process, Scratch, build_cdc, run},

@@ -1,9 +1,9 @@
 //! A table of every type, with boundary and seeded random values, against the server's SELECT.
 
-use cdc_core::{Row, Source, Value};
+use cdc_core::{Batch, Op, Row, Source, Value};
 use fastrand::Rng;
 
-use crate::{Capture, Session};
+use crate::{Capture, Dialect, Session};
 
 const ROWS: usize = 150;
 /// The first rows hold the boundaries, and so no NULL.
@@ -69,6 +69,7 @@ pub fn create_table(columns: &[Column]) -> String {
 }
 
 /// Inserts, updates and deletes every row of `t`, and compares each image with what was selected.
+/// A snapshot must give the very values that the log does.
 pub async fn run(
     capture: &Capture<impl Source + Clone>,
     session: &mut Session,
@@ -83,6 +84,9 @@ pub async fn run(
     });
     session.execute(&rows.collect::<String>()).await;
     let inserted = selected(session, columns, oracle).await;
+    let snapshot = Capture::with_snapshots("snapshot", capture.source.clone());
+    let read = snapshot.batches().await;
+    snapshot.builder().remove().await.unwrap();
     let for_each = |statement: &str, first: usize| -> String {
         (first..first + ROWS).map(|id| format!("{statement} WHERE id = {id};")).collect()
     };
@@ -96,6 +100,70 @@ pub async fn run(
     assert_eq!(expected.len(), 2 * ROWS);
     assert_same(changes().filter_map(|change| change.after()).collect(), &expected, oracle);
     assert_same(changes().filter_map(|change| change.before()).collect(), &expected, oracle);
+
+    let mut read: Vec<_> =
+        read.iter().flat_map(Batch::changes).map(|it| it.after().unwrap()).collect();
+    read.sort_by_key(|row| number(*row, "id"));
+    assert_eq!(read.len(), ROWS);
+    for (read, logged) in read.iter().zip(changes().filter_map(|change| change.after())) {
+        for ((column, read), logged) in read.iter().zip(logged.values()) {
+            assert_eq!(format!("{read:?}"), format!("{logged:?}"), "{}", column.source_type());
+        }
+    }
+}
+
+fn number(row: Row<'_>, column: &str) -> i64 {
+    let Some(Value::Int(number)) = row.get(column) else { panic!("{row:?} has no {column}") };
+    number
+}
+
+/// Makes each type that the server allows the start of a key, and returns how many it allows.
+///
+/// A snapshot of a few rows at a time must give each row once. So must the reading again that
+/// follows when they all move to new keys, with a column left out of the log.
+pub async fn as_keys(
+    source: impl Source + Clone,
+    session: &mut Session,
+    dialect: Dialect,
+    columns: &[Column],
+) -> usize {
+    let mut tables = Vec::new();
+    for (index, (type_text, values)) in columns.iter().enumerate() {
+        let table = format!("k{index}");
+        let create = format!(
+            "CREATE TABLE {table} (k {type_text}, part int, id int, big text, PRIMARY KEY (k, part))"
+        );
+        if session.try_execute(create).await.is_err() {
+            continue;
+        }
+        if dialect == Dialect::Postgres {
+            session.execute(&format!("ALTER TABLE {table} ALTER big SET STORAGE EXTERNAL")).await;
+        }
+        for (id, value) in values[..BOUNDARY_ROWS + 3].iter().chain(&values[..3]).enumerate() {
+            let part = id / (BOUNDARY_ROWS + 3);
+            let insert =
+                format!("INSERT INTO {table} VALUES ({value}, {part}, {id}, REPEAT('x', 3000))");
+            let _equal_or_too_long = session.try_execute(insert).await;
+        }
+        tables.push((table, type_text));
+    }
+    let capture = Capture::with_snapshots("keys", source);
+    for has_moved in [false, true] {
+        for (table, _) in tables.iter().filter(|_| has_moved) {
+            session.execute(&format!("UPDATE {table} SET part = part + 2")).await;
+        }
+        let batches = capture.batches().await;
+        for (table, type_text) in &tables {
+            let reads = batches.iter().flat_map(Batch::changes).filter(|it| it.op() == Op::Read);
+            let reads = reads.filter(|read| read.meta().schema().name() == table);
+            let mut ids: Vec<_> = reads.map(|read| number(read.after().unwrap(), "id")).collect();
+            ids.sort();
+            let expected = session.texts(&format!("SELECT id FROM {table} ORDER BY id")).await;
+            let ids: Vec<_> = ids.iter().map(i64::to_string).collect();
+            assert_eq!(ids, expected, "{type_text}, moved: {has_moved}");
+        }
+    }
+    tables.len()
 }
 
 async fn selected(

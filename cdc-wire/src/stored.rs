@@ -1,4 +1,6 @@
-use cdc_core::{Error, Result};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use cdc_core::{Error, Position, Result};
 use serde::{
     Deserialize, Serialize,
     de::{DeserializeOwned, IgnoredAny},
@@ -43,5 +45,20 @@ impl Format {
             .with_hint("run the release that wrote it, or a later one"));
         }
         Ok(serde_json::from_str::<Stored<T>>(text).map_err(unreadable)?.value)
+    }
+}
+
+/// The schemas of the latest position that was asked for, which are parsed only when they change.
+#[derive(Default)]
+pub struct Parsed<T>(Mutex<(String, Arc<T>)>);
+
+impl<T: DeserializeOwned> Parsed<T> {
+    /// Those of this position.
+    pub fn at(&self, position: &Position, format: &Format) -> Result<Arc<T>> {
+        let mut latest = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if latest.0 != position.schemas_id() {
+            *latest = (position.schemas_id().into(), Arc::new(format.read(position.schemas())?));
+        }
+        Ok(latest.1.clone())
     }
 }

@@ -55,7 +55,8 @@ impl Config {
             pipeline = pipeline.memory_budget(budget.size()?);
         }
         let retry_for = root.get("retry_for").map(|entry| entry.duration()).transpose()?;
-        pipeline = Source::read(root.required("source")?.section()?)?.feeding(pipeline);
+        let section = root.required("source")?.section()?;
+        pipeline = source::snapshots(&section, Source::read(&section)?.feeding(pipeline))?;
         pipeline = pipeline
             .offsets(offsets(root.get("offsets").map(|entry| entry.section()).transpose()?)?);
         let mut files = Vec::new();

@@ -2,13 +2,21 @@
 
 use std::time::Duration;
 
-use cdc_core::{Error, PipelineBuilder, Result, TablePattern};
+use cdc_core::{Error, PipelineBuilder, Result, SnapshotMode, TablePattern};
 use cdc_mysql::MySqlSource;
 use cdc_postgres::PostgresSource;
 
 use super::document::{Entry, Section};
 
-const COMMON_KEYS: [&str; 5] = ["url", "tables", "exclude_tables", "snapshot", "read_timeout"];
+const COMMON_KEYS: [&str; 7] = [
+    "url",
+    "tables",
+    "exclude_tables",
+    "snapshot",
+    "snapshot_parallelism",
+    "snapshot_rows_per_second",
+    "read_timeout",
+];
 const MYSQL_KEYS: [&str; 7] = [
     "server_id",
     "replace_invalid_text",
@@ -57,13 +65,13 @@ impl Source {
         }
     }
 
-    pub(super) fn read(section: Section<'_>) -> Result<Self> {
+    pub(super) fn read(section: &Section<'_>) -> Result<Self> {
         // Before the URL is read, so that a misspelt key is not reported as a missing one.
         section.allow(&[&COMMON_KEYS[..], &MYSQL_KEYS, &POSTGRES_KEYS].concat())?;
         let url = section.required("url")?;
         let mut source = match Self::at(&url.text()?).map_err(|error| url.blame(error))? {
-            Self::MySql(source) => Self::MySql(mysql(source, &section)?),
-            Self::Postgres(source) => Self::Postgres(postgres(source, &section)?),
+            Self::MySql(source) => Self::MySql(mysql(source, section)?),
+            Self::Postgres(source) => Self::Postgres(postgres(source, section)?),
         };
         if let Some(entry) = section.get("tables") {
             let tables = patterns(&entry)?;
@@ -78,18 +86,6 @@ impl Source {
         if let Some(entry) = section.get("exclude_tables") {
             source = source.exclude_tables(patterns(&entry)?);
         }
-        match section.get("snapshot") {
-            Some(entry) if entry.choice(&["never", "initial"])? == "initial" => {
-                return Err(entry.blame(
-                    Error::fatal("this release cannot read existing rows")
-                        .with_hint("use \"never\", which starts at the log's head"),
-                ));
-            }
-            Some(_never) => {}
-            None => {
-                tracing::info!("existing rows are not read: a first run starts at the log's head")
-            }
-        }
         if let Some(entry) = section.get("read_timeout") {
             let timeout = Some(entry.duration()?).filter(|timeout| !timeout.is_zero());
             source = source.read_timeout(
@@ -98,6 +94,29 @@ impl Source {
         }
         Ok(source)
     }
+}
+
+pub(super) fn snapshots(
+    section: &Section<'_>,
+    mut pipeline: PipelineBuilder,
+) -> Result<PipelineBuilder> {
+    if let Some(entry) = section.get("snapshot") {
+        pipeline =
+            pipeline.snapshot_mode(match entry.choice(&["initial", "when_needed", "never"])? {
+                "initial" => SnapshotMode::Initial,
+                "when_needed" => SnapshotMode::WhenNeeded,
+                _ => SnapshotMode::Never,
+            });
+    }
+    if let Some(entry) = section.get("snapshot_parallelism") {
+        let chunks = entry.positive().ok().filter(|chunks| *chunks <= 64);
+        let chunks = chunks.ok_or_else(|| entry.expected("a number from 1 to 64"))?;
+        pipeline = pipeline.snapshot_parallelism(chunks as usize);
+    }
+    if let Some(entry) = section.get("snapshot_rows_per_second") {
+        pipeline = pipeline.snapshot_rows_per_second(entry.positive()?);
+    }
+    Ok(pipeline)
 }
 
 fn mysql(mut source: MySqlSource, section: &Section<'_>) -> Result<MySqlSource> {

@@ -62,10 +62,16 @@ fn an_error_names_its_key_and_line_and_never_the_password() {
         ("\"shop.b\"", r#""/shop\.b/""#, "single quotes"),
         ("  \"shop.a\",\n  \"shop.b\",\n", "", "line 5: source.tables: the list is empty"),
         (",\n]", "]\nserver_id = -1", "line 8: source.server_id: expected a whole number"),
+        (",\n]", "]\nsnapshot = 'always'", "line 8: source.snapshot: "),
         (
             ",\n]",
-            "]\nsnapshot = 'initial'",
-            "line 8: source.snapshot: this release cannot read existing rows",
+            "]\nsnapshot_parallelism = 65",
+            "source.snapshot_parallelism: expected a number from 1 to 64",
+        ),
+        (
+            ",\n]",
+            "]\nsnapshot_rows_per_second = 0",
+            "line 8: source.snapshot_rows_per_second: expected",
         ),
         (",\n]", "]\nstart_at_position = 157", "line 8: source.start_at_position: expected"),
         (",\n]", "]\nstart_at_position = 'binlog.1'", "expected a file and an offset"),

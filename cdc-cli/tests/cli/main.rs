@@ -7,3 +7,4 @@ mod debezium;
 mod mysql;
 mod postgres;
 mod project;
+mod snapshots;

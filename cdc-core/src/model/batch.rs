@@ -47,7 +47,7 @@ pub(super) enum Kind {
     Statement(Span),
     Commit,
     SnapshotStart,
-    SnapshotEnd,
+    SnapshotEnd(u64),
     Restart,
 }
 
@@ -101,7 +101,7 @@ impl Batch {
                 Kind::Statement(text) => Event::Statement(meta, contents.heap.read_text(text)),
                 Kind::Commit => Event::Commit(Transaction::at(contents, entry.transaction)),
                 Kind::SnapshotStart => Event::SnapshotStart(meta),
-                Kind::SnapshotEnd => Event::SnapshotEnd(meta),
+                Kind::SnapshotEnd(since) => Event::SnapshotEnd(meta, since),
                 Kind::Restart => Event::Restart,
             }
         })
@@ -130,6 +130,11 @@ impl Batch {
     /// The memory that holding this batch retains, apart from the schemas that batches share.
     pub fn memory_bytes(&self) -> usize {
         size_of::<Contents>() + self.contents.bytes(true)
+    }
+
+    /// Those that its events are about, some perhaps more than once.
+    pub(crate) fn tables(&self) -> impl Iterator<Item = &TableSchema> {
+        self.contents.tables.iter().map(|table| &**table)
     }
 
     pub(crate) fn has_schema_change(&self) -> bool {

@@ -167,8 +167,13 @@ impl BatchBuilder {
     }
 
     /// Adds [`Event::SnapshotEnd`].
-    pub fn snapshot_end(&mut self, table: &Arc<TableSchema>, place: Place) -> Result<()> {
-        self.add(Kind::SnapshotEnd, table, place)
+    pub fn snapshot_end(
+        &mut self,
+        table: &Arc<TableSchema>,
+        since: u64,
+        place: Place,
+    ) -> Result<()> {
+        self.add(Kind::SnapshotEnd(since), table, place)
     }
 
     /// Adds [`Event::Commit`], which ends the transaction.
@@ -213,7 +218,7 @@ impl BatchBuilder {
     pub fn copy(&mut self, event: Event<'_>) -> Result<()> {
         match event {
             Event::Change(change) => self.copy_change(change),
-            Event::Truncate(meta) | Event::SnapshotStart(meta) | Event::SnapshotEnd(meta) => {
+            Event::Truncate(meta) | Event::SnapshotStart(meta) | Event::SnapshotEnd(meta, _) => {
                 self.join(meta.transaction())?;
                 self.add(meta.entry.kind, meta.schema(), meta.place())
             }

@@ -25,12 +25,14 @@ pub enum Event<'a> {
     Statement(Meta<'a>, &'a str),
     /// A transaction ended.
     Commit(Transaction<'a>),
-    /// The reading of a table's existing rows began.
+    /// The reading of a table's existing rows began, or began again.
     SnapshotStart(Meta<'a>),
-    /// Every existing row of a table has been delivered.
-    SnapshotEnd(Meta<'a>),
+    /// Every row of a table has been delivered with this [version](Meta::version) or a higher one.
+    /// A copy deletes its rows with a lower one, since the source no longer has them.
+    SnapshotEnd(Meta<'a>, u64),
     /// The pipeline resumed from its checkpoint. What follows may repeat earlier events, and a
-    /// transaction that was under way starts again.
+    /// transaction that was under way starts again. With
+    /// [`WhenNeeded`](crate::SnapshotMode::WhenNeeded), it may follow a gap.
     Restart,
 }
 

@@ -8,6 +8,7 @@ mod schema;
 mod time;
 mod value;
 
+pub(crate) use self::row::OwnedRow;
 pub use self::{
     batch::Batch,
     builder::{BatchBuilder, RowWriter},

@@ -70,6 +70,21 @@ impl<'a> Row<'a> {
     }
 }
 
+/// Values that outlive their batch.
+pub(crate) struct OwnedRow(Heap, Vec<Cell>);
+
+impl OwnedRow {
+    pub(crate) fn new<'a>(values: impl Iterator<Item = Value<'a>>) -> Self {
+        let mut heap = Heap::default();
+        let cells = values.map(|value| heap.write(value)).collect();
+        Self(heap, cells)
+    }
+
+    pub(crate) fn values(&self) -> impl Iterator<Item = Value<'_>> {
+        self.1.iter().map(|cell| self.0.read(cell))
+    }
+}
+
 /// A struct rather than a closure, so that a sink's match on the value fuses with the cell's.
 struct Fields<'a> {
     row: Row<'a>,

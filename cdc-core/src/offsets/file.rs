@@ -14,11 +14,12 @@ use std::{
 use async_trait::async_trait;
 
 use super::{Lease, OffsetStore, StoreContext};
-use crate::{Checkpoint, Error, Result, blocking::unblock};
+use crate::{Checkpoint, Error, Result, blocking::unblock, checkpoint::digest};
 
 const STATE: &str = "checkpoint.json";
 const LOCK: &str = "lock";
 const SCHEMAS_PREFIX: &str = "schemas-";
+const REQUEST_PREFIX: &str = "request-";
 const LOCK_POLL: Duration = Duration::from_millis(100);
 
 /// Keeps each pipeline's checkpoint in a folder named after it.
@@ -44,6 +45,15 @@ impl FileOffsetStore {
         });
         self.root.join(encoded.collect::<String>())
     }
+
+    async fn in_folder<T: Send + 'static>(
+        &self,
+        cx: &StoreContext,
+        work: impl FnOnce(&Path) -> io::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let folder = self.folder(cx);
+        unblock(move || work(&folder).map_err(|cause| failed(&folder, cause))).await
+    }
 }
 
 #[async_trait]
@@ -51,9 +61,7 @@ impl OffsetStore for FileOffsetStore {
     async fn acquire(&self, cx: &StoreContext) -> Result<Box<dyn Lease>> {
         let mut announced = false;
         loop {
-            let folder = self.folder(cx);
-            let attempt = move || Owned::try_lock(&folder).map_err(|cause| failed(&folder, cause));
-            if let Some(owned) = unblock(attempt).await? {
+            if let Some(owned) = self.in_folder(cx, Owned::try_lock).await? {
                 return Ok(Box::new(FileLease(Arc::new(owned))));
             }
             if !std::mem::replace(&mut announced, true) {
@@ -69,6 +77,30 @@ impl OffsetStore for FileOffsetStore {
     async fn peek(&self, cx: &StoreContext) -> Result<Option<Checkpoint>> {
         let folder = self.folder(cx);
         unblock(move || load(&folder)).await
+    }
+
+    async fn add_request(&self, cx: &StoreContext, request: &str) -> Result<()> {
+        let (name, request) = (request_name(request), request.to_string());
+        self.in_folder(cx, move |folder| {
+            create_durable_folder(&std::path::absolute(folder)?)?;
+            replace(folder, &format!("staged-{name}"), &name, &request)
+        })
+        .await
+    }
+
+    async fn requests(&self, cx: &StoreContext) -> Result<Vec<String>> {
+        self.in_folder(cx, |folder| {
+            let files = if_found(files(folder, |name| name.starts_with(REQUEST_PREFIX)))?;
+            let read = |file| if_found(fs::read_to_string(file)).transpose();
+            files.into_iter().flatten().filter_map(read).collect()
+        })
+        .await
+    }
+
+    async fn remove_request(&self, cx: &StoreContext, request: &str) -> Result<()> {
+        let name = request_name(request);
+        self.in_folder(cx, move |folder| if_found(fs::remove_file(folder.join(name))).map(drop))
+            .await
     }
 }
 
@@ -137,23 +169,37 @@ impl Owned {
     }
 
     fn remove(&self, is_unwanted: impl Fn(&str) -> bool) -> io::Result<()> {
-        for entry in fs::read_dir(&self.folder)? {
-            let name = entry?.file_name();
-            if name.to_str().is_some_and(&is_unwanted) {
-                fs::remove_file(self.folder.join(name))?;
-            }
-        }
-        Ok(())
+        files(&self.folder, is_unwanted)?.into_iter().try_for_each(fs::remove_file)
     }
 
     fn replace(&self, name: &str, text: &str) -> io::Result<()> {
-        let staged = self.folder.join("staged.tmp");
-        let mut file = File::create(&staged)?;
-        file.write_all(text.as_bytes())?;
-        file.sync_data()?;
-        fs::rename(staged, self.folder.join(name))?;
-        File::open(&self.folder)?.sync_all()
+        replace(&self.folder, "staged.tmp", name, text)
     }
+}
+
+fn files(folder: &Path, is_wanted: impl Fn(&str) -> bool) -> io::Result<Vec<PathBuf>> {
+    let mut entries = fs::read_dir(folder)?.collect::<io::Result<Vec<_>>>()?;
+    entries.retain(|entry| entry.file_name().to_str().is_some_and(&is_wanted));
+    Ok(entries.iter().map(fs::DirEntry::path).collect())
+}
+
+fn replace(folder: &Path, staged: &str, name: &str, text: &str) -> io::Result<()> {
+    let mut file = File::create(folder.join(staged))?;
+    file.write_all(text.as_bytes())?;
+    file.sync_data()?;
+    fs::rename(folder.join(staged), folder.join(name))?;
+    File::open(folder)?.sync_all()
+}
+
+fn if_found<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+    match outcome {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+fn request_name(request: &str) -> String {
+    format!("{REQUEST_PREFIX}{}.json", digest(request))
 }
 
 /// A folder that a power cut took away would look like a first run, which skips to the log's head.
@@ -169,9 +215,8 @@ fn schemas_name(id: &str) -> String {
 }
 
 fn load(folder: &Path) -> Result<Option<Checkpoint>> {
-    let read = |name: &str| match fs::read_to_string(folder.join(name)) {
-        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
-        other => other.map(Some).map_err(|cause| failed(folder, cause)),
+    let read = |name: &str| {
+        if_found(fs::read_to_string(folder.join(name))).map_err(|cause| failed(folder, cause))
     };
     let in_folder = |error: Error| error.context(format_args!("offset store {}", folder.display()));
     while let Some(state) = read(STATE)? {

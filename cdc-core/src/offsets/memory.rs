@@ -14,6 +14,7 @@ pub struct MemoryOffsetStore(Arc<Mutex<HashMap<String, Slot>>>);
 struct Slot {
     ownership: Arc<Mutex<()>>,
     checkpoint: Arc<Mutex<Option<Checkpoint>>>,
+    requests: Arc<Mutex<Vec<String>>>,
 }
 
 impl MemoryOffsetStore {
@@ -30,12 +31,26 @@ impl MemoryOffsetStore {
 #[async_trait]
 impl OffsetStore for MemoryOffsetStore {
     async fn acquire(&self, cx: &StoreContext) -> Result<Box<dyn Lease>> {
-        let Slot { ownership, checkpoint } = self.slot(cx).await;
+        let Slot { ownership, checkpoint, .. } = self.slot(cx).await;
         Ok(Box::new(MemoryLease { _ownership: ownership.lock_owned().await, checkpoint }))
     }
 
     async fn peek(&self, cx: &StoreContext) -> Result<Option<Checkpoint>> {
         Ok(self.slot(cx).await.checkpoint.lock().await.clone())
+    }
+
+    async fn add_request(&self, cx: &StoreContext, request: &str) -> Result<()> {
+        self.slot(cx).await.requests.lock().await.push(request.into());
+        Ok(())
+    }
+
+    async fn requests(&self, cx: &StoreContext) -> Result<Vec<String>> {
+        Ok(self.slot(cx).await.requests.lock().await.clone())
+    }
+
+    async fn remove_request(&self, cx: &StoreContext, request: &str) -> Result<()> {
+        self.slot(cx).await.requests.lock().await.retain(|other| other != request);
+        Ok(())
     }
 }
 

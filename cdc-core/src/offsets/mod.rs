@@ -6,7 +6,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 pub use self::{file::FileOffsetStore, memory::MemoryOffsetStore};
-use crate::{Checkpoint, Result};
+use crate::{Checkpoint, Error, Result};
 
 /// Keeps one checkpoint for each pipeline name, and lets one process at a time own it.
 #[async_trait]
@@ -16,6 +16,22 @@ pub trait OffsetStore: Send + Sync + 'static {
 
     /// Reads the checkpoint without taking ownership.
     async fn peek(&self, cx: &StoreContext) -> Result<Option<Checkpoint>>;
+
+    /// Durably leaves a text for the pipeline's owner, such as a request for a snapshot. Any
+    /// process may, and no two texts are the same.
+    async fn add_request(&self, _cx: &StoreContext, _request: &str) -> Result<()> {
+        Err(Error::fatal("this offset store cannot hold requests"))
+    }
+
+    /// Those that have been added and not removed, in any order. The owner asks every second.
+    async fn requests(&self, _cx: &StoreContext) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
+    /// Removes one, if it is still there.
+    async fn remove_request(&self, _cx: &StoreContext, _request: &str) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// Ownership of one pipeline's checkpoint.

@@ -14,6 +14,7 @@ use tokio::{
 use super::{
     Delivery, State,
     dispatcher::Dispatcher,
+    feed::{Ending, Feed, Snapshots},
     queue::{self, Budget},
     saver::{Acks, Saver},
     status::Shared,
@@ -22,12 +23,10 @@ use super::{
     worker,
 };
 use crate::{
-    DurablePositions, Error, OffsetStore, Result, Sink, SinkContext, Source, SourceContext,
-    StoreContext, Transform,
+    AdminContext, DurablePositions, Error, Position, Result, Sink, SinkContext, SnapshotMode,
+    Source, SourceContext, Transform, snapshot::Requests,
 };
 
-/// Large enough to make the cost per batch vanish, small enough to stay in the processor's cache.
-const LARGEST_BATCH_BYTES: usize = 256 << 10;
 /// An attempt that ran this long with nothing to deliver counts as having worked.
 const HEALTHY_IDLE: Duration = Duration::from_secs(60);
 /// How long a source may take to confirm the last save to its server.
@@ -38,7 +37,8 @@ pub(super) struct Parts {
     pub(super) source: Arc<Mutex<Box<dyn Source>>>,
     pub(super) transforms: Arc<Mutex<Vec<Box<dyn Transform>>>>,
     pub(super) consumers: Consumers,
-    pub(super) store: Arc<dyn OffsetStore>,
+    pub(super) requests: Arc<Requests>,
+    pub(super) snapshots: Snapshots,
     pub(super) is_ephemeral: bool,
     pub(super) source_budget: usize,
     pub(super) until_caught_up: bool,
@@ -61,17 +61,27 @@ enum Failure {
 
 type Tasks = JoinSet<Result<(), Failure>>;
 
+/// What one attempt tells the next.
+#[derive(Default)]
+pub(super) struct Memory {
+    pub(super) has_progressed: bool,
+    /// It ended well only because the next can recover from a lost log.
+    pub(super) is_recovering: bool,
+    /// A position that the log no longer reaches, from which to recover by a snapshot.
+    lost: Option<Position>,
+}
+
 pub(super) async fn attempt(
     parts: &Parts,
     shared: &Arc<Shared>,
-    progressed: &mut bool,
+    memory: &mut Memory,
 ) -> Result<()> {
     shared.enter(State::Standby);
-    let store_context = StoreContext::new(&shared.name);
+    let Requests { store, cx, .. } = &*parts.requests;
     let mut lease = tokio::select! {
         biased;
         () = shared.stop_requested() => return Ok(()),
-        lease = parts.store.acquire(&store_context) => lease?,
+        lease = store.acquire(cx) => lease?,
     };
     shared.enter(State::Starting);
     let loaded = lease.load().await?;
@@ -83,7 +93,18 @@ pub(super) async fn attempt(
     }
     let versions =
         Versions::start(loaded.as_ref().map_or(0, |saved| saved.versions_end), SystemTime::now());
-    let resume_from = loaded.map(|saved| saved.position);
+    let saved_position = loaded.as_ref().map(|saved| saved.position.clone());
+    let is_lost = saved_position.is_some() && saved_position == memory.lost;
+    let resume_from = saved_position.clone().filter(|_| !is_lost);
+    if is_lost && !parts.is_ephemeral {
+        let cx = AdminContext {
+            pipeline: shared.name.to_string(),
+            is_ephemeral: false,
+            takes_snapshots: true,
+            resume_from: None,
+        };
+        parts.source.lock().await.remove(&cx).await?;
+    }
 
     let mut tasks = Tasks::new();
     let mut deliveries = queue::Sender::new(shared.sink_budget.clone());
@@ -94,7 +115,14 @@ pub(super) async fn attempt(
     let progress = acks.progress();
     let (confirm, durable) = watch::channel(None);
     let sink_saves = matches!(parts.consumers, Consumers::ExactlyOnce(_));
-    let saver = Saver { lease, sink_saves, confirm, shared: shared.clone() }.run(acks);
+    let saver = Saver {
+        lease,
+        sink_saves,
+        confirm,
+        requests: parts.requests.clone(),
+        shared: shared.clone(),
+    }
+    .run(acks);
     tasks.spawn(async { saver.await.map_err(Failure::Downstream) });
 
     let mut sourced = queue::Sender::new(Budget::new(parts.source_budget));
@@ -103,27 +131,33 @@ pub(super) async fn attempt(
     let context = SourceContext {
         resume_from: resume_from.clone(),
         until_caught_up: parts.until_caught_up,
-        batch_bytes: (parts.source_budget / 8).min(LARGEST_BATCH_BYTES),
+        batch_bytes: parts.snapshots.limits.batch_bytes,
         is_ephemeral: parts.is_ephemeral,
+        is_first_run: saved_position.is_none(),
         shared: shared.clone(),
         durable: DurablePositions { saved: durable.clone(), _awaited: awaited },
         out: sourced,
     };
     let source_outcome = start_source(parts.source.clone(), context, &mut tasks);
 
-    let dispatcher =
-        Dispatcher::new(deliveries, versions, progress, resume_from.is_some(), shared.clone());
-    let (transforms, stop) = (parts.transforms.clone(), shared.clone());
+    let mut dispatcher = Dispatcher::new(deliveries, versions, progress, shared.clone());
+    dispatcher.lost = saved_position.clone().filter(|_| is_lost);
+    let (transforms, shared_by_feed) = (parts.transforms.clone(), shared.clone());
+    let (snapshots, requests) = (parts.snapshots, parts.requests.clone());
     tasks.spawn(async move {
-        let (mut dispatcher, mut transforms) = (dispatcher, transforms.lock().await);
-        let outcome = tokio::select! {
+        let (shared, transforms) = (&shared_by_feed, &mut transforms.lock().await[..]);
+        let mut feed = Feed { dispatcher, transforms, snapshots, requests: &requests, shared };
+        let ending = tokio::select! {
             biased;
-            () = stop.stop_requested() => return Ok(()),
-            outcome = dispatcher.run(inbox, &mut transforms) => outcome,
+            () = shared.stop_requested() => return Ok(()),
+            ending = feed.run(inbox, loaded) => ending.map_err(Failure::Upstream)?,
         };
-        outcome.map_err(Failure::Upstream)?;
+        let outcome = match ending {
+            Ending::CaughtUp => Ok(Ok(())),
+            Ending::SourceEnded => source_outcome.await,
+        };
         // With no outcome the source panicked, which its own task reports.
-        if let Ok(outcome) = source_outcome.await {
+        if let Ok(outcome) = outcome {
             outcome.map_err(Failure::Upstream)?;
             let _ = finished.send(());
         }
@@ -133,10 +167,27 @@ pub(super) async fn attempt(
     let started = Instant::now();
     let outcome = join(tasks, shared).await;
     let _ = tokio::time::timeout(LAST_CONFIRMATION, confirming.recv()).await;
-    *progressed = durable.borrow().as_ref().is_some_and(|saved| {
-        Some(saved) != resume_from.as_ref() || started.elapsed() >= HEALTHY_IDLE
+    let confirmed = durable.borrow().clone();
+    memory.has_progressed = confirmed.as_ref().is_some_and(|saved| {
+        Some(saved) != saved_position.as_ref() || started.elapsed() >= HEALTHY_IDLE
     });
-    outcome
+    match (outcome, confirmed.or(resume_from)) {
+        (Err(error), Some(at))
+            if error.is_lost_log() && parts.snapshots.mode == SnapshotMode::WhenNeeded =>
+        {
+            let cause = error.to_string();
+            shared.warnings.announce(
+                "log_lost",
+                format_args!(
+                    "starting at the head of the log, and reading every table again: {}",
+                    cause.lines().next().unwrap_or_default()
+                ),
+            );
+            (memory.lost, memory.is_recovering) = (Some(at), true);
+            Ok(())
+        }
+        (outcome, _) => outcome,
+    }
 }
 
 fn start_consumers(

@@ -1,11 +1,12 @@
 use std::{sync::Arc, time::Duration};
 
-use tokio::sync::{Mutex, mpsc};
+use tokio::sync::{Mutex, Notify, mpsc};
 
 use super::{
     ChangeStream, Pipeline,
     attempt::{Consumers, Parts},
     exactly_once::CommitsLast,
+    feed::Snapshots,
     labelled::Labelled,
     queue::Budget,
     status::Shared,
@@ -13,12 +14,19 @@ use super::{
     supervisor::supervise,
 };
 use crate::{
-    AdminContext, Error, Finding, MemoryOffsetStore, OffsetStore, Result, Sink, Source,
-    StoreContext, Transform,
+    AdminContext, Error, Finding, MemoryOffsetStore, OffsetStore, Result, Sink, SnapshotMode,
+    Source, StoreContext, Transform,
+    snapshot::{Limits, Requests},
 };
 
 /// How long a removal waits for the pipeline's owner to let go.
 const REMOVAL_PATIENCE: Duration = Duration::from_secs(2);
+
+/// Large enough to make the cost per batch vanish, small enough to stay in the processor's cache.
+const LARGEST_BATCH_BYTES: usize = 256 << 10;
+/// A larger chunk is no faster, and keeps a query open for longer.
+const LARGEST_CHUNK_BYTES: usize = 4 << 20;
+const MOST_PARALLELISM: usize = 64;
 
 /// Describes a pipeline. A mistake here is the error of [`Pipeline::join`] or of
 /// [`stream`](Self::stream).
@@ -33,6 +41,9 @@ pub struct PipelineBuilder {
     memory_budget: usize,
     until_caught_up: bool,
     retry_for: Duration,
+    snapshot_mode: Option<SnapshotMode>,
+    snapshot_parallelism: usize,
+    snapshot_rows_per_second: Option<u32>,
 }
 
 type Administered = (Box<dyn Source>, Option<Arc<dyn OffsetStore>>, AdminContext);
@@ -49,6 +60,9 @@ impl PipelineBuilder {
             memory_budget: 16 << 20,
             until_caught_up: false,
             retry_for: Duration::MAX,
+            snapshot_mode: None,
+            snapshot_parallelism: 4,
+            snapshot_rows_per_second: None,
         }
     }
 
@@ -82,12 +96,30 @@ impl PipelineBuilder {
         Self { store: Some(Arc::new(store)), ..self }
     }
 
+    /// Sets when existing rows are read. The default is [`Initial`](SnapshotMode::Initial) with an
+    /// offset store, and [`Never`](SnapshotMode::Never) without one.
+    pub fn snapshot_mode(self, mode: SnapshotMode) -> Self {
+        Self { snapshot_mode: Some(mode), ..self }
+    }
+
+    /// Limits how many chunks of existing rows are read at once, from 1 to 64. The default is 4.
+    pub fn snapshot_parallelism(self, chunks: usize) -> Self {
+        Self { snapshot_parallelism: chunks, ..self }
+    }
+
+    /// Limits how fast existing rows are read, over all tables. By default there is no limit.
+    pub fn snapshot_rows_per_second(self, rows: u32) -> Self {
+        Self { snapshot_rows_per_second: Some(rows), ..self }
+    }
+
     /// Limits the memory of queued batches. The default is 16 MiB. A larger row travels alone.
+    /// A snapshot's chunks take about half as much again.
     pub fn memory_budget(self, bytes: usize) -> Self {
         Self { memory_budget: bytes, ..self }
     }
 
-    /// Ends the pipeline once it has delivered everything committed before it started.
+    /// Ends the pipeline once it has finished its snapshots, and delivered everything committed
+    /// before it started.
     pub fn until_caught_up(self) -> Self {
         Self { until_caught_up: true, ..self }
     }
@@ -124,6 +156,19 @@ impl PipelineBuilder {
         source.check(&cx).await
     }
 
+    /// As [`Pipeline::snapshot`], for a pipeline that is stopped or that another process runs.
+    pub async fn request_snapshot(
+        self,
+        tables: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Result<()> {
+        let (mut source, store, cx) = self.for_admin()?;
+        let store = store
+            .ok_or_else(|| Error::fatal("the pipeline has no offset store to hold the request"))?;
+        requests(&cx.pipeline, &mut *source, store)
+            .add(tables.into_iter().map(Into::into).collect())
+            .await
+    }
+
     /// Removes what the source has created on its server, such as a replication slot, and then
     /// the checkpoint. The next run is a first run. It fails if the pipeline is running.
     pub async fn remove(self) -> Result<()> {
@@ -134,13 +179,21 @@ impl PipelineBuilder {
         let lease = tokio::time::timeout(REMOVAL_PATIENCE, store.acquire(&owner));
         let mut lease = lease.await.map_err(running)??;
         source.remove(&cx).await?;
+        for request in store.requests(&owner).await? {
+            store.remove_request(&owner, &request).await?;
+        }
         lease.clear().await
     }
 
     fn for_admin(self) -> Result<Administered> {
         let store = self.store.or_else(|| self.exactly_once.first()?.offset_store());
-        let cx =
-            AdminContext { pipeline: self.name, is_ephemeral: store.is_none(), resume_from: None };
+        let takes_snapshots = mode(self.snapshot_mode, store.is_none()) != SnapshotMode::Never;
+        let cx = AdminContext {
+            pipeline: self.name,
+            is_ephemeral: store.is_none(),
+            takes_snapshots,
+            resume_from: None,
+        };
         Ok((self.source.ok_or_else(no_source)?, store, cx))
     }
 
@@ -148,8 +201,9 @@ impl PipelineBuilder {
         let source_budget = self.memory_budget / 8;
         let shared = Shared::new(&self.name, Budget::new(self.memory_budget - source_budget));
         let parts = self.assemble(taps.clone(), source_budget);
+        let requests = parts.as_ref().map(|parts| parts.requests.clone()).map_err(Error::clone);
         let task = tokio::spawn(supervise(parts, shared.clone(), taps)).abort_handle();
-        Pipeline { shared, task }
+        Pipeline { shared, requests, task }
     }
 
     fn assemble(
@@ -165,6 +219,11 @@ impl PipelineBuilder {
                 taps.is_some() && sink_count > 0,
                 "a pipeline that is read as a stream cannot have sinks",
             ),
+            (
+                !(1..=MOST_PARALLELISM).contains(&self.snapshot_parallelism),
+                "the parallelism of snapshots must be from 1 to 64",
+            ),
+            (self.snapshot_rows_per_second == Some(0), "a snapshot cannot read 0 rows a second"),
             (self.exactly_once.len() > 1, "only one sink can be exactly once"),
             (
                 !self.exactly_once.is_empty() && self.store.is_some(),
@@ -174,7 +233,8 @@ impl PipelineBuilder {
         if let Some((_, mistake)) = mistakes.into_iter().find(|(made, _)| *made) {
             return Err(Error::fatal(mistake));
         }
-        let source = self.source.ok_or_else(no_source)?;
+        let limits = self.limits(source_budget);
+        let mut source = self.source.ok_or_else(no_source)?;
 
         let sinks = (1..)
             .zip(self.sinks)
@@ -196,17 +256,44 @@ impl PipelineBuilder {
                 })))
             }
         };
+        let is_ephemeral = self.store.is_none();
+        let store = self.store.unwrap_or_else(|| Arc::new(MemoryOffsetStore::new()));
+        let requests = Arc::new(requests(&self.name, &mut *source, store));
+        let mode = mode(self.snapshot_mode, is_ephemeral);
+        let mode = if requests.reader.is_some() { mode } else { SnapshotMode::Never };
         Ok(Parts {
             source: Arc::new(Mutex::new(source)),
             transforms: Arc::new(Mutex::new(self.transforms)),
             consumers,
-            is_ephemeral: self.store.is_none(),
-            store: self.store.unwrap_or_else(|| Arc::new(MemoryOffsetStore::new())),
+            is_ephemeral,
+            requests,
+            snapshots: Snapshots { mode, limits, rows_per_second: self.snapshot_rows_per_second },
             source_budget,
             until_caught_up: self.until_caught_up,
             retry_for: self.retry_for,
         })
     }
+
+    fn limits(&self, source_budget: usize) -> Limits {
+        let parallelism = self.snapshot_parallelism;
+        Limits {
+            parallelism,
+            // Ten or more chunks a second keep the rate even.
+            chunk_rows: self
+                .snapshot_rows_per_second
+                .map_or(usize::MAX, |rate| rate.div_ceil(10) as usize),
+            chunk_bytes: (self.memory_budget / 2 / parallelism).min(LARGEST_CHUNK_BYTES),
+            batch_bytes: (source_budget / 8).min(LARGEST_BATCH_BYTES),
+        }
+    }
+}
+
+fn mode(chosen: Option<SnapshotMode>, is_ephemeral: bool) -> SnapshotMode {
+    chosen.unwrap_or(if is_ephemeral { SnapshotMode::Never } else { SnapshotMode::Initial })
+}
+
+fn requests(name: &str, source: &mut dyn Source, store: Arc<dyn OffsetStore>) -> Requests {
+    Requests { store, cx: StoreContext::new(name), reader: source.tables(), added: Notify::new() }
 }
 
 fn no_source() -> Error {

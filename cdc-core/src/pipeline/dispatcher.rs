@@ -4,10 +4,8 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
-use super::{
-    Delivery, Mark, Sourced, State, queue, saver::Progress, status::Shared, versions::Versions,
-};
-use crate::{Batch, BatchBuilder, Checkpoint, Error, Event, Position, Result, Transform};
+use super::{Delivery, Mark, queue, saver::Progress, status::Shared, versions::Versions};
+use crate::{Batch, Checkpoint, Error, Position, Result, Transform, snapshot};
 
 /// Where a [`Transform`] sends its batches.
 pub struct Output<'a> {
@@ -27,7 +25,10 @@ impl Output<'_> {
                 next.apply(batch, &mut Output { later_transforms, dispatcher }).await
             }
             None => match dispatcher.held.replace(batch) {
-                Some(earlier) => dispatcher.deliver(Some(earlier), None).await,
+                Some(earlier) => {
+                    dispatcher.hold_barrier(Some(&earlier), false).await?;
+                    dispatcher.send(Some(earlier), None, false).await
+                }
                 None => Ok(()),
             },
         }
@@ -38,13 +39,17 @@ pub(super) struct Dispatcher {
     deliveries: queue::Sender<Delivery>,
     versions: Versions,
     progress: watch::Receiver<Progress>,
-    resumed: bool,
     shared: Arc<Shared>,
     /// The transforms' latest batch, kept back so that its mark can travel with it.
     held: Option<Batch>,
     /// The latest position, unless part of a transaction has been delivered since.
     boundary: Option<Position>,
     marks: u64,
+    pub(super) snapshots: Arc<snapshot::Progress>,
+    /// Those that the next mark answers.
+    pub(super) requests: Arc<Vec<String>>,
+    /// The position of the last checkpoint, if the log has been lost since.
+    pub(super) lost: Option<Position>,
 }
 
 impl Dispatcher {
@@ -52,77 +57,60 @@ impl Dispatcher {
         deliveries: queue::Sender<Delivery>,
         versions: Versions,
         progress: watch::Receiver<Progress>,
-        resumed: bool,
         shared: Arc<Shared>,
     ) -> Self {
         Self {
             deliveries,
             versions,
             progress,
-            resumed,
             shared,
             held: None,
             boundary: None,
             marks: 0,
+            snapshots: Arc::default(),
+            requests: Arc::default(),
+            lost: None,
         }
     }
 
-    pub(super) async fn run(
-        &mut self,
-        mut inbox: queue::Receiver<Sourced>,
-        transforms: &mut [Box<dyn Transform>],
-    ) -> Result<()> {
-        let start = match inbox.recv().await {
-            Some((Sourced { batch, position: Some(start) }, _)) if batch.is_empty() => start,
-            Some(_) => {
-                return Err(Error::fatal(
-                    "the source must first advance to its starting position, with an empty batch",
-                ));
-            }
-            None => return Ok(()),
-        };
-        // This reserves the versions, and keeps a crash from moving a first run's start.
-        self.send(None, Some(start.clone()), true).await?;
-        self.shared.enter(State::Running);
-        tracing::info!(pipeline = %self.shared.name, "following the log from {start:?}");
-
-        if self.resumed {
-            let mut builder = BatchBuilder::new();
-            builder.copy(Event::Restart)?;
-            self.pass(Sourced { batch: builder.finish(), position: Some(start) }, transforms)
-                .await?;
-        }
-        while let Some((sourced, _charge)) = inbox.recv().await {
-            self.pass(sourced, transforms).await?;
-        }
-        Ok(())
+    pub(super) fn next_version(&self) -> u64 {
+        self.versions.next
     }
 
-    async fn pass(
+    /// Saves a checkpoint, and with it the range of versions that this run gives out.
+    pub(super) async fn reserve(&mut self, position: Position) -> Result<()> {
+        self.send(None, Some(position), true).await
+    }
+
+    /// `snapshots` is their progress at the end of the batch.
+    pub(super) async fn pass(
         &mut self,
-        sourced: Sourced,
+        batch: Batch,
+        position: Option<Position>,
+        snapshots: Arc<snapshot::Progress>,
         transforms: &mut [Box<dyn Transform>],
     ) -> Result<()> {
-        Output { later_transforms: transforms, dispatcher: self }.send(sourced.batch).await?;
+        Output { later_transforms: transforms, dispatcher: self }.send(batch).await?;
         let batch = self.held.take();
-        if batch.is_none() && (sourced.position.is_none() || sourced.position == self.boundary) {
+        let is_news = position != self.boundary || !Arc::ptr_eq(&snapshots, &self.snapshots);
+        if batch.is_none() && (position.is_none() || !is_news) {
             return Ok(());
         }
-        self.deliver(batch, sourced.position).await
+        self.hold_barrier(batch.as_ref(), position.is_some()).await?;
+        let barrier = batch.as_ref().is_some_and(Batch::has_schema_change);
+        self.snapshots = snapshots;
+        self.send(batch, position, barrier).await
     }
 
-    async fn deliver(&mut self, batch: Option<Batch>, position: Option<Position>) -> Result<()> {
-        let schema_batch = batch.as_ref().filter(|batch| batch.has_schema_change());
-        if let Some(schema_batch) = schema_batch {
-            if self.boundary.is_none() || position.is_none() || schema_batch.change_count() > 0 {
-                return Err(Error::fatal(
-                    "a schema change must be in a batch with no rows, between two positions",
-                ));
-            }
-            self.send(None, self.boundary.clone(), true).await?;
+    /// Waits for a checkpoint just before a schema change.
+    async fn hold_barrier(&mut self, batch: Option<&Batch>, has_position: bool) -> Result<()> {
+        let Some(batch) = batch.filter(|batch| batch.has_schema_change()) else { return Ok(()) };
+        if self.boundary.is_none() || !has_position || batch.change_count() > 0 {
+            return Err(Error::fatal(
+                "a schema change must be in a batch with no rows, between two positions",
+            ));
         }
-        let barrier = schema_batch.is_some();
-        self.send(batch, position, barrier).await
+        self.send(None, self.boundary.clone(), true).await
     }
 
     async fn send(
@@ -137,12 +125,20 @@ impl Dispatcher {
             batch.first_version = self.versions.take(count, saved_end)?;
         }
         let bytes = batch.as_ref().map_or(0, Batch::memory_bytes)
-            + position.as_ref().map_or(0, Position::memory_bytes);
+            + position.as_ref().map_or(0, |it| it.memory_bytes() + self.snapshots.memory_bytes());
         self.boundary.clone_from(&position);
         let mark = position.map(|position| {
             self.marks += 1;
-            let checkpoint = Checkpoint { position, versions_end: self.versions.reserve() };
-            Mark { number: self.marks, checkpoint, barrier }
+            let is_lost = self.lost.as_ref() == Some(&position);
+            let (versions_end, snapshots) = (self.versions.reserve(), self.snapshots.clone());
+            let checkpoint = Checkpoint { position, versions_end, snapshots };
+            Mark {
+                number: self.marks,
+                checkpoint,
+                barrier,
+                is_lost,
+                requests: self.requests.clone(),
+            }
         });
 
         self.shared.record_changes(batch.as_ref().map_or(0, Batch::change_count));

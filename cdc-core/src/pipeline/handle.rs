@@ -3,12 +3,13 @@ use std::sync::Arc;
 use tokio::task::AbortHandle;
 
 use super::{PipelineBuilder, Status, status::Shared};
-use crate::Result;
+use crate::{Result, snapshot::Requests};
 
 /// The handle of a running pipeline. Dropping it is like a crash, and as safe.
 #[must_use = "dropping the handle stops the pipeline"]
 pub struct Pipeline {
     pub(super) shared: Arc<Shared>,
+    pub(super) requests: Result<Arc<Requests>>,
     pub(super) task: AbortHandle,
 }
 
@@ -26,6 +27,15 @@ impl Pipeline {
     /// What it is doing now.
     pub fn status(&self) -> Status {
         self.shared.status()
+    }
+
+    /// Has the existing rows of the tables that match these [patterns](crate::TablePattern) read
+    /// again, beside the log. It returns once the request is stored, so a restart does not lose it.
+    pub async fn snapshot(
+        &self,
+        tables: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Result<()> {
+        self.requests.clone()?.add(tables.into_iter().map(Into::into).collect()).await
     }
 
     /// Waits until it has failed, caught up or been shut down. It is cancel-safe.

@@ -2,7 +2,9 @@
 //! supervisor then starts the next from the saved checkpoint, exactly as after a crash:
 //!
 //! ```text
-//! source ─► dispatcher ─► worker, one for each sink ─► saver
+//! source ─► feed and dispatcher ─► worker, one for each sink ─► saver
+//!            ▲
+//!          lanes, one for each chunk being read
 //! ```
 //!
 //! Why nothing is lost: a checkpoint travels as a [`Mark`], in the same queue as the batches and
@@ -14,31 +16,37 @@ mod attempt;
 mod builder;
 mod dispatcher;
 mod exactly_once;
+mod feed;
 mod handle;
 mod labelled;
+mod lanes;
 pub(crate) mod queue;
 mod saver;
+mod snapshot_status;
 mod status;
 mod stream;
 mod supervisor;
 mod versions;
 mod worker;
 
+use std::sync::Arc;
+
 pub use self::{
     builder::PipelineBuilder,
     dispatcher::Output,
     handle::Pipeline,
+    snapshot_status::SnapshotStatus,
     status::{State, Status},
     stream::ChangeStream,
 };
 pub(crate) use self::{status::Shared, stream::Receipt};
-use crate::{Batch, Checkpoint, Position};
+use crate::{Batch, Checkpoint, snapshot::Logged};
 
-/// What goes from the source to the dispatcher.
+/// What goes from the source to the feed.
 #[derive(Clone)]
-pub(crate) struct Sourced {
-    pub(crate) batch: Batch,
-    pub(crate) position: Option<Position>,
+pub(crate) enum Sourced {
+    Logged(Logged),
+    CaughtUp,
 }
 
 /// What goes from the dispatcher to every consumer. With no mark, it ends inside a transaction.
@@ -56,4 +64,8 @@ struct Mark {
     checkpoint: Checkpoint,
     /// The dispatcher waits for this one to be saved.
     barrier: bool,
+    /// Its position is in a log that is lost, and must not be confirmed in the new one.
+    is_lost: bool,
+    /// The store's requests that this attempt has taken in so far.
+    requests: Arc<Vec<String>>,
 }

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use tokio::{sync::watch, time::Instant};
 
 use super::{Mark, status::Shared};
-use crate::{Lease, Position, Result};
+use crate::{Lease, Position, Result, snapshot::Requests};
 
 /// The least time between two saves that nothing waits for.
 const SAVE_INTERVAL: Duration = Duration::from_millis(250);
@@ -70,6 +70,7 @@ pub(super) struct Saver {
     /// An exactly-once sink has stored a mark by the time it acknowledges it.
     pub(super) sink_saves: bool,
     pub(super) confirm: watch::Sender<Option<Position>>,
+    pub(super) requests: Arc<Requests>,
     pub(super) shared: Arc<Shared>,
 }
 
@@ -86,12 +87,18 @@ impl Saver {
             match unsaved {
                 Some(mark) if mark.barrier || ended || next_save <= Instant::now() => {
                     if !self.sink_saves
-                        && saved.is_none_or(|saved| saved.checkpoint != mark.checkpoint)
+                        && saved.as_ref().is_none_or(|saved| saved.checkpoint != mark.checkpoint)
                     {
                         self.lease.save(&mark.checkpoint).await?;
                     }
                     self.shared.record_save(&mark.checkpoint);
-                    self.confirm.send_replace(Some(mark.checkpoint.position.clone()));
+                    if !mark.is_lost {
+                        self.confirm.send_replace(Some(mark.checkpoint.position.clone()));
+                    }
+                    let Requests { store, cx, .. } = &*self.requests;
+                    for request in &mark.requests[saved.map_or(0, |saved| saved.requests.len())..] {
+                        store.remove_request(cx, request).await?;
+                    }
                     progress.send_modify(|progress| {
                         progress.released = progress.released.max(mark.number);
                         progress.versions_end = mark.checkpoint.versions_end;

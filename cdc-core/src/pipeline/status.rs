@@ -2,8 +2,8 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use tokio::sync::watch;
 
-use super::queue::Budget;
-use crate::{Checkpoint, Error, Result, Warnings};
+use super::{SnapshotStatus, queue::Budget};
+use crate::{Checkpoint, Error, Result, Warnings, snapshot::Progress};
 
 /// What a pipeline is doing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -35,6 +35,8 @@ pub struct Status {
     retries: u64,
     last_error: Option<Error>,
     warnings: BTreeMap<&'static str, u64>,
+    snapshots: Vec<SnapshotStatus>,
+    snapshots_waiting: usize,
     was_ready: bool,
 }
 
@@ -77,6 +79,16 @@ impl Status {
     /// How often each of the [`Warnings`] was raised.
     pub fn warnings(&self) -> &BTreeMap<&'static str, u64> {
         &self.warnings
+    }
+
+    /// The tables whose existing rows are being read.
+    pub fn snapshots(&self) -> &[SnapshotStatus] {
+        &self.snapshots
+    }
+
+    /// The number of tables that wait for their turn to be read.
+    pub fn snapshots_waiting(&self) -> usize {
+        self.snapshots_waiting
     }
 
     fn outcome(&self) -> Option<Result<()>> {
@@ -126,6 +138,13 @@ impl Shared {
 
     pub(crate) fn record_retained_log(&self, bytes: u64) {
         self.update_quietly(|status| status.retained_log_bytes = Some(bytes));
+    }
+
+    pub(super) fn record_snapshots(&self, progress: &Progress) {
+        self.update_quietly(|status| {
+            status.snapshots = SnapshotStatus::of(progress, &status.snapshots);
+            status.snapshots_waiting = progress.waiting.len();
+        });
     }
 
     pub(super) fn record_save(&self, checkpoint: &Checkpoint) {

@@ -55,6 +55,14 @@ impl ChangeStream {
         self.pipeline.status()
     }
 
+    /// As [`Pipeline::snapshot`].
+    pub async fn snapshot(
+        &mut self,
+        tables: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Result<()> {
+        self.pipeline.snapshot(tables).await
+    }
+
     /// Stops the pipeline, and saves what has been committed.
     pub async fn close(self) -> Result<()> {
         self.pipeline.shared.request_stop();

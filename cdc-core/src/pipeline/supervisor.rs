@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::{
     State,
-    attempt::{Parts, attempt},
+    attempt::{Memory, Parts, attempt},
     status::Shared,
 };
 use crate::{Error, ErrorKind, Result};
@@ -31,13 +31,15 @@ pub(super) async fn supervise(parts: Result<Parts>, shared: Arc<Shared>, held: i
 async fn retry(parts: &Parts, shared: &Arc<Shared>) -> Result<()> {
     let mut delay = FIRST_DELAY;
     let mut failing_since = None;
+    let mut memory = Memory::default();
     loop {
-        let mut progressed = false;
-        let error = match attempt(parts, shared, &mut progressed).await {
+        (memory.has_progressed, memory.is_recovering) = (false, false);
+        let error = match attempt(parts, shared, &mut memory).await {
+            Ok(()) if memory.is_recovering => continue,
             Err(error) if error.kind() == ErrorKind::Transient && !shared.is_stopping() => error,
             outcome => return outcome,
         };
-        if progressed {
+        if memory.has_progressed {
             (delay, failing_since) = (FIRST_DELAY, None);
         }
         let failing_for = failing_since.get_or_insert_with(Instant::now).elapsed();

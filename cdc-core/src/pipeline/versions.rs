@@ -11,7 +11,7 @@ const RANGE: u64 = 1 << 32;
 const LIMIT: u64 = 1 << 63;
 
 pub(super) struct Versions {
-    next: u64,
+    pub(super) next: u64,
     end: u64,
 }
 

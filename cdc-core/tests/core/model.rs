@@ -109,7 +109,7 @@ fn a_transaction_spans_batches_and_copies_keep_everything() {
         .schema_change(SchemaChange::drop(table.clone()).with_statement("DROP"), Place::new(2))
         .unwrap();
     builder.snapshot_start(&table, Place::new(3)).unwrap();
-    builder.snapshot_end(&table, Place::new(4)).unwrap();
+    builder.snapshot_end(&table, 9, Place::new(4)).unwrap();
     builder.commit().unwrap();
     let batch = builder.finish();
 

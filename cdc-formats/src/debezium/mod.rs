@@ -121,7 +121,7 @@ impl Encoder for Debezium {
                 Event::Schema(..)
                 | Event::Statement(..)
                 | Event::SnapshotStart(_)
-                | Event::SnapshotEnd(_) => {}
+                | Event::SnapshotEnd(..) => {}
                 other => return unknown(other),
             }
         }

@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     client::{Connection, Options, Packets, code, error_code, literal, server_error},
-    continuity::START_OVER,
+    continuity::broken,
     cursor::FilePosition,
     gtid::Gtids,
     wire::malformed,
@@ -200,7 +200,7 @@ fn explained(error: Error) -> Error {
         _ if error.to_string().contains("same server_uuid/server_id") => error.with_hint(
             "another reader has this source's server_id; give each its own, or leave it unset",
         ),
-        Some(code::BINLOG_UNREADABLE) => error.with_hint(START_OVER),
+        Some(code::BINLOG_UNREADABLE) => broken(error),
         _ => error,
     }
 }

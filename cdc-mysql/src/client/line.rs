@@ -12,11 +12,22 @@ pub(crate) struct Line {
     pub(crate) options: Options,
     /// With the time of its last use.
     open: Option<(Connection, Instant)>,
+    /// Statements for each new connection.
+    settings: &'static [&'static str],
 }
 
 impl Line {
     pub(crate) fn new(options: Options) -> Self {
-        Self { options, open: None }
+        Self { options, open: None, settings: &[] }
+    }
+
+    pub(crate) fn with_settings(self, settings: &'static [&'static str]) -> Self {
+        Self { settings, ..self }
+    }
+
+    /// For a connection that may be in the middle of an answer.
+    pub(crate) fn abandon(&mut self) {
+        self.open = None;
     }
 
     pub(crate) async fn open(&mut self) -> Result<&mut Connection> {
@@ -25,7 +36,13 @@ impl Line {
         }
         let connection = match self.open.take() {
             Some((connection, _)) => connection,
-            None => Connection::open(&self.options).await?,
+            None => {
+                let mut connection = Connection::open(&self.options).await?;
+                for statement in self.settings {
+                    connection.query(statement).await?;
+                }
+                connection
+            }
         };
         Ok(&mut self.open.insert((connection, Instant::now())).0)
     }

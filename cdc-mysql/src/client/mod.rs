@@ -8,6 +8,7 @@ mod line;
 mod options;
 mod packets;
 mod server_error;
+mod statement;
 
 use std::str::FromStr;
 
@@ -18,6 +19,7 @@ pub(crate) use self::{
     options::Options,
     packets::Packets,
     server_error::{code, error_code, server_error},
+    statement::{Heading, fields},
 };
 use crate::wire::{Reader, malformed, utf8};
 
@@ -75,6 +77,7 @@ impl Connection {
         self.query(sql).await?.first().map_or(Ok(""), |row| row.text(0)).map(String::from)
     }
 
+    #[inline]
     async fn list_item(&mut self) -> Result<Option<&[u8]>> {
         match self.0.next().await? {
             end @ [0xfe, ..] if end.len() < 9 => Ok(None),

@@ -12,14 +12,18 @@ pub(crate) mod code {
     pub(crate) const TABLE_DENIED: u16 = 1142;
     pub(crate) const COLUMN_DENIED: u16 = 1143;
     pub(crate) const NO_SUCH_TABLE: u16 = 1146;
+    pub(crate) const LOCK_TIMEOUT: u16 = 1205;
+    pub(crate) const DEADLOCK: u16 = 1213;
     pub(crate) const PRIVILEGE_DENIED: u16 = 1227;
     pub(crate) const BINLOG_UNREADABLE: u16 = 1236;
+    pub(crate) const TABLE_CHANGED: u16 = 1412;
+    pub(crate) const REPREPARE: u16 = 1615;
 }
 
 /// Errors that go away without a change to the pipeline, the account or the log.
 const TRANSIENT: &[u16] = &[
     1037, 1038, 1041, // out of memory or resources
-    1040, 1135, 1203, 1226, // too many connections, threads or queries
+    1040, 1135, 1203, 1226, 1461, // too many connections, threads, queries or statements
     1043, 1129, // a broken handshake; the host is blocked after several
     1053, 3032, // shutting down; offline mode
     1152, 1154, 1155, 1156, 1157, 1158, 1159, 1160, 1161, 1184, 4031, // network

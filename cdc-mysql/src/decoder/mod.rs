@@ -26,8 +26,8 @@ use crate::{
     wire::{Reader, malformed},
 };
 
-pub(crate) const SKIP_IT: &str = "exclude the table and run until caught up to get past it; the \
-                                  table's changes until then are not delivered";
+pub(crate) const SKIP_IT: &str = "exclude the table and run until caught up to get past it, and \
+    then include it again, which re-snapshots it";
 
 pub(crate) enum Step<'a> {
     Done,
@@ -207,7 +207,7 @@ impl Decoder {
             kind::INCIDENT => {
                 let problem =
                     "the server logged an incident: some changes are missing from its log";
-                return Err(Error::fatal(problem).with_hint(crate::continuity::START_OVER));
+                return Err(crate::continuity::broken(problem));
             }
             _ if event.ignorable => {}
             other => {

@@ -63,6 +63,7 @@ impl Transaction {
             ("server_id", Value::UInt(self.server_id.into())),
             ("gtid", self.gtid.id.map_or(Value::Null, |_| Value::Text(&identity.gtid))),
             ("file", Value::Text(&event.end.file)),
+            ("offset", Value::UInt(self.offset)),
             ("thread", self.thread.map_or(Value::Null, |thread| Value::UInt(thread.into()))),
         ];
         builder.begin(

@@ -1,9 +1,9 @@
-use std::{collections::BTreeMap, fmt};
+use std::{collections::BTreeMap, fmt, sync::Arc};
 
-use cdc_core::Result;
+use cdc_core::{Result, TableSchema};
 use serde::{Deserialize, Serialize};
 
-use super::definition::Definition;
+use super::{ColumnType, changes::schema_of, definition::Definition, filter_of};
 use crate::{client::identifier, cursor::FORMAT};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -13,6 +13,10 @@ pub(crate) struct TableName {
 }
 
 impl TableName {
+    pub(crate) fn of(table: &TableSchema) -> Self {
+        Self { database: table.namespace().into(), table: table.name().into() }
+    }
+
     pub(crate) fn quoted(&self) -> String {
         format!("{}.{}", identifier(&self.database), identifier(&self.table))
     }
@@ -50,6 +54,7 @@ impl Entry {
 pub(crate) struct Catalog {
     /// Those included and those excluded, which tell the tables that a new filter adds.
     pub(super) patterns: [Vec<String>; 2],
+    pub(super) patterns_ignore_case: bool,
     /// Each one's default character set, if that is known.
     pub(super) databases: BTreeMap<String, Option<String>>,
     tables: BTreeMap<String, BTreeMap<String, Entry>>,
@@ -65,6 +70,23 @@ impl Catalog {
     /// The text to store, if it has changed since this was last asked.
     pub(crate) fn take_changed(&mut self) -> Result<Option<String>> {
         std::mem::take(&mut self.has_changed).then(|| FORMAT.write(self)).transpose()
+    }
+
+    pub(crate) fn captured(&self) -> Result<Vec<Arc<TableSchema>>> {
+        let filter = filter_of(&self.patterns, self.patterns_ignore_case)?;
+        let names = self.tables.keys().flat_map(|database| self.names_in(database));
+        let schema = |name: TableName| match self.get(&name)? {
+            Entry::Sequence => None,
+            entry => Some(schema_of(&name, entry.latest())),
+        };
+        names
+            .filter(|name| filter.matches(&name.database, &name.table))
+            .filter_map(schema)
+            .collect()
+    }
+
+    pub(crate) fn column_types(&self, name: &TableName) -> Option<Vec<&ColumnType>> {
+        Some(self.get(name)?.known()?.columns.iter().map(|column| &column.column_type).collect())
     }
 
     pub(super) fn get(&self, name: &TableName) -> Option<&Entry> {

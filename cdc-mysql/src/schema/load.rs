@@ -54,13 +54,17 @@ pub(crate) async fn wait_for_table(connection: &mut Connection, name: &TableName
         Ok(_) => Ok(true),
         Err(error) => match error_code(&error) {
             Some(code::NO_SUCH_TABLE | code::NO_SUCH_DATABASE) => Ok(false),
-            Some(code::TABLE_DENIED | code::COLUMN_DENIED | code::DATABASE_DENIED) => Err(error
-                .with_hint(format!(
-                    "GRANT SELECT ON {} to the account, or exclude the table",
-                    name.quoted()
-                ))),
-            _ => Err(error.context(name)),
+            _ => Err(with_grant(error, name).context(name)),
         },
+    }
+}
+
+pub(crate) fn with_grant(error: Error, name: &TableName) -> Error {
+    match error_code(&error) {
+        Some(code::TABLE_DENIED | code::COLUMN_DENIED | code::DATABASE_DENIED) => error.with_hint(
+            format!("GRANT SELECT ON {} to the account, or exclude the table", name.quoted()),
+        ),
+        _ => error,
     }
 }
 

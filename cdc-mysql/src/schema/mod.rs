@@ -28,7 +28,7 @@ pub(crate) use self::{
     catalog::{Catalog, TableName},
     column_type::{ColumnType, Kind, SHAPES},
     definition::{Index, IndexKind, Part},
-    load::{visible_tables, wait_for_table},
+    load::{visible_tables, wait_for_table, with_grant},
     tracker::{Notice, Revision, Selection, Tracker, filter_of},
 };
 

@@ -82,6 +82,53 @@ pub(super) fn write(document: &[u8], out: &mut Vec<u8>) -> Result<()> {
     Printer::new(out, document.len()).value(Binary::of(document), 0)
 }
 
+/// The same, from the text that the server prints. Its strings are escaped as ours are.
+pub(super) fn compact(mut text: &[u8], out: &mut Vec<u8>) -> Result<()> {
+    out.clear();
+    while let Some(first) = text.first() {
+        let length = match first {
+            b'"' => {
+                let mut is_escaped = true;
+                let is_end = |byte: &u8| {
+                    let is_end = !is_escaped && *byte == b'"';
+                    is_escaped = !is_escaped && *byte == b'\\';
+                    is_end
+                };
+                1 + text
+                    .iter()
+                    .position(is_end)
+                    .ok_or_else(|| malformed("a JSON string has no end"))?
+            }
+            b'-' | b'0'..=b'9' => {
+                text.iter().take_while(|it| b"+-.0123456789e".contains(it)).count()
+            }
+            _ => 1,
+        };
+        let token;
+        (token, text) = text.split_at(length);
+        match first {
+            b' ' => {}
+            b'-' | b'0'..=b'9' if token.contains(&b'e') => {
+                double(utf8(token)?.parse().map_err(Error::fatal)?, out)?;
+            }
+            _ => out.extend_from_slice(token),
+        }
+    }
+    Ok(())
+}
+
+/// It has an exponent only where the server prints one, since plain digits in the server's text
+/// may be a decimal, and so must stay as they are.
+fn double(number: f64, out: &mut Vec<u8>) -> Result<()> {
+    let size = number.abs();
+    let written = match number.fract() == 0.0 {
+        true if size < 1e15 => write!(out, "{number:.1}"),
+        false if size >= 1e-15 => write!(out, "{number}"),
+        _ => return serde_json::to_writer(out, &number).map_err(Error::fatal),
+    };
+    written.map_err(Error::fatal)
+}
+
 pub(super) struct Printer<'a> {
     out: &'a mut Vec<u8>,
     limit: usize,
@@ -121,7 +168,7 @@ impl<'a> Printer<'a> {
             INT64 => self.serialized(value.u64()? as i64),
             UINT64 => self.serialized(value.u64()?),
             DOUBLE => match f64::from_bits(value.u64()?) {
-                number if number.is_finite() => self.serialized(number),
+                number if number.is_finite() => double(number, self.out),
                 _ => Err(malformed("a JSON number is not finite")),
             },
             STRING => self.serialized(utf8(variable_bytes(&mut value)?)?),

@@ -7,6 +7,7 @@ mod json;
 mod json_diff;
 mod mariadb;
 mod plan;
+mod selected;
 mod temporal;
 #[cfg(test)]
 mod tests;

@@ -16,13 +16,13 @@ const HIDDEN_LABEL: &str =
 
 pub(crate) struct Plan {
     pub(crate) schema: Arc<TableSchema>,
-    columns: Vec<ColumnPlan>,
+    pub(super) columns: Vec<ColumnPlan>,
     pub(crate) width: usize,
 }
 
-struct ColumnPlan {
-    storage: Storage,
-    kind: Kind,
+pub(super) struct ColumnPlan {
+    pub(super) storage: Storage,
+    pub(super) kind: Kind,
     unsigned: bool,
     /// `None` for bytes, and for whatever is not text.
     charset: Option<Arc<Charset>>,
@@ -32,7 +32,7 @@ struct ColumnPlan {
 
 /// Buffers that are reused from value to value.
 pub(crate) struct Scratch {
-    bytes: Vec<u8>,
+    pub(super) bytes: Vec<u8>,
     text: String,
     digits: Digits,
     /// Where to count text that is replaced. With none, such text is an error.
@@ -154,14 +154,14 @@ impl Plan {
         (sent..count).filter(|hash| !bit(nulls, *hash)).try_for_each(|_| image.u64().map(drop))
     }
 
-    fn name(&self, index: usize) -> String {
+    pub(super) fn name(&self, index: usize) -> String {
         format!("{}.{}", self.schema.full_name(), self.schema.columns()[index].name())
     }
 }
 
 impl ColumnPlan {
     #[inline(always)]
-    fn read(
+    pub(super) fn read(
         &self,
         image: &mut Reader<'_>,
         scratch: &mut Scratch,
@@ -248,20 +248,13 @@ impl ColumnPlan {
                 row.push(Value::Json(utf8(&scratch.bytes)?));
             }
             Storage::Geometry => row.push(Value::Bytes(image.counted(4)?)),
-            Storage::Vector => {
-                let (floats, []) = image.counted(4)?.as_chunks() else {
-                    return Err(malformed("a vector has part of a float"));
-                };
-                let floats: Vec<_> =
-                    floats.iter().map(|float| Value::Float32(f32::from_le_bytes(*float))).collect();
-                row.push(Value::Array(Array::new(&floats)));
-            }
+            Storage::Vector => push_vector(image.counted(4)?, row)?,
         }
         Ok(())
     }
 
     #[inline(always)]
-    fn push_string(
+    pub(super) fn push_string(
         &self,
         bytes: &[u8],
         scratch: &mut Scratch,
@@ -304,6 +297,16 @@ impl ColumnPlan {
         scratch.extend(labels.chars().map(|byte| byte as u8));
         row.push(Value::Bytes(scratch));
     }
+}
+
+pub(super) fn push_vector(bytes: &[u8], row: &mut RowWriter<'_>) -> Result<()> {
+    let (floats, []) = bytes.as_chunks() else {
+        return Err(malformed("a vector has part of a float"));
+    };
+    let floats: Vec<_> =
+        floats.iter().map(|float| Value::Float32(f32::from_le_bytes(*float))).collect();
+    row.push(Value::Array(Array::new(&floats)));
+    Ok(())
 }
 
 fn unknown_member() -> Error {

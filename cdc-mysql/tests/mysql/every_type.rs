@@ -303,17 +303,21 @@ fn own_types(version: Version, random: &mut Rng) -> Vec<Column> {
     }
 }
 
-/// Once with the definition parsed from the log, and once with it read from the server.
-async fn decodes_to_what_select_gives(version: Version) {
-    let (server, random) = (MySql::shared_of(version), &mut Rng::with_seed(version as u64));
-    let columns = [
+fn every_type(version: Version, random: &mut Rng) -> Vec<Column> {
+    [
         numbers(random),
         times(random),
         strings(version, random),
         shapes(random),
         own_types(version, random),
     ]
-    .concat();
+    .concat()
+}
+
+/// Once with the definition parsed from the log, and once with it read from the server.
+async fn decodes_to_what_select_gives(version: Version) {
+    let (server, random) = (MySql::shared_of(version), &mut Rng::with_seed(version as u64));
+    let columns = every_type(version, random);
     let (parsed, mut session) = capture_of(
         server,
         "every_type",
@@ -340,3 +344,13 @@ async fn decodes_to_what_select_gives(version: Version) {
 }
 
 crate::on_each_version!(decodes_to_what_select_gives);
+
+async fn serves_as_a_key(version: Version) {
+    let (server, random) = (MySql::shared_of(version), &mut Rng::with_seed(version as u64));
+    let mut session = server.database("every_key").await;
+    session.execute("SET sql_mode = 'ALLOW_INVALID_DATES', time_zone = '+00:00', binlog_row_image = MINIMAL").await;
+    let (source, columns) = (source(server.url(), "every_key"), every_type(version, random));
+    assert!(round_trip::as_keys(source, &mut session, MySql::DIALECT, &columns).await > 50);
+}
+
+crate::on_each_version!(serves_as_a_key: V5_7, V8_4, MariaDb);

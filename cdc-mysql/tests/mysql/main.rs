@@ -13,6 +13,7 @@ mod log;
 mod mirror;
 mod printed;
 mod schema;
+mod snapshots;
 mod starting;
 mod transactions;
 mod values;

@@ -110,6 +110,11 @@ impl Connection {
         self.outbox.send(b"Q", format!("{sql}\0").as_bytes()).await
     }
 
+    /// Call it when the server has said that it is ready again.
+    pub(crate) fn mark_answered(&mut self) {
+        self.is_busy = false;
+    }
+
     /// Runs statements as one transaction, and returns all of their rows.
     pub(crate) async fn query(&mut self, sql: &str) -> Result<Vec<Row>> {
         self.submit(sql).await?;
@@ -119,7 +124,7 @@ impl Connection {
                 Ok((b'D', body)) => rows.push(row(body)?),
                 Ok((b'E', body)) => failure = Some(server_error(body)),
                 Ok((b'Z', _)) => {
-                    self.is_busy = false;
+                    self.mark_answered();
                     return failure.map_or(Ok(rows), Err);
                 }
                 Ok(_description_or_notice) => {}
@@ -157,12 +162,17 @@ impl Connection {
 }
 
 fn row(body: &[u8]) -> Result<Row> {
+    texts(body)?.map(|text| Ok(text?.map(String::from))).collect()
+}
+
+/// The fields of a row's message.
+#[inline(always)]
+pub(crate) fn texts(body: &[u8]) -> Result<impl Iterator<Item = Result<Option<&str>>>> {
     let mut reader = Reader::new(body);
-    let next = |reader: &mut Reader<'_>| match reader.u32()? {
+    Ok((0..reader.u16()?).map(move |_| match reader.u32()? {
         u32::MAX => Ok(None),
-        length => Ok(Some(utf8(reader.take(length as usize)?)?.into())),
-    };
-    (0..reader.u16()?).map(|_| next(&mut reader)).collect()
+        length => utf8(reader.take(length as usize)?).map(Some),
+    }))
 }
 
 pub(crate) fn field(row: &Row, index: usize) -> Result<&str> {

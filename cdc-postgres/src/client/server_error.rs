@@ -9,13 +9,19 @@ pub(crate) mod code {
     pub(crate) const NOT_IN_STATE: &str = "55000";
     pub(crate) const IN_USE: &str = "55006";
     pub(crate) const UNDEFINED_OBJECT: &str = "42704";
+    pub(crate) const LOCKED: &str = "55P03";
+    pub(crate) const DEADLOCK: &str = "40P01";
+    pub(crate) const NO_TABLE: &str = "42P01";
+    pub(crate) const NO_SCHEMA: &str = "3F000";
+    pub(crate) const INVALID_TEXT: &str = "22P02";
+    pub(crate) const DENIED: &str = "42501";
     /// As when `pg_hba.conf` has no line for the connection.
     pub(crate) const NOT_AUTHORIZED: &str = "28000";
     pub(crate) const WRONG_PASSWORD: &str = "28P01";
 }
 
 /// A broken connection, a conflict, a shortage, something busy, and a shutdown.
-const PASSING: [&str; 7] = ["080", "40", "53", code::IN_USE, "55P03", "57", "58030"];
+const PASSING: [&str; 7] = ["080", "40", "53", code::IN_USE, code::LOCKED, "57", "58030"];
 
 #[derive(Debug)]
 struct ServerError {

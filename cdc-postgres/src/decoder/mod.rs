@@ -23,6 +23,8 @@ pub(crate) struct Decoder {
     pub(crate) builder: BatchBuilder,
     pub(crate) cursor: Cursor,
     pub(crate) relations: Relations,
+    /// Of the transactions that have begun since this was last emptied.
+    pub(crate) xids: Vec<u32>,
     database: String,
     open: Option<Open>,
     scratch: Scratch,
@@ -51,8 +53,8 @@ pub(crate) enum Step {
 
 impl Decoder {
     pub(crate) fn new(cursor: Cursor, database: String) -> Self {
-        let (builder, relations, scratch) = Default::default();
-        Self { builder, cursor, relations, database, open: None, scratch }
+        let (builder, relations, xids, scratch) = Default::default();
+        Self { builder, cursor, relations, xids, database, open: None, scratch }
     }
 
     pub(crate) fn transaction(&self) -> Option<&Begin> {
@@ -69,6 +71,7 @@ impl Decoder {
             (Message::Relation(relation), _) => self.relations.announce(relation),
             (Message::Begin(begin), None) => {
                 let (last, waiting) = Default::default();
+                self.xids.push(begin.xid);
                 self.open = Some(Open { begin, origin: None, last, waiting, has_events: false });
             }
             (Message::Origin { name, lsn }, Some(open)) => open.origin = Some((name.into(), lsn)),

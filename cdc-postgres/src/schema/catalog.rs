@@ -1,8 +1,8 @@
 //! The captured tables at the reader's place, and the events that take them to the next.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
-use cdc_core::{Result, SchemaChange, TableFilter};
+use cdc_core::{Result, SchemaChange, TableFilter, TableSchema};
 use serde::{Deserialize, Serialize};
 
 use super::{Evolution, Table, steps};
@@ -48,6 +48,16 @@ impl Catalog {
         self.tables.get(&oid)
     }
 
+    pub(crate) fn find(&self, schema: &TableSchema) -> Option<(u32, &Table)> {
+        let is_named =
+            |table: &Table| table.name == schema.name() && table.namespace == schema.namespace();
+        self.tables.iter().find(|(_, table)| is_named(table)).map(|(oid, table)| (*oid, table))
+    }
+
+    pub(crate) fn schemas(&self) -> Result<Vec<Arc<TableSchema>>> {
+        self.tables.values().map(Table::schema).collect()
+    }
+
     pub(crate) fn oids(&self) -> impl Iterator<Item = u32> {
         self.tables.keys().copied()
     }
@@ -66,7 +76,7 @@ impl Catalog {
     /// Whether [`define`](Self::define) would have events for this.
     pub(crate) fn differs(&self, oid: u32, new: Option<&Evolution>) -> bool {
         match (self.get(oid), new) {
-            (Some(old), Some(new)) => !old.looks_like(&new.table),
+            (Some(old), Some(new)) => new.is_rewritten || !old.looks_like(&new.table),
             (old, new) => old.is_some() || new.is_some(),
         }
     }
@@ -74,10 +84,13 @@ impl Catalog {
     /// Gives a table its new shape, or with none drops it.
     pub(crate) fn define(&mut self, oid: u32, new: Option<Evolution>) -> Result<Option<Revision>> {
         let changes = match (self.get(oid), &new) {
-            (Some(old), Some(new)) if !old.looks_like(&new.table) => alterations(old, new)?,
-            (None, Some(new)) => vec![SchemaChange::create(new.table.schema()?)],
+            (Some(old), Some(new)) => alterations(old, new)?,
+            // Nothing shows whether it had rows before it was published.
+            (None, Some(new)) => {
+                vec![SchemaChange::create(new.table.schema()?).with_unlogged_rows(true)]
+            }
             (Some(old), None) => vec![SchemaChange::drop(old.schema()?)],
-            _ => Vec::new(),
+            (None, None) => Vec::new(),
         };
         let new = new.map(|new| new.table);
         self.is_changed |= self.get(oid) != new.as_ref();
@@ -105,9 +118,13 @@ fn alterations(old: &Table, new: &Evolution) -> Result<Vec<SchemaChange>> {
             field.default.clone_from(fill);
         }
     }
-    let stages = [(old, &filled), (&filled, &new.table)].into_iter();
-    let alter = |(from, to): (&Table, &Table)| {
-        Ok(SchemaChange::alter(from.schema()?, to.schema()?, steps::between(from, to)))
+    let stages = [(old, &filled, new.is_rewritten), (&filled, &new.table, false)].into_iter();
+    let alter = |(from, to, is_rewritten): (&Table, &Table, bool)| {
+        let change = SchemaChange::alter(from.schema()?, to.schema()?, steps::between(from, to));
+        Ok(change.with_unlogged_rows(is_rewritten))
     };
-    stages.filter(|(from, to)| !from.looks_like(to)).map(alter).collect()
+    stages
+        .filter(|(from, to, is_rewritten)| *is_rewritten || !from.looks_like(to))
+        .map(alter)
+        .collect()
 }

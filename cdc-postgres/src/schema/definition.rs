@@ -124,6 +124,10 @@ fn query(oids: &[u32], publications: &[String], xid: Option<u32>) -> String {
                                JOIN pg_type birth ON birth.oid = part.reltype
                                WHERE inhrelid = ANY(tree.oids) AND inhrelid <> c.oid
                                  AND link.xmin <> birth.xmin ORDER BY 1),
+             'memberships', ARRAY(SELECT r.oid::int8 FROM pg_publication_rel r
+                                  JOIN pg_publication p ON p.oid = r.prpubid
+                                  WHERE r.prrelid = ANY(tree.oids) AND p.pubname = ANY({publications})
+                                  ORDER BY 1),
              'columns_stamp', (SELECT sum(xmin::text::int8) FROM pg_attribute WHERE attrelid = c.oid)
            ) AS storage,
            list.numbers IS NOT NULL AS has_column_list,
@@ -136,7 +140,8 @@ fn query(oids: &[u32], publications: &[String], xid: Option<u32>) -> String {
                  a.attgenerated = '' OR a.attgenerated = 's' AND EXISTS (
                    SELECT FROM pg_publication p
                    WHERE p.pubname = ANY({publications}) AND to_jsonb(p) ->> 'pubgencols' = 's')),
-               'not_null', a.attnotnull,
+               'not_null', a.attnotnull AND NOT EXISTS (SELECT FROM pg_constraint
+                 WHERE conrelid = c.oid AND contype = 'n' AND conkey[1] = a.attnum AND NOT convalidated),
                'is_later', {attribute_is_later},
                'default', (SELECT pg_get_expr(adbin, 0) FROM pg_attrdef
                            WHERE adrelid = c.oid AND adnum = a.attnum AND a.attgenerated = ''),

@@ -99,7 +99,8 @@ fn is_rewritten(oid: u32, old: &Table, new: &Table) -> bool {
             .iter()
             .any(|field| field.name == seen.name && old.field(field.number).is_none()),
     };
-    is_altered || has_moved_partition || old.fields.iter().any(is_replaced)
+    let is_published_anew = after.memberships.iter().any(|it| !before.memberships.contains(it));
+    is_altered || has_moved_partition || is_published_anew || old.fields.iter().any(is_replaced)
 }
 
 fn field(

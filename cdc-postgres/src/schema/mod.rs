@@ -22,7 +22,7 @@ pub(crate) use self::{
     catalog::{Catalog, Revision},
     definition::Definition,
     evolve::Evolution,
-    table::{Field, Table},
+    table::{Field, Storage, Table},
     tracker::{Redefinition, Tracker},
     types::Types,
 };

@@ -30,6 +30,14 @@ pub(crate) struct Storage {
     pub(super) attached: Vec<u32>,
     /// It changes when any column is altered, even to the same type.
     pub(super) columns_stamp: u64,
+    /// The entries by which it is published. Before each was made, changes may have been left out.
+    pub(super) memberships: Vec<u32>,
+}
+
+impl Storage {
+    pub(crate) fn leaves(&self) -> impl Iterator<Item = u32> {
+        self.files.iter().map(|(oid, _)| *oid)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -214,7 +214,7 @@ impl<'a> Tracker<'a> {
             let Table { namespace, name, .. } = &new.table;
             self.warnings.announce(
                 "postgres_rows_rewritten",
-                format_args!("DDL may have changed existing rows of {namespace}.{name}, which is not delivered"),
+                format_args!("{namespace}.{name} may have changed in ways that are not in the log"),
             );
         }
         let Some((other, old)) = self.catalog.namesake(oid, &new.table) else {

@@ -48,7 +48,8 @@ async fn a_slot_or_publication_that_was_tampered_with_stops_it_until_it_is_remov
         let expected = expected.replace('@', &name);
         let delivered = capture.stops_with(&expected).await;
         // Only reading the log shows that a publication was missing for a while.
-        assert_eq!(delivered.len(), usize::from(case == 5));
+        let before_the_gap = ["alter t [] unlogged", "insert t [Int(1)]"];
+        assert_eq!(delivered, before_the_gap[..if case == 5 { 2 } else { 0 }]);
         let findings = capture.builder().check().await.unwrap();
         assert_eq!(
             findings.iter().any(|it| it.is_error() && it.problem().contains(&expected)),

@@ -2,7 +2,7 @@
 
 use cdc_core::{Array, DataType, Date, DateTime, Time, Value};
 use cdc_testkit::{
-    Postgres,
+    Postgres, Server,
     round_trip::{self, Column, Oracle, clock, column, date, digits, hex},
 };
 use fastrand::Rng;
@@ -334,13 +334,16 @@ fn flattened(element: &DataType, array: Array<'_>) -> (String, String) {
     }
 }
 
-async fn round_trip(major: u32) {
-    let (server, random) = (Postgres::start(major, &[]), &mut Rng::with_seed(major.into()));
+fn every_type(major: u32, random: &mut Rng) -> Vec<Column> {
     let scalars =
         [numbers(random, major), times(random, major), strings(random), others(random)].concat();
     let arrays: Vec<_> = scalars.iter().map(|scalar| array_of(scalar, random)).collect();
-    let columns = [scalars, arrays].concat();
+    [scalars, arrays].concat()
+}
 
+async fn round_trip(major: u32) {
+    let (server, random) = (Postgres::start(major, &[]), &mut Rng::with_seed(major.into()));
+    let columns = every_type(major, random);
     let defaults =
         HOSTILE_DEFAULTS.split("; ").map(|it| format!("ALTER DATABASE every_type SET {it};"));
     let setup = format!(
@@ -364,4 +367,14 @@ async fn every_type_decodes_to_what_select_gives_on_the_newest_version() {
 #[tokio::test]
 async fn so_it_does_on_the_oldest() {
     round_trip(Postgres::OLDEST).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn every_type_with_an_order_serves_as_a_key() {
+    let (server, random) = (Postgres::start(Postgres::usual(), &[]), &mut Rng::with_seed(1));
+    let mut session = server.database("d").await;
+    session.execute(TYPES).await;
+    let (source, columns) =
+        (crate::capture::source(&server, "d"), every_type(Postgres::usual(), random));
+    assert!(round_trip::as_keys(source, &mut session, Postgres::DIALECT, &columns).await > 50);
 }

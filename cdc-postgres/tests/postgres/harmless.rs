@@ -130,9 +130,14 @@ async fn a_table_that_loses_or_gains_its_identity_is_moved_and_reported() {
     session.execute("ALTER TABLE t REPLICA IDENTITY FULL").await;
     session.until(published).await;
     session.execute("DELETE FROM t").await;
-    assert_eq!(next_lines(&mut stream, 1).await, ["delete t [Int(2), Null]"]);
-    let expected = [("postgres_not_captured", 1), ("postgres_rows_missed", 1)].into();
-    eventually("both are counted", async || *stream.status().warnings() == expected).await;
+    assert_eq!(
+        next_lines(&mut stream, 2).await,
+        ["alter t [] unlogged", "delete t [Int(2), Null]"]
+    );
+    let expected =
+        [("postgres_not_captured", 1), ("postgres_rows_missed", 1), ("postgres_rows_rewritten", 1)]
+            .into();
+    eventually("all are counted", async || *stream.status().warnings() == expected).await;
 }
 
 #[tokio::test]
@@ -140,7 +145,7 @@ async fn a_new_or_recreated_table_is_captured_and_what_it_missed_is_reported() {
     let (mut capture, mut session) = capture_of(Postgres::shared(), "newcomers", TABLE).await;
     let mut stream = capture.live().await;
     session.execute("CREATE TABLE u (n int PRIMARY KEY); CREATE TABLE public.other (n int)").await;
-    assert_eq!(next_lines(&mut stream, 1).await, ["create u"]);
+    assert_eq!(next_lines(&mut stream, 1).await, ["create u unlogged"]);
     session.execute("INSERT INTO u VALUES (1)").await;
     assert_eq!(next_lines(&mut stream, 1).await, ["insert u [Int(1)]"]);
     assert!(stream.status().warnings().is_empty());
@@ -151,7 +156,8 @@ async fn a_new_or_recreated_table_is_captured_and_what_it_missed_is_reported() {
     capture.source = capture.source.clone().exclude_tables(["*.u"]);
     let mut stream = capture.live().await;
     session.execute("INSERT INTO u VALUES (2); INSERT INTO t VALUES ('a')").await;
-    let expected = ["insert t [Int(1), Null]", "drop t", "create t", r#"insert t [Text("a")]"#];
+    let expected =
+        ["insert t [Int(1), Null]", "drop t", "create t unlogged", r#"insert t [Text("a")]"#];
     assert_eq!(next_lines(&mut stream, 4).await, expected);
     assert_eq!(*stream.status().warnings(), [("postgres_rows_missed", 1)].into());
     assert_eq!(session.texts("SELECT DISTINCT tablename FROM pg_publication_tables").await, ["t"]);
@@ -247,7 +253,7 @@ async fn an_existing_slot_and_publication_need_no_privilege_but_replication() {
     session.execute("INSERT INTO t VALUES (3)").await;
     capture.builder().remove().await.unwrap();
     assert_eq!(session.texts(LEFT_BEHIND).await, ["Theirs", "theirs"]);
-    assert_eq!(capture.lines().await, ["create t", "insert t [Int(3), Null]"]);
+    assert_eq!(capture.lines().await, ["create t unlogged", "insert t [Int(3), Null]"]);
 }
 
 #[tokio::test]

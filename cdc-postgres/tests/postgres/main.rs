@@ -9,3 +9,4 @@ mod harmless;
 mod log;
 mod mirror;
 mod schema;
+mod snapshots;

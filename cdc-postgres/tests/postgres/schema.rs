@@ -57,7 +57,7 @@ async fn each_row_has_the_schema_of_its_time() {
         r#"insert t [Int(3), Null, Null, Decimal("5.00")]"#,
         r#"alter t [DropColumn("b")]"#,
         r#"insert t [Int(4), Int(7), Decimal("5.00")]"#,
-        r#"alter t [AlterColumn("x")]"#,
+        r#"alter t [AlterColumn("x")] unlogged"#,
         r#"insert t [Int(5), Text("7"), Decimal("5.00")]"#,
         "alter t to u []",
         r#"insert u [Int(6), Null, Decimal("5.00")]"#,
@@ -89,7 +89,7 @@ async fn a_rename_is_told_from_a_drop_and_an_add() {
         (&["DROP b, ADD c int"], &[r#"[DropColumn("b"), AddColumn("c")]"#]),
         (
             &["SET (fillfactor = 90)", "DROP b, ADD b int"],
-            &["", r#"[DropColumn("b"), AddColumn("b")]"#],
+            &["", r#"[DropColumn("b"), AddColumn("b")] unlogged"#],
         ),
         (
             &["RENAME b TO c", "DROP c, ADD d int", "RENAME d TO b"],
@@ -208,6 +208,8 @@ async fn ddl_inside_a_transaction_is_a_barrier_that_a_restart_resumes_from() {
         .await;
     let whole = capture.run(false).await.0;
     let expected = [
+        // A new file beside altered columns is all that a rewrite would show.
+        "alter t [] unlogged",
         "insert t [Int(1), Null, Null]",
         "insert t [Int(2), Null, Null]",
         r#"alter t [DropColumn("a")]"#,

@@ -16,9 +16,8 @@ use crate::{
     binlog::Start, client::Line, cursor::FilePosition, server::Settings, values::Encodings,
 };
 
-const WAY_FORWARD: &str = "Exclude the table, run until caught up, and include it again; its \
-                           changes until then are not delivered. With binlog_row_metadata=FULL, \
-                           later rows never need this";
+const WAY_FORWARD: &str = "Exclude the table, run until caught up, and include it again, which \
+    re-snapshots it. With binlog_row_metadata=FULL, later rows never need this";
 
 /// What the user wants delivered.
 pub(crate) struct Selection {
@@ -30,9 +29,9 @@ pub(crate) struct Selection {
 
 pub(crate) fn filter_of(
     [include, exclude]: &[Vec<String>; 2],
-    settings: &Settings,
+    ignores_case: bool,
 ) -> Result<TableFilter> {
-    match settings.lowercases_names() {
+    match ignores_case {
         true => TableFilter::ignoring_case(include, exclude),
         false => TableFilter::new(include, exclude),
     }
@@ -44,7 +43,7 @@ pub(crate) struct Tracker<'a> {
     pub(crate) line: Line,
     pub(crate) settings: Settings,
     pub(crate) filter: TableFilter,
-    selection: &'a Selection,
+    pub(crate) selection: &'a Selection,
     warnings: &'a Warnings,
     encodings: Encodings,
     lookahead: Lookahead,
@@ -98,7 +97,7 @@ impl<'a> Tracker<'a> {
         selection: &'a Selection,
         warnings: &'a Warnings,
     ) -> Result<Self> {
-        let filter = filter_of(&selection.patterns, &settings)?;
+        let filter = filter_of(&selection.patterns, settings.lowercases_names())?;
         let encodings = Encodings::read(line.open().await?, &settings).await?;
         let (catalog, lookahead) = Default::default();
         Ok(Self { catalog, line, settings, filter, selection, warnings, encodings, lookahead })
@@ -152,7 +151,7 @@ impl<'a> Tracker<'a> {
                 ),
             );
         }
-        Ok(changes.into_iter().filter(|_| self.selection.ddl).collect())
+        Ok(changes)
     }
 
     fn loader(&mut self) -> Loader<'_> {

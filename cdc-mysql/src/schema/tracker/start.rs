@@ -25,7 +25,10 @@ impl Tracker<'_> {
         if self.catalog.patterns == self.selection.patterns {
             return Ok(true);
         }
-        let (old, new) = (filter_of(&self.catalog.patterns, &self.settings)?, self.filter.clone());
+        let (old, new) = (
+            filter_of(&self.catalog.patterns, self.catalog.patterns_ignore_case)?,
+            self.filter.clone(),
+        );
         let is_new = |name: &TableName| captures(&new, name) && !captures(&old, name);
         let databases = load::databases(self.line.open().await?, &self.settings).await?;
         let found = self.load(visible, is_new).await?;
@@ -52,6 +55,7 @@ impl Tracker<'_> {
             self.catalog.insert(name.clone(), entry);
         }
         self.catalog.patterns.clone_from(&self.selection.patterns);
+        self.catalog.patterns_ignore_case = self.settings.lowercases_names();
         self.catalog.has_changed = true;
         Ok(doubtful.is_empty())
     }

@@ -78,10 +78,10 @@ impl Tracker<'_> {
 
     /// The catalog must agree with the layout.
     pub(crate) async fn plan(&mut self, name: &TableName, layout: &Layout) -> Result<Option<Plan>> {
-        let Some(definition) = self.catalog.get(name).and_then(Entry::known) else {
+        let definition = self.catalog.get(name).and_then(Entry::known);
+        let Some((definition, types)) = definition.zip(self.catalog.column_types(name)) else {
             return Ok(None);
         };
-        let types: Vec<_> = definition.columns.iter().map(|column| &column.column_type).collect();
         for charset in types.iter().flat_map(|it| &it.charset) {
             self.encodings.load(charset, &mut self.line).await?;
         }

@@ -1,0 +1,202 @@
+//! Gives the merge the log, the chunks, the requests and the time, and does what it says.
+
+use std::{future::poll_fn, pin::pin, sync::Arc, time::Duration};
+
+use futures::{Stream, StreamExt, stream};
+use tokio::time::{Instant, sleep_until, timeout};
+
+use super::{Sourced, State, dispatcher::Dispatcher, lanes::Lanes, queue, status::Shared};
+use crate::{
+    Batch, BatchBuilder, Checkpoint, Error, Event, Position, Result, SnapshotMode, TableReader,
+    Transform,
+    snapshot::{Limits, Logged, Merge, NoTables, Request, Requests, Step, gap},
+};
+
+const REQUEST_INTERVAL: Duration = Duration::from_secs(1);
+/// A table that cannot be read yet rests this much longer each time, up to the longest.
+const REST: Duration = Duration::from_millis(10);
+const LONGEST_REST: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Copy)]
+pub(super) struct Snapshots {
+    pub(super) mode: SnapshotMode,
+    pub(super) limits: Limits,
+    pub(super) rows_per_second: Option<u32>,
+}
+
+pub(super) enum Ending {
+    CaughtUp,
+    SourceEnded,
+}
+
+pub(super) struct Feed<'a> {
+    pub(super) dispatcher: Dispatcher,
+    pub(super) transforms: &'a mut [Box<dyn Transform>],
+    pub(super) snapshots: Snapshots,
+    pub(super) requests: &'a Requests,
+    pub(super) shared: &'a Shared,
+}
+
+impl Feed<'_> {
+    pub(super) async fn run(
+        &mut self,
+        mut inbox: queue::Receiver<Sourced>,
+        saved: Option<Checkpoint>,
+    ) -> Result<Ending> {
+        let start = match inbox.recv().await {
+            Some((Sourced::Logged(Logged { batch, position: Some(start), .. }), _))
+                if batch.is_empty() =>
+            {
+                start
+            }
+            Some(_) => {
+                return Err(Error::fatal(
+                    "the source must first advance to its starting position, with an empty batch",
+                ));
+            }
+            None => return Ok(Ending::SourceEnded),
+        };
+        let reader = self.requests.reader.clone().unwrap_or_else(|| Arc::new(NoTables));
+        let mut merge = self.begin(&reader, saved, start).await?;
+        let mut lanes =
+            Lanes::new(reader, self.shared.warnings.clone(), self.snapshots.rows_per_second);
+        let mut requests = pin!(watch(self.requests));
+        // Those that came while it was stopped count towards catching up.
+        self.take(&mut merge, self.requests.store.requests(&self.requests.cx).await?)?;
+
+        let (mut is_caught_up, mut wake_at, mut _charge) = (false, None, None);
+        loop {
+            let is_throttled = lanes.is_throttled();
+            if let Some(step) = merge.step(self.dispatcher.next_version(), !is_throttled)? {
+                self.carry_out(step, &mut lanes).await?;
+                continue;
+            }
+            lanes.tidy(&merge);
+            if is_caught_up && merge.is_done() {
+                let _ = timeout(REQUEST_INTERVAL, lanes.finish()).await;
+                return Ok(Ending::CaughtUp);
+            }
+            let rest = |delays| Instant::now() + (REST * delays).min(LONGEST_REST);
+            wake_at = wake_at.or_else(|| merge.delays().map(rest));
+            let (free_at, wake) = (lanes.free_at, wake_at.unwrap_or(lanes.free_at));
+            if merge.wants_log() {
+                _charge = None;
+            }
+            tokio::select! {
+                sourced = inbox.recv(), if merge.wants_log() => match sourced {
+                    Some((Sourced::Logged(logged), charge)) => {
+                        merge.log(logged);
+                        _charge = Some(charge);
+                    }
+                    Some((Sourced::CaughtUp, _)) => is_caught_up = true,
+                    None => return Ok(Ending::SourceEnded),
+                },
+                arrival = poll_fn(|cx| lanes.poll_arrival(&mut merge, cx)) => {
+                    let (id, arrival) = arrival?;
+                    merge.arrive(&id, arrival)?;
+                }
+                Some(found) = requests.next(), if !merge.is_passing() => self.take(&mut merge, found?)?,
+                () = until(free_at), if is_throttled => {}
+                () = until(wake), if wake_at.is_some() => {
+                    wake_at = None;
+                    merge.wake();
+                }
+            }
+        }
+    }
+
+    async fn begin(
+        &mut self,
+        reader: &Arc<dyn TableReader>,
+        saved: Option<Checkpoint>,
+        start: Position,
+    ) -> Result<Merge> {
+        let (lost, version) = (self.dispatcher.lost.clone(), self.dispatcher.next_version());
+        let mut merge = Merge::new(
+            reader.clone(),
+            self.snapshots.limits,
+            self.snapshots.mode != SnapshotMode::Never,
+            saved.as_ref().filter(|_| lost.is_none()),
+            start.clone(),
+            version,
+        )?;
+        // The first checkpoint keeps a crash from moving a first run's start. After a gap it must
+        // stay behind the gap, until the sinks have been told what became of the tables.
+        let first = lost.clone().unwrap_or_else(|| start.clone());
+        self.dispatcher.snapshots = merge.progress().clone();
+        self.shared.record_snapshots(merge.progress());
+        self.dispatcher.reserve(first.clone()).await?;
+        if lost.is_none() {
+            self.shared.enter(State::Running);
+        }
+        tracing::info!(pipeline = %self.shared.name, "following the log from {start:?}");
+
+        if saved.is_some() {
+            merge.assume_touched();
+            let mut builder = BatchBuilder::new();
+            builder.copy(Event::Restart)?;
+            self.pass(builder.finish(), first).await?;
+        }
+        if let Some(lost) = lost {
+            let (old, new) = (reader.tables(&lost)?, reader.tables(&start)?);
+            self.pass(gap::schema_changes(&format!("gap-{version:x}"), &old, &new)?, start.clone())
+                .await?;
+            self.dispatcher.reserve(start).await?;
+            self.shared.enter(State::Running);
+        }
+        Ok(merge)
+    }
+
+    async fn pass(&mut self, batch: Batch, position: Position) -> Result<()> {
+        let snapshots = self.dispatcher.snapshots.clone();
+        self.dispatcher.pass(batch, Some(position), snapshots, self.transforms).await
+    }
+
+    async fn carry_out(&mut self, step: Step, lanes: &mut Lanes) -> Result<()> {
+        match step {
+            Step::Read(order) => lanes.start(order),
+            Step::Warn(message) => self.shared.warnings.raise("snapshot_waiting", message),
+            Step::Deliver(batch, position, progress) => {
+                if !Arc::ptr_eq(&progress, &self.dispatcher.snapshots) {
+                    if self.dispatcher.snapshots.has_tables()
+                        && !progress.has_tables()
+                        && position.is_some()
+                    {
+                        tracing::info!(pipeline = %self.shared.name, "the snapshot is complete");
+                    }
+                    self.shared.record_snapshots(&progress);
+                }
+                self.dispatcher.pass(batch, position, progress, self.transforms).await?;
+            }
+        }
+        Ok(())
+    }
+
+    fn take(&mut self, merge: &mut Merge, mut requests: Vec<String>) -> Result<()> {
+        requests.retain(|request| !self.dispatcher.requests.contains(request));
+        for request in &requests {
+            let count = merge.request(&Request::filter(request)?)?;
+            tracing::info!(pipeline = %self.shared.name, tables = count, "a snapshot was asked for");
+        }
+        if !requests.is_empty() {
+            merge.mark();
+            Arc::make_mut(&mut self.dispatcher.requests).extend(requests);
+        }
+        Ok(())
+    }
+}
+
+/// Unlike a bare `Sleep`, it costs nothing in a branch that is switched off.
+async fn until(deadline: Instant) {
+    sleep_until(deadline).await;
+}
+
+/// What the store holds, every so often.
+fn watch(requests: &Requests) -> impl Stream<Item = Result<Vec<String>>> {
+    stream::unfold((), move |()| async move {
+        requests.reader.as_ref()?;
+        let _ = timeout(REQUEST_INTERVAL, requests.added.notified()).await;
+        Some((requests.store.requests(&requests.cx).await, ()))
+    })
+    .fuse()
+}

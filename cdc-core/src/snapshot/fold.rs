@@ -1,0 +1,116 @@
+//! Brings the rows of a chunk up to date with the changes that were delivered since it was ordered.
+
+use std::{collections::HashMap, io::Write};
+
+use super::Name;
+use crate::{Batch, BatchBuilder, Change, Event, Op, Result, Row, Value, model::OwnedRow};
+
+enum Fate {
+    Unchanged,
+    /// Its absent columns are as they were read.
+    Changed(OwnedRow),
+    Gone,
+}
+
+/// It holds nothing for a key that the chunk lacks, so the log cannot make it grow.
+#[derive(Default)]
+pub(super) struct Fold {
+    /// Made at the first change of the table.
+    fates: Option<HashMap<Vec<u8>, Fate>>,
+    has_changes: bool,
+    key: Vec<u8>,
+}
+
+pub(super) fn is_partial(row: Row<'_>) -> bool {
+    row.values().any(|value| matches!(value, Value::Absent))
+}
+
+/// Two keys are the same if their values are, whatever the server's collation makes of them.
+fn encode<'a>(key: Row<'_>, out: &'a mut Vec<u8>) -> &'a Vec<u8> {
+    out.clear();
+    for value in key.values() {
+        match value {
+            Value::Int(number) => out.extend(number.to_le_bytes()),
+            Value::UInt(number) => out.extend(number.to_le_bytes()),
+            Value::Text(text) => out.extend(text.bytes().chain([0xff])),
+            // Writing to a `Vec` cannot fail.
+            other => drop(write!(out, "{other:?}")),
+        }
+    }
+    out
+}
+
+impl Fold {
+    /// Returns the inserts that took a row out of the chunk without saying all that it holds.
+    pub(super) fn apply<'a>(
+        &mut self,
+        rows: &[Batch],
+        table: &Name,
+        logged: &'a Batch,
+    ) -> Vec<Change<'a>> {
+        let Self { fates, has_changes, key } = self;
+        let fates = fates.get_or_insert_with(|| {
+            let rows = rows.iter().flat_map(Batch::changes);
+            rows.map(|row| (encode(row.key(), key).clone(), Fate::Unchanged)).collect()
+        });
+        let mut unknown = Vec::new();
+        for change in logged.changes().filter(|change| table.is(change.meta().schema())) {
+            let old_key = change.old_key();
+            if let Some(fate) = old_key.and_then(|old| fates.get_mut(encode(old, key))) {
+                (*fate, *has_changes) = (Fate::Gone, true);
+            }
+            let Some(fate) = fates.get_mut(encode(change.key(), key)) else { continue };
+            *has_changes = true;
+            *fate = match (change.after(), &*fate) {
+                (None, _) => Fate::Gone,
+                (Some(row), _) if !is_partial(row) => Fate::Changed(OwnedRow::new(row.values())),
+                // What was read may be another row that had this key.
+                _ if old_key.is_some() => Fate::Gone,
+                _ if change.op() == Op::Insert => {
+                    unknown.push(change);
+                    Fate::Gone
+                }
+                (_, Fate::Gone) => Fate::Gone,
+                (Some(row), Fate::Unchanged) => Fate::Changed(OwnedRow::new(row.values())),
+                (Some(row), Fate::Changed(earlier)) => {
+                    Fate::Changed(OwnedRow::new(over(row.values(), earlier.values())))
+                }
+            };
+        }
+        unknown
+    }
+
+    pub(super) fn finish(mut self, rows: Vec<Batch>) -> Result<Vec<Batch>> {
+        let Some(fates) = self.fates.filter(|_| self.has_changes) else { return Ok(rows) };
+        let mut builder = BatchBuilder::new();
+        let mut rewrite = |batch: Batch| {
+            for event in batch.events() {
+                let Event::Change(read) = event else {
+                    builder.copy(event)?;
+                    continue;
+                };
+                match (fates.get(encode(read.key(), &mut self.key)), read.after()) {
+                    (Some(Fate::Gone), _) => {}
+                    (Some(Fate::Changed(newer)), Some(older)) => {
+                        let meta = read.meta();
+                        builder.join(meta.transaction())?;
+                        builder.change(meta.schema(), Op::Read, meta.place(), |row| {
+                            over(newer.values(), older.values()).for_each(|value| row.push(value));
+                            Ok(())
+                        })?;
+                    }
+                    _ => builder.copy(event)?,
+                }
+            }
+            Ok(builder.finish())
+        };
+        rows.into_iter().map(&mut rewrite).collect()
+    }
+}
+
+fn over<'a>(
+    newer: impl Iterator<Item = Value<'a>>,
+    older: impl Iterator<Item = Value<'a>>,
+) -> impl Iterator<Item = Value<'a>> {
+    newer.zip(older).map(|(new, old)| if matches!(new, Value::Absent) { old } else { new })
+}

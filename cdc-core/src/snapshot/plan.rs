@@ -1,0 +1,230 @@
+//! Which rows are owed, and which to read next.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
+
+use super::{
+    Arrival, Name, Outcome, Progress, Scope, TableReader,
+    progress::{Range, Reading},
+};
+use crate::{Position, Result, SchemaChange, SchemaStep, TableSchema};
+
+/// Enough for a small table to be one chunk. A chunk is cut short if they turn out to be large.
+const FIRST_ROWS: usize = 1000;
+const KEYS_PER_CHUNK: usize = 32;
+/// Past so many keys to read again, the whole table is.
+pub(super) const MOST_KEYS: usize = if cfg!(test) { 6 } else { 1000 };
+
+#[derive(Clone, Copy)]
+pub(crate) struct Limits {
+    pub(crate) parallelism: usize,
+    pub(crate) chunk_rows: usize,
+    pub(crate) chunk_bytes: usize,
+    pub(crate) batch_bytes: usize,
+}
+
+/// A part of what is owed.
+#[derive(Clone, PartialEq)]
+pub(super) enum Task {
+    Range(Range),
+    /// So many of the oldest.
+    Keys(usize),
+    Whole,
+}
+
+/// What this run has learnt about a table.
+#[derive(Default)]
+struct Pace {
+    rows: Option<usize>,
+    /// How many times in a row it has been put off.
+    delays: u32,
+    is_resting: bool,
+}
+
+pub(super) struct Plan {
+    pub(super) progress: Arc<Progress>,
+    pub(super) reader: Arc<dyn TableReader>,
+    pub(super) limits: Limits,
+    /// With the id of the schemas that they are from.
+    tables: (String, HashMap<Name, Arc<TableSchema>>),
+    paces: HashMap<Name, Pace>,
+}
+
+impl Plan {
+    pub(super) fn new(
+        progress: Arc<Progress>,
+        reader: Arc<dyn TableReader>,
+        limits: Limits,
+    ) -> Self {
+        Self { progress, reader, limits, tables: Default::default(), paces: HashMap::new() }
+    }
+
+    /// Earlier checkpoints keep their copy.
+    pub(super) fn edit(&mut self) -> &mut Progress {
+        Arc::make_mut(&mut self.progress)
+    }
+
+    pub(super) fn restart(&mut self, tables: Vec<Name>) {
+        if tables.is_empty() {
+            return;
+        }
+        let set: HashSet<_> = tables.iter().collect();
+        self.edit().retain(|table| !set.contains(table));
+        self.edit().waiting.extend(tables);
+    }
+
+    pub(super) fn forget(&mut self, table: &Name) {
+        self.edit().retain(|other| other != table);
+        self.paces.remove(table);
+    }
+
+    /// Follows a table to its new name. Returns whether its bounds and keys no longer mean anything.
+    pub(super) fn follow(&mut self, change: &SchemaChange) -> bool {
+        let Some(before) = change.before() else { return false };
+        let old = Name::of(before);
+        if !self.progress.is_under_way(&old) && !self.progress.waiting.contains(&old) {
+            return false;
+        }
+        let Some(after) = change.after() else {
+            self.forget(&old);
+            return false;
+        };
+        self.edit().rename(&old, &Name::of(after));
+        fn key(table: &TableSchema) -> Vec<&str> {
+            table.key().iter().map(|index| table.columns()[*index].name()).collect()
+        }
+        let is_in_key = |step: &SchemaStep| match step {
+            SchemaStep::AddColumn(name)
+            | SchemaStep::AlterColumn(name)
+            | SchemaStep::RenameColumn(_, name) => key(after).contains(&&**name),
+            SchemaStep::DropColumn(_) => false,
+        };
+        key(before) != key(after) || change.steps().iter().any(is_in_key)
+    }
+
+    /// Returns how many times in a row it has been put off.
+    pub(super) fn rest(&mut self, table: &Name) -> u32 {
+        let pace = self.paces.entry(table.clone()).or_default();
+        (pace.is_resting, pace.delays) = (true, pace.delays + 1);
+        pace.delays
+    }
+
+    /// The fewest times that any resting table has been put off.
+    pub(super) fn least_delays(&self) -> Option<u32> {
+        self.paces.values().filter(|pace| pace.is_resting).map(|pace| pace.delays).min()
+    }
+
+    pub(super) fn wake(&mut self) {
+        self.paces.values_mut().for_each(|pace| pace.is_resting = false);
+    }
+
+    /// Keys go first, then the tables under way, and then a new table.
+    pub(super) fn next(
+        &mut self,
+        at: &Position,
+        taken: &[(&Name, &Task)],
+    ) -> Result<Option<(Name, Arc<TableSchema>, Task)>> {
+        if self.progress.is_empty() {
+            return Ok(None);
+        }
+        if self.tables.0 != at.schemas_id() {
+            let tables = self.reader.tables(at)?.into_iter().map(|it| (Name::of(&it), it));
+            let tables: HashMap<_, _> = tables.collect();
+            self.edit().retain(|table| tables.contains_key(table));
+            self.tables = (at.schemas_id().into(), tables);
+        }
+        loop {
+            if let Some(found) = self.next_under_way(taken) {
+                return Ok(Some(found));
+            }
+            // Some may be resting, but a server that puts off every read must not start them all.
+            if self.progress.waiting.is_empty()
+                || self.progress.reading.len() >= 2 * self.limits.parallelism
+            {
+                return Ok(None);
+            }
+            let progress = self.edit();
+            progress.reading.extend(progress.waiting.pop_front().map(Reading::new));
+        }
+    }
+
+    fn next_under_way(&self, taken: &[(&Name, &Task)]) -> Option<(Name, Arc<TableSchema>, Task)> {
+        let keys = self.progress.keys.iter();
+        let keys = keys.map(|(table, keys)| (table, Task::Keys(keys.len().min(KEYS_PER_CHUNK))));
+        let ranges = self.progress.reading.iter().flat_map(|reading| {
+            reading.ranges.iter().map(|range| (&reading.table, Task::Range(range.clone())))
+        });
+        keys.chain(ranges).find_map(|(table, task)| {
+            let schema = self.tables.1.get(table)?;
+            let task = if schema.key().is_empty() { Task::Whole } else { task };
+            let is_taken = taken.iter().any(|(other, begun)| match (begun, &task) {
+                // Each one holds the log up, and they could hold up each other.
+                (Task::Whole, Task::Whole) => true,
+                (Task::Keys(_), Task::Keys(_)) => *other == table,
+                _ => *other == table && **begun == task,
+            });
+            let is_resting = self.paces.get(table).is_some_and(|pace| pace.is_resting);
+            (!is_taken && !is_resting).then(|| (table.clone(), schema.clone(), task))
+        })
+    }
+
+    pub(super) fn scope(&self, table: &Name, task: &Task) -> Scope {
+        match task.clone() {
+            Task::Range(Range { after, through }) => {
+                let rows = self.paces.get(table).and_then(|pace| pace.rows).unwrap_or(FIRST_ROWS);
+                Scope::Range { after, through, limit: rows.min(self.limits.chunk_rows) }
+            }
+            Task::Keys(count) => Scope::Keys(self.progress.keys(table)[..count].to_vec()),
+            Task::Whole => Scope::Whole,
+        }
+    }
+
+    pub(super) fn wants_split(&self) -> bool {
+        let ranges: usize = self.progress.reading.iter().map(|it| it.ranges.len()).sum();
+        ranges + self.progress.waiting.len() < self.limits.parallelism
+    }
+
+    pub(super) fn count(&mut self, table: &Name, arrival: &Arrival) {
+        if let Some(reading) = self.edit().reading_mut(table) {
+            reading.rows += arrival.rows as u64;
+            reading.estimate = arrival.estimate.or(reading.estimate);
+        }
+    }
+
+    /// Takes a delivered chunk off what is owed.
+    pub(super) fn complete(&mut self, table: &Name, task: &Task, arrival: &Arrival) {
+        let pace = self.paces.entry(table.clone()).or_default();
+        pace.delays = 0;
+        let done = match task {
+            Task::Keys(count) => return self.edit().pop_keys(table, *count),
+            Task::Range(range) => range,
+            Task::Whole => &Range::default(),
+        };
+        let mut rest = Vec::new();
+        if let Some(Ok(Outcome::More(last))) = &arrival.outcome {
+            let row_bytes = arrival.bytes.div_ceil(arrival.rows.max(1)).max(1);
+            pace.rows = Some((self.limits.chunk_bytes / row_bytes).max(1));
+            let middle = arrival.middle.clone().filter(|it| Some(it) != done.through.as_ref());
+            let mut after = Some(last.clone());
+            for through in middle.map(Some).into_iter().chain([done.through.clone()]) {
+                rest.push(Range { after: std::mem::replace(&mut after, through.clone()), through });
+            }
+        }
+        self.count(table, arrival);
+        if let Some(reading) = self.edit().reading_mut(table) {
+            reading.order = Some(arrival.order.clone());
+            reading.ranges.retain(|range| range != done);
+            reading.ranges.extend(rest);
+        }
+    }
+
+    /// Ends the table's snapshot if nothing of it is left, and returns the version at its start.
+    pub(super) fn end(&mut self, table: &Name) -> Option<u64> {
+        let since = self.progress.reading(table).filter(|it| it.ranges.is_empty())?.since;
+        self.edit().reading.retain(|reading| reading.table != *table);
+        self.paces.remove(table);
+        since
+    }
+}

@@ -1,0 +1,125 @@
+//! What is left to read. It is part of the checkpoint.
+
+use std::{collections::VecDeque, fmt, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+
+use crate::TableSchema;
+
+/// A namespace and a name, either of which can have a dot in it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Name(Arc<(String, String)>);
+
+impl Name {
+    pub(crate) fn of(table: &TableSchema) -> Self {
+        Self(Arc::new((table.namespace().into(), table.name().into())))
+    }
+
+    pub(super) fn is(&self, table: &TableSchema) -> bool {
+        self.0.1 == table.name() && self.0.0 == table.namespace()
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.0.0, self.0.1)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Progress {
+    /// Some of this may not have been asked for, and so ends when snapshots are turned off.
+    pub(super) is_automatic: bool,
+    pub(crate) waiting: VecDeque<Name>,
+    pub(crate) reading: Vec<Reading>,
+    /// The rows to read again, oldest first. No list is empty.
+    pub(super) keys: Vec<(Name, Vec<String>)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Reading {
+    pub(crate) table: Name,
+    /// The version at its start, once that has been delivered.
+    pub(super) since: Option<u64>,
+    /// The order that the bounds are in.
+    pub(super) order: Option<String>,
+    pub(super) ranges: Vec<Range>,
+    pub(crate) rows: u64,
+    pub(crate) estimate: Option<u64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Range {
+    pub(super) after: Option<String>,
+    pub(super) through: Option<String>,
+}
+
+impl Reading {
+    pub(super) fn new(table: Name) -> Self {
+        let ranges = vec![Range::default()];
+        Self { table, since: None, order: None, ranges, rows: 0, estimate: None }
+    }
+}
+
+impl Progress {
+    pub(crate) fn is_empty(&self) -> bool {
+        !self.has_tables() && self.keys.is_empty()
+    }
+
+    pub(crate) fn has_tables(&self) -> bool {
+        !self.waiting.is_empty() || !self.reading.is_empty()
+    }
+
+    pub(super) fn reading(&self, table: &Name) -> Option<&Reading> {
+        self.reading.iter().find(|reading| reading.table == *table)
+    }
+
+    pub(super) fn reading_mut(&mut self, table: &Name) -> Option<&mut Reading> {
+        self.reading.iter_mut().find(|reading| reading.table == *table)
+    }
+
+    pub(super) fn keys(&self, table: &Name) -> &[String] {
+        self.keys.iter().find(|(name, _)| name == table).map_or(&[], |(_, keys)| keys)
+    }
+
+    /// Whether some of its rows have been delivered, and others are owed.
+    pub(super) fn is_under_way(&self, table: &Name) -> bool {
+        self.reading(table).is_some() || !self.keys(table).is_empty()
+    }
+
+    pub(super) fn retain(&mut self, keeps: impl Fn(&Name) -> bool) {
+        self.waiting.retain(&keeps);
+        self.reading.retain(|reading| keeps(&reading.table));
+        self.keys.retain(|(table, _)| keeps(table));
+    }
+
+    pub(super) fn rename(&mut self, old: &Name, new: &Name) {
+        let reading = self.reading.iter_mut().map(|reading| &mut reading.table);
+        let keys = self.keys.iter_mut().map(|(table, _)| table);
+        for name in self.waiting.iter_mut().chain(reading).chain(keys).filter(|it| *it == old) {
+            name.clone_from(new);
+        }
+    }
+
+    pub(super) fn push_key(&mut self, table: &Name, key: String) {
+        match self.keys.iter_mut().find(|(name, _)| name == table) {
+            Some((_, keys)) => keys.push(key),
+            None => self.keys.push((table.clone(), vec![key])),
+        }
+    }
+
+    pub(super) fn pop_keys(&mut self, table: &Name, count: usize) {
+        self.keys.retain_mut(|(name, keys)| {
+            keys.drain(..if name == table { count } else { 0 });
+            !keys.is_empty()
+        });
+    }
+
+    /// Roughly what a copy takes.
+    pub(crate) fn memory_bytes(&self) -> usize {
+        let keys = self.keys.iter().flat_map(|(_, keys)| keys);
+        self.waiting.len() * size_of::<Name>()
+            + self.reading.len() * size_of::<Reading>()
+            + keys.map(|key| size_of::<String>() + key.len()).sum::<usize>()
+    }
+}

@@ -1,0 +1,94 @@
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use super::Chunk;
+use crate::{Error, Position, Result, Row, TableSchema, Transaction};
+
+/// A source's access to its tables, for snapshots.
+///
+/// Keys and bounds are text that only the reader understands. They are stored with the checkpoint.
+pub trait TableReader: Send + Sync + 'static {
+    /// The tables that are captured at a position of this source. It asks no server.
+    fn tables(&self, at: &Position) -> Result<Vec<Arc<TableSchema>>>;
+
+    /// A row's key, for [`Scope::Keys`](crate::Scope::Keys).
+    fn key(&self, key: Row<'_>) -> Result<String>;
+
+    /// A session, which connects when it is first used.
+    fn session(self: Arc<Self>) -> Box<dyn TableSession>;
+}
+
+/// Reads one chunk at a time. After an error or a cancelled call it is dropped.
+#[async_trait]
+pub trait TableSession: Send {
+    /// Reads the rows of the chunk's [scope](Chunk::scope), with the values that the log would give.
+    ///
+    /// It must see every transaction up to the chunk's [position](Chunk::position), which a server
+    /// may log before it shows. It need not guard against a logged change of the schema: the rows,
+    /// or a fatal error that follows [`Chunk::set_watermarks`], are discarded if there was one.
+    async fn read(&mut self, chunk: &mut Chunk) -> Result<Outcome>;
+
+    /// A bound that divides the chunk's range, for two sessions to read.
+    async fn split(&mut self, _chunk: &Chunk) -> Result<Option<String>> {
+        Ok(None)
+    }
+
+    /// Roughly how many rows the chunk's table has.
+    async fn estimate(&mut self, _chunk: &Chunk) -> Result<Option<u64>> {
+        Ok(None)
+    }
+
+    /// Disconnects, when there is nothing left to read.
+    async fn close(self: Box<Self>) {}
+}
+
+/// How a read ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// The scope has no more rows.
+    Done,
+    /// The range may have rows after this bound, which is that of the last row.
+    More(String),
+    /// It cannot be read yet for this reason, such as a lock. The log goes on meanwhile.
+    Later(String),
+}
+
+/// Which transactions a read saw.
+pub trait Watermarks: Send + Sync + 'static {
+    /// Whether every transaction that it can have seen is before `position`.
+    fn is_passed(&self, position: &Position) -> Result<bool>;
+
+    /// Whether it saw this one, if that is known. It is asked only of a table with no key, which
+    /// is read again if the answer is not known.
+    fn saw(&self, transaction: Transaction<'_>) -> Option<bool>;
+}
+
+/// Stands in for the reader of a source that has none.
+pub(crate) struct NoTables;
+
+pub(super) fn unreadable() -> Error {
+    Error::fatal("this source cannot read existing rows")
+}
+
+impl TableReader for NoTables {
+    fn tables(&self, _at: &Position) -> Result<Vec<Arc<TableSchema>>> {
+        Ok(Vec::new())
+    }
+
+    fn key(&self, _key: Row<'_>) -> Result<String> {
+        Err(unreadable())
+    }
+
+    fn session(self: Arc<Self>) -> Box<dyn TableSession> {
+        Box::new(Self)
+    }
+}
+
+#[async_trait]
+impl TableSession for NoTables {
+    async fn read(&mut self, _chunk: &mut Chunk) -> Result<Outcome> {
+        Err(unreadable())
+    }
+}

@@ -1,0 +1,57 @@
+//! Reads existing rows, for snapshots.
+//!
+//! A chunk is one SELECT in no transaction, so the table's lock is taken before its view is. In a
+//! transaction that began earlier, a table that was swapped in would read as empty.
+
+mod select;
+mod session;
+mod visibility;
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use cdc_core::{Error, Position, Result, Row, TableReader, TableSchema, TableSession};
+use cdc_wire::Parsed;
+
+use self::session::Session;
+use crate::{client::Options, cursor::FORMAT, schema::Catalog};
+
+#[derive(Default)]
+pub(crate) struct Tables {
+    /// Of the server whose log is being followed.
+    options: Mutex<Option<Options>>,
+    catalog: Parsed<Catalog>,
+    replaces_invalid_text: bool,
+}
+
+impl Tables {
+    pub(crate) fn new(replaces_invalid_text: bool) -> Self {
+        Self { replaces_invalid_text, ..Self::default() }
+    }
+
+    pub(crate) fn read_from(&self, options: &Options) {
+        *self.options.lock().unwrap_or_else(PoisonError::into_inner) = Some(options.clone());
+    }
+
+    fn options(&self) -> Result<Options> {
+        let options = self.options.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        options.ok_or_else(|| Error::fatal("the source is not running"))
+    }
+
+    fn catalog(&self, at: &Position) -> Result<Arc<Catalog>> {
+        self.catalog.at(at, &FORMAT)
+    }
+}
+
+impl TableReader for Tables {
+    fn tables(&self, at: &Position) -> Result<Vec<Arc<TableSchema>>> {
+        self.catalog(at)?.captured()
+    }
+
+    fn key(&self, key: Row<'_>) -> Result<String> {
+        select::store(key.values().map(select::literal))
+    }
+
+    fn session(self: Arc<Self>) -> Box<dyn TableSession> {
+        Box::new(Session::new(self))
+    }
+}

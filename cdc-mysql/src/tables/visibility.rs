@@ -1,0 +1,149 @@
+//! Which transactions a read sees. A commit is in the log before it shows, so the log's position
+//! says only what a read cannot have seen.
+
+use std::time::Duration;
+
+use cdc_core::{ErrorKind, Position, Result, Transaction, Value, Watermarks};
+use tokio::sync::Mutex;
+
+use crate::{
+    client::{Connection, Row},
+    cursor::{Cursor, FORMAT, FilePosition},
+    gtid::Gtids,
+    server::{Head, Settings},
+};
+
+/// How often to look, a millisecond apart, before the log is let go on without this read.
+const LOOKS: usize = 50;
+
+/// Everything before it shows.
+pub(super) enum Low {
+    Executed(Gtids),
+    At(FilePosition),
+    /// Only a locking read will wait for what precedes it.
+    Logged(FilePosition),
+}
+
+pub(super) struct Seen {
+    low: Option<Low>,
+    high: Head,
+    /// No transaction was between the log and `gtid_executed`.
+    is_settled: bool,
+}
+
+/// Whether the account can watch transactions commit. It can if it sees one of its own.
+pub(super) async fn sees_commits(connection: &mut Connection) -> Result<bool> {
+    connection.query("START TRANSACTION READ ONLY").await?;
+    let sql = "SELECT 1 FROM performance_schema.events_transactions_current WHERE state = 'ACTIVE'";
+    let own = match connection.query(sql).await {
+        Err(error) if error.kind() == ErrorKind::Fatal => Vec::new(),
+        own => own?,
+    };
+    connection.query("COMMIT").await.map(|_| !own.is_empty())
+}
+
+impl Low {
+    /// One that is past the cursor, unless a commit is slow to show.
+    pub(super) async fn past(
+        cursor: &Cursor,
+        connection: &mut Connection,
+        settings: &Settings,
+        sees_commits: bool,
+    ) -> Result<Option<Self>> {
+        let (mut logged, mut committing) = (None, None);
+        for _ in 0..LOOKS {
+            if let (Some(sent @ Gtids::MySql(_)), None) = (&cursor.gtids, &cursor.split) {
+                let executed = connection.text("SELECT @@GLOBAL.gtid_executed").await?;
+                let executed = Gtids::parse(&executed, false)?;
+                if executed.contains_all(sent) {
+                    return Ok(Some(Self::Executed(executed)));
+                }
+            } else {
+                let logged: &FilePosition = match &mut logged {
+                    Some(logged) => logged,
+                    none => none.insert(Head::read(connection, settings).await?.at),
+                };
+                if settings.is_mariadb() {
+                    if let Some(shown) = mariadb_shown(connection).await?.filter(|it| it >= logged)
+                    {
+                        return Ok(Some(Self::At(shown)));
+                    }
+                } else if !sees_commits {
+                    return Ok(Some(Self::Logged(logged.clone())));
+                } else {
+                    let now = mysql_committing(connection).await?;
+                    let earlier: &mut Vec<_> = committing.get_or_insert_with(|| now.clone());
+                    earlier.retain(|transaction| now.contains(transaction));
+                    if earlier.is_empty() {
+                        return Ok(Some(Self::At(logged.clone())));
+                    }
+                }
+            }
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+        Ok(None)
+    }
+}
+
+/// A transaction is given its GTID, or its lack of one, as it is logged.
+async fn mysql_committing(connection: &mut Connection) -> Result<Vec<String>> {
+    let sql = "SELECT CONCAT(thread_id, '-', event_id) FROM \
+               performance_schema.events_transactions_current WHERE state = 'ACTIVE' AND gtid <> \
+               'AUTOMATIC'";
+    connection.query(sql).await?.iter().map(|row| row.text(0).map(String::from)).collect()
+}
+
+/// Sessions that ask at once can get each other's answer, or half of it.
+async fn mariadb_shown(connection: &mut Connection) -> Result<Option<FilePosition>> {
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::const_new(());
+    let _turn = ONE_AT_A_TIME.lock().await;
+    let mut answers = Vec::new();
+    for _ in 0..2 {
+        let rows = connection.query("SHOW STATUS LIKE 'binlog_snapshot_%'").await?;
+        let named = |end: &'static str| {
+            rows.iter().find(move |row: &&Row| row.text(0).is_ok_and(|name| name.ends_with(end)))
+        };
+        let Some((file, offset)) = named("file").zip(named("position")) else { return Ok(None) };
+        let offset = offset.number(1)?.unwrap_or_default();
+        answers.push(FilePosition { file: file.text(1)?.into(), offset });
+    }
+    Ok((answers[0].file == answers[1].file).then(|| answers.into_iter().min()).flatten())
+}
+
+impl Seen {
+    /// Call it once the read has its view.
+    pub(super) async fn now(
+        low: Option<Low>,
+        connection: &mut Connection,
+        settings: &Settings,
+    ) -> Result<Self> {
+        let is_settled = settings.is_mariadb()
+            || (settings.has_gtids()
+                && connection.text("SELECT @@GLOBAL.gtid_owned").await?.is_empty());
+        Ok(Self { low, is_settled, high: Head::read(connection, settings).await? })
+    }
+}
+
+impl Watermarks for Seen {
+    fn is_passed(&self, position: &Position) -> Result<bool> {
+        // A stream that is resumed by GTID may skip the end of the log.
+        let cursor: Cursor = FORMAT.read(position.cursor())?;
+        Ok(cursor.at >= self.high.at || (self.is_settled && self.high.is_reached(&cursor)))
+    }
+
+    fn saw(&self, transaction: Transaction<'_>) -> Option<bool> {
+        let detail = |name| Some(transaction.details().find(|(other, _)| *other == name)?.1);
+        let (Value::Text(file), Value::UInt(offset)) = (detail("file")?, detail("offset")?) else {
+            return None;
+        };
+        let start = FilePosition { file: file.into(), offset };
+        match (self.low.as_ref()?, detail("gtid")?) {
+            _ if start >= self.high.at => Some(false),
+            (Low::At(low) | Low::Logged(low), _) => (start < *low).then_some(true),
+            (Low::Executed(executed), Value::Text(gtid)) => {
+                executed.contains_all(&Gtids::parse(gtid, false).ok()?).then_some(true)
+            }
+            (Low::Executed(_), _) => None,
+        }
+    }
+}

@@ -1,0 +1,293 @@
+//! Existing rows.
+
+use cdc_core::SnapshotMode;
+use cdc_mysql::MySqlSource;
+use cdc_testkit::{
+    Capture, MySql, Server, Session, TableCopy, Version,
+    capture::{copy_until, next_lines, until_put_off},
+};
+
+use crate::capture::{purge, source};
+
+/// It has the rows 0 to 999 of `t`.
+async fn loading(server: &MySql, database: &str, columns: &str) -> (Capture<MySqlSource>, Session) {
+    let mut session = server.database(database).await;
+    let rows: Vec<_> = (0..1000).map(|id| format!("({id}, 'row {id}')")).collect();
+    session
+        .execute(&format!(
+            "CREATE TABLE t {columns}; INSERT INTO t (id, a) VALUES {}",
+            rows.join(",")
+        ))
+        .await;
+    (Capture::with_snapshots("test", source(server.url(), database)), session)
+}
+
+const PLAIN: &str = "(id int PRIMARY KEY, a varchar(20))";
+
+async fn copied(capture: &Capture<MySqlSource>) -> TableCopy {
+    let mut copy = TableCopy::default();
+    copy.apply(&capture.batches().await);
+    copy
+}
+
+/// Returns whether it had to lock. The account can only read.
+async fn waits_for_a_late_commit(
+    version: Version,
+    options: &[&str],
+    grant: &str,
+    commit: &str,
+) -> bool {
+    let server = MySql::start_of(version, options);
+    let mut session = server.database("d").await;
+    session
+        .execute(&format!(
+            "CREATE TABLE t (id int PRIMARY KEY, a int); INSERT INTO t VALUES (1, 0); CREATE USER reader@'127.0.0.1';
+             GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO reader@'127.0.0.1'; GRANT SELECT ON {grant} TO reader@'127.0.0.1'"
+        ))
+        .await;
+    let capture = Capture::start(source(&server.url().replace("root", "reader"), "d")).await;
+    let mut stream = capture.live().await;
+    let delay = match version {
+        Version::MariaDb => {
+            "rpl_semi_sync_master_wait_point = AFTER_SYNC, GLOBAL rpl_semi_sync_master_timeout = 1000, \
+            GLOBAL rpl_semi_sync_master_enabled = 1"
+        }
+        _ => "binlog_group_commit_sync_delay = 1000000",
+    };
+    let (before, commit) = commit.rsplit_once(';').unwrap();
+    session.execute(&format!("{before}; SET GLOBAL {delay}")).await;
+    let reading = async {
+        assert_eq!(
+            next_lines(&mut stream, 1).await,
+            ["update t [Int(1), Int(0)] [Int(1), Int(1)]"]
+        );
+        stream.snapshot(["d.t"]).await.unwrap();
+        assert_eq!(
+            next_lines(&mut stream, 1).await,
+            ["read t [Int(1), Int(1)]"],
+            "{version:?} {options:?} {commit}"
+        );
+    };
+    tokio::join!(session.execute(commit), reading);
+    stream.status().warnings().contains_key("mysql_snapshot_locks")
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_read_waits_for_a_commit_that_is_logged_and_does_not_show() {
+    let plain = "BEGIN; UPDATE t SET a = 1; COMMIT";
+    assert!(!waits_for_a_late_commit(Version::V8_4, MySql::GTID, "d.*", plain).await);
+    assert!(!waits_for_a_late_commit(Version::V8_4, &[], "*.*", plain).await);
+    assert!(waits_for_a_late_commit(Version::V8_4, &[], "d.*", plain).await);
+    assert!(waits_for_a_late_commit(Version::V5_7, &[], "*.*", plain).await);
+    assert!(!waits_for_a_late_commit(Version::MariaDb, &[], "d.*", plain).await);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_read_waits_for_an_xa_commit_that_does_not_show() {
+    let xa = "XA START 'x'; UPDATE t SET a = 1; XA END 'x'; XA PREPARE 'x'; XA COMMIT 'x'";
+    waits_for_a_late_commit(Version::V8_4, MySql::GTID, "*.*", xa).await;
+    waits_for_a_late_commit(Version::V8_4, &[], "*.*", xa).await;
+    waits_for_a_late_commit(Version::V5_7, MySql::GTID, "*.*", xa).await;
+    waits_for_a_late_commit(Version::MariaDb, &[], "*.*", xa).await;
+}
+
+async fn rows_that_were_prepared_before_the_snapshot_arrive_at_their_commit(version: Version) {
+    let server = MySql::start_of(version, MySql::with_gtids(version));
+    let (capture, mut session) = loading(&server, "d", PLAIN).await;
+    session
+        .execute("XA START 'x'; UPDATE t SET a = 'new' WHERE id = 5; XA END 'x'; XA PREPARE 'x'")
+        .await;
+    let mut copy = copied(&capture).await;
+    copy.assert_equals(&mut server.session().await, "t").await;
+    session.execute("XA COMMIT 'x'").await;
+    copy.apply(&capture.batches().await);
+    copy.assert_equals(&mut session, "t").await;
+}
+crate::on_each_version!(rows_that_were_prepared_before_the_snapshot_arrive_at_their_commit: V8_4, MariaDb);
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_table_that_is_swapped_under_a_waiting_read_is_not_taken_for_empty() {
+    for (database, columns) in [("swapped", PLAIN), ("swapped_keyless", "(id int, a varchar(20))")]
+    {
+        let (mut capture, mut session) = loading(MySql::shared(), database, columns).await;
+        capture.source = capture.source.clone().tables([format!("{database}.t")]);
+        capture.mode = SnapshotMode::Never;
+        let (mut stream, mut copy) = (capture.live().await, TableCopy::default());
+        session.execute("CREATE TABLE shadow LIKE t; LOCK TABLES t WRITE, shadow WRITE").await;
+        stream.snapshot(["*"]).await.unwrap();
+        let waiting = format!(
+            "SELECT 1 FROM information_schema.processlist WHERE state LIKE '%metadata lock' AND info LIKE '%`{database}`.%'"
+        );
+        MySql::shared().session().await.until(&waiting).await;
+        session.execute("INSERT INTO shadow SELECT id, 'copied' FROM t; RENAME TABLE t TO old, shadow TO t; UNLOCK TABLES").await;
+        copy_until(&mut stream, &mut copy, |copy| !copy.ends.is_empty()).await;
+        copy.assert_equals(&mut session, "t").await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_log_goes_on_while_a_table_is_locked() {
+    let (mut capture, mut session) = loading(MySql::shared(), "locked", PLAIN).await;
+    capture.mode = SnapshotMode::Never;
+    session.execute("CREATE TABLE other (id int)").await;
+    let mut stream = capture.live().await;
+    session.execute("LOCK TABLES t WRITE, other WRITE").await;
+    stream.snapshot(["locked.t"]).await.unwrap();
+    session.execute("INSERT INTO other VALUES (1)").await;
+    assert_eq!(next_lines(&mut stream, 1).await, ["insert other [Int(1)]"]);
+    until_put_off(&mut stream).await;
+    session.execute("UNLOCK TABLES").await;
+    assert_eq!(next_lines(&mut stream, 1000).await.len(), 1000);
+}
+
+async fn ddl_in_the_middle_of_a_snapshot_leaves_a_right_copy(version: Version) {
+    let cases = [
+        ("ALTER TABLE t ADD b int NOT NULL DEFAULT 7 FIRST", "t"),
+        ("ALTER TABLE t DROP id", "t"),
+        ("ALTER TABLE t ENGINE = InnoDB", "t"),
+        ("RENAME TABLE t TO u", "u"),
+        ("TRUNCATE t; INSERT INTO t VALUES (1, 'again')", "t"),
+        ("ALTER TABLE t DROP PRIMARY KEY, ADD PRIMARY KEY (id)", "t"),
+        // Nothing that a sink sees changes, but the keys are in another order.
+        ("ALTER TABLE t MODIFY a varchar(20) COLLATE utf8mb4_bin NOT NULL", "t"),
+    ];
+    for (ddl, table) in cases {
+        let columns = "(id int NOT NULL, a varchar(20) COLLATE utf8mb4_general_ci PRIMARY KEY)";
+        let (capture, mut session) = loading(MySql::shared_of(version), "midway", columns).await;
+        session.execute("UPDATE t SET a = UPPER(a) WHERE id % 2").await;
+        let slow = capture.builder().snapshot_rows_per_second(100);
+        let (mut stream, mut copy) = (slow.stream().await.unwrap(), TableCopy::default());
+        copy_until(&mut stream, &mut copy, |copy| copy.reads > 0).await;
+        stream.close().await.unwrap();
+        session.execute(ddl).await;
+        copy.apply(&capture.batches().await);
+        assert_eq!(copy.ends, [table], "{ddl}");
+        copy.assert_equals(&mut session, table).await;
+    }
+}
+crate::on_each_version!(ddl_in_the_middle_of_a_snapshot_leaves_a_right_copy: V5_7, V8_4, MariaDb);
+
+async fn rows_that_ddl_rewrites_are_read_again(version: Version) {
+    let columns = format!(
+        "{PLAIN} PARTITION BY RANGE (id) (PARTITION p0 VALUES LESS THAN (100), PARTITION p1 VALUES LESS THAN (200), \
+         PARTITION p2 VALUES LESS THAN MAXVALUE)"
+    );
+    for delivers_ddl in [true, false] {
+        let (mut capture, mut session) =
+            loading(MySql::shared_of(version), "rewritten", &columns).await;
+        capture.source = capture.source.clone().ddl(delivers_ddl);
+        let mut copy = copied(&capture).await;
+        for ddl in ["DROP PARTITION p0", "TRUNCATE PARTITION p1", "MODIFY a varchar(5)"] {
+            session.execute(&format!("SET sql_mode = ''; ALTER TABLE t {ddl}")).await;
+            copy.apply(&capture.batches().await);
+            copy.assert_equals(&mut session, "t").await;
+        }
+        session.execute("CREATE TABLE new (id int); ALTER TABLE t ADD b int").await;
+        copy.apply(&capture.batches().await);
+        assert_eq!(copy.ends, ["t"; 4]);
+    }
+}
+crate::on_each_version!(rows_that_ddl_rewrites_are_read_again: V8_4, MariaDb);
+
+async fn hidden_and_generated_columns_are_as_in_the_log(version: Version) {
+    let generated = "v int AS (id + 1) VIRTUAL, s int AS (id + 2) STORED";
+    let create = match version {
+        Version::V5_7 => format!("CREATE TABLE t (id int, {generated})"),
+        Version::MariaDb => format!(
+            "CREATE TABLE t (id int, i int INVISIBLE DEFAULT 3, b text DEFAULT 'b', UNIQUE (b), {generated})"
+        ),
+        _ => format!(
+            "SET sql_generate_invisible_primary_key = ON; CREATE TABLE t (id int, i int DEFAULT 3 INVISIBLE, {generated}, INDEX ((id * 2)))"
+        ),
+    };
+    let server = MySql::shared_of(version);
+    let (logging, mut session) = crate::capture::capture_of(server, "hidden_read", &create).await;
+    session.execute("INSERT INTO t (id) VALUES (10)").await;
+    let read = Capture::with_snapshots("test", logging.source.clone()).lines().await;
+    assert_eq!(read, [logging.lines().await[0].replace("insert", "read")]);
+}
+crate::on_each_version!(hidden_and_generated_columns_are_as_in_the_log);
+
+#[tokio::test]
+async fn only_a_table_that_is_new_to_the_filter_is_read() {
+    let (mut capture, mut session) = loading(MySql::shared(), "added", PLAIN).await;
+    session.execute("CREATE TABLE u LIKE t; INSERT INTO u SELECT * FROM t").await;
+    let whole = capture.source.clone();
+    capture.source = whole.clone().exclude_tables(["added.u"]);
+    let mut copy = copied(&capture).await;
+    session.execute("UPDATE u SET a = 'new' WHERE id < 5").await;
+    capture.source = whole;
+    copy.apply(&capture.batches().await);
+    assert_eq!((copy.reads, &copy.ends[..]), (2000, &["t".into(), "u".into()][..]));
+    copy.assert_equals(&mut session, "u").await;
+}
+
+#[tokio::test]
+async fn a_snapshot_on_request_mends_what_a_cascade_left() {
+    let (capture, mut session) = loading(MySql::shared(), "mended", PLAIN).await;
+    session
+        .execute(
+            "CREATE TABLE child (id int PRIMARY KEY, FOREIGN KEY (id) REFERENCES t (id) ON DELETE CASCADE);
+             INSERT INTO child SELECT id FROM t",
+        )
+        .await;
+    let mut copy = copied(&capture).await;
+    session.execute("DELETE FROM t WHERE id % 2").await;
+    capture.request_snapshot().await;
+    copy.apply(&capture.batches().await);
+    copy.assert_equals(&mut session, "child").await;
+}
+
+async fn a_purged_log_is_recovered_from_only_when_that_is_asked(version: Version) {
+    let server = MySql::start_of(version, if version == Version::V8_0 { MySql::GTID } else { &[] });
+    let (mut capture, mut session) = loading(&server, "d", PLAIN).await;
+    session.execute("CREATE TABLE dropped AS SELECT 1 AS a").await;
+    let mut copy = copied(&capture).await;
+    session.execute("DELETE FROM t WHERE id % 3; ALTER TABLE t ADD b int DEFAULT 4; DROP TABLE dropped; CREATE TABLE made AS SELECT 2 AS a").await;
+    purge(&mut session).await;
+    capture.stops_with("snapshot = \"when_needed\"").await;
+
+    capture.mode = SnapshotMode::WhenNeeded;
+    copy.apply(&capture.batches().await);
+    assert_eq!(copy.tables(), ["made", "t"]);
+    copy.assert_equals(&mut session, "t").await;
+    copy.assert_equals(&mut session, "made").await;
+    session.execute("DELETE FROM made").await;
+    assert_eq!(capture.lines().await, ["delete made [Int(2)]"]);
+}
+crate::on_each_version!(a_purged_log_is_recovered_from_only_when_that_is_asked: V8_0, V8_4, MariaDb);
+
+async fn awkward_keys_give_every_row_once(version: Version) {
+    let keys = [
+        ("k bigint PRIMARY KEY", "POW(-2, id % 60) + id DIV 60"),
+        ("k bigint unsigned PRIMARY KEY", "18446744073709551615 - id * id"),
+        (
+            "k varchar(20) COLLATE utf8mb4_general_ci PRIMARY KEY",
+            "CONCAT(IF(id % 2, 'É', 'e'), id)",
+        ),
+        ("k binary(16) PRIMARY KEY", "UNHEX(MD5(id))"),
+        ("k enum('z', '3', 'a'), PRIMARY KEY (k, id)", "id % 4"),
+        ("k enum('z', '3', 'a'), PRIMARY KEY (id, k)", "id % 4"),
+        ("k text, PRIMARY KEY (k(32))", "CONCAT(MD5(id), REPEAT('x', 50))"),
+        ("k int NOT NULL, UNIQUE (k DESC, id)", "id % 7"),
+    ];
+    let (capture, mut session) = loading(MySql::shared_of(version), "awkward", PLAIN).await;
+    for (index, (key, value)) in keys.iter().enumerate() {
+        let table = format!("`k ``{index}``.?`");
+        session.execute(&format!("SET sql_mode = ''; CREATE TABLE {table} (id int NOT NULL, {key}); INSERT IGNORE INTO {table} SELECT id, {value} FROM t")).await;
+    }
+    let batches = capture.batches().await;
+    for (index, key) in keys.iter().enumerate() {
+        let reads = batches
+            .iter()
+            .flat_map(|batch| batch.changes())
+            .filter(|it| it.table() == format!("awkward.k `{index}`.?"));
+        let mut ours: Vec<_> =
+            reads.map(|read| format!("{:?}", read.after().unwrap().get("id").unwrap())).collect();
+        let mut theirs =
+            session.texts(&format!("SELECT CONCAT('Int(', id, ')') FROM `k ``{index}``.?`")).await;
+        [&mut ours, &mut theirs].into_iter().for_each(|ids| ids.sort());
+        assert!(ours == theirs && ours.len() > 100, "{key:?}: {} for {}", ours.len(), theirs.len());
+    }
+}
+crate::on_each_version!(awkward_keys_give_every_row_once);

@@ -1,0 +1,64 @@
+//! Reads existing rows, for snapshots.
+
+mod literal;
+mod select;
+mod session;
+mod shape;
+mod visibility;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use cdc_core::{Position, Result, Row, TableReader, TableSchema, TableSession};
+use cdc_wire::Parsed;
+
+pub(crate) use self::visibility::View;
+use self::{session::Session, visibility::Commits};
+use crate::{cursor::FORMAT, schema::Catalog, server::Server};
+
+#[derive(Default)]
+pub(crate) struct Tables {
+    run: Mutex<Run>,
+    catalog: Parsed<Catalog>,
+}
+
+/// What the stream tells the readers.
+#[derive(Default)]
+struct Run {
+    /// The one whose log is being followed, and the publications that are read there.
+    server: Option<(Server, Vec<String>)>,
+    commits: Commits,
+}
+
+impl Tables {
+    fn run(&self) -> MutexGuard<'_, Run> {
+        self.run.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn read_from(&self, server: &Server, publications: &[String]) {
+        *self.run() = Run { server: Some((server.clone(), publications.into())), ..Run::default() };
+    }
+
+    /// Call it before any of these transactions is sent.
+    pub(crate) fn note_sent(&self, xids: &mut Vec<u32>) {
+        self.run().commits.sent.append(xids);
+    }
+
+    pub(crate) fn forget_shown(&self, view: &View) {
+        self.run().commits.sent.retain(|xid| !view.has_ended(*xid));
+    }
+}
+
+impl TableReader for Tables {
+    fn tables(&self, at: &Position) -> Result<Vec<Arc<TableSchema>>> {
+        self.catalog.at(at, &FORMAT)?.schemas()
+    }
+
+    fn key(&self, key: Row<'_>) -> Result<String> {
+        let texts = key.iter().map(|(column, value)| literal::text(column.data_type(), value));
+        FORMAT.write(&texts.collect::<Result<Vec<_>>>()?)
+    }
+
+    fn session(self: Arc<Self>) -> Box<dyn TableSession> {
+        Box::new(Session::new(self))
+    }
+}

@@ -1,0 +1,113 @@
+//! The SQL for a chunk. A key or a bound is stored as a list of its values' texts.
+
+use cdc_core::{Error, Result, Scope, TableSchema};
+
+use super::shape::Shape;
+use crate::{
+    client::{identifier, literal},
+    cursor::FORMAT,
+};
+
+pub(super) struct Select<'a> {
+    pub(super) schema: &'a TableSchema,
+    pub(super) shape: &'a Shape,
+}
+
+/// One column of a key, its value, and where its operators are.
+struct Term<'a>(String, String, &'a str);
+
+impl Term<'_> {
+    fn is(&self, operator: &str) -> String {
+        let Self(column, value, schema) = self;
+        format!("{column} OPERATOR({schema}.{operator}) {value}")
+    }
+}
+
+pub(super) fn sql_name(table: &TableSchema) -> String {
+    format!("{}.{}", identifier(table.namespace()), identifier(table.name()))
+}
+
+fn list(items: impl Iterator<Item = String>, separator: &str) -> String {
+    items.collect::<Vec<_>>().join(separator)
+}
+
+impl Select<'_> {
+    fn column(&self, index: usize) -> String {
+        identifier(self.schema.columns()[index].name())
+    }
+
+    fn key_columns(&self) -> impl Iterator<Item = String> {
+        self.schema.key().iter().map(|index| self.column(*index))
+    }
+
+    pub(super) fn rows(&self, scope: &Scope) -> Result<String> {
+        let columns = (0..self.schema.columns().len()).map(|index| self.column(index));
+        Ok(format!("SELECT {} {}", list(columns, ", "), self.from(scope, "")?))
+    }
+
+    /// The key so many rows into a range, or else its last.
+    pub(super) fn key_at(&self, scope: &Scope, offset: Option<usize>) -> Result<String> {
+        let Scope::Range { after, through, .. } = scope.clone() else {
+            return Err(Error::fatal("only a range can be split"));
+        };
+        let direction = if offset.is_some() { "" } else { " DESC" };
+        let from = self.from(&Scope::Range { after, through, limit: 1 }, direction)?;
+        Ok(format!(
+            "SELECT {} {from} OFFSET {}",
+            list(self.key_columns(), ", "),
+            offset.unwrap_or(0)
+        ))
+    }
+
+    fn from(&self, scope: &Scope, direction: &str) -> Result<String> {
+        // A child by inheritance is a table of its own in the log.
+        let only = if self.shape.is_partitioned { "" } else { "ONLY " };
+        let filter = self.shape.row_filter.as_deref().unwrap_or("true");
+        let from = format!("FROM {only}{} WHERE ({filter})", sql_name(self.schema));
+        Ok(match scope {
+            Scope::Whole => from,
+            Scope::Keys(keys) => {
+                let equal =
+                    |key: &String| Ok(list(self.terms(key)?.iter().map(|it| it.is("=")), " AND "));
+                let any = keys.iter().map(equal).collect::<Result<Vec<_>>>()?.join(" OR ");
+                format!("{from} AND ({any})")
+            }
+            Scope::Range { after, through, limit } => {
+                let after = self.beyond(after, ">", ">")?;
+                let through = self.beyond(through, "<", "<=")?;
+                let order = list(self.key_columns().map(|column| column + direction), ", ");
+                format!("{from} AND {after} AND {through} ORDER BY {order} LIMIT {limit}")
+            }
+        })
+    }
+
+    fn terms(&self, key: &str) -> Result<Vec<Term<'_>>> {
+        let texts: Vec<String> = FORMAT.read(key)?;
+        if texts.len() != self.shape.key.len() {
+            return Err(Error::fatal("a stored key does not fit the table"));
+        }
+        let each = self.key_columns().zip(&texts).zip(&self.shape.key).map(|((name, text), of)| {
+            let base = &of.base_type;
+            Term(format!("{name}::{base}"), format!("{}::{base}", literal(text)), &of.operators)
+        });
+        Ok(each.collect())
+    }
+
+    fn beyond(&self, bound: &Option<String>, strict: &str, last: &str) -> Result<String> {
+        let Some(bound) = bound else { return Ok("true".into()) };
+        let terms = self.terms(bound)?;
+        // An index serves a comparison of rows best, but that has one operator for all columns.
+        if let [Term(.., schema), _, ..] = &terms[..]
+            && terms.iter().all(|term| term.2 == *schema)
+        {
+            let columns = list(terms.iter().map(|term| term.0.clone()), ", ");
+            let values = list(terms.iter().map(|term| term.1.clone()), ", ");
+            return Ok(Term(format!("({columns})"), format!("({values})"), schema).is(last));
+        }
+        let mut from_last = terms.iter().rev();
+        let innermost = from_last.next().map_or("true".into(), |term| term.is(last));
+        Ok(from_last.fold(innermost, |inner, term| {
+            format!("{} AND ({} OR {inner})", term.is(&format!("{strict}=")), term.is(strict))
+        }))
+    }
+}

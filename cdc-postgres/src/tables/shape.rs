@@ -1,0 +1,88 @@
+//! What a table is like under a read's lock. The stream learns of DDL only later.
+
+use cdc_core::Result;
+use serde::Deserialize;
+
+use super::View;
+use crate::{
+    client::{Connection, array},
+    cursor::Lsn,
+    pgoutput::TypeId,
+    schema::Table,
+};
+
+const FIRST_WITH_ROW_FILTERS: u32 = 15;
+
+#[derive(Deserialize)]
+pub(super) struct Shape {
+    pub(super) view: View,
+    /// Everything that the view shows is before it.
+    pub(super) written: Lsn,
+    oid: u32,
+    pub(super) is_partitioned: bool,
+    /// The publication's.
+    pub(super) row_filter: Option<String>,
+    columns: Vec<(i16, String, TypeId)>,
+    pub(super) key: Vec<KeyColumn>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct KeyColumn {
+    /// Not a domain, and with no length to cut a value to.
+    pub(super) base_type: String,
+    /// Where the comparisons are that agree with its order. With an empty `search_path`, `citext`
+    /// would be compared as `text`.
+    pub(super) operators: String,
+    pub(super) collation: u32,
+}
+
+impl Shape {
+    /// Prepares `shape(table, key)`, which takes longer to plan than to run.
+    pub(super) async fn prepare(
+        connection: &mut Connection,
+        publications: &[String],
+    ) -> Result<()> {
+        let publications = array(publications, "name");
+        let row_filter = match connection.version >= FIRST_WITH_ROW_FILTERS {
+            true => format!(
+                "SELECT pg_get_expr(prqual, prrelid) FROM pg_publication_rel
+                 JOIN pg_publication p ON p.oid = prpubid
+                 WHERE prrelid = c.oid AND pubname = ANY({publications})
+                   AND NOT EXISTS (SELECT FROM pg_publication_namespace
+                                   WHERE pnpubid = p.oid AND pnnspid = c.relnamespace) LIMIT 1"
+            ),
+            false => "NULL".into(),
+        };
+        let sql = format!(
+            "PREPARE shape (regclass, int2[]) AS SELECT json_build_object(
+               'view', pg_current_snapshot(), 'written', pg_current_wal_insert_lsn(),
+               'oid', c.oid::int8, 'is_partitioned', relkind = 'p', 'row_filter', ({row_filter}),
+               'columns', ARRAY(
+                 SELECT json_build_array(attnum, attname, json_build_array(atttypid::int8, atttypmod))
+                 FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped),
+               'key', ARRAY(
+                 SELECT (
+                   WITH RECURSIVE chain AS (
+                     SELECT * FROM pg_type WHERE oid = a.atttypid
+                     UNION ALL SELECT t.* FROM chain JOIN pg_type t ON t.oid = chain.typbasetype)
+                   SELECT json_build_object(
+                     'base_type', format_type(oid, -1), 'collation', a.attcollation::int8,
+                     'operators', CASE WHEN typtype = 'b' AND typcategory <> 'A'
+                       THEN typnamespace::regnamespace::text ELSE 'pg_catalog' END)
+                   FROM chain WHERE typtype <> 'd')
+                 FROM pg_attribute a WHERE attrelid = c.oid AND attnum = ANY($2) AND NOT attisdropped
+                 ORDER BY array_position($2, attnum)))
+             FROM pg_class c WHERE c.oid = $1"
+        );
+        connection.query(&sql).await.map(drop)
+    }
+
+    /// Whether every column that is delivered is still the same one.
+    pub(super) fn fits(&self, oid: u32, table: &Table) -> bool {
+        self.oid == oid
+            && table.fields.iter().all(|field| {
+                let wanted = (&field.number, &field.name, &field.type_id);
+                self.columns.iter().any(|(number, name, of)| (number, name, of) == wanted)
+            })
+    }
+}
