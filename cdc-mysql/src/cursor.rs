@@ -61,6 +61,9 @@ pub(crate) struct Cursor {
     pub(crate) gtids: Option<Gtids>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) split: Option<Split>,
+    /// Some XA transaction has committed before this place.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) has_xa: bool,
 }
 
 /// What has been sent of a later transaction, which a schema change has split.

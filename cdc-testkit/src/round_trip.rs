@@ -133,7 +133,9 @@ pub async fn as_keys(
         let create = format!(
             "CREATE TABLE {table} (k {type_text}, part int, id int, big text, PRIMARY KEY (k, part))"
         );
-        if session.try_execute(create).await.is_err() {
+        // Postgres accepts a key on an array of a type with no order, and then no second row.
+        if session.try_execute(format!("{create}; SELECT 1 FROM {table} ORDER BY k")).await.is_err()
+        {
             continue;
         }
         if dialect == Dialect::Postgres {

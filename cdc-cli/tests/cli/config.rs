@@ -142,8 +142,9 @@ async fn a_config_as_people_type_it_works() {
     session.execute("INSERT INTO skipped VALUES (1); INSERT INTO t VALUES (2)").await;
     catch_up();
     assert_eq!(
-        project.changes().iter().map(|change| &change["after"]["id"]).collect::<Vec<_>>(),
-        [2]
+        project.changes().iter().map(|change| &change["op"]).collect::<Vec<_>>(),
+        ["snapshot_start", "snapshot_end", "insert"]
     );
+    assert_eq!(project.changes()[2]["after"]["id"], 2);
     assert!(project.folder.join("deep/${state}").is_dir());
 }

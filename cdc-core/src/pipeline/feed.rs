@@ -158,10 +158,7 @@ impl Feed<'_> {
             Step::Warn(message) => self.shared.warnings.raise("snapshot_waiting", message),
             Step::Deliver(batch, position, progress) => {
                 if !Arc::ptr_eq(&progress, &self.dispatcher.snapshots) {
-                    if self.dispatcher.snapshots.has_tables()
-                        && !progress.has_tables()
-                        && position.is_some()
-                    {
+                    if self.dispatcher.snapshots.has_tables() && !progress.has_tables() {
                         tracing::info!(pipeline = %self.shared.name, "the snapshot is complete");
                     }
                     self.shared.record_snapshots(&progress);

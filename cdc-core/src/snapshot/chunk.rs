@@ -38,6 +38,7 @@ pub(crate) struct Order {
     pub(crate) table: Arc<TableSchema>,
     pub(crate) position: Position,
     pub(crate) scope: Scope,
+    pub(super) delays: u32,
     pub(super) batch_bytes: usize,
     pub(super) most_bytes: usize,
     pub(super) wants_split: bool,
@@ -97,6 +98,11 @@ impl Chunk {
     /// Which rows to read.
     pub fn scope(&self) -> &Scope {
         &self.order.scope
+    }
+
+    /// How many reads of the table in a row have come to nothing.
+    pub fn failed_attempts(&self) -> u32 {
+        self.order.delays
     }
 
     /// Where to count lossy conversions.

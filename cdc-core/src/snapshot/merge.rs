@@ -185,7 +185,8 @@ impl Merge {
             _ => {}
         }
         self.reads[index].stage = Stage::Arrived(arrival, Fold::default());
-        logged.iter().try_for_each(|batch| self.fold(batch, |read| read.id == id))
+        logged.iter().for_each(|batch| self.fold(batch, |read| read.id == id));
+        Ok(())
     }
 
     /// `version` is the next that will be given out.
@@ -276,7 +277,7 @@ impl Merge {
                 Verdict::Before(event) => {
                     let (batch, count) = (pass::slice(batch, 0..event)?, batch.events().len());
                     logged.batch = pass::slice(&logged.batch, event..count)?;
-                    self.observe(&batch)?;
+                    self.observe(&batch);
                     self.deliver(batch, None);
                     // The rest starts a transaction, and is dealt with before anything else.
                     (self.logged, self.is_at_position) = (Some(logged), true);
@@ -285,7 +286,7 @@ impl Merge {
             }
         }
         let Logged { batch, position, is_withheld } = logged;
-        self.observe(&batch)?;
+        self.observe(&batch);
         self.is_at_position = position.is_some();
         if let Some(position) = &position {
             self.position.clone_from(position);
@@ -294,7 +295,7 @@ impl Merge {
         Ok(true)
     }
 
-    fn observe(&mut self, batch: &Batch) -> Result<()> {
+    fn observe(&mut self, batch: &Batch) {
         if !self.plan.progress.has_tables() {
             self.assume_touched();
         }
@@ -306,7 +307,7 @@ impl Merge {
                 Event::Change(change)
                     if change.old_key().is_some() && change.after().is_some_and(is_partial) =>
                 {
-                    self.read_again(change)?;
+                    self.read_again(change);
                 }
                 Event::Truncate(meta) => self.reads.retain(|read| !read.name.is(meta.schema())),
                 Event::Schema(_, change) => {
@@ -325,10 +326,10 @@ impl Merge {
                 _ => {}
             }
         }
-        self.fold(batch, |_| true)
+        self.fold(batch, |_| true);
     }
 
-    fn fold(&mut self, batch: &Batch, is_meant: impl Fn(&Read) -> bool) -> Result<()> {
+    fn fold(&mut self, batch: &Batch, is_meant: impl Fn(&Read) -> bool) {
         let mut unknown = Vec::new();
         let keyed = self.reads.iter_mut().filter(|read| read.task != Task::Whole && is_meant(read));
         for Read { name, stage, .. } in keyed {
@@ -341,22 +342,21 @@ impl Merge {
                 Stage::Passing(_) | Stage::Passed(_) => {}
             }
         }
-        unknown.into_iter().try_for_each(|insert| self.read_again(insert))
+        unknown.into_iter().for_each(|insert| self.read_again(insert));
     }
 
-    fn read_again(&mut self, change: Change<'_>) -> Result<()> {
+    fn read_again(&mut self, change: Change<'_>) {
         let (table, progress) = (Name::of(change.meta().schema()), &self.plan.progress);
         let is_owed = self.is_automatic || progress.is_under_way(&table);
         if !is_owed || progress.waiting.contains(&table) {
-            return Ok(());
+            return;
         }
-        if progress.keys(&table).len() >= MOST_KEYS {
-            self.restart(vec![table]);
-        } else {
-            let key = self.plan.reader.key(change.key()).map_err(|error| error.context(&table))?;
-            self.plan.edit().push_key(&table, key);
+        match self.plan.reader.key(change.key()) {
+            Some(key) if progress.keys(&table).len() < MOST_KEYS => {
+                self.plan.edit().push_key(&table, key)
+            }
+            _ => self.restart(vec![table]),
         }
-        Ok(())
     }
 }
 
@@ -382,6 +382,7 @@ impl Merge {
             table: table.clone(),
             position: self.position.clone(),
             scope: self.plan.scope(&name, &task),
+            delays: self.plan.delays(&name),
             batch_bytes,
             most_bytes: chunk_bytes + chunk_bytes / 2,
             wants_split: self.plan.wants_split(),

@@ -111,6 +111,10 @@ impl Plan {
         pace.delays
     }
 
+    pub(super) fn delays(&self, table: &Name) -> u32 {
+        self.paces.get(table).map_or(0, |pace| pace.delays)
+    }
+
     /// The fewest times that any resting table has been put off.
     pub(super) fn least_delays(&self) -> Option<u32> {
         self.paces.values().filter(|pace| pace.is_resting).map(|pace| pace.delays).min()

@@ -12,8 +12,10 @@ pub trait TableReader: Send + Sync + 'static {
     /// The tables that are captured at a position of this source. It asks no server.
     fn tables(&self, at: &Position) -> Result<Vec<Arc<TableSchema>>>;
 
-    /// A row's key, for [`Scope::Keys`](crate::Scope::Keys).
-    fn key(&self, key: Row<'_>) -> Result<String>;
+    /// A row's key, for [`Scope::Keys`](crate::Scope::Keys). With none, all of its table is read.
+    fn key(&self, _key: Row<'_>) -> Option<String> {
+        None
+    }
 
     /// A session, which connects when it is first used.
     fn session(self: Arc<Self>) -> Box<dyn TableSession>;
@@ -75,10 +77,6 @@ pub(super) fn unreadable() -> Error {
 impl TableReader for NoTables {
     fn tables(&self, _at: &Position) -> Result<Vec<Arc<TableSchema>>> {
         Ok(Vec::new())
-    }
-
-    fn key(&self, _key: Row<'_>) -> Result<String> {
-        Err(unreadable())
     }
 
     fn session(self: Arc<Self>) -> Box<dyn TableSession> {

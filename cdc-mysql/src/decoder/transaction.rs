@@ -155,6 +155,7 @@ impl Decoder {
                 self.commit(event)?;
             }
             Control::XaCommit(xid) => {
+                self.cursor.has_xa = true;
                 return Ok(self.prepared.remove(&xid).map_or(Step::Unprepared(xid), Step::Release));
             }
             Control::XaRollback(xid) => {

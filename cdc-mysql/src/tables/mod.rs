@@ -47,8 +47,8 @@ impl TableReader for Tables {
         self.catalog(at)?.captured()
     }
 
-    fn key(&self, key: Row<'_>) -> Result<String> {
-        select::store(key.values().map(select::literal))
+    fn key(&self, key: Row<'_>) -> Option<String> {
+        select::store(key.values().map(select::literal)).ok()
     }
 
     fn session(self: Arc<Self>) -> Box<dyn TableSession> {

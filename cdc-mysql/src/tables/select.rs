@@ -49,6 +49,13 @@ impl Select<'_> {
     fn value(&self, index: usize) -> String {
         match self.types[index].kind {
             Kind::Enum | Kind::Set => format!("CAST({} AS UNSIGNED)", self.column(index)),
+            _ => self.sortable(index),
+        }
+    }
+
+    fn sortable(&self, index: usize) -> String {
+        match self.types[index].kind {
+            Kind::Geometry(_) => format!("CAST({} AS BINARY)", self.column(index)),
             _ => self.column(index),
         }
     }
@@ -81,7 +88,13 @@ impl Select<'_> {
             Scope::Keys(keys) => {
                 let equal = |key: &String| {
                     let pairs = self.schema.key().iter().zip(self.literals(key)?);
-                    let each = pairs.map(|(at, value)| format!("{} = {value}", self.column(*at)));
+                    let each = pairs.map(|(at, value)| match self.types[*at].kind {
+                        // An index finds only one of the members that show as empty.
+                        Kind::Enum | Kind::Set if value.ends_with("''") => {
+                            format!("CONCAT({}) = ''", self.column(*at))
+                        }
+                        _ => format!("{} = {value}", self.sortable(*at)),
+                    });
                     Ok(each.collect::<Vec<_>>().join(" AND "))
                 };
                 let any = keys.iter().map(equal).collect::<Result<Vec<_>>>()?.join(" OR ");
@@ -90,7 +103,7 @@ impl Select<'_> {
             Scope::Range { after, through, limit } => {
                 let after = self.beyond(after, ">", ">")?;
                 let through = self.beyond(through, "<", "<=")?;
-                let order = self.key_list(|index| self.column(index) + direction, ", ");
+                let order = self.key_list(|index| self.sortable(index) + direction, ", ");
                 Ok(format!(
                     "FROM {table} WHERE ({after}) AND ({through}) ORDER BY {order} LIMIT {limit}"
                 ))

@@ -11,7 +11,7 @@ use crate::{
     client::{Line, code, error_code},
     cursor::{Cursor, FORMAT},
     schema::{Catalog, Kind, TableName},
-    server::Settings,
+    server::{Head, Settings},
     values::{Encodings, Plan, Scratch},
 };
 
@@ -26,6 +26,7 @@ const SETTINGS: &[&str] = &[
 ];
 /// How many chunks a range that is split off by counting rows has.
 const CHUNKS_PER_SPLIT: usize = 8;
+const ATTEMPTS_BEFORE_LOCKING: u32 = 10;
 
 pub(super) struct Session {
     tables: Arc<Tables>,
@@ -56,7 +57,7 @@ impl Session {
                 let settings = Settings::read(connection).await?;
                 let encodings = Encodings::read(connection, &settings).await?;
                 let sees_commits = !settings.is_mariadb() && sees_commits(connection).await?;
-                let side = Line::new(options);
+                let side = Line::new(options).with_settings(SETTINGS);
                 Ok(none.insert(Open { line, side, settings, encodings, sees_commits }))
             }
         }
@@ -82,6 +83,7 @@ impl TableSession for Session {
             outcome => return outcome,
         };
         open.line.abandon();
+        open.side.abandon();
         match error_code(&error) {
             Some(code::LOCK_TIMEOUT | code::DEADLOCK | code::TABLE_CHANGED | code::REPREPARE) => {
                 return Ok(Outcome::Later(error.to_string()));
@@ -154,28 +156,22 @@ impl Open {
         }
         let plan = Plan::new(schema.clone(), &select.types, select.types.len(), &self.encodings);
         let cursor: Cursor = FORMAT.read(chunk.position().cursor())?;
-        let is_whole = scope == Scope::Whole;
-        if is_whole {
-            self.side.open().await?;
-        }
-
-        let (connection, mut sql) = (self.line.open().await?, select.rows(&scope)?);
-        let mut low = Low::past(&cursor, connection, &self.settings, self.sees_commits).await?;
+        let (is_whole, mut sql) = (scope == Scope::Whole, select.rows(&scope)?);
+        let low = match is_whole {
+            true => self.low_for_whole(chunk, &cursor, &select.table()).await?,
+            false => {
+                Low::past(&cursor, self.line.open().await?, &self.settings, self.sees_commits)
+                    .await?
+            }
+        };
+        let (mut low, connection) = (low, self.line.open().await?);
         match low {
             None => {
                 return Ok(Outcome::Later("a commit is in the log, and does not show yet".into()));
             }
             Some(Low::Logged(_)) => {
                 chunk.warnings().raise("mysql_snapshot_locks", LOCKING);
-                if is_whole {
-                    // It waits for each row's writer, and keeps no lock since no row matches.
-                    let table = select.table();
-                    connection
-                        .query(&format!("SELECT 1 FROM {table} WHERE RAND() < 0 {SHARE}"))
-                        .await?;
-                } else {
-                    sql = format!("{sql} {SHARE}");
-                }
+                sql = format!("{sql} {SHARE}");
             }
             Some(_) => {}
         }
@@ -193,9 +189,7 @@ impl Open {
         let (mut count, mut outcome, mut has_room) = (0, Outcome::Done, true);
         while has_room && let Some(packet) = connection.next_row().await? {
             if is_whole && count == 0 {
-                chunk.set_watermarks(
-                    Seen::now(low.take(), self.side.open().await?, &self.settings).await?,
-                );
+                chunk.set_watermarks(whole_seen(low.take(), &mut self.side, &self.settings).await?);
             }
             has_room =
                 chunk.push(|row| plan.read_selected(&headings, packet, &mut scratch, row)).await?;
@@ -208,13 +202,53 @@ impl Open {
             true => connection.forget(statement).await?,
             false => self.line.abandon(),
         }
-        if low.is_some() {
+        if !is_whole {
             chunk.set_watermarks(Seen::now(low, self.line.open().await?, &self.settings).await?);
+        } else if count == 0 {
+            chunk.set_watermarks(whole_seen(low, &mut self.side, &self.settings).await?);
         }
         Ok(outcome)
     }
+
+    /// The server does not say exactly which commits a read saw, so a table with no key needs a
+    /// moment in which none of its own is under way. If waiting for one fails, a lock makes one.
+    async fn low_for_whole(
+        &mut self,
+        chunk: &Chunk,
+        cursor: &Cursor,
+        table: &str,
+    ) -> Result<Option<Low>> {
+        let side = self.side.open().await?;
+        if chunk.failed_attempts() >= ATTEMPTS_BEFORE_LOCKING {
+            match side.query(&format!("LOCK TABLES {table} READ")).await {
+                Err(error) if error.kind() == ErrorKind::Fatal => {}
+                locked => {
+                    locked?;
+                    let message =
+                        format!("writes to {table}, which has no key, are held up for a moment");
+                    chunk.warnings().raise("mysql_snapshot_locks", message);
+                    return Ok(Some(Low::At(Head::read(side, &self.settings).await?.at)));
+                }
+            }
+        }
+        match Low::past(cursor, side, &self.settings, self.sees_commits).await? {
+            Some(Low::Logged(at)) => {
+                chunk.warnings().raise("mysql_snapshot_locks", LOCKING);
+                // It waits for each row's writer, and keeps no lock since no row matches.
+                side.query(&format!("SELECT 1 FROM {table} WHERE RAND() < 0 {SHARE}")).await?;
+                Ok(Some(Low::At(at)))
+            }
+            low => Ok(low),
+        }
+    }
+}
+
+async fn whole_seen(low: Option<Low>, side: &mut Line, settings: &Settings) -> Result<Seen> {
+    let side = side.open().await?;
+    let seen = Seen::now(low, side, settings).await?;
+    side.query("UNLOCK TABLES").await.map(|_| seen)
 }
 
 const SHARE: &str = "LOCK IN SHARE MODE";
 const LOCKING: &str = "a snapshot locks each chunk's rows while it reads them. To avoid that, turn \
-    GTIDs on, or let the account read performance_schema.events_transactions_current and enable it";
+    GTIDs on, or use no XA and let the account read performance_schema.events_transactions_current";

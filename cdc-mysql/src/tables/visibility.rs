@@ -61,7 +61,13 @@ impl Low {
             } else {
                 let logged: &FilePosition = match &mut logged {
                     Some(logged) => logged,
-                    none => none.insert(Head::read(connection, settings).await?.at),
+                    none => {
+                        let logged = Head::read(connection, settings).await?.at;
+                        if may_commit_xa(cursor, connection).await? {
+                            return Ok(Some(Self::Logged(logged)));
+                        }
+                        none.insert(logged)
+                    }
                 };
                 if settings.is_mariadb() {
                     if let Some(shown) = mariadb_shown(connection).await?.filter(|it| it >= logged)
@@ -85,11 +91,20 @@ impl Low {
     }
 }
 
+/// Only GTIDs show when an XA COMMIT has taken effect. Until then it is listed as prepared.
+async fn may_commit_xa(cursor: &Cursor, connection: &mut Connection) -> Result<bool> {
+    match connection.query("XA RECOVER").await {
+        Err(error) if error.kind() == ErrorKind::Fatal => Ok(cursor.has_xa),
+        prepared => Ok(!prepared?.is_empty()),
+    }
+}
+
 /// A transaction is given its GTID, or its lack of one, as it is logged.
+/// One that was prepared can stay listed as active, long after it has ended.
 async fn mysql_committing(connection: &mut Connection) -> Result<Vec<String>> {
     let sql = "SELECT CONCAT(thread_id, '-', event_id) FROM \
                performance_schema.events_transactions_current WHERE state = 'ACTIVE' AND gtid <> \
-               'AUTOMATIC'";
+               'AUTOMATIC' AND NOT COALESCE(xa_state IN ('PREPARED', 'COMMITTED'), FALSE)";
     connection.query(sql).await?.iter().map(|row| row.text(0).map(String::from)).collect()
 }
 
@@ -139,11 +154,11 @@ impl Watermarks for Seen {
         let start = FilePosition { file: file.into(), offset };
         match (self.low.as_ref()?, detail("gtid")?) {
             _ if start >= self.high.at => Some(false),
-            (Low::At(low) | Low::Logged(low), _) => (start < *low).then_some(true),
+            (Low::At(low), _) => (start < *low).then_some(true),
             (Low::Executed(executed), Value::Text(gtid)) => {
                 executed.contains_all(&Gtids::parse(gtid, false).ok()?).then_some(true)
             }
-            (Low::Executed(_), _) => None,
+            _ => None,
         }
     }
 }

@@ -111,6 +111,8 @@ pub(super) fn compact(mut text: &[u8], out: &mut Vec<u8>) -> Result<()> {
             b'-' | b'0'..=b'9' if token.contains(&b'e') => {
                 double(utf8(token)?.parse().map_err(Error::fatal)?, out)?;
             }
+            // MySQL 5.7 leaves the line breaks of base64 unescaped.
+            _ if token.contains(&b'\n') => out.extend(utf8(token)?.replace('\n', r"\n").bytes()),
             _ => out.extend_from_slice(token),
         }
     }

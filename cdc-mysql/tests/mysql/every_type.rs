@@ -348,8 +348,10 @@ crate::on_each_version!(decodes_to_what_select_gives);
 async fn serves_as_a_key(version: Version) {
     let (server, random) = (MySql::shared_of(version), &mut Rng::with_seed(version as u64));
     let mut session = server.database("every_key").await;
-    session.execute("SET sql_mode = 'ALLOW_INVALID_DATES', time_zone = '+00:00', binlog_row_image = MINIMAL").await;
-    let (source, columns) = (source(server.url(), "every_key"), every_type(version, random));
+    session.execute("SET sql_mode = 'ALLOW_INVALID_DATES', time_zone = '+00:00', binlog_row_image = MINIMAL, explicit_defaults_for_timestamp = 1").await;
+    let (source, mut columns) = (source(server.url(), "every_key"), every_type(version, random));
+    // MySQL 5.7 reveals such a label only in a row that holds it.
+    columns.retain(|(type_text, _)| version != Version::V5_7 || !type_text.contains('😀'));
     assert!(round_trip::as_keys(source, &mut session, MySql::DIALECT, &columns).await > 50);
 }
 

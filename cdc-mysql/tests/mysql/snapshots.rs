@@ -88,17 +88,31 @@ async fn a_read_waits_for_an_xa_commit_that_does_not_show() {
     waits_for_a_late_commit(Version::V8_4, MySql::GTID, "*.*", xa).await;
     waits_for_a_late_commit(Version::V8_4, &[], "*.*", xa).await;
     waits_for_a_late_commit(Version::V5_7, MySql::GTID, "*.*", xa).await;
+    let watched = [
+        "--performance-schema-instrument=transaction=ON",
+        "--performance-schema-consumer-events-transactions-current=ON",
+    ];
+    waits_for_a_late_commit(Version::V5_7, &watched, "*.*", xa).await;
     waits_for_a_late_commit(Version::MariaDb, &[], "*.*", xa).await;
 }
 
 async fn rows_that_were_prepared_before_the_snapshot_arrive_at_their_commit(version: Version) {
     let server = MySql::start_of(version, MySql::with_gtids(version));
     let (capture, mut session) = loading(&server, "d", PLAIN).await;
+    // The first chunk must not reach it.
     session
-        .execute("XA START 'x'; UPDATE t SET a = 'new' WHERE id = 5; XA END 'x'; XA PREPARE 'x'")
+        .execute(
+            "INSERT INTO t SELECT id - 1000, a FROM t; INSERT INTO t SELECT id - 2000, a FROM t",
+        )
         .await;
-    let mut copy = copied(&capture).await;
-    copy.assert_equals(&mut server.session().await, "t").await;
+    session
+        .execute("XA START 'x'; UPDATE t SET a = 'new' WHERE id = 999; XA END 'x'; XA PREPARE 'x'")
+        .await;
+    let (mut stream, mut copy) = (capture.live().await, TableCopy::default());
+    // On MariaDB, the chunk that has the row waits for the outcome.
+    let reads = if version == Version::MariaDb { 1 } else { 4000 };
+    copy_until(&mut stream, &mut copy, |copy| copy.reads >= reads).await;
+    stream.close().await.unwrap();
     session.execute("XA COMMIT 'x'").await;
     copy.apply(&capture.batches().await);
     copy.assert_equals(&mut session, "t").await;
@@ -265,10 +279,10 @@ async fn awkward_keys_give_every_row_once(version: Version) {
             "k varchar(20) COLLATE utf8mb4_general_ci PRIMARY KEY",
             "CONCAT(IF(id % 2, 'É', 'e'), id)",
         ),
-        ("k binary(16) PRIMARY KEY", "UNHEX(MD5(id))"),
+        ("k binary(16) PRIMARY KEY", "UNHEX(LEFT(SHA2(id, 256), 32))"),
         ("k enum('z', '3', 'a'), PRIMARY KEY (k, id)", "id % 4"),
         ("k enum('z', '3', 'a'), PRIMARY KEY (id, k)", "id % 4"),
-        ("k text, PRIMARY KEY (k(32))", "CONCAT(MD5(id), REPEAT('x', 50))"),
+        ("k text, PRIMARY KEY (k(32))", "CONCAT(SHA2(id, 256), REPEAT('x', 50))"),
         ("k int NOT NULL, UNIQUE (k DESC, id)", "id % 7"),
     ];
     let (capture, mut session) = loading(MySql::shared_of(version), "awkward", PLAIN).await;

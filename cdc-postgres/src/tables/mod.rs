@@ -53,9 +53,9 @@ impl TableReader for Tables {
         self.catalog.at(at, &FORMAT)?.schemas()
     }
 
-    fn key(&self, key: Row<'_>) -> Result<String> {
-        let texts = key.iter().map(|(column, value)| literal::text(column.data_type(), value));
-        FORMAT.write(&texts.collect::<Result<Vec<_>>>()?)
+    fn key(&self, key: Row<'_>) -> Option<String> {
+        let texts = key.iter().map(|(column, value)| literal::text(column, value));
+        FORMAT.write(&texts.collect::<Option<Vec<_>>>()?).ok()
     }
 
     fn session(self: Arc<Self>) -> Box<dyn TableSession> {

@@ -13,13 +13,18 @@ pub(super) struct Select<'a> {
     pub(super) shape: &'a Shape,
 }
 
-/// One column of a key, its value, and where its operators are.
-struct Term<'a>(String, String, &'a str);
+const OPERATORS: [&str; 5] = ["<", "<=", "=", ">=", ">"];
+
+/// One column of a key, its value, and what its type has in place of the usual operators.
+struct Term<'a>(String, String, &'a [String]);
 
 impl Term<'_> {
     fn is(&self, operator: &str) -> String {
-        let Self(column, value, schema) = self;
-        format!("{column} OPERATOR({schema}.{operator}) {value}")
+        let Self(column, value, own) = self;
+        match OPERATORS.iter().zip(*own).find(|(usual, _)| **usual == operator) {
+            Some((_, own)) => format!("{column} OPERATOR({own}) {value}"),
+            None => format!("{column} {operator} {value}"),
+        }
     }
 }
 
@@ -97,12 +102,12 @@ impl Select<'_> {
         let Some(bound) = bound else { return Ok("true".into()) };
         let terms = self.terms(bound)?;
         // An index serves a comparison of rows best, but that has one operator for all columns.
-        if let [Term(.., schema), _, ..] = &terms[..]
-            && terms.iter().all(|term| term.2 == *schema)
+        if let [Term(.., own), _, ..] = &terms[..]
+            && terms.iter().all(|term| term.2 == *own)
         {
             let columns = list(terms.iter().map(|term| term.0.clone()), ", ");
             let values = list(terms.iter().map(|term| term.1.clone()), ", ");
-            return Ok(Term(format!("({columns})"), format!("({values})"), schema).is(last));
+            return Ok(Term(format!("({columns})"), format!("({values})"), own).is(last));
         }
         let mut from_last = terms.iter().rev();
         let innermost = from_last.next().map_or("true".into(), |term| term.is(last));

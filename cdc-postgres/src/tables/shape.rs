@@ -11,6 +11,7 @@ use crate::{
     schema::Table,
 };
 
+const BTREE: u32 = 403;
 const FIRST_WITH_ROW_FILTERS: u32 = 15;
 
 #[derive(Deserialize)]
@@ -30,9 +31,9 @@ pub(super) struct Shape {
 pub(super) struct KeyColumn {
     /// Not a domain, and with no length to cut a value to.
     pub(super) base_type: String,
-    /// Where the comparisons are that agree with its order. With an empty `search_path`, `citext`
-    /// would be compared as `text`.
-    pub(super) operators: String,
+    /// Those that agree with its order, from `<` to `>`, unless they are the usual ones. With an
+    /// empty `search_path`, `citext` would be compared as `text`.
+    pub(super) operators: Vec<String>,
     pub(super) collation: u32,
 }
 
@@ -67,8 +68,12 @@ impl Shape {
                      UNION ALL SELECT t.* FROM chain JOIN pg_type t ON t.oid = chain.typbasetype)
                    SELECT json_build_object(
                      'base_type', format_type(oid, -1), 'collation', a.attcollation::int8,
-                     'operators', CASE WHEN typtype = 'b' AND typcategory <> 'A'
-                       THEN typnamespace::regnamespace::text ELSE 'pg_catalog' END)
+                     'operators', ARRAY(
+                       SELECT format('%s.%s', oprnamespace::regnamespace, oprname) FROM pg_opclass
+                       JOIN pg_amop ON (amopfamily, amoplefttype, amoprighttype) = (opcfamily, opcintype, opcintype)
+                       JOIN pg_operator o ON o.oid = amopopr
+                       WHERE opcintype = chain.oid AND opcdefault AND opcmethod = {BTREE}
+                         AND oprnamespace <> 'pg_catalog'::regnamespace ORDER BY amopstrategy))
                    FROM chain WHERE typtype <> 'd')
                  FROM pg_attribute a WHERE attrelid = c.oid AND attnum = ANY($2) AND NOT attisdropped
                  ORDER BY array_position($2, attnum)))

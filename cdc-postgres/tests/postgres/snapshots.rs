@@ -41,7 +41,9 @@ async fn a_read_waits_for_a_commit_that_is_logged_and_does_not_show() {
     )
     .await;
     let mut stream = capture.live().await;
-    // After this, the run no longer looks for the table's writers.
+    // After these, the run no longer looks for the table's definition or its writers.
+    session.execute("UPDATE t SET a = 0").await;
+    assert_eq!(next_lines(&mut stream, 1).await, ["update t [Int(1), Int(0)]"]);
     stream.snapshot(["d.t"]).await.unwrap();
     assert_eq!(next_lines(&mut stream, 1).await, ["read t [Int(1), Int(0)]"]);
     let reading = async {

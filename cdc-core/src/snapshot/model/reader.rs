@@ -38,8 +38,8 @@ impl TableReader for Reader {
         Ok(schemas(renames.parse().unwrap(), width.parse().unwrap()).into())
     }
 
-    fn key(&self, key: Row<'_>) -> Result<String> {
-        Ok(key.deserialize::<std::collections::BTreeMap<String, i64>>()?["c0"].to_string())
+    fn key(&self, key: Row<'_>) -> Option<String> {
+        super::mirror::numbers(key)[0].map(|key| key.to_string())
     }
 
     fn session(self: Arc<Self>) -> Box<dyn TableSession> {
