@@ -63,7 +63,12 @@ pub(crate) async fn compare<S: Subject>(
             own.push(usage);
         }
     }
-    report(shape, S::LIMITS, runs);
+    let shape = match shape {
+        Shape::RowPerStatement => "one statement for each row",
+        Shape::ThreeStatements => "three statements in each transaction",
+    };
+    println!("\nBacklog of {CHANGES} changes, {shape}\n");
+    measure::report(CHANGES, &["The library, to a null sink"], S::LIMITS, runs);
 }
 
 /// 60 inserts, 30 updates and 10 deletes.
@@ -88,39 +93,4 @@ fn transaction<S: Subject>(first: usize, shape: Shape) -> String {
     });
     let deletes = statements(50..60, &|ids| format!("DELETE FROM orders {}", among(ids)));
     format!("BEGIN; {inserts} {updates} {deletes} COMMIT")
-}
-
-fn report(shape: Shape, limits: &[&str], mut runs: Vec<Vec<Usage>>) {
-    runs.iter_mut()
-        .for_each(|runs| runs.sort_by(|left, right| left.seconds.total_cmp(&right.seconds)));
-    let median = |runs: &[Usage]| runs[runs.len() / 2];
-    let shape = match shape {
-        Shape::RowPerStatement => "one statement for each row",
-        Shape::ThreeStatements => "three statements in each transaction",
-    };
-    println!("\nBacklog of {CHANGES} changes, {shape}\n");
-    println!(
-        "| Reader | Rows/s (slowest to fastest) | × Debezium | × {} | CPU s | Peak MB \
-         |\n|---|---|---|---|---|---|",
-        limits[0]
-    );
-    let names = ["Debezium, to a file", "`cdc run`, to a file", "The library, to a null sink"];
-    let names = names
-        .map(String::from)
-        .into_iter()
-        .chain(limits.iter().map(|name| format!("No decoding: {name}")));
-    for (name, own) in names.zip(&runs) {
-        let rate = |usage: Usage| format!("{:.0}k", CHANGES as f64 / usage.seconds / 1e3);
-        let Usage { seconds, cpu_seconds, .. } = median(own);
-        let peak = own.iter().map(|usage| usage.peak_megabytes).fold(0.0, f64::max);
-        let costs = if peak > 0.0 { format!("{cpu_seconds:.2} | {peak:.0}") } else { " | ".into() };
-        println!(
-            "| {name} | {} ({} to {}) | {:.1} | {:.2} | {costs} |",
-            rate(median(own)),
-            rate(own[own.len() - 1]),
-            rate(own[0]),
-            median(&runs[0]).seconds / seconds,
-            median(&runs[3]).seconds / seconds,
-        );
-    }
 }

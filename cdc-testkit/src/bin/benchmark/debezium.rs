@@ -96,9 +96,21 @@ impl<'a, S: Subject> Debezium<'a, S> {
             let _ = fs::remove_file(self.scratch.join(name));
             let _ = fs::copy(self.scratch.join(&format!("{name}.start")), self.scratch.join(name));
         }
-        let properties = self
-            .scratch
-            .write("properties", format!("{}poll.interval.ms={poll_millis}\n", self.properties));
+        self.java(output, table, count, &format!("poll.interval.ms={poll_millis}\n"))
+    }
+
+    /// A first run, until it has written the `count` rows of `orders`.
+    pub(crate) fn snapshot(&self, output: &Path, count: usize) -> Command {
+        self.setup.server.rewind(SLOT);
+        for name in STATE_FILES.into_iter().chain(["log"]) {
+            let _ = fs::remove_file(self.scratch.join(name));
+        }
+        let more = "poll.interval.ms=5\nsnapshot.mode=initial\ntable.include.list=bench.orders\n";
+        self.java(output, "orders", count, more)
+    }
+
+    fn java(&self, output: &Path, table: &str, count: usize, more: &str) -> Command {
+        let properties = self.scratch.write("properties", self.properties.clone() + more);
         let mut java = Command::new(&self.java);
         java.current_dir(self.scratch.path()).args([
             "-XX:+UseParallelGC",

@@ -9,6 +9,7 @@ mod memory;
 mod mysql;
 mod ours;
 mod postgres;
+mod snapshot;
 mod subject;
 
 use std::path::PathBuf;
@@ -21,12 +22,12 @@ use crate::{debezium::Debezium, subject::Subject};
 #[derive(Parser)]
 struct Arguments {
     /// The parts to run
-    #[arg(value_enum, default_values = ["backlog", "latency", "memory"])]
+    #[arg(value_enum, default_values = ["backlog", "snapshot", "latency", "memory", "scale"])]
     parts: Vec<Part>,
     /// The servers to run them on
     #[arg(long, value_enum, default_values = ["mysql", "postgres"])]
     source: Vec<Kind>,
-    /// How often each reader drains each backlog
+    /// How often each reader drains each backlog, and reads the table
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
     rounds: u8,
     /// Make every reader use TLS
@@ -40,8 +41,11 @@ struct Arguments {
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
     Backlog,
+    Snapshot,
     Latency,
     Memory,
+    /// Snapshots of large tables, large rows and many tables
+    Scale,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -91,12 +95,15 @@ async fn run<S: Subject>(Arguments { parts, rounds, tls, folder, .. }: &Argument
         (session.text("SELECT VERSION()").await, std::thread::available_parallelism().unwrap());
     println!("\n{}: {version}; Debezium {}, {cores} cores, TLS: {tls}", S::NAME, debezium::VERSION);
 
-    if parts.iter().any(|part| *part != Part::Memory) {
+    if parts.iter().any(|part| !matches!(part, Part::Memory | Part::Scale)) {
         let debezium = Debezium::prepare(&setup).await;
         if parts.contains(&Part::Backlog) {
             for shape in S::SHAPES {
                 backlog::compare(&setup, &debezium, *shape, (*rounds).into()).await;
             }
+        }
+        if parts.contains(&Part::Snapshot) {
+            snapshot::compare(&setup, &debezium, (*rounds).into()).await;
         }
         if parts.contains(&Part::Latency) {
             latency::compare(&setup, &debezium).await;
@@ -104,5 +111,8 @@ async fn run<S: Subject>(Arguments { parts, rounds, tls, folder, .. }: &Argument
     }
     if parts.contains(&Part::Memory) {
         memory::report(&setup).await;
+    }
+    if parts.contains(&Part::Scale) {
+        snapshot::scale(&setup).await;
     }
 }

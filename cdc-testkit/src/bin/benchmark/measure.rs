@@ -50,3 +50,35 @@ pub(crate) fn count_lines(mut input: impl BufRead) -> usize {
         .take_while(|length| *length > 0)
         .count()
 }
+
+/// The runs are Debezium's, the executable's, those of `others`, and those that decode nothing.
+pub(crate) fn report(rows: usize, others: &[&str], limits: &[&str], mut runs: Vec<Vec<Usage>>) {
+    runs.iter_mut()
+        .for_each(|runs| runs.sort_by(|left, right| left.seconds.total_cmp(&right.seconds)));
+    let median = |runs: &[Usage]| runs[runs.len() / 2];
+    println!(
+        "| Reader | Rows/s (slowest to fastest) | × Debezium | × {} | CPU s | Peak MB \
+         |\n|---|---|---|---|---|---|",
+        limits[0]
+    );
+    let names = ["Debezium, to a file", "`cdc run`, to a file"];
+    let names = names
+        .iter()
+        .chain(others)
+        .map(|name| name.to_string())
+        .chain(limits.iter().map(|name| format!("No decoding: {name}")));
+    for (name, own) in names.zip(&runs) {
+        let rate = |usage: Usage| format!("{:.0}k", rows as f64 / usage.seconds / 1e3);
+        let Usage { seconds, cpu_seconds, .. } = median(own);
+        let peak = own.iter().map(|usage| usage.peak_megabytes).fold(0.0, f64::max);
+        let costs = if peak > 0.0 { format!("{cpu_seconds:.2} | {peak:.0}") } else { " | ".into() };
+        println!(
+            "| {name} | {} ({} to {}) | {:.1} | {:.2} | {costs} |",
+            rate(median(own)),
+            rate(own[own.len() - 1]),
+            rate(own[0]),
+            median(&runs[0]).seconds / seconds,
+            median(&runs[2 + others.len()]).seconds / seconds,
+        );
+    }
+}

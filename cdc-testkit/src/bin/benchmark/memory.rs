@@ -1,10 +1,15 @@
 //! The executable's peak memory in the cases that make other tools run out.
 
-use std::time::Duration;
+use std::{process::Command, time::Duration};
 
 use cdc_testkit::Process;
 
-use crate::{Setup, measure, ours::Ours, subject::Subject};
+use crate::{
+    Setup,
+    measure::{self, Usage},
+    ours::Ours,
+    subject::{Subject, filling},
+};
 
 const STALL: Duration = Duration::from_secs(10);
 
@@ -17,14 +22,7 @@ pub(crate) async fn report<S: Subject>(setup: &Setup<S>) {
     setup.server.purge().await;
 
     let ours = Ours::at_head(setup);
-    let numbers = "(SELECT a.n * 10000 + b.n AS n FROM numbers a CROSS JOIN numbers b WHERE \
-                   a.n < 1000) all_numbers";
-    session
-        .execute(&format!(
-            "INSERT INTO unindexed SELECT {} FROM {numbers}",
-            S::ROW.replace("$n", "n")
-        ))
-        .await;
+    session.execute(&filling::<S>("unindexed", 0..1000)).await;
     drain(&ours, "One transaction", 10_000_000, Duration::ZERO);
     drain(&ours, "The same, with the sink stalled for 10 s", 10_000_000, STALL);
 
@@ -43,7 +41,13 @@ pub(crate) async fn report<S: Subject>(setup: &Setup<S>) {
 }
 
 fn drain(ours: &Ours<'_, impl Subject>, case: &str, changes: usize, stall: Duration) {
-    let mut process = Process::spawn(ours.command(None).arg("--until-caught-up"));
+    let usage = piped(ours.command(None).arg("--until-caught-up"), changes, stall);
+    println!("| {case} | {changes} | {:.0} |", usage.peak_megabytes);
+}
+
+/// Runs a command that must print so many lines, the first of which is read after `stall`.
+pub(crate) fn piped(command: &mut Command, changes: usize, stall: Duration) -> Usage {
+    let mut process = Process::spawn(command);
     let output = process.stdout();
     let reader = std::thread::spawn(move || {
         std::thread::sleep(stall);
@@ -51,5 +55,5 @@ fn drain(ours: &Ours<'_, impl Subject>, case: &str, changes: usize, stall: Durat
     });
     let usage = measure::until_exit(process);
     assert_eq!(reader.join().unwrap(), changes);
-    println!("| {case} | {changes} | {:.0} |", usage.peak_megabytes);
+    usage
 }

@@ -15,6 +15,21 @@ fn ssl_mode(tls: bool) -> &'static str {
     if tls { "required" } else { "disabled" }
 }
 
+fn client(server: &MySql, program: &str, tls: bool) -> Command {
+    let (host, port) = server.address().split_once(':').unwrap();
+    let mut client = Command::new(Release::of(cdc_testkit::Version::V8_4).program(program));
+    client.args([
+        "--no-defaults",
+        "-uroot",
+        "-h",
+        host,
+        "-P",
+        port,
+        &format!("--ssl-mode={}", ssl_mode(tls)),
+    ]);
+    client
+}
+
 impl Subject for MySql {
     const NAME: &str = "MySQL";
     const SHAPES: &[Shape] = &[Shape::RowPerStatement, Shape::ThreeStatements];
@@ -23,8 +38,17 @@ impl Subject for MySql {
         CREATE TABLE documents (body longtext); CREATE TABLE primer (id int); SET cte_max_recursion_depth = 10000; \
         CREATE TABLE numbers AS WITH RECURSIVE up (n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM up WHERE n < 9999) SELECT n FROM up";
     const ROW: &str = "$n, $n % 100003, LEFT(SHA2($n, 512), 120), LEFT(SHA2($n, 256), 60), $n % 1000003 / 100, UTC_TIMESTAMP(6)";
+    const LONG_TEXT: &str = "longtext";
     const NOW: &str = "UTC_TIMESTAMP(6)";
     const LIMITS: &[&str] = &["`mysqlbinlog --raw`", "a bare socket, never with TLS"];
+
+    const DUMP: &str = "`mysql --quick`";
+
+    fn dump(&self, tls: bool) -> Command {
+        let mut client = client(self, "mysql", tls);
+        client.args(["--quick", "--raw", "-e", "SELECT * FROM bench.orders"]);
+        client
+    }
 
     fn start(scratch: Scratch, _tls: bool) -> Self {
         let options = ["--innodb-redo-log-capacity=512M", "--innodb-buffer-pool-size=1G"];
@@ -67,19 +91,8 @@ impl Subject for MySql {
     }
 
     fn limits(&self, binlog: &str, tls: bool, folder: &Path) -> Vec<Usage> {
-        let (host, port) = self.address().split_once(':').unwrap();
-        let mut copy = Command::new(Release::of(cdc_testkit::Version::V8_4).program("mysqlbinlog"));
-        copy.args([
-            "--no-defaults",
-            "--read-from-remote-server",
-            "--raw",
-            "-uroot",
-            "-h",
-            host,
-            "-P",
-            port,
-        ]);
-        copy.args([&format!("--ssl-mode={}", ssl_mode(tls)), binlog]).current_dir(folder);
+        let mut copy = client(self, "mysqlbinlog", tls);
+        copy.args(["--read-from-remote-server", "--raw", binlog]).current_dir(folder);
         let copied = measure::until_exit(Process::spawn(&mut copy));
         fs::remove_file(folder.join(binlog)).unwrap();
         vec![

@@ -24,8 +24,7 @@ impl<'a, S: Subject> Ours<'a, S> {
     /// Takes a checkpoint at the head of the log, from which every later run starts.
     pub(crate) fn at_head(setup: &'a Setup<S>) -> Self {
         setup.server.release(SLOT);
-        let ours =
-            Self { setup, url: setup.server.source_url(setup.tls), scratch: setup.scratch() };
+        let ours = Self::unstarted(setup);
         fs::create_dir(ours.scratch.join("start")).unwrap();
         run(ours.command(None).arg("--until-caught-up"));
         run(Command::new("cp")
@@ -47,12 +46,30 @@ impl<'a, S: Subject> Ours<'a, S> {
     /// Writes Debezium JSON to a file, or else to a pipe.
     pub(crate) fn command(&self, output: Option<&Path>) -> Command {
         self.rewind();
+        self.run("snapshot = 'never'", output)
+    }
+
+    /// One that has never run.
+    pub(crate) fn unstarted(setup: &'a Setup<S>) -> Self {
+        Self { setup, url: setup.server.source_url(setup.tls), scratch: setup.scratch() }
+    }
+
+    /// A first run, which reads the tables that match a pattern and then ends.
+    pub(crate) fn snapshot(&self, tables: &str, output: Option<&Path>) -> Command {
+        let mut command = self.run(&format!("tables = ['{tables}']"), output);
+        run(Command::new(&self.setup.cdc)
+            .args(["--log", "error", "remove"])
+            .arg(self.scratch.join("cdc.toml")));
+        command.arg("--until-caught-up");
+        command
+    }
+
+    fn run(&self, keys: &str, output: Option<&Path>) -> Command {
         let sink = output.map_or("type = 'stdout'".into(), |path| {
             format!("type = 'jsonl'\npath = '{}'", path.display())
         });
         let config = format!(
-            "name = 'bench'\n[source]\nurl = '{}'\nsnapshot = 'never'\n[[sinks]]\n{sink}\nformat \
-             = 'debezium'\n",
+            "name = 'bench'\n[source]\nurl = '{}'\n{keys}\n[[sinks]]\n{sink}\nformat = 'debezium'\n",
             self.url
         );
         let mut command = Command::new(&self.setup.cdc);

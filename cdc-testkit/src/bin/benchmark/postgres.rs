@@ -46,8 +46,23 @@ impl Subject for Postgres {
         CREATE PUBLICATION peers FOR ALL TABLES";
     const ROW: &str = "$n, $n % 100003, left(encode(sha512(int4send($n)), 'hex'), 120), \
         left(encode(sha256(int4send($n)), 'hex'), 60), $n % 1000003 * 0.01, now() AT TIME ZONE 'UTC'";
+    const LONG_TEXT: &str = "text";
     const NOW: &str = "now() AT TIME ZONE 'UTC'";
     const LIMITS: &[&str] = &["`pg_recvlogical`"];
+
+    const DUMP: &str = "binary `COPY`";
+
+    fn dump(&self, tls: bool) -> Command {
+        let mut psql = Command::new(Self::program(Self::NEWEST, "psql"));
+        psql.args([
+            "-X",
+            "-d",
+            &self.source_url(tls),
+            "-c",
+            "COPY orders TO STDOUT (FORMAT binary)",
+        ]);
+        psql
+    }
 
     fn start(scratch: Scratch, tls: bool) -> Self {
         write_certificates(&scratch, "server");

@@ -1,6 +1,6 @@
 //! What differs from one kind of server to another.
 
-use std::path::Path;
+use std::{path::Path, process::Command};
 
 use cdc_core::PipelineBuilder;
 use cdc_testkit::{Scratch, Server};
@@ -12,12 +12,18 @@ pub(crate) trait Subject: Server + Sized {
     const SHAPES: &[Shape];
     /// Creates `orders`, `unindexed`, `documents`, `primer`, and `numbers` from 0 to 9999.
     const TABLES: &str;
+    const LONG_TEXT: &str;
     /// The values of row `$n`.
     const ROW: &str;
     /// The start of the statement, in UTC.
     const NOW: &str;
     /// Readers that decode nothing. The first is the server's own program.
     const LIMITS: &[&str];
+
+    /// The server's own client, which reads `orders` and decodes nothing.
+    const DUMP: &str;
+
+    fn dump(&self, tls: bool) -> Command;
 
     fn start(scratch: Scratch, tls: bool) -> Self;
 
@@ -47,4 +53,17 @@ pub(crate) trait Subject: Server + Sized {
 
     /// Runs each of the limits from `mark`.
     fn limits(&self, mark: &str, tls: bool, folder: &Path) -> Vec<Usage>;
+}
+
+/// The statement that adds these tens of thousands of rows to a table.
+pub(crate) fn filling<S: Subject>(
+    table: &str,
+    tens_of_thousands: std::ops::Range<usize>,
+) -> String {
+    let std::ops::Range { start, end } = tens_of_thousands;
+    format!(
+        "INSERT INTO {table} SELECT {} FROM (SELECT a.n * 10000 + b.n AS n FROM numbers a CROSS JOIN numbers b \
+         WHERE a.n >= {start} AND a.n < {end}) all_numbers ORDER BY n",
+        S::ROW.replace("$n", "n")
+    )
 }
