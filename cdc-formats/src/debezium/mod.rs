@@ -69,29 +69,25 @@ impl Debezium {
     ) -> Result<()> {
         let connector = self.source.prepare(meta, op == b'r')?;
         let (table, warnings) = (meta.table(), &self.warnings);
-        let fields = self.fields.get(meta.schema(), field_names);
-        for ((opening, is_old), image) in
-            [("{\"before\":", true), (",\"after\":", false)].into_iter().zip(images)
-        {
-            let Some(row) = image else {
-                out.raw(opening).raw("null");
-                continue;
+        let names = self.fields.get(meta.schema(), field_names);
+        let image = |row: &Option<Row<'_>>, is_old, out: &mut Vec<u8>| {
+            let Some(row) = row else {
+                out.raw("null");
+                return Ok(());
             };
-            out.raw(opening).raw("{");
-            for ((column, mut value), name) in row.iter().zip(fields) {
-                if matches!(value, Value::Absent) {
-                    let Some(stand_in) = values::stand_in(connector, column.data_type(), is_old)
-                    else {
-                        continue;
-                    };
-                    value = stand_in;
-                }
+            out.raw("{");
+            for ((column, value), name) in row.iter().zip(names) {
                 let field = values::Field { connector, table, column, warnings };
-                field.write(column.data_type(), value, out.raw(name))?;
-                out.raw(",");
+                match value {
+                    Value::Absent => field.stand_in(name, is_old, out)?,
+                    _ => field.write(column.data_type(), value, out.raw(name))?.push(b','),
+                }
             }
             out.close(b'}');
-        }
+            Ok(())
+        };
+        image(&images[0], true, out.raw("{\"before\":"))?;
+        image(&images[1], false, out.raw(",\"after\":"))?;
         self.source.write(meta.place(), out);
         out.raw(",\"transaction\":null,\"op\":\"").raw([op]).raw(now);
         Ok(())

@@ -20,6 +20,8 @@ pub(super) struct SourceBlock {
     is_snapshot: bool,
     /// Before, between and after the two numbers that give the position.
     fragments: [Vec<u8>; 3],
+    /// All of it at this offset, which the rows of a chunk share.
+    whole: (u64, Vec<u8>),
 }
 
 impl SourceBlock {
@@ -41,12 +43,26 @@ impl SourceBlock {
             meta.transaction().id().clone_into(&mut self.transaction);
             (self.table, self.is_snapshot) = (Some(meta.schema().clone()), is_snapshot);
             self.rewrite(meta.transaction(), meta.schema()).inspect_err(|_| self.table = None)?;
+            if is_snapshot {
+                let (offset, mut whole) = (meta.place().offset(), Vec::new());
+                self.assemble(Place::default().in_record(offset, 0), &mut whole);
+                self.whole = (offset, whole);
+            }
         }
         Ok(self.connector)
     }
 
     #[inline]
     pub(super) fn write(&self, place: Place, out: &mut Vec<u8>) {
+        if self.is_snapshot && place.offset() == self.whole.0 && place.row() == 0 {
+            out.raw(&self.whole.1);
+        } else {
+            self.assemble(place, out);
+        }
+    }
+
+    #[inline]
+    fn assemble(&self, place: Place, out: &mut Vec<u8>) {
         let [start, middle, end] = &self.fragments;
         let second = match self.connector {
             Connector::MySql => place.row().into(),

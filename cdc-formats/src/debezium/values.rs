@@ -17,13 +17,13 @@ pub(super) struct Field<'a> {
 
 impl Field<'_> {
     #[inline(always)]
-    pub(super) fn write(
+    pub(super) fn write<'a>(
         &self,
         data_type: &DataType,
         value: Value<'_>,
-        out: &mut Vec<u8>,
-    ) -> Result<()> {
-        match (value, data_type) {
+        out: &'a mut Vec<u8>,
+    ) -> Result<&'a mut Vec<u8>> {
+        Ok(match (value, data_type) {
             (Value::Int(number), _) => out.integer(number),
             (Value::Text(text), DataType::BitString) => bit_string(text, out),
             (Value::Text(text), DataType::ZonedTime) => {
@@ -75,16 +75,25 @@ impl Field<'_> {
             // A further dimension.
             (Value::Array(array), _) => return self.array(data_type, array, out),
             _ => native::value(value, out)?,
-        };
+        })
+    }
+
+    /// For a column that the source did not send.
+    #[inline(never)]
+    pub(super) fn stand_in(&self, name: &[u8], is_old_row: bool, out: &mut Vec<u8>) -> Result<()> {
+        let data_type = self.column.data_type();
+        if let Some(value) = stand_in(self.connector, data_type, is_old_row) {
+            self.write(data_type, value, out.raw(name))?.push(b',');
+        }
         Ok(())
     }
 
-    fn array(
+    fn array<'a>(
         &self,
         element: &DataType,
         array: cdc_core::Array<'_>,
-        out: &mut Vec<u8>,
-    ) -> Result<()> {
+        out: &'a mut Vec<u8>,
+    ) -> Result<&'a mut Vec<u8>> {
         if array.lower_bound() != 1 {
             self.lossy(
                 "debezium_array_bounds",
@@ -93,11 +102,9 @@ impl Field<'_> {
         }
         out.raw("[");
         for value in array.iter() {
-            self.write(element, value, out)?;
-            out.raw(",");
+            self.write(element, value, out)?.push(b',');
         }
-        out.close(b']');
-        Ok(())
+        Ok(out.close(b']'))
     }
 
     #[cold]
@@ -138,8 +145,8 @@ impl Field<'_> {
     }
 }
 
-/// What to write for a column that the source did not send, unless it is left out.
-pub(super) fn stand_in(
+/// With none, the column is left out.
+fn stand_in(
     connector: Connector,
     data_type: &DataType,
     is_old_row: bool,

@@ -169,9 +169,14 @@ fn row(body: &[u8]) -> Result<Row> {
 #[inline(always)]
 pub(crate) fn texts(body: &[u8]) -> Result<impl Iterator<Item = Result<Option<&str>>>> {
     let mut reader = Reader::new(body);
+    // Most rows are text throughout, lengths and all, and one check of that is quicker than many.
+    let whole = simdutf8::basic::from_utf8(body).unwrap_or_default();
     Ok((0..reader.u16()?).map(move |_| match reader.u32()? {
         u32::MAX => Ok(None),
-        length => utf8(reader.take(length as usize)?).map(Some),
+        length => {
+            let (start, bytes) = (body.len() - reader.rest().len(), reader.take(length as usize)?);
+            whole.get(start..start + bytes.len()).map_or_else(|| utf8(bytes), Ok).map(Some)
+        }
     }))
 }
 

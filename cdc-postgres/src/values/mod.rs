@@ -110,40 +110,56 @@ impl Kind {
         row: &mut RowWriter<'_>,
         scratch: &mut Scratch,
     ) -> Result<(), Misfit> {
-        let is_temporal =
-            matches!(self, Self::Date | Self::DateTime(_) | Self::Timestamp(_) | Self::Interval);
-        let value = match self {
-            _ if is_temporal && text == "infinity" => Some(Value::Infinity),
-            _ if is_temporal && text == "-infinity" => Some(Value::NegativeInfinity),
-            Self::Text | Self::Uuid | Self::Interval | Self::ZonedTime | Self::BitString => {
-                Some(Value::Text(text))
+        // Each arm has its own push, since a value that merges them goes through memory.
+        match self {
+            Self::Text | Self::Uuid | Self::ZonedTime | Self::BitString => {
+                put(Some(Value::Text(text)), row)
             }
-            Self::Bool => matches!(text, "t" | "f").then(|| Value::Bool(text == "t")),
-            Self::Int(_) => text.parse().ok().map(Value::Int),
-            Self::UInt(_) => text.parse().ok().map(Value::UInt),
-            Self::Float32 => text.parse().ok().map(Value::Float32),
-            Self::Float64 => text.parse().ok().map(Value::Float64),
-            Self::Decimal(_) => Some(Value::Decimal(text)),
-            Self::Money(scale) => money(text, *scale, &mut scratch.text).map(Value::Decimal),
-            Self::Bits(_) => u64::from_str_radix(text, 2).ok().map(Value::UInt),
-            Self::Bytes => bytes(text, &mut scratch.bytes).map(Value::Bytes),
-            Self::Json => Some(Value::Json(text)),
-            Self::Date => temporal::date(text).map(Value::Date),
-            Self::Time(_) => temporal::time(text).map(Value::Time),
-            Self::DateTime(_) => temporal::date_time(text, "").map(Value::DateTime),
-            Self::Timestamp(_) => temporal::date_time(text, "+00").map(Value::Timestamp),
-            Self::Point => point(text, &mut scratch.bytes).map(Value::Bytes),
+            Self::Date | Self::DateTime(_) | Self::Timestamp(_) | Self::Interval
+                if text.ends_with("infinity") =>
+            {
+                put(
+                    Some(if text.starts_with('-') {
+                        Value::NegativeInfinity
+                    } else {
+                        Value::Infinity
+                    }),
+                    row,
+                )
+            }
+            Self::Interval => put(Some(Value::Text(text)), row),
+            Self::Bool => put(matches!(text, "t" | "f").then(|| Value::Bool(text == "t")), row),
+            Self::Int(_) => put(text.parse().ok().map(Value::Int), row),
+            Self::UInt(_) => put(text.parse().ok().map(Value::UInt), row),
+            Self::Float32 => put(text.parse().ok().map(Value::Float32), row),
+            Self::Float64 => put(text.parse().ok().map(Value::Float64), row),
+            Self::Decimal(_) => put(Some(Value::Decimal(text)), row),
+            Self::Money(scale) => {
+                put(money(text, *scale, &mut scratch.text).map(Value::Decimal), row)
+            }
+            Self::Bits(_) => put(u64::from_str_radix(text, 2).ok().map(Value::UInt), row),
+            Self::Bytes => put(bytes(text, &mut scratch.bytes).map(Value::Bytes), row),
+            Self::Json => put(Some(Value::Json(text)), row),
+            Self::Date => put(temporal::date(text).map(Value::Date), row),
+            Self::Time(_) => put(temporal::time(text).map(Value::Time), row),
+            Self::DateTime(_) => put(temporal::date_time(text, false).map(Value::DateTime), row),
+            Self::Timestamp(_) => put(temporal::date_time(text, true).map(Value::Timestamp), row),
+            Self::Point => put(point(text, &mut scratch.bytes).map(Value::Bytes), row),
             Self::Enum(labels) if labels.iter().any(|label| label == text) => {
-                Some(Value::Text(text))
+                put(Some(Value::Text(text)), row)
             }
-            Self::Enum(_) => return Err(Misfit::Label(text.into())),
+            Self::Enum(_) => Err(Misfit::Label(text.into())),
             Self::Array { element, delimiter } => {
-                return array::push(text, element, *delimiter, row, scratch);
+                array::push(text, element, *delimiter, row, scratch)
             }
-        };
-        row.push(value.ok_or(Misfit::Malformed)?);
-        Ok(())
+        }
     }
+}
+
+#[inline(always)]
+fn put(value: Option<Value<'_>>, row: &mut RowWriter<'_>) -> Result<(), Misfit> {
+    row.push(value.ok_or(Misfit::Malformed)?);
+    Ok(())
 }
 
 /// Whatever the locale, the server writes every digit of the stored integer.

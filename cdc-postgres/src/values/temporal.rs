@@ -8,10 +8,10 @@ pub(super) fn date(text: &str) -> Option<Date> {
     day(text, is_bc)
 }
 
-#[inline]
-pub(super) fn date_time(text: &str, zone: &str) -> Option<DateTime> {
+#[inline(always)]
+pub(super) fn date_time(text: &str, has_zone: bool) -> Option<DateTime> {
     let (text, is_bc) = era(text);
-    let text = text.strip_suffix(zone)?;
+    let text = if has_zone { text.strip_suffix("+00")? } else { text };
     let space = text.bytes().position(|byte| byte == b' ')?;
     Some(DateTime::new(day(&text[..space], is_bc)?, time(&text[space + 1..])?))
 }
@@ -43,7 +43,7 @@ fn day(text: &str, is_bc: bool) -> Option<Date> {
     Some(Date::new(year, number(&[m1, m2])? as u8, number(&[d1, d2])? as u8))
 }
 
-#[inline]
+#[inline(always)]
 fn number(digits: &[u8]) -> Option<i32> {
     let is_number = (1..=9).contains(&digits.len()) && digits.iter().all(u8::is_ascii_digit);
     is_number.then(|| digits.iter().fold(0, |sum, digit| sum * 10 + i32::from(digit - b'0')))
