@@ -230,7 +230,9 @@ impl Source for MySqlSource {
     }
 
     fn tables(&mut self) -> Option<Arc<dyn TableReader>> {
-        self.reader = Arc::new(Tables::new(self.replace_invalid_text));
+        // A mistake in them is the run's error.
+        let patterns = self.selection().map(|it| it.patterns).unwrap_or_default();
+        self.reader = Arc::new(Tables::new(patterns, self.replace_invalid_text));
         Some(self.reader.clone())
     }
 

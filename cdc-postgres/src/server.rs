@@ -53,19 +53,22 @@ pub(crate) async fn flushed_past(connection: &mut Connection, written: Option<Ls
     #[derive(Deserialize)]
     struct Log {
         written: Lsn,
+        /// It is past `flushed` while a flush is under way, or stalled.
+        flushing: Lsn,
         flushed: Lsn,
         round_millis: u32,
     }
     const SQL: &str = "SELECT pg_current_wal_insert_lsn() AS written, pg_current_wal_flush_lsn() AS flushed, \
+        pg_current_wal_lsn() AS flushing, \
         (extract(epoch FROM current_setting('wal_writer_delay')::interval) * 1000)::int AS round_millis";
-    let log: Log = connection.select_one(SQL).await?;
-    let (written, mut flushed) = (written.unwrap_or(log.written), log.flushed);
+    let mut log: Log = connection.select_one(SQL).await?;
+    let written = written.unwrap_or(log.written);
     let (round, started) = (Duration::from_millis(log.round_millis.into()), Instant::now());
-    while flushed < written && started.elapsed() < 3 * round {
+    while log.flushed < written && (started.elapsed() < 3 * round || log.flushed < log.flushing) {
         tokio::time::sleep(round / 20).await;
-        flushed = connection.select_one::<Log>(SQL).await?.flushed;
+        log = connection.select_one(SQL).await?;
     }
-    Ok(flushed)
+    Ok(log.flushed)
 }
 
 /// A commit reaches the log before others can see it, so the catalog may yet lack its DDL.

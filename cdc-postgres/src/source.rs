@@ -167,7 +167,8 @@ impl Source for PostgresSource {
     }
 
     fn tables(&mut self) -> Option<Arc<dyn TableReader>> {
-        self.reader = Arc::default();
+        // A mistake in it is the run's error.
+        self.reader = Arc::new(Tables::new(self.filter().ok()));
         Some(self.reader.clone())
     }
 

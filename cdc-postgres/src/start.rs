@@ -1,6 +1,6 @@
 //! From a connection to a running stream.
 
-use cdc_core::{Result, SourceContext, TableFilter};
+use cdc_core::{Error, Result, SourceContext, TableFilter};
 use tokio::sync::Mutex;
 
 use crate::{
@@ -27,6 +27,15 @@ pub(crate) async fn run(
     tables: &Tables,
 ) -> Result<()> {
     let saved = cx.resume_from().map(|saved| FORMAT.read::<Cursor>(saved.cursor())).transpose()?;
+    if saved.is_none() && !cx.is_first_run() && names.slot_origin == Origin::Given {
+        return Err(Error::fatal(format!(
+            "slot {} has lost its place, and is not this pipeline's to replace",
+            names.slot
+        ))
+        .with_hint(
+            "create it again and run `cdc remove`, after which every table is re-snapshotted",
+        ));
+    }
     let (server, mut connection) = Server::find(options).await?;
     let findings = check::setup(&mut connection, options, names, filter, saved.is_none()).await?;
     check::require(&findings)?;

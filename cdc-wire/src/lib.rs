@@ -1,13 +1,13 @@
 //! What the built-in sources share and `cdc-core` has no place for. It is not a stable API.
 
-mod ranges;
+mod chunks;
 mod renames;
 mod socket;
 mod stored;
 mod tls;
 
 pub use crate::{
-    ranges::middle,
+    chunks::{CHUNKS_PER_SPLIT, middle, patience},
     renames::rename_steps,
     socket::{Socket, malformed, receive, within},
     stored::{Format, Parsed},

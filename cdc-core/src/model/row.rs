@@ -80,6 +80,11 @@ impl OwnedRow {
         Self(heap, cells)
     }
 
+    pub(crate) fn bytes(&self) -> usize {
+        let Self(Heap { text, bytes, elements }, cells) = self;
+        text.len() + bytes.len() + size_of::<Cell>() * (elements.len() + cells.len())
+    }
+
     pub(crate) fn values(&self) -> impl Iterator<Item = Value<'_>> {
         self.1.iter().map(|cell| self.0.read(cell))
     }

@@ -175,6 +175,14 @@ pub(super) async fn attempt(
         (Err(error), Some(at))
             if error.is_lost_log() && parts.snapshots.mode == SnapshotMode::WhenNeeded =>
         {
+            let status = shared.status();
+            if memory.lost.is_some()
+                && status.checkpoint().is_some_and(|it| it.snapshots.has_tables())
+            {
+                return Err(error
+                    .context("the log was lost again during the recovery")
+                    .with_hint("make the server keep more of its log"));
+            }
             let cause = error.to_string();
             shared.warnings.announce(
                 "log_lost",

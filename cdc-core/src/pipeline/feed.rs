@@ -1,9 +1,11 @@
 //! Gives the merge the log, the chunks, the requests and the time, and does what it says.
 
-use std::{future::poll_fn, pin::pin, sync::Arc, time::Duration};
+use std::{future::poll_fn, sync::Arc, time::Duration};
 
-use futures::{Stream, StreamExt, stream};
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::{
+    sync::mpsc,
+    time::{Instant, sleep_until, timeout},
+};
 
 use super::{Sourced, State, dispatcher::Dispatcher, lanes::Lanes, queue, status::Shared};
 use crate::{
@@ -40,8 +42,23 @@ pub(super) struct Feed<'a> {
 impl Feed<'_> {
     pub(super) async fn run(
         &mut self,
+        inbox: queue::Receiver<Sourced>,
+        saved: Option<Checkpoint>,
+    ) -> Result<Ending> {
+        // A look at the store must go on while this waits for a save, which may need its lock.
+        let ((found, requests), store) = (mpsc::channel(1), self.requests);
+        tokio::select! {
+            biased;
+            ending = self.feed(inbox, saved, requests) => ending,
+            Err(error) = watch(store, found) => Err(error),
+        }
+    }
+
+    async fn feed(
+        &mut self,
         mut inbox: queue::Receiver<Sourced>,
         saved: Option<Checkpoint>,
+        mut requests: mpsc::Receiver<Vec<String>>,
     ) -> Result<Ending> {
         let start = match inbox.recv().await {
             Some((Sourced::Logged(Logged { batch, position: Some(start), .. }), _))
@@ -60,7 +77,7 @@ impl Feed<'_> {
         let mut merge = self.begin(&reader, saved, start).await?;
         let mut lanes =
             Lanes::new(reader, self.shared.warnings.clone(), self.snapshots.rows_per_second);
-        let mut requests = pin!(watch(self.requests));
+
         // Those that came while it was stopped count towards catching up.
         self.take(&mut merge, self.requests.store.requests(&self.requests.cx).await?)?;
 
@@ -71,7 +88,7 @@ impl Feed<'_> {
                 self.carry_out(step, &mut lanes).await?;
                 continue;
             }
-            lanes.tidy(&merge);
+            lanes.tidy(&mut merge);
             if is_caught_up && merge.is_done() {
                 let _ = timeout(REQUEST_INTERVAL, lanes.finish()).await;
                 return Ok(Ending::CaughtUp);
@@ -95,7 +112,7 @@ impl Feed<'_> {
                     let (id, arrival) = arrival?;
                     merge.arrive(&id, arrival)?;
                 }
-                Some(found) = requests.next(), if !merge.is_passing() => self.take(&mut merge, found?)?,
+                Some(found) = requests.recv(), if merge.takes_requests() => self.take(&mut merge, found)?,
                 () = until(free_at), if is_throttled => {}
                 () = until(wake), if wake_at.is_some() => {
                     wake_at = None;
@@ -188,12 +205,12 @@ async fn until(deadline: Instant) {
     sleep_until(deadline).await;
 }
 
-/// What the store holds, every so often.
-fn watch(requests: &Requests) -> impl Stream<Item = Result<Vec<String>>> {
-    stream::unfold((), move |()| async move {
-        requests.reader.as_ref()?;
+/// Sends what the store holds, every so often.
+async fn watch(requests: &Requests, found: mpsc::Sender<Vec<String>>) -> Result<()> {
+    while requests.reader.is_some() {
         let _ = timeout(REQUEST_INTERVAL, requests.added.notified()).await;
-        Some((requests.store.requests(&requests.cx).await, ()))
-    })
-    .fuse()
+        let stored = requests.store.requests(&requests.cx).await?;
+        found.send(stored).await.map_err(Error::fatal)?;
+    }
+    Ok(())
 }

@@ -13,6 +13,9 @@ use crate::{
     snapshot::{Arrival, Merge, Order, Report},
 };
 
+/// An open query holds up DDL, and everything that queues behind that.
+const LONGEST_WAIT: Duration = Duration::from_secs(10);
+
 pub(super) struct Lanes {
     reader: Arc<dyn TableReader>,
     warnings: Warnings,
@@ -30,6 +33,7 @@ struct Lane {
     parts: mpsc::Receiver<Report>,
     /// The rows that were counted against the limit before they were read.
     prepaid: usize,
+    last_part: Instant,
 }
 
 impl Lanes {
@@ -56,11 +60,14 @@ impl Lanes {
         let session = self.idle.pop().unwrap_or_else(|| self.reader.clone().session());
         let (id, (out, parts)) = (order.id.clone(), mpsc::channel(1));
         let task = self.tasks.spawn(Chunk::read(order, session, self.warnings.clone(), out));
-        self.busy.push(Lane { id, task, parts, prepaid });
+        self.busy.push(Lane { id, task, parts, prepaid, last_part: Instant::now() });
     }
 
     /// Ends the reads that the merge has given up, and the sessions that it has no use for.
-    pub(super) fn tidy(&mut self, merge: &Merge) {
+    pub(super) fn tidy(&mut self, merge: &mut Merge) {
+        for lane in self.busy.iter().filter(|lane| lane.last_part.elapsed() > LONGEST_WAIT) {
+            merge.defer(&lane.id);
+        }
         for lane in self.busy.extract_if(.., |lane| merge.wants(&lane.id).is_none()) {
             lane.task.abort();
         }
@@ -81,12 +88,13 @@ impl Lanes {
             return Poll::Pending;
         }
         for index in 0..self.busy.len() {
-            let Lane { id, parts, prepaid, .. } = &mut self.busy[index];
+            let Lane { id, parts, prepaid, last_part, .. } = &mut self.busy[index];
             if merge.wants(id) != Some(true) {
                 continue;
             }
             let Poll::Ready(part) = parts.poll_recv(cx) else { continue };
             let (part, session) = part.ok_or_else(|| Error::fatal("a table reader panicked"))?;
+            *last_part = Instant::now();
             let (id, prepaid) = (id.clone(), *prepaid);
             self.free_at = match part.rows.checked_sub(prepaid) {
                 Some(more) => self.free_at.max(Instant::now()) + self.time_for(more),

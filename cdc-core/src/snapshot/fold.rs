@@ -12,12 +12,20 @@ enum Fate {
     Gone,
 }
 
-/// It holds nothing for a key that the chunk lacks, so the log cannot make it grow.
+impl Fate {
+    fn bytes(&self) -> usize {
+        if let Self::Changed(row) = self { row.bytes() } else { 0 }
+    }
+}
+
+/// It holds nothing for a key that the chunk lacks.
 #[derive(Default)]
 pub(super) struct Fold {
     /// Made at the first change of the table.
     fates: Option<HashMap<Vec<u8>, Fate>>,
     has_changes: bool,
+    /// What the newer rows take.
+    pub(super) bytes: usize,
     key: Vec<u8>,
 }
 
@@ -48,7 +56,11 @@ impl Fold {
         table: &Name,
         logged: &'a Batch,
     ) -> Vec<Change<'a>> {
-        let Self { fates, has_changes, key } = self;
+        let Self { fates, has_changes, bytes, key } = self;
+        let mut set = |fate: &mut Fate, new: Fate| {
+            *bytes = *bytes + new.bytes() - fate.bytes();
+            (*fate, *has_changes) = (new, true);
+        };
         let fates = fates.get_or_insert_with(|| {
             let rows = rows.iter().flat_map(Batch::changes);
             rows.map(|row| (encode(row.key(), key).clone(), Fate::Unchanged)).collect()
@@ -57,11 +69,10 @@ impl Fold {
         for change in logged.changes().filter(|change| table.is(change.meta().schema())) {
             let old_key = change.old_key();
             if let Some(fate) = old_key.and_then(|old| fates.get_mut(encode(old, key))) {
-                (*fate, *has_changes) = (Fate::Gone, true);
+                set(fate, Fate::Gone);
             }
             let Some(fate) = fates.get_mut(encode(change.key(), key)) else { continue };
-            *has_changes = true;
-            *fate = match (change.after(), &*fate) {
+            let new = match (change.after(), &*fate) {
                 (None, _) => Fate::Gone,
                 (Some(row), _) if !is_partial(row) => Fate::Changed(OwnedRow::new(row.values())),
                 // What was read may be another row that had this key.
@@ -76,6 +87,7 @@ impl Fold {
                     Fate::Changed(OwnedRow::new(over(row.values(), earlier.values())))
                 }
             };
+            set(fate, new);
         }
         unknown
     }

@@ -50,6 +50,7 @@ pub(super) struct Plan {
     /// With the id of the schemas that they are from.
     tables: (String, HashMap<Name, Arc<TableSchema>>),
     paces: HashMap<Name, Pace>,
+    pub(super) keys_read: usize,
 }
 
 impl Plan {
@@ -58,7 +59,14 @@ impl Plan {
         reader: Arc<dyn TableReader>,
         limits: Limits,
     ) -> Self {
-        Self { progress, reader, limits, tables: Default::default(), paces: HashMap::new() }
+        Self {
+            progress,
+            reader,
+            limits,
+            tables: Default::default(),
+            paces: HashMap::new(),
+            keys_read: 0,
+        }
     }
 
     /// Earlier checkpoints keep their copy.
@@ -202,7 +210,10 @@ impl Plan {
         let pace = self.paces.entry(table.clone()).or_default();
         pace.delays = 0;
         let done = match task {
-            Task::Keys(count) => return self.edit().pop_keys(table, *count),
+            Task::Keys(count) => {
+                self.keys_read += count;
+                return self.edit().pop_keys(table, *count);
+            }
             Task::Range(range) => range,
             Task::Whole => &Range::default(),
         };
@@ -226,8 +237,11 @@ impl Plan {
 
     /// Ends the table's snapshot if nothing of it is left, and returns the version at its start.
     pub(super) fn end(&mut self, table: &Name) -> Option<u64> {
-        let since = self.progress.reading(table).filter(|it| it.ranges.is_empty())?.since;
-        self.edit().reading.retain(|reading| reading.table != *table);
+        let progress = self.edit();
+        let index =
+            progress.reading.iter().position(|it| it.table == *table && it.ranges.is_empty())?;
+        let Reading { since, is_owed_again, .. } = progress.reading.remove(index);
+        progress.waiting.extend(is_owed_again.then(|| table.clone()));
         self.paces.remove(table);
         since
     }

@@ -44,6 +44,8 @@ pub(crate) struct Reading {
     /// The order that the bounds are in.
     pub(super) order: Option<String>,
     pub(super) ranges: Vec<Range>,
+    /// Another snapshot of the table must follow this one.
+    pub(super) is_owed_again: bool,
     pub(crate) rows: u64,
     pub(crate) estimate: Option<u64>,
 }
@@ -57,7 +59,15 @@ pub(super) struct Range {
 impl Reading {
     pub(super) fn new(table: Name) -> Self {
         let ranges = vec![Range::default()];
-        Self { table, since: None, order: None, ranges, rows: 0, estimate: None }
+        Self {
+            table,
+            since: None,
+            order: None,
+            ranges,
+            is_owed_again: false,
+            rows: 0,
+            estimate: None,
+        }
     }
 }
 
@@ -80,6 +90,11 @@ impl Progress {
 
     pub(super) fn keys(&self, table: &Name) -> &[String] {
         self.keys.iter().find(|(name, _)| name == table).map_or(&[], |(_, keys)| keys)
+    }
+
+    /// Whether a snapshot that has yet to start will read all of it.
+    pub(super) fn will_start(&self, table: &Name) -> bool {
+        self.waiting.contains(table) || self.reading(table).is_some_and(|it| it.is_owed_again)
     }
 
     /// Whether some of its rows have been delivered, and others are owed.

@@ -9,12 +9,18 @@ use crate::{Error, Position, Result, Row, TableSchema, Transaction};
 ///
 /// Keys and bounds are text that only the reader understands. They are stored with the checkpoint.
 pub trait TableReader: Send + Sync + 'static {
-    /// The tables that are captured at a position of this source. It asks no server.
+    /// The tables that are captured at a position of this source, less any that its filter now
+    /// leaves out. It asks no server.
     fn tables(&self, at: &Position) -> Result<Vec<Arc<TableSchema>>>;
 
     /// A row's key, for [`Scope::Keys`](crate::Scope::Keys). With none, all of its table is read.
     fn key(&self, _key: Row<'_>) -> Option<String> {
         None
+    }
+
+    /// Whether a column that an insert leaves out holds its default. If not, the row is read.
+    fn inserts_omit_defaults(&self) -> bool {
+        false
     }
 
     /// A session, which connects when it is first used.

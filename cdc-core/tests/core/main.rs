@@ -8,5 +8,6 @@ mod model;
 mod offsets;
 mod recovery;
 mod serde_rows;
+mod snapshots;
 mod stream;
 mod transforms;

@@ -10,6 +10,8 @@ const LONGEST_IDLE: Duration = Duration::from_millis(900);
 /// A connection for queries, which is opened when one is needed.
 pub(crate) struct Line {
     pub(crate) options: Options,
+    /// How long an answer may take.
+    pub(crate) patience: Duration,
     /// With the time of its last use.
     open: Option<(Connection, Instant)>,
     /// Statements for each new connection.
@@ -18,7 +20,7 @@ pub(crate) struct Line {
 
 impl Line {
     pub(crate) fn new(options: Options) -> Self {
-        Self { options, open: None, settings: &[] }
+        Self { patience: options.read_timeout, options, open: None, settings: &[] }
     }
 
     pub(crate) fn with_settings(self, settings: &'static [&'static str]) -> Self {
@@ -34,7 +36,7 @@ impl Line {
         if self.open.as_ref().is_some_and(|(_, used)| used.elapsed() > LONGEST_IDLE) {
             self.close().await;
         }
-        let connection = match self.open.take() {
+        let mut connection = match self.open.take() {
             Some((connection, _)) => connection,
             None => {
                 let mut connection = Connection::open(&self.options).await?;
@@ -44,6 +46,7 @@ impl Line {
                 connection
             }
         };
+        connection.0.timeout = self.patience;
         Ok(&mut self.open.insert((connection, Instant::now())).0)
     }
 

@@ -17,7 +17,7 @@ const LARGEST_PACKET: usize = (1 << 30) + (1 << 20);
 
 pub(crate) struct Packets {
     socket: Box<dyn Socket>,
-    timeout: Duration,
+    pub(super) timeout: Duration,
     buffer: Vec<u8>,
     /// Where the next packet starts.
     start: usize,

@@ -72,15 +72,17 @@ impl Catalog {
         std::mem::take(&mut self.has_changed).then(|| FORMAT.write(self)).transpose()
     }
 
-    pub(crate) fn captured(&self) -> Result<Vec<Arc<TableSchema>>> {
-        let filter = filter_of(&self.patterns, self.patterns_ignore_case)?;
+    /// The captured tables that these patterns have too.
+    pub(crate) fn captured(&self, patterns: &[Vec<String>; 2]) -> Result<Vec<Arc<TableSchema>>> {
+        let filter = |patterns| filter_of(patterns, self.patterns_ignore_case);
+        let filters = [filter(&self.patterns)?, filter(patterns)?];
         let names = self.tables.keys().flat_map(|database| self.names_in(database));
         let schema = |name: TableName| match self.get(&name)? {
             Entry::Sequence => None,
             entry => Some(schema_of(&name, entry.latest())),
         };
         names
-            .filter(|name| filter.matches(&name.database, &name.table))
+            .filter(|name| filters.iter().all(|it| it.matches(&name.database, &name.table)))
             .filter_map(schema)
             .collect()
     }

@@ -3,6 +3,7 @@
 //! A chunk is one SELECT in no transaction, so the table's lock is taken before its view is. In a
 //! transaction that began earlier, a table that was swapped in would read as empty.
 
+mod reading;
 mod select;
 mod session;
 mod visibility;
@@ -20,12 +21,14 @@ pub(crate) struct Tables {
     /// Of the server whose log is being followed.
     options: Mutex<Option<Options>>,
     catalog: Parsed<Catalog>,
+    /// Those included and those excluded.
+    patterns: [Vec<String>; 2],
     replaces_invalid_text: bool,
 }
 
 impl Tables {
-    pub(crate) fn new(replaces_invalid_text: bool) -> Self {
-        Self { replaces_invalid_text, ..Self::default() }
+    pub(crate) fn new(patterns: [Vec<String>; 2], replaces_invalid_text: bool) -> Self {
+        Self { patterns, replaces_invalid_text, ..Self::default() }
     }
 
     pub(crate) fn read_from(&self, options: &Options) {
@@ -44,11 +47,15 @@ impl Tables {
 
 impl TableReader for Tables {
     fn tables(&self, at: &Position) -> Result<Vec<Arc<TableSchema>>> {
-        self.catalog(at)?.captured()
+        self.catalog(at)?.captured(&self.patterns)
     }
 
     fn key(&self, key: Row<'_>) -> Option<String> {
         select::store(key.values().map(select::literal)).ok()
+    }
+
+    fn inserts_omit_defaults(&self) -> bool {
+        true
     }
 
     fn session(self: Arc<Self>) -> Box<dyn TableSession> {

@@ -5,7 +5,7 @@ use cdc_core::{Error, Result, Scope, TableSchema, Value};
 use crate::{
     client::{Heading, fields, identifier},
     cursor::FORMAT,
-    schema::{ColumnType, Kind, TableName},
+    schema::{Catalog, ColumnType, Kind, TableName},
     wire::{Reader, malformed, utf8},
 };
 
@@ -36,7 +36,18 @@ pub(super) fn literal(value: Value<'_>) -> Result<String> {
     })
 }
 
-impl Select<'_> {
+impl<'a> Select<'a> {
+    pub(super) fn new(catalog: &'a Catalog, schema: &'a TableSchema) -> Result<Self> {
+        let unknown = || {
+            Error::fatal("its definition is unknown, since its DDL could not be followed")
+                .with_hint("change one of its rows, or exclude the table and then include it again")
+        };
+        Ok(Self {
+            schema,
+            types: catalog.column_types(&TableName::of(schema)).ok_or_else(unknown)?,
+        })
+    }
+
     pub(super) fn table(&self) -> String {
         TableName::of(self.schema).quoted()
     }

@@ -141,9 +141,9 @@ impl Seen {
 
 impl Watermarks for Seen {
     fn is_passed(&self, position: &Position) -> Result<bool> {
-        // A stream that is resumed by GTID may skip the end of the log.
+        // A stream by GTID may skip the end of the log, or start with a commit before its offset.
         let cursor: Cursor = FORMAT.read(position.cursor())?;
-        Ok(cursor.at >= self.high.at || (self.is_settled && self.high.is_reached(&cursor)))
+        Ok(self.high.is_reached(&cursor) && (self.is_settled || cursor.at >= self.high.at))
     }
 
     fn saw(&self, transaction: Transaction<'_>) -> Option<bool> {

@@ -305,3 +305,18 @@ async fn awkward_keys_give_every_row_once(version: Version) {
     }
 }
 crate::on_each_version!(awkward_keys_give_every_row_once);
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_locking_read_of_a_keyless_table_waits_for_a_commit_that_its_index_does_not_show() {
+    let server = MySql::start_of(Version::V5_7, &[]);
+    let setup = "CREATE TABLE t (id int, a int, INDEX (id)); INSERT INTO t VALUES (1, 0)";
+    let (capture, mut session) = crate::capture::capture_of(&server, "d", setup).await;
+    let mut stream = capture.live().await;
+    session.execute("SET GLOBAL binlog_group_commit_sync_delay = 500000").await;
+    let reading = async {
+        next_lines(&mut stream, 1).await;
+        stream.snapshot(["d.t"]).await.unwrap();
+        assert_eq!(next_lines(&mut stream, 2).await, ["truncate t", "read t [Int(1), Int(1)]"]);
+    };
+    tokio::join!(session.execute("UPDATE t IGNORE INDEX (id) SET a = 1"), reading);
+}

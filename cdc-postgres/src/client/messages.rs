@@ -14,7 +14,7 @@ const LARGEST_MESSAGE: usize = 1 << 30;
 
 pub(crate) struct Inbox {
     socket: ReadHalf<Box<dyn Socket>>,
-    pub(super) timeout: Duration,
+    pub(crate) timeout: Duration,
     buffer: Vec<u8>,
     /// The latest message, header included. The next starts at its end.
     current: Range<usize>,

@@ -83,6 +83,7 @@ impl<'a> Tracker<'a> {
                     ),
                 );
             }
+            self.doubt(oid, None);
             return Ok(vec![(oid, None)]);
         }
         let xid = decoder.transaction().map(|begin| begin.xid);
@@ -95,7 +96,16 @@ impl<'a> Tracker<'a> {
                 .await?;
         drop(connection);
         let new = Evolution::new(self.catalog.get(oid), relation, found.first(), &types);
+        self.doubt(oid, Some(&new));
         self.make_way(oid, new).await
+    }
+
+    /// The stream can show a change that has been undone since, which no survey would see as new.
+    fn doubt(&mut self, oid: u32, announced: Option<&Evolution>) {
+        if self.catalog.differs(oid, announced) {
+            self.known.remove(&oid);
+            self.has_news = true;
+        }
     }
 
     /// Makes room for a value that its column does not allow.

@@ -8,7 +8,7 @@ mod visibility;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use cdc_core::{Position, Result, Row, TableReader, TableSchema, TableSession};
+use cdc_core::{Error, Position, Result, Row, TableFilter, TableReader, TableSchema, TableSession};
 use cdc_wire::Parsed;
 
 pub(crate) use self::visibility::View;
@@ -19,6 +19,7 @@ use crate::{cursor::FORMAT, schema::Catalog, server::Server};
 pub(crate) struct Tables {
     run: Mutex<Run>,
     catalog: Parsed<Catalog>,
+    filter: Option<TableFilter>,
 }
 
 /// What the stream tells the readers.
@@ -30,8 +31,16 @@ struct Run {
 }
 
 impl Tables {
+    pub(crate) fn new(filter: Option<TableFilter>) -> Self {
+        Self { filter, ..Self::default() }
+    }
+
     fn run(&self) -> MutexGuard<'_, Run> {
         self.run.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn server(&self) -> Result<(Server, Vec<String>)> {
+        self.run().server.clone().ok_or_else(|| Error::fatal("the source is not running"))
     }
 
     pub(crate) fn read_from(&self, server: &Server, publications: &[String]) {
@@ -50,7 +59,11 @@ impl Tables {
 
 impl TableReader for Tables {
     fn tables(&self, at: &Position) -> Result<Vec<Arc<TableSchema>>> {
-        self.catalog.at(at, &FORMAT)?.schemas()
+        let mut tables = self.catalog.at(at, &FORMAT)?.schemas()?;
+        tables.retain(|table| {
+            self.filter.iter().all(|it| it.matches(table.namespace(), table.name()))
+        });
+        Ok(tables)
     }
 
     fn key(&self, key: Row<'_>) -> Option<String> {

@@ -13,6 +13,7 @@ use crate::{
     client::{Connection, Purpose, array, code, error_code, field, literal, server_error, texts},
     cursor::{Cursor, FORMAT},
     schema::{Field, Table},
+    server::Server,
     values::{Kind, Misfit, Scratch},
 };
 
@@ -22,8 +23,7 @@ const SETTINGS: &str = "SET row_security = off; SET enable_sort = off; \
     SET max_parallel_workers_per_gather = 0; SET plan_cache_mode = force_generic_plan; \
     SET idle_in_transaction_session_timeout = 0; SET lock_timeout = 1000; \
     SELECT set_config(name, '0', false) FROM pg_settings WHERE name = 'transaction_timeout'";
-/// How many chunks a range that is split off by counting rows has.
-const CHUNKS_PER_SPLIT: usize = 8;
+const ATTEMPTS_WHILE_DENIED: u32 = 20;
 const BEHIND: &str = "its definition has changed, and the stream has yet to get there";
 
 pub(super) struct Session {
@@ -43,9 +43,7 @@ impl Session {
         if let Some(connection) = self.connection.take() {
             return Ok(connection);
         }
-        let running = self.tables.run().server.clone();
-        let (server, publications) =
-            running.ok_or_else(|| Error::fatal("the source is not running"))?;
+        let (server, publications) = self.tables.server()?;
         let mut connection = server.connect(Purpose::Queries).await?;
         connection.query(SETTINGS).await?;
         Shape::prepare(&mut connection, &publications).await?;
@@ -81,10 +79,11 @@ impl Session {
             self.connection = Some(connection);
             return Ok(Outcome::Later(BEHIND.into()));
         }
-        let database = self.tables.run().server.as_ref().map(|(it, _)| it.options.database.clone());
+        let (Server { options, .. }, _) = self.tables.server()?;
+        connection.inbox.timeout = cdc_wire::patience(options.read_timeout, chunk);
         let details = [
             ("connector", Value::Text("postgresql")),
-            ("database", database.as_deref().map_or(Value::Null, Value::Text)),
+            ("database", Value::Text(&options.database)),
         ];
         let order: Vec<_> = shape.key.iter().map(|column| column.collation).collect();
         let at = FORMAT.read::<Cursor>(chunk.position().cursor())?.lsn;
@@ -191,6 +190,8 @@ impl TableSession for Session {
     async fn read(&mut self, chunk: &mut Chunk) -> Result<Outcome> {
         match self.try_read(chunk).await {
             Err(error) if is_passing(&error) => Ok(Outcome::Later(error.to_string())),
+            // A new table's GRANT may be the next statement.
+            Err(error) if error_code(&error) == Some(code::DENIED) && chunk.failed_attempts() < ATTEMPTS_WHILE_DENIED => Ok(Outcome::Later(error.to_string())),
             Err(error) if error_code(&error) == Some(code::DENIED) => Err(error.with_hint(format!(
                 "GRANT SELECT ON {} to the role, with USAGE on its schema and BYPASSRLS if it has \
                  row security; or exclude the table, or set snapshot = \"never\"",
@@ -212,7 +213,7 @@ impl TableSession for Session {
             (Some((_, table)), [only]) => matches!(table.fields[*only].kind, Kind::Int(_)),
             _ => false,
         };
-        let offset = (!is_integer).then(|| limit * CHUNKS_PER_SPLIT);
+        let offset = (!is_integer).then(|| limit * cdc_wire::CHUNKS_PER_SPLIT);
         let sql = Select { schema: chunk.table(), shape }.key_at(chunk.scope(), offset)?;
         let Some(key) = self.first_row(&sql).await? else { return Ok(None) };
         if !is_integer {

@@ -263,3 +263,65 @@ async fn a_lost_slot_is_recovered_from_only_when_that_is_asked() {
     session.execute("DELETE FROM t WHERE id = 3").await;
     assert_eq!(capture.lines().await.len(), 1);
 }
+
+#[tokio::test]
+async fn recovery_drops_no_table_that_is_only_excluded_and_replaces_no_slot_of_the_users() {
+    let server = Postgres::start(Postgres::usual(), &[]);
+    let setup = format!("{TABLE}; CREATE TABLE u AS TABLE t; CREATE PUBLICATION p FOR TABLE t");
+    let (mut own, mut session) = loading(&server, "d", &setup).await;
+    let create = "SELECT pg_create_logical_replication_slot('given', 'pgoutput')";
+    session.execute(create).await;
+    let mut given =
+        Capture::with_snapshots("given", own.source.clone().publication("p").slot("given"));
+    let mut copy = copied(&own).await;
+    copied(&given).await.assert_equals(&mut session, "t").await;
+    session.until("SELECT FROM pg_replication_slots HAVING NOT bool_or(active)").await;
+    session
+        .each(&["SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots", create])
+        .await;
+
+    (own.mode, given.mode) = (SnapshotMode::WhenNeeded, SnapshotMode::WhenNeeded);
+    assert_eq!(given.stops_with("is not this pipeline's to replace").await, [""; 0]);
+    own.source = own.source.clone().exclude_tables(["d.u"]);
+    copy.apply(&own.batches().await);
+    assert_eq!(copy.tables(), ["t", "u"]);
+}
+
+#[tokio::test]
+async fn a_row_that_enters_a_row_filter_is_read_for_its_toast_value() {
+    let server = Postgres::start(Postgres::NEWEST, &[]);
+    let setup = "CREATE TABLE t (id int PRIMARY KEY, a text); ALTER TABLE t ALTER a SET STORAGE EXTERNAL; \
+        INSERT INTO t VALUES (1, repeat('x', 9000)); CREATE PUBLICATION p FOR TABLE t WHERE (id > 100)";
+    let (mut capture, mut session) = loading(&server, "d", setup).await;
+    capture.source = capture.source.clone().publication("p");
+    let mut copy = copied(&capture).await;
+    session.execute("UPDATE t SET id = 200").await;
+    copy.apply(&capture.batches().await);
+    copy.assert_equals(&mut session, "t").await;
+}
+
+#[tokio::test]
+async fn a_name_that_a_table_had_only_for_a_while_does_not_hold_its_snapshot_up() {
+    let (capture, mut session) = loading(Postgres::shared(), "renamed_back", TABLE).await;
+    let mut copy = copied(&capture).await;
+    session
+        .each(&["ALTER TABLE t RENAME TO u", "UPDATE u SET a = 'new'", "ALTER TABLE u RENAME TO t"])
+        .await;
+    capture.request_snapshot().await;
+    copy.apply(&capture.batches().await);
+    assert_eq!(copy.tables(), ["t"]);
+    copy.assert_equals(&mut session, "t").await;
+}
+
+#[tokio::test]
+async fn more_moved_rows_than_a_checkpoint_holds_are_made_good_by_reading_the_table() {
+    let setup = "CREATE TABLE t (id int PRIMARY KEY, a text); ALTER TABLE t ALTER a SET STORAGE EXTERNAL; \
+        INSERT INTO t SELECT n, repeat(n || 'x', 1500) FROM generate_series(1, 1100) n";
+    let (mut capture, mut session) = loading(Postgres::shared(), "many_moves", setup).await;
+    capture.memory = 1 << 20;
+    let mut copy = copied(&capture).await;
+    session.execute("UPDATE t SET id = -id").await;
+    copy.apply(&capture.batches().await);
+    assert_eq!(copy.ends, ["t", "t"]);
+    copy.assert_equals(&mut session, "t").await;
+}

@@ -111,7 +111,11 @@ impl History {
                 20..32 => self.database().show_one(),
                 32..34 => self.database().alter(),
                 34..36 => self.crash(),
-                36 if !self.run.merge.is_passing() => {
+                37 => {
+                    let Run { merge, lanes, .. } = &mut self.run;
+                    lanes.iter().for_each(|lane| merge.defer(&lane.id));
+                }
+                36 if self.run.merge.takes_requests() => {
                     self.requests += 1;
                     self.request();
                 }
@@ -120,7 +124,7 @@ impl History {
             self.settle()?;
         }
         for _ in 0..10_000 {
-            if self.run.merge.is_done() && self.run.delivered == self.database().log.len() {
+            if self.run.delivered == self.database().log.len() && self.run.merge.is_done() {
                 return self.mirror.equals(self.database().latest());
             }
             self.database().show_one();

@@ -42,6 +42,10 @@ impl TableReader for Reader {
         super::mirror::numbers(key)[0].map(|key| key.to_string())
     }
 
+    fn inserts_omit_defaults(&self) -> bool {
+        true
+    }
+
     fn session(self: Arc<Self>) -> Box<dyn TableSession> {
         Box::new((*self).clone())
     }

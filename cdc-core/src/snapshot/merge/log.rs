@@ -1,0 +1,148 @@
+//! What a batch from the log means for the reads under way.
+
+use super::{Logged, Merge, Read, Stage};
+use crate::{
+    Batch, Change, Event, Op, Result,
+    snapshot::{
+        Arrival, Name,
+        fold::is_partial,
+        pass::{self, Verdict},
+        plan::{MOST_KEYS, Task},
+    },
+};
+
+const BUSY_KEYLESS: &str = "it has no key, and a write to it committed just as the read began";
+
+impl Merge {
+    /// Returns false if the batch must wait.
+    pub(super) fn admit(&mut self, mut logged: Logged, version: u64) -> Result<bool> {
+        let batch = &logged.batch;
+        let is_touched =
+            |read: &Read| read.task == Task::Whole && batch.tables().any(|it| read.name.is(it));
+        if let Some(index) = self.reads.iter().position(is_touched) {
+            let Read { name, stage, .. } = &self.reads[index];
+            let verdict = match stage {
+                Stage::Arrived(Arrival { outcome: Some(Err(_)), .. }, _) | Stage::Deferred(_) => {
+                    Verdict::Undecided
+                }
+                Stage::Arrived(Arrival { watermarks: Some(seen), .. }, _) => {
+                    pass::place(batch, self.is_at_position, name, &**seen)
+                }
+                Stage::Passed(Arrival { watermarks: Some(seen), .. }) => {
+                    match pass::is_repeated_by(batch, name, &**seen) {
+                        true => Verdict::NoPlace,
+                        false => Verdict::Undecided,
+                    }
+                }
+                _ => {
+                    self.logged = Some(logged);
+                    return Ok(false);
+                }
+            };
+            match verdict {
+                Verdict::Undecided => {}
+                Verdict::NoPlace => self.put_off(index, BUSY_KEYLESS),
+                Verdict::Before(0) => {
+                    self.logged = Some(logged);
+                    return self.begin_pass(index, version).map(|()| true);
+                }
+                Verdict::Before(event) => {
+                    let (batch, count) = (pass::slice(batch, 0..event)?, batch.events().len());
+                    logged.batch = pass::slice(&logged.batch, event..count)?;
+                    self.observe(&batch);
+                    self.deliver(batch, None);
+                    // The rest starts a transaction, and is dealt with before anything else.
+                    (self.logged, self.is_at_position) = (Some(logged), true);
+                    return Ok(true);
+                }
+            }
+        }
+        let Logged { batch, position, is_withheld } = logged;
+        self.observe(&batch);
+        self.is_at_position = position.is_some();
+        if let Some(position) = &position {
+            self.position.clone_from(position);
+        }
+        self.deliver(if is_withheld { Batch::default() } else { batch }, position);
+        Ok(true)
+    }
+
+    fn observe(&mut self, batch: &Batch) {
+        if !self.plan.progress.has_tables() {
+            self.assume_touched();
+        }
+        if let Some(touched) = &mut self.touched {
+            touched.extend(batch.tables().filter(|it| it.key().is_empty()).map(Name::of));
+        }
+        let needs_inserts = !self.plan.reader.inserts_omit_defaults();
+        let is_new_to_its_key = |change: Change<'_>| match change.op() {
+            Op::Insert => needs_inserts && !change.meta().schema().key().is_empty(),
+            _ => change.old_key().is_some(),
+        };
+        for event in batch.events() {
+            match event {
+                Event::Change(change)
+                    if is_new_to_its_key(change) && change.after().is_some_and(is_partial) =>
+                {
+                    self.read_again(change);
+                }
+                Event::Truncate(meta) => self.reads.retain(|read| !read.name.is(meta.schema())),
+                Event::Schema(_, change) => {
+                    let mut tables = change.before().into_iter().chain(change.after());
+                    self.reads.retain(|read| !tables.clone().any(|it| read.name.is(it)));
+                    let is_outdated = self.plan.follow(change);
+                    let name = tables.next_back().map(|table| Name::of(table));
+                    let is_owed = |name: &Name| {
+                        let is_stale = is_outdated || change.has_unlogged_rows();
+                        (is_stale && self.plan.progress.is_under_way(name))
+                            || (change.has_unlogged_rows() && self.is_automatic)
+                    };
+                    self.restart(name.filter(is_owed).into_iter().collect());
+                    self.assume_touched();
+                }
+                _ => {}
+            }
+        }
+        self.fold(batch, |_| true);
+    }
+
+    pub(super) fn fold(&mut self, batch: &Batch, is_meant: impl Fn(&Read) -> bool) {
+        let mut unknown = Vec::new();
+        let keyed = self.reads.iter_mut().filter(|read| read.task != Task::Whole && is_meant(read));
+        for Read { name, stage, .. } in keyed {
+            match stage {
+                _ if !batch.tables().any(|table| name.is(table)) => {}
+                Stage::Ordered(logged) => logged.push(batch.clone()),
+                Stage::Arrived(arrival, fold) => {
+                    unknown.extend(fold.apply(&arrival.batches, name, batch));
+                }
+                _ => {}
+            }
+        }
+        unknown.into_iter().for_each(|insert| self.read_again(insert));
+        // A backlog can pass rows through sizes that they did not have when they were read.
+        let room = self.plan.limits.chunk_bytes;
+        self.reads.retain(|read| match &read.stage {
+            Stage::Arrived(arrival, fold) => fold.bytes <= arrival.bytes + room,
+            _ => true,
+        });
+    }
+
+    fn read_again(&mut self, change: Change<'_>) {
+        let (table, progress) = (Name::of(change.meta().schema()), &self.plan.progress);
+        let is_owed = self.is_automatic || progress.is_under_way(&table);
+        if !is_owed || progress.will_start(&table) {
+            return;
+        }
+        match self.plan.reader.key(change.key()) {
+            Some(key) if progress.keys(&table).len() < MOST_KEYS => {
+                self.plan.edit().push_key(&table, key)
+            }
+            // To start again now could keep a long snapshot from ever ending.
+            _ => match self.plan.edit().reading_mut(&table) {
+                Some(reading) => reading.is_owed_again = true,
+                None => self.restart(vec![table]),
+            },
+        }
+    }
+}
