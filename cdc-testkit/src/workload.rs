@@ -30,6 +30,8 @@ const WRITERS: u64 = 3;
 /// Concurrent seeded writers that insert, update, change keys, delete and roll back. They carry on
 /// through conflicts and restarts of the server.
 pub struct Workload {
+    /// How many ledger entries the occasional large transaction has.
+    pub burst: usize,
     dialect: Dialect,
     url: String,
     database: String,
@@ -55,6 +57,7 @@ impl Workload {
             }
         }
         Self {
+            burst: 1500,
             dialect: S::DIALECT,
             url: server.url_of(database),
             database: database.into(),
@@ -75,6 +78,7 @@ impl Workload {
                 self.dialect,
                 self.url.clone(),
                 writer,
+                self.burst,
                 Rng::with_seed(seed * WRITERS + writer),
                 self.progress.clone(),
             ));
@@ -112,6 +116,7 @@ async fn write(
     dialect: Dialect,
     url: String,
     writer: u64,
+    burst: usize,
     mut random: Rng,
     progress: Arc<Progress>,
 ) {
@@ -123,7 +128,7 @@ async fn write(
             session = Session::open(&url).await.ok();
             continue;
         };
-        let (sql, commits) = transaction(dialect, writer, &mut random);
+        let (sql, commits) = transaction(dialect, writer, burst, &mut random);
         match open.try_execute(sql).await {
             Ok(()) => drop(progress.commits.fetch_add(commits.into(), SeqCst)),
             Err(_) => session = None,
@@ -131,7 +136,7 @@ async fn write(
     }
 }
 
-fn transaction(dialect: Dialect, writer: u64, random: &mut Rng) -> (String, bool) {
+fn transaction(dialect: Dialect, writer: u64, burst: usize, random: &mut Rng) -> (String, bool) {
     let (or_keep, or_count) = match dialect {
         Dialect::MySql => ("ON DUPLICATE KEY UPDATE id = id", "ON DUPLICATE KEY UPDATE"),
         Dialect::Postgres => ("ON CONFLICT DO NOTHING", "ON CONFLICT (tag, account) DO UPDATE SET"),
@@ -158,7 +163,7 @@ fn transaction(dialect: Dialect, writer: u64, random: &mut Rng) -> (String, bool
         };
     }
     // Now and then, one that spans several batches.
-    let entries = if random.u8(..50) == 0 { 1500 } else { 1 };
+    let entries = if random.u8(..50) == 0 { burst } else { 1 };
     let entries: Vec<_> = (0..entries).map(|_| format!("({writer}, {})", random.u16(..))).collect();
     let commits = random.u8(..10) > 0;
     (

@@ -45,6 +45,7 @@ async fn survives<S: Server>(server: S, delay: Option<&'static str>, seed: u64) 
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
     });
+    workload.burst = 30;
     workload.start(seed);
     workload.commits(20).await;
 
