@@ -3,7 +3,7 @@
 use std::{collections::HashMap, io::Write};
 
 use super::Name;
-use crate::{Batch, BatchBuilder, Change, Event, Op, Result, Row, Value, model::OwnedRow};
+use crate::{Batch, BatchBuilder, Event, Op, Result, Row, Value, model::OwnedRow};
 
 enum Fate {
     Unchanged,
@@ -49,13 +49,7 @@ fn encode<'a>(key: Row<'_>, out: &'a mut Vec<u8>) -> &'a Vec<u8> {
 }
 
 impl Fold {
-    /// Returns the inserts that took a row out of the chunk without saying all that it holds.
-    pub(super) fn apply<'a>(
-        &mut self,
-        rows: &[Batch],
-        table: &Name,
-        logged: &'a Batch,
-    ) -> Vec<Change<'a>> {
+    pub(super) fn apply(&mut self, rows: &[Batch], table: &Name, logged: &Batch) {
         let Self { fates, has_changes, bytes, key } = self;
         let mut set = |fate: &mut Fate, new: Fate| {
             *bytes = *bytes + new.bytes() - fate.bytes();
@@ -65,22 +59,16 @@ impl Fold {
             let rows = rows.iter().flat_map(Batch::changes);
             rows.map(|row| (encode(row.key(), key).clone(), Fate::Unchanged)).collect()
         });
-        let mut unknown = Vec::new();
+
         for change in logged.changes().filter(|change| table.is(change.meta().schema())) {
-            let old_key = change.old_key();
-            if let Some(fate) = old_key.and_then(|old| fates.get_mut(encode(old, key))) {
+            if let Some(fate) = change.old_key().and_then(|old| fates.get_mut(encode(old, key))) {
                 set(fate, Fate::Gone);
             }
             let Some(fate) = fates.get_mut(encode(change.key(), key)) else { continue };
             let new = match (change.after(), &*fate) {
                 (None, _) => Fate::Gone,
                 (Some(row), _) if !is_partial(row) => Fate::Changed(OwnedRow::new(row.values())),
-                // What was read may be another row that had this key.
-                _ if old_key.is_some() => Fate::Gone,
-                _ if change.op() == Op::Insert => {
-                    unknown.push(change);
-                    Fate::Gone
-                }
+                // Another row has taken its key, and the log has delivered that.
                 (_, Fate::Gone) => Fate::Gone,
                 (Some(row), Fate::Unchanged) => Fate::Changed(OwnedRow::new(row.values())),
                 (Some(row), Fate::Changed(earlier)) => {
@@ -89,7 +77,6 @@ impl Fold {
             };
             set(fate, new);
         }
-        unknown
     }
 
     pub(super) fn finish(mut self, rows: Vec<Batch>) -> Result<Vec<Batch>> {

@@ -107,19 +107,16 @@ impl Merge {
     }
 
     pub(super) fn fold(&mut self, batch: &Batch, is_meant: impl Fn(&Read) -> bool) {
-        let mut unknown = Vec::new();
         let keyed = self.reads.iter_mut().filter(|read| read.task != Task::Whole && is_meant(read));
         for Read { name, stage, .. } in keyed {
             match stage {
                 _ if !batch.tables().any(|table| name.is(table)) => {}
                 Stage::Ordered(logged) => logged.push(batch.clone()),
-                Stage::Arrived(arrival, fold) => {
-                    unknown.extend(fold.apply(&arrival.batches, name, batch));
-                }
+                Stage::Arrived(arrival, fold) => fold.apply(&arrival.batches, name, batch),
                 _ => {}
             }
         }
-        unknown.into_iter().for_each(|insert| self.read_again(insert));
+
         // A backlog can pass rows through sizes that they did not have when they were read.
         let room = self.plan.limits.chunk_bytes;
         self.reads.retain(|read| match &read.stage {

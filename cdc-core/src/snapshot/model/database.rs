@@ -20,6 +20,8 @@ pub(super) struct State {
     pub(super) width: usize,
     /// As after a change of collation.
     pub(super) is_reversed: bool,
+    /// It counts the reversals that the log does not show.
+    pub(super) collation: usize,
     /// Each row starts with its key.
     pub(super) rows: BTreeMap<i64, Vec<i64>>,
     pub(super) keyless: Vec<i64>,
@@ -93,7 +95,10 @@ impl State {
                 self.rows.retain(|_, row| row[1] % 3 != 0);
                 self.rows.values_mut().for_each(|row| row[1] += 1);
             }
-            Action::Reverse { .. } => self.is_reversed ^= true,
+            Action::Reverse { is_logged } => {
+                self.is_reversed ^= true;
+                self.collation += usize::from(!is_logged);
+            }
         }
     }
 }

@@ -63,7 +63,7 @@ impl Reader {
         let seen =
             database.log.iter().map(|commit| (is_sure || commit.shows).then_some(commit.shows));
         chunk.set_watermarks(Seen(seen.collect()));
-        chunk.begin(view.is_reversed.to_string(), [], 0)?;
+        chunk.begin(view.collation.to_string(), [], 0)?;
 
         let rank = |key: i64| if view.is_reversed { -key } else { key };
         let bound = |text: &Option<String>| text.as_ref().map(|it| rank(it.parse().unwrap()));
