@@ -7,6 +7,8 @@ use cdc_testkit::{
     run,
 };
 
+use serde_json::json;
+
 use crate::project::{JSONL, Project, text};
 
 const KILLS: usize = 12;
@@ -198,4 +200,36 @@ async fn a_terminal_gets_a_progress_bar() {
     {
         assert!(screen.contains(expected), "no {expected:?} in {screen}");
     }
+}
+
+async fn read_by_debezium_consumers(server: &impl Server, connector: &str, position: &str) {
+    table_of_2000(server, "as_debezium").await;
+    let project = project(&server.url_of("as_debezium"), "");
+    project.folder.write(
+        "cdc.toml",
+        project.folder.read("cdc.toml").replace("'snap'", "'dbz'") + "format = 'debezium'",
+    );
+    project.catch_up();
+    let messages = project.changes();
+    assert_eq!(messages.len(), 2000);
+    for (message, source) in messages.iter().map(|message| (message, &message["source"])) {
+        let found = json!([
+            message["op"],
+            message["before"],
+            source["snapshot"],
+            source["connector"],
+            source["table"]
+        ]);
+        assert_eq!(found, json!(["r", null, "true", connector, "t"]));
+        assert!(
+            message["after"]["id"].is_u64() && source[position].as_u64() > Some(0),
+            "{message}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn in_debeziums_format_a_snapshot_is_reads_alone() {
+    read_by_debezium_consumers(MySql::shared(), "mysql", "pos").await;
+    read_by_debezium_consumers(Postgres::shared(), "postgresql", "lsn").await;
 }

@@ -120,9 +120,11 @@ async fn rows_that_were_prepared_before_the_snapshot_arrive_at_their_commit(vers
 crate::on_each_version!(rows_that_were_prepared_before_the_snapshot_arrive_at_their_commit: V8_4, MariaDb);
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_table_that_is_swapped_under_a_waiting_read_is_not_taken_for_empty() {
-    for (database, columns) in [("swapped", PLAIN), ("swapped_keyless", "(id int, a varchar(20))")]
-    {
+async fn a_table_that_is_swapped_or_rebuilt_under_a_waiting_read_is_not_taken_for_empty() {
+    let swap = "INSERT INTO shadow SELECT id, 'copied' FROM t; RENAME TABLE t TO old, shadow TO t";
+    let (rebuild, keyless) = ("ALTER TABLE t ENGINE = InnoDB", "(id int, a varchar(20))");
+    for (columns, ddl) in [(PLAIN, swap), (keyless, swap), (PLAIN, rebuild), (keyless, rebuild)] {
+        let database = "swapped_under";
         let (mut capture, mut session) = loading(MySql::shared(), database, columns).await;
         capture.source = capture.source.clone().tables([format!("{database}.t")]);
         capture.mode = SnapshotMode::Never;
@@ -133,7 +135,7 @@ async fn a_table_that_is_swapped_under_a_waiting_read_is_not_taken_for_empty() {
             "SELECT 1 FROM information_schema.processlist WHERE state LIKE '%metadata lock' AND info LIKE '%`{database}`.%'"
         );
         MySql::shared().session().await.until(&waiting).await;
-        session.execute("INSERT INTO shadow SELECT id, 'copied' FROM t; RENAME TABLE t TO old, shadow TO t; UNLOCK TABLES").await;
+        session.each(&[ddl, "UNLOCK TABLES"]).await;
         copy_until(&mut stream, &mut copy, |copy| !copy.ends.is_empty()).await;
         copy.assert_equals(&mut session, "t").await;
     }
