@@ -4,7 +4,7 @@ use async_trait::async_trait;
 use tokio::sync::{mpsc, watch};
 
 use crate::{
-    Batch, Error, Position, Result, TableReader, Warnings,
+    Batch, Error, ErrorKind, Position, Result, SnapshotMode, TableReader, Warnings,
     pipeline::{Shared, Sourced, queue},
     snapshot::Logged,
 };
@@ -191,6 +191,7 @@ impl DurablePositions {
 #[derive(Clone, Debug)]
 pub struct Finding {
     blocks: bool,
+    is_lost_log: bool,
     problem: String,
     fix: String,
 }
@@ -198,12 +199,30 @@ pub struct Finding {
 impl Finding {
     /// A problem that prevents capture.
     pub fn error(problem: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { blocks: true, problem: problem.into(), fix: fix.into() }
+        Self { blocks: true, is_lost_log: false, problem: problem.into(), fix: fix.into() }
     }
 
     /// A risk, with which capture still runs.
     pub fn warning(problem: impl Into<String>, fix: impl Into<String>) -> Self {
         Self { blocks: false, ..Self::error(problem, fix) }
+    }
+
+    /// An error that would stop the pipeline. It is given back unless it is fatal and has a hint.
+    pub fn from_error(error: Error) -> Result<Self> {
+        let Some(hint) = error.hint().filter(|_| error.kind() == ErrorKind::Fatal) else {
+            return Err(error);
+        };
+        let finding = Self::error(error.to_string().lines().next().unwrap_or_default(), hint);
+        Ok(Self { is_lost_log: error.is_lost_log(), ..finding })
+    }
+
+    pub(crate) fn under(self, mode: Option<SnapshotMode>) -> Self {
+        match self.is_lost_log && mode == Some(SnapshotMode::WhenNeeded) {
+            true => {
+                Self::warning(self.problem, "none is needed: the next run reads every table again")
+            }
+            false => self,
+        }
     }
 
     /// Whether it prevents capture.

@@ -3,11 +3,11 @@
 //! File names and GTID numbers are not proof alone: `RESET BINARY LOGS AND GTIDS` reuses both. So
 //! on the same server, the file must also be the one that was created at the recorded time.
 
-use cdc_core::{Error, Result};
+use cdc_core::{Error, Finding, Result};
 
 use crate::{
     binlog::file_created,
-    client::Line,
+    client::{Line, Options},
     cursor::{Cursor, FilePosition},
     server::{Head, Settings, is_replicating, log_files, purged_gtids},
 };
@@ -87,8 +87,26 @@ pub(crate) async fn resume(
     Ok(Cursor { server: settings.identity().into(), at, ..saved })
 }
 
+/// What keeps every host from continuing. One that is down may be able to.
+pub(crate) async fn check(options: &Options, saved: &Cursor) -> Option<Finding> {
+    let mut first = None;
+    for host in 0..options.addresses.len() {
+        let mut line = Line::new(options.at(host));
+        let resumed = async {
+            let settings = Settings::read(line.open().await?).await?;
+            let head = Head::read(line.open().await?, &settings).await?;
+            resume(&mut line, &settings, &head, saved.clone()).await
+        };
+        let outcome = resumed.await;
+        line.close().await;
+        first.get_or_insert(Finding::from_error(outcome.err()?).ok()?);
+    }
+    first
+}
+
 /// Call it before leaving the cursor's file. After a reset, the server carries on from the end of
-/// the deleted file to whichever new one has the next number.
+/// the deleted file to whichever new one has the next number. And call it when the stream stands
+/// still, since until then the server only sends heartbeats.
 pub(crate) async fn confirm_file(
     line: &mut Line,
     settings: &Settings,

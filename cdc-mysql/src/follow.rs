@@ -1,6 +1,8 @@
 //! Feeds the decoder from the dump, and decides when to send a batch.
 
-use cdc_core::{Batch, Error, Position, Result, SourceContext};
+use std::time::Instant;
+
+use cdc_core::{Batch, Error, ErrorKind, Position, Result, SourceContext};
 
 use crate::{
     binlog::{Dump, Event, Query, Start, TableMap, kind},
@@ -20,11 +22,20 @@ pub(crate) struct Follower<'a> {
     position: Option<Position>,
     /// Part of the transaction under way has been sent.
     sent_part: bool,
+    /// The offset at which the stream last waited, and since when it has been unconfirmed there.
+    still: (u64, Instant),
 }
 
 impl<'a> Follower<'a> {
     pub(crate) fn new(cx: &'a SourceContext, tracker: Tracker<'a>, decoder: Decoder) -> Self {
-        Self { cx, tracker, decoder, position: cx.resume_from().cloned(), sent_part: false }
+        Self {
+            cx,
+            tracker,
+            decoder,
+            position: cx.resume_from().cloned(),
+            sent_part: false,
+            still: (0, Instant::now()),
+        }
     }
 
     pub(crate) async fn run(mut self, mut dump: Dump, finish: Option<Head>) -> Result<()> {
@@ -62,6 +73,7 @@ impl<'a> Follower<'a> {
                     self.advance().await?;
                 }
                 if !arrived {
+                    self.confirm_if_still().await?;
                     self.tracker.line.close().await;
                     dump.packets().receive().await?;
                 }
@@ -73,6 +85,24 @@ impl<'a> Follower<'a> {
                 Err(error) => Err(error),
             };
             outcome.map_err(|error| error.context(format_args!("at {}", event.end)))?;
+        }
+    }
+
+    async fn confirm_if_still(&mut self) -> Result<()> {
+        let (Tracker { line, settings, .. }, cursor) = (&mut self.tracker, &self.decoder.cursor);
+        let (offset, since) =
+            std::mem::replace(&mut self.still, (cursor.at.offset, Instant::now()));
+        if offset != cursor.at.offset || cursor.at.file.is_empty() {
+            return Ok(());
+        }
+        if since.elapsed() < line.options.read_timeout {
+            self.still.1 = since;
+            return Ok(());
+        }
+        match continuity::confirm_file(line, settings, cursor).await {
+            // The stream itself is well, and this is asked again.
+            Err(error) if error.kind() == ErrorKind::Transient => Ok(()),
+            outcome => outcome,
         }
     }
 

@@ -10,7 +10,8 @@ use cdc_core::{
 
 use crate::{
     client::Options,
-    cursor::FilePosition,
+    continuity,
+    cursor::{FORMAT, FilePosition},
     decoder::Decoder,
     follow::Follower,
     hosts,
@@ -238,8 +239,12 @@ impl Source for MySqlSource {
 
     async fn check(&mut self, cx: &AdminContext) -> Result<Vec<Finding>> {
         let mut findings = hosts::check(&self.options, &self.selection()?.patterns).await?;
-        if cx.resume_from().is_none() && !findings.iter().any(Finding::is_error) {
-            findings.extend(self.first_start.check(&self.options).await);
+        if !findings.iter().any(Finding::is_error) {
+            match cx.resume_from() {
+                Some(saved) => findings
+                    .extend(continuity::check(&self.options, &FORMAT.read(saved.cursor())?).await),
+                None => findings.extend(self.first_start.check(&self.options).await),
+            }
         }
         Ok(findings)
     }

@@ -1,6 +1,6 @@
 //! Finds what is wrong for capture. It changes nothing.
 
-use cdc_core::{Error, ErrorKind, Finding, Result, TableFilter, TablePattern};
+use cdc_core::{Error, Finding, Result, TableFilter, TablePattern};
 use serde::Deserialize;
 
 use crate::{
@@ -96,9 +96,7 @@ fn altered(existing: &[Publication], names: &Names) -> Vec<Finding> {
             .any(|it| it.name == **name && (it.operations != *operations || !it.names_roots))
     });
     altered
-        .map(|(name, _)| {
-            Finding::error(format!("the options of publication {name} were altered"), START_AGAIN)
-        })
+        .map(|(name, _)| spoilt(format!("the options of publication {name} were altered")))
         .collect()
 }
 
@@ -153,7 +151,7 @@ fn publications(
                         "CREATE PUBLICATION {name} FOR TABLE {} WITH (publish_via_partition_root = true);",
                         tables.join(", ")
                     ),
-                    false => START_AGAIN.into(),
+                    false => "create it again and run `cdc remove`, after which every table is re-snapshotted".into(),
                 },
             ));
         }
@@ -182,10 +180,7 @@ fn publications(
             }
         }
         (Origin::Pipeline, _) if !is_first => {
-            findings.push(Finding::error(
-                format!("publication {name} or its twin is gone"),
-                START_AGAIN,
-            ));
+            findings.push(spoilt(format!("publication {name} or its twin is gone")));
         }
         _ if !facts.can_create => findings.push(Finding::error(
             format!("role {} cannot create publications", facts.role),
@@ -278,14 +273,8 @@ fn storage(leaf: &Member, is_given: bool) -> Option<Finding> {
     })
 }
 
-/// An error that stops the pipeline is a finding too.
-pub(crate) fn finding(error: Error) -> Result<Finding> {
-    match (error.kind(), error.hint()) {
-        (ErrorKind::Fatal, Some(hint)) => {
-            Ok(Finding::error(error.to_string().lines().next().unwrap_or_default(), hint))
-        }
-        _ => Err(error),
-    }
+fn spoilt(problem: String) -> Finding {
+    Finding::from_error(lost(problem)).expect("it is fatal and has a hint")
 }
 
 pub(crate) fn require(findings: &[Finding]) -> Result<()> {

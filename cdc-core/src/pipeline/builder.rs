@@ -148,12 +148,13 @@ impl PipelineBuilder {
     /// Reports everything that is wrong for capture, each with its fix. It changes nothing, and
     /// can be used beside a running pipeline.
     pub async fn check(self) -> Result<Vec<Finding>> {
+        let mode = self.snapshot_mode;
         let (mut source, store, mut cx) = self.for_admin()?;
         if let Some(store) = store {
             let saved = store.peek(&StoreContext::new(&cx.pipeline)).await?;
             cx.resume_from = saved.map(|saved| saved.position);
         }
-        source.check(&cx).await
+        Ok(source.check(&cx).await?.into_iter().map(|finding| finding.under(mode)).collect())
     }
 
     /// As [`Pipeline::snapshot`], for a pipeline that is stopped or that another process runs.

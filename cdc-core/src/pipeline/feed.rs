@@ -172,7 +172,7 @@ impl Feed<'_> {
     async fn carry_out(&mut self, step: Step, lanes: &mut Lanes) -> Result<()> {
         match step {
             Step::Read(order) => lanes.start(order),
-            Step::Warn(message) => self.shared.warnings.raise("snapshot_waiting", message),
+            Step::PutOff(table, reason, is_first) => lanes.note_wait(table, &reason, is_first),
             Step::Deliver(batch, position, progress) => {
                 if !Arc::ptr_eq(&progress, &self.dispatcher.snapshots) {
                     if self.dispatcher.snapshots.has_tables() && !progress.has_tables() {

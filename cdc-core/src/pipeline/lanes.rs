@@ -1,6 +1,7 @@
 //! The tasks that read chunks, and their sessions.
 
 use std::{
+    collections::HashMap,
     sync::Arc,
     task::{Context, Poll},
     time::Duration,
@@ -10,11 +11,14 @@ use tokio::{sync::mpsc, task::JoinSet, time::Instant};
 
 use crate::{
     Chunk, Error, Result, Scope, TableReader, TableSession, Warnings,
-    snapshot::{Arrival, Merge, Order, Report},
+    snapshot::{Arrival, Merge, Name, Order, Report},
 };
 
 /// An open query holds up DDL, and everything that queues behind that.
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
+
+const FIRST_WARNING: Duration = Duration::from_secs(3);
+const LATER_WARNINGS: Duration = Duration::from_secs(60);
 
 pub(super) struct Lanes {
     reader: Arc<dyn TableReader>,
@@ -22,6 +26,8 @@ pub(super) struct Lanes {
     tasks: JoinSet<()>,
     busy: Vec<Lane>,
     idle: Vec<Box<dyn TableSession>>,
+    /// When to say that a table is still waiting.
+    warn_at: HashMap<Name, Instant>,
     rows_per_second: Option<u32>,
     /// When the rows so far will have been within that limit.
     pub(super) free_at: Instant,
@@ -42,8 +48,17 @@ impl Lanes {
         warnings: Warnings,
         rows_per_second: Option<u32>,
     ) -> Self {
-        let (tasks, busy, idle) = Default::default();
-        Self { reader, warnings, tasks, busy, idle, rows_per_second, free_at: Instant::now() }
+        let (tasks, busy, idle, warn_at) = Default::default();
+        Self {
+            reader,
+            warnings,
+            tasks,
+            busy,
+            idle,
+            warn_at,
+            rows_per_second,
+            free_at: Instant::now(),
+        }
     }
 
     pub(super) fn is_throttled(&self) -> bool {
@@ -63,6 +78,19 @@ impl Lanes {
         self.busy.push(Lane { id, task, parts, prepaid, last_part: Instant::now() });
     }
 
+    pub(super) fn note_wait(&mut self, table: Name, reason: &str, is_first: bool) {
+        let now = Instant::now();
+        if is_first {
+            self.warn_at.insert(table, now + FIRST_WARNING);
+        } else if self.warn_at.get(&table).is_none_or(|at| *at <= now) {
+            self.warnings.announce(
+                "snapshot_waiting",
+                format_args!("the snapshot of {table} waits: {reason}"),
+            );
+            self.warn_at.insert(table, now + LATER_WARNINGS);
+        }
+    }
+
     /// Ends the reads that the merge has given up, and the sessions that it has no use for.
     pub(super) fn tidy(&mut self, merge: &mut Merge) {
         for lane in self.busy.iter().filter(|lane| lane.last_part.elapsed() > LONGEST_WAIT) {
@@ -73,6 +101,7 @@ impl Lanes {
         }
         while self.tasks.try_join_next().is_some() {}
         if merge.progress().is_empty() {
+            self.warn_at.clear();
             for session in self.idle.drain(..) {
                 self.tasks.spawn(session.close());
             }

@@ -24,9 +24,9 @@ const SETTINGS: &[&str] = &[
     "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED",
 ];
 const ATTEMPTS_BEFORE_LOCKING: u32 = 10;
-const SHARE: &str = "LOCK IN SHARE MODE";
-const LOCKING: &str = "a snapshot locks each chunk's rows while it reads them. To avoid that, turn \
-    GTIDs on, or use no XA and let the account read performance_schema.events_transactions_current";
+const LOCKING: &str = "a snapshot has to lock each row for an instant, and so waits for the \
+    transactions that write to it. It would not with GTIDs on. Nor would it with no XA, if \
+    performance_schema.events_transactions_current were turned on and the account could read it";
 
 pub(super) struct Open {
     pub(super) line: Line,
@@ -53,7 +53,7 @@ impl Open {
         catalog: &Catalog,
         mut scratch: Scratch,
     ) -> Result<Outcome> {
-        let (schema, scope) = (chunk.table().clone(), chunk.scope().clone());
+        let (schema, mut scope) = (chunk.table().clone(), chunk.scope().clone());
         let select = Select::new(catalog, &schema)?;
         for charset in select.types.iter().flat_map(|it| &it.charset) {
             self.encodings.load(charset, &mut self.line).await?;
@@ -62,26 +62,28 @@ impl Open {
         let cursor: Cursor = FORMAT.read(chunk.position().cursor())?;
         let patience = cdc_wire::patience(self.line.options.read_timeout, chunk);
         [&mut self.line, &mut self.side].into_iter().for_each(|line| line.patience = patience);
-        let (is_whole, mut sql) = (scope == Scope::Whole, select.rows(&scope)?);
-        let low = match is_whole {
-            true => self.low_for_whole(chunk, &cursor, &select.table()).await?,
+        let is_whole = scope == Scope::Whole;
+        let low = match is_whole && self.lock_if_needed(chunk, &select.table()).await? {
+            true => Some(Low::At(Head::read(self.side.open().await?, &self.settings).await?.at)),
             false => {
                 Low::past(&cursor, self.line.open().await?, &self.settings, self.sees_commits)
                     .await?
             }
         };
-        let (mut low, connection) = (low, self.line.open().await?);
-        match low {
+        let mut outcome = Outcome::Done;
+        let mut low = match low {
             None => {
                 return Ok(Outcome::Later("a commit is in the log, and does not show yet".into()));
             }
-            Some(Low::Logged(_)) => {
+            Some(Low::Logged(at)) => {
                 chunk.warnings().raise("mysql_snapshot_locks", LOCKING);
-                sql = format!("{sql} {SHARE}");
+                outcome = self.wait_for_writers(&select, &mut scope).await?;
+                Some(Low::At(at))
             }
-            Some(_) => {}
-        }
-        let statement = connection.prepare(&sql).await?;
+            low => low,
+        };
+        let connection = self.line.open().await?;
+        let statement = connection.prepare(&select.rows(&scope)?).await?;
         let headings = connection.execute(&statement).await?;
         let order = schema.key().iter().filter_map(|index| Some(headings.get(*index)?.collation));
         let details = [
@@ -92,7 +94,7 @@ impl Open {
         chunk.begin(format!("{:?}", order.collect::<Vec<_>>()), details, cursor.at.offset)?;
 
         let limit = if let Scope::Range { limit, .. } = scope { limit } else { usize::MAX };
-        let (mut count, mut outcome, mut has_room) = (0, Outcome::Done, true);
+        let (mut count, mut has_room) = (0, true);
         while has_room && let Some(packet) = connection.next_row().await? {
             if is_whole && count == 0 {
                 chunk.set_watermarks(whole_seen(low.take(), &mut self.side, &self.settings).await?);
@@ -116,38 +118,43 @@ impl Open {
         Ok(outcome)
     }
 
+    /// Ends a range where its chunk will, and returns how a read of all of that ends.
+    async fn wait_for_writers(
+        &mut self,
+        select: &Select<'_>,
+        scope: &mut Scope,
+    ) -> Result<Outcome> {
+        let mut outcome = Outcome::Done;
+        if let Scope::Range { after, limit, .. } = scope.clone() {
+            let sql = select.key_at(scope, Some(limit.saturating_sub(1)))?;
+            if let Some(last) = first_bound(&mut self.line, select, &sql).await? {
+                *scope = Scope::Range { after, through: Some(last.clone()), limit };
+                outcome = Outcome::More(last);
+            }
+        }
+        self.line.open().await?.query(&select.waiting(scope)?).await.map(|_| outcome)
+    }
+
     /// The server does not say exactly which commits a read saw, so a table with no key needs a
     /// moment in which none of its own is under way. If waiting for one fails, a lock makes one.
-    async fn low_for_whole(
-        &mut self,
-        chunk: &Chunk,
-        cursor: &Cursor,
-        table: &str,
-    ) -> Result<Option<Low>> {
+    async fn lock_if_needed(&mut self, chunk: &Chunk, table: &str) -> Result<bool> {
         let side = self.side.open().await?;
-        if chunk.failed_attempts() >= ATTEMPTS_BEFORE_LOCKING {
-            match side.query(&format!("LOCK TABLES {table} READ")).await {
-                Err(error) if error.kind() == ErrorKind::Fatal => {}
-                locked => {
-                    locked?;
-                    let message =
-                        format!("writes to {table}, which has no key, are held up for a moment");
-                    chunk.warnings().raise("mysql_snapshot_locks", message);
-                    return Ok(Some(Low::At(Head::read(side, &self.settings).await?.at)));
-                }
-            }
+        if chunk.failed_attempts() < ATTEMPTS_BEFORE_LOCKING {
+            return Ok(false);
         }
-        match Low::past(cursor, side, &self.settings, self.sees_commits).await? {
-            Some(Low::Logged(at)) => {
-                chunk.warnings().raise("mysql_snapshot_locks", LOCKING);
-                // It waits for each row's writer, and keeps no lock since no row matches. In a
-                // secondary index, it would miss the writers of other columns.
-                side.query(&format!("SELECT 1 FROM {table} USE INDEX () WHERE RAND() < 0 {SHARE}"))
-                    .await?;
-                Ok(Some(Low::At(at)))
+        let (is_locked, outcome) = match side.query(&format!("LOCK TABLES {table} READ")).await {
+            Ok(_) => (true, "its writes are held up for a moment"),
+            Err(error) if error.kind() == ErrorKind::Fatal => {
+                (false, "GRANT LOCK TABLES would let its snapshot begin")
             }
-            low => Ok(low),
+            Err(error) => return Err(error),
+        };
+        if chunk.failed_attempts() == ATTEMPTS_BEFORE_LOCKING {
+            let message =
+                format!("{table} has no key and is always being written to, so {outcome}");
+            chunk.warnings().announce("mysql_snapshot_locks", message);
         }
+        Ok(is_locked)
     }
 }
 
@@ -155,4 +162,19 @@ async fn whole_seen(low: Option<Low>, side: &mut Line, settings: &Settings) -> R
     let side = side.open().await?;
     let seen = Seen::now(low, side, settings).await?;
     side.query("UNLOCK TABLES").await.map(|_| seen)
+}
+
+pub(super) async fn first_bound(
+    line: &mut Line,
+    select: &Select<'_>,
+    sql: &str,
+) -> Result<Option<String>> {
+    let connection = line.open().await?;
+    let statement = connection.prepare(sql).await?;
+    let headings = connection.execute(&statement).await?;
+    let (places, mut bound): (Vec<_>, _) = ((0..headings.len()).collect(), None);
+    while let Some(row) = connection.next_row().await? {
+        bound = Some(select.bound(&headings, row, &places)?);
+    }
+    connection.forget(statement).await.map(|()| bound)
 }

@@ -76,9 +76,21 @@ impl<'a> Select<'a> {
     }
 
     /// By name, since `*` leaves out invisible columns.
+    fn values(&self) -> String {
+        (0..self.types.len()).map(|index| self.value(index)).collect::<Vec<_>>().join(", ")
+    }
+
     pub(super) fn rows(&self, scope: &Scope) -> Result<String> {
-        let values: Vec<_> = (0..self.types.len()).map(|index| self.value(index)).collect();
-        Ok(format!("SELECT {} {}", values.join(", "), self.from(scope, "")?))
+        Ok(format!("SELECT {} {}", self.values(), self.from(scope, "")?))
+    }
+
+    /// It waits for the writer of each row in the scope, and keeps no lock since no row matches.
+    /// With fewer columns it could go by a secondary index, and miss the writers of the others.
+    pub(super) fn waiting(&self, scope: &Scope) -> Result<String> {
+        let (values, table, filter) = (self.values(), self.table(), self.filter(scope)?);
+        Ok(format!(
+            "SELECT {values} FROM {table} WHERE ({filter}) AND RAND() < 0 LOCK IN SHARE MODE"
+        ))
     }
 
     /// The key so many rows into a range, or else its last.
@@ -93,9 +105,15 @@ impl<'a> Select<'a> {
     }
 
     fn from(&self, scope: &Scope, direction: &str) -> Result<String> {
-        let table = self.table();
+        let from = format!("FROM {} WHERE {}", self.table(), self.filter(scope)?);
+        let Scope::Range { limit, .. } = scope else { return Ok(from) };
+        let order = self.key_list(|index| self.sortable(index) + direction, ", ");
+        Ok(format!("{from} ORDER BY {order} LIMIT {limit}"))
+    }
+
+    fn filter(&self, scope: &Scope) -> Result<String> {
         match scope {
-            Scope::Whole => Ok(format!("FROM {table}")),
+            Scope::Whole => Ok("TRUE".into()),
             Scope::Keys(keys) => {
                 let equal = |key: &String| {
                     let pairs = self.schema.key().iter().zip(self.literals(key)?);
@@ -108,17 +126,13 @@ impl<'a> Select<'a> {
                     });
                     Ok(each.collect::<Vec<_>>().join(" AND "))
                 };
-                let any = keys.iter().map(equal).collect::<Result<Vec<_>>>()?.join(" OR ");
-                Ok(format!("FROM {table} WHERE {any}"))
+                Ok(keys.iter().map(equal).collect::<Result<Vec<_>>>()?.join(" OR "))
             }
-            Scope::Range { after, through, limit } => {
-                let after = self.beyond(after, ">", ">")?;
-                let through = self.beyond(through, "<", "<=")?;
-                let order = self.key_list(|index| self.sortable(index) + direction, ", ");
-                Ok(format!(
-                    "FROM {table} WHERE ({after}) AND ({through}) ORDER BY {order} LIMIT {limit}"
-                ))
-            }
+            Scope::Range { after, through, .. } => Ok(format!(
+                "({}) AND ({})",
+                self.beyond(after, ">", ">")?,
+                self.beyond(through, "<", "<=")?
+            )),
         }
     }
 

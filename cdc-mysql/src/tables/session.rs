@@ -4,12 +4,12 @@ use cdc_core::{Chunk, Error, ErrorKind, Outcome, Result, Scope, TableSession, as
 
 use super::{
     Tables,
-    reading::Open,
+    reading::{Open, first_bound},
     select::{self, Select},
     visibility::Seen,
 };
 use crate::{
-    client::{Line, code, error_code},
+    client::{code, error_code},
     schema::{Kind, TableName, with_grant},
     values::Scratch,
 };
@@ -90,15 +90,4 @@ impl TableSession for Session {
             side.close().await;
         }
     }
-}
-
-async fn first_bound(line: &mut Line, select: &Select<'_>, sql: &str) -> Result<Option<String>> {
-    let connection = line.open().await?;
-    let statement = connection.prepare(sql).await?;
-    let headings = connection.execute(&statement).await?;
-    let (places, mut bound): (Vec<_>, _) = ((0..headings.len()).collect(), None);
-    while let Some(row) = connection.next_row().await? {
-        bound = Some(select.bound(&headings, row, &places)?);
-    }
-    connection.forget(statement).await.map(|()| bound)
 }

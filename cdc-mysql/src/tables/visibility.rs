@@ -20,7 +20,7 @@ const LOOKS: usize = 50;
 pub(super) enum Low {
     Executed(Gtids),
     At(FilePosition),
-    /// Only a locking read will wait for what precedes it.
+    /// What precedes it shows only to a read that has waited for its rows' writers.
     Logged(FilePosition),
 }
 

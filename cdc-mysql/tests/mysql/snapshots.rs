@@ -1,10 +1,13 @@
 //! Existing rows.
 
+use std::time::Duration;
+
 use cdc_core::SnapshotMode;
 use cdc_mysql::MySqlSource;
 use cdc_testkit::{
     Capture, MySql, Server, Session, TableCopy, Version,
-    capture::{copy_until, next_lines, until_put_off},
+    capture::{assert_found, copy_until, next_lines, until_put_off},
+    eventually,
 };
 
 use crate::capture::{purge, source};
@@ -263,7 +266,10 @@ async fn a_purged_log_is_recovered_from_only_when_that_is_asked(version: Version
     purge(&mut session).await;
     capture.stops_with("snapshot = \"when_needed\"").await;
 
+    assert_found(capture.builder().check().await.unwrap().pop().as_slice(), &["error: the "]);
+
     capture.mode = SnapshotMode::WhenNeeded;
+    assert_found(capture.builder().check().await.unwrap().pop().as_slice(), &["warning: the "]);
     copy.apply(&capture.batches().await);
     assert_eq!(copy.tables(), ["made", "t"]);
     copy.assert_equals(&mut session, "t").await;
@@ -321,4 +327,39 @@ async fn a_locking_read_of_a_keyless_table_waits_for_a_commit_that_its_index_doe
         assert_eq!(next_lines(&mut stream, 2).await, ["truncate t", "read t [Int(1), Int(1)]"]);
     };
     tokio::join!(session.execute("UPDATE t IGNORE INDEX (id) SET a = 1"), reading);
+}
+
+async fn a_read_that_waits_for_a_writer_holds_up_no_other(version: Version) {
+    let server = MySql::start_of(version, &["--performance-schema=OFF"]);
+    let (capture, mut session) = loading(&server, "d", PLAIN).await;
+    session.execute("BEGIN; UPDATE t SET a = 'open' WHERE id = 900").await;
+    let (mut stream, mut copy) = (capture.live().await, TableCopy::default());
+    let mut other = server.session().await;
+    // The server refreshes this table only when it has been left alone for a tenth of a second.
+    let waiting = "SELECT trx_rows_locked FROM information_schema.innodb_trx WHERE trx_state = 'LOCK WAIT' AND trx_rows_locked < 3";
+    eventually("it waits with no other lock", async || {
+        other.execute("DO SLEEP(0.15)").await;
+        !other.rows(waiting).await.is_empty()
+    })
+    .await;
+    session.execute("COMMIT").await;
+    copy_until(&mut stream, &mut copy, |copy| !copy.ends.is_empty()).await;
+    copy.assert_equals(&mut session, "t").await;
+}
+crate::on_each_version!(a_read_that_waits_for_a_writer_holds_up_no_other: V5_7, V8_4);
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_reset_under_a_running_pipeline_is_noticed_before_the_new_log_is_as_long() {
+    let server = MySql::start(&[]);
+    let mut session = server.session().await;
+    // A file is known by the second in which it was created.
+    session.execute("RESET BINARY LOGS AND GTIDS; DO SLEEP(1)").await;
+    let (mut capture, mut session) = loading(&server, "d", PLAIN).await;
+    capture.mode = SnapshotMode::WhenNeeded;
+    capture.source = capture.source.clone().read_timeout(Duration::from_secs(1));
+    let (mut stream, mut copy) = (capture.live().await, TableCopy::default());
+    copy_until(&mut stream, &mut copy, |copy| copy.ends.len() == 1).await;
+    session.execute("RESET BINARY LOGS AND GTIDS; DELETE FROM t WHERE id = 5").await;
+    copy_until(&mut stream, &mut copy, |copy| copy.ends.len() == 2).await;
+    copy.assert_equals(&mut session, "t").await;
 }

@@ -257,6 +257,7 @@ async fn a_lost_slot_is_recovered_from_only_when_that_is_asked() {
         capture.mode = SnapshotMode::Initial;
         capture.stops_with("snapshot = \"when_needed\"").await;
         capture.mode = SnapshotMode::WhenNeeded;
+        assert_found(&capture.builder().check().await.unwrap(), &["warning: "]);
         copy.apply(&capture.batches().await);
         copy.assert_equals(&mut session, "t").await;
     }

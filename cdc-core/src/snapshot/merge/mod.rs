@@ -18,15 +18,16 @@ use crate::{
     Batch, BatchBuilder, Checkpoint, Error, ErrorKind, Position, Result, TableFilter, TableSchema,
 };
 
-/// A table that has been put off so many times in a row is worth a warning.
-const QUIET_DELAYS: u32 = 20;
+/// After so many attempts in a row, a transient error is the pipeline's.
+const MOST_ATTEMPTS: u32 = 20;
 
 pub(crate) enum Step {
     /// With a position, the batch ends there, and the progress holds there.
     Deliver(Batch, Option<Position>, Arc<Progress>),
     /// Answer with [`Merge::arrive`], for as long as it [wants](Merge::wants) that.
     Read(Order),
-    Warn(String),
+    /// With the reason, and whether the attempt before this one worked.
+    PutOff(Name, String, bool),
 }
 
 struct Read {
@@ -212,10 +213,9 @@ impl Merge {
             }
             // A connection that fails now and then is no reason to drop the stream.
             (Some(Err(error)), _)
-                if error.kind() != ErrorKind::Fatal && self.plan.delays(&name) < QUIET_DELAYS =>
+                if error.kind() != ErrorKind::Fatal && self.plan.delays(&name) < MOST_ATTEMPTS =>
             {
-                tracing::debug!("trying again after: {error}");
-                self.put_off(index, "its connection fails");
+                self.put_off(index, &error.to_string());
                 return Ok(());
             }
             (Some(Err(error)), known) if known.is_none() || error.kind() != ErrorKind::Fatal => {
@@ -277,8 +277,7 @@ impl Merge {
 
     fn put_off(&mut self, index: usize, reason: &str) {
         let Read { name, .. } = self.reads.remove(index);
-        if self.plan.rest(&name) > QUIET_DELAYS {
-            self.steps.push_back(Step::Warn(format!("the snapshot of {name} waits: {reason}")));
-        }
+        let is_first = self.plan.rest(&name) == 1;
+        self.steps.push_back(Step::PutOff(name, reason.into(), is_first));
     }
 }

@@ -222,7 +222,7 @@ impl History {
                     self.checkpoints
                         .extend(position.map(|at| (checkpoint(at, progress), self.requests)));
                 }
-                Step::Warn(_) => {}
+                Step::PutOff(..) => {}
             }
         }
         Ok(())
