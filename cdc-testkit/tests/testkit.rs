@@ -69,7 +69,8 @@ async fn a_server_and_its_files_go_away_when_their_owner_is_killed() {
 fn the_demo_shows_changes_arriving() {
     let printed = run(&mut Command::new(env!("CARGO_BIN_EXE_demo")));
     assert!(
-        printed.contains("update   shop.sku  id=7  stock: 31 → 29")
+        printed.contains(r#"read     shop.sku  id=7  name="Teapot"  price=24.50  stock=31"#)
+            && printed.contains("update   shop.sku  id=7  stock: 31 → 29")
             && printed.contains("delete   shop.sku  id=8"),
         "{printed}"
     );

@@ -110,7 +110,11 @@ async fn ddl_in_the_middle_of_a_snapshot_leaves_a_right_copy() {
     ];
     let setup = "CREATE TABLE t (id int, a text COLLATE \"C\" PRIMARY KEY); \
         INSERT INTO t SELECT n, CASE n % 2 WHEN 0 THEN 'a' ELSE 'B' END || n FROM generate_series(1, 1000) n";
-    for (index, (ddl, table)) in cases.into_iter().enumerate() {
+    // Some builds of the server have no ICU.
+    let icu = "SELECT FROM pg_collation WHERE collname = 'und-x-icu'";
+    let has_icu = !Postgres::shared().session().await.rows(icu).await.is_empty();
+    let cases = cases.into_iter().filter(|(ddl, _)| has_icu || !ddl.contains("icu"));
+    for (index, (ddl, table)) in cases.enumerate() {
         let (capture, mut session) =
             loading(Postgres::shared(), &format!("midway{index}"), setup).await;
         let slow = capture.builder().snapshot_rows_per_second(100);
