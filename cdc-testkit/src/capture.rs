@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use cdc_core::{
-    Batch, ChangeStream, Error, Event, Finding, MemoryOffsetStore, OffsetStore, Op, Pipeline,
-    PipelineBuilder, Result, Row, SchemaChange, SnapshotMode, Source, StoreContext, TryStreamExt,
+    Batch, Change, ChangeStream, Error, Event, Finding, MemoryOffsetStore, OffsetStore, Op,
+    Pipeline, PipelineBuilder, Result, Row, SchemaChange, SnapshotMode, Source, StoreContext,
+    TryStreamExt, Value,
 };
 
 use futures::FutureExt;
@@ -209,4 +210,17 @@ pub async fn until_put_off(stream: &mut ChangeStream) {
         stream.status().warnings().contains_key("snapshot_waiting")
     })
     .await;
+}
+
+/// Asserts that the batches have each of a table's many `ids` exactly once.
+pub fn assert_each_once(batches: &[Batch], table: &str, mut ids: Vec<String>) {
+    let reads = batches.iter().flat_map(Batch::changes).filter(|read| read.table() == table);
+    let id = |read: Change<'_>| match read.after().and_then(|row| row.get("id")) {
+        Some(Value::Int(id)) => id.to_string(),
+        other => panic!("{table} has the id {other:?}"),
+    };
+    let mut ours: Vec<_> = reads.map(id).collect();
+    ours.sort();
+    ids.sort();
+    assert!(ours == ids && ids.len() > 100, "{table}: {} rows for {}", ours.len(), ids.len());
 }

@@ -6,7 +6,7 @@ use cdc_core::SnapshotMode;
 use cdc_mysql::MySqlSource;
 use cdc_testkit::{
     Capture, MySql, Server, Session, TableCopy, Version,
-    capture::{assert_found, copy_until, next_lines, until_put_off},
+    capture::{assert_each_once, assert_found, copy_until, next_lines, until_put_off},
     eventually,
 };
 
@@ -299,17 +299,9 @@ async fn awkward_keys_give_every_row_once(version: Version) {
         session.execute(&format!("SET sql_mode = ''; CREATE TABLE {table} (id int NOT NULL, {key}); INSERT IGNORE INTO {table} SELECT id, {value} FROM t")).await;
     }
     let batches = capture.batches().await;
-    for (index, key) in keys.iter().enumerate() {
-        let reads = batches
-            .iter()
-            .flat_map(|batch| batch.changes())
-            .filter(|it| it.table() == format!("awkward.k `{index}`.?"));
-        let mut ours: Vec<_> =
-            reads.map(|read| format!("{:?}", read.after().unwrap().get("id").unwrap())).collect();
-        let mut theirs =
-            session.texts(&format!("SELECT CONCAT('Int(', id, ')') FROM `k ``{index}``.?`")).await;
-        [&mut ours, &mut theirs].into_iter().for_each(|ids| ids.sort());
-        assert!(ours == theirs && ours.len() > 100, "{key:?}: {} for {}", ours.len(), theirs.len());
+    for index in 0..keys.len() {
+        let ids = session.texts(&format!("SELECT id FROM `k ``{index}``.?`")).await;
+        assert_each_once(&batches, &format!("awkward.k `{index}`.?"), ids);
     }
 }
 crate::on_each_version!(awkward_keys_give_every_row_once);

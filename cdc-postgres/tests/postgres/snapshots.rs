@@ -4,7 +4,7 @@ use cdc_core::SnapshotMode;
 use cdc_postgres::PostgresSource;
 use cdc_testkit::{
     Capture, Postgres, Server, Session, TableCopy,
-    capture::{assert_found, copy_until, next_lines, until_put_off},
+    capture::{assert_each_once, assert_found, copy_until, next_lines, until_put_off},
 };
 
 use crate::capture::{capture_of, source};
@@ -226,17 +226,9 @@ async fn awkward_keys_give_every_row_once() {
         session.execute(&format!("CREATE TABLE {table} (id int, {key}); INSERT INTO {table} SELECT id, {value} FROM t {or_skip}")).await;
     }
     let batches = capture.batches().await;
-    for (index, key) in keys.iter().enumerate() {
-        let reads = batches
-            .iter()
-            .flat_map(|batch| batch.changes())
-            .filter(|it| it.table() == format!("awkward.k '\"{index}"));
-        let mut ours: Vec<_> =
-            reads.map(|read| format!("{:?}", read.after().unwrap().get("id").unwrap())).collect();
-        let mut theirs =
-            session.texts(&format!("SELECT format('Int(%s)', id) FROM \"k '\"\"{index}\"")).await;
-        [&mut ours, &mut theirs].into_iter().for_each(|ids| ids.sort());
-        assert!(ours == theirs && ours.len() > 100, "{key:?}: {} for {}", ours.len(), theirs.len());
+    for index in 0..keys.len() {
+        let ids = session.texts(&format!("SELECT id FROM \"k '\"\"{index}\"")).await;
+        assert_each_once(&batches, &format!("awkward.k '\"{index}"), ids);
     }
 }
 
