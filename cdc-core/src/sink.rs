@@ -1,9 +1,9 @@
-use std::{sync::Arc, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use futures::future::BoxFuture;
 
-use crate::{Batch, Checkpoint, OffsetStore, Result, Warnings};
+use crate::{Batch, Checkpoint, OffsetStore, Result, TableSchema, Warnings, snapshot::Requests};
 
 /// A destination for changes. Each sink runs in a task of its own and sees commit order.
 ///
@@ -43,11 +43,19 @@ pub trait Sink: Send + 'static {
 }
 
 /// What a sink may need to know about its pipeline.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct SinkContext {
     pub(crate) pipeline: Arc<str>,
     pub(crate) stores_checkpoint: bool,
+    pub(crate) takes_snapshots: bool,
+    pub(crate) requests: Arc<Requests>,
     pub(crate) warnings: Warnings,
+}
+
+impl fmt::Debug for SinkContext {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SinkContext").field("pipeline", &self.pipeline).finish_non_exhaustive()
+    }
 }
 
 impl SinkContext {
@@ -65,6 +73,18 @@ impl SinkContext {
     /// Where to count lossy conversions.
     pub fn warnings(&self) -> &Warnings {
         &self.warnings
+    }
+
+    /// Whether the pipeline reads existing rows unasked, and so is meant to deliver whole tables.
+    pub fn takes_snapshots(&self) -> bool {
+        self.takes_snapshots
+    }
+
+    /// Has a table's existing rows read again, for every sink, whatever the
+    /// [mode](crate::SnapshotMode). It returns once the request is stored, and fails if the source
+    /// cannot read tables.
+    pub async fn snapshot(&self, table: &TableSchema) -> Result<()> {
+        self.requests.add_table(table).await
     }
 }
 

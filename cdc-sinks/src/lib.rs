@@ -1,4 +1,5 @@
-//! Destinations for changes, as [`cdc_core::Sink`]s. Each is behind a cargo feature.
+//! Destinations for changes, as [`cdc_core::Sink`]s. Each is behind a cargo feature: `jsonl`,
+//! which is on by default, and `clickhouse`.
 //!
 //! ```no_run
 //! use cdc_core::{FileOffsetStore, Pipeline, Result, Source};
@@ -16,8 +17,12 @@
 //! }
 //! ```
 
+#[cfg(feature = "clickhouse")]
+mod clickhouse;
 #[cfg(feature = "jsonl")]
 mod jsonl;
 
+#[cfg(feature = "clickhouse")]
+pub use clickhouse::{ClickHouseOffsetStore, ClickHouseSink, ClickHouseTable, UnfitValues};
 #[cfg(feature = "jsonl")]
 pub use jsonl::{JsonlSink, StdoutSink};

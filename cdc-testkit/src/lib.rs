@@ -4,7 +4,9 @@
 
 pub mod capture;
 mod certificates;
+mod clickhouse;
 mod copy;
+pub mod every_type;
 mod fold;
 pub mod install;
 mod mysql;
@@ -16,6 +18,7 @@ mod replica;
 pub mod round_trip;
 mod server;
 mod session;
+mod tls_front;
 mod workload;
 
 use std::time::{Duration, Instant};
@@ -23,6 +26,7 @@ use std::time::{Duration, Instant};
 pub use crate::{
     capture::Capture,
     certificates::write_certificates,
+    clickhouse::{ClickHouse, Gate, Held},
     copy::TableCopy,
     fold::{Folded, Tables, fold_with_snapshots},
     mysql::MySql,
@@ -33,6 +37,7 @@ pub use crate::{
     replica::Replica,
     server::{Dialect, Server},
     session::Session,
+    tls_front::TlsFront,
     workload::Workload,
 };
 

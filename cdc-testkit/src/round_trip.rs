@@ -68,6 +68,16 @@ pub fn create_table(columns: &[Column]) -> String {
     )
 }
 
+/// The statements that fill it.
+pub fn insert_rows(columns: &[Column], random: &mut Rng) -> String {
+    let rows = (0..ROWS).map(|id| {
+        let mut is_null = || id + 1 == ROWS || (id >= BOUNDARY_ROWS && random.u8(..8) == 0);
+        let values = columns.iter().map(|(_, values)| if is_null() { "NULL" } else { &values[id] });
+        format!("INSERT INTO t VALUES ({}, {id});", values.collect::<Vec<_>>().join(","))
+    });
+    rows.collect()
+}
+
 /// Inserts, updates and deletes every row of `t`, and compares each image with what was selected.
 /// A snapshot must give the very values that the log does.
 pub async fn run(
@@ -77,12 +87,7 @@ pub async fn run(
     oracle: &impl Oracle,
     random: &mut Rng,
 ) {
-    let rows = (0..ROWS).map(|id| {
-        let mut is_null = || id + 1 == ROWS || (id >= BOUNDARY_ROWS && random.u8(..8) == 0);
-        let values = columns.iter().map(|(_, values)| if is_null() { "NULL" } else { &values[id] });
-        format!("INSERT INTO t VALUES ({}, {id});", values.collect::<Vec<_>>().join(","))
-    });
-    session.execute(&rows.collect::<String>()).await;
+    session.execute(&insert_rows(columns, random)).await;
     let inserted = selected(session, columns, oracle).await;
     let snapshot = Capture::with_snapshots("snapshot", capture.source.clone());
     let read = snapshot.batches().await;

@@ -1,4 +1,4 @@
-//! What the built-in sources share and `cdc-core` has no place for. It is not a stable API.
+//! What the built-in sources and sinks share and `cdc-core` has no place for. It is not a stable API.
 
 mod chunks;
 mod renames;

@@ -50,10 +50,7 @@ impl Tls {
         host: &str,
     ) -> Result<(Box<dyn Socket>, Vec<u8>)> {
         let name = ServerName::try_from(host.to_string()).map_err(Error::fatal)?;
-        let files = self.clone();
-        let config =
-            tokio::task::spawn_blocking(move || files.config()).await.map_err(Error::fatal)??;
-        match TlsConnector::from(Arc::new(config)).connect(name, socket).await {
+        match TlsConnector::from(Arc::new(self.config().await?)).connect(name, socket).await {
             Ok(socket) => {
                 let certificate = socket.get_ref().1.peer_certificates().and_then(<[_]>::first);
                 let certificate = certificate.map(|der| der.to_vec()).unwrap_or_default();
@@ -68,7 +65,13 @@ impl Tls {
         }
     }
 
-    fn config(&self) -> Result<ClientConfig> {
+    /// For a client that makes its own connections.
+    pub async fn config(&self) -> Result<ClientConfig> {
+        let files = self.clone();
+        tokio::task::spawn_blocking(move || files.read()).await.map_err(Error::fatal)?
+    }
+
+    fn read(&self) -> Result<ClientConfig> {
         let trusted = match &self.authorities {
             Some(path) => certificates(path)?,
             None if self.verify == Verify::Nothing => Vec::new(),

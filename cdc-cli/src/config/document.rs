@@ -116,6 +116,12 @@ impl<'a> Section<'a> {
         })
     }
 
+    /// For a section whose keys are the user's own names.
+    pub(super) fn entries(&self) -> impl Iterator<Item = (&'a str, Entry<'a>)> {
+        let names = self.table.keys().map(|key| &**key.get_ref());
+        names.filter_map(|name| Some((name, self.get(name)?)))
+    }
+
     pub(super) fn required(&self, name: &str) -> Result<Entry<'a>> {
         self.get(name).ok_or_else(|| {
             self.location
@@ -172,6 +178,11 @@ impl<'a> Entry<'a> {
         Ok(text)
     }
 
+    /// Gives its text to the library, whose refusal is then blamed on it.
+    pub(super) fn parsed<T>(&self, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
+        parse(&self.text()?).map_err(|error| self.blame(error))
+    }
+
     pub(super) fn path(&self) -> Result<PathBuf> {
         let text = self.text()?;
         if text.starts_with('~') || text.contains("://") {
@@ -214,6 +225,11 @@ impl<'a> Entry<'a> {
         let text = if self.value.is_str() { self.text()? } else { String::new() };
         humantime::parse_duration(text.trim())
             .map_err(|_| self.expected("a time with its unit, in quotes, as in \"30s\" or \"5m\""))
+    }
+
+    pub(super) fn timeout(&self) -> Result<Duration> {
+        let timeout = Some(self.duration()?).filter(|timeout| !timeout.is_zero());
+        timeout.ok_or_else(|| self.blame(Error::fatal("it must be more than zero")))
     }
 
     /// It may be in quotes or be one of TOML's own dates.

@@ -1,5 +1,6 @@
 //! From a config file to the parts of a pipeline.
 
+mod clickhouse;
 mod document;
 mod source;
 mod variables;
@@ -57,8 +58,8 @@ impl Config {
         let retry_for = root.get("retry_for").map(|entry| entry.duration()).transpose()?;
         let section = root.required("source")?.section()?;
         pipeline = source::snapshots(&section, Source::read(&section)?.feeding(pipeline))?;
-        pipeline = pipeline
-            .offsets(offsets(root.get("offsets").map(|entry| entry.section()).transpose()?)?);
+        pipeline =
+            offsets(root.get("offsets").map(|entry| entry.section()).transpose()?, pipeline)?;
         let mut files = Vec::new();
         for section in root.required("sinks")?.sections()? {
             pipeline = sink(section, pipeline, &mut files)?;
@@ -67,14 +68,17 @@ impl Config {
     }
 }
 
-fn offsets(section: Option<Section<'_>>) -> Result<FileOffsetStore> {
+fn offsets(section: Option<Section<'_>>, pipeline: PipelineBuilder) -> Result<PipelineBuilder> {
     let mut path = "state".into();
     if let Some(section) = section {
-        section.get("type").map(|kind| kind.choice(&["file"])).transpose()?;
+        let kind = section.get("type").map(|kind| kind.choice(&["file", "clickhouse"]));
+        if kind.transpose()? == Some("clickhouse") {
+            return Ok(pipeline.offsets(clickhouse::offsets(&section)?));
+        }
         section.allow(&["type", "path"])?;
         path = section.get("path").map_or(Ok(path), |entry| entry.path())?;
     }
-    Ok(FileOffsetStore::new(path))
+    Ok(pipeline.offsets(FileOffsetStore::new(path)))
 }
 
 fn sink(
@@ -82,10 +86,17 @@ fn sink(
     pipeline: PipelineBuilder,
     files: &mut Vec<PathBuf>,
 ) -> Result<PipelineBuilder> {
-    if section.required("type")?.choice(&["jsonl", "stdout"])? == "stdout" {
-        section.allow(&["type", "format"])?;
-        return Ok(pipeline.sink(StdoutSink::new().format(encoder(&section)?)));
+    match section.required("type")?.choice(&["clickhouse", "jsonl", "stdout"])? {
+        "clickhouse" => Ok(pipeline.sink(clickhouse::sink(&section)?)),
+        "jsonl" => Ok(pipeline.sink(jsonl(&section, files)?)),
+        _ => {
+            section.allow(&["type", "format"])?;
+            Ok(pipeline.sink(StdoutSink::new().format(encoder(&section)?)))
+        }
     }
+}
+
+fn jsonl(section: &Section<'_>, files: &mut Vec<PathBuf>) -> Result<JsonlSink> {
     section.allow(&["type", "path", "format"])?;
     let entry = section.required("path")?;
     let path = entry.path()?;
@@ -94,7 +105,7 @@ fn sink(
         return Err(entry.blame(Error::fatal("another sink writes to this file")));
     }
     files.push(comparable);
-    Ok(pipeline.sink(JsonlSink::new(path).format(encoder(&section)?)))
+    Ok(JsonlSink::new(path).format(encoder(section)?))
 }
 
 fn encoder(section: &Section<'_>) -> Result<Box<dyn Encoder>> {

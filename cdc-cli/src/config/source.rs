@@ -68,8 +68,7 @@ impl Source {
     pub(super) fn read(section: &Section<'_>) -> Result<Self> {
         // Before the URL is read, so that a misspelt key is not reported as a missing one.
         section.allow(&[&COMMON_KEYS[..], &MYSQL_KEYS, &POSTGRES_KEYS].concat())?;
-        let url = section.required("url")?;
-        let mut source = match Self::at(&url.text()?).map_err(|error| url.blame(error))? {
+        let mut source = match section.required("url")?.parsed(Self::at)? {
             Self::MySql(source) => Self::MySql(mysql(source, section)?),
             Self::Postgres(source) => Self::Postgres(postgres(source, section)?),
         };
@@ -87,10 +86,7 @@ impl Source {
             source = source.exclude_tables(patterns(&entry)?);
         }
         if let Some(entry) = section.get("read_timeout") {
-            let timeout = Some(entry.duration()?).filter(|timeout| !timeout.is_zero());
-            source = source.read_timeout(
-                timeout.ok_or_else(|| entry.blame(Error::fatal("it must be more than zero")))?,
-            );
+            source = source.read_timeout(entry.timeout()?);
         }
         Ok(source)
     }
@@ -168,9 +164,7 @@ fn postgres(mut source: PostgresSource, section: &Section<'_>) -> Result<Postgre
 }
 
 fn patterns(entry: &Entry<'_>) -> Result<Vec<String>> {
-    let checked = |item: Entry<'_>| {
-        let text = item.text()?;
-        text.parse::<TablePattern>().map(|_| text).map_err(|error| item.blame(error))
-    };
+    let checked =
+        |item: Entry<'_>| item.parsed(|text| text.parse::<TablePattern>().map(|_| text.into()));
     entry.items().into_iter().map(checked).collect()
 }

@@ -46,6 +46,9 @@ pub trait Lease: Send {
 
     /// Removes the checkpoint, if there is one.
     async fn clear(&mut self) -> Result<()>;
+
+    /// Called before an orderly drop, for a store that needs a round trip to give ownership up.
+    async fn close(&mut self) {}
 }
 
 /// Says whose checkpoint is meant.

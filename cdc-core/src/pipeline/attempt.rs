@@ -110,7 +110,7 @@ pub(super) async fn attempt(
     let mut deliveries = queue::Sender::new(shared.sink_budget.clone());
     let (finished, on_finish) = oneshot::channel();
     let acks = Acks::default();
-    start_consumers(&parts.consumers, shared, &mut deliveries, &acks, on_finish, &mut tasks);
+    start_consumers(parts, shared, &mut deliveries, &acks, on_finish, &mut tasks);
 
     let progress = acks.progress();
     let (confirm, durable) = watch::channel(None);
@@ -144,9 +144,11 @@ pub(super) async fn attempt(
     dispatcher.lost = saved_position.clone().filter(|_| is_lost);
     let (transforms, shared_by_feed) = (parts.transforms.clone(), shared.clone());
     let (snapshots, requests) = (parts.snapshots, parts.requests.clone());
+    let has_sinks = !matches!(parts.consumers, Consumers::Stream(_));
     tasks.spawn(async move {
         let (shared, transforms) = (&shared_by_feed, &mut transforms.lock().await[..]);
-        let mut feed = Feed { dispatcher, transforms, snapshots, requests: &requests, shared };
+        let mut feed =
+            Feed { dispatcher, transforms, snapshots, requests: &requests, has_sinks, shared };
         let ending = tokio::select! {
             biased;
             () = shared.stop_requested() => return Ok(()),
@@ -199,14 +201,14 @@ pub(super) async fn attempt(
 }
 
 fn start_consumers(
-    consumers: &Consumers,
+    parts: &Parts,
     shared: &Shared,
     deliveries: &mut queue::Sender<Delivery>,
     acks: &Acks,
     on_finish: oneshot::Receiver<()>,
     tasks: &mut Tasks,
 ) {
-    let (sinks, stores_checkpoint) = match consumers {
+    let (sinks, stores_checkpoint) = match &parts.consumers {
         Consumers::Sinks(sinks) => (&sinks[..], false),
         Consumers::ExactlyOnce(sink) => (std::slice::from_ref(sink), true),
         Consumers::Stream(taps) => {
@@ -220,6 +222,8 @@ fn start_consumers(
         let context = SinkContext {
             pipeline: shared.name.clone(),
             stores_checkpoint,
+            takes_snapshots: parts.snapshots.mode != SnapshotMode::Never,
+            requests: parts.requests.clone(),
             warnings: shared.warnings.clone(),
         };
         tasks.spawn(async move {

@@ -183,7 +183,9 @@ impl PipelineBuilder {
         for request in store.requests(&owner).await? {
             store.remove_request(&owner, &request).await?;
         }
-        lease.clear().await
+        lease.clear().await?;
+        lease.close().await;
+        Ok(())
     }
 
     fn for_admin(self) -> Result<Administered> {

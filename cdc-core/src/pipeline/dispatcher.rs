@@ -110,7 +110,15 @@ impl Dispatcher {
                 "a schema change must be in a batch with no rows, between two positions",
             ));
         }
-        self.send(None, self.boundary.clone(), true).await
+        self.settle().await
+    }
+
+    /// Waits until all that has been sent is checkpointed, unless it ends inside a transaction.
+    pub(super) async fn settle(&mut self) -> Result<()> {
+        match self.boundary.clone() {
+            Some(position) => self.reserve(position).await,
+            None => Ok(()),
+        }
     }
 
     async fn send(

@@ -36,6 +36,7 @@ pub(super) struct Feed<'a> {
     pub(super) transforms: &'a mut [Box<dyn Transform>],
     pub(super) snapshots: Snapshots,
     pub(super) requests: &'a Requests,
+    pub(super) has_sinks: bool,
     pub(super) shared: &'a Shared,
 }
 
@@ -79,7 +80,7 @@ impl Feed<'_> {
             Lanes::new(reader, self.shared.warnings.clone(), self.snapshots.rows_per_second);
 
         // Those that came while it was stopped count towards catching up.
-        self.take(&mut merge, self.requests.store.requests(&self.requests.cx).await?)?;
+        self.take_stored(&mut merge).await?;
 
         let (mut is_caught_up, mut wake_at, mut _charge) = (false, None, None);
         loop {
@@ -90,6 +91,13 @@ impl Feed<'_> {
             }
             lanes.tidy(&mut merge);
             if is_caught_up && merge.is_done() {
+                // A sink may ask for a snapshot because of what it has yet to take in.
+                if self.has_sinks && merge.takes_requests() {
+                    self.dispatcher.settle().await?;
+                    if self.take_stored(&mut merge).await? {
+                        continue;
+                    }
+                }
                 let _ = timeout(REQUEST_INTERVAL, lanes.finish()).await;
                 return Ok(Ending::CaughtUp);
             }
@@ -184,6 +192,13 @@ impl Feed<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Returns whether any was new.
+    async fn take_stored(&mut self, merge: &mut Merge) -> Result<bool> {
+        let taken = self.dispatcher.requests.len();
+        self.take(merge, self.requests.store.requests(&self.requests.cx).await?)?;
+        Ok(self.dispatcher.requests.len() > taken)
     }
 
     fn take(&mut self, merge: &mut Merge, mut requests: Vec<String>) -> Result<()> {

@@ -105,7 +105,10 @@ impl Saver {
                     });
                     (saved, next_save) = (Some(mark), Instant::now() + SAVE_INTERVAL);
                 }
-                None if ended => return Ok(()),
+                None if ended => {
+                    self.lease.close().await;
+                    return Ok(());
+                }
                 _ => tokio::select! {
                     changed = marks.changed() => ended = changed.is_err(),
                     () = tokio::time::sleep_until(next_save), if unsaved.is_some() => {}

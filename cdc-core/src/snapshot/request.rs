@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
 use super::{TableReader, reader::unreadable};
-use crate::{Error, OffsetStore, Result, StoreContext, TableFilter};
+use crate::{Error, OffsetStore, Result, StoreContext, TableFilter, TableSchema};
 
 const FORMAT: u32 = 1;
 
@@ -59,6 +59,16 @@ impl Requests {
                 }
             }
         }
+        self.store(tables).await
+    }
+
+    /// The table may be newer than the saved checkpoint.
+    pub(crate) async fn add_table(&self, table: &TableSchema) -> Result<()> {
+        self.reader.as_ref().ok_or_else(unreadable)?;
+        self.store(vec![format!("/{}/", regex::escape(table.full_name()))]).await
+    }
+
+    async fn store(&self, tables: Vec<String>) -> Result<()> {
         let request = Request { format: FORMAT, nonce: RandomState::new().hash_one(()), tables };
         let text = serde_json::to_string(&request).map_err(Error::fatal)?;
         self.store.add_request(&self.cx, &text).await?;

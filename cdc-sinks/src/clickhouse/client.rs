@@ -1,0 +1,245 @@
+//! Statements over HTTP.
+//!
+//! Whatever the server refuses is a transient error, since a person can mend it there: a grant, a
+//! full disk, too many parts.
+
+use std::{error::Error as _, fmt, io::Write, sync::Arc, time::Duration};
+
+use cdc_core::{Error, Result};
+use cdc_wire::within;
+use lz4_flex::frame::{BlockSize, FrameEncoder, FrameInfo};
+use reqwest::{Body, Response, header::CONTENT_ENCODING, redirect::Policy};
+use serde::de::DeserializeOwned;
+use tokio::{sync::OnceCell, time::Instant};
+
+use super::{
+    endpoint::Endpoint,
+    sql::{identifier, literal},
+};
+
+pub(super) const TIMEOUT: Duration = Duration::from_secs(60);
+/// Less than any server keeps a connection open.
+const IDLE_CONNECTION: Duration = Duration::from_secs(2);
+const LOCK_POLL: Duration = Duration::from_millis(10);
+const LONGEST_MESSAGE: usize = 1000;
+
+/// These follow the URL's own settings, and so overrule them.
+const SETTINGS: [(&str, &str); 7] = [
+    // An insert is acknowledged once it is a part.
+    ("async_insert", "0"),
+    // An error cannot follow a status of 200.
+    ("wait_end_of_query", "1"),
+    ("mutations_sync", "2"),
+    // An insert fails if the table is no longer as it was seen to be.
+    ("input_format_skip_unknown_fields", "0"),
+    ("input_format_with_types_use_header", "1"),
+    // A snapshot comes in the order of the key, and not of the partitions.
+    ("max_partitions_per_insert_block", "0"),
+    ("output_format_json_quote_64bit_integers", "0"),
+];
+const DEFAULT_QUERY_SIZE: usize = 256 << 10;
+
+const UNKNOWN_TABLE: u32 = 60;
+const UNKNOWN_DATABASE: u32 = 81;
+const SAME_QUERY_ID: u32 = 216;
+
+#[derive(Clone)]
+pub(super) struct Client {
+    endpoint: Arc<Endpoint>,
+    http: Arc<OnceCell<reqwest::Client>>,
+    pub(super) timeout: Duration,
+    lock: Option<Arc<str>>,
+}
+
+#[derive(Debug)]
+struct Refusal {
+    code: Option<u32>,
+    message: String,
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Refusal {}
+
+fn code_of(error: &Error) -> Option<u32> {
+    error.source()?.downcast_ref::<Refusal>()?.code
+}
+
+pub(super) fn is_missing_table(error: &Error) -> bool {
+    matches!(code_of(error), Some(UNKNOWN_TABLE | UNKNOWN_DATABASE))
+}
+
+/// The outermost message alone says only that a request failed.
+fn unreachable(error: reqwest::Error) -> Error {
+    let causes = std::iter::successors(error.source(), |cause| (*cause).source());
+    Error::transient(causes.last().map_or_else(|| error.to_string(), ToString::to_string))
+}
+
+impl Client {
+    pub(super) fn new(endpoint: Endpoint) -> Self {
+        Self { endpoint: endpoint.into(), http: Arc::default(), timeout: TIMEOUT, lock: None }
+    }
+
+    /// Its statements wait for any other with this name, from any process, even one that has been
+    /// killed. The server runs only one query with a given id at a time.
+    pub(super) fn locking(&self, name: impl fmt::Display) -> Self {
+        Self { lock: Some(format!("cdc {name}").into()), ..self.clone() }
+    }
+
+    pub(super) async fn execute(&self, sql: &str) -> Result<()> {
+        self.send(sql, Vec::new()).await?.rest().await.map(drop)
+    }
+
+    /// `sql` ends with the format of `data`.
+    pub(super) async fn insert(&self, sql: &str, data: Vec<Vec<u8>>) -> Result<()> {
+        self.send(sql, data).await?.rest().await.map(drop)
+    }
+
+    pub(super) async fn rows<T: DeserializeOwned>(&self, sql: &str) -> Result<Vec<T>> {
+        let answer = self.send(&format!("{sql} FORMAT JSONCompactEachRow"), Vec::new()).await?;
+        let text = answer.rest().await?;
+        let rows = serde_json::Deserializer::from_slice(&text).into_iter();
+        rows.collect::<Result<_, _>>().map_err(|cause| {
+            self.blame(Error::transient(cause).context("this is not a ClickHouse answer"))
+        })
+    }
+
+    /// An account that is given its databases need not be allowed to create them.
+    pub(super) async fn create_database(&self, name: &str) -> Result<()> {
+        let exists = format!("SELECT 1 FROM system.databases WHERE name = {}", literal(name));
+        match self.rows::<(u8,)>(&exists).await?.is_empty() {
+            true => {
+                self.execute(&format!("CREATE DATABASE IF NOT EXISTS {}", identifier(name))).await
+            }
+            false => Ok(()),
+        }
+    }
+
+    /// Its rows come in RowBinary.
+    pub(super) async fn stream(&self, sql: &str) -> Result<Answer<'_>> {
+        self.send(&format!("{sql} FORMAT RowBinary"), Vec::new()).await
+    }
+
+    async fn send(&self, sql: &str, data: Vec<Vec<u8>>) -> Result<Answer<'_>> {
+        let statement = format!("{sql}\n").into_bytes();
+        let body = tokio::task::spawn_blocking(|| compress(statement, data));
+        let body = Body::from(body.await.map_err(Error::transient)?.map_err(Error::fatal)?);
+        let mut request = self.request(sql.len(), body).await?;
+        let started = Instant::now();
+        loop {
+            let next = request.try_clone().expect("the body is not a stream");
+            match self.answer(std::mem::replace(&mut request, next)).await {
+                Err(error)
+                    if code_of(&error) == Some(SAME_QUERY_ID)
+                        && started.elapsed() < self.timeout =>
+                {
+                    tokio::time::sleep(LOCK_POLL + started.elapsed() / 10).await;
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    async fn request(&self, sql_bytes: usize, body: Body) -> Result<reqwest::RequestBuilder> {
+        let Endpoint { url, user, password, tls, .. } = &*self.endpoint;
+        let connect = async || {
+            reqwest::Client::builder()
+                .tls_backend_preconfigured(tls.config().await?)
+                .no_proxy()
+                .redirect(Policy::none())
+                .pool_idle_timeout(IDLE_CONNECTION)
+                .build()
+                .map_err(Error::fatal)
+        };
+        let mut url = url.clone();
+        let size = (sql_bytes >= DEFAULT_QUERY_SIZE / 2).then(|| (2 * sql_bytes).to_string());
+        url.query_pairs_mut()
+            .extend_pairs(SETTINGS)
+            .extend_pairs(size.map(|size| ("max_query_size", size)))
+            .extend_pairs(self.lock.as_deref().map(|lock| ("query_id", lock)));
+        let request = self.http.get_or_try_init(connect).await?.post(url);
+        Ok(request.basic_auth(user, Some(password)).header(CONTENT_ENCODING, "lz4").body(body))
+    }
+
+    async fn answer(&self, request: reqwest::RequestBuilder) -> Result<Answer<'_>> {
+        let response = self.wait_for(request.send()).await?;
+        let (status, headers) = (response.status(), response.headers());
+        let code = headers.get("X-ClickHouse-Exception-Code");
+        let code = code.and_then(|code| code.to_str().ok()?.parse().ok());
+        // A web page that says 200 to everything must not pass for a mirror.
+        let has_worked = status.is_success() && headers.contains_key("X-ClickHouse-Query-Id");
+        let mut answer = Answer { client: self, response, bytes: Vec::new(), taken: 0 };
+        if has_worked && code.is_none() {
+            return Ok(answer);
+        }
+        while answer.bytes.len() < LONGEST_MESSAGE && answer.read().await? {}
+        let text = String::from_utf8_lossy(&answer.bytes);
+        let text = format!("{:.LONGEST_MESSAGE$}", text.trim());
+        let message = match code {
+            Some(_) => text,
+            None => format!("the answer is not from ClickHouse's HTTP port: {status}: {text}"),
+        };
+        Err(self.blame(Error::transient(Refusal { code, message })))
+    }
+
+    async fn wait_for<T>(&self, work: impl Future<Output = reqwest::Result<T>>) -> Result<T> {
+        let outcome = within(self.timeout, async { work.await.map_err(unreachable) }).await;
+        outcome.map_err(|error| self.blame(error))
+    }
+
+    fn blame(&self, error: Error) -> Error {
+        error.context(format_args!("ClickHouse at {}", self.endpoint.url.authority()))
+    }
+}
+
+fn compress(statement: Vec<u8>, data: Vec<Vec<u8>>) -> std::io::Result<Vec<u8>> {
+    let frame = FrameInfo::new().block_size(BlockSize::Max256KB).content_checksum(true);
+    let mut encoder = FrameEncoder::with_frame_info(frame, Vec::new());
+    [statement].into_iter().chain(data).try_for_each(|part| encoder.write_all(&part))?;
+    Ok(encoder.finish()?)
+}
+
+pub(super) struct Answer<'a> {
+    client: &'a Client,
+    response: Response,
+    bytes: Vec<u8>,
+    taken: usize,
+}
+
+impl Answer<'_> {
+    /// Returns false after the last. `take` takes a row from the front of the bytes, or does nothing
+    /// and gives `None` if they end before the row does.
+    pub(super) async fn next_row(
+        &mut self,
+        mut take: impl FnMut(&mut &[u8]) -> Option<()>,
+    ) -> Result<bool> {
+        loop {
+            let mut rest = &self.bytes[self.taken..];
+            if take(&mut rest).is_some() {
+                self.taken = self.bytes.len() - rest.len();
+                return Ok(true);
+            }
+            self.bytes.drain(..std::mem::take(&mut self.taken));
+            match self.read().await? {
+                true => {}
+                false if self.bytes.is_empty() => return Ok(false),
+                false => return Err(self.client.blame(Error::transient("an answer broke off"))),
+            }
+        }
+    }
+
+    /// Returns false at the end.
+    async fn read(&mut self) -> Result<bool> {
+        let chunk = self.client.wait_for(self.response.chunk()).await?;
+        Ok(chunk.map(|chunk| self.bytes.extend_from_slice(&chunk)).is_some())
+    }
+
+    async fn rest(mut self) -> Result<Vec<u8>> {
+        while self.read().await? {}
+        Ok(self.bytes)
+    }
+}

@@ -1,0 +1,66 @@
+//! What one table has yet to be sent.
+
+use std::sync::Arc;
+
+use cdc_core::{Change, Result};
+
+use super::{Shape, keyed::Unfinished, keyless::Removals};
+
+pub(crate) struct Buffer {
+    pub(super) shape: Arc<Shape>,
+    /// Whole rows and tombstones, in RowBinary.
+    pub(super) rows: Vec<u8>,
+    pub(super) unfinished: Unfinished,
+    pub(super) removals: Removals,
+    /// Rows from before this version go first.
+    pub(super) truncated_at: Option<u64>,
+    /// Rows from before this version go last, so that none is missing meanwhile.
+    pub(super) swept_at: Option<u64>,
+    /// The mirror may have a row in a place that the source never had it in.
+    pub(super) may_be_misplaced: bool,
+}
+
+impl Buffer {
+    pub(crate) fn new(shape: Arc<Shape>, may_be_misplaced: bool) -> Self {
+        Self {
+            shape,
+            rows: Vec::new(),
+            unfinished: Unfinished::default(),
+            removals: Removals::default(),
+            truncated_at: None,
+            swept_at: None,
+            may_be_misplaced,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn push(&mut self, change: Change<'_>) -> Result<()> {
+        match self.shape.layout.id {
+            None => self.push_keyed(change),
+            Some(_) => self.push_keyless(change),
+        }
+    }
+
+    pub(crate) fn truncate(&mut self, version: u64) {
+        self.take();
+        self.truncated_at = Some(version);
+    }
+
+    pub(crate) fn sweep(&mut self, since: u64) {
+        self.swept_at = Some(since);
+    }
+
+    /// Roughly the memory that it holds.
+    #[inline]
+    pub(crate) fn bytes(&self) -> usize {
+        self.rows.len() + self.unfinished.bytes + self.removals.bytes
+    }
+
+    /// Leaves it empty, and returns what it had, if anything.
+    pub(crate) fn take(&mut self) -> Option<Self> {
+        (self.bytes() > 0 || self.truncated_at.or(self.swept_at).is_some()).then(|| {
+            let empty = Self::new(self.shape.clone(), self.may_be_misplaced);
+            std::mem::replace(self, empty)
+        })
+    }
+}

@@ -1,0 +1,146 @@
+//! Changes of a table that has a key.
+//!
+//! A row's `_version` is twice its change's version, plus one. That leaves a number just below for
+//! the tombstone in its old place, which must lose if the two places turn out to be one.
+
+use std::collections::{HashMap, HashSet};
+
+use cdc_core::{Change, Op, Result};
+
+use super::{
+    Buffer, Shape,
+    shape::{Cells, fill, is_partial, write_end},
+};
+
+/// What a map's entry and a `Vec` cost beyond their contents.
+pub(super) const OVERHEAD: usize = 64;
+
+pub(super) fn tombstone_version(version: u64) -> u64 {
+    2 * version
+}
+
+/// What needs the mirror's help.
+#[derive(Default)]
+pub(super) struct Unfinished {
+    /// By key. Each is newer than any of the buffer's rows with that key.
+    pub(super) drafts: HashMap<Vec<u8>, Draft>,
+    /// The keys whose stored rows are to be deleted, wherever they are.
+    pub(super) displaced: HashSet<Vec<u8>>,
+    /// The `_version` at which the buffer starts.
+    pub(super) first_version: Option<u64>,
+    /// Where each key's last row starts in the buffer. It is made only when it is asked.
+    index: HashMap<Vec<u8>, usize>,
+    indexed: usize,
+    pub(super) bytes: usize,
+}
+
+pub(super) struct Draft {
+    pub(super) cells: Cells,
+    /// The key of the stored row that has its unknown cells.
+    pub(super) base: Vec<u8>,
+    pub(super) version: u64,
+}
+
+impl Draft {
+    fn bytes(&self) -> usize {
+        let cells = self.cells.iter().map(|cell| cell.as_ref().map_or(0, Vec::len) + OVERHEAD);
+        cells.sum::<usize>() + 2 * (self.base.len() + OVERHEAD)
+    }
+}
+
+impl Buffer {
+    #[inline]
+    pub(super) fn push_keyed(&mut self, change: Change<'_>) -> Result<()> {
+        let (shape, op) = (&*self.shape, change.op());
+        let version = tombstone_version(change.meta().version());
+        self.unfinished.first_version.get_or_insert(version);
+        let has_old_row = matches!(op, Op::Update | Op::Delete);
+        if is_partial(change) || (has_old_row && !shape.placing.is_empty()) {
+            return self.push_with_old_row(change, version);
+        }
+        let old_key = change.old_key();
+        if !self.unfinished.drafts.is_empty() {
+            for key in old_key.into_iter().chain([change.key()]) {
+                self.unfinished.take_draft(&shape.key(key, change)?);
+            }
+        }
+        if op == Op::Read && self.may_be_misplaced && !shape.placing.is_empty() {
+            self.unfinished.displace(shape.key(change.key(), change)?);
+        }
+        if op == Op::Delete || old_key.is_some() {
+            shape.write_before(change, &mut self.rows)?;
+            write_end(version, true, &mut self.rows);
+        }
+        if op != Op::Delete {
+            shape.write_after(change, &mut self.rows)?;
+            write_end(version + 1, false, &mut self.rows);
+        }
+        Ok(())
+    }
+
+    fn push_with_old_row(&mut self, change: Change<'_>, version: u64) -> Result<()> {
+        let (shape, unfinished) = (&*self.shape, &mut self.unfinished);
+        let key = shape.key(change.key(), change)?;
+        let old_key = shape.key(change.old_key().unwrap_or(change.key()), change)?;
+        let (mut old, mut new) = (shape.old_cells(change)?, shape.new_cells(change)?);
+        let is_placed = |cells: &Cells| shape.placing.iter().all(|index| cells[*index].is_some());
+        let mut base = old_key.clone();
+        if let Some(draft) = unfinished.take_draft(&old_key) {
+            fill(&mut old, draft.cells.into_iter());
+            base = draft.base;
+        } else if !is_placed(&old) || new.contains(&None) {
+            let buffered = unfinished.last_row(shape, &self.rows, &old_key);
+            fill(&mut old, buffered.into_iter().map(Some));
+        }
+
+        let is_gone = change.op() == Op::Delete || key != old_key;
+        let differs = |index: &usize| new[*index].is_some() && new[*index] != old[*index];
+        if !is_placed(&old) {
+            unfinished.displace(old_key);
+        } else if is_gone || shape.placing.iter().any(differs) {
+            shape.write_cells(old.iter().map(Option::as_deref), &mut self.rows);
+            write_end(version, true, &mut self.rows);
+        }
+        if change.op() != Op::Delete {
+            fill(&mut new, old.into_iter());
+            self.may_be_misplaced |= !is_placed(&new);
+            unfinished.take_draft(&key);
+            let draft = Draft { cells: new, base, version: version + 1 };
+            unfinished.bytes += draft.bytes();
+            unfinished.drafts.insert(key, draft);
+        }
+        Ok(())
+    }
+}
+
+impl Unfinished {
+    fn take_draft(&mut self, key: &[u8]) -> Option<Draft> {
+        self.drafts.remove(key).inspect(|draft| self.bytes -= draft.bytes())
+    }
+
+    fn displace(&mut self, key: Vec<u8>) {
+        self.bytes += key.len() + OVERHEAD;
+        self.displaced.insert(key);
+    }
+
+    /// Its cells, or none if it is a tombstone or there is no such row.
+    fn last_row<'a>(&mut self, shape: &Shape, rows: &'a [u8], key: &[u8]) -> Vec<&'a [u8]> {
+        let read = |start: usize| {
+            let mut rest = &rows[start..];
+            let cells = shape.fields.iter().map(|field| field.data_type.take(&mut rest));
+            let cells: Vec<_> = cells.collect::<Option<_>>()?;
+            let ([.., is_deleted], rest) = rest.split_first_chunk::<9>()?;
+            Some((cells, *is_deleted == 1, rows.len() - rest.len()))
+        };
+        while let Some((cells, _, end)) = read(self.indexed) {
+            let key: Vec<_> =
+                shape.schema.key().iter().flat_map(|at| cells[*at]).copied().collect();
+            self.bytes += key.len() + OVERHEAD;
+            self.index.insert(key, std::mem::replace(&mut self.indexed, end));
+        }
+        match self.index.get(key).and_then(|start| read(*start)) {
+            Some((cells, false, _)) => cells,
+            _ => Vec::new(),
+        }
+    }
+}

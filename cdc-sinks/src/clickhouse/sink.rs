@@ -1,0 +1,281 @@
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use cdc_core::{
+    Batch, Checkpoint, Error, Event, Flushed, Opened, Result, Sink, SinkContext, TableSchema,
+    Warnings, async_trait,
+};
+use futures::{
+    FutureExt, StreamExt, TryStreamExt,
+    future::{BoxFuture, Shared, ready},
+};
+use tokio::{sync::oneshot, task::JoinSet};
+
+use super::{
+    ClickHouseTable, UnfitValues,
+    client::Client,
+    endpoint::Endpoint,
+    options::Options,
+    rows::{Buffer, Policy, Shape, delete_before, drain},
+    tables::Catalog,
+    values::Zone,
+};
+
+/// ClickHouse likes about one insert a second for each table.
+const FLUSH_INTERVAL: Duration = Duration::from_millis(750);
+/// As much again can be on its way.
+const MOST_BUFFERED_BYTES: usize = 32 << 20;
+const TABLES_AT_ONCE: usize = 4;
+
+/// Keeps a live copy of each table in ClickHouse, where `SELECT … FINAL` gives what the source holds.
+///
+/// `a.b` is mirrored as table `b` in database `a`. Databases and tables are created as needed, and
+/// follow the source's schema changes.
+///
+/// ```no_run
+/// use cdc_core::{Pipeline, Result, Source};
+/// use cdc_sinks::{ClickHouseOffsetStore, ClickHouseSink};
+///
+/// async fn mirror(source: impl Source) -> Result<()> {
+///     let url = "http://cdc:secret@127.0.0.1:8123";
+///     let pipeline = Pipeline::builder("shop")
+///         .source(source)
+///         .sink(ClickHouseSink::new(url)?)
+///         .offsets(ClickHouseOffsetStore::new(url)?)
+///         .spawn();
+///     pipeline.join().await
+/// }
+/// ```
+#[must_use]
+pub struct ClickHouseSink {
+    client: Client,
+    options: Options,
+    flush_interval: Duration,
+    run: Option<Run>,
+}
+
+impl ClickHouseSink {
+    /// Takes `http://user:password@host:8123`, or `https://`. It connects when it is opened.
+    ///
+    /// A path names one database for all tables. `ssl-ca`, `ssl-cert` and `ssl-key` name PEM files,
+    /// and any other parameter is a ClickHouse setting.
+    pub fn new(url: &str) -> Result<Self> {
+        let endpoint = Endpoint::parse(url)?;
+        let options = Options {
+            database: endpoint.database.clone(),
+            zone: Zone::UTC,
+            unfit_values: UnfitValues::default(),
+            keeps_dropped: false,
+            tables: Vec::new(),
+        };
+        let client = Client::new(endpoint);
+        Ok(Self { client, options, flush_interval: FLUSH_INTERVAL, run: None })
+    }
+
+    /// Adds overrides. Where several match a table, the later ones prevail.
+    pub fn table(mut self, overrides: ClickHouseTable) -> Self {
+        self.options.tables.push(overrides);
+        self
+    }
+
+    /// Sets the zone of date-and-time columns, such as `Asia/Shanghai`. The default is UTC.
+    ///
+    /// An instant stays that instant, and a wall-clock time shows the same digits in this zone.
+    pub fn time_zone(mut self, name: &str) -> Result<Self> {
+        self.options.zone = Zone::named(name)?;
+        Ok(self)
+    }
+
+    /// Sets what becomes of a value that its column cannot hold. The default is to stop.
+    pub fn unfit_values(mut self, policy: UnfitValues) -> Self {
+        self.options.unfit_values = policy;
+        self
+    }
+
+    /// Keeps the tables and columns that the source drops.
+    pub fn keep_dropped(mut self, keeps: bool) -> Self {
+        self.options.keeps_dropped = keeps;
+        self
+    }
+
+    /// Limits how long a change waits to be inserted. The default is 750 ms.
+    pub fn flush_interval(self, flush_interval: Duration) -> Self {
+        Self { flush_interval, ..self }
+    }
+
+    /// Limits how long a statement may take before it is tried again. The default is a minute.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.client.timeout = timeout;
+        self
+    }
+
+    fn run(&mut self) -> Result<&mut Run> {
+        self.run.as_mut().ok_or_else(|| Error::fatal("the sink is not open"))
+    }
+}
+
+#[async_trait]
+impl Sink for ClickHouseSink {
+    async fn open(&mut self, cx: &SinkContext) -> Result<Opened> {
+        self.run = None;
+        self.client.execute("SELECT 1").await?;
+        self.run = Some(Run {
+            client: self.client.clone(),
+            catalog: Catalog::new(&self.client, Arc::new(self.options.clone()), cx.clone()),
+            unfit_values: self.options.unfit_values,
+            warnings: cx.warnings().clone(),
+            tables: HashMap::new(),
+            bytes: 0,
+            sent: ready(Ok(())).boxed().shared(),
+            sender: JoinSet::new(),
+        });
+        let by_time = Opened::default().flush_after(self.flush_interval);
+        Ok(by_time.flush_after_rows(usize::MAX).flush_after_bytes(usize::MAX))
+    }
+
+    async fn write(&mut self, batch: Batch) -> Result<()> {
+        self.run()?.write(&batch).await
+    }
+
+    async fn flush(&mut self, _at: &Checkpoint) -> Result<Flushed> {
+        let run = self.run()?;
+        run.send().await?;
+        Ok(Flushed::later(run.sent.clone()))
+    }
+
+    async fn close(&mut self) -> Result<()> {
+        self.run = None;
+        Ok(())
+    }
+}
+
+/// From one `open` to the next.
+struct Run {
+    client: Client,
+    catalog: Catalog,
+    unfit_values: UnfitValues,
+    warnings: Warnings,
+    /// By namespace and name.
+    tables: HashMap<String, HashMap<String, Table>>,
+    bytes: usize,
+    /// The outcome of the buffers that are on their way, while the next ones fill.
+    sent: Shared<BoxFuture<'static, Result<()>>>,
+    sender: JoinSet<()>,
+}
+
+struct Table {
+    schema: Arc<TableSchema>,
+    buffer: Buffer,
+}
+
+impl Run {
+    async fn write(&mut self, batch: &Batch) -> Result<()> {
+        let mut has_applied_schemas = false;
+        for event in batch.events() {
+            match event {
+                Event::Change(change) => {
+                    let schema = change.meta().schema();
+                    let buffer = match self.buffer(schema) {
+                        Some(buffer) => buffer,
+                        None => self.prepare(schema).await?,
+                    };
+                    let before = buffer.bytes();
+                    buffer.push(change)?;
+                    self.bytes = (buffer.bytes() + self.bytes).saturating_sub(before);
+                    if self.bytes >= MOST_BUFFERED_BYTES {
+                        self.send().await?;
+                    }
+                }
+                Event::Truncate(meta) => self.truncate(meta.schema(), meta.version()).await?,
+                Event::SnapshotStart(meta) => self.catalog.note_snapshot(meta.schema()),
+                Event::SnapshotEnd(meta, since) => match self.buffer(meta.schema()) {
+                    Some(buffer) => buffer.sweep(since),
+                    None => self.prepare(meta.schema()).await?.sweep(since),
+                },
+                Event::Schema(_, change) => {
+                    if !std::mem::replace(&mut has_applied_schemas, true) {
+                        self.settle().await?;
+                        self.catalog.apply(batch).await?;
+                    }
+                    for table in change.before().into_iter().chain(change.after()) {
+                        self.forget(table);
+                    }
+                }
+                Event::Statement(..) | Event::Commit(_) | Event::Restart => {}
+                _ => {
+                    return Err(Error::fatal(format!("cannot mirror {event:?}"))
+                        .with_hint("upgrade cdc-sinks"));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Unless the table has yet to be prepared for this schema.
+    #[inline]
+    fn buffer(&mut self, schema: &Arc<TableSchema>) -> Option<&mut Buffer> {
+        let table = self.tables.get_mut(schema.namespace())?.get_mut(schema.name())?;
+        if !Arc::ptr_eq(&table.schema, schema) {
+            table.schema = Some(schema).filter(|schema| **schema == table.schema)?.clone();
+        }
+        Some(&mut table.buffer)
+    }
+
+    fn forget(&mut self, table: &TableSchema) -> Option<Table> {
+        self.tables.get_mut(table.namespace())?.remove(table.name())
+    }
+
+    /// Sends what a table has under another schema than this one.
+    async fn retire(&mut self, table: &TableSchema) -> Result<()> {
+        if self.tables.get(table.namespace()).is_some_and(|it| it.contains_key(table.name())) {
+            self.settle().await?;
+            self.forget(table);
+        }
+        Ok(())
+    }
+
+    async fn prepare(&mut self, schema: &Arc<TableSchema>) -> Result<&mut Buffer> {
+        self.retire(schema).await?;
+        let mirror = self.catalog.prepare(schema).await;
+        let mirror = mirror.map_err(|error| error.context(schema.full_name()))?;
+        let has_rows = !mirror.is_empty;
+        let policy = Policy::new(self.unfit_values, self.warnings.clone());
+        let buffer = Buffer::new(Arc::new(Shape::new(schema.clone(), mirror, policy)), has_rows);
+        let tables = self.tables.entry(schema.namespace().into()).or_default();
+        let table = Table { schema: schema.clone(), buffer };
+        Ok(&mut tables.entry(schema.name().into()).or_insert(table).buffer)
+    }
+
+    /// A truncate may not say what columns its table has, so it prepares nothing.
+    async fn truncate(&mut self, schema: &Arc<TableSchema>, version: u64) -> Result<()> {
+        if let Some(buffer) = self.buffer(schema) {
+            buffer.truncate(version);
+            return Ok(());
+        }
+        self.retire(schema).await?;
+        match self.catalog.layout(schema).await? {
+            Some((target, layout)) => delete_before(version, &target, &layout, &self.client).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Starts to send every buffer, once the ones before are in.
+    async fn send(&mut self) -> Result<()> {
+        self.sent.clone().await?;
+        self.bytes = 0;
+        let tables = self.tables.values_mut().flat_map(HashMap::values_mut);
+        let buffers = tables.filter_map(|table| table.buffer.take());
+        let drains: Vec<_> = buffers.map(|buffer| drain(buffer, self.client.clone())).collect();
+        let drains = futures::stream::iter(drains).buffer_unordered(TABLES_AT_ONCE);
+        let (report, outcome) = oneshot::channel();
+        self.sender = JoinSet::new();
+        self.sender.spawn(drains.try_collect().map(|outcome| drop(report.send(outcome))));
+        let broke_off = |_| Err(Error::fatal("an insert panicked"));
+        self.sent = outcome.map(move |outcome| outcome.unwrap_or_else(broke_off)).boxed().shared();
+        Ok(())
+    }
+
+    async fn settle(&mut self) -> Result<()> {
+        self.send().await?;
+        self.sent.clone().await
+    }
+}

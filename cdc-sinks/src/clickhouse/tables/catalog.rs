@@ -1,0 +1,367 @@
+//! Looks at tables, and carries out their DDL.
+
+use std::{collections::HashSet, sync::Arc};
+
+use cdc_core::{Batch, Error, Event, Result, SchemaChange, SinkContext, TableSchema};
+
+use super::{
+    design::{Design, Layout, name_of},
+    plan::{Actual, Plan},
+};
+use crate::clickhouse::{
+    client::Client,
+    options::{FAMILY, Options},
+    rows::{Field, Policy},
+    sql::{Target, identifier, literal},
+    values::{Type, Zone},
+};
+
+/// A table that is ready for rows.
+pub(crate) struct Mirror {
+    pub(crate) target: Target,
+    pub(crate) layout: Layout,
+    /// For each of the source's columns, its mirror and the server's own name for the type.
+    pub(crate) fields: Vec<(Field, Actual)>,
+    pub(crate) is_empty: bool,
+}
+
+struct Found {
+    design: Option<Design>,
+    columns: Vec<Actual>,
+    engine: String,
+    is_empty: bool,
+    server_zone: String,
+}
+
+impl Found {
+    fn mirrors(&self, table: &TableSchema) -> bool {
+        self.design.as_ref().is_some_and(|design| design.source == name_of(table))
+    }
+
+    fn has_taken_in(&self, id: &str) -> bool {
+        self.design.as_ref().is_some_and(|design| design.change.as_deref() == Some(id))
+    }
+}
+
+pub(crate) struct Catalog {
+    client: Client,
+    options: Arc<Options>,
+    cx: SinkContext,
+    /// The tables whose snapshot this run has asked for or seen start, and has no rows of yet.
+    awaited: HashSet<Target>,
+}
+
+impl Catalog {
+    pub(crate) fn new(client: &Client, options: Arc<Options>, cx: SinkContext) -> Self {
+        let client = client.locking(format_args!("{} schema", cx.pipeline()));
+        Self { client, options, cx, awaited: HashSet::new() }
+    }
+
+    /// It can come before a schema change that replays, so its schema is not to be acted on.
+    pub(crate) fn note_snapshot(&mut self, table: &TableSchema) {
+        self.awaited.insert(self.options.target(table));
+    }
+
+    /// Its layout, if it has a mirror.
+    pub(crate) async fn layout(&self, table: &TableSchema) -> Result<Option<(Target, Layout)>> {
+        let target = self.options.target(table);
+        let found = self.find(&target).await?.filter(|found| found.mirrors(table));
+        Ok(found.and_then(|found| found.design).map(|design| (target, design.layout)))
+    }
+
+    /// Makes or alters the mirror of a table whose rows have begun to come.
+    pub(crate) async fn prepare(&mut self, table: &TableSchema) -> Result<Mirror> {
+        let target = self.options.target(table);
+        self.options.warn_of_unknown_columns(table, self.cx.warnings());
+        let is_being_read = self.awaited.remove(&target);
+        let found = self.claim(&target, table, false).await?;
+        let holds_nothing = found.as_ref().is_none_or(|found| found.design.is_none());
+        if holds_nothing && !is_being_read && self.cx.takes_snapshots() {
+            self.request(table).await?;
+        }
+        let relabel = |design: &mut Design| _ = design.expect(table);
+        let mut design = self.converge(&target, found, table, relabel).await?;
+        // Rows follow the checkpoint after a schema change, so the request is past being lost.
+        if std::mem::take(&mut design.owes_snapshot) {
+            self.alter(&target, "", &design).await?;
+        }
+        self.awaited.remove(&target);
+        let gone = || Error::transient(format!("{target} was dropped"));
+        mirror(self.find(&target).await?.ok_or_else(gone)?, design, target)
+    }
+
+    /// Applies those of a batch's schema changes that an earlier run has not.
+    pub(crate) async fn apply(&mut self, batch: &Batch) -> Result<()> {
+        let changes: Vec<_> = batch
+            .events()
+            .filter_map(|event| match event {
+                Event::Schema(meta, change) => Some((meta.id().to_string(), change)),
+                _ => None,
+            })
+            .collect();
+        let tables = changes.iter().flat_map(|(_, it)| it.before().into_iter().chain(it.after()));
+        let targets: HashSet<_> = tables.map(|table| self.options.target(table)).collect();
+        let mut begun = 0;
+        for target in &targets {
+            self.awaited.remove(target);
+            if let Some(found) = self.find(target).await? {
+                let taken = changes.iter().position(|(id, _)| found.has_taken_in(id));
+                begun = begun.max(taken.unwrap_or(0));
+            }
+        }
+        for (id, change) in &changes[begun..] {
+            let outcome = self.apply_one(id, change).await;
+            outcome.map_err(|error| error.context(change.table().full_name()))?;
+        }
+        // A request is for a name, which an earlier run's may have been taken up without.
+        for table in changes[..begun].iter().filter_map(|(_, change)| change.after()) {
+            let found = self.find(&self.options.target(table)).await?;
+            let found = found.filter(|found| found.mirrors(table));
+            if found.and_then(|found| found.design).is_some_and(|design| design.owes_snapshot) {
+                self.request(table).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn apply_one(&mut self, id: &str, change: &SchemaChange) -> Result<()> {
+        let (table, target) = (change.table(), self.options.target(change.table()));
+        let mut found = self.find(&target).await?;
+        let mut is_unaccounted = false;
+        match (change.before(), change.after()) {
+            (_, None) => {
+                let design = found.filter(|found| found.mirrors(table)).and_then(|it| it.design);
+                return match design {
+                    Some(design) if self.options.keeps_dropped => {
+                        self.alter(&target, "", &Design { source: None, ..design }).await
+                    }
+                    Some(_) => self.client.execute(&format!("DROP TABLE {target}")).await,
+                    None => Ok(()),
+                };
+            }
+            _ if found.as_ref().is_some_and(|found| found.has_taken_in(id)) => {}
+            (None, _) => found = self.claim(&target, table, !change.has_unlogged_rows()).await?,
+            (Some(before), _) => {
+                let from = self.options.target(before);
+                let old = self.find(&from).await?;
+                let old = old.filter(|old| old.mirrors(before) || old.has_taken_in(id));
+                found = match old {
+                    Some(old) if from == target => Some(old),
+                    Some(Found { design: Some(mut design), .. }) => {
+                        if design.change.as_deref() != Some(id) {
+                            design.take_in(id, change);
+                            self.alter(&from, "", &design).await?;
+                        }
+                        self.rename(&from, &target, table).await?;
+                        self.find(&target).await?
+                    }
+                    _ => {
+                        is_unaccounted = self.cx.takes_snapshots();
+                        self.claim(&target, table, false).await?
+                    }
+                };
+            }
+        }
+        let is_new = found.as_ref().is_none_or(|found| found.design.is_none());
+        let relabel = |design: &mut Design| {
+            match design.change.as_deref() {
+                Some(taken) if taken == id => return,
+                _ if is_new => design.change = Some(id.into()),
+                _ => design.take_in(id, change),
+            }
+            design.owes_snapshot |= is_unaccounted;
+        };
+        self.converge(&target, found, table, relabel).await.map(drop)
+    }
+
+    /// Brings what was found, or nothing, to the design that `table` calls for.
+    async fn converge(
+        &mut self,
+        target: &Target,
+        found: Option<Found>,
+        table: &TableSchema,
+        relabel: impl FnOnce(&mut Design),
+    ) -> Result<Design> {
+        let wanted = Design::of(table, &self.options)?;
+        let stored = found.as_ref().and_then(|found| found.design.clone());
+        let mut design = stored.clone().unwrap_or_else(|| wanted.clone());
+        relabel(&mut design);
+        let Some(found) = found else {
+            self.request_if_owed(&design, table).await?;
+            self.create_database(target).await?;
+            self.client.execute(&format!("CREATE {}", design.table(target))).await?;
+            return Ok(design);
+        };
+        if stored.is_none() {
+            check_engine(&found, &wanted.layout, target)?;
+        }
+
+        let policy = Policy::new(self.options.unfit_values, self.cx.warnings().clone());
+        let default_of = |index, field: &Field| policy.default_as_sql(table, index, field);
+        let change = design.change.clone();
+        let plan = Plan::new(design, &found.columns, &wanted, table, &self.options, default_of)?;
+        let Some(Plan { alters, design }) = plan else {
+            let design = Design { change, owes_snapshot: true, ..wanted };
+            self.request(table).await?;
+            self.rebuild(target, &design).await?;
+            return Ok(design);
+        };
+        self.request_if_owed(&design, table).await?;
+        let mut written = stored;
+        for (clause, design) in alters {
+            self.alter(target, &format!("{clause},"), &design).await?;
+            written = Some(design);
+        }
+        if written.as_ref() != Some(&design) {
+            self.alter(target, "", &design).await?;
+        }
+        Ok(design)
+    }
+
+    /// Returns what is at `target`, after clearing away a mirror that is of no use to `table`.
+    async fn claim(
+        &self,
+        target: &Target,
+        table: &TableSchema,
+        starts_afresh: bool,
+    ) -> Result<Option<Found>> {
+        let Some(found) = self.find(target).await? else { return Ok(None) };
+        let occupant = match found.design.as_ref().map(|design| &design.source) {
+            None if found.is_empty => return Ok(Some(found)),
+            None => "has rows that no pipeline put there".into(),
+            Some(Some(_)) if found.mirrors(table) && !starts_afresh => return Ok(Some(found)),
+            Some(Some((namespace, name))) if !found.mirrors(table) => {
+                format!("mirrors {namespace}.{name}")
+            }
+            Some(source) => {
+                let statement = match self.options.keeps_dropped || source.is_none() {
+                    true => format!("RENAME TABLE {target} TO {}", self.spare(target).await?),
+                    false => format!("DROP TABLE {target}"),
+                };
+                return self.client.execute(&statement).await.map(|()| None);
+            }
+        };
+        Err(Error::transient(format!("{target} {occupant}"))
+            .with_hint("drop or rename that table, or give this one another name in the overrides"))
+    }
+
+    async fn rename(&self, from: &Target, to: &Target, table: &TableSchema) -> Result<()> {
+        if self.claim(to, table, true).await?.is_some() {
+            return Err(Error::transient(format!("{to} is in the way of {from}"))
+                .with_hint("drop or rename it"));
+        }
+        self.create_database(to).await?;
+        self.client.execute(&format!("RENAME TABLE {from} TO {to}")).await
+    }
+
+    /// There is no moment at which the name stands for nothing.
+    async fn rebuild(&self, target: &Target, design: &Design) -> Result<()> {
+        self.cx.warnings().announce(
+            "clickhouse_table_rebuilt",
+            format_args!("{target} cannot be altered, so it starts empty and is read again"),
+        );
+        if !self.options.keeps_dropped {
+            return self
+                .client
+                .execute(&format!("CREATE OR REPLACE {}", design.table(target)))
+                .await;
+        }
+        let spare = self.spare(target).await?;
+        self.client.execute(&format!("CREATE {}", design.table(&spare))).await?;
+        self.client.execute(&format!("EXCHANGE TABLES {target} AND {spare}")).await
+    }
+
+    async fn spare(&self, target: &Target) -> Result<Target> {
+        let mut number = 1;
+        loop {
+            let spare =
+                Target { name: format!("{}_dropped_{number}", target.name), ..target.clone() };
+            if self.find(&spare).await?.is_none() {
+                return Ok(spare);
+            }
+            number += 1;
+        }
+    }
+
+    async fn create_database(&self, target: &Target) -> Result<()> {
+        self.client.create_database(&target.database).await
+    }
+
+    async fn alter(&self, target: &Target, clauses: &str, design: &Design) -> Result<()> {
+        let comment = design.comment();
+        self.client
+            .execute(&format!("ALTER TABLE {target} {clauses} MODIFY COMMENT {comment}"))
+            .await
+    }
+
+    async fn request_if_owed(&mut self, design: &Design, table: &TableSchema) -> Result<()> {
+        match design.owes_snapshot && !self.awaited.contains(&self.options.target(table)) {
+            true => self.request(table).await,
+            false => Ok(()),
+        }
+    }
+
+    /// It comes before the DDL, so that nothing is dropped that the source cannot give again.
+    async fn request(&mut self, table: &TableSchema) -> Result<()> {
+        self.cx.snapshot(table).await?;
+        self.note_snapshot(table);
+        Ok(())
+    }
+
+    async fn find(&self, target: &Target) -> Result<Option<Found>> {
+        let (database, name) = (literal(&target.database), literal(&target.name));
+        let sql = format!(
+            "SELECT comment, engine_full, total_rows, timezone(), (\
+               SELECT groupArray((name, type, is_in_sorting_key + is_in_partition_key)) \
+               FROM system.columns WHERE database = {database} AND table = {name}) \
+             FROM system.tables WHERE database = {database} AND name = {name}"
+        );
+        type Row = (String, String, Option<u64>, String, Vec<(String, String, u8)>);
+        let Some((comment, engine, rows, server_zone, columns)) =
+            self.client.rows::<Row>(&sql).await?.pop()
+        else {
+            return Ok(None);
+        };
+        let actual = |(name, type_name, keys)| Actual { name, type_name, is_placing: keys > 0 };
+        Ok(Some(Found {
+            design: Design::read(&comment).map_err(|error| error.context(target))?,
+            columns: columns.into_iter().map(actual).collect(),
+            engine,
+            is_empty: rows == Some(0),
+            server_zone,
+        }))
+    }
+}
+
+/// For an empty table that a person has made, to be the mirror.
+fn check_engine(found: &Found, layout: &Layout, target: &Target) -> Result<()> {
+    let arguments = format!("{}, {})", layout.version, layout.is_deleted);
+    let is_sorted_by = |name: &String| {
+        found.columns.iter().any(|column| column.name == *name && column.is_placing)
+    };
+    if found.engine.contains(FAMILY)
+        && found.engine.contains(&arguments)
+        && layout.key.iter().all(is_sorted_by)
+    {
+        return Ok(());
+    }
+    let key: Vec<_> = layout.key.iter().map(|name| identifier(name)).collect();
+    Err(Error::transient(format!(
+        "{target} must be a {FAMILY}({arguments} with {} in its ORDER BY",
+        key.join(" and ")
+    ))
+    .with_hint("drop it, and it is made as it should be"))
+}
+
+fn mirror(found: Found, design: Design, target: Target) -> Result<Mirror> {
+    let zone = Zone::named(&found.server_zone)?;
+    let field = |name: String| {
+        let dropped = || Error::transient(format!("{target} has lost its column {name}"));
+        let actual = found.columns.iter().find(|it| it.name == name).ok_or_else(dropped)?;
+        let data_type = Type::parse(&actual.type_name, &zone)
+            .map_err(|error| error.context(format_args!("column {name} of {target}")))?;
+        Ok((Field { name, data_type }, actual.clone()))
+    };
+    let fields = design.columns.into_iter().map(|it| field(it.name)).collect::<Result<_>>()?;
+    Ok(Mirror { target, layout: design.layout, fields, is_empty: found.is_empty })
+}

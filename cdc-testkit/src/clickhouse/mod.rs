@@ -1,0 +1,139 @@
+mod gate;
+mod program;
+
+use std::{
+    net::TcpStream,
+    process::Command,
+    sync::OnceLock,
+    time::{Duration, Instant},
+};
+
+use rustls::{ClientConfig, RootCertStore};
+
+pub use self::gate::{Gate, Held};
+use crate::{PATIENCE, Process, Scratch, server::unused_port, tls_front::provider};
+
+/// `cdc` has the password `p@ss/wörd`, and `reader` can write nothing.
+const USERS: &str = "<clickhouse>
+  <profiles><default/><reading><readonly>2</readonly></reading></profiles>
+  <users>
+    <default><password/></default>
+    <cdc><password>p@ss/wörd</password></cdc>
+    <reader><password/><profile>reading</profile></reader>
+  </users>
+</clickhouse>";
+
+/// The program ends with its last query.
+const SERVE: &str = "SYSTEM START LISTEN HTTP; \
+    SELECT sleep(1) FROM numbers(86400) SETTINGS max_block_size = 1 FORMAT Null";
+
+/// A ClickHouse server on loopback, where `default` has no password. Dropping it stops it.
+pub struct ClickHouse {
+    url: String,
+    port: u16,
+    process: Option<Process>,
+    scratch: Scratch,
+}
+
+impl ClickHouse {
+    /// One server, for every test that leaves it running.
+    pub fn shared() -> &'static Self {
+        static SHARED: OnceLock<ClickHouse> = OnceLock::new();
+        SHARED.get_or_init(Self::start)
+    }
+
+    /// A server of the caller's own. Its zone is far from UTC, so that a use of it shows.
+    pub fn start() -> Self {
+        Self::start_in(Scratch::new())
+    }
+
+    /// The same, in this folder.
+    pub fn start_in(scratch: Scratch) -> Self {
+        let (port, users) = (unused_port(), scratch.write("users.xml", USERS));
+        let config = format!(
+            "<clickhouse>
+              <listen_host>127.0.0.1</listen_host><http_port>{port}</http_port>
+              <users_config>{}</users_config><timezone>Pacific/Chatham</timezone>
+              <send_crash_reports><enabled>false</enabled></send_crash_reports>
+            </clickhouse>",
+            users.display()
+        );
+        scratch.write("config.xml", config);
+        let url = format!("http://default@127.0.0.1:{port}");
+        let mut server = Self { url, port, process: None, scratch };
+        server.launch();
+        server
+    }
+
+    /// Its URL, for an account with every privilege.
+    pub fn url(&self) -> &str {
+        &self.url
+    }
+
+    /// Its host and port.
+    pub fn address(&self) -> String {
+        format!("127.0.0.1:{}", self.port)
+    }
+
+    /// Its process id.
+    pub fn id(&self) -> u32 {
+        self.process.as_ref().expect("it is not running").id()
+    }
+
+    /// Kills it with SIGKILL, and leaves its files.
+    pub fn kill(&mut self) {
+        self.process = None;
+    }
+
+    /// Starts it again on the same port. This blocks for about a second.
+    pub fn launch(&mut self) {
+        let mut command = Command::new(program::program());
+        command
+            .current_dir(self.scratch.path())
+            .args(["--config-file", "config.xml", "--path", "data", "--query", SERVE])
+            // It would otherwise ask a cloud's metadata service where it is.
+            .env("AWS_EC2_METADATA_DISABLED", "true")
+            .stdout(self.scratch.log("log"))
+            .stderr(self.scratch.log("log"));
+        let (mut process, started) = (Process::spawn(&mut command), Instant::now());
+        while TcpStream::connect(self.address()).is_err() {
+            let hopeful = process.exited().is_none() && started.elapsed() < PATIENCE;
+            assert!(hopeful, "the server did not start:\n{}", self.scratch.read("log"));
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        self.process = Some(process);
+    }
+
+    /// Runs a statement that may fail, and returns its answer or the server's message.
+    pub async fn try_query(&self, sql: &str) -> Result<Vec<u8>, String> {
+        // Loading the system's authorities would take longer than the query.
+        let tls = ClientConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_root_certificates(RootCertStore::empty());
+        let client = reqwest::Client::builder().no_proxy();
+        let client = client.tls_backend_preconfigured(tls.with_no_client_auth()).build().unwrap();
+        let request = client.post(format!("{}/?wait_end_of_query=1", self.url));
+        let response = request.body(sql.to_string()).send().await.map_err(|it| it.to_string())?;
+        let status = response.status();
+        let body = response.bytes().await.map_err(|error| error.to_string())?;
+        if status.is_success() {
+            Ok(body.into())
+        } else {
+            Err(String::from_utf8_lossy(&body).into())
+        }
+    }
+
+    /// Runs a statement that must succeed, and returns its lines, with tabs between the values.
+    pub async fn lines(&self, sql: &str) -> Vec<String> {
+        let answer = self.try_query(sql).await;
+        let answer = answer.unwrap_or_else(|error| panic!("{error}\nin: {sql:.500}"));
+        String::from_utf8_lossy(&answer).lines().map(String::from).collect()
+    }
+
+    /// Waits until a query works and has a row.
+    pub async fn until(&self, sql: &str) {
+        let has_row = async || self.try_query(sql).await.is_ok_and(|answer| !answer.is_empty());
+        crate::eventually(sql, has_row).await;
+    }
+}
