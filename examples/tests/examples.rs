@@ -5,7 +5,7 @@ use std::{
     process::{Command, Stdio},
 };
 
-use cdc_testkit::{MySql, Process, Scratch, Server, eventually};
+use cdc_testkit::{ClickHouse, MySql, Process, Scratch, Server, eventually};
 
 #[tokio::test]
 async fn tail_prints_changes() {
@@ -38,4 +38,19 @@ async fn own_sink_logs_a_deletion_that_happened_while_it_was_stopped() {
         scratch.read("deletions.log").ends_with(" example_sink.t {\"id\": Int(7)}\n")
     })
     .await;
+}
+
+#[tokio::test]
+async fn mirror_copies_old_and_new_rows_to_clickhouse() {
+    let (mut session, clickhouse) =
+        (MySql::shared().database("example_mirror").await, ClickHouse::start());
+    session.execute("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (7)").await;
+    let mut command = Command::new(env!("CARGO_BIN_EXE_mirror"));
+    let mut mirror =
+        Process::spawn(command.args([&MySql::shared().url_of("example_mirror"), clickhouse.url()]));
+    clickhouse.until("SELECT 1 FROM example_mirror.t FINAL WHERE id = 7").await;
+    session.execute("UPDATE t SET id = 8").await;
+    clickhouse.until("SELECT 1 FROM example_mirror.t FINAL HAVING groupArray(id) = [8]").await;
+    mirror.signal("INT");
+    assert!(mirror.wait().await.success());
 }

@@ -89,7 +89,7 @@ fn an_error_names_its_key_and_line_and_never_the_password() {
         (
             "\"jsonl\"",
             "\"json\"",
-            r#"line 11: sinks.type: expected "jsonl" or "stdout", and not "json""#,
+            r#"line 11: sinks.type: expected "clickhouse" or "jsonl" or "stdout", and not "json""#,
         ),
         ("\"jsonl\"", "\"mysql://cdc:hunter2@h\"", "line 11: sinks.type: expected"),
         ("\"jsonl\"", "\"stdout\"", "line 12: sinks.path: unknown key"),
@@ -107,9 +107,40 @@ fn an_error_names_its_key_and_line_and_never_the_password() {
         ),
         ("changes.jsonl\"", &format!("a\"\n#{}", "x".repeat(1 << 20)), "at most 1 MiB"),
     ];
+    assert_refused(VALID, &cases);
+}
+
+#[test]
+fn so_does_one_about_clickhouse() {
+    let valid = "name = 'a'\n[source]\nurl = 'mysql://cdc@127.0.0.1:2'\n[[sinks]]\ntype = 'clickhouse'\n\
+        url = 'http://cdc:hunter2@127.0.0.1:1'\n[[sinks.tables]]\nmatch = 'a.b'\n";
+    let cases = [
+        ("http:", "clickhouse:", "line 6: sinks.url: a ClickHouse URL starts with http"),
+        ("hunter2", "hunter2/x", "percent-encode"),
+        ("hunter2", "1#hunter2", "percent-encode"),
+        (":1'", ":1/a/b'", "the name of a database"),
+        (":1'", ":1?ssl-ca=ca.pem'", "must start with https://"),
+        (":1'", ":1'\ntime_zone = '+08:00'", "line 7: sinks.time_zone: there is no time zone"),
+        (":1'", ":1'\nunfit_values = 'skip'", "line 7: sinks.unfit_values: expected \"stop\""),
+        (":1'", ":1'\ntimeout = '0s'", "line 7: sinks.timeout: it must be more than zero"),
+        ("'a.b'", "'b'", "line 8: sinks.tables.match: table pattern 'b'"),
+        ("'a.b'", "'a.b'\nengine = 'MergeTree'", "line 9: sinks.tables.engine: the engine must"),
+        ("'a.b'", "'a.b'\ncolumn_types.c = 'Map'", "sinks.tables.column_types.c: cannot write"),
+        ("'a.b'", "'a.b'\n[offsets]\ntype = 'clickhouse'", "offsets.url: this key is missing"),
+        (
+            "'a.b'",
+            "'a.b'\n[offsets]\ntype = 'clickhouse'\nurl = 'http://127.0.0.1:1'\ntakeover_after = '2h'",
+            "line 12: offsets.takeover_after: the time before a takeover must be",
+        ),
+    ];
+    assert_refused(valid, &cases);
+}
+
+/// Each case is a part of the config, what replaces it, and a part of the error.
+fn assert_refused(valid: &str, cases: &[(&str, &str, &str)]) {
     for (right, wrong, expected) in cases {
-        assert!(VALID.contains(right));
-        let output = Project::with_config(VALID.replacen(right, wrong, 1)).try_catch_up();
+        assert!(valid.contains(right));
+        let output = Project::with_config(valid.replacen(right, wrong, 1)).try_catch_up();
         let log = text(&output.stderr);
         assert!(
             output.status.code() == Some(1) && log.contains("cdc.toml") && log.contains(expected),

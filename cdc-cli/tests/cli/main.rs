@@ -1,5 +1,6 @@
 //! The executable, as a user runs it.
 
+mod clickhouse;
 mod commands;
 mod config;
 mod crashes;

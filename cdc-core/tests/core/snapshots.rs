@@ -219,3 +219,48 @@ async fn turning_snapshots_off_ends_one_and_no_store_means_none() {
         assert_eq!(sink.rows(), [0; 0]);
     }
 }
+
+/// It asks for a snapshot while it makes its first row durable.
+struct Asking {
+    cx: Option<SinkContext>,
+    has_asked: bool,
+}
+
+#[async_trait]
+impl Sink for Asking {
+    async fn open(&mut self, cx: &SinkContext) -> Result<Opened> {
+        assert!(!cx.takes_snapshots());
+        self.cx = Some(cx.clone());
+        Ok(Opened::default())
+    }
+
+    async fn write(&mut self, _batch: Batch) -> Result<()> {
+        Ok(())
+    }
+
+    async fn flush(&mut self, _at: &Checkpoint) -> Result<Flushed> {
+        if !std::mem::replace(&mut self.has_asked, true) {
+            self.cx.as_ref().unwrap().snapshot(&TABLE).await?;
+        }
+        Ok(Flushed::done())
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn catching_up_includes_a_snapshot_that_a_sink_asks_for_at_the_last_moment() {
+    let (filled, store) = (Filled::default(), MemoryOffsetStore::new());
+    let sink = filled.world.sink("a");
+    let builder = || {
+        let asking = Asking { cx: None, has_asked: false };
+        let pipeline = filled.pipeline().offsets(store.clone());
+        pipeline.snapshot_mode(SnapshotMode::Never).sink(asking).until_caught_up()
+    };
+    builder().spawn().join().await.unwrap();
+    filled.world.commit(1);
+    builder().sink(sink.clone()).spawn().join().await.unwrap();
+    assert_eq!(sorted(sink.rows()), (-ROWS..1).collect::<Vec<_>>());
+
+    filled.world.commit(1);
+    let error = builder().source(filled.world.source()).spawn().join().await.unwrap_err();
+    assert!(error.to_string().contains("cannot read"), "{error}");
+}

@@ -1,7 +1,7 @@
 //! Values in a form in which those of the source and those of SELECT can be compared.
 
 use cdc_core::{DataType, DateTime, Time, Value};
-use cdc_testkit::round_trip::Oracle;
+use cdc_testkit::{every_type::canonical_json, round_trip::Oracle};
 
 /// A value as the server prints it, after checking that it is of its column's type.
 pub(crate) fn printed(data_type: &DataType, value: Value<'_>) -> Option<Vec<u8>> {
@@ -49,39 +49,6 @@ pub(crate) fn printed(data_type: &DataType, value: Value<'_>) -> Option<Vec<u8>>
         other => panic!("a value is not of its column's type: {other:?}"),
     };
     Some(text.into())
-}
-
-/// Without spaces, and with one spelling for each double. A decimal keeps every digit.
-pub(crate) fn canonical_json(mut text: &str) -> String {
-    let mut canonical = String::new();
-    while let Some(first) = text.chars().next() {
-        let mut escaped = false;
-        let closes = |(_, character): &(usize, char)| {
-            !std::mem::replace(&mut escaped, false) && {
-                escaped = *character == '\\';
-                *character == '"'
-            }
-        };
-        let length = match first {
-            '"' => text.char_indices().skip(1).find(closes).unwrap().0 + 1,
-            '-' | '0'..='9' => {
-                text.find(|character| !"+-.e0123456789".contains(character)).unwrap_or(text.len())
-            }
-            _ => 1,
-        };
-        let token;
-        (token, text) = text.split_at(length);
-        let is_double = |number: &f64| {
-            token.contains('e')
-                || (token.contains('.') && number.to_string() == token.trim_end_matches(".0"))
-        };
-        match token.parse().ok().filter(is_double) {
-            Some(double) => canonical += &format!("{double:e}"),
-            // MySQL 5.7 leaves a line break in base64 as it is.
-            None => canonical += &token.trim().replace('\n', "\\n"),
-        }
-    }
-    canonical
 }
 
 pub(crate) struct Select;

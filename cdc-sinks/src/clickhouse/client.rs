@@ -24,12 +24,14 @@ const LOCK_POLL: Duration = Duration::from_millis(10);
 const LONGEST_MESSAGE: usize = 1000;
 
 /// These follow the URL's own settings, and so overrule them.
-const SETTINGS: [(&str, &str); 7] = [
+const SETTINGS: [(&str, &str); 8] = [
     // An insert is acknowledged once it is a part.
     ("async_insert", "0"),
     // An error cannot follow a status of 200.
     ("wait_end_of_query", "1"),
     ("mutations_sync", "2"),
+    // A profile may turn it on, and it would hide tombstones.
+    ("final", "0"),
     // An insert fails if the table is no longer as it was seen to be.
     ("input_format_skip_unknown_fields", "0"),
     ("input_format_with_types_use_header", "1"),

@@ -15,7 +15,7 @@ use super::{
     client::Client,
     endpoint::Endpoint,
     options::Options,
-    rows::{Buffer, Policy, Shape, delete_before, drain},
+    rows::{Buffer, Policy, Shape, check_outranks, delete_before, drain},
     tables::Catalog,
     values::Zone,
 };
@@ -186,7 +186,9 @@ impl Run {
                     }
                 }
                 Event::Truncate(meta) => self.truncate(meta.schema(), meta.version()).await?,
-                Event::SnapshotStart(meta) => self.catalog.note_snapshot(meta.schema()),
+                Event::SnapshotStart(meta) => {
+                    self.start_snapshot(meta.schema(), meta.version()).await?
+                }
                 Event::SnapshotEnd(meta, since) => match self.buffer(meta.schema()) {
                     Some(buffer) => buffer.sweep(since),
                     None => self.prepare(meta.schema()).await?.sweep(since),
@@ -243,6 +245,14 @@ impl Run {
         let tables = self.tables.entry(schema.namespace().into()).or_default();
         let table = Table { schema: schema.clone(), buffer };
         Ok(&mut tables.entry(schema.name().into()).or_insert(table).buffer)
+    }
+
+    async fn start_snapshot(&mut self, schema: &TableSchema, version: u64) -> Result<()> {
+        self.catalog.note_snapshot(schema);
+        match self.catalog.layout(schema).await? {
+            Some((target, layout)) => check_outranks(version, &target, &layout, &self.client).await,
+            None => Ok(()),
+        }
     }
 
     /// A truncate may not say what columns its table has, so it prepares nothing.

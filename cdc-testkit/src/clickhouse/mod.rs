@@ -75,11 +75,6 @@ impl ClickHouse {
         format!("127.0.0.1:{}", self.port)
     }
 
-    /// Its process id.
-    pub fn id(&self) -> u32 {
-        self.process.as_ref().expect("it is not running").id()
-    }
-
     /// Kills it with SIGKILL, and leaves its files.
     pub fn kill(&mut self) {
         self.process = None;
@@ -90,7 +85,8 @@ impl ClickHouse {
         let mut command = Command::new(program::program());
         command
             .current_dir(self.scratch.path())
-            .args(["--config-file", "config.xml", "--path", "data", "--query", SERVE])
+            .args(["--config-file", "config.xml", "--query", SERVE, "--path"])
+            .arg(self.scratch.join("data"))
             // It would otherwise ask a cloud's metadata service where it is.
             .env("AWS_EC2_METADATA_DISABLED", "true")
             .stdout(self.scratch.log("log"))

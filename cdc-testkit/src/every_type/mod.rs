@@ -4,6 +4,6 @@ mod mysql;
 mod postgres;
 
 pub use self::{
-    mysql::of_mysql,
+    mysql::{canonical_json, of_mysql},
     postgres::{POSTGRES_TYPES, of_postgres},
 };

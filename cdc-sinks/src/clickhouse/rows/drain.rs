@@ -6,15 +6,11 @@ use cdc_core::Result;
 
 use super::{
     Buffer, Shape,
-    keyed::{Draft, Unfinished, tombstone_version},
-    keyless::FINAL,
+    keyed::{Draft, Unfinished},
     shape::write_end,
+    versions::delete_before,
 };
-use crate::clickhouse::{
-    client::Client,
-    sql::{Target, identifier},
-    tables::Layout,
-};
+use crate::clickhouse::{client::Client, sql::identifier};
 
 /// Small changes of large rows can come to any size, so they are sent as they are filled.
 const MOST_FILLED_BYTES: usize = 8 << 20;
@@ -49,25 +45,6 @@ async fn insert(mut rows: Vec<Vec<u8>>, shape: &Shape, client: &Client) -> Resul
     let (statement, header) = &shape.insert;
     rows.insert(0, header.clone());
     client.insert(statement, rows).await
-}
-
-/// Deletes what changes before `version` wrote, tombstones too.
-pub(crate) async fn delete_before(
-    version: u64,
-    target: &Target,
-    layout: &Layout,
-    client: &Client,
-) -> Result<()> {
-    let (client, column) = (client.locking(target), identifier(&layout.version));
-    let is_older = match layout.id {
-        None => format!("{column} < {}", tombstone_version(version)),
-        Some(_) => format!("bitAnd({column}, {}) < {version}", FINAL - 1),
-    };
-    let any = format!("SELECT 1 FROM {target} WHERE {is_older} LIMIT 1 SETTINGS final = 0");
-    if client.rows::<(u8,)>(&any).await?.is_empty() {
-        return Ok(());
-    }
-    client.execute(&format!("ALTER TABLE {target} DELETE WHERE {is_older}")).await
 }
 
 /// Returns the rows that the drafts become, less any that it has sent.

@@ -14,10 +14,12 @@ mod keyed;
 mod keyless;
 mod policy;
 mod shape;
+mod versions;
 
 pub(super) use self::{
     buffer::Buffer,
-    drain::{delete_before, drain},
+    drain::drain,
     policy::{Field, Policy},
     shape::Shape,
+    versions::{check_outranks, delete_before},
 };

@@ -32,6 +32,8 @@ pub(crate) struct Layout {
     order_by: String,
     partition_by: Option<String>,
     engine: String,
+    /// Unless told otherwise, ClickHouse takes a column `a.b` for a part of a nested one.
+    has_dotted_names: bool,
     /// The names of the mirror's own columns. Only a table with no key has an id.
     pub(crate) id: Option<String>,
     pub(crate) version: String,
@@ -108,6 +110,7 @@ impl Design {
             order_by: list(order_by),
             partition_by: overrides.partition_by,
             engine: format!("{engine}{version}, {is_deleted})"),
+            has_dotted_names: columns.iter().any(|column| column.name.contains('.')),
             id,
             version,
             is_deleted,
@@ -144,9 +147,10 @@ impl Design {
         let columns = mirrored.chain(self.layout.own_columns());
         let columns = list(columns.map(|(name, kind)| format!("{} {kind}", identifier(name))));
         let partition = partition_by.as_ref().map(|by| format!("PARTITION BY ({by})"));
+        let flat = if self.layout.has_dotted_names { ", share_nested_offsets = 0" } else { "" };
         format!(
             "TABLE {target} ({columns}) ENGINE = {engine} {} ORDER BY ({order_by}) \
-             SETTINGS allow_nullable_key = 1, {DURABLE} COMMENT {}",
+             SETTINGS allow_nullable_key = 1, {DURABLE}{flat} COMMENT {}",
             partition.unwrap_or_default(),
             self.comment()
         )

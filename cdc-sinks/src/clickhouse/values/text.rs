@@ -1,4 +1,4 @@
-//! Any value as text, for a `String` column. Nothing is lost.
+//! A value as text, for a `String` column. Nothing is lost.
 
 use std::borrow::Cow;
 
@@ -40,24 +40,30 @@ fn array_literal(array: Array<'_>) -> Option<Vec<u8>> {
         Some(Value::Array(inner)) => Some(inner),
         _ => None,
     });
+    let bounds: Vec<_> = dimensions.clone().map(|array| array.lower_bound()).collect();
     let mut text = Vec::new();
-    if dimensions.clone().any(|array| array.lower_bound() != 1) {
+    if bounds.iter().any(|bound| *bound != 1) {
         for array in dimensions {
             let (first, count) = (i64::from(array.lower_bound()), array.iter().len() as i64);
             text.extend(format!("[{first}:{}]", first + count - 1).bytes());
         }
         text.push(b'=');
     }
-    write_elements(array, &mut text)?;
+    write_elements(array, &bounds, &mut text)?;
     Some(text)
 }
 
-fn write_elements(array: Array<'_>, text: &mut Vec<u8>) -> Option<()> {
+/// The form has no place for arrays in an array that each have bounds of their own.
+fn write_elements(array: Array<'_>, bounds: &[i32], text: &mut Vec<u8>) -> Option<()> {
+    let (bound, bounds) = bounds.split_first().unwrap_or((&1, &[]));
+    if array.lower_bound() != *bound {
+        return None;
+    }
     text.push(b'{');
     for element in array.iter() {
         match element {
             Value::Null => text.extend(b"NULL"),
-            Value::Array(inner) => write_elements(inner, text)?,
+            Value::Array(inner) => write_elements(inner, bounds, text)?,
             _ => {
                 text.push(b'"');
                 for byte in of(element)?.iter() {

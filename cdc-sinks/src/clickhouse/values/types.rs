@@ -64,10 +64,9 @@ impl Type {
             DataType::DateTime(digits) | DataType::Timestamp(digits) => {
                 Base::DateTime64(digits.min(9), zone.clone())
             }
-            DataType::Array(ref element) => match Self::of(element, zone) {
-                Self { base: Base::Array(_), .. } => Base::String,
-                element => Base::Array(Box::new(element.or_null(true))),
-            },
+            DataType::Array(ref element) => {
+                Base::Array(Box::new(Self::of(element, zone).or_null(true)))
+            }
             _ => Base::String,
         };
         Self { is_low_cardinality: matches!(data_type, DataType::Enum(_)), ..Self::plain(base) }

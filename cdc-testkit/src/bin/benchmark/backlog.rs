@@ -5,7 +5,7 @@ use std::{
     io::BufReader,
 };
 
-use cdc_testkit::Process;
+use cdc_testkit::{ClickHouse, Process};
 
 use crate::{
     Setup,
@@ -46,7 +46,7 @@ pub(crate) async fn compare<S: Subject>(
         fs::remove_file(&output).unwrap();
         usage
     };
-    let mut runs = vec![Vec::new(); 3 + S::LIMITS.len()];
+    let mut runs = vec![Vec::new(); 4 + S::LIMITS.len()];
     for _ in 0..rounds {
         let usage = measure::until_exit(Process::spawn(
             &mut debezium.command(&output, "orders", CHANGES, 5),
@@ -56,9 +56,16 @@ pub(crate) async fn compare<S: Subject>(
         runs[1].push(checked(measure::until_exit(Process::spawn(
             ours.command(Some(&output)).arg("--until-caught-up"),
         ))));
-        runs[2].push(Usage { seconds: ours.null_sink_seconds(CHANGES).await, ..Usage::default() });
+        let clickhouse = ClickHouse::start_in(setup.scratch());
+        runs[2].push(measure::until_exit(Process::spawn(
+            ours.mirror(&clickhouse).arg("--until-caught-up"),
+        )));
+        let totals = "SELECT concat(count(*), ' ', sum(k)) FROM bench.orders";
+        assert_eq!(clickhouse.lines(&format!("{totals} FINAL")).await, session.texts(totals).await);
+        drop(clickhouse);
+        runs[3].push(Usage { seconds: ours.null_sink_seconds(CHANGES).await, ..Usage::default() });
         for (own, usage) in
-            runs[3..].iter_mut().zip(setup.server.limits(&mark, setup.tls, scratch.path()))
+            runs[4..].iter_mut().zip(setup.server.limits(&mark, setup.tls, scratch.path()))
         {
             own.push(usage);
         }
@@ -68,7 +75,12 @@ pub(crate) async fn compare<S: Subject>(
         Shape::ThreeStatements => "three statements in each transaction",
     };
     println!("\nBacklog of {CHANGES} changes, {shape}\n");
-    measure::report(CHANGES, &["The library, to a null sink"], S::LIMITS, runs);
+    measure::report(
+        CHANGES,
+        &["`cdc run`, to ClickHouse", "The library, to a null sink"],
+        S::LIMITS,
+        runs,
+    );
 }
 
 /// 60 inserts, 30 updates and 10 deletes.

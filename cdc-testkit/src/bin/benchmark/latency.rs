@@ -1,4 +1,5 @@
-//! The time from a statement's start to its change's arrival through a pipe, under a steady load.
+//! The time from a statement's start to its change's arrival through a pipe, or in the answer
+//! to a query of ClickHouse, under a steady load.
 
 use std::{
     io::BufRead,
@@ -8,7 +9,7 @@ use std::{
     time::{Duration, Instant, SystemTime, UNIX_EPOCH},
 };
 
-use cdc_testkit::Process;
+use cdc_testkit::{ClickHouse, Process};
 
 use crate::{Setup, debezium::Debezium, measure, ours::Ours, subject::Subject};
 
@@ -16,6 +17,7 @@ const COMMITS_PER_SECOND: usize = 200;
 /// Long enough for the JVM to compile its hot paths.
 const WARM_UP: usize = 20 * COMMITS_PER_SECOND;
 const MEASURED: usize = 10 * COMMITS_PER_SECOND;
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 pub(crate) async fn compare<S: Subject>(setup: &Setup<S>, debezium: &Debezium<'_, S>) {
     println!(
@@ -31,6 +33,7 @@ pub(crate) async fn compare<S: Subject>(setup: &Setup<S>, debezium: &Debezium<'_
     .await;
     let ours = Ours::at_head(setup);
     observe(setup, "`cdc run`", ours.command(None)).await;
+    observe_mirror(setup).await;
 }
 
 async fn observe<S: Subject>(setup: &Setup<S>, name: &str, mut command: Command) {
@@ -38,7 +41,7 @@ async fn observe<S: Subject>(setup: &Setup<S>, name: &str, mut command: Command)
     let (output, (arrivals, delays)) = (process.stdout(), mpsc::channel());
     std::thread::spawn(move || {
         for line in output.lines().map_while(Result::ok) {
-            let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_micros() as f64;
+            let now = unix_micros();
             let message: serde_json::Value = line.parse().unwrap();
             if let Some(written) = message["after"]["ts"].as_f64() {
                 let _ = arrivals.send((now - written) / 1e3);
@@ -46,24 +49,57 @@ async fn observe<S: Subject>(setup: &Setup<S>, name: &str, mut command: Command)
         }
     });
 
+    let cores = load(setup, &process, "unindexed").await;
+    report(name, delays.iter().skip(WARM_UP).take(MEASURED).collect(), cores);
+}
+
+async fn observe_mirror<S: Subject>(setup: &Setup<S>) {
+    setup.session().await.execute("TRUNCATE orders").await;
+    let (ours, clickhouse) = (Ours::at_head(setup), ClickHouse::start_in(setup.scratch()));
+    let process = Process::spawn(&mut ours.mirror(&clickhouse));
+    let poll = async {
+        clickhouse.until("SELECT 1 FROM bench.orders").await;
+        let mut delays = Vec::new();
+        while delays.len() < MEASURED {
+            let first = WARM_UP + delays.len();
+            let sql = format!(
+                "SELECT toUnixTimestamp64Micro(ts) FROM bench.orders FINAL WHERE id >= {first}"
+            );
+            let (written, now) = (clickhouse.lines(&sql).await, unix_micros());
+            delays.extend(written.iter().map(|at| (now - at.parse::<f64>().unwrap()) / 1e3));
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+        delays
+    };
+    let (cores, delays) = tokio::join!(load(setup, &process, "orders"), poll);
+    report("`cdc run`, to a query of ClickHouse", delays, cores);
+}
+
+fn unix_micros() -> f64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_micros() as f64
+}
+
+/// Makes the commits, and returns the cores that the reader used.
+async fn load<S: Subject>(setup: &Setup<S>, process: &Process, table: &str) -> f64 {
     let mut session = setup.session().await;
     let mut ticks = tokio::time::interval(Duration::from_secs(1) / COMMITS_PER_SECOND as u32);
     let mut start = (Instant::now(), 0.0);
     for commit in 0..WARM_UP + MEASURED {
         if commit == WARM_UP {
-            start = (Instant::now(), measure::cpu_seconds(&process));
+            start = (Instant::now(), measure::cpu_seconds(process));
         }
         ticks.tick().await;
         session
             .execute(&format!(
-                "INSERT INTO bench.unindexed VALUES ({})",
+                "INSERT INTO bench.{table} VALUES ({})",
                 S::ROW.replace("$n", &commit.to_string())
             ))
             .await;
     }
-    let cores = (measure::cpu_seconds(&process) - start.1) / start.0.elapsed().as_secs_f64();
+    (measure::cpu_seconds(process) - start.1) / start.0.elapsed().as_secs_f64()
+}
 
-    let mut delays: Vec<f64> = delays.iter().skip(WARM_UP).take(MEASURED).collect();
+fn report(name: &str, mut delays: Vec<f64>, cores: f64) {
     assert_eq!(delays.len(), MEASURED);
     delays.sort_by(f64::total_cmp);
     println!(

@@ -8,7 +8,7 @@ use std::{
 };
 
 use cdc_core::{FileOffsetStore, Pipeline, sink_fn};
-use cdc_testkit::{Scratch, run};
+use cdc_testkit::{ClickHouse, Scratch, run};
 
 use crate::{Setup, subject::Subject};
 
@@ -46,7 +46,16 @@ impl<'a, S: Subject> Ours<'a, S> {
     /// Writes Debezium JSON to a file, or else to a pipe.
     pub(crate) fn command(&self, output: Option<&Path>) -> Command {
         self.rewind();
-        self.run("snapshot = 'never'", output)
+        self.run("snapshot = 'never'", &json_sink(output))
+    }
+
+    /// Mirrors into a ClickHouse.
+    pub(crate) fn mirror(&self, clickhouse: &ClickHouse) -> Command {
+        self.rewind();
+        self.run(
+            "snapshot = 'never'",
+            &format!("type = 'clickhouse'\nurl = '{}'", clickhouse.url()),
+        )
     }
 
     /// One that has never run.
@@ -56,7 +65,7 @@ impl<'a, S: Subject> Ours<'a, S> {
 
     /// A first run, which reads the tables that match a pattern and then ends.
     pub(crate) fn snapshot(&self, tables: &str, output: Option<&Path>) -> Command {
-        let mut command = self.run(&format!("tables = ['{tables}']"), output);
+        let mut command = self.run(&format!("tables = ['{tables}']"), &json_sink(output));
         run(Command::new(&self.setup.cdc)
             .args(["--log", "error", "remove"])
             .arg(self.scratch.join("cdc.toml")));
@@ -64,14 +73,9 @@ impl<'a, S: Subject> Ours<'a, S> {
         command
     }
 
-    fn run(&self, keys: &str, output: Option<&Path>) -> Command {
-        let sink = output.map_or("type = 'stdout'".into(), |path| {
-            format!("type = 'jsonl'\npath = '{}'", path.display())
-        });
-        let config = format!(
-            "name = 'bench'\n[source]\nurl = '{}'\n{keys}\n[[sinks]]\n{sink}\nformat = 'debezium'\n",
-            self.url
-        );
+    fn run(&self, keys: &str, sink: &str) -> Command {
+        let config =
+            format!("name = 'bench'\n[source]\nurl = '{}'\n{keys}\n[[sinks]]\n{sink}\n", self.url);
         let mut command = Command::new(&self.setup.cdc);
         command
             .args(["--log", "error", "run"])
@@ -89,4 +93,9 @@ impl<'a, S: Subject> Ours<'a, S> {
         assert_eq!(pipeline.status().changes(), count as u64);
         started.elapsed().as_secs_f64()
     }
+}
+
+fn json_sink(output: Option<&Path>) -> String {
+    let file = |path: &Path| format!("type = 'jsonl'\npath = '{}'", path.display());
+    output.map_or("type = 'stdout'".into(), file) + "\nformat = 'debezium'"
 }

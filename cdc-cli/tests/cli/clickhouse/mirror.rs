@@ -1,0 +1,125 @@
+//! A source database, and a config that mirrors it.
+
+use std::time::{Duration, Instant};
+
+use cdc_testkit::{ClickHouse, Dialect, PATIENCE, Process, Server, Session};
+
+use super::oracle;
+use crate::project::{Project, text};
+
+pub(super) struct Mirror {
+    /// The database's name, which is also the pipeline's.
+    pub(super) name: String,
+    pub(super) dialect: Dialect,
+    pub(super) session: Session,
+    pub(super) project: Project,
+    source_url: String,
+}
+
+impl Mirror {
+    /// In the shared ClickHouse, with default settings. Nothing has run yet.
+    pub(super) async fn of<S: Server>(server: &S, name: &str, setup: &str) -> Self {
+        let name = format!("{name}_{:?}", S::DIALECT).to_lowercase();
+        let mut session = server.database(&name).await;
+        let settings = match S::DIALECT {
+            Dialect::MySql => {
+                "SET time_zone = '+00:00', sql_mode = 'ALLOW_INVALID_DATES,ANSI_QUOTES'"
+            }
+            Dialect::Postgres => "SET TimeZone = UTC; SET IntervalStyle = iso_8601",
+        };
+        session.execute(&format!("{settings}; {setup}")).await;
+        let (source_url, project) = (server.url_of(&name), Project::with_config(""));
+        let mirror = Self { name, dialect: S::DIALECT, session, project, source_url };
+        mirror.configure("");
+        mirror
+    }
+
+    /// `rest` continues the sink's section, and `$db` in it is the database.
+    pub(super) fn configure(&self, rest: &str) {
+        self.configure_for(ClickHouse::shared().url(), rest);
+    }
+
+    pub(super) fn configure_for(&self, url: &str, rest: &str) {
+        let config = format!(
+            "name = '$db'\n[source]\nurl = '{}'\ntables = ['$db*.*']\n\
+             [[sinks]]\ntype = 'clickhouse'\nurl = '{url}'\n{rest}",
+            self.source_url
+        );
+        self.project.folder.write("cdc.toml", config.replace("$db", &self.name));
+    }
+
+    /// Runs each statement at the source, as a transaction of its own.
+    pub(super) async fn each(&mut self, statements: &[&str]) {
+        for statement in statements {
+            self.session.execute(&statement.replace("$db", &self.name)).await;
+        }
+    }
+
+    pub(super) fn either<'a>(&self, mysql: &'a str, postgres: &'a str) -> &'a str {
+        if self.dialect == Dialect::MySql { mysql } else { postgres }
+    }
+
+    /// Returns its log, in which nothing was tried again.
+    pub(super) fn catch_up(&self) -> String {
+        let output = self.project.try_catch_up();
+        let log = text(&output.stderr);
+        assert!(output.status.success() && !log.contains("retrying"), "{log}");
+        log.into()
+    }
+
+    pub(super) fn stops_with(&self, expected: &str) {
+        let output = self.project.try_catch_up();
+        let log = text(&output.stderr);
+        assert!(!output.status.success() && log.contains(expected), "{expected} is not in: {log}");
+    }
+
+    pub(super) fn spawn(&self) -> Process {
+        self.project.spawn(&mut self.project.command("run"))
+    }
+
+    /// What the shared ClickHouse answers.
+    pub(super) async fn query(&self, sql: &str) -> Vec<String> {
+        ClickHouse::shared().lines(&sql.replace("$db", &self.name)).await
+    }
+
+    pub(super) async fn columns(&self, table: &str) -> String {
+        let sql = format!(
+            "SELECT name || ' ' || type FROM system.columns \
+             WHERE database = '$db' AND table = '{table}' FORMAT TSVRaw"
+        );
+        self.query(&sql).await.join(", ")
+    }
+
+    pub(super) async fn difference(&mut self, clickhouse: &ClickHouse) -> Option<String> {
+        oracle::difference(&mut self.session, self.dialect, clickhouse, &self.name).await.err()
+    }
+
+    /// Catches up, asserts that the mirror is exact, and returns the log.
+    pub(super) async fn check(&mut self) -> String {
+        let log = self.catch_up();
+        if let Some(difference) = self.difference(ClickHouse::shared()).await {
+            panic!("{difference}\n{log}");
+        }
+        log
+    }
+
+    /// Runs statements, and asserts that the log alone keeps the mirror exact.
+    pub(super) async fn follows(&mut self, statements: &[&str]) {
+        self.each(statements).await;
+        let log = self.check().await;
+        assert!(!log.contains("snapshot"), "{statements:?}\n{log}");
+    }
+
+    /// Waits for a running pipeline to make the mirror exact.
+    pub(super) async fn converges(&mut self, clickhouse: &ClickHouse) {
+        let started = Instant::now();
+        while let Some(difference) = self.difference(clickhouse).await {
+            let log = self.project.folder.read("log");
+            assert!(
+                started.elapsed() < PATIENCE && !log.contains("error: "),
+                "{difference}\n{log}"
+            );
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    }
+}
