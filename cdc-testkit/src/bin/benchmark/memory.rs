@@ -2,7 +2,7 @@
 
 use std::{process::Command, time::Duration};
 
-use cdc_testkit::Process;
+use cdc_testkit::{ClickHouse, Process};
 
 use crate::{
     Setup,
@@ -14,9 +14,7 @@ use crate::{
 const STALL: Duration = Duration::from_secs(10);
 
 pub(crate) async fn report<S: Subject>(setup: &Setup<S>) {
-    println!(
-        "\nMemory of `cdc run`, writing to a pipe\n\n| Case | Changes | Peak MB |\n|---|---|---|"
-    );
+    println!("\nMemory of `cdc run`\n\n| Case | Changes | Peak MB |\n|---|---|---|");
     let mut session = setup.session().await;
     session.execute("TRUNCATE orders").await;
     setup.server.purge().await;
@@ -25,6 +23,7 @@ pub(crate) async fn report<S: Subject>(setup: &Setup<S>) {
     session.execute(&filling::<S>("unindexed", 0..1000)).await;
     drain(&ours, "One transaction", 10_000_000, Duration::ZERO);
     drain(&ours, "The same, with the sink stalled for 10 s", 10_000_000, STALL);
+    mirror(setup, &ours, "unindexed", 10_000_000).await;
 
     session.execute("TRUNCATE unindexed").await;
     setup.server.purge().await;
@@ -38,6 +37,17 @@ pub(crate) async fn report<S: Subject>(setup: &Setup<S>) {
             .await;
     }
     drain(&ours, "Rows of 2 MB, with the sink stalled for 10 s", 4000, STALL);
+    mirror(setup, &ours, "documents", 4000).await;
+}
+
+async fn mirror<S: Subject>(setup: &Setup<S>, ours: &Ours<'_, S>, table: &str, changes: usize) {
+    let clickhouse = ClickHouse::start_in(setup.scratch());
+    let usage =
+        measure::until_exit(Process::spawn(ours.mirror(&clickhouse).arg("--until-caught-up")));
+    let count = format!("SELECT concat(count(*), '') FROM bench.{table}");
+    let expected = setup.session().await.texts(&count).await;
+    assert_eq!(clickhouse.lines(&format!("{count} FINAL")).await, expected);
+    println!("| The same, to ClickHouse | {changes} | {:.0} |", usage.peak_megabytes);
 }
 
 fn drain(ours: &Ours<'_, impl Subject>, case: &str, changes: usize, stall: Duration) {
