@@ -16,7 +16,7 @@ const STALL: Duration = Duration::from_secs(10);
 pub(crate) async fn report<S: Subject>(setup: &Setup<S>) {
     println!("\nMemory of `cdc run`\n\n| Case | Changes | Peak MB |\n|---|---|---|");
     let mut session = setup.session().await;
-    session.execute("TRUNCATE orders").await;
+    session.each(&["TRUNCATE orders", "TRUNCATE unindexed"]).await;
     setup.server.purge().await;
 
     let ours = Ours::at_head(setup);
