@@ -5,10 +5,8 @@ use std::{
     io::Write,
 };
 
-use cdc_core::{
-    Batch, Change, Error, Event, Meta, Result, Row, SchemaChange, SchemaStep, Time, Value,
-};
-use cdc_formats::Encoder;
+use cdc_core::{Change, Error, Event, Meta, Result, Row, SchemaChange, SchemaStep, Time, Value};
+use cdc_formats::{Encoder, Messages};
 
 /// Longer text and bytes are cut short.
 const SHOWN_LENGTH: usize = 200;
@@ -16,26 +14,22 @@ const SHOWN_LENGTH: usize = 200;
 pub(crate) struct Readable;
 
 impl Encoder for Readable {
-    fn encode(&mut self, batch: &Batch, out: &mut Vec<u8>) -> Result<()> {
-        for event in batch.events() {
-            let line = match event {
-                Event::Change(change) => line(change.meta(), change.op(), &columns(change)),
-                Event::Truncate(meta) => line(meta, "truncate", ""),
-                Event::Schema(meta, change) => line(meta, "schema", &alteration(change)),
-                Event::Statement(meta, text) => line(meta, "sql", text),
-                _ => continue,
-            };
-            // Names and values come from the database, and must not drive the terminal.
-            for character in line.trim_end().chars() {
-                match character.is_control() {
-                    true => write!(out, "{}", character.escape_default()),
-                    false => write!(out, "{character}"),
-                }
-                .map_err(Error::fatal)?;
-            }
-            out.push(b'\n');
-        }
-        Ok(())
+    fn encode(&mut self, event: Event<'_>, out: &mut Messages) -> Result<()> {
+        let line = match event {
+            Event::Change(change) => line(change.meta(), change.op(), &columns(change)),
+            Event::Truncate(meta) => line(meta, "truncate", ""),
+            Event::Schema(meta, change) => line(meta, "schema", &alteration(change)),
+            Event::Statement(meta, text) => line(meta, "sql", text),
+            _ => return Ok(()),
+        };
+        // Names and values come from the database, and must not drive the terminal.
+        let write = |out: &mut Vec<u8>| {
+            line.trim_end().chars().try_for_each(|character| match character.is_control() {
+                true => write!(out, "{}", character.escape_default()),
+                false => write!(out, "{character}"),
+            })
+        };
+        out.push(|out| write(out).map_err(Error::fatal)).map(drop)
     }
 }
 

@@ -80,6 +80,12 @@ impl SinkContext {
         self.takes_snapshots
     }
 
+    /// Whether the source can read tables at all. One that cannot, such as Kafka's, may also be
+    /// one of several that write to the same destination.
+    pub fn can_snapshot(&self) -> bool {
+        self.requests.reader.is_some()
+    }
+
     /// Has a table's existing rows read again, for every sink, whatever the
     /// [mode](crate::SnapshotMode). It returns once the request is stored, and fails if the source
     /// cannot read tables.

@@ -1,40 +1,34 @@
-//! Turns events into messages: the [`Native`] format, and [`Debezium`]'s.
+//! Events as messages, and back: the [`Native`] format, [`Debezium`]'s and [`Canal`]'s.
+//!
+//! Each is an [`Encoder`] and a [`Decoder`], to be given to a sink or a source. So can your own be.
 //!
 //! ```
 //! use cdc_core::{Batch, Result};
-//! use cdc_formats::{Encoder, Native};
+//! use cdc_formats::{Native, write_lines};
 //!
 //! fn to_json_lines(batch: &Batch) -> Result<Vec<u8>> {
 //!     let mut lines = Vec::new();
-//!     Native::new().encode(batch, &mut lines)?;
+//!     write_lines(&mut Native::new(), batch, &mut lines)?;
 //!     Ok(lines)
 //! }
 //! ```
 
+mod canal;
 mod debezium;
+mod decoder;
+mod encoder;
 mod json;
+mod messages;
 mod native;
+mod parse;
 mod per_table;
+mod reading;
 
-use cdc_core::{Batch, Result, SinkContext};
-
-pub use crate::{debezium::Debezium, native::Native};
-
-/// Writes events as lines of text.
-pub trait Encoder: Send + 'static {
-    /// Called whenever its sink is opened.
-    fn open(&mut self, _cx: &SinkContext) {}
-
-    /// Appends a line, with its newline, for each message that the batch becomes.
-    fn encode(&mut self, batch: &Batch, out: &mut Vec<u8>) -> Result<()>;
-}
-
-impl Encoder for Box<dyn Encoder> {
-    fn open(&mut self, cx: &SinkContext) {
-        (**self).open(cx);
-    }
-
-    fn encode(&mut self, batch: &Batch, out: &mut Vec<u8>) -> Result<()> {
-        (**self).encode(batch, out)
-    }
-}
+pub use crate::{
+    canal::Canal,
+    debezium::{BinaryMode, Debezium, DecimalMode},
+    decoder::{Decoder, Received},
+    encoder::{Encoder, write_lines},
+    messages::{Draft, Message, Messages},
+    native::Native,
+};

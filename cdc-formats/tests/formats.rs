@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use cdc_core::*;
-use cdc_formats::{Debezium, Encoder, Native};
+use cdc_formats::{Debezium, Encoder, Native, write_lines};
 
 fn table(name: &str, columns: &[(&str, DataType)], key: Vec<usize>) -> Arc<TableSchema> {
     let columns =
@@ -20,7 +20,7 @@ fn encode(
     builder.begin("tx", DateTime::from_unix_micros(1_798_210_800_000_000), [])?;
     build(&mut builder)?;
     builder.commit()?;
-    encoder.encode(&builder.finish(), &mut out).map(|()| String::from_utf8(out).unwrap())
+    write_lines(encoder, &builder.finish(), &mut out).map(|()| String::from_utf8(out).unwrap())
 }
 
 fn add(
@@ -83,8 +83,8 @@ fn native_messages_have_their_documented_shape() {
         r#"{"op":"update","table":"db.a\"b","key":{"id":9},"before":{"id":4},"after":{"id":9,"n\n":null},"label":"low","id":"tx-a","version":"0""#,
         r#"{"op":"truncate","table":"db.a\"b","id":"tx-1","version":"1""#,
         concat!(
-            r#"{"op":"schema","table":"db.a\"b","before":{"table":"db.a\"b","columns":[{"name":"id","type":"type","nullable":true},"#,
-            r#"{"name":"n\n","type":"type","nullable":true}],"key":["id"]},"after":{"table":"db.a\"b","columns":[{"name":"m","type":"int","#,
+            r#"{"op":"schema","table":"db.a\"b","before":{"format":1,"table":"db.a\"b","namespace":"db","columns":[{"name":"id","type":"type","data_type":"i32","nullable":true},"#,
+            r#"{"name":"n\n","type":"type","data_type":"i32","nullable":true}],"key":["id"]},"after":{"format":1,"table":"db.a\"b","namespace":"db","columns":[{"name":"m","type":"int","data_type":"i32","#,
             r#""nullable":false,"default":5}],"key":[]},"steps":[{"drop":"id"},{"rename":"n\n","to":"m"}],"unlogged_rows":false,"statement":"ALTER","id":"tx-2","version":"2""#
         ),
         r#"{"op":"delete","table":"db.a\"b","key":null,"before":{"m":1},"after":null,"id":"tx-a","version":"3""#,

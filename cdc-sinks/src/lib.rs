@@ -1,5 +1,5 @@
 //! Destinations for changes, as [`cdc_core::Sink`]s. Each is behind a cargo feature: `jsonl`,
-//! which is on by default, and `clickhouse`.
+//! which is on by default, `clickhouse` and `kafka`.
 //!
 //! ```no_run
 //! use cdc_core::{FileOffsetStore, Pipeline, Result, Source};
@@ -21,8 +21,12 @@
 mod clickhouse;
 #[cfg(feature = "jsonl")]
 mod jsonl;
+#[cfg(feature = "kafka")]
+mod kafka;
 
 #[cfg(feature = "clickhouse")]
 pub use clickhouse::{ClickHouseOffsetStore, ClickHouseSink, ClickHouseTable, UnfitValues};
 #[cfg(feature = "jsonl")]
 pub use jsonl::{JsonlSink, StdoutSink};
+#[cfg(feature = "kafka")]
+pub use kafka::KafkaSink;

@@ -7,7 +7,7 @@ use std::{
     process::Command,
 };
 
-use crate::run;
+use crate::{Scratch, run};
 
 /// The folder `name` in the cache, which `fill` makes if no earlier call has finished it.
 pub fn cached(name: &str, fill: impl FnOnce(&Path)) -> PathBuf {
@@ -62,6 +62,27 @@ pub fn conda_packages(name: &str, packages: &[&str]) -> PathBuf {
             .args(packages));
     });
     prefix.join("bin")
+}
+
+/// `java`, `javac` or `mvn`: the machine's own, or else conda-forge's.
+pub fn java_tool(name: &str) -> PathBuf {
+    find(name).unwrap_or_else(|| conda_packages("java", &["openjdk=17", "maven"]).join(name))
+}
+
+/// Fetches the dependencies of a Maven project, given one property, and returns their folder.
+pub fn maven_jars(name: &str, pom: &str, property: &str) -> PathBuf {
+    cached(name, |jars| {
+        let scratch = Scratch::new();
+        run(Command::new(java_tool("mvn"))
+            .args([
+                "--batch-mode",
+                "dependency:copy-dependencies",
+                &format!("-D{property}"),
+                "--file",
+            ])
+            .arg(scratch.write("pom.xml", pom))
+            .arg(format!("-DoutputDirectory={}", jars.display())));
+    })
 }
 
 /// Unpacks Debian packages and whatever they need that is not installed. It needs no root.

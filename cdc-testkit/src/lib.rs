@@ -9,6 +9,7 @@ mod copy;
 pub mod every_type;
 mod fold;
 pub mod install;
+mod kafka;
 mod mysql;
 mod postgres;
 mod process;
@@ -29,6 +30,7 @@ pub use crate::{
     clickhouse::{ClickHouse, Gate, Held},
     copy::TableCopy,
     fold::{Folded, Tables, fold_with_snapshots},
+    kafka::{Kafka, Message},
     mysql::MySql,
     postgres::Postgres,
     process::{Process, Scratch, build_cdc, run},

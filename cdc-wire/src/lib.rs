@@ -1,6 +1,8 @@
 //! What the built-in sources and sinks share and `cdc-core` has no place for. It is not a stable API.
 
 mod chunks;
+#[cfg(feature = "kafka")]
+pub mod kafka;
 mod renames;
 mod socket;
 mod stored;

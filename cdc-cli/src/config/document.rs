@@ -99,6 +99,10 @@ impl Location<'_> {
 }
 
 impl<'a> Section<'a> {
+    pub(super) fn blame(&self, error: Error) -> Error {
+        self.location.blame(error)
+    }
+
     /// Refuses any other key, which would otherwise be a setting that silently does nothing.
     pub(super) fn allow(&self, keys: &[&str]) -> Result<()> {
         let unknown = self.table.keys().filter(|key| !keys.contains(&key.get_ref().as_ref()));
@@ -116,10 +120,12 @@ impl<'a> Section<'a> {
         })
     }
 
-    /// For a section whose keys are the user's own names.
-    pub(super) fn entries(&self) -> impl Iterator<Item = (&'a str, Entry<'a>)> {
+    /// For a section whose keys are the user's own names. They come in the file's order.
+    pub(super) fn entries(&self) -> impl Iterator<Item = (&'a str, Entry<'a>)> + use<'a> {
         let names = self.table.keys().map(|key| &**key.get_ref());
-        names.filter_map(|name| Some((name, self.get(name)?)))
+        let mut entries: Vec<_> = names.filter_map(|name| Some((name, self.get(name)?))).collect();
+        entries.sort_by_key(|(_, entry)| entry.location.offset);
+        entries.into_iter()
     }
 
     pub(super) fn required(&self, name: &str) -> Result<Entry<'a>> {
@@ -176,6 +182,18 @@ impl<'a> Entry<'a> {
             return Err(self.blame(Error::fatal("it is empty")));
         }
         Ok(text)
+    }
+
+    /// Text, a number or a truth, as text.
+    pub(super) fn plain(&self) -> Result<String> {
+        match self.value {
+            DeValue::Integer(number) => i64::from_str_radix(number.as_str(), number.radix())
+                .map(|number| number.to_string())
+                .map_err(|_| self.expected("a smaller number")),
+            DeValue::Float(number) => Ok(number.as_str().into()),
+            DeValue::Boolean(truth) => Ok(truth.to_string()),
+            _ => self.text(),
+        }
     }
 
     /// Gives its text to the library, whose refusal is then blamed on it.

@@ -2,6 +2,8 @@
 
 mod clickhouse;
 mod document;
+mod formats;
+mod kafka;
 mod source;
 mod variables;
 
@@ -12,14 +14,14 @@ use std::{
     time::Duration,
 };
 
-use cdc_core::{Error, FileOffsetStore, Pipeline, PipelineBuilder, Result};
-use cdc_formats::{Debezium, Encoder, Native};
+use cdc_core::{Error, FileOffsetStore, Pipeline, PipelineBuilder, Result, Sink};
 use cdc_sinks::{JsonlSink, StdoutSink};
 
 use self::document::{Document, Section};
 pub(crate) use self::source::Source;
 
 const LARGEST_FILE: u64 = 1 << 20;
+const STATE: &str = "state";
 
 pub(crate) struct Config {
     /// It has all but the limit on retries.
@@ -57,66 +59,93 @@ impl Config {
         }
         let retry_for = root.get("retry_for").map(|entry| entry.duration()).transpose()?;
         let section = root.required("source")?.section()?;
-        pipeline = source::snapshots(&section, Source::read(&section)?.feeding(pipeline))?;
-        pipeline =
-            offsets(root.get("offsets").map(|entry| entry.section()).transpose()?, pipeline)?;
-        let mut files = Vec::new();
+        let is_kafka =
+            section.get("url").is_some_and(|it| it.text().is_ok_and(|url| kafka::is_url(&url)));
+        pipeline = match is_kafka {
+            true => pipeline.source(kafka::source(&section)?),
+            false => source::snapshots(&section, Source::read(&section)?.feeding(pipeline))?,
+        };
+        let mut sinks = Sinks::default();
         for section in root.required("sinks")?.sections()? {
-            pipeline = sink(section, pipeline, &mut files)?;
+            pipeline = sinks.add(&section, pipeline)?;
         }
+        pipeline = match root.get("offsets") {
+            Some(entry) => offsets(&entry.section()?, sinks.has_exactly_once, pipeline)?,
+            // The position is in the consumer group, or in the sink.
+            None if is_kafka || sinks.has_exactly_once => pipeline,
+            None => pipeline.offsets(FileOffsetStore::new(STATE)),
+        };
         Ok(Self { pipeline, retry_for })
     }
 }
 
-fn offsets(section: Option<Section<'_>>, pipeline: PipelineBuilder) -> Result<PipelineBuilder> {
-    let mut path = "state".into();
-    if let Some(section) = section {
-        let kind = section.get("type").map(|kind| kind.choice(&["file", "clickhouse"]));
-        if kind.transpose()? == Some("clickhouse") {
-            return Ok(pipeline.offsets(clickhouse::offsets(&section)?));
-        }
-        section.allow(&["type", "path"])?;
-        path = section.get("path").map_or(Ok(path), |entry| entry.path())?;
-    }
-    Ok(pipeline.offsets(FileOffsetStore::new(path)))
-}
-
-fn sink(
-    section: Section<'_>,
+fn offsets(
+    section: &Section<'_>,
+    has_exactly_once: bool,
     pipeline: PipelineBuilder,
-    files: &mut Vec<PathBuf>,
 ) -> Result<PipelineBuilder> {
-    match section.required("type")?.choice(&["clickhouse", "jsonl", "stdout"])? {
-        "clickhouse" => Ok(pipeline.sink(clickhouse::sink(&section)?)),
-        "jsonl" => Ok(pipeline.sink(jsonl(&section, files)?)),
+    let kind = section.get("type").map(|kind| kind.choice(&["file", "clickhouse", "sink"]));
+    match (kind.transpose()?, has_exactly_once) {
+        (Some("sink"), true) => section.allow(&["type"]).map(|()| pipeline),
+        (Some("sink"), false) => Err(section.required("type")?.blame(
+            Error::fatal("no sink stores the checkpoint").with_hint("give one exactly_once = true"),
+        )),
+        (_, true) => Err(section.blame(
+            Error::fatal("an exactly-once sink stores the checkpoint")
+                .with_hint("remove [offsets]"),
+        )),
+        (Some("clickhouse"), _) => Ok(pipeline.offsets(clickhouse::offsets(section)?)),
         _ => {
-            section.allow(&["type", "format"])?;
-            Ok(pipeline.sink(StdoutSink::new().format(encoder(&section)?)))
+            section.allow(&["type", "path"])?;
+            let path = section.get("path").map_or(Ok(STATE.into()), |entry| entry.path())?;
+            Ok(pipeline.offsets(FileOffsetStore::new(path)))
         }
     }
 }
 
-fn jsonl(section: &Section<'_>, files: &mut Vec<PathBuf>) -> Result<JsonlSink> {
-    section.allow(&["type", "path", "format"])?;
-    let entry = section.required("path")?;
-    let path = entry.path()?;
-    let comparable = Path::new(".").join(&path);
-    if files.contains(&comparable) {
-        return Err(entry.blame(Error::fatal("another sink writes to this file")));
-    }
-    files.push(comparable);
-    Ok(JsonlSink::new(path).format(encoder(section)?))
+/// What the sinks so far rule out for the next.
+#[derive(Default)]
+struct Sinks {
+    files: Vec<PathBuf>,
+    has_exactly_once: bool,
 }
 
-fn encoder(section: &Section<'_>) -> Result<Box<dyn Encoder>> {
-    Ok(
-        match section
-            .get("format")
-            .map(|format| format.choice(&["native", "debezium"]))
-            .transpose()?
-        {
-            Some("debezium") => Box::new(Debezium::new()),
-            _ => Box::new(Native::new()),
-        },
-    )
+impl Sinks {
+    fn add(&mut self, section: &Section<'_>, pipeline: PipelineBuilder) -> Result<PipelineBuilder> {
+        match section.required("type")?.choice(&["clickhouse", "jsonl", "kafka", "stdout"])? {
+            "clickhouse" => Ok(pipeline.sink(clickhouse::sink(section)?)),
+            "jsonl" => Ok(pipeline.sink(self.jsonl(section)?)),
+            "kafka" => self.perhaps_exactly_once(kafka::sink(section)?, section, pipeline),
+            _ => Ok(pipeline.sink(StdoutSink::new().format(formats::encoder(section, &["type"])?))),
+        }
+    }
+
+    fn perhaps_exactly_once(
+        &mut self,
+        sink: impl Sink,
+        section: &Section<'_>,
+        pipeline: PipelineBuilder,
+    ) -> Result<PipelineBuilder> {
+        match section.get("exactly_once") {
+            Some(entry) if entry.boolean()? => {
+                match std::mem::replace(&mut self.has_exactly_once, true) {
+                    true => Err(entry.blame(Error::fatal("only one sink can be exactly once"))),
+                    false => Ok(pipeline.exactly_once_sink(sink)),
+                }
+            }
+            _ => Ok(pipeline.sink(sink)),
+        }
+    }
+
+    fn jsonl(&mut self, section: &Section<'_>) -> Result<JsonlSink> {
+        let format = formats::encoder(section, &["type", "path"])?;
+        let entry = section.required("path")?;
+        let path = entry.path()?;
+        let comparable = Path::new(".").join(&path);
+        if self.files.contains(&comparable) {
+            return Err(entry.blame(Error::fatal("another sink writes to this file")));
+        }
+        self.files.push(comparable);
+        Ok(JsonlSink::new(path).format(format))
+    }
 }

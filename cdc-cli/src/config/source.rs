@@ -54,7 +54,8 @@ impl Source {
         match lower.trim_start_matches("jdbc:").split_once("://").unwrap_or_default().0 {
             "mysql" | "mariadb" => MySqlSource::new(url).map(Self::MySql),
             "postgres" | "postgresql" => PostgresSource::new(url).map(Self::Postgres),
-            _ => Err(Error::fatal("the URL does not start with mysql:// or postgres://")),
+            "kafka" => Err(Error::fatal("a Kafka source needs a config file, for its topics")),
+            _ => Err(Error::fatal("the URL does not start with mysql://, postgres:// or kafka://")),
         }
     }
 

@@ -5,6 +5,7 @@ mod commands;
 mod config;
 mod crashes;
 mod debezium;
+mod kafka;
 mod mysql;
 mod postgres;
 mod project;

@@ -67,6 +67,26 @@ pub(super) struct StoredTransaction {
 }
 
 impl Contents {
+    #[inline]
+    pub(super) fn events(
+        &self,
+        first_version: u64,
+    ) -> impl DoubleEndedIterator<Item = Event<'_>> + ExactSizeIterator {
+        self.entries.iter().enumerate().map(move |(index, entry)| {
+            let meta = Meta { contents: self, entry, version: first_version + index as u64 };
+            match entry.kind {
+                Kind::Change(stored) => Event::Change(Change { meta, stored }),
+                Kind::Truncate => Event::Truncate(meta),
+                Kind::Schema(index) => Event::Schema(meta, &self.schema_changes[index as usize]),
+                Kind::Statement(text) => Event::Statement(meta, self.heap.read_text(text)),
+                Kind::Commit => Event::Commit(Transaction::at(self, entry.transaction)),
+                Kind::SnapshotStart => Event::SnapshotStart(meta),
+                Kind::SnapshotEnd(since) => Event::SnapshotEnd(meta, since),
+                Kind::Restart => Event::Restart,
+            }
+        })
+    }
+
     /// The size of the buffers: what is in use of them, or all that they retain.
     #[inline]
     pub(super) fn bytes(&self, retained: bool) -> usize {
@@ -89,22 +109,7 @@ impl Batch {
     /// Every event.
     #[inline]
     pub fn events(&self) -> impl DoubleEndedIterator<Item = Event<'_>> + ExactSizeIterator {
-        let contents = &*self.contents;
-        contents.entries.iter().enumerate().map(move |(index, entry)| {
-            let meta = Meta { contents, entry, version: self.first_version + index as u64 };
-            match entry.kind {
-                Kind::Change(stored) => Event::Change(Change { meta, stored }),
-                Kind::Truncate => Event::Truncate(meta),
-                Kind::Schema(index) => {
-                    Event::Schema(meta, &contents.schema_changes[index as usize])
-                }
-                Kind::Statement(text) => Event::Statement(meta, contents.heap.read_text(text)),
-                Kind::Commit => Event::Commit(Transaction::at(contents, entry.transaction)),
-                Kind::SnapshotStart => Event::SnapshotStart(meta),
-                Kind::SnapshotEnd(since) => Event::SnapshotEnd(meta, since),
-                Kind::Restart => Event::Restart,
-            }
-        })
+        self.contents.events(self.first_version)
     }
 
     /// The row changes alone. Code that keeps a copy of a table must also handle

@@ -246,6 +246,12 @@ impl BatchBuilder {
         }
     }
 
+    /// What has been added since the last batch.
+    #[inline]
+    pub fn events(&self) -> impl DoubleEndedIterator<Item = Event<'_>> + ExactSizeIterator {
+        self.contents.events(0)
+    }
+
     /// The size of what has been added since the last batch.
     #[inline]
     pub fn bytes(&self) -> usize {

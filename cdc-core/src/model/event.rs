@@ -1,4 +1,4 @@
-use std::{fmt, sync::Arc};
+use std::{fmt, num::NonZeroU64, sync::Arc};
 
 use serde::Deserialize;
 
@@ -6,7 +6,7 @@ use super::{
     DateTime, Row, SchemaChange, TableSchema, Value,
     batch::{Contents, Entry, StoredChange, StoredTransaction},
 };
-use crate::Result;
+use crate::{Error, Result};
 
 /// One thing that happened at the source.
 #[derive(Clone, Copy, Debug)]
@@ -34,6 +34,22 @@ pub enum Event<'a> {
     /// transaction that was under way starts again. With
     /// [`WhenNeeded`](crate::SnapshotMode::WhenNeeded), it may follow a gap.
     Restart,
+}
+
+impl<'a> Event<'a> {
+    /// Its table, id and version. A commit and a restart have none.
+    #[inline]
+    pub fn meta(&self) -> Option<Meta<'a>> {
+        match *self {
+            Self::Change(change) => Some(change.meta),
+            Self::Truncate(meta)
+            | Self::Schema(meta, _)
+            | Self::Statement(meta, _)
+            | Self::SnapshotStart(meta)
+            | Self::SnapshotEnd(meta, _) => Some(meta),
+            Self::Commit(_) | Self::Restart => None,
+        }
+    }
 }
 
 /// What happened to a row.
@@ -168,7 +184,8 @@ impl<'a> Meta<'a> {
         self.schema().full_name()
     }
 
-    /// The table's schema here. While it does not change, it is normally the same `Arc`.
+    /// The table's schema here. While it does not change, it is normally the same `Arc`. Where it
+    /// comes from messages, it can change with no [`Event::Schema`].
     #[inline]
     pub fn schema(&self) -> &'a Arc<TableSchema> {
         &self.contents.tables[self.entry.table as usize]
@@ -182,9 +199,12 @@ impl<'a> Meta<'a> {
 
     /// A number below 2^63 that grows in delivery order, also across restarts: a replay has a
     /// higher one. Keep the highest for each key. Versions are given out after the transforms.
+    ///
+    /// A source of messages [supplies its own](Place::with_version). A replay then has the same
+    /// one, and events of different partitions come in no particular order.
     #[inline]
     pub fn version(&self) -> u64 {
-        self.version
+        self.entry.place.next_version.map_or(self.version, |next| next.get() - 1)
     }
 
     /// The transaction that it is part of.
@@ -202,7 +222,7 @@ impl<'a> Meta<'a> {
 
 impl fmt::Debug for Meta<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} (id {}, version {})", self.table(), self.id(), self.version)
+        write!(f, "{} (id {}, version {})", self.table(), self.id(), self.version())
     }
 }
 
@@ -226,13 +246,15 @@ pub struct Place {
     sequence: u64,
     offset: u64,
     row: u32,
+    /// One more than the version that the source supplied.
+    next_version: Option<NonZeroU64>,
 }
 
 impl Place {
     /// `sequence` tells the event from the others of its transaction, and is the same on a replay.
     #[inline]
     pub fn new(sequence: u64) -> Self {
-        Self { sequence, offset: 0, row: 0 }
+        Self { sequence, offset: 0, row: 0, next_version: None }
     }
 
     /// Adds the offset of the log record, and the row's index within that record.
@@ -240,6 +262,22 @@ impl Place {
     #[must_use]
     pub fn in_record(self, offset: u64, row: u32) -> Self {
         Self { offset, row, ..self }
+    }
+
+    /// Gives the event this [version](Meta::version), in place of one from the pipeline. It is for
+    /// a source that several processes read together, and fails unless the version is below 2^63.
+    #[inline]
+    pub fn with_version(self, version: u64) -> Result<Self> {
+        match i64::try_from(version) {
+            Ok(_) => Ok(Self { next_version: NonZeroU64::new(version + 1), ..self }),
+            Err(_) => Err(Error::fatal(format!("the version {version} is not below 2^63"))),
+        }
+    }
+
+    /// What tells the event from the others of its transaction.
+    #[inline]
+    pub fn sequence(self) -> u64 {
+        self.sequence
     }
 
     /// The offset of the log record.

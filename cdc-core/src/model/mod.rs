@@ -6,6 +6,7 @@ mod event;
 mod row;
 mod schema;
 mod time;
+mod type_names;
 mod value;
 
 pub(crate) use self::row::OwnedRow;

@@ -35,6 +35,10 @@ impl<'a> Row<'a> {
         self.iter().find(|(column, _)| column.name() == name).map(|(_, value)| value)
     }
 
+    pub(crate) fn is_absent(&self, column: usize) -> bool {
+        matches!(self.cells[column], Cell::Absent)
+    }
+
     /// Each column with its value.
     #[inline]
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&'a Column, Value<'a>)> + use<'a> {

@@ -72,6 +72,8 @@ pub struct Column {
     source_type: String,
     nullable: bool,
     default: Option<Box<(Heap, Cell)>>,
+    /// It is no part of equality, since no schema change announces it.
+    has_unknown_default: bool,
 }
 
 impl Column {
@@ -87,6 +89,7 @@ impl Column {
             source_type: source_type.into(),
             nullable: true,
             default: None,
+            has_unknown_default: false,
         }
     }
 
@@ -102,6 +105,12 @@ impl Column {
         let mut heap = Heap::default();
         let cell = heap.write(value);
         Self { default: Some(Box::new((heap, cell))), ..self }
+    }
+
+    /// Sets [`has_unknown_default`](Self::has_unknown_default).
+    #[must_use]
+    pub fn with_unknown_default(self, is_unknown: bool) -> Self {
+        Self { has_unknown_default: is_unknown, ..self }
     }
 
     /// The name.
@@ -129,6 +138,12 @@ impl Column {
     /// Its constant default, if the source reports one.
     pub fn default_value(&self) -> Option<Value<'_>> {
         self.default.as_deref().map(|(heap, cell)| heap.read(cell))
+    }
+
+    /// Whether an insert that leaves it out gives it neither its
+    /// [default value](Self::default_value) nor NULL. A pipeline with snapshots reads such a row.
+    pub fn has_unknown_default(&self) -> bool {
+        self.has_unknown_default
     }
 }
 

@@ -59,3 +59,62 @@ fn shortest(mut number: &[u8]) -> &[u8] {
     }
     number
 }
+
+pub(super) fn is_special(text: &str) -> bool {
+    text.ends_with(['N', 'y'])
+}
+
+/// More than Postgres allows.
+const MOST_DIGITS: usize = 150_000;
+
+/// The digits of a big-endian two's complement, with `scale` of them after the point.
+pub(super) fn read(bytes: &[u8], scale: i16) -> Option<String> {
+    const CHUNK: u64 = 1_000_000_000;
+    let is_negative = *bytes.first().filter(|_| bytes.len() <= MOST_DIGITS / 2)? >= 0x80;
+    // The size in base 10^9, lowest first. That of a negative number is its complement plus one.
+    let mut chunks = vec![0u32];
+    let mut multiply_and_add = |factor: u64, mut carry: u64| {
+        for chunk in &mut chunks {
+            carry += u64::from(*chunk) * factor;
+            (*chunk, carry) = ((carry % CHUNK) as u32, carry / CHUNK);
+        }
+        chunks.extend((carry > 0).then_some(carry as u32));
+    };
+    bytes
+        .iter()
+        .for_each(|byte| multiply_and_add(256, if is_negative { !byte } else { *byte }.into()));
+    multiply_and_add(1, is_negative.into());
+    let mut digits = String::with_capacity(9 * chunks.len());
+    for chunk in chunks.iter().rev() {
+        digits.push_str(&itoa::Buffer::new().format(u64::from(*chunk) + CHUNK)[1..]);
+    }
+    Some(pointed(is_negative, &digits, scale.into()))
+}
+
+/// A number in JSON, or as Java prints one.
+pub(super) fn without_exponent(number: &str) -> Option<String> {
+    let Some((mantissa, exponent)) = number.split_once(['e', 'E']) else {
+        return Some(number.into());
+    };
+    let size = mantissa.strip_prefix('-');
+    let (whole, fraction) =
+        size.unwrap_or(mantissa).split_once('.').unwrap_or((size.unwrap_or(mantissa), ""));
+    let scale = i64::try_from(fraction.len()).ok()? - i64::from(exponent.parse::<i16>().ok()?);
+    let digits =
+        Some([whole, fraction].concat()).filter(|it| it.bytes().all(|it| it.is_ascii_digit()))?;
+    Some(pointed(size.is_some(), &digits, scale))
+}
+
+fn pointed(is_negative: bool, digits: &str, scale: i64) -> String {
+    let (digits, places) = (digits.trim_start_matches('0'), scale.unsigned_abs() as usize);
+    let mut text = String::from(if is_negative { "-" } else { "" });
+    if scale <= 0 {
+        text.push_str(digits);
+        text.extend(std::iter::repeat_n('0', if digits.is_empty() { 1 } else { places }));
+    } else {
+        text.extend(std::iter::repeat_n('0', (places + 1).saturating_sub(digits.len())));
+        text.push_str(digits);
+        text.insert(text.len() - places, '.');
+    }
+    text
+}

@@ -1,32 +1,76 @@
 mod decimal;
+mod read;
+mod read_schema;
+mod read_values;
+mod schema;
 mod source_block;
 mod temporal;
+mod transactions;
 mod values;
+mod write;
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use crate::reading::Cache;
 
-use cdc_core::{Batch, Change, Event, Meta, Op, Result, Row, SinkContext, Value, Warnings};
+/// It stands for a value that the source did not send.
+const UNAVAILABLE: &str = "__debezium_unavailable_value";
+/// The headers that tie together the two halves of a change of key.
+const NEW_KEY: &str = "__debezium.newkey";
+const OLD_KEY: &str = "__debezium.oldkey";
 
-use self::source_block::SourceBlock;
-use crate::{
-    Encoder,
-    json::{Json, fragment, unknown},
-    per_table::{PerTable, field_names},
-};
-
-/// The value of Debezium's messages, as it writes them with schemas off and its default modes.
+/// Debezium's JSON messages. The defaults are its own, apart from schemas, which are off.
 ///
-/// A change of key is a delete and then a create. There are no tombstones, which have no value,
-/// and no messages for schema changes. The pipeline's name is the `source.name`.
+/// A change of key is a delete, a tombstone and a create. There are no messages for schema changes.
+/// The pipeline's name is the `source.name`.
 ///
 /// Debezium's types have no room for a date that is not on the calendar, for an interval's months
 /// or for an array's lower bound. These are lost as they are there, and each has a warning that
 /// counts it.
+///
+/// As a decoder it takes messages with or without schemas. It needs the modes only for the latter.
 #[derive(Default)]
+#[must_use]
 pub struct Debezium {
-    fields: PerTable<Vec<Vec<u8>>>,
-    source: SourceBlock,
-    warnings: Warnings,
+    modes: Modes,
+    writer: write::Writer,
+    layouts: Cache<read_schema::Layout>,
+}
+
+/// Debezium's `decimal.handling.mode`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum DecimalMode {
+    /// The digits as a two's complement, in base64.
+    #[default]
+    Precise,
+    /// The digits as a string.
+    String,
+    /// The nearest double. One that has other digits counts `debezium_decimal_rounded`.
+    Double,
+}
+
+/// Debezium's `binary.handling.mode`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum BinaryMode {
+    /// Base64, which a schema calls bytes.
+    #[default]
+    Bytes,
+    /// Base64, which a schema calls a string.
+    Base64,
+    /// The same, with `-` and `_`.
+    Base64UrlSafe,
+    /// Hexadecimal.
+    Hex,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Modes {
+    has_schemas: bool,
+    has_transactions: bool,
+    decimals: DecimalMode,
+    binary: BinaryMode,
+    has_precise_unsigned: bool,
+    has_string_intervals: bool,
 }
 
 /// Debezium's connectors differ in their `source` block, and in a few types.
@@ -37,90 +81,56 @@ enum Connector {
     Postgres,
 }
 
+impl Connector {
+    fn name(self) -> &'static str {
+        match self {
+            Self::MySql => "mysql",
+            Self::Postgres => "postgresql",
+        }
+    }
+}
+
 impl Debezium {
-    /// An encoder of this format.
+    /// An encoder or decoder of this format.
     pub fn new() -> Self {
         Self::default()
     }
 
-    fn change(&mut self, change: Change<'_>, now: &[u8], out: &mut Vec<u8>) -> Result<()> {
-        let (meta, before, after) = (change.meta(), change.before(), change.after());
-        let op = match change.op() {
-            Op::Read => b'r',
-            Op::Insert => b'c',
-            Op::Delete => b'd',
-            Op::Update if change.old_key().is_none() => b'u',
-            Op::Update => {
-                self.message(b'd', meta, [before, None], now, out)?;
-                return self.message(b'c', meta, [None, after], now, out);
-            }
-            other => return unknown(other),
-        };
-        self.message(op, meta, [before, after], now, out)
+    /// Wraps each key and value with its schema, as Kafka Connect's `schemas.enable` does.
+    pub fn schemas(mut self, are_written: bool) -> Self {
+        self.modes.has_schemas = are_written;
+        self
     }
 
-    fn message(
-        &mut self,
-        op: u8,
-        meta: Meta<'_>,
-        images: [Option<Row<'_>>; 2],
-        now: &[u8],
-        out: &mut Vec<u8>,
-    ) -> Result<()> {
-        let connector = self.source.prepare(meta, op == b'r')?;
-        let (table, warnings) = (meta.table(), &self.warnings);
-        let names = self.fields.get(meta.schema(), field_names);
-        let image = |row: &Option<Row<'_>>, is_old, out: &mut Vec<u8>| {
-            let Some(row) = row else {
-                out.raw("null");
-                return Ok(());
-            };
-            out.raw("{");
-            for ((column, value), name) in row.iter().zip(names) {
-                let field = values::Field { connector, table, column, warnings };
-                match value {
-                    Value::Absent => field.stand_in(name, is_old, out)?,
-                    _ => field.write(column.data_type(), value, out.raw(name))?.push(b','),
-                }
-            }
-            out.close(b'}');
-            Ok(())
-        };
-        image(&images[0], true, out.raw("{\"before\":"))?;
-        image(&images[1], false, out.raw(",\"after\":"))?;
-        self.source.write(meta.place(), out);
-        out.raw(",\"transaction\":null,\"op\":\"").raw([op]).raw(now);
-        Ok(())
-    }
-}
-
-impl Encoder for Debezium {
-    fn open(&mut self, cx: &SinkContext) {
-        self.source = SourceBlock::named(cx.pipeline());
-        self.warnings = cx.warnings().clone();
+    /// Numbers the changes of each transaction, and writes its start and end to the topic
+    /// `<pipeline>.transaction`, as `provide.transaction.metadata` does.
+    pub fn transaction_metadata(mut self, is_written: bool) -> Self {
+        self.modes.has_transactions = is_written;
+        self
     }
 
-    fn encode(&mut self, batch: &Batch, out: &mut Vec<u8>) -> Result<()> {
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        let now = fragment(|json| {
-            json.raw("\",\"ts_ms\":")
-                .integer(now.as_millis())
-                .raw(",\"ts_us\":")
-                .integer(now.as_micros());
-            json.raw(",\"ts_ns\":").integer(now.as_nanos()).raw("}\n")
-        });
-        for event in batch.events() {
-            match event {
-                Event::Change(change) => self.change(change, &now, out)?,
-                Event::Truncate(meta) => self.message(b't', meta, [None, None], &now, out)?,
-                Event::Commit(_) | Event::Restart => self.source.forget_transaction(),
-                Event::Schema(..)
-                | Event::Statement(..)
-                | Event::SnapshotStart(_)
-                | Event::SnapshotEnd(..) => {}
-                other => return unknown(other),
-            }
-        }
-        Ok(())
+    /// Sets how decimals are written.
+    pub fn decimal_mode(mut self, mode: DecimalMode) -> Self {
+        self.modes.decimals = mode;
+        self
+    }
+
+    /// Sets how bytes are written.
+    pub fn binary_mode(mut self, mode: BinaryMode) -> Self {
+        self.modes.binary = mode;
+        self
+    }
+
+    /// Writes 64-bit unsigned integers as precise decimals, as
+    /// `bigint.unsigned.handling.mode=precise` does.
+    pub fn precise_unsigned(mut self, is_precise: bool) -> Self {
+        self.modes.has_precise_unsigned = is_precise;
+        self
+    }
+
+    /// Writes intervals in ISO 8601, as `interval.handling.mode=string` does.
+    pub fn string_intervals(mut self, are_strings: bool) -> Self {
+        self.modes.has_string_intervals = are_strings;
+        self
     }
 }

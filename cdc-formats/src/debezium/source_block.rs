@@ -12,7 +12,7 @@ const VERSION: &str = "3.6.3.Final";
 
 #[derive(Default)]
 pub(super) struct SourceBlock {
-    name: String,
+    pub(super) name: String,
     connector: Connector,
     /// What the fragments were written for.
     table: Option<Arc<TableSchema>>,
@@ -72,11 +72,10 @@ impl SourceBlock {
     }
 
     fn rewrite(&mut self, transaction: Transaction<'_>, schema: &TableSchema) -> Result<()> {
-        let detail = |name: &str| {
-            transaction
-                .details()
-                .find(|(detail, _)| *detail == name)
-                .map_or(Value::Null, |(_, value)| value)
+        let detail = |name| detail(transaction, name);
+        // Changes that were read from messages lack some that the schema requires.
+        let required = |name, otherwise| {
+            Some(detail(name)).filter(|it| *it != Value::Null).unwrap_or(otherwise)
         };
         let micros = transaction.committed_at().unix_micros().unwrap_or_default();
         let times = |out: &mut Vec<u8>| {
@@ -91,13 +90,13 @@ impl SourceBlock {
 
         start.raw(",\"source\":{\"version\":").string(VERSION);
         let common = [
-            ("connector", detail("connector")),
+            ("connector", required("connector", Value::Text(Connector::MySql.name()))),
             ("name", Value::Text(&self.name)),
             ("ts_ms", Value::Int(micros.div_euclid(1000))),
             ("snapshot", Value::Text(if self.is_snapshot { "true" } else { "false" })),
         ];
         fields(&common, start)?;
-        if detail("connector") == Value::Text("postgresql") {
+        if detail("connector") == Value::Text(Connector::Postgres.name()) {
             self.connector = Connector::Postgres;
             // The sequence is a list in JSON inside a string.
             fields(&[("db", detail("database"))], start)?.raw(",\"sequence\":\"[");
@@ -113,13 +112,24 @@ impl SourceBlock {
         } else {
             self.connector = Connector::MySql;
             times(fields(&[("db", namespace), ("sequence", Value::Null)], start)?);
-            let log = ["server_id", "gtid", "file"].map(|name| (name, detail(name)));
+            let log = [
+                ("server_id", required("server_id", Value::Int(0))),
+                ("gtid", detail("gtid")),
+                ("file", required("file", Value::Text(""))),
+            ];
             fields(&log, fields(&[("table", table)], start)?)?.raw(",\"pos\":");
             middle.raw(",\"row\":");
             fields(&[("thread", detail("thread")), ("query", Value::Null)], end)?.raw("}");
         }
         Ok(())
     }
+}
+
+pub(super) fn detail<'a>(transaction: Transaction<'a>, name: &str) -> Value<'a> {
+    transaction
+        .details()
+        .find(|(detail, _)| *detail == name)
+        .map_or(Value::Null, |(_, value)| value)
 }
 
 fn fields<'a>(fields: &[(&str, Value<'_>)], out: &'a mut Vec<u8>) -> Result<&'a mut Vec<u8>> {

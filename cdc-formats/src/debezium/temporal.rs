@@ -1,6 +1,6 @@
 //! Times in the forms that Debezium gives them.
 
-use cdc_core::{DataType, DateTime, Time};
+use cdc_core::{DataType, DateTime, Time, Value};
 
 use crate::json::Json;
 
@@ -25,16 +25,20 @@ pub(super) fn infinity<'a>(
     data_type: &DataType,
     out: &'a mut Vec<u8>,
 ) -> &'a mut Vec<u8> {
-    let (greatest, least) = match data_type {
-        DataType::Timestamp(_) => {
-            return out.string(if is_negative { "-infinity" } else { "infinity" });
-        }
+    let (greatest, least) = infinities(data_type);
+    match data_type {
+        DataType::Timestamp(_) => out.string(if is_negative { "-infinity" } else { "infinity" }),
+        _ => out.integer(if is_negative { least } else { greatest }),
+    }
+}
+
+fn infinities(data_type: &DataType) -> (i64, i64) {
+    match data_type {
         DataType::Date => (i32::MAX.into(), i32::MIN.into()),
         // What the JDBC driver stands in for them.
         DataType::DateTime(_) => (9_223_372_036_825_200_000, -9_223_372_036_832_400_000),
         _ => (i64::MAX, i64::MIN),
-    };
-    out.integer(if is_negative { least } else { greatest })
+    }
 }
 
 /// The same instant in UTC, with no needless zeros.
@@ -77,4 +81,30 @@ pub(super) fn interval(text: &str) -> Option<(i128, bool)> {
 fn micros(number: &str) -> Option<i128> {
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
     (whole.len() < 20).then(|| format!("{whole}{fraction:0<6.6}").parse().ok())?
+}
+
+/// With every unit, as in `P1Y2M0DT4H0M6.789S`.
+pub(super) fn interval_in_full(text: &str) -> Option<String> {
+    let text = text.strip_prefix('P')?;
+    let (date, time) = text.split_once('T').unwrap_or((text, ""));
+    let in_full = |text: &str, units: [char; 3]| {
+        let parts = || text.split_inclusive(char::is_alphabetic);
+        let of =
+            |unit| parts().find(|it| it.ends_with(unit)).map_or(format!("0{unit}"), Into::into);
+        units.map(of).concat()
+    };
+    Some(format!("P{}T{}", in_full(date, ['Y', 'M', 'D']), in_full(time, ['H', 'M', 'S'])))
+}
+
+/// As seconds alone, since the count does not say what was days or months.
+pub(super) fn read_interval(micros: i128) -> String {
+    let (sign, size) = (if micros < 0 { "-" } else { "" }, micros.unsigned_abs());
+    let seconds = format!("{}.{:06}", size / 1_000_000, size % 1_000_000);
+    format!("PT{sign}{}S", seconds.trim_end_matches('0').trim_end_matches('.'))
+}
+
+pub(super) fn read_infinity(count: i128, data_type: &DataType) -> Option<Value<'static>> {
+    let (greatest, least) = infinities(data_type);
+    let ends = [(greatest, Value::Infinity), (least, Value::NegativeInfinity)];
+    ends.into_iter().find(|(end, _)| count == i128::from(*end)).map(|(_, value)| value)
 }

@@ -1,15 +1,14 @@
 //! Values as Kafka Connect's JSON converter writes Debezium's types.
 
+use base64::{Engine, engine::general_purpose::URL_SAFE};
 use cdc_core::{Column, DataType, Date, Error, Result, Value, Warnings};
 
-use super::{Connector, decimal, temporal};
+use super::{BinaryMode, Connector, DecimalMode, Modes, UNAVAILABLE, decimal, temporal};
 use crate::{json::Json, native};
-
-/// It stands for a value that the source did not send.
-const UNAVAILABLE: &str = "__debezium_unavailable_value";
 
 pub(super) struct Field<'a> {
     pub(super) connector: Connector,
+    pub(super) modes: &'a Modes,
     pub(super) table: &'a str,
     pub(super) column: &'a Column,
     pub(super) warnings: &'a Warnings,
@@ -41,6 +40,13 @@ impl Field<'_> {
                 };
                 out.base64(&bits.to_le_bytes()[..width.div_ceil(8) as usize])
             }
+            (Value::UInt(number), DataType::UInt(64)) if self.modes.has_precise_unsigned => {
+                decimal::write(itoa::Buffer::new().format(number), Some(0), out)
+                    .ok_or_else(|| self.cannot_hold("the number"))?
+            }
+            (Value::Decimal(digits), _) if self.modes.decimals != DecimalMode::Precise => {
+                self.imprecise(digits, out)?
+            }
             (Value::Decimal(digits), DataType::Decimal(fixed)) => {
                 decimal::write(digits, fixed.map(|(_, scale)| scale), out)
                     .ok_or_else(|| self.cannot_hold(digits))?
@@ -67,6 +73,16 @@ impl Field<'_> {
                 geometry(bytes, *data_type == DataType::Point, out)
                     .ok_or_else(|| self.cannot_hold("a shape that is cut short"))?
             }
+            (Value::Bytes(bytes), _) => match self.modes.binary {
+                BinaryMode::Bytes | BinaryMode::Base64 => out.base64(bytes),
+                BinaryMode::Base64UrlSafe => out.string(&URL_SAFE.encode(bytes)),
+                BinaryMode::Hex => out.string(&hex::encode(bytes)),
+            },
+            (Value::Infinity | Value::NegativeInfinity, DataType::Interval)
+                if self.modes.has_string_intervals =>
+            {
+                native::value(value, out)?
+            }
             (Value::Infinity, _) => temporal::infinity(false, data_type, out),
             (Value::NegativeInfinity, _) => temporal::infinity(true, data_type, out),
             (Value::Array(array), DataType::Array(element)) => {
@@ -82,7 +98,10 @@ impl Field<'_> {
     #[inline(never)]
     pub(super) fn stand_in(&self, name: &[u8], is_old_row: bool, out: &mut Vec<u8>) -> Result<()> {
         let data_type = self.column.data_type();
-        if let Some(value) = stand_in(self.connector, data_type, is_old_row) {
+        if let Some(mut value) = stand_in(self.connector, data_type, is_old_row) {
+            if matches!(value, Value::Bytes(_)) && self.modes.binary != BinaryMode::Bytes {
+                value = Value::Text(UNAVAILABLE);
+            }
             self.write(data_type, value, out.raw(name))?.push(b',');
         }
         Ok(())
@@ -107,6 +126,26 @@ impl Field<'_> {
         Ok(out.close(b']'))
     }
 
+    fn imprecise<'a>(&self, digits: &str, out: &'a mut Vec<u8>) -> Result<&'a mut Vec<u8>> {
+        if self.modes.decimals == DecimalMode::String {
+            return Ok(out.string(match digits {
+                "NaN" => "NAN",
+                "Infinity" => "POSITIVE_INFINITY",
+                "-Infinity" => "NEGATIVE_INFINITY",
+                _ => digits,
+            }));
+        }
+        let double: f64 = digits.parse().map_err(|_| self.cannot_hold(digits))?;
+        let exact = match digits.contains('.') {
+            true => digits.trim_end_matches('0').trim_end_matches('.'),
+            false => digits,
+        };
+        if !decimal::is_special(digits) && double.to_string() != exact {
+            self.lossy("debezium_decimal_rounded", "has a decimal that no double holds");
+        }
+        Ok(out.float(double))
+    }
+
     #[cold]
     fn invalid_date<'a>(&self, date: Date, epoch: &str, out: &'a mut Vec<u8>) -> &'a mut Vec<u8> {
         let written = if self.column.is_nullable() { "null" } else { epoch };
@@ -118,6 +157,10 @@ impl Field<'_> {
     }
 
     fn interval<'a>(&self, text: &str, out: &'a mut Vec<u8>) -> Result<&'a mut Vec<u8>> {
+        if self.modes.has_string_intervals {
+            let in_full = temporal::interval_in_full(text).ok_or_else(|| self.cannot_hold(text))?;
+            return Ok(out.string(&in_full));
+        }
         let (micros, has_months) =
             temporal::interval(text).ok_or_else(|| self.cannot_hold(text))?;
         if has_months {
@@ -146,7 +189,7 @@ impl Field<'_> {
 }
 
 /// With none, the column is left out.
-fn stand_in(
+pub(super) fn stand_in(
     connector: Connector,
     data_type: &DataType,
     is_old_row: bool,

@@ -113,10 +113,13 @@ impl Column {
         let column =
             cdc_core::Column::new(&self.name, column_type.data_type(), column_type.to_string())
                 .with_nullable(self.nullable);
-        match &self.fill {
+        let column = match &self.fill {
             Fill::Constant(text) => constant::with_default(column, text),
             _ => column,
-        }
+        };
+        let is_known =
+            column.default_value().is_some() || (self.nullable && self.fill == Fill::Implicit);
+        column.with_unknown_default(!is_known)
     }
 }
 

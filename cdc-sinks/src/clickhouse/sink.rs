@@ -1,8 +1,8 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use cdc_core::{
-    Batch, Checkpoint, Error, Event, Flushed, Opened, Result, Sink, SinkContext, TableSchema,
-    Warnings, async_trait,
+    Batch, Checkpoint, DateTime, Error, Event, Flushed, Opened, Result, Sink, SinkContext,
+    TableSchema, Warnings, async_trait,
 };
 use futures::{
     FutureExt, StreamExt, TryStreamExt,
@@ -16,6 +16,7 @@ use super::{
     endpoint::Endpoint,
     options::Options,
     rows::{Buffer, Policy, Shape, check_outranks, delete_before, drain},
+    sql::literal,
     tables::Catalog,
     values::Zone,
 };
@@ -108,6 +109,34 @@ impl ClickHouseSink {
         self
     }
 
+    /// Builds of the zone database disagree, mostly about the years before 1970.
+    async fn compare_zones(&self, warnings: &Warnings) -> Result<()> {
+        let zone = &self.options.zone;
+        if *zone == Zone::UTC {
+            return Ok(());
+        }
+        let sql = format!(
+            "SELECT toInt64(number) * 2629800 - 2208988800 AS at, \
+             timeZoneOffset(toDateTime64(at, 0, {})) FROM numbers(12 * 138)",
+            literal(zone.to_string())
+        );
+        let mut offsets = self.client.rows::<(i64, i32)>(&sql).await?;
+        offsets.retain(|(at, offset)| zone.offset_at(*at) != Some(*offset));
+        let year = |(at, _): &(i64, i32)| {
+            DateTime::from_unix_micros(at.saturating_mul(1_000_000)).date().year()
+        };
+        if let Some((first, last)) = offsets.first().map(year).zip(offsets.last().map(year)) {
+            warnings.announce(
+                "clickhouse_zone_differs",
+                format_args!(
+                    "the server's rules for {zone} differ from ours between {first} and {last}, so \
+                     a wall-clock time from then shows other digits; UTC has no such risk"
+                ),
+            );
+        }
+        Ok(())
+    }
+
     fn run(&mut self) -> Result<&mut Run> {
         self.run.as_mut().ok_or_else(|| Error::fatal("the sink is not open"))
     }
@@ -118,6 +147,7 @@ impl Sink for ClickHouseSink {
     async fn open(&mut self, cx: &SinkContext) -> Result<Opened> {
         self.run = None;
         self.client.execute("SELECT 1").await?;
+        self.compare_zones(cx.warnings()).await?;
         self.run = Some(Run {
             client: self.client.clone(),
             catalog: Catalog::new(&self.client, Arc::new(self.options.clone()), cx.clone()),
@@ -249,7 +279,7 @@ impl Run {
 
     async fn start_snapshot(&mut self, schema: &TableSchema, version: u64) -> Result<()> {
         self.catalog.note_snapshot(schema);
-        match self.catalog.layout(schema).await? {
+        match self.catalog.layout(schema).await?.filter(|_| !self.catalog.is_shared()) {
             Some((target, layout)) => check_outranks(version, &target, &layout, &self.client).await,
             None => Ok(()),
         }
@@ -257,8 +287,7 @@ impl Run {
 
     /// A truncate may not say what columns its table has, so it prepares nothing.
     async fn truncate(&mut self, schema: &Arc<TableSchema>, version: u64) -> Result<()> {
-        if let Some(buffer) = self.buffer(schema) {
-            buffer.truncate(version);
+        if self.buffer(schema).is_some_and(|buffer| buffer.truncate(version)) {
             return Ok(());
         }
         self.retire(schema).await?;

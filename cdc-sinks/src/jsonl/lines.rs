@@ -5,7 +5,7 @@
 use std::{sync::mpsc as blocking, thread};
 
 use cdc_core::{Batch, Error, Result, SinkContext};
-use cdc_formats::{Encoder, Native};
+use cdc_formats::{Encoder, Native, write_lines};
 use tokio::sync::mpsc;
 
 /// The most memory that buffers take while they wait to be written, beyond the latest.
@@ -57,7 +57,7 @@ impl Lines {
         }
         lines.clear();
         lines.shrink_to(QUEUED_BYTES);
-        self.encoder.encode(&batch, &mut lines)?;
+        write_lines(&mut *self.encoder, &batch, &mut lines)?;
         if lines.is_empty() {
             return Ok(());
         }

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use cdc_testkit::{ClickHouse, Gate, Server};
+use cdc_testkit::{ClickHouse, Gate, MySql, Server};
 use fastrand::Rng;
 
 use super::{
@@ -103,3 +103,69 @@ async fn so_do_kills_just_before_and_after_each_ddl_statement(server: &impl Serv
 }
 
 from_each_source!(so_do_kills_just_before_and_after_each_ddl_statement);
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_delete_with_no_key_that_lands_after_its_sender_is_killed_takes_one_row() {
+    let setup = "CREATE TABLE bag (a int); INSERT INTO bag VALUES (1), (1), (1)";
+    let mut mirror = Mirror::of(MySql::shared(), "late_delete", setup).await;
+    mirror.check().await;
+    let mut gate = Gate::to(ClickHouse::shared()).await;
+    mirror.configure_for(gate.url(), "");
+    mirror.query("ALTER TABLE $db.bag ADD CONSTRAINT slow CHECK sleep(2) = 0").await;
+    mirror.each(&["DELETE FROM bag LIMIT 1"]).await;
+    let run = || mirror.project.spawn(mirror.project.command("run").arg("--until-caught-up"));
+    let first = run();
+    let insert = loop {
+        match gate.next().await {
+            held if held.statement.starts_with("INSERT") => break held,
+            held => held.pass(),
+        }
+    };
+    let mut landing = Some(tokio::spawn(async move { insert.run_unanswered().await }));
+    let is_running = "SELECT 1 FROM system.processes WHERE query_id LIKE '%late_delete%bag%'";
+    ClickHouse::shared().until(is_running).await;
+    drop(first);
+    let mut second = run();
+    loop {
+        tokio::select! {
+            held = gate.next() => {
+                // It lands after the look for receipts, unless that look waits for it.
+                if let Some(landing) = landing.take_if(|_| held.statement.contains(" FINAL ")) {
+                    landing.await.unwrap();
+                }
+                held.pass();
+            }
+            status = second.wait() => break assert!(status.success()),
+        }
+    }
+    assert_eq!(mirror.difference(ClickHouse::shared()).await, None);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn rows_that_change_partition_with_unsent_values_survive_a_kill_between_parts() {
+    let rows: Vec<_> = (0..100).map(|id| format!("({id}, {id}, 'text {id}')")).collect();
+    let setup =
+        "CREATE TABLE t (id int PRIMARY KEY, p int NOT NULL, big text); INSERT INTO t VALUES ";
+    let mut mirror =
+        Mirror::of(MySql::shared(), "parts", &(setup.to_string() + &rows.join(","))).await;
+    let mut clickhouse = ClickHouse::start();
+    mirror.configure_for(clickhouse.url(), "[[sinks.tables]]\nmatch = '*'\npartition_by = 'p'");
+    mirror.catch_up();
+    let folder = "SELECT data_paths[1] FROM system.tables WHERE database = 'parts_mysql'";
+    let folder = clickhouse.lines(folder).await.remove(0);
+    let parts = || {
+        let names = std::fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().file_name());
+        names.filter(|name| !name.to_string_lossy().starts_with("tmp")).count()
+    };
+    let before = parts();
+    mirror.each(&["SET binlog_row_image = NOBLOB", "UPDATE t SET p = p + 1000"]).await;
+    let (process, started) = (mirror.spawn(), std::time::Instant::now());
+    while parts() < before + 10 {
+        assert!(started.elapsed() < cdc_testkit::PATIENCE);
+    }
+    clickhouse.kill();
+    drop(process);
+    clickhouse.launch();
+    mirror.catch_up();
+    assert_eq!(mirror.difference(&clickhouse).await, None);
+}

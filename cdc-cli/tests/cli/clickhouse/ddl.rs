@@ -212,3 +212,20 @@ async fn a_mirror_of_a_later_format_is_refused() {
     mirror.stops_with("the table has format 2, and this release reads 1");
     assert_eq!(mirror.query("SELECT count() FROM $db.t").await, ["2"]);
 }
+
+/// The pipeline reads ahead of the sink, and is past the rename when the request comes.
+async fn a_rename_does_not_lose_the_snapshot_of_a_rebuilt_table(server: &impl Server) {
+    let setup = "CREATE TABLE t (id int PRIMARY KEY, n int NOT NULL); INSERT INTO t VALUES (1, 1)";
+    let mut mirror = Mirror::of(server, "overtaken", setup).await;
+    mirror.check().await;
+    mirror.configure("[[sinks.tables]]\nmatch = '*'\norder_by = ['n']");
+    mirror
+        .each(&[
+            "INSERT INTO t VALUES (2, 2)",
+            "ALTER TABLE t RENAME TO u",
+            "INSERT INTO u VALUES (3, 3)",
+        ])
+        .await;
+    assert!(mirror.check().await.contains("clickhouse_table_rebuilt"));
+}
+from_each_source!(a_rename_does_not_lose_the_snapshot_of_a_rebuilt_table);

@@ -7,18 +7,18 @@ use cdc_testkit::{ClickHouse, Dialect, PATIENCE, Process, Server, Session};
 use super::oracle;
 use crate::project::{Project, text};
 
-pub(super) struct Mirror {
+pub(crate) struct Mirror {
     /// The database's name, which is also the pipeline's.
-    pub(super) name: String,
-    pub(super) dialect: Dialect,
-    pub(super) session: Session,
-    pub(super) project: Project,
-    source_url: String,
+    pub(crate) name: String,
+    pub(crate) dialect: Dialect,
+    pub(crate) session: Session,
+    pub(crate) project: Project,
+    pub(crate) source_url: String,
 }
 
 impl Mirror {
     /// In the shared ClickHouse, with default settings. Nothing has run yet.
-    pub(super) async fn of<S: Server>(server: &S, name: &str, setup: &str) -> Self {
+    pub(crate) async fn of<S: Server>(server: &S, name: &str, setup: &str) -> Self {
         let name = format!("{name}_{:?}", S::DIALECT).to_lowercase();
         let mut session = server.database(&name).await;
         let settings = match S::DIALECT {
@@ -35,11 +35,11 @@ impl Mirror {
     }
 
     /// `rest` continues the sink's section, and `$db` in it is the database.
-    pub(super) fn configure(&self, rest: &str) {
+    pub(crate) fn configure(&self, rest: &str) {
         self.configure_for(ClickHouse::shared().url(), rest);
     }
 
-    pub(super) fn configure_for(&self, url: &str, rest: &str) {
+    pub(crate) fn configure_for(&self, url: &str, rest: &str) {
         let config = format!(
             "name = '$db'\n[source]\nurl = '{}'\ntables = ['$db*.*']\n\
              [[sinks]]\ntype = 'clickhouse'\nurl = '{url}'\n{rest}",
@@ -49,40 +49,40 @@ impl Mirror {
     }
 
     /// Runs each statement at the source, as a transaction of its own.
-    pub(super) async fn each(&mut self, statements: &[&str]) {
+    pub(crate) async fn each(&mut self, statements: &[&str]) {
         for statement in statements {
             self.session.execute(&statement.replace("$db", &self.name)).await;
         }
     }
 
-    pub(super) fn either<'a>(&self, mysql: &'a str, postgres: &'a str) -> &'a str {
+    pub(crate) fn either<'a>(&self, mysql: &'a str, postgres: &'a str) -> &'a str {
         if self.dialect == Dialect::MySql { mysql } else { postgres }
     }
 
     /// Returns its log, in which nothing was tried again.
-    pub(super) fn catch_up(&self) -> String {
+    pub(crate) fn catch_up(&self) -> String {
         let output = self.project.try_catch_up();
         let log = text(&output.stderr);
         assert!(output.status.success() && !log.contains("retrying"), "{log}");
         log.into()
     }
 
-    pub(super) fn stops_with(&self, expected: &str) {
+    pub(crate) fn stops_with(&self, expected: &str) {
         let output = self.project.try_catch_up();
         let log = text(&output.stderr);
         assert!(!output.status.success() && log.contains(expected), "{expected} is not in: {log}");
     }
 
-    pub(super) fn spawn(&self) -> Process {
+    pub(crate) fn spawn(&self) -> Process {
         self.project.spawn(&mut self.project.command("run"))
     }
 
     /// What the shared ClickHouse answers.
-    pub(super) async fn query(&self, sql: &str) -> Vec<String> {
+    pub(crate) async fn query(&self, sql: &str) -> Vec<String> {
         ClickHouse::shared().lines(&sql.replace("$db", &self.name)).await
     }
 
-    pub(super) async fn columns(&self, table: &str) -> String {
+    pub(crate) async fn columns(&self, table: &str) -> String {
         let sql = format!(
             "SELECT name || ' ' || type FROM system.columns \
              WHERE database = '$db' AND table = '{table}' FORMAT TSVRaw"
@@ -90,12 +90,12 @@ impl Mirror {
         self.query(&sql).await.join(", ")
     }
 
-    pub(super) async fn difference(&mut self, clickhouse: &ClickHouse) -> Option<String> {
+    pub(crate) async fn difference(&mut self, clickhouse: &ClickHouse) -> Option<String> {
         oracle::difference(&mut self.session, self.dialect, clickhouse, &self.name).await.err()
     }
 
     /// Catches up, asserts that the mirror is exact, and returns the log.
-    pub(super) async fn check(&mut self) -> String {
+    pub(crate) async fn check(&mut self) -> String {
         let log = self.catch_up();
         if let Some(difference) = self.difference(ClickHouse::shared()).await {
             panic!("{difference}\n{log}");
@@ -104,14 +104,14 @@ impl Mirror {
     }
 
     /// Runs statements, and asserts that the log alone keeps the mirror exact.
-    pub(super) async fn follows(&mut self, statements: &[&str]) {
+    pub(crate) async fn follows(&mut self, statements: &[&str]) {
         self.each(statements).await;
         let log = self.check().await;
         assert!(!log.contains("snapshot"), "{statements:?}\n{log}");
     }
 
     /// Waits for a running pipeline to make the mirror exact.
-    pub(super) async fn converges(&mut self, clickhouse: &ClickHouse) {
+    pub(crate) async fn converges(&mut self, clickhouse: &ClickHouse) {
         let started = Instant::now();
         while let Some(difference) = self.difference(clickhouse).await {
             let log = self.project.folder.read("log");

@@ -6,11 +6,11 @@ use fastrand::Rng;
 use super::mirror::Mirror;
 
 /// `placed` is sorted and partitioned by columns that change.
-pub(super) const OVERRIDES: &str =
+pub(crate) const OVERRIDES: &str =
     "[[sinks.tables]]\nmatch = '$db.placed'\norder_by = 'n'\npartition_by = 'n % 2'\n";
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Ddl {
+pub(crate) enum Ddl {
     AddWithDefault,
     AddNullable,
     DropColumn,
@@ -27,13 +27,13 @@ pub(super) enum Ddl {
     TruncateKeyless,
 }
 
-pub(super) struct Mix {
+pub(crate) struct Mix {
     random: Rng,
     names: u32,
 }
 
 impl Mix {
-    pub(super) async fn create(mirror: &mut Mirror, seed: u64) -> Self {
+    pub(crate) async fn create(mirror: &mut Mirror, seed: u64) -> Self {
         let mut mix = Self { random: Rng::with_seed(seed), names: 0 };
         for table in ["a", "b", "placed"] {
             create(mirror, table).await;
@@ -45,7 +45,7 @@ impl Mix {
     }
 
     /// One of each.
-    pub(super) fn shuffled_ddl(&mut self) -> [Ddl; 14] {
+    pub(crate) fn shuffled_ddl(&mut self) -> [Ddl; 14] {
         use Ddl::*;
         let mut all = [
             AddWithDefault,
@@ -67,7 +67,7 @@ impl Mix {
         all
     }
 
-    pub(super) async fn write(&mut self, mirror: &mut Mirror, transactions: usize) {
+    pub(crate) async fn write(&mut self, mirror: &mut Mirror, transactions: usize) {
         for _ in 0..transactions {
             let table = self.random.choice(["a", "b", "placed"]).unwrap();
             let columns = spare_columns(mirror, table).await;
@@ -109,7 +109,7 @@ impl Mix {
         }
     }
 
-    pub(super) async fn alter(&mut self, mirror: &mut Mirror, ddl: Ddl) {
+    pub(crate) async fn alter(&mut self, mirror: &mut Mirror, ddl: Ddl) {
         let table = self.random.choice(["a", "b"]).unwrap();
         let mut columns = spare_columns(mirror, table).await;
         self.random.shuffle(&mut columns);

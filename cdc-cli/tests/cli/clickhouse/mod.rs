@@ -20,8 +20,8 @@ macro_rules! from_each_source {
 mod connection;
 mod crashes;
 mod ddl;
-mod mirror;
-mod mix;
+pub(crate) mod mirror;
+pub(crate) mod mix;
 mod offsets;
 mod oracle;
 mod overrides;

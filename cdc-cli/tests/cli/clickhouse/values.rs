@@ -226,3 +226,29 @@ async fn arrays_nest_and_those_with_dotted_names_differ_in_length() {
     mirror.each(&["INSERT INTO t VALUES (3, '{}', '{{1},{2}}')"]).await;
     mirror.stops_with("Array(Nullable(Int32)) cannot hold");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_insert_that_leaves_out_an_unreported_default_is_read() {
+    let setup = "CREATE TABLE t (id int PRIMARY KEY, e enum('a','b') NOT NULL, n int, \
+        b varbinary(4) DEFAULT 'ab', q varchar(9) DEFAULT 'why?', at timestamp NULL DEFAULT '2020-01-01')";
+    let mut mirror = Mirror::of(MySql::shared(), "unreported", setup).await;
+    mirror.check().await;
+    let whole = "INSERT INTO t (id, e, b, q, at) VALUES (1, 'b', '', '', NULL)";
+    mirror.each(&["SET binlog_row_image = MINIMAL", whole]).await;
+    assert!(!mirror.check().await.contains("clickhouse_default_unknown"));
+    mirror.each(&["INSERT INTO t (id) VALUES (2)"]).await;
+    assert!(mirror.check().await.contains("clickhouse_default_unknown"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_zone_whose_past_the_server_disagrees_about_is_a_warning() {
+    let setup = "CREATE TABLE t (id int PRIMARY KEY, _row_exists datetime); \
+        INSERT INTO t VALUES (1, '1930-06-01 12:00:00')";
+    for (index, zone) in ["Europe/Amsterdam", "America/New_York"].into_iter().enumerate() {
+        let mirror = Mirror::of(MySql::shared(), &format!("past{index}"), setup).await;
+        mirror.configure(&format!("time_zone = '{zone}'"));
+        let is_warned = mirror.catch_up().contains("clickhouse_zone_differs");
+        let shown = mirror.query("SELECT __row_exists FROM $db.t").await;
+        assert_eq!(is_warned, shown != ["1930-06-01 12:00:00"], "{zone}: {shown:?}");
+    }
+}

@@ -13,6 +13,12 @@ use crate::{
 
 const BUSY_KEYLESS: &str = "it has no key, and a write to it committed just as the read began";
 
+fn lacks_unknown_default(change: Change<'_>) -> bool {
+    let columns = change.meta().schema().columns().iter().enumerate();
+    let mut unknown = columns.filter(|(_, column)| column.has_unknown_default());
+    unknown.any(|(index, _)| change.after().is_some_and(|row| row.is_absent(index)))
+}
+
 impl Merge {
     /// Returns false if the batch must wait.
     pub(super) fn admit(&mut self, mut logged: Logged, version: u64) -> Result<bool> {
@@ -76,7 +82,8 @@ impl Merge {
         }
         let needs_inserts = !self.plan.reader.inserts_omit_defaults();
         let is_new_to_its_key = |change: Change<'_>| match change.op() {
-            Op::Insert => needs_inserts && !change.meta().schema().key().is_empty(),
+            Op::Insert if change.meta().schema().key().is_empty() => false,
+            Op::Insert => needs_inserts || lacks_unknown_default(change),
             _ => change.old_key().is_some(),
         };
         for event in batch.events() {

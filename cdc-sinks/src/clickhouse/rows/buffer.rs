@@ -16,6 +16,8 @@ pub(crate) struct Buffer {
     pub(super) truncated_at: Option<u64>,
     /// Rows from before this version go last, so that none is missing meanwhile.
     pub(super) swept_at: Option<u64>,
+    /// The highest version of its changes.
+    newest: u64,
     /// The mirror may have a row in a place that the source never had it in.
     pub(super) may_be_misplaced: bool,
 }
@@ -29,25 +31,32 @@ impl Buffer {
             removals: Removals::default(),
             truncated_at: None,
             swept_at: None,
+            newest: 0,
             may_be_misplaced,
         }
     }
 
     #[inline]
     pub(crate) fn push(&mut self, change: Change<'_>) -> Result<()> {
+        self.newest = self.newest.max(change.meta().version());
         match self.shape.layout.id {
             None => self.push_keyed(change),
             Some(_) => self.push_keyless(change),
         }
     }
 
-    pub(crate) fn truncate(&mut self, version: u64) {
-        self.take();
-        self.truncated_at = Some(version);
+    /// Returns false, and does nothing, if it has changes that come after the truncate.
+    pub(crate) fn truncate(&mut self, version: u64) -> bool {
+        let is_last = self.newest <= version;
+        if is_last {
+            self.take();
+            (self.truncated_at, self.newest) = (Some(version), version);
+        }
+        is_last
     }
 
     pub(crate) fn sweep(&mut self, since: u64) {
-        self.swept_at = Some(since);
+        self.swept_at = self.swept_at.max(Some(since));
     }
 
     /// Roughly the memory that it holds.

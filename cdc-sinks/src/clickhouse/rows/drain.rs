@@ -4,13 +4,11 @@ use std::collections::HashMap;
 
 use cdc_core::Result;
 
-use super::{
-    Buffer, Shape,
-    keyed::{Draft, Unfinished},
-    shape::write_end,
-    versions::delete_before,
+use super::{Buffer, Shape, keyed::Draft, shape::write_end, versions::delete_before};
+use crate::clickhouse::{
+    client::Client,
+    sql::{given, identifier, list},
 };
-use crate::clickhouse::{client::Client, sql::identifier};
 
 /// Small changes of large rows can come to any size, so they are sent as they are filled.
 const MOST_FILLED_BYTES: usize = 8 << 20;
@@ -22,20 +20,26 @@ pub(crate) async fn drain(buffer: Buffer, client: Client) -> Result<()> {
 }
 
 async fn send(buffer: Buffer, shape: &Shape, client: &Client) -> Result<()> {
-    let Buffer { rows, mut unfinished, removals, truncated_at, swept_at, .. } = buffer;
-    // An insert that a killed process sent must not land after a truncate.
-    let writer = client.locking(&shape.target);
+    let Buffer { rows, unfinished, removals, truncated_at, swept_at, .. } = buffer;
+    let writer = shape.writer(client);
     if let Some(version) = truncated_at {
         delete_before(version, &shape.target, &shape.layout, client).await?;
     }
     // Before the tombstones, since a row that has moved is filled from its old key.
-    let filled = finish(unfinished.drafts.drain().map(|(_, draft)| draft), shape, client).await?;
-    insert(vec![rows, filled], shape, &writer).await?;
+    let filled = finish(unfinished.drafts.into_values(), shape, client).await?;
+    if shape.placing.is_empty() {
+        insert(vec![rows, filled], shape, &writer).await?;
+    } else {
+        // An insert commits a part at a time, and a replay cannot fill a row from its tombstone.
+        insert(vec![filled], shape, &writer).await?;
+        insert(vec![rows], shape, &writer).await?;
+    }
     if let Some(version) = swept_at {
         delete_before(version, &shape.target, &shape.layout, client).await?;
     }
-    displace(unfinished, shape, &writer).await?;
-    insert(vec![removals.resolve(shape, client).await?], shape, &writer).await
+    displace(unfinished.displaced, shape, &writer).await?;
+    // Under the lock, so that the receipts of an insert that is still running are seen.
+    insert(vec![removals.resolve(shape, &writer).await?], shape, &writer).await
 }
 
 async fn insert(mut rows: Vec<Vec<u8>>, shape: &Shape, client: &Client) -> Result<()> {
@@ -93,7 +97,7 @@ async fn finish(
             break;
         }
         if rows.len() > MOST_FILLED_BYTES {
-            insert(vec![std::mem::take(&mut rows)], shape, &client.locking(&shape.target)).await?;
+            insert(vec![std::mem::take(&mut rows)], shape, &shape.writer(client)).await?;
         }
     }
     for _ in by_base.values().flatten() {
@@ -109,23 +113,36 @@ async fn finish(
     Ok(rows)
 }
 
-/// Deletes these keys from every place that the buffer did not write them to. It comes after the
-/// new rows, so that a crash in between leaves a row twice and never not at all.
-async fn displace(unfinished: Unfinished, shape: &Shape, client: &Client) -> Result<()> {
-    let Unfinished { displaced, first_version: Some(first), .. } = unfinished else {
-        return Ok(());
-    };
+/// Deletes each key from every place in which it is older than its change. It comes after the new
+/// rows, so that a crash in between leaves a row twice and never not at all.
+async fn displace(displaced: HashMap<Vec<u8>, u64>, shape: &Shape, client: &Client) -> Result<()> {
     if displaced.is_empty() {
         return Ok(());
     }
-    let place = shape.names(shape.schema.key().iter().chain(&shape.placing).copied());
-    let (version, is_deleted) =
-        (identifier(&shape.layout.version), identifier(&shape.layout.is_deleted));
-    let (target, has_key) = (&shape.target, shape.has_key(displaced.iter()));
+    let (key, Shape { target, layout, .. }) = (shape.schema.key(), shape);
+    let indexes = || key.iter().chain(&shape.placing).copied();
+    let (version, is_deleted) = (identifier(&layout.version), identifier(&layout.is_deleted));
+    // Under aliases, no column can be taken for one of the other side's.
+    let alias = |turn| format!("`cdc {turn}`");
+    let aliased =
+        indexes().enumerate().map(|(turn, at)| format!("{} AS {}", shape.names([at]), alias(turn)));
+    let place = list((0..indexes().count()).map(alias));
+    let same_key: Vec<_> =
+        (0..key.len()).map(|turn| format!("{} = c{turn}", alias(turn))).collect();
+    let types = key.iter().map(|index| shape.fields[*index].data_type.to_string());
+    let bounds =
+        displaced.iter().flat_map(|(key, bound)| key.iter().copied().chain(bound.to_le_bytes()));
     let sql = format!(
-        "INSERT INTO {target} ({place}, {version}, {is_deleted}) \
-         SELECT {place}, max({version}) + 1, 1 FROM {target} WHERE {has_key} GROUP BY {place} \
-         HAVING max({version}) < {first} AND argMax({is_deleted}, {version}) = 0"
+        "INSERT INTO {target} ({}, {version}, {is_deleted}) SELECT {place}, max(`cdc v`) + 1, 1 \
+         FROM (SELECT {}, {version} AS `cdc v`, {is_deleted} AS `cdc d` FROM {target} WHERE {}) AS stored \
+         JOIN {} AS bounds ON {} GROUP BY {place} \
+         HAVING max(`cdc v`) < any(c{}) AND argMax(`cdc d`, `cdc v`) = 0",
+        shape.names(indexes()),
+        list(aliased),
+        shape.has_key(displaced.keys()),
+        given(types.chain(["UInt64".into()]), &bounds.collect::<Vec<_>>()),
+        same_key.join(" AND "),
+        key.len(),
     );
     client.execute(&sql).await
 }

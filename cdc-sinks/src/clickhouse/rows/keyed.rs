@@ -2,8 +2,10 @@
 //!
 //! A row's `_version` is twice its change's version, plus one. That leaves a number just below for
 //! the tombstone in its old place, which must lose if the two places turn out to be one.
+//!
+//! From Kafka, a change can follow a newer one of its key, so what is newest goes by versions.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, hash_map::Entry};
 
 use cdc_core::{Change, Op, Result};
 
@@ -22,14 +24,13 @@ pub(super) fn tombstone_version(version: u64) -> u64 {
 /// What needs the mirror's help.
 #[derive(Default)]
 pub(super) struct Unfinished {
-    /// By key. Each is newer than any of the buffer's rows with that key.
+    /// By key. Each is newer than the buffer's rows with that key that came before it.
     pub(super) drafts: HashMap<Vec<u8>, Draft>,
-    /// The keys whose stored rows are to be deleted, wherever they are.
-    pub(super) displaced: HashSet<Vec<u8>>,
-    /// The `_version` at which the buffer starts.
-    pub(super) first_version: Option<u64>,
-    /// Where each key's last row starts in the buffer. It is made only when it is asked.
-    index: HashMap<Vec<u8>, usize>,
+    /// The keys whose rows from before a `_version` are to be deleted, wherever they are.
+    pub(super) displaced: HashMap<Vec<u8>, u64>,
+    /// The `_version` of each key's newest row in the buffer, and where it starts. It is made only
+    /// when it is asked.
+    index: HashMap<Vec<u8>, (u64, usize)>,
     indexed: usize,
     pub(super) bytes: usize,
 }
@@ -53,7 +54,6 @@ impl Buffer {
     pub(super) fn push_keyed(&mut self, change: Change<'_>) -> Result<()> {
         let (shape, op) = (&*self.shape, change.op());
         let version = tombstone_version(change.meta().version());
-        self.unfinished.first_version.get_or_insert(version);
         let has_old_row = matches!(op, Op::Update | Op::Delete);
         if is_partial(change) || (has_old_row && !shape.placing.is_empty()) {
             return self.push_with_old_row(change, version);
@@ -61,11 +61,11 @@ impl Buffer {
         let old_key = change.old_key();
         if !self.unfinished.drafts.is_empty() {
             for key in old_key.into_iter().chain([change.key()]) {
-                self.unfinished.take_draft(&shape.key(key, change)?);
+                self.unfinished.take_draft(&shape.key(key, change)?, version);
             }
         }
         if op == Op::Read && self.may_be_misplaced && !shape.placing.is_empty() {
-            self.unfinished.displace(shape.key(change.key(), change)?);
+            self.unfinished.displace(shape.key(change.key(), change)?, version);
         }
         if op == Op::Delete || old_key.is_some() {
             shape.write_before(change, &mut self.rows)?;
@@ -85,7 +85,7 @@ impl Buffer {
         let (mut old, mut new) = (shape.old_cells(change)?, shape.new_cells(change)?);
         let is_placed = |cells: &Cells| shape.placing.iter().all(|index| cells[*index].is_some());
         let mut base = old_key.clone();
-        if let Some(draft) = unfinished.take_draft(&old_key) {
+        if let Some(draft) = unfinished.take_draft(&old_key, version) {
             fill(&mut old, draft.cells.into_iter());
             base = draft.base;
         } else if !is_placed(&old) || new.contains(&None) {
@@ -96,7 +96,7 @@ impl Buffer {
         let is_gone = change.op() == Op::Delete || key != old_key;
         let differs = |index: &usize| new[*index].is_some() && new[*index] != old[*index];
         if !is_placed(&old) {
-            unfinished.displace(old_key);
+            unfinished.displace(old_key, version);
         } else if is_gone || shape.placing.iter().any(differs) {
             shape.write_cells(old.iter().map(Option::as_deref), &mut self.rows);
             write_end(version, true, &mut self.rows);
@@ -104,23 +104,27 @@ impl Buffer {
         if change.op() != Op::Delete {
             fill(&mut new, old.into_iter());
             self.may_be_misplaced |= !is_placed(&new);
-            unfinished.take_draft(&key);
-            let draft = Draft { cells: new, base, version: version + 1 };
-            unfinished.bytes += draft.bytes();
-            unfinished.drafts.insert(key, draft);
+            unfinished.take_draft(&key, version);
+            if let Entry::Vacant(entry) = unfinished.drafts.entry(key) {
+                unfinished.bytes +=
+                    entry.insert(Draft { cells: new, base, version: version + 1 }).bytes();
+            }
         }
         Ok(())
     }
 }
 
 impl Unfinished {
-    fn take_draft(&mut self, key: &[u8]) -> Option<Draft> {
+    /// Leaves one that is newer than the change with this tombstone version.
+    fn take_draft(&mut self, key: &[u8], version: u64) -> Option<Draft> {
+        self.drafts.get(key).filter(|draft| draft.version < version)?;
         self.drafts.remove(key).inspect(|draft| self.bytes -= draft.bytes())
     }
 
-    fn displace(&mut self, key: Vec<u8>) {
+    fn displace(&mut self, key: Vec<u8>, version: u64) {
         self.bytes += key.len() + OVERHEAD;
-        self.displaced.insert(key);
+        let bound = self.displaced.entry(key).or_default();
+        *bound = version.max(*bound);
     }
 
     /// Its cells, or none if it is a tombstone or there is no such row.
@@ -129,17 +133,19 @@ impl Unfinished {
             let mut rest = &rows[start..];
             let cells = shape.fields.iter().map(|field| field.data_type.take(&mut rest));
             let cells: Vec<_> = cells.collect::<Option<_>>()?;
-            let ([.., is_deleted], rest) = rest.split_first_chunk::<9>()?;
-            Some((cells, *is_deleted == 1, rows.len() - rest.len()))
+            let ([version @ .., is_deleted], rest) = rest.split_first_chunk::<9>()?;
+            Some((cells, u64::from_le_bytes(*version), *is_deleted == 1, rows.len() - rest.len()))
         };
-        while let Some((cells, _, end)) = read(self.indexed) {
+        while let Some((cells, version, _, end)) = read(self.indexed) {
             let key: Vec<_> =
                 shape.schema.key().iter().flat_map(|at| cells[*at]).copied().collect();
             self.bytes += key.len() + OVERHEAD;
-            self.index.insert(key, std::mem::replace(&mut self.indexed, end));
+            let row = (version, std::mem::replace(&mut self.indexed, end));
+            let newest = self.index.entry(key).or_insert(row);
+            *newest = row.max(*newest);
         }
-        match self.index.get(key).and_then(|start| read(*start)) {
-            Some((cells, false, _)) => cells,
+        match self.index.get(key).and_then(|(_, start)| read(*start)) {
+            Some((cells, _, false, _)) => cells,
             _ => Vec::new(),
         }
     }

@@ -98,9 +98,11 @@ impl Removals {
             count => format!("formatRowNoNewline('RowBinary', {})", shape.names(0..count)),
         };
         let wanted = strings(self.by_values.keys().map(|values| &values[..]));
+        // The newest, since a sweep may be about to remove an older copy of the same row.
+        let version = identifier(&shape.layout.version);
         let sql = format!(
             "SELECT {values}, {id} FROM {target} FINAL WHERE {values} IN {wanted} \
-             LIMIT {most} BY {values}"
+             ORDER BY {version} DESC LIMIT {most} BY {values}"
         );
         let (mut answer, mut rows) = (client.stream(&sql).await?, Vec::new());
         let mut remove = |rest: &mut &[u8]| {

@@ -6,6 +6,7 @@ use cdc_core::{Change, Op, Result, Row, TableSchema, Value};
 
 use super::{Field, Policy};
 use crate::clickhouse::{
+    client::Client,
     sql::{Target, given, identifier, list},
     tables::{Layout, Mirror},
     values::{Fit, write_length, write_string},
@@ -24,11 +25,12 @@ pub(crate) struct Shape {
     pub(super) policy: Policy,
     /// The statement that takes its rows, and the names and types that go before them.
     pub(super) insert: (String, Vec<u8>),
+    is_shared: bool,
 }
 
 impl Shape {
     pub(crate) fn new(schema: Arc<TableSchema>, mirror: Mirror, policy: Policy) -> Self {
-        let Mirror { target, layout, fields, .. } = mirror;
+        let Mirror { target, layout, fields, is_shared, .. } = mirror;
         let mirrored = fields.iter().map(|(_, actual)| (&*actual.name, &*actual.type_name));
         let (names, types): (Vec<_>, Vec<_>) = mirrored.chain(layout.own_columns()).unzip();
         let mut header = Vec::new();
@@ -41,7 +43,26 @@ impl Shape {
             |index: &usize| fields[*index].1.is_placing && !schema.key().contains(index);
         let placing = (0..fields.len()).filter(is_placing).collect();
         let fields = fields.into_iter().map(|(field, _)| field).collect();
-        Self { schema, target, layout, fields, placing, policy, insert: (insert, header) }
+        Self {
+            schema,
+            target,
+            layout,
+            fields,
+            placing,
+            policy,
+            insert: (insert, header),
+            is_shared,
+        }
+    }
+
+    /// An insert that a killed process sent must not land after a truncate, so inserts take the
+    /// table's lock. Those of several processes would queue for it, and their keys change hands
+    /// only after seconds.
+    pub(super) fn writer(&self, client: &Client) -> Client {
+        match self.is_shared && self.layout.id.is_none() {
+            true => client.clone(),
+            false => client.locking(&self.target),
+        }
     }
 
     /// Appends a value of the row that `change` leaves.
@@ -94,7 +115,16 @@ impl Shape {
             match value {
                 Value::Absent => match column.default_value() {
                     Some(default) => self.write_new(index, default, change, out)?,
-                    None => self.fields[index].data_type.write_blank(out),
+                    None => {
+                        if column.has_unknown_default() {
+                            let (table, name) = (change.table(), column.name());
+                            self.policy.warnings.raise(
+                                "clickhouse_default_unknown",
+                                format_args!("an insert left out {table}.{name}, which is blank until its row is read"),
+                            );
+                        }
+                        self.fields[index].data_type.write_blank(out);
+                    }
                 },
                 _ => self.write_new(index, value, change, out)?,
             }

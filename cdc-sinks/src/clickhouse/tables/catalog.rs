@@ -2,10 +2,10 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use cdc_core::{Batch, Error, Event, Result, SchemaChange, SinkContext, TableSchema};
+use cdc_core::{Batch, Column, Error, Event, Result, SchemaChange, SinkContext, TableSchema};
 
 use super::{
-    design::{Design, Layout, name_of},
+    design::{Design, Layout, Mirrored, name_of},
     plan::{Actual, Plan},
 };
 use crate::clickhouse::{
@@ -23,6 +23,7 @@ pub(crate) struct Mirror {
     /// For each of the source's columns, its mirror and the server's own name for the type.
     pub(crate) fields: Vec<(Field, Actual)>,
     pub(crate) is_empty: bool,
+    pub(crate) is_shared: bool,
 }
 
 struct Found {
@@ -49,16 +50,25 @@ pub(crate) struct Catalog {
     cx: SinkContext,
     /// The tables whose snapshot this run has asked for or seen start, and has no rows of yet.
     awaited: HashSet<Target>,
+    /// Those that it has asked for and not seen start. A rename may overtake such a request.
+    unstarted: HashSet<Target>,
 }
 
 impl Catalog {
     pub(crate) fn new(client: &Client, options: Arc<Options>, cx: SinkContext) -> Self {
         let client = client.locking(format_args!("{} schema", cx.pipeline()));
-        Self { client, options, cx, awaited: HashSet::new() }
+        Self { client, options, cx, awaited: HashSet::new(), unstarted: HashSet::new() }
+    }
+
+    /// Whether other processes may write to the same mirrors. None of them can then have a table
+    /// read again, so columns are matched by name.
+    pub(crate) fn is_shared(&self) -> bool {
+        !self.cx.can_snapshot()
     }
 
     /// It can come before a schema change that replays, so its schema is not to be acted on.
     pub(crate) fn note_snapshot(&mut self, table: &TableSchema) {
+        self.unstarted.remove(&self.options.target(table));
         self.awaited.insert(self.options.target(table));
     }
 
@@ -79,7 +89,12 @@ impl Catalog {
         if holds_nothing && !is_being_read && self.cx.takes_snapshots() {
             self.request(table).await?;
         }
-        let relabel = |design: &mut Design| _ = design.expect(table);
+        let is_shared = self.is_shared();
+        let relabel = |design: &mut Design, wanted: &mut Design, actual: &[Actual]| match is_shared
+        {
+            true => design.cover(wanted, actual),
+            false => _ = design.expect(table),
+        };
         let mut design = self.converge(&target, found, table, relabel).await?;
         // Rows follow the checkpoint after a schema change, so the request is past being lost.
         if std::mem::take(&mut design.owes_snapshot) {
@@ -87,7 +102,7 @@ impl Catalog {
         }
         self.awaited.remove(&target);
         let gone = || Error::transient(format!("{target} was dropped"));
-        mirror(self.find(&target).await?.ok_or_else(gone)?, design, target)
+        mirror(self.find(&target).await?.ok_or_else(gone)?, design, target, table, is_shared)
     }
 
     /// Applies those of a batch's schema changes that an earlier run has not.
@@ -127,7 +142,7 @@ impl Catalog {
     async fn apply_one(&mut self, id: &str, change: &SchemaChange) -> Result<()> {
         let (table, target) = (change.table(), self.options.target(change.table()));
         let mut found = self.find(&target).await?;
-        let mut is_unaccounted = false;
+        let (mut is_unaccounted, is_shared) = (false, self.is_shared());
         match (change.before(), change.after()) {
             (_, None) => {
                 let design = found.filter(|found| found.mirrors(table)).and_then(|it| it.design);
@@ -143,13 +158,15 @@ impl Catalog {
             (None, _) => found = self.claim(&target, table, !change.has_unlogged_rows()).await?,
             (Some(before), _) => {
                 let from = self.options.target(before);
+                is_unaccounted = name_of(before) != name_of(table) && self.unstarted.remove(&from);
                 let old = self.find(&from).await?;
                 let old = old.filter(|old| old.mirrors(before) || old.has_taken_in(id));
                 found = match old {
                     Some(old) if from == target => Some(old),
                     Some(Found { design: Some(mut design), .. }) => {
                         if design.change.as_deref() != Some(id) {
-                            design.take_in(id, change);
+                            design.take_in(id, change, is_shared);
+                            design.owes_snapshot |= is_unaccounted;
                             self.alter(&from, "", &design).await?;
                         }
                         self.rename(&from, &target, table).await?;
@@ -163,11 +180,11 @@ impl Catalog {
             }
         }
         let is_new = found.as_ref().is_none_or(|found| found.design.is_none());
-        let relabel = |design: &mut Design| {
+        let relabel = |design: &mut Design, _: &mut Design, _: &[Actual]| {
             match design.change.as_deref() {
                 Some(taken) if taken == id => return,
                 _ if is_new => design.change = Some(id.into()),
-                _ => design.take_in(id, change),
+                _ => design.take_in(id, change, is_shared),
             }
             design.owes_snapshot |= is_unaccounted;
         };
@@ -180,16 +197,25 @@ impl Catalog {
         target: &Target,
         found: Option<Found>,
         table: &TableSchema,
-        relabel: impl FnOnce(&mut Design),
+        relabel: impl FnOnce(&mut Design, &mut Design, &[Actual]),
     ) -> Result<Design> {
-        let wanted = Design::of(table, &self.options)?;
+        let mut wanted = Design::of(table, &self.options)?;
         let stored = found.as_ref().and_then(|found| found.design.clone());
         let mut design = stored.clone().unwrap_or_else(|| wanted.clone());
-        relabel(&mut design);
+        if self.is_shared() && std::mem::take(&mut design.owes_snapshot) {
+            self.cx.warnings().announce(
+                "clickhouse_alter_unconfirmed",
+                format_args!("an ALTER of {target} was cut short; if ClickHouse crashed then, have the table read again"),
+            );
+        }
+        relabel(&mut design, &mut wanted, found.as_ref().map_or(&[], |found| &found.columns));
         let Some(found) = found else {
             self.request_if_owed(&design, table).await?;
             self.create_database(target).await?;
-            self.client.execute(&format!("CREATE {}", design.table(target))).await?;
+            let unless_there = if self.is_shared() { "IF NOT EXISTS " } else { "" };
+            self.client
+                .execute(&format!("CREATE TABLE {unless_there}{}", design.table(target)))
+                .await?;
             return Ok(design);
         };
         if stored.is_none() {
@@ -197,7 +223,10 @@ impl Catalog {
         }
 
         let policy = Policy::new(self.options.unfit_values, self.cx.warnings().clone());
-        let default_of = |index, field: &Field| policy.default_as_sql(table, index, field);
+        let default_of = |column: &Mirrored, field: &Field| {
+            let index = table.columns().iter().position(|it| column.is_of(it));
+            index.map_or(Ok(None), |index| policy.default_as_sql(table, index, field))
+        };
         let change = design.change.clone();
         let plan = Plan::new(design, &found.columns, &wanted, table, &self.options, default_of)?;
         let Some(Plan { alters, design }) = plan else {
@@ -263,11 +292,11 @@ impl Catalog {
         if !self.options.keeps_dropped {
             return self
                 .client
-                .execute(&format!("CREATE OR REPLACE {}", design.table(target)))
+                .execute(&format!("CREATE OR REPLACE TABLE {}", design.table(target)))
                 .await;
         }
         let spare = self.spare(target).await?;
-        self.client.execute(&format!("CREATE {}", design.table(&spare))).await?;
+        self.client.execute(&format!("CREATE TABLE {}", design.table(&spare))).await?;
         self.client.execute(&format!("EXCHANGE TABLES {target} AND {spare}")).await
     }
 
@@ -303,8 +332,13 @@ impl Catalog {
 
     /// It comes before the DDL, so that nothing is dropped that the source cannot give again.
     async fn request(&mut self, table: &TableSchema) -> Result<()> {
+        if self.is_shared() {
+            return Err(Error::fatal("its mirror needs its rows again, which this source cannot read")
+                .with_hint("drop the mirror, start again, and run `cdc snapshot` for the table where it is captured"));
+        }
         self.cx.snapshot(table).await?;
         self.note_snapshot(table);
+        self.unstarted.insert(self.options.target(table));
         Ok(())
     }
 
@@ -353,15 +387,24 @@ fn check_engine(found: &Found, layout: &Layout, target: &Target) -> Result<()> {
     .with_hint("drop it, and it is made as it should be"))
 }
 
-fn mirror(found: Found, design: Design, target: Target) -> Result<Mirror> {
+fn mirror(
+    found: Found,
+    design: Design,
+    target: Target,
+    table: &TableSchema,
+    is_shared: bool,
+) -> Result<Mirror> {
     let zone = Zone::named(&found.server_zone)?;
-    let field = |name: String| {
-        let dropped = || Error::transient(format!("{target} has lost its column {name}"));
+    let field = |column: &Column| {
+        let dropped =
+            || Error::transient(format!("{target} has lost its column {}", column.name()));
+        let name =
+            design.columns.iter().find(|it| it.is_of(column)).ok_or_else(dropped)?.name.clone();
         let actual = found.columns.iter().find(|it| it.name == name).ok_or_else(dropped)?;
         let data_type = Type::parse(&actual.type_name, &zone)
             .map_err(|error| error.context(format_args!("column {name} of {target}")))?;
         Ok((Field { name, data_type }, actual.clone()))
     };
-    let fields = design.columns.into_iter().map(|it| field(it.name)).collect::<Result<_>>()?;
-    Ok(Mirror { target, layout: design.layout, fields, is_empty: found.is_empty })
+    let fields = table.columns().iter().map(field).collect::<Result<_>>()?;
+    Ok(Mirror { target, layout: design.layout, fields, is_empty: found.is_empty, is_shared })
 }

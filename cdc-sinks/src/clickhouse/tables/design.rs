@@ -1,8 +1,9 @@
 //! What a mirror is meant to be.
 
-use cdc_core::{Error, Result, SchemaChange, SchemaStep, TableSchema};
+use cdc_core::{Column, Error, Result, SchemaChange, SchemaStep, TableSchema};
 use serde::{Deserialize, Serialize};
 
+use super::plan::Actual;
 use crate::clickhouse::{
     options::{FAMILY, Options},
     sql::{DURABLE, Target, identifier, list, literal},
@@ -10,6 +11,8 @@ use crate::clickhouse::{
 };
 
 const FORMAT: u32 = 1;
+/// No table can have a column with one of these names.
+const RESERVED: [&str; 3] = ["_row_exists", "_block_number", "_block_offset"];
 
 /// It is stored, as the table's comment.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -51,6 +54,10 @@ pub(super) struct Mirrored {
 }
 
 impl Mirrored {
+    pub(super) fn is_of(&self, column: &Column) -> bool {
+        self.source.as_deref() == Some(column.name())
+    }
+
     pub(super) fn data_type(&self) -> Result<Type> {
         Type::parse(&self.type_name, &Zone::UTC)
     }
@@ -80,11 +87,12 @@ impl Design {
             let data_type =
                 data_type.or_null(column.is_nullable() && !table.key().contains(&index));
             let name = overrides.column_names.get(column.name()).map_or(column.name(), |it| it);
+            let name = if RESERVED.contains(&name) { format!("_{name}") } else { name.into() };
             if columns.iter().any(|other| other.name == name) {
                 return Err(Error::fatal(format!("two columns would have the name {name}")));
             }
             let (source, type_name) = (Some(column.name().into()), data_type.to_string());
-            columns.push(Mirrored { source, name: name.into(), type_name });
+            columns.push(Mirrored { source, name, type_name });
         }
         let unused = |name: &str| {
             let mut name = name.to_string();
@@ -140,7 +148,7 @@ impl Design {
         literal(serde_json::to_string(self).expect("strings and flags serialize"))
     }
 
-    /// What follows `CREATE`.
+    /// What follows `CREATE TABLE`.
     pub(super) fn table(&self, target: &Target) -> String {
         let Layout { engine, order_by, partition_by, .. } = &self.layout;
         let mirrored = self.columns.iter().map(|column| (&*column.name, &*column.type_name));
@@ -149,7 +157,7 @@ impl Design {
         let partition = partition_by.as_ref().map(|by| format!("PARTITION BY ({by})"));
         let flat = if self.layout.has_dotted_names { ", share_nested_offsets = 0" } else { "" };
         format!(
-            "TABLE {target} ({columns}) ENGINE = {engine} {} ORDER BY ({order_by}) \
+            "{target} ({columns}) ENGINE = {engine} {} ORDER BY ({order_by}) \
              SETTINGS allow_nullable_key = 1, {DURABLE}{flat} COMMENT {}",
             partition.unwrap_or_default(),
             self.comment()
@@ -164,10 +172,24 @@ impl Design {
         is_expected
     }
 
+    /// For rows that come in several shapes with no schema change between: makes `wanted` keep every
+    /// column that this has, and takes as its own any that another process has just added.
+    pub(super) fn cover(&mut self, wanted: &mut Self, actual: &[Actual]) {
+        let is_new = |it: &&Mirrored| self.columns.iter().all(|own| own.source != it.source);
+        let new: Vec<_> = wanted.columns.iter().filter(is_new).cloned().collect();
+        let goal = |own: &Mirrored| {
+            wanted.columns.iter().find(|it| it.source == own.source).unwrap_or(own).clone()
+        };
+        wanted.columns = self.columns.iter().map(goal).chain(new.iter().cloned()).collect();
+        wanted.layout.has_dotted_names |= self.layout.has_dotted_names;
+        self.columns
+            .extend(new.into_iter().filter(|new| actual.iter().any(|it| it.name == new.name)));
+    }
+
     /// Relabels it, and changes nothing that ClickHouse has.
-    pub(super) fn take_in(&mut self, id: &str, change: &SchemaChange) {
+    pub(super) fn take_in(&mut self, id: &str, change: &SchemaChange, goes_by_names: bool) {
         (self.change, self.source) = (Some(id.into()), name_of(change.table()));
-        if !self.expect(change.before().unwrap_or(change.table())) {
+        if !goes_by_names && !self.expect(change.before().unwrap_or(change.table())) {
             return;
         }
         for step in change.steps() {

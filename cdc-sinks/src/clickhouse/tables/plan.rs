@@ -30,7 +30,7 @@ impl Plan {
         wanted: &Design,
         table: &TableSchema,
         options: &Options,
-        default_of: impl Fn(usize, &Field) -> Result<Option<String>>,
+        default_of: impl Fn(&Mirrored, &Field) -> Result<Option<String>>,
     ) -> Result<Option<Self>> {
         let mut plan = Self { alters: Vec::new(), design };
         let count = plan.design.columns.len();
@@ -113,14 +113,14 @@ impl Plan {
     fn add(
         &mut self,
         wanted: &Design,
-        default_of: impl Fn(usize, &Field) -> Result<Option<String>>,
+        default_of: impl Fn(&Mirrored, &Field) -> Result<Option<String>>,
     ) -> Result<()> {
         let mut place = "FIRST".to_string();
-        for (index, goal) in wanted.columns.iter().enumerate() {
+        for goal in &wanted.columns {
             let name = identifier(&goal.name);
             if self.design.columns.iter().all(|column| column.name != goal.name) {
                 let field = Field { name: goal.name.clone(), data_type: goal.data_type()? };
-                let default = default_of(index, &field)?.map(|sql| format!("DEFAULT {sql}"));
+                let default = default_of(goal, &field)?.map(|sql| format!("DEFAULT {sql}"));
                 let (kind, default) = (&goal.type_name, default.unwrap_or_default());
                 self.design.columns.push(goal.clone());
                 let clause = format!("ADD COLUMN {name} {kind} {default} {place}");

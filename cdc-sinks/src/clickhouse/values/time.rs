@@ -31,6 +31,11 @@ impl Zone {
         })
     }
 
+    /// In seconds east of UTC, at so many seconds since 1970.
+    pub(crate) fn offset_at(&self, instant: i64) -> Option<i32> {
+        Some(self.0.to_offset(jiff::Timestamp::from_second(instant).ok()?).seconds())
+    }
+
     /// The instant at which its clocks first show this. They never do in a daylight-saving gap.
     fn instant(&self, shown: i64) -> Option<(i64, bool)> {
         if self.0 == TimeZone::UTC {

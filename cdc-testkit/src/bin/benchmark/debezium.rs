@@ -6,7 +6,11 @@ use std::{
     process::{Command, Stdio},
 };
 
-use cdc_testkit::{Process, Scratch, install, run};
+use cdc_testkit::{
+    Process, Scratch,
+    install::{java_tool, maven_jars},
+    run,
+};
 
 use crate::{Setup, subject::Subject};
 
@@ -22,27 +26,12 @@ pub(crate) struct Debezium<'a, S> {
     scratch: Scratch,
 }
 
-fn java_tool(name: &str) -> PathBuf {
-    install::find(name)
-        .unwrap_or_else(|| install::conda_packages("java", &["openjdk=17", "maven"]).join(name))
-}
-
 impl<'a, S: Subject> Debezium<'a, S> {
     /// Installs it, and gives it a checkpoint at the head of the log.
     pub(crate) async fn prepare(setup: &'a Setup<S>) -> Self {
         let scratch = setup.scratch();
-        let jars = install::cached(&format!("debezium-connectors-{VERSION}"), |jars| {
-            let mut maven = Command::new(java_tool("mvn"));
-            maven.args([
-                "--batch-mode",
-                "dependency:copy-dependencies",
-                &format!("-Ddebezium={VERSION}"),
-                "--file",
-            ]);
-            run(maven
-                .arg(scratch.write("pom.xml", include_str!("pom.xml")))
-                .arg(format!("-DoutputDirectory={}", jars.display())));
-        });
+        let (name, pom) = (format!("debezium-connectors-{VERSION}"), include_str!("pom.xml"));
+        let jars = maven_jars(&name, pom, &format!("debezium={VERSION}"));
         let class_path = format!("{}/*:{}", jars.display(), scratch.path().display());
         let source = scratch.write("Peer.java", include_str!("Peer.java"));
         run(Command::new(java_tool("javac"))

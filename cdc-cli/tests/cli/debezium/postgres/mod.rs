@@ -1,55 +1,65 @@
-//! `recorded.jsonl` has the message values that Debezium 3.6.3 wrote for the SQL beside it, on
-//! Postgres 18.6, with schemas off and `skipped.operations=none`.
+//! Recorded on Postgres 18.6.
 
 use cdc_testkit::{Postgres, Server};
 use serde_json::{Value, json};
 
-use super::steady;
-use crate::project::{JSONL, Project, text};
+use super::{Comparison, field, payload};
+use crate::project::text;
 
 const POSITIONS: &[&str] = &["sequence", "txId", "lsn"];
+const COMPARISON: Comparison = Comparison { source: "postgres", positions: POSITIONS, correct };
 
-/// Where Debezium alters a value, puts the right one in its place.
-fn corrected(mut message: Value) -> Value {
+fn correct(value: &mut Value, variant: &str) {
     for image in ["before", "after"] {
-        let row = &mut message[image];
-        if row["a_2d"] == json!([null, null]) {
+        let Some(row) = payload(value).get_mut(image).filter(|row| row.is_object()) else {
+            continue;
+        };
+        let is_nested = row.get("a_2d") == Some(&json!([null, null]));
+        let has_nan = row["id"] == 5 && variant != "strings";
+        let has_filler = row.get("n") == Some(&json!(0));
+        if is_nested {
             row["a_2d"] = json!([[1, 2], [3, 4]]);
         }
-        if row["id"] == 5 {
+        if has_nan {
             (row["num"], row["num_10_2"]) = (json!("NaN"), json!("NaN"));
         }
-        if row["dflt"] == 7 {
+        if row.get("dflt") == Some(&json!(7)) {
             row["dflt"] = Value::Null;
         }
-        if row["n"] == 0 {
+        if has_filler {
             row["n"] = Value::Null;
         }
+
+        if let Some(array) = field(value, image, "a_2d").filter(|_| is_nested) {
+            array["items"] = json!({"type": "array", "optional": true, "items": array["items"]});
+        }
+        for column in ["num", "num_10_2"] {
+            if let Some(Value::Object(decimal)) = field(value, image, column).filter(|_| has_nan) {
+                decimal.retain(|name, _| name != "fields" && name != "doc");
+                (decimal["type"], decimal["name"]) = (json!("string"), json!("cdc.SpecialDecimal"));
+            }
+        }
+        if let Some(unsent) = field(value, image, "n").filter(|_| has_filler) {
+            unsent["optional"] = json!(true);
+        }
     }
-    message
 }
 
 #[tokio::test]
 async fn the_output_is_debeziums_apart_from_its_losses() {
     let server = Postgres::start(Postgres::usual(), &[]);
     let mut session = server.session().await;
-    session.execute(include_str!("schema.sql")).await;
-    let rest = format!("publication = 'golden'\n{JSONL}format = 'debezium'");
-    let project = Project::new(&server.url_of("postgres"), "golden", &rest);
+    session.each(&[include_str!("schema.sql"), include_str!("insert.sql")]).await;
+    let project = COMPARISON.project(&server.url_of("postgres"), "publication = 'golden'");
     project.catch_up();
     let truncates =
         "TRUNCATE all_types; TRUNCATE toast_default; TRUNCATE toast_full; TRUNCATE no_pk";
-    for sql in [truncates, include_str!("insert.sql"), include_str!("change.sql")] {
-        session.execute(sql).await;
-    }
-    let log = project.try_catch_up().stderr;
-    assert_eq!(text(&log).matches("debezium_interval_months").count(), 1);
-
-    let recorded: Vec<Value> =
-        include_str!("recorded.jsonl").lines().map(|line| line.parse().unwrap()).collect();
-    assert_eq!(project.changes().len(), recorded.len());
-    for (ours, theirs) in project.changes().into_iter().zip(recorded) {
-        assert_eq!(steady(ours, POSITIONS), steady(corrected(theirs), POSITIONS));
+    let statements = [truncates, include_str!("insert.sql"), include_str!("change.sql")];
+    session.each(&statements.iter().flat_map(|sql| sql.split(';')).collect::<Vec<_>>()).await;
+    assert_eq!(text(&project.try_catch_up().stderr).matches("debezium_interval_months").count(), 1);
+    let connected = COMPARISON.check(&project).concat();
+    for part in ["num_10_2=12345.67,", "num_10_2=NaN,num=NaN,", "a_2d=[[1, 2], [3, 4]],"] {
+        assert!(connected.contains(part), "{part}");
     }
 
     // The fields that differ between runs are checked against the server.

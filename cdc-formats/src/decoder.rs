@@ -1,0 +1,129 @@
+use std::{collections::HashMap, sync::Arc};
+
+use cdc_core::{BatchBuilder, DateTime, Error, Place, Result, TableSchema, Value, Warnings};
+
+/// Turns messages into events.
+///
+/// ```
+/// use cdc_core::{BatchBuilder, DateTime, Op, Result, Value};
+/// use cdc_formats::{Decoder, Received};
+///
+/// /// Each message is a row of `logs.lines`, which has one column.
+/// struct Lines;
+///
+/// impl Decoder for Lines {
+///     fn decode(&mut self, message: &Received<'_>, out: &mut BatchBuilder) -> Result<()> {
+///         let Some(line) = message.value() else { return Ok(()) };
+///         message.begin(out, DateTime::from_unix_micros(0), [])?;
+///         out.change(message.schema_of("logs.lines")?, Op::Insert, message.place(0)?, |row| {
+///             Ok(row.push(Value::Bytes(line)))
+///         })
+///     }
+/// }
+/// ```
+pub trait Decoder: Send + 'static {
+    /// Called whenever its source starts, with where to count lossy conversions.
+    fn open(&mut self, _warnings: &Warnings) {}
+
+    /// [Begins](Received::begin) a transaction and adds the message's events, if it has any. The
+    /// caller commits it, or rolls it back after an error, which means that it cannot be read.
+    fn decode(&mut self, message: &Received<'_>, out: &mut BatchBuilder) -> Result<()>;
+}
+
+impl Decoder for Box<dyn Decoder> {
+    fn open(&mut self, warnings: &Warnings) {
+        (**self).open(warnings);
+    }
+
+    fn decode(&mut self, message: &Received<'_>, out: &mut BatchBuilder) -> Result<()> {
+        (**self).decode(message, out)
+    }
+}
+
+/// A message, and what its source knows about it.
+#[derive(Clone, Copy)]
+#[must_use]
+pub struct Received<'a> {
+    key: Option<&'a [u8]>,
+    value: Option<&'a [u8]>,
+    headers: &'a [(&'a str, &'a [u8])],
+    transaction: &'a str,
+    sequence: u64,
+    version: u64,
+    is_ordered: bool,
+    schemas: Option<&'a HashMap<String, Arc<TableSchema>>>,
+}
+
+impl<'a> Received<'a> {
+    /// A message with no headers, whose first event has the id `0-0` and the version 0.
+    pub fn new(key: Option<&'a [u8]>, value: Option<&'a [u8]>) -> Self {
+        let (transaction, sequence, version) = ("0", 0, 0);
+        let (headers, is_ordered, schemas) = (&[], true, None);
+        Self { key, value, headers, transaction, sequence, version, is_ordered, schemas }
+    }
+
+    /// Sets each header's name and value.
+    pub fn with_headers(self, headers: &'a [(&'a str, &'a [u8])]) -> Self {
+        Self { headers, ..self }
+    }
+
+    /// Sets the two parts of its first event's id, and that event's version.
+    pub fn at(self, transaction: &'a str, sequence: u64, version: u64) -> Self {
+        Self { transaction, sequence, version, ..self }
+    }
+
+    /// Sets [`is_ordered`](Self::is_ordered).
+    pub fn ordered(self, is_ordered: bool) -> Self {
+        Self { is_ordered, ..self }
+    }
+
+    /// Sets the schemas that the user gave, by their tables' full names.
+    pub fn with_schemas(self, schemas: &'a HashMap<String, Arc<TableSchema>>) -> Self {
+        Self { schemas: Some(schemas), ..self }
+    }
+
+    /// Its key.
+    pub fn key(&self) -> Option<&'a [u8]> {
+        self.key
+    }
+
+    /// Its value, unless it is a tombstone.
+    pub fn value(&self) -> Option<&'a [u8]> {
+        self.value
+    }
+
+    /// The value of its last header with this name.
+    pub fn header(&self, name: &str) -> Option<&'a [u8]> {
+        self.headers.iter().rfind(|(header, _)| *header == name).map(|(_, value)| *value)
+    }
+
+    /// Whether its version can be compared with those of other keys. An offset in one of several
+    /// partitions cannot.
+    pub fn is_ordered(&self) -> bool {
+        self.is_ordered
+    }
+
+    /// The schema that the user gave for the table with this full name.
+    pub fn schema_of(&self, table: &str) -> Result<&'a Arc<TableSchema>> {
+        self.schemas.and_then(|schemas| schemas.get(table)).ok_or_else(|| {
+            Error::fatal(format!("it does not say what columns {table:.200} has"))
+                .with_hint("give the source that table's schema")
+        })
+    }
+
+    /// Starts its transaction.
+    pub fn begin<'v>(
+        &self,
+        out: &mut BatchBuilder,
+        committed_at: DateTime,
+        details: impl IntoIterator<Item = (&'static str, Value<'v>)>,
+    ) -> Result<()> {
+        out.begin(self.transaction, committed_at, details)
+    }
+
+    /// The place of its event with this index, which gives that an id and a version.
+    pub fn place(&self, index: u32) -> Result<Place> {
+        let place = Place::new(self.sequence.wrapping_add(index.into())).in_record(0, index);
+        place.with_version(self.version.saturating_add(index.into()))
+    }
+}

@@ -1,0 +1,39 @@
+mod read;
+mod schema;
+mod write;
+
+use cdc_core::TableSchema;
+
+pub(crate) use self::write::value;
+use crate::{per_table::PerTable, reading::Cache};
+
+/// The header that has the table's schema.
+const SCHEMA: &str = "cdc.schema";
+
+/// The lossless format, with one message for each event about a table.
+///
+/// ```json
+/// {"op":"update","table":"shop.sku","key":{"id":7},"before":{"id":7,"stock":31},
+///  "after":{"id":7,"stock":29},"id":"…","version":"1798211000000000042",
+///  "committed_at":"2026-12-25T15:00:00Z"}
+/// ```
+///
+/// `op` is `read`, `insert`, `update`, `delete`, `truncate`, `schema`, `statement`,
+/// `snapshot_start` or `snapshot_end`, and a reader should skip other values. An absent column is
+/// left out. Integers and floats are numbers, decimals are strings, bytes are base64, dates and
+/// times are ISO 8601, and JSON is nested.
+///
+/// Where a sink has room for them, a message's key is its `key`, and the header `cdc.schema` has
+/// its table's columns and their types.
+#[derive(Default)]
+pub struct Native {
+    tables: PerTable<write::Table>,
+    schemas: Cache<TableSchema>,
+}
+
+impl Native {
+    /// An encoder or decoder of this format.
+    pub fn new() -> Self {
+        Self::default()
+    }
+}

@@ -1,0 +1,174 @@
+use cdc_core::{BatchBuilder, DataType, Error, Op, Result, RowWriter, TableSchema, Value};
+use serde::Deserialize;
+
+use super::{Native, SCHEMA, schema};
+use crate::{
+    Decoder, Received, parse,
+    reading::{
+        DEEPEST_ARRAY, Members, Raw, Text, base64, check_rows, document, is_null, part, push_row,
+        read, scalar, string,
+    },
+};
+
+#[derive(Deserialize)]
+struct Envelope<'a> {
+    #[serde(borrow)]
+    op: Text<'a>,
+    #[serde(borrow)]
+    committed_at: Text<'a>,
+    #[serde(borrow, default)]
+    table: Text<'a>,
+    #[serde(borrow)]
+    before: Option<Members<'a>>,
+    #[serde(borrow)]
+    after: Option<Members<'a>>,
+    #[serde(borrow, default)]
+    json_text: JsonText<'a>,
+    label: Option<String>,
+    namespace: Option<String>,
+    name: Option<String>,
+    statement: Option<String>,
+    since: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+struct JsonText<'a> {
+    #[serde(borrow, default)]
+    before: Members<'a>,
+    #[serde(borrow, default)]
+    after: Members<'a>,
+}
+
+impl Decoder for Native {
+    fn decode(&mut self, message: &Received<'_>, out: &mut BatchBuilder) -> Result<()> {
+        let Some(json) = message.value() else { return Ok(()) };
+        let envelope: Envelope<'_> = read(json, "a native message")?;
+        let committed_at = parse::instant(&envelope.committed_at.0);
+        let committed_at =
+            committed_at.ok_or_else(|| Error::fatal("its commit time is no time"))?;
+        let mut table = || match message.header(SCHEMA) {
+            Some(json) => self.schemas.get([json], || schema::read_table(json)),
+            None => message.schema_of(&envelope.table.0).cloned(),
+        };
+        let place = message.place(0)?;
+        message.begin(out, committed_at, [])?;
+        let op = match &*envelope.op.0 {
+            "read" => Op::Read,
+            "insert" => Op::Insert,
+            "update" => Op::Update,
+            "delete" => Op::Delete,
+            other => {
+                match other {
+                    "truncate" => out.truncate(&table()?, place)?,
+                    "schema" => out.schema_change(schema::read_change(json)?, place)?,
+                    "snapshot_start" => out.snapshot_start(&table()?, place)?,
+                    // `since` is one of the producer's versions, so it is no use beside offsets.
+                    "snapshot_end" if message.header(SCHEMA).is_none() => {}
+                    "snapshot_end" => {
+                        let since = envelope.since.as_ref().and_then(|it| it.parse::<i64>().ok());
+                        let since = since.and_then(|since| since.try_into().ok());
+                        let since =
+                            since.ok_or_else(|| Error::fatal("its `since` is no version"))?;
+                        out.snapshot_end(&table()?, since, place)?;
+                    }
+                    "statement" => {
+                        let [namespace, name, text] =
+                            [&envelope.namespace, &envelope.name, &envelope.statement]
+                                .map(|it| it.as_deref().unwrap_or_default());
+                        let subject = TableSchema::new(namespace, name, Vec::new(), Vec::new())?;
+                        out.statement(&subject, text, place)?;
+                    }
+                    _ => {
+                        return Err(Error::fatal(format!("this release has no op {other:.100}"))
+                            .with_hint("upgrade the readers of a topic before its writer"));
+                    }
+                }
+                return Ok(());
+            }
+        };
+
+        let table = table()?;
+        let before = envelope.before.as_ref().filter(|_| matches!(op, Op::Update | Op::Delete));
+        let before = Image::of(before, &envelope.json_text.before, &table)?;
+        let after = envelope.after.as_ref().filter(|_| op != Op::Delete);
+        let after = Image::of(after, &envelope.json_text.after, &table)?;
+        let [old, new] = [&before, &after].map(|image| image.as_ref().map(|it| &it.cells[..]));
+        check_rows(&table, op, old, new)?;
+        out.change(&table, op, place, |row| {
+            before.iter().chain(&after).try_for_each(|Image { cells, texts }| {
+                push_row(&table, cells, row, |index, data_type, json, row| {
+                    push(json, data_type, texts.get(index).is_some_and(Option::is_some), row)
+                })
+            })
+        })?;
+        envelope.label.map_or(Ok(()), |label| out.label(&label))
+    }
+}
+
+struct Image<'a> {
+    cells: Vec<Option<Raw<'a>>>,
+    /// The cells whose JSON is given as text. It is empty if there are none.
+    texts: Vec<Option<Raw<'a>>>,
+}
+
+impl<'a> Image<'a> {
+    fn of(
+        row: Option<&Members<'a>>,
+        texts: &Members<'a>,
+        table: &TableSchema,
+    ) -> Result<Option<Self>> {
+        let Some(row) = row else { return Ok(None) };
+        let mut cells = row.cells(table)?;
+        texts.place(table, &mut cells)?;
+        let texts = if texts.0.is_empty() { Vec::new() } else { texts.cells(table)? };
+        Ok(Some(Self { cells, texts }))
+    }
+}
+
+#[inline]
+pub(super) fn push(
+    json: Raw<'_>,
+    data_type: &DataType,
+    has_json_as_text: bool,
+    row: &mut RowWriter<'_>,
+) -> Option<()> {
+    match data_type {
+        _ if is_null(json) => row.push(Value::Null),
+        DataType::Json if has_json_as_text => row.push(document(&string(json)?)?),
+        DataType::Json => row.push(Value::Json(json.get())),
+        DataType::Bytes | DataType::Geometry | DataType::Point => {
+            row.push(Value::Bytes(&base64(json)?));
+        }
+        DataType::Array(_) => push_array(json, data_type, has_json_as_text, 1, row)?,
+        _ => row.push(parse::value(&scalar(json)?, data_type)?),
+    }
+    Some(())
+}
+
+fn push_array(
+    json: Raw<'_>,
+    data_type: &DataType,
+    has_json_as_text: bool,
+    depth: usize,
+    row: &mut RowWriter<'_>,
+) -> Option<()> {
+    #[derive(Deserialize)]
+    struct Bounded<'a> {
+        lower_bound: i32,
+        #[serde(borrow)]
+        elements: Vec<Raw<'a>>,
+    }
+    let Bounded { lower_bound, elements } = match json.get().starts_with('[') {
+        true => Bounded { lower_bound: 1, elements: part(json)? },
+        false => part(json)?,
+    };
+    let element = if let DataType::Array(element) = data_type { element } else { data_type };
+    let nests = has_json_as_text || *element != DataType::Json;
+    row.array(lower_bound, |row| {
+        elements.into_iter().try_for_each(|json| match json.get().starts_with(['[', '{']) {
+            true if nests && depth == DEEPEST_ARRAY => None,
+            true if nests => push_array(json, element, has_json_as_text, depth + 1, row),
+            _ => push(json, element, has_json_as_text, row),
+        })
+    })
+}

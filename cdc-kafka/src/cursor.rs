@@ -1,0 +1,70 @@
+//! How far each partition has been read, as a position and as a group's committed offset.
+
+use std::{collections::BTreeMap, fmt::Write, sync::Arc};
+
+use cdc_core::{Position, Result};
+use cdc_wire::Format;
+use serde::{Deserialize, Serialize};
+
+const FORMAT: Format = Format { source: "Kafka", version: 1 };
+/// How the metadata of a committed offset starts.
+const METADATA: &str = "cdc v1 ";
+const SUMMARISED_PARTITIONS: usize = 8;
+
+/// A topic, and the number of one of its partitions.
+pub(crate) type Partition = (Arc<str>, i32);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Mark {
+    /// That of the next message.
+    pub(crate) offset: i64,
+    /// By the producer's versions. It is 0 if the messages have none.
+    pub(crate) progress: u64,
+}
+
+/// The progress of a partition whose next event has this version.
+pub(crate) fn before(version: u64) -> u64 {
+    2 * version
+}
+
+pub(crate) fn after(version: u64) -> u64 {
+    2 * version + 1
+}
+
+impl Mark {
+    /// Another client's metadata says nothing about progress.
+    pub(crate) fn committed(offset: i64, metadata: &str) -> Self {
+        let progress = metadata.strip_prefix(METADATA).and_then(|number| number.parse().ok());
+        Self { offset, progress: progress.unwrap_or(0) }
+    }
+
+    pub(crate) fn metadata(&self) -> String {
+        format!("{METADATA}{}", self.progress)
+    }
+}
+
+pub(crate) type Marks = BTreeMap<Partition, Mark>;
+
+#[derive(Serialize, Deserialize)]
+struct Cursor<Name, List> {
+    group: Name,
+    partitions: List,
+}
+
+pub(crate) fn position(group: &str, marks: &Marks) -> Result<Position> {
+    let partitions: Vec<_> = marks.iter().collect();
+    let mut summary = format!("group {group}");
+    for ((topic, number), mark) in marks.iter().take(SUMMARISED_PARTITIONS) {
+        let _ = write!(summary, ", {topic}[{number}] at {}", mark.offset);
+    }
+    if marks.len() > SUMMARISED_PARTITIONS {
+        summary.push_str(", …");
+    }
+    Ok(Position::new(&FORMAT.write(&Cursor { group, partitions })?, &summary, String::new()))
+}
+
+/// Another group's position has none.
+pub(crate) fn marks(group: &str, position: &Position) -> Result<Marks> {
+    let cursor: Cursor<String, Vec<(Partition, Mark)>> = FORMAT.read(position.cursor())?;
+    Ok(cursor.partitions.into_iter().filter(|_| cursor.group == group).collect())
+}

@@ -1,0 +1,156 @@
+//! From a Kafka message to events with their ids and versions, or to a dead letter.
+
+use std::{
+    collections::HashMap,
+    fmt::Write,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::{Arc, Mutex, PoisonError},
+};
+
+use cdc_core::{BatchBuilder, Error, Event, Result, TableSchema, Warnings};
+use cdc_formats::{Decoder, Received};
+use cdc_wire::kafka::{self, BARRIER, Barrier, ID, Producer, Record, Sent, VERSION};
+use rdkafka::{Message, message::Headers};
+use tokio::runtime::Handle;
+
+/// A foreign message's version is its offset times 2^20, which leaves one for each of its rows.
+const ROW_BITS: u32 = 20;
+
+pub(crate) type Header<'a> = (&'a str, &'a [u8]);
+
+/// rdkafka panics at a header whose name is not UTF-8.
+pub(crate) fn headers(message: &impl Message) -> Result<Vec<Header<'_>>> {
+    let all = || message.headers().into_iter().flat_map(Headers::iter);
+    catch_unwind(AssertUnwindSafe(|| {
+        all().map(|it| (it.key, it.value.unwrap_or_default())).collect()
+    }))
+    .map_err(|_| Error::fatal("the name of one of its headers is not UTF-8"))
+}
+
+/// What this library's sink says about a message. A foreign one has none of it.
+#[derive(Default)]
+pub(crate) struct Stamp<'a> {
+    id: Option<(&'a str, u64)>,
+    pub(crate) version: Option<u64>,
+    pub(crate) barrier: Option<Barrier>,
+}
+
+impl<'a> Stamp<'a> {
+    pub(crate) fn read(headers: &[Header<'a>]) -> Result<Self> {
+        let mut stamp = Self::default();
+        for &(name, value) in headers {
+            let text = || str::from_utf8(value).ok();
+            let is_read = match name {
+                ID => {
+                    let parts = text().and_then(|id| id.split('.').next()?.rsplit_once('-'));
+                    stamp.id =
+                        parts.and_then(|(it, hex)| Some((it, u64::from_str_radix(hex, 16).ok()?)));
+                    stamp.id.is_some()
+                }
+                VERSION => {
+                    stamp.version = text().and_then(|it| it.parse::<i64>().ok()?.try_into().ok());
+                    stamp.version.is_some()
+                }
+                BARRIER => {
+                    stamp.barrier = Barrier::parse(value);
+                    stamp.barrier.is_some()
+                }
+                _ => true,
+            };
+            if !is_read {
+                return Err(Error::fatal(format!("cannot read its header {name}")));
+            }
+        }
+        Ok(stamp)
+    }
+}
+
+pub(crate) struct Decoding {
+    pub(crate) decoder: Arc<Mutex<Box<dyn Decoder>>>,
+    pub(crate) schemas: HashMap<String, Arc<TableSchema>>,
+    pub(crate) dead_letters: Option<(String, Producer)>,
+    pub(crate) warnings: Warnings,
+    pub(crate) runtime: Handle,
+    pub(crate) foreign_id: String,
+}
+
+impl Decoding {
+    /// Leaves the message's transaction open, and returns whether it has a schema change.
+    pub(crate) fn decode(
+        &mut self,
+        message: &impl Message,
+        (headers, stamp): (&[Header<'_>], &Stamp<'_>),
+        is_only_partition: bool,
+        out: &mut BatchBuilder,
+    ) -> Result<bool> {
+        let (topic, number, offset) = (message.topic(), message.partition(), message.offset());
+        let (transaction, sequence) = stamp.id.unwrap_or_else(|| {
+            self.foreign_id.clear();
+            let _ = write!(
+                self.foreign_id,
+                "{:08x}-{number:x}-{offset:x}",
+                crc32fast::hash(topic.as_bytes())
+            );
+            (&self.foreign_id, 0)
+        });
+        let by_offset = || u64::try_from(offset).ok()?.checked_mul(1 << ROW_BITS);
+        let version = stamp.version.or_else(by_offset).unwrap_or(u64::MAX);
+        let is_ordered = stamp.version.is_some() || is_only_partition;
+        let received = Received::new(message.key(), message.payload())
+            .with_headers(headers)
+            .with_schemas(&self.schemas)
+            .at(transaction, sequence, version)
+            .ordered(is_ordered);
+        let earlier = out.events().len();
+        self.decoder.lock().unwrap_or_else(PoisonError::into_inner).decode(&received, out)?;
+
+        let (count, mut has_schema_change) = (out.events().len() - earlier, false);
+        if count > 1 << ROW_BITS {
+            return Err(Error::fatal(format!("it has over 2^{ROW_BITS} rows")));
+        }
+        for event in out.events().rev().take(count) {
+            match event {
+                Event::Truncate(meta) | Event::Schema(meta, _) if !is_ordered => {
+                    return Err(Error::fatal(format!(
+                        "it is about all of {}, and nothing says which rows of other partitions came before it",
+                        meta.table()
+                    ))
+                    .with_hint("give the topic one partition, or set dead_letter_topic to go on without it"));
+                }
+                Event::Change(change) if !is_ordered && change.old_key().is_some() => self.warnings.raise(
+                    "kafka_key_unordered",
+                    format_args!("a row of {} has a new key, and its old one may be in another partition", change.table()),
+                ),
+                Event::Schema(..) => has_schema_change = true,
+                _ => {}
+            }
+        }
+        Ok(has_schema_change)
+    }
+
+    /// Returns once a message that cannot be read is in the dead-letter topic, if there is one.
+    pub(crate) fn set_aside(&mut self, message: &impl Message, error: Error) -> Result<()> {
+        let place =
+            format!("{}[{}] at offset {}", message.topic(), message.partition(), message.offset());
+        let hint = error
+            .hint()
+            .unwrap_or("set dead_letter_topic to go on without such messages")
+            .to_string();
+        let reason = error.to_string().lines().next().unwrap_or_default().to_string();
+        let problem = format!("cannot read the message in {place}: {reason}");
+        let Some((topic, producer)) = &mut self.dead_letters else {
+            return Err(Error::fatal(problem).with_hint(hint));
+        };
+        let own = [("cdc.error", reason.as_bytes()), ("cdc.from", place.as_bytes())];
+        let headers = kafka::headers(headers(message).unwrap_or_default().into_iter().chain(own));
+        let (key, value) = (message.key(), message.payload());
+        let record = Record { topic, partition: None, key, value, headers };
+        if self.runtime.block_on(producer.send(record))? == Sent::TooLarge {
+            return Err(Error::fatal(problem)
+                .with_hint("it is too large to set aside: raise message.max.bytes"));
+        }
+        self.runtime.block_on(producer.delivered())?;
+        self.warnings.raise("kafka_dead_letter", problem);
+        Ok(())
+    }
+}

@@ -1,0 +1,110 @@
+//! Stops partitions at [barriers](crate::barriers), and lets them go on.
+
+use std::collections::BTreeSet;
+
+use cdc_core::Result;
+use cdc_wire::kafka::Barrier;
+use rdkafka::{Message, Offset, message::BorrowedMessage};
+
+use super::Reader;
+use crate::{
+    barriers::Held,
+    cursor::{Mark, Partition, after, before},
+    decoding::{Stamp, headers},
+    group::partitions_in,
+};
+
+impl Reader {
+    /// A foreign schema change has no barrier, and waits for its own partition alone.
+    pub(super) fn hold(
+        &mut self,
+        partition: Partition,
+        message: &BorrowedMessage<'_>,
+        barrier: Option<Barrier>,
+        version: Option<u64>,
+    ) -> Result<()> {
+        let (offset, version) = (message.offset(), version.unwrap_or(0));
+        let alone = || Barrier { part: 1, parts: 1, lead: partition.1, topics: Vec::new() };
+        let mut barrier = barrier.unwrap_or_else(alone);
+        barrier.topics.retain(|topic| self.settings.filter.matches(topic));
+        // A message that was copied from a topic of another name leads itself.
+        if !barrier.topics.iter().any(|topic| **topic == *partition.0) {
+            barrier.topics = vec![partition.0.to_string()];
+        }
+        let lead =
+            Some((barrier.topics[0].as_str().into(), barrier.lead)).filter(|it| *it != partition);
+        let earlier = self.held.remove(&partition).filter(|it| it.barrier.part + 1 == barrier.part);
+        let (first, mut messages) =
+            earlier.map_or((offset, Vec::new()), |it| (it.offsets.0, it.messages));
+        messages.extend(lead.is_none().then(|| message.detach()));
+        let held =
+            Held { barrier, version, offsets: (first, offset + 1), lead, messages, ends: None };
+        if held.is_complete() {
+            self.advance(partition.clone(), Mark { offset: first, progress: before(version) });
+            self.group.set_paused(&partition, true)?;
+        }
+        self.held.insert(partition, held);
+        Ok(())
+    }
+
+    pub(super) fn release(&mut self) -> Result<()> {
+        if !self.held.values().any(Held::is_complete) {
+            return Ok(());
+        }
+        self.find_ends()?;
+        let awaited =
+            self.held.values().flat_map(|held| held.ends.iter().flatten().map(|(it, _)| it));
+        let committed = self.group.committed(awaited.collect::<BTreeSet<_>>())?;
+        let free = self.held.extract_if(.., |own, held| held.awaited(own, &committed).is_none());
+        for (partition, held) in free.collect::<Vec<_>>() {
+            let outcome = self.pass(&partition, held);
+            // Some of a barrier's parts must not be delivered without the rest.
+            outcome.inspect_err(|_| (self.builder, self.has_news) = Default::default())?;
+            self.group.set_paused(&partition, false)?;
+        }
+        Ok(())
+    }
+
+    fn find_ends(&mut self) -> Result<()> {
+        let is_new = |held: &Held| held.is_complete() && held.ends.is_none();
+        if !self.held.values().any(is_new) {
+            return Ok(());
+        }
+        // The barrier may be the first sign of a topic, or of more partitions.
+        self.refresh()?;
+        for (own, held) in self.held.iter_mut().filter(|(_, held)| is_new(held)) {
+            let is_named = |topic: &str| held.barrier.topics.iter().any(|it| it == topic);
+            let mut awaited =
+                partitions_in(self.topics.iter().filter(|(topic, _)| is_named(topic)));
+            awaited.retain(|it| held.lead.as_ref().is_none_or(|lead| lead == it));
+            awaited.extend((held.lead.is_none() && !awaited.contains(own)).then(|| own.clone()));
+            let ends = self.group.offsets(&awaited, Offset::End)?;
+            held.ends =
+                Some(ends.into_iter().map(|(partition, end)| (partition, end.offset)).collect());
+        }
+        Ok(())
+    }
+
+    /// Delivers what it holds, in a batch of its own.
+    fn pass(&mut self, partition: &Partition, held: Held) -> Result<()> {
+        self.send()?;
+        for message in &held.messages {
+            let outcome = headers(message).and_then(|headers| {
+                let labels = (&headers[..], &Stamp::read(&headers)?);
+                self.decoding.decode(message, labels, true, &mut self.builder)
+            });
+            match outcome {
+                Ok(_) => _ = self.builder.commit(),
+                Err(error) => {
+                    self.builder.rollback();
+                    self.decoding.set_aside(message, error)?;
+                }
+            }
+        }
+        self.advance(
+            partition.clone(),
+            Mark { offset: held.offsets.1, progress: after(held.version) },
+        );
+        self.send()
+    }
+}

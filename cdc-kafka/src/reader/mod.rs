@@ -1,0 +1,244 @@
+//! The thread that polls the consumer, and makes batches of its messages.
+//!
+//! Nothing is lost because a partition's offset is committed only as part of a position that the
+//! pipeline has called durable. Whoever reads it next starts there, with the same versions.
+
+mod holding;
+mod membership;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use cdc_core::{Batch, BatchBuilder, DurablePositions, Error, Position, Result};
+use rdkafka::{
+    Message,
+    error::{KafkaError, RDKafkaErrorCode},
+    message::BorrowedMessage,
+};
+use tokio::sync::mpsc;
+
+use crate::{
+    barriers::Held,
+    cursor::{self, Mark, Marks, Partition},
+    decoding::{Decoding, Stamp, headers},
+    group::{Group, Topics},
+    source::Start,
+    topics::Filter,
+};
+
+/// How often it looks at anything but messages.
+const TICK: Duration = Duration::from_millis(50);
+
+pub(crate) struct Settings {
+    pub(crate) group: String,
+    pub(crate) filter: Filter,
+    pub(crate) start: Start,
+    pub(crate) batch_bytes: usize,
+    pub(crate) until_caught_up: bool,
+    /// Those of the pipeline's checkpoint, which an exactly-once sink has ahead of the group's.
+    pub(crate) saved: Marks,
+}
+
+/// A batch and where it ends, or the source's outcome.
+pub(crate) enum Report {
+    Read(Batch, Position),
+    Ended(Result<()>),
+}
+
+pub(crate) struct Reader {
+    settings: Settings,
+    group: Arc<Group>,
+    decoding: Decoding,
+    out: mpsc::Sender<Report>,
+    durable: DurablePositions,
+    builder: BatchBuilder,
+    topics: Topics,
+    refreshed_at: Instant,
+    /// How far each partition that it has ever had has been put in a batch.
+    marks: Marks,
+    has_news: bool,
+    /// The latest that are durable, and the latest that it knows the group to have.
+    saved: Marks,
+    committed: Marks,
+    next_commit: Instant,
+    assigned: BTreeSet<Partition>,
+    held: BTreeMap<Partition, Held>,
+    /// Where each partition ended at the start, for a run that ends there.
+    goal: Option<Marks>,
+}
+
+impl Reader {
+    pub(crate) fn new(
+        settings: Settings,
+        group: Group,
+        decoding: Decoding,
+        out: mpsc::Sender<Report>,
+        durable: DurablePositions,
+    ) -> Self {
+        let (builder, topics, committed, assigned, held) = Default::default();
+        let (marks, saved, now) = (settings.saved.clone(), settings.saved.clone(), Instant::now());
+        Self {
+            settings,
+            group: group.into(),
+            decoding,
+            out,
+            durable,
+            builder,
+            topics,
+            refreshed_at: now,
+            marks,
+            has_news: true,
+            saved,
+            committed,
+            next_commit: now,
+            assigned,
+            held,
+            goal: None,
+        }
+    }
+
+    /// It outlives the source's `run`, to commit what the sinks make durable as they stop.
+    pub(crate) fn run(mut self) {
+        let mut is_started = false;
+        let outcome = self.start().and_then(|()| {
+            is_started = true;
+            self.follow()
+        });
+        if is_started {
+            let _ = self.send();
+        }
+        let _ = self.out.blocking_send(Report::Ended(outcome));
+        while self.await_save(TICK).is_ok() {}
+        self.next_commit = Instant::now();
+        let _ = self.commit();
+        // The pipeline waits for `durable` to go, and so for the group to be left.
+        drop(self.group);
+    }
+
+    fn follow(&mut self) -> Result<()> {
+        let (group, mut next_tick) = (self.group.clone(), Instant::now());
+        loop {
+            if next_tick <= Instant::now() {
+                if self.tick()? {
+                    return Ok(());
+                }
+                next_tick = Instant::now() + TICK;
+            }
+            match group.consumer.poll(if self.has_news { Duration::ZERO } else { TICK }) {
+                Some(Ok(message)) => {
+                    self.take(&message)?;
+                    if self.builder.bytes() >= self.settings.batch_bytes {
+                        self.send()?;
+                    }
+                }
+                Some(Err(error)) => self.judge(error)?,
+                None => {
+                    self.send()?;
+                    while let Some(rebalance) = group.next_rebalance() {
+                        self.rebalance(rebalance)?;
+                    }
+                }
+            }
+        }
+    }
+
+    /// Returns whether it has caught up, if it is to end then.
+    fn tick(&mut self) -> Result<bool> {
+        if self.out.is_closed() {
+            return Err(stopping());
+        }
+        for (partition, position) in self.group.positions()? {
+            let is_free = self.assigned.contains(&partition) && !self.held.contains_key(&partition);
+            let mark =
+                self.marks.get_mut(&partition).filter(|it| is_free && it.offset < position.offset);
+            if let Some(mark) = mark {
+                (mark.offset, self.has_news) = (position.offset, true);
+            }
+        }
+        self.send()?;
+        self.await_save(Duration::ZERO)?;
+        self.commit()?;
+        if self.refreshed_at.elapsed() >= self.group.refresh_interval {
+            self.refresh()?;
+        }
+        self.release()?;
+        self.is_caught_up()
+    }
+
+    fn take(&mut self, message: &BorrowedMessage<'_>) -> Result<()> {
+        let topic = self.topics.get_key_value(message.topic());
+        let is_only_partition =
+            topic.is_some_and(|(_, count)| *count == 1) && message.partition() == 0;
+        let topic = topic.map_or_else(|| message.topic().into(), |(name, _)| name.clone());
+        let partition = (topic, message.partition());
+        let mut version = None;
+        let mut read = || {
+            let headers = headers(message)?;
+            let mut stamp = Stamp::read(&headers)?;
+            version = stamp.version;
+            if stamp.barrier.is_none() {
+                let labels = (&headers[..], &stamp);
+                if !self.decoding.decode(message, labels, is_only_partition, &mut self.builder)? {
+                    return Ok(None);
+                }
+            }
+            Ok(Some(stamp.barrier.take()))
+        };
+        match read() {
+            Ok(None) => _ = self.builder.commit(),
+            Ok(Some(barrier)) => {
+                self.builder.rollback();
+                return self.hold(partition, message, barrier, version);
+            }
+            Err(error) => {
+                self.builder.rollback();
+                self.decoding.set_aside(message, error)?;
+            }
+        }
+        if self.held.remove(&partition).is_some_and(|held| held.is_complete()) {
+            return Err(Error::transient("a partition that was paused went on"));
+        }
+        let progress = version.map_or(0, cursor::after);
+        self.advance(partition, Mark { offset: message.offset() + 1, progress });
+        Ok(())
+    }
+
+    fn advance(&mut self, partition: Partition, mark: Mark) {
+        self.marks.insert(partition, mark);
+        self.has_news = true;
+    }
+
+    fn send(&mut self) -> Result<()> {
+        if !std::mem::take(&mut self.has_news) {
+            return Ok(());
+        }
+        let position = cursor::position(&self.settings.group, &self.marks)?;
+        self.out
+            .blocking_send(Report::Read(self.builder.finish(), position))
+            .map_err(|_| stopping())
+    }
+
+    /// librdkafka itself gets over the troubles of one connection.
+    fn judge(&self, error: KafkaError) -> Result<()> {
+        use RDKafkaErrorCode::*;
+        match error {
+            KafkaError::MessageConsumption(AutoOffsetReset) => Err(self.lost_messages()),
+            KafkaError::MessageConsumption(
+                BrokerTransportFailure
+                | Resolve
+                | OperationTimedOut
+                | PollExceeded
+                | UnknownTopicOrPartition
+                | UnknownPartition,
+            ) => Ok(()),
+            _ => Err(self.group.explain(error)),
+        }
+    }
+}
+
+fn stopping() -> Error {
+    Error::transient("the pipeline is stopping")
+}

@@ -1,0 +1,217 @@
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, PoisonError},
+    time::SystemTime,
+};
+
+use cdc_core::{
+    AdminContext, Error, Finding, Result, Source, SourceContext, TableSchema, async_trait,
+};
+use cdc_formats::{Decoder, Native};
+use cdc_wire::kafka::{Cluster, NewTopics, Producer, blocking, check_topic};
+use tokio::{runtime::Handle, sync::mpsc};
+
+use crate::{
+    cursor,
+    decoding::Decoding,
+    group::Group,
+    reader::{Reader, Report, Settings},
+    topics::{Filter, Pattern},
+};
+
+/// The source decides these, so that no message is skipped.
+const OWN_PROPERTIES: [(&str, &str); 4] = [
+    ("group.id", "set the source's group"),
+    ("auto.offset.reset", "set the source's start"),
+    ("enable.auto.commit", "offsets are committed once the sinks have made the messages durable"),
+    (
+        "enable.auto.offset.store",
+        "offsets are committed once the sinks have made the messages durable",
+    ),
+];
+
+/// Where a consumer group starts that has no offsets. A partition that appears later is read whole.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Start {
+    /// At the oldest message.
+    #[default]
+    Earliest,
+    /// After the newest.
+    Latest,
+    /// At the first message with this timestamp or a later one.
+    Time(SystemTime),
+}
+
+/// Reads changes from Kafka as a member of a consumer group, and so needs no offset store.
+///
+/// Offsets are committed only once the sinks have made the changes durable. A change keeps the id
+/// and the version that this library's sink gave it. For a message from another tool, they come from
+/// its partition and offset. Each message is a transaction.
+///
+/// Order holds within a partition. A truncate or a schema change from this library's sink is
+/// delivered to one member, after all earlier rows of its table have been made durable.
+#[must_use]
+pub struct KafkaSource {
+    cluster: Cluster,
+    group: Option<String>,
+    filter: Filter,
+    start: Start,
+    decoder: Arc<Mutex<Box<dyn Decoder>>>,
+    schemas: HashMap<String, Arc<TableSchema>>,
+    dead_letter_topic: Option<String>,
+}
+
+impl KafkaSource {
+    /// Takes `kafka://host:9092`, with commas between several hosts. Any parameter is a
+    /// [property](Self::property). It connects when the pipeline starts.
+    pub fn new(url: &str) -> Result<Self> {
+        let (group, filter, start, schemas, dead_letter_topic) = Default::default();
+        let (cluster, decoder) =
+            (Cluster::parse(url)?, Arc::new(Mutex::new(Box::new(Native::new()) as _)));
+        Self { cluster, group, filter, start, decoder, schemas, dead_letter_topic }.checked()
+    }
+
+    /// Sets one of librdkafka's properties, such as `security.protocol`.
+    pub fn property(mut self, name: &str, value: &str) -> Result<Self> {
+        self.cluster.set(name, value)?;
+        self.checked()
+    }
+
+    /// Adds topics to read: names, patterns with `*` and `?`, or `/regular expressions/`. One that
+    /// is created later is found within seconds.
+    pub fn topics(mut self, patterns: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
+        self.filter.included.extend(parse(patterns)?);
+        Ok(self)
+    }
+
+    /// Adds topics to leave out.
+    pub fn exclude_topics(
+        mut self,
+        patterns: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Result<Self> {
+        self.filter.excluded.extend(parse(patterns)?);
+        Ok(self)
+    }
+
+    /// Names the consumer group. The default is the pipeline's name.
+    pub fn group(self, name: impl Into<String>) -> Self {
+        Self { group: Some(name.into()), ..self }
+    }
+
+    /// Sets where a new group starts.
+    pub fn start(self, start: Start) -> Self {
+        Self { start, ..self }
+    }
+
+    /// Sets the format. The default is [`Native`].
+    pub fn format(self, decoder: impl Decoder) -> Self {
+        Self { decoder: Arc::new(Mutex::new(Box::new(decoder))), ..self }
+    }
+
+    /// Gives a table's schema, for messages that have none.
+    pub fn schema(mut self, table: Arc<TableSchema>) -> Self {
+        self.schemas.insert(table.full_name().into(), table);
+        self
+    }
+
+    /// Copies each message that cannot be read to this topic, and goes on. By default such a
+    /// message stops the pipeline.
+    pub fn dead_letter_topic(mut self, name: &str) -> Result<Self> {
+        check_topic(name)?;
+        self.dead_letter_topic = Some(name.into());
+        Ok(self)
+    }
+
+    fn checked(self) -> Result<Self> {
+        match OWN_PROPERTIES.iter().find(|(name, _)| self.cluster.get(name).is_some()) {
+            Some((name, hint)) => {
+                Err(Error::fatal(format!("{name} cannot be set")).with_hint(*hint))
+            }
+            None => Ok(self),
+        }
+    }
+
+    fn join(&self, pipeline: &str) -> Result<(String, Group, Filter)> {
+        if self.filter.included.is_empty() {
+            return Err(Error::fatal("the source has no topics"));
+        }
+        let mut filter = self.filter.clone();
+        filter.excluded.extend(self.dead_letter_topic.clone().map(Pattern::Name));
+        let name = self.group.as_deref().unwrap_or(pipeline);
+        Ok((name.into(), Group::new(&self.cluster, name)?, filter))
+    }
+}
+
+fn parse(patterns: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Vec<Pattern>> {
+    patterns.into_iter().map(|text| Pattern::parse(text.as_ref())).collect()
+}
+
+#[async_trait]
+impl Source for KafkaSource {
+    async fn run(&mut self, cx: &SourceContext) -> Result<()> {
+        let mut dead_letters = None;
+        if let Some(topic) = &self.dead_letter_topic {
+            let producer = Producer::new(&self.cluster, None)?;
+            producer.ensure_topic(topic, &NewTopics::default()).await?;
+            dead_letters = Some((topic.clone(), producer));
+        }
+        self.decoder.lock().unwrap_or_else(PoisonError::into_inner).open(cx.warnings());
+        let decoding = Decoding {
+            decoder: self.decoder.clone(),
+            schemas: self.schemas.clone(),
+            dead_letters,
+            warnings: cx.warnings().clone(),
+            runtime: Handle::current(),
+            foreign_id: String::new(),
+        };
+        let (name, group, filter) = self.join(cx.pipeline())?;
+        let settings = Settings {
+            saved: cx
+                .resume_from()
+                .map(|it| cursor::marks(&name, it))
+                .transpose()?
+                .unwrap_or_default(),
+            group: name,
+            filter,
+            start: self.start,
+            batch_bytes: cx.batch_bytes(),
+            until_caught_up: cx.until_caught_up(),
+        };
+        let (out, mut reports) = mpsc::channel(1);
+        let reader = Reader::new(settings, group, decoding, out, cx.durable());
+        let thread = std::thread::Builder::new().name("cdc-kafka".into());
+        thread.spawn(|| reader.run()).map_err(Error::transient)?;
+        loop {
+            match reports.recv().await.ok_or_else(|| Error::fatal("the decoder panicked"))? {
+                Report::Read(batch, position) => cx.advance(batch, position).await?,
+                Report::Ended(outcome) => return outcome,
+            }
+        }
+    }
+
+    async fn check(&mut self, cx: &AdminContext) -> Result<Vec<Finding>> {
+        let (_, group, filter) = self.join(cx.pipeline())?;
+        blocking(move || {
+            let topics = group.topics(&filter)?;
+            group.committed(&crate::group::partitions_in(&topics))?;
+            let finding = |pattern| {
+                let fix =
+                    "see to its spelling and to the account's rights, or start the topic's writer";
+                Finding::warning(format!("no topic matches {pattern}"), fix)
+            };
+            Ok(filter
+                .unmatched(topics.keys().map(|name| &**name))
+                .into_iter()
+                .map(finding)
+                .collect())
+        })
+        .await
+    }
+
+    /// Leaves the group's offsets, which other members may need.
+    async fn remove(&mut self, _cx: &AdminContext) -> Result<()> {
+        Err(Error::fatal("a Kafka source keeps its position in its consumer group")
+            .with_hint("give the source a new group to start afresh"))
+    }
+}

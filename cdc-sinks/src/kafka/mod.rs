@@ -1,0 +1,10 @@
+//! Messages in Kafka. [`routing`] says where each goes, [`writer`] sends them, and [`offsets`] keeps
+//! the checkpoint in the same transactions when the sink is exactly once.
+
+mod offsets;
+mod routing;
+mod rules;
+mod sink;
+mod writer;
+
+pub use self::sink::KafkaSink;

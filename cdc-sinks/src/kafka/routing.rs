@@ -1,0 +1,144 @@
+//! Which topic and partition a message goes to.
+
+use cdc_core::{Change, DataType, Error, Result, Row, TableSchema, Value, Warnings};
+use cdc_formats::Canal;
+use cdc_wire::kafka::{check_topic, is_topic_letter};
+
+use super::rules::{Hash, HashRules, TopicRules};
+
+const PLACEHOLDERS: [&str; 3] = ["{pipeline}", "{database}", "{table}"];
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Partitioning {
+    #[default]
+    Key,
+    Table,
+    Fixed(i32),
+}
+
+#[derive(Clone)]
+pub(super) struct Routing {
+    template: String,
+    pub(super) topic_rules: TopicRules,
+    pub(super) hash_rules: HashRules,
+    pub(super) partitioning: Partitioning,
+}
+
+impl Default for Routing {
+    fn default() -> Self {
+        let (topic_rules, hash_rules, partitioning) = Default::default();
+        Self { template: "{database}.{table}".into(), topic_rules, hash_rules, partitioning }
+    }
+}
+
+impl Routing {
+    pub(super) fn set_template(&mut self, template: &str) -> Result<()> {
+        let sample =
+            PLACEHOLDERS.iter().fold(template.trim().to_string(), |it, name| it.replace(name, "x"));
+        check_topic(&sample).map_err(|_| {
+            Error::fatal(format!("{template:.300?} cannot name topics")).with_hint(format!(
+                "it can have ASCII letters, digits, dots, - and _, and {}",
+                PLACEHOLDERS.join(", ")
+            ))
+        })?;
+        self.template = template.trim().into();
+        Ok(())
+    }
+
+    /// A statement about no one table has none, if the template needs a name that it lacks.
+    pub(super) fn topic(&self, pipeline: &str, table: &TableSchema) -> Result<Option<String>> {
+        let mut topic = self.topic_rules.topic(table).map(|topic| legal(&topic));
+        if topic.is_none() {
+            let mut filled = self.template.clone();
+            for (placeholder, name) in
+                PLACEHOLDERS.iter().zip([pipeline, table.namespace(), table.name()])
+            {
+                if name.is_empty() && filled.contains(placeholder) {
+                    return Ok(None);
+                }
+                filled = filled.replace(placeholder, &legal(name));
+            }
+            topic = Some(filled);
+        }
+        topic.as_deref().map_or(Ok(()), check_topic).map_err(|it| it.context(table.full_name()))?;
+        Ok(topic)
+    }
+
+    pub(super) fn spread(&self, table: &TableSchema, warnings: &Warnings) -> Result<Spread> {
+        let missing = |column: &str| {
+            let table = table.full_name();
+            let note = format_args!("partition_hash names {column}, which {table} lacks");
+            warnings.announce("kafka_hash_column_missing", note);
+        };
+        let hash_of = |name| Canal::hash_code(Value::Text(name), &DataType::Text);
+        let rule = (!table.columns().is_empty()).then(|| self.hash_rules.hash(table, missing));
+        Ok(match (rule.flatten(), self.partitioning) {
+            (Some(Hash::Columns(columns)), _) => {
+                Spread::Columns(hash_of(table.namespace())?, columns)
+            }
+            (Some(Hash::Table), _) | (None, Partitioning::Table) => {
+                Spread::Table(hash_of(table.name())?)
+            }
+            (None, Partitioning::Fixed(partition)) => Spread::Fixed(partition),
+            (None, Partitioning::Key) => Spread::Key,
+        })
+    }
+
+    /// Where an event about a whole table goes first.
+    pub(super) fn lead(&self) -> i32 {
+        if let Partitioning::Fixed(partition) = self.partitioning { partition } else { 0 }
+    }
+}
+
+/// As Debezium makes it.
+pub(super) fn legal(name: &str) -> String {
+    name.replace(|letter| !is_topic_letter(letter), "_")
+}
+
+/// How one table's rows are spread over partitions. The hashes are Canal's.
+pub(super) enum Spread {
+    Key,
+    Fixed(i32),
+    Table(i32),
+    Columns(i32, Vec<usize>),
+}
+
+impl Spread {
+    /// With none, the producer's partitioner goes by the message's key.
+    #[inline]
+    pub(super) fn partition(
+        &self,
+        change: Change<'_>,
+        is_of_old_row: bool,
+        has_key: bool,
+        partitions: i32,
+    ) -> Result<Option<i32>> {
+        let hash = match self {
+            Self::Key => return Ok((!has_key).then_some(0)),
+            Self::Fixed(partition) => return Ok(Some(*partition)),
+            Self::Table(hash) => *hash,
+            Self::Columns(database, columns) => {
+                let mut images = [change.after(), change.before()];
+                images.rotate_left(is_of_old_row.into());
+                let hashes = columns.iter().map(|index| hash_of(change, &images, *index));
+                hashes.into_iter().try_fold(*database, |all, hash| Result::<_>::Ok(all ^ hash?))?
+            }
+        };
+        Ok(Some(within(hash, partitions)))
+    }
+}
+
+pub(super) fn within(hash: i32, partitions: i32) -> i32 {
+    (hash % partitions).abs()
+}
+
+fn hash_of(change: Change<'_>, images: &[Option<Row<'_>>], index: usize) -> Result<i32> {
+    let column = &change.meta().schema().columns()[index];
+    let mut values = images.iter().flatten().filter_map(|row| row.values().nth(index));
+    let value = values.find(|value| !matches!(value, Value::Absent)).ok_or_else(|| {
+        let (op, table, column) = (change.op(), change.table(), column.name());
+        Error::fatal(format!("a {op} of {table} lacks {column}, by which it is partitioned"))
+            .with_hint("partition by the key, or have the source log whole rows")
+    })?;
+    Canal::hash_code(value, column.data_type())
+}

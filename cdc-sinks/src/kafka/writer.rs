@@ -1,0 +1,270 @@
+//! Sends the messages of each batch.
+
+use std::{collections::HashMap, io::Write, sync::Arc};
+
+use cdc_core::{Error, Event, Meta, Result, SinkContext, TableSchema};
+use cdc_formats::{Message, Messages};
+use cdc_wire::kafka::{
+    BARRIER, Barrier, ID, NewTopics, Producer, Record, Sent, VERSION, check_topic, headers,
+};
+
+use super::routing::{Partitioning, Routing, Spread, legal, within};
+
+#[derive(Clone)]
+pub(super) struct Options {
+    pub(super) routing: Routing,
+    pub(super) new_topics: NewTopics,
+    pub(super) has_tombstones: bool,
+    pub(super) dead_letter_topic: Option<String>,
+}
+
+struct Route {
+    schema: Arc<TableSchema>,
+    topic: String,
+    partitions: i32,
+    spread: Spread,
+}
+
+/// From one `open` to the next.
+pub(super) struct Writer {
+    pub(super) producer: Producer,
+    options: Options,
+    cx: SinkContext,
+    /// By the table's full name.
+    routes: HashMap<String, Arc<Route>>,
+    partitions: HashMap<String, i32>,
+    id: Vec<u8>,
+}
+
+/// A message, with the event that it was made from.
+#[derive(Clone, Copy)]
+struct Letter<'a> {
+    message: Message<'a>,
+    event: Event<'a>,
+    meta: Meta<'a>,
+    /// How many of that event's messages came before.
+    turn: usize,
+}
+
+impl Writer {
+    pub(super) fn new(producer: Producer, options: Options, cx: SinkContext) -> Self {
+        let (routes, partitions, id) = Default::default();
+        Self { producer, options, cx, routes, partitions, id }
+    }
+
+    pub(super) async fn write(&mut self, events: &[Event<'_>], messages: &Messages) -> Result<()> {
+        self.producer.check()?;
+        let (mut latest, mut previous) = (None::<Arc<Route>>, None::<Letter<'_>>);
+        let mut schema_changes = Vec::new();
+        for message in messages.iter() {
+            if let Some(topic) = message.topic() {
+                self.send_apart(message, &legal(topic)).await?;
+                continue;
+            }
+            let event = events[message.event()];
+            let no_topic = || Error::fatal("the format made a message with no table and no topic");
+            let meta = event.meta().ok_or_else(no_topic)?;
+            if message.value().is_none() && !self.options.has_tombstones {
+                continue;
+            }
+            let same = previous.filter(|it| it.message.event() == message.event());
+            let letter = *previous.insert(Letter {
+                message,
+                event,
+                meta,
+                turn: same.map_or(0, |it| it.turn + 1),
+            });
+            match event {
+                Event::Change(change) => {
+                    let route =
+                        match latest.take().filter(|it| Arc::ptr_eq(&it.schema, meta.schema())) {
+                            Some(route) => route,
+                            None => self.route(meta.schema()).await?,
+                        };
+                    let (is_old, has_key) = (message.is_of_old_row(), message.key().is_some());
+                    let partition =
+                        route.spread.partition(change, is_old, has_key, route.partitions)?;
+                    self.send(letter, &route.topic, partition, None).await?;
+                    latest = Some(route);
+                }
+                Event::Schema(..) if message.is_for_every_partition() => {
+                    schema_changes.push(letter)
+                }
+                Event::Truncate(_) => self.send_as_barrier(&[letter]).await?,
+                _ if message.is_for_every_partition() => self.send_as_barrier(&[letter]).await?,
+                _ => {
+                    if let Some(topic) =
+                        self.options.routing.topic(self.cx.pipeline(), meta.schema())?
+                    {
+                        self.partitions(&topic).await?;
+                        self.send(letter, &topic, Some(self.options.routing.lead()), None).await?;
+                    }
+                }
+            }
+        }
+        self.send_as_barrier(&schema_changes).await
+    }
+
+    async fn route(&mut self, schema: &Arc<TableSchema>) -> Result<Arc<Route>> {
+        let known = self.routes.get(schema.full_name());
+        if let Some(route) = known.filter(|it| Arc::ptr_eq(&it.schema, schema)) {
+            return Ok(route.clone());
+        }
+        let topic = self.topic(schema)?;
+        let spread = self.options.routing.spread(schema, self.cx.warnings())?;
+        let partitions = self.partitions(&topic).await?;
+        let route = Arc::new(Route { schema: schema.clone(), topic, partitions, spread });
+        self.routes.insert(schema.full_name().into(), route.clone());
+        Ok(route)
+    }
+
+    fn topic(&self, table: &TableSchema) -> Result<String> {
+        let topic = self.options.routing.topic(self.cx.pipeline(), table)?;
+        topic.ok_or_else(|| Error::fatal(format!("{:?} has an empty name", table.full_name())))
+    }
+
+    async fn partitions(&mut self, topic: &str) -> Result<i32> {
+        if let Some(partitions) = self.partitions.get(topic) {
+            return Ok(*partitions);
+        }
+        check_topic(topic)?;
+        let partitions = self.producer.ensure_topic(topic, &self.options.new_topics).await?;
+        let lead = self.options.routing.lead();
+        if lead >= partitions {
+            return Err(Error::fatal(format!("topic {topic} has no partition {lead}")));
+        }
+        self.partitions.insert(topic.into(), partitions);
+        Ok(partitions)
+    }
+
+    /// Sends events about whole tables in the order that a [`Barrier`] promises.
+    async fn send_as_barrier(&mut self, letters: &[Letter<'_>]) -> Result<()> {
+        let Some(first) = letters.first() else { return Ok(()) };
+        let mut topics = Vec::new();
+        for letter in letters {
+            let old =
+                if let Event::Schema(_, change) = letter.event { change.before() } else { None };
+            for table in old.into_iter().chain([letter.meta.schema()]) {
+                topics.push(self.topic(table)?);
+            }
+        }
+        topics.sort();
+        topics.dedup();
+        let mut counts = Vec::new();
+        for topic in &topics {
+            // Partitions may have been added.
+            self.partitions.remove(topic);
+            counts.push(self.partitions(topic).await?);
+        }
+
+        let Options { routing, .. } = &self.options;
+        let is_copied = first.message.is_for_every_partition();
+        let lead = match routing.spread(first.meta.schema(), self.cx.warnings())? {
+            Spread::Table(hash) if !is_copied => within(hash, counts[0]),
+            _ => routing.lead(),
+        };
+        let is_copied = is_copied && !matches!(routing.partitioning, Partitioning::Fixed(_));
+        let places = topics
+            .iter()
+            .zip(&counts)
+            .flat_map(|(topic, count)| (0..*count).map(move |at| (topic, at)));
+        let (leads, others): (Vec<_>, Vec<_>) =
+            places.partition(|(_, partition)| *partition == lead);
+        let is_alone = leads.len() + others.len() == 1;
+        let rounds =
+            leads.chunks(1).chain(Some(&others[..]).filter(|it| is_copied && !it.is_empty()));
+        let rounds: Vec<_> = rounds.collect();
+        for round in rounds {
+            if !is_alone {
+                self.producer.delivered().await?;
+            }
+            for (part, letter) in (1..).zip(letters) {
+                let parts = letters.len() as u32;
+                let header = Barrier { part, parts, lead, topics: topics.clone() }.to_string();
+                for (topic, partition) in round {
+                    self.send(*letter, topic, Some(*partition), Some(&header)).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    async fn send(
+        &mut self,
+        Letter { message, event, meta, turn }: Letter<'_>,
+        topic: &str,
+        partition: Option<i32>,
+        barrier: Option<&str>,
+    ) -> Result<()> {
+        self.id.clear();
+        match turn {
+            0 => write!(self.id, "{}", meta.id()),
+            _ => write!(self.id, "{}.{turn}", meta.id()),
+        }
+        .map_err(Error::fatal)?;
+        let mut version = itoa::Buffer::new();
+        let own = [(ID, &self.id[..]), (VERSION, version.format(meta.version()).as_bytes())];
+        let barrier = barrier.map(|it| (BARRIER, it.as_bytes()));
+        let headers = headers(message.headers().chain(own).chain(barrier));
+        let (key, value) = (message.key(), message.value());
+        match self.producer.send(Record { topic, partition, key, value, headers }).await? {
+            Sent::Queued => Ok(()),
+            Sent::TooLarge => {
+                Box::pin(self.refuse(event, meta, topic, value.unwrap_or_default().len())).await
+            }
+        }
+    }
+
+    /// For a message that names its own topic, and is about no table.
+    async fn send_apart(&mut self, message: Message<'_>, topic: &str) -> Result<()> {
+        self.partitions(topic).await?;
+        let (key, value) = (message.key(), message.value());
+        let record =
+            Record { topic, partition: None, key, value, headers: headers(message.headers()) };
+        match self.producer.send(record).await? {
+            Sent::Queued => Ok(()),
+            Sent::TooLarge => Err(Error::fatal(format!("a message for {topic} is too large"))),
+        }
+    }
+
+    /// Stops at a message that is too large, or leaves a note of it.
+    async fn refuse(
+        &mut self,
+        event: Event<'_>,
+        meta: Meta<'_>,
+        meant_for: &str,
+        bytes: usize,
+    ) -> Result<()> {
+        let (table, id) = (meta.table(), meta.id().to_string());
+        let (op, key) = match event {
+            Event::Change(change) => (change.op().to_string(), Some(format!("{:?}", change.key()))),
+            _ => ("event".into(), None),
+        };
+        let key = key.map(|key| format!("{key:.1000}"));
+        let problem = format!(
+            "{table}: the {op} of {} with id {id} is a message of {bytes} bytes, which is too large",
+            key.as_deref().unwrap_or("the table")
+        );
+        let too_large = Error::fatal(&*problem).with_hint(
+            "raise the property message.max.bytes and the topic's max.message.bytes, or set \
+             dead_letter_topic to go on without such rows",
+        );
+        let Some(topic) = self.options.dead_letter_topic.clone().filter(|_| key.is_some()) else {
+            return Err(too_large);
+        };
+        self.producer.ensure_topic(&topic, &NewTopics::default()).await?;
+        let note = serde_json::json!({
+            "error": "too large", "table": table, "op": op, "key": key, "id": id,
+            "version": meta.version().to_string(), "topic": meant_for, "bytes": bytes,
+        });
+        let note = note.to_string();
+        let (key, value) = (Some(id.as_bytes()), Some(note.as_bytes()));
+        let record = Record { topic: &topic, partition: None, key, value, headers: headers([]) };
+        self.cx.warnings().announce("kafka_dead_letter", problem);
+        match self.producer.send(record).await? {
+            Sent::Queued => Ok(()),
+            Sent::TooLarge => Err(too_large),
+        }
+    }
+}

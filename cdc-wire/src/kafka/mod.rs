@@ -1,0 +1,11 @@
+//! What the Kafka sink and the Kafka source share.
+
+mod cluster;
+mod headers;
+mod producer;
+
+pub use self::{
+    cluster::{Cluster, PATIENCE, Reporter, blocking, check_topic, is_topic_letter, partitions_of},
+    headers::{BARRIER, Barrier, ID, VERSION},
+    producer::{NewTopics, Producer, Record, Sent, headers},
+};
