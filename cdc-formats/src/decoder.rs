@@ -50,16 +50,25 @@ pub struct Received<'a> {
     transaction: &'a str,
     sequence: u64,
     version: u64,
-    is_ordered: bool,
+    has_own_version: bool,
+    is_in_only_partition: bool,
     schemas: Option<&'a HashMap<String, Arc<TableSchema>>>,
 }
 
 impl<'a> Received<'a> {
     /// A message with no headers, whose first event has the id `0-0` and the version 0.
     pub fn new(key: Option<&'a [u8]>, value: Option<&'a [u8]>) -> Self {
-        let (transaction, sequence, version) = ("0", 0, 0);
-        let (headers, is_ordered, schemas) = (&[], true, None);
-        Self { key, value, headers, transaction, sequence, version, is_ordered, schemas }
+        Self {
+            key,
+            value,
+            headers: &[],
+            transaction: "0",
+            sequence: 0,
+            version: 0,
+            has_own_version: true,
+            is_in_only_partition: true,
+            schemas: None,
+        }
     }
 
     /// Sets each header's name and value.
@@ -72,9 +81,10 @@ impl<'a> Received<'a> {
         Self { transaction, sequence, version, ..self }
     }
 
-    /// Sets [`is_ordered`](Self::is_ordered).
-    pub fn ordered(self, is_ordered: bool) -> Self {
-        Self { is_ordered, ..self }
+    /// Says that its topic has other partitions too, and whether its version is its producer's, and
+    /// so can be compared with theirs.
+    pub fn among_partitions(self, has_own_version: bool) -> Self {
+        Self { is_in_only_partition: false, has_own_version, ..self }
     }
 
     /// Sets the schemas that the user gave, by their tables' full names.
@@ -97,10 +107,20 @@ impl<'a> Received<'a> {
         self.headers.iter().rfind(|(header, _)| *header == name).map(|(_, value)| *value)
     }
 
-    /// Whether its version can be compared with those of other keys. An offset in one of several
-    /// partitions cannot.
-    pub fn is_ordered(&self) -> bool {
-        self.is_ordered
+    /// Whether its version can be compared with those of other keys.
+    pub(crate) fn is_ordered(&self) -> bool {
+        self.has_own_version
+    }
+
+    /// If not, the old key of a change of key is deleted in that key's own partition too, where it
+    /// is in order with the key's other changes.
+    pub(crate) fn is_in_only_partition(&self) -> bool {
+        self.is_in_only_partition
+    }
+
+    /// For that delete, which needs an id of its own.
+    pub(crate) fn place_of_old_key(&self) -> Result<Place> {
+        Place::new(!self.sequence).with_version(self.version)
     }
 
     /// The schema that the user gave for the table with this full name.

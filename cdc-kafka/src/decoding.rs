@@ -96,11 +96,13 @@ impl Decoding {
         let by_offset = || u64::try_from(offset).ok()?.checked_mul(1 << ROW_BITS);
         let version = stamp.version.or_else(by_offset).unwrap_or(u64::MAX);
         let is_ordered = stamp.version.is_some() || is_only_partition;
-        let received = Received::new(message.key(), message.payload())
+        let mut received = Received::new(message.key(), message.payload())
             .with_headers(headers)
             .with_schemas(&self.schemas)
-            .at(transaction, sequence, version)
-            .ordered(is_ordered);
+            .at(transaction, sequence, version);
+        if !is_only_partition {
+            received = received.among_partitions(is_ordered);
+        }
         let earlier = out.events().len();
         self.decoder.lock().unwrap_or_else(PoisonError::into_inner).decode(&received, out)?;
 

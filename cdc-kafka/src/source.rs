@@ -137,7 +137,7 @@ impl KafkaSource {
             return Err(Error::fatal("the source has no topics"));
         }
         let mut filter = self.filter.clone();
-        filter.excluded.extend(self.dead_letter_topic.clone().map(Pattern::Name));
+        filter.excluded.extend(self.dead_letter_topic.clone().map(Pattern::named));
         let name = self.group.as_deref().unwrap_or(pipeline);
         Ok((name.into(), Group::new(&self.cluster, name)?, filter))
     }

@@ -8,36 +8,37 @@ use regex::Regex;
 const INTERNAL_PREFIXES: [&str; 2] = ["__", "cdc-checkpoints-"];
 
 #[derive(Clone)]
-pub(crate) enum Pattern {
-    Name(String),
-    Many(Regex),
+pub(crate) struct Pattern {
+    text: String,
+    /// None for a plain name.
+    regex: Option<Regex>,
 }
 
 impl Pattern {
+    pub(crate) fn named(topic: String) -> Self {
+        Self { text: topic, regex: None }
+    }
+
     pub(crate) fn parse(text: &str) -> Result<Self> {
         let text = text.trim();
         let source = match text.strip_prefix('/').and_then(|rest| rest.strip_suffix('/')) {
             Some(source) => source.into(),
-            None => {
-                check_topic(&text.replace(['*', '?'], "x")).map_err(|error| {
-                    error.with_hint("give a name, a pattern with * or ?, or a /regular expression/")
-                })?;
-                if !text.contains(['*', '?']) {
-                    return Ok(Self::Name(text.into()));
-                }
+            None if check_topic(text).is_ok() => return Ok(Self::named(text.into())),
+            None if check_topic(&text.replace(['*', '?'], "x")).is_ok() => {
                 text.replace('.', r"\.").replace('*', ".*").replace('?', ".")
             }
+            None => {
+                return Err(Error::fatal(format!("no topic can match {text:.300?}"))
+                    .with_hint("give a name, a pattern with * or ?, or a /regular expression/"));
+            }
         };
-        Regex::new(&format!("^(?:{source})$")).map(Self::Many).map_err(Error::fatal)
+        let regex = Regex::new(&format!("^(?:{source})$")).map_err(Error::fatal)?;
+        Ok(Self { text: text.into(), regex: Some(regex) })
     }
 
     fn matches(&self, topic: &str) -> bool {
-        match self {
-            Self::Name(name) => name == topic,
-            Self::Many(regex) => {
-                regex.is_match(topic) && !INTERNAL_PREFIXES.iter().any(|it| topic.starts_with(it))
-            }
-        }
+        let is_internal = || INTERNAL_PREFIXES.iter().any(|prefix| topic.starts_with(prefix));
+        self.regex.as_ref().map_or(self.text == topic, |it| it.is_match(topic) && !is_internal())
     }
 }
 
@@ -57,11 +58,6 @@ impl Filter {
     pub(crate) fn unmatched<'a>(&self, topics: impl Iterator<Item = &'a str> + Clone) -> Vec<&str> {
         let unmatched =
             self.included.iter().filter(|it| !topics.clone().any(|topic| it.matches(topic)));
-        unmatched
-            .map(|pattern| match pattern {
-                Pattern::Name(name) => name,
-                Pattern::Many(regex) => regex.as_str(),
-            })
-            .collect()
+        unmatched.map(|pattern| &*pattern.text).collect()
     }
 }

@@ -87,7 +87,7 @@ impl Decoder for Debezium {
             _ if name.is_empty() => return Err(Error::fatal("its source has no table")),
             ("t", _) => return out.truncate(&subject()?, place),
             // The other half stands for both, and can then be filled in from the old row.
-            ("d", _) if message.is_ordered() && message.header(NEW_KEY).is_some() => {
+            ("d", _) if message.is_in_only_partition() && message.header(NEW_KEY).is_some() => {
                 return Ok(());
             }
             ("r", _) => Op::Read,
@@ -168,7 +168,9 @@ fn change(
         }
     }
     check_rows(table, op, before.as_deref(), after.as_deref())?;
-    out.change(table, op, message.place(0)?, |row| {
+    let is_half = message.header(NEW_KEY).is_some();
+    let place = if is_half { message.place_of_old_key()? } else { message.place(0)? };
+    out.change(table, op, place, |row| {
         before.iter().chain(&after).try_for_each(|cells| {
             push_row(table, cells, row, |index, data_type, json, row| {
                 layout.readers[index].push(json, data_type, 0, row)

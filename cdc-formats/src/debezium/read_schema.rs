@@ -29,6 +29,9 @@ struct Schema<'a> {
     kind: String,
     #[serde(default)]
     optional: bool,
+    /// It is optional only because this message lacks it.
+    #[serde(default, rename = "cdc.required")]
+    is_required: bool,
     #[serde(default)]
     name: String,
     #[serde(default)]
@@ -84,7 +87,7 @@ impl Layout {
             let source_type =
                 declared.map_or_else(|| data_type.to_string(), |it| it.to_lowercase());
             let mut column = Column::new(&field.field, data_type.clone(), source_type)
-                .with_nullable(field.optional);
+                .with_nullable(field.optional && !field.is_required);
             if let Some(json) = field.default.filter(|json| !is_null(json)) {
                 column = with_default(column, |row| reader.push(json, &data_type, 0, row))?;
             }

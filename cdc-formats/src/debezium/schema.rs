@@ -129,6 +129,9 @@ impl Schemas<'_> {
         }
         let is_optional = column.is_nullable() || matches!(odd, Some(Value::Null | Value::Absent));
         self.open(column, column.data_type(), is_optional, odd, out)?;
+        if is_optional && !column.is_nullable() {
+            out.raw(",\"cdc.required\":true");
+        }
         let can_be_default = |value: &Value<'_>| match *value {
             Value::Null | Value::Array(_) => false,
             Value::Date(date) => date.unix_days().is_some(),

@@ -9,6 +9,8 @@ use crate::{per_table::PerTable, reading::Cache};
 
 /// The header that has the table's schema.
 const SCHEMA: &str = "cdc.schema";
+/// The header of a tombstone whose row has moved to another key. It has the commit time.
+const MOVED: &str = "cdc.moved";
 
 /// The lossless format, with one message for each event about a table.
 ///

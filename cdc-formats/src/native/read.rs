@@ -1,7 +1,9 @@
-use cdc_core::{BatchBuilder, DataType, Error, Op, Result, RowWriter, TableSchema, Value};
+use cdc_core::{
+    BatchBuilder, DataType, DateTime, Error, Op, Result, RowWriter, TableSchema, Value,
+};
 use serde::Deserialize;
 
-use super::{Native, SCHEMA, schema};
+use super::{MOVED, Native, SCHEMA, schema};
 use crate::{
     Decoder, Received, parse,
     reading::{
@@ -41,11 +43,9 @@ struct JsonText<'a> {
 
 impl Decoder for Native {
     fn decode(&mut self, message: &Received<'_>, out: &mut BatchBuilder) -> Result<()> {
-        let Some(json) = message.value() else { return Ok(()) };
+        let Some(json) = message.value() else { return self.tombstone(message, out) };
         let envelope: Envelope<'_> = read(json, "a native message")?;
-        let committed_at = parse::instant(&envelope.committed_at.0);
-        let committed_at =
-            committed_at.ok_or_else(|| Error::fatal("its commit time is no time"))?;
+        let committed_at = commit_time(&envelope.committed_at.0)?;
         let mut table = || match message.header(SCHEMA) {
             Some(json) => self.schemas.get([json], || schema::read_table(json)),
             None => message.schema_of(&envelope.table.0).cloned(),
@@ -103,6 +103,29 @@ impl Decoder for Native {
         })?;
         envelope.label.map_or(Ok(()), |label| out.label(&label))
     }
+}
+
+impl Native {
+    fn tombstone(&mut self, message: &Received<'_>, out: &mut BatchBuilder) -> Result<()> {
+        let parts = (message.key(), message.header(SCHEMA), message.header(MOVED));
+        let ((Some(key), Some(schema), Some(at)), false) = (parts, message.is_in_only_partition())
+        else {
+            return Ok(());
+        };
+        let table = self.schemas.get([schema], || schema::read_table(schema))?;
+        let cells = read::<Members<'_>>(key, "a native key")?.cells(&table)?;
+        check_rows(&table, Op::Delete, Some(&cells), None)?;
+        message.begin(out, commit_time(&String::from_utf8_lossy(at))?, [])?;
+        out.change(&table, Op::Delete, message.place_of_old_key()?, |row| {
+            push_row(&table, &cells, row, |_, data_type, json, row| {
+                push(json, data_type, false, row)
+            })
+        })
+    }
+}
+
+fn commit_time(text: &str) -> Result<DateTime> {
+    parse::instant(text).ok_or_else(|| Error::fatal("its commit time is no time"))
 }
 
 struct Image<'a> {

@@ -1,6 +1,6 @@
 use cdc_core::{Array, Change, DataType, Event, Meta, Op, Result, Row, TableSchema, Value};
 
-use super::{Native, SCHEMA, schema};
+use super::{MOVED, Native, SCHEMA, schema};
 use crate::{
     Encoder, Messages,
     json::{Json, fragment, unknown},
@@ -55,10 +55,17 @@ impl Table {
         let message = message.header(SCHEMA, |out| self.write_schema(out))?;
         if has_key {
             message.key(|out| key(Some(change.key()), out))?;
-            let gone =
-                change.old_key().or_else(|| (change.op() == Op::Delete).then(|| change.key()));
-            if gone.is_some() {
-                out.tombstone().key(|out| key(gone, out))?;
+            if let Some(old) = change.old_key() {
+                let at = change.meta().transaction().committed_at();
+                out.tombstone()
+                    .key(|out| key(Some(old), out))?
+                    .header(SCHEMA, |out| self.write_schema(out))?
+                    .header(MOVED, |out| {
+                        out.display(at).raw("Z");
+                        Ok(())
+                    })?;
+            } else if change.op() == Op::Delete {
+                out.tombstone().key(|out| key(Some(change.key()), out))?;
             }
         }
         Ok(())

@@ -83,7 +83,11 @@ async fn messages_have_canals_fields_and_the_servers_own_text() {
             [&json!(kind), &json!(true), &Value::Null]
         );
         assert!(
-            message["sql"].as_str().unwrap().replace(['`', '"'], "").starts_with(&sql.replace('`', "")),
+            message["sql"]
+                .as_str()
+                .unwrap()
+                .replace(['`', '"'], "")
+                .starts_with(&sql.replace('`', "")),
             "{message}"
         );
     }

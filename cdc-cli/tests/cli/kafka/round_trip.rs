@@ -53,7 +53,7 @@ async fn native_messages_lose_nothing_of_postgres() {
     native_is_exact(Postgres::shared(), POSTGRES_TYPES, &columns, random).await;
 }
 
-/// The source's own answer is the oracle.
+/// The source's own answer is the oracle. It expects a vector as an array, and a bit as a number.
 async fn mirrors_mysql(name: &str, format: &str, writing: &str, is_held: fn(&str) -> bool) {
     let (kafka, clickhouse, random) =
         (Kafka::shared().url(), ClickHouse::shared(), &mut Rng::with_seed(7));
@@ -70,11 +70,14 @@ async fn mirrors_mysql(name: &str, format: &str, writing: &str, is_held: fn(&str
 #[tokio::test(flavor = "multi_thread")]
 async fn canal_messages_mirror_every_type_of_mysql() {
     let format = "format = 'canal'\ntime_zone = 'Asia/Kolkata'";
-    mirrors_mysql("via_canal", format, "partition_hash = '$db.t:$pk$'", |_| true).await;
+    mirrors_mysql("via_canal", format, "partition_hash = '$db.t:$pk$'", |it| {
+        !it.starts_with("vector")
+    })
+    .await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn so_do_debeziums() {
     let writing = "include_schemas = true\nbigint_unsigned_handling_mode = 'precise'";
-    mirrors_mysql("via_debezium", "format = 'debezium'", writing, |_| true).await;
+    mirrors_mysql("via_debezium", "format = 'debezium'", writing, |it| it != "bit(1)").await;
 }

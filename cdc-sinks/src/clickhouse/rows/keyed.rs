@@ -64,7 +64,8 @@ impl Buffer {
                 self.unfinished.take_draft(&shape.key(key, change)?, version);
             }
         }
-        if op == Op::Read && self.may_be_misplaced && !shape.placing.is_empty() {
+        if op == Op::Read && (self.may_be_misplaced || shape.is_shared) && !shape.placing.is_empty()
+        {
             self.unfinished.displace(shape.key(change.key(), change)?, version);
         }
         if op == Op::Delete || old_key.is_some() {
@@ -95,7 +96,8 @@ impl Buffer {
 
         let is_gone = change.op() == Op::Delete || key != old_key;
         let differs = |index: &usize| new[*index].is_some() && new[*index] != old[*index];
-        if !is_placed(&old) {
+        // A row that moved from another partition's key may have been filled in too early or late.
+        if !is_placed(&old) || (shape.is_shared && !shape.placing.is_empty()) {
             unfinished.displace(old_key, version);
         } else if is_gone || shape.placing.iter().any(differs) {
             shape.write_cells(old.iter().map(Option::as_deref), &mut self.rows);

@@ -84,10 +84,11 @@ impl Removals {
         let (target, id) = (&shape.target, identifier(id));
         let ids = strings(self.by_values.values().flatten().map(|receipt| receipt.id.as_bytes()));
         let done = format!("SELECT {id} FROM {target} WHERE {id} IN {ids}");
-        let done: HashSet<_> =
+        let mut done: HashSet<_> =
             client.rows::<(String,)>(&done).await?.into_iter().map(|it| it.0).collect();
+        // From Kafka, a delete and its repeat can be in one buffer.
         self.by_values.retain(|_, receipts| {
-            receipts.retain(|receipt| !done.contains(&receipt.id));
+            receipts.retain(|receipt| done.insert(receipt.id.clone()));
             !receipts.is_empty()
         });
         let Some(most) = self.by_values.values().map(Vec::len).max() else { return Ok(Vec::new()) };

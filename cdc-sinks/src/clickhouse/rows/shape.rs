@@ -25,7 +25,8 @@ pub(crate) struct Shape {
     pub(super) policy: Policy,
     /// The statement that takes its rows, and the names and types that go before them.
     pub(super) insert: (String, Vec<u8>),
-    is_shared: bool,
+    /// Other processes write other partitions of the same stream.
+    pub(super) is_shared: bool,
 }
 
 impl Shape {

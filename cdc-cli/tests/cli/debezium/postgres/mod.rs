@@ -40,7 +40,7 @@ fn correct(value: &mut Value, variant: &str) {
             }
         }
         if let Some(unsent) = field(value, image, "n").filter(|_| has_filler) {
-            unsent["optional"] = json!(true);
+            (unsent["optional"], unsent["cdc.required"]) = (json!(true), json!(true));
         }
     }
 }
