@@ -1,6 +1,7 @@
 //! How fast each reader drains a backlog.
 
 use std::{
+    fmt,
     fs::{self, File},
     io::BufReader,
 };
@@ -16,12 +17,35 @@ use crate::{
 };
 
 const TRANSACTIONS: usize = 10_000;
-const CHANGES: usize = 100 * TRANSACTIONS;
+pub(crate) const CHANGES: usize = 100 * TRANSACTIONS;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Shape {
     RowPerStatement,
     ThreeStatements,
+}
+
+impl fmt::Display for Shape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::RowPerStatement => "one statement for each row",
+            Self::ThreeStatements => "three statements in each transaction",
+        })
+    }
+}
+
+pub(crate) async fn write<S: Subject>(setup: &Setup<S>, shape: Shape) {
+    let mut session = setup.session().await;
+    for first in (0..TRANSACTIONS).map(|transaction| 60 * transaction) {
+        session.execute(&transaction::<S>(first, shape)).await;
+    }
+    setup.server.settle().await;
+}
+
+pub(crate) async fn assert_mirrored(setup: &Setup<impl Subject>, clickhouse: &ClickHouse) {
+    let totals = "SELECT concat(count(*), ' ', sum(k)) FROM bench.orders";
+    let expected = setup.session().await.texts(totals).await;
+    assert_eq!(clickhouse.lines(&format!("{totals} FINAL")).await, expected);
 }
 
 pub(crate) async fn compare<S: Subject>(
@@ -30,14 +54,10 @@ pub(crate) async fn compare<S: Subject>(
     shape: Shape,
     rounds: usize,
 ) {
-    let mut session = setup.session().await;
-    session.execute("TRUNCATE orders").await;
+    setup.session().await.execute("TRUNCATE orders").await;
     debezium.move_to_head().await;
     let (mark, ours) = (setup.server.mark().await, Ours::at_head(setup));
-    for first in (0..TRANSACTIONS).map(|transaction| 60 * transaction) {
-        session.execute(&transaction::<S>(first, shape)).await;
-    }
-    setup.server.settle().await;
+    write(setup, shape).await;
 
     let scratch = setup.scratch();
     let output = scratch.join("output");
@@ -60,8 +80,7 @@ pub(crate) async fn compare<S: Subject>(
         runs[2].push(measure::until_exit(Process::spawn(
             ours.mirror(&clickhouse).arg("--until-caught-up"),
         )));
-        let totals = "SELECT concat(count(*), ' ', sum(k)) FROM bench.orders";
-        assert_eq!(clickhouse.lines(&format!("{totals} FINAL")).await, session.texts(totals).await);
+        assert_mirrored(setup, &clickhouse).await;
         drop(clickhouse);
         runs[3].push(Usage { seconds: ours.null_sink_seconds(CHANGES).await, ..Usage::default() });
         for (own, usage) in
@@ -70,10 +89,6 @@ pub(crate) async fn compare<S: Subject>(
             own.push(usage);
         }
     }
-    let shape = match shape {
-        Shape::RowPerStatement => "one statement for each row",
-        Shape::ThreeStatements => "three statements in each transaction",
-    };
     println!("\nBacklog of {CHANGES} changes, {shape}\n");
     measure::report(
         CHANGES,

@@ -3,6 +3,7 @@
 mod backlog;
 mod bare_socket;
 mod debezium;
+mod kafka;
 mod latency;
 mod measure;
 mod memory;
@@ -22,7 +23,7 @@ use crate::{debezium::Debezium, subject::Subject};
 #[derive(Parser)]
 struct Arguments {
     /// The parts to run
-    #[arg(value_enum, default_values = ["backlog", "snapshot", "latency", "memory", "scale"])]
+    #[arg(value_enum, default_values = ["backlog", "snapshot", "latency", "kafka", "memory", "scale"])]
     parts: Vec<Part>,
     /// The servers to run them on
     #[arg(long, value_enum, default_values = ["mysql", "postgres"])]
@@ -43,6 +44,8 @@ enum Part {
     Backlog,
     Snapshot,
     Latency,
+    /// A backlog into Kafka and out again
+    Kafka,
     Memory,
     /// Snapshots of large tables, large rows and many tables
     Scale,
@@ -95,7 +98,7 @@ async fn run<S: Subject>(Arguments { parts, rounds, tls, folder, .. }: &Argument
         (session.text("SELECT VERSION()").await, std::thread::available_parallelism().unwrap());
     println!("\n{}: {version}; Debezium {}, {cores} cores, TLS: {tls}", S::NAME, debezium::VERSION);
 
-    if parts.iter().any(|part| !matches!(part, Part::Memory | Part::Scale)) {
+    if parts.iter().any(|part| !matches!(part, Part::Kafka | Part::Memory | Part::Scale)) {
         let debezium = Debezium::prepare(&setup).await;
         if parts.contains(&Part::Backlog) {
             for shape in S::SHAPES {
@@ -108,6 +111,9 @@ async fn run<S: Subject>(Arguments { parts, rounds, tls, folder, .. }: &Argument
         if parts.contains(&Part::Latency) {
             latency::compare(&setup, &debezium).await;
         }
+    }
+    if parts.contains(&Part::Kafka) {
+        kafka::compare(&setup, S::SHAPES[0], (*rounds).into()).await;
     }
     if parts.contains(&Part::Memory) {
         memory::report(&setup).await;

@@ -51,6 +51,15 @@ pub(crate) fn count_lines(mut input: impl BufRead) -> usize {
         .count()
 }
 
+/// The rate of runs that are sorted by their times, and their CPU time and memory.
+pub(crate) fn columns(rows: usize, runs: &[Usage]) -> (String, String) {
+    let rate = |index: usize| format!("{:.0}k", rows as f64 / runs[index].seconds / 1e3);
+    let peak = runs.iter().map(|usage| usage.peak_megabytes).fold(0.0, f64::max);
+    let cpu_seconds = runs[runs.len() / 2].cpu_seconds;
+    let costs = if peak > 0.0 { format!("{cpu_seconds:.2} | {peak:.0}") } else { " | ".into() };
+    (format!("{} ({} to {})", rate(runs.len() / 2), rate(runs.len() - 1), rate(0)), costs)
+}
+
 /// The runs are Debezium's, the executable's, those of `others`, and those that decode nothing.
 pub(crate) fn report(rows: usize, others: &[&str], limits: &[&str], mut runs: Vec<Vec<Usage>>) {
     runs.iter_mut()
@@ -68,15 +77,9 @@ pub(crate) fn report(rows: usize, others: &[&str], limits: &[&str], mut runs: Ve
         .map(|name| name.to_string())
         .chain(limits.iter().map(|name| format!("No decoding: {name}")));
     for (name, own) in names.zip(&runs) {
-        let rate = |usage: Usage| format!("{:.0}k", rows as f64 / usage.seconds / 1e3);
-        let Usage { seconds, cpu_seconds, .. } = median(own);
-        let peak = own.iter().map(|usage| usage.peak_megabytes).fold(0.0, f64::max);
-        let costs = if peak > 0.0 { format!("{cpu_seconds:.2} | {peak:.0}") } else { " | ".into() };
+        let ((rate, costs), seconds) = (columns(rows, own), median(own).seconds);
         println!(
-            "| {name} | {} ({} to {}) | {:.1} | {:.2} | {costs} |",
-            rate(median(own)),
-            rate(own[own.len() - 1]),
-            rate(own[0]),
+            "| {name} | {rate} | {:.1} | {:.2} | {costs} |",
             median(&runs[0]).seconds / seconds,
             median(&runs[2 + others.len()]).seconds / seconds,
         );

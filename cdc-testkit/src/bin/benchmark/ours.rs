@@ -45,17 +45,18 @@ impl<'a, S: Subject> Ours<'a, S> {
 
     /// Writes Debezium JSON to a file, or else to a pipe.
     pub(crate) fn command(&self, output: Option<&Path>) -> Command {
-        self.rewind();
-        self.run("snapshot = 'never'", &json_sink(output))
+        self.deliver(&json_sink(output))
     }
 
     /// Mirrors into a ClickHouse.
     pub(crate) fn mirror(&self, clickhouse: &ClickHouse) -> Command {
+        self.deliver(&format!("type = 'clickhouse'\nurl = '{}'", clickhouse.url()))
+    }
+
+    /// To the sink with these keys.
+    pub(crate) fn deliver(&self, sink: &str) -> Command {
         self.rewind();
-        self.run(
-            "snapshot = 'never'",
-            &format!("type = 'clickhouse'\nurl = '{}'", clickhouse.url()),
-        )
+        self.run("snapshot = 'never'", sink)
     }
 
     /// One that has never run.
