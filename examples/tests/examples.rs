@@ -5,7 +5,7 @@ use std::{
     process::{Command, Stdio},
 };
 
-use cdc_testkit::{ClickHouse, MySql, Process, Scratch, Server, eventually};
+use cdc_testkit::{ClickHouse, Kafka, MySql, Process, Scratch, Server, eventually};
 
 #[tokio::test]
 async fn tail_prints_changes() {
@@ -53,4 +53,21 @@ async fn mirror_copies_old_and_new_rows_to_clickhouse() {
     clickhouse.until("SELECT 1 FROM example_mirror.t FINAL HAVING groupArray(id) = [8]").await;
     mirror.signal("INT");
     assert!(mirror.wait().await.success());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn consumer_applies_what_a_capture_wrote_to_kafka() {
+    let (mysql, kafka, clickhouse) = (MySql::shared(), Kafka::start(), ClickHouse::start());
+    let mut session = mysql.database("example_consumer").await;
+    session.execute("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (7)").await;
+    let capture = cdc_core::Pipeline::builder("capture")
+        .source(cdc_mysql::MySqlSource::new(&mysql.url_of("example_consumer")).unwrap())
+        .exactly_once_sink(cdc_sinks::KafkaSink::new(&kafka.url()).unwrap());
+    capture.until_caught_up().spawn().join().await.unwrap();
+
+    let mut command = Command::new(env!("CARGO_BIN_EXE_consumer"));
+    let mut consumer = Process::spawn(command.args([&kafka.url(), "example_*", clickhouse.url()]));
+    clickhouse.until("SELECT 1 FROM example_consumer.t FINAL WHERE id = 7").await;
+    consumer.signal("INT");
+    assert!(consumer.wait().await.success());
 }

@@ -41,7 +41,7 @@ fn an_error_names_its_key_and_line_and_never_the_password() {
         (
             "url = \"mysql",
             "url = \"oracle",
-            "line 4: source.url: the URL does not start with mysql:// or postgres://",
+            "line 4: source.url: the URL does not start with mysql://, postgres:// or kafka://",
         ),
         ("url = \"mysql", "url = \"jdbc:postgresql", "line 4: source.url: this is a JDBC URL"),
         (
@@ -134,6 +134,57 @@ fn so_does_one_about_clickhouse() {
         ),
     ];
     assert_refused(valid, &cases);
+}
+
+#[test]
+fn so_does_one_about_kafka() {
+    let valid = "name = 'a'\n[source]\nurl = 'kafka://127.0.0.1:2'\ntopics = ['a.*']\n[[sinks]]\n\
+        type = 'kafka'\nurl = 'kafka://127.0.0.1:1?sasl.password=hunter2'\n";
+    let sink = |keys: &str| format!("hunter2'\n{keys}");
+    let source = |keys: &str| format!("['a.*']\n{keys}");
+    let table = |keys: &str| source(&format!("[[source.schemas]]\ntable = 'a.b'\n{keys}"));
+    let cases = [
+        ("kafka://127.0.0.1:1", "127.0.0.1:1".into(), "line 7: sinks.url: a Kafka URL starts with"),
+        ("//127.0.0.1:1", "//cdc:hunter2@127.0.0.1:1".into(), "the properties sasl.username and"),
+        (
+            "hunter2'",
+            sink("properties.sasl.jaas.config = 'hunter2'"),
+            "line 8: sinks.properties.sasl.jaas.config: Java",
+        ),
+        (
+            "hunter2'",
+            sink("properties = { acks = 'most' }"),
+            "sinks.properties.acks: Invalid value",
+        ),
+        ("hunter2'", sink("topic = '{db}.{table}'"), "{pipeline}, {database}, {table}"),
+        ("hunter2'", sink("dynamic_topic = '*.*'"), "neither a name nor a regular expression"),
+        ("hunter2'", sink("partition_by = ['id']"), "set partition_hash"),
+        ("hunter2'", sink("partitions = 0"), "a whole number from 1 to 65535"),
+        ("hunter2'", sink("include_schemas = true"), "sinks.include_schemas: unknown key"),
+        ("hunter2'", sink("format = 'canal'\ntime_zone = 'CST8'"), "there is no time zone"),
+        ("hunter2'", sink("exactly_once = true\n[offsets]\npath = 's'"), "remove [offsets]"),
+        ("hunter2'", sink("[offsets]\ntype = 'sink'"), "no sink stores the checkpoint"),
+        ("topics", "tables".into(), "line 4: source.tables: unknown key"),
+        ("'a.*'", "'^a\\..+'".into(), "or a /regular expression/"),
+        ("['a.*']", source("start = '2026-01-01'"), "a time goes in start_at_time"),
+        (
+            "['a.*']",
+            source("properties.enable.auto.commit = true"),
+            "enable.auto.commit cannot be set",
+        ),
+        (
+            "['a.*']",
+            table("key = 'id'\ncolumns.id = 'bigint'"),
+            "columns.id: there is no type bigint",
+        ),
+        ("['a.*']", table("key = 'ID'\ncolumns.id = 'i64'"), "ID is not among the columns"),
+    ];
+    assert_refused(
+        valid,
+        &cases
+            .each_ref()
+            .map(|(right, wrong, expected): &(_, String, _)| (*right, &**wrong, *expected)),
+    );
 }
 
 /// Each case is a part of the config, what replaces it, and a part of the error.

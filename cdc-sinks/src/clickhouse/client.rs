@@ -200,7 +200,8 @@ impl Client {
 
 fn compress(statement: Vec<u8>, data: Vec<Vec<u8>>) -> std::io::Result<Vec<u8>> {
     let frame = FrameInfo::new().block_size(BlockSize::Max256KB).content_checksum(true);
-    let mut encoder = FrameEncoder::with_frame_info(frame, Vec::new());
+    let room = Vec::with_capacity(data.iter().map(Vec::capacity).sum());
+    let mut encoder = FrameEncoder::with_frame_info(frame, room);
     [statement].into_iter().chain(data).try_for_each(|part| encoder.write_all(&part))?;
     Ok(encoder.finish()?)
 }

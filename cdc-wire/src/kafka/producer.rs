@@ -19,7 +19,8 @@ use tokio::sync::oneshot;
 
 use super::{Cluster, PATIENCE, Reporter, blocking, partitions_of};
 
-const QUEUED_KIB: usize = 32 << 10;
+/// A longer queue falls out of the processor's cache, and is slower.
+const QUEUED_KIB: usize = 8 << 10;
 const FULL_QUEUE_PAUSE: Duration = Duration::from_millis(2);
 const CREATION_PAUSE: Duration = Duration::from_millis(10);
 

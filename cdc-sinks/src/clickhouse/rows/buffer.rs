@@ -6,6 +6,11 @@ use cdc_core::{Change, Result};
 
 use super::{Shape, keyed::Unfinished, keyless::Removals};
 
+/// A buffer that grows this large gets all its room at once. That is only address space until it is
+/// used, and goes back to the system, whereas the allocator keeps each step of a growing one.
+const LARGE_BYTES: usize = 1 << 20;
+const ROOM_BYTES: usize = 40 << 20;
+
 pub(crate) struct Buffer {
     pub(super) shape: Arc<Shape>,
     /// Whole rows and tombstones, in RowBinary.
@@ -38,6 +43,9 @@ impl Buffer {
 
     #[inline]
     pub(crate) fn push(&mut self, change: Change<'_>) -> Result<()> {
+        if (LARGE_BYTES..ROOM_BYTES).contains(&self.rows.capacity()) {
+            self.rows.reserve(ROOM_BYTES);
+        }
         self.newest = self.newest.max(change.meta().version());
         match self.shape.layout.id {
             None => self.push_keyed(change),

@@ -28,7 +28,7 @@ const PRODUCER: [(&str, &str); 5] = [
     ("partitioner", "murmur2_random"),
     ("compression.type", "lz4"),
     ("linger.ms", "5"),
-    ("queue.buffering.max.kbytes", "32768"),
+    ("queue.buffering.max.kbytes", "8192"),
 ];
 const CONSUMER: [(&str, &str); 5] = [
     ("auto.offset.reset", "earliest"),
@@ -79,7 +79,9 @@ pub(crate) async fn compare<S: Subject>(setup: &Setup<S>, shape: Shape, rounds: 
         for round in 0..rounds {
             let name = |what| format!("{format}-{what}-{round}");
             kafka.create(&name("bare"), PARTITIONS, &[]).await;
-            runs[0].push(produce(&kafka, &name("bare"), &messages));
+            // A new thread has a heap of its own, as a new process would.
+            let bare = || produce(&kafka, &name("bare"), &messages);
+            runs[0].push(std::thread::scope(|scope| scope.spawn(bare).join().unwrap()));
             runs[1].push(write(&name("ours")).await);
             runs[2].push(consume(&kafka, format, &name("bare"), messages.len()));
             let mut to_pipe = reader(name("pipe"), "type = 'stdout'");

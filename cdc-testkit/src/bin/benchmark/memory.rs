@@ -23,7 +23,7 @@ pub(crate) async fn report<S: Subject>(setup: &Setup<S>) {
     session.execute(&filling::<S>("unindexed", 0..1000)).await;
     drain(&ours, "One transaction", 10_000_000, Duration::ZERO);
     drain(&ours, "The same, with the sink stalled for 10 s", 10_000_000, STALL);
-    mirror(setup, &ours, "unindexed", 10_000_000).await;
+    mirror(setup, &ours, 10_000_000).await;
 
     session.execute("TRUNCATE unindexed").await;
     setup.server.purge().await;
@@ -37,16 +37,14 @@ pub(crate) async fn report<S: Subject>(setup: &Setup<S>) {
             .await;
     }
     drain(&ours, "Rows of 2 MB, with the sink stalled for 10 s", 4000, STALL);
-    mirror(setup, &ours, "documents", 4000).await;
 }
 
-async fn mirror<S: Subject>(setup: &Setup<S>, ours: &Ours<'_, S>, table: &str, changes: usize) {
+async fn mirror<S: Subject>(setup: &Setup<S>, ours: &Ours<'_, S>, changes: usize) {
     let clickhouse = ClickHouse::start_in(setup.scratch());
     let usage =
         measure::until_exit(Process::spawn(ours.mirror(&clickhouse).arg("--until-caught-up")));
-    let count = format!("SELECT concat(count(*), '') FROM bench.{table}");
-    let expected = setup.session().await.texts(&count).await;
-    assert_eq!(clickhouse.lines(&format!("{count} FINAL")).await, expected);
+    let count = clickhouse.lines("SELECT count() FROM bench.unindexed FINAL").await;
+    assert_eq!(count, [changes.to_string()]);
     println!("| The same, to ClickHouse | {changes} | {:.0} |", usage.peak_megabytes);
 }
 

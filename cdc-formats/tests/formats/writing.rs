@@ -1,12 +1,10 @@
-//! The formats on events that are built by hand. The executable's tests compare them with Debezium.
-
 use std::sync::Arc;
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use cdc_core::*;
 use cdc_formats::{Debezium, Encoder, Native, write_lines};
 
-fn table(name: &str, columns: &[(&str, DataType)], key: Vec<usize>) -> Arc<TableSchema> {
+pub(crate) fn table(name: &str, columns: &[(&str, DataType)], key: Vec<usize>) -> Arc<TableSchema> {
     let columns =
         columns.iter().map(|(name, data_type)| Column::new(*name, data_type.clone(), "type"));
     TableSchema::new("db", name, columns.collect(), key).unwrap()
@@ -23,7 +21,7 @@ fn encode(
     write_lines(encoder, &builder.finish(), &mut out).map(|()| String::from_utf8(out).unwrap())
 }
 
-fn add(
+pub(crate) fn add(
     builder: &mut BatchBuilder,
     table: &Arc<TableSchema>,
     op: Op,
