@@ -127,7 +127,7 @@ impl<'a> Received<'a> {
     pub fn schema_of(&self, table: &str) -> Result<&'a Arc<TableSchema>> {
         self.schemas.and_then(|schemas| schemas.get(table)).ok_or_else(|| {
             Error::fatal(format!("it does not say what columns {table:.200} has"))
-                .with_hint("give the source that table's schema")
+                .with_hint("add that table to the source's schemas")
         })
     }
 

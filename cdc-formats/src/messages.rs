@@ -10,6 +10,8 @@ use cdc_core::{Batch, Change, Event, Result};
 use crate::Encoder;
 
 const MOST_ROWS_IN_A_MESSAGE: usize = 1000;
+/// Rows that come to more get a message each, so that only a large row makes a large message.
+const MOST_JOINED_BYTES: usize = 256 << 10;
 /// A buffer that one large row has grown is not kept.
 const KEPT_BYTES: usize = 4 << 20;
 
@@ -115,8 +117,15 @@ impl Messages {
 
     #[inline]
     fn add_rows(&mut self, encoder: &mut dyn Encoder, rows: &mut Vec<Change<'_>>) -> Result<()> {
+        let (bytes, entries, headers) = (self.bytes.len(), self.entries.len(), self.headers.len());
         if rows.len() > 1 && encoder.encode_rows(rows, self)? {
-            self.event += rows.drain(..).len();
+            if self.bytes.len() - bytes <= MOST_JOINED_BYTES {
+                self.event += rows.drain(..).len();
+            } else {
+                self.bytes.truncate(bytes);
+                self.entries.truncate(entries);
+                self.headers.truncate(headers);
+            }
         }
         rows.drain(..).try_for_each(|change| self.add_event(encoder, Event::Change(change)))
     }

@@ -30,7 +30,7 @@ pub(crate) fn headers(message: &impl Message) -> Result<Vec<Header<'_>>> {
 /// What this library's sink says about a message. A foreign one has none of it.
 #[derive(Default)]
 pub(crate) struct Stamp<'a> {
-    id: Option<(&'a str, u64)>,
+    pub(crate) id: Option<(&'a str, u64)>,
     pub(crate) version: Option<u64>,
     pub(crate) barrier: Option<Barrier>,
 }
@@ -136,7 +136,7 @@ impl Decoding {
             format!("{}[{}] at offset {}", message.topic(), message.partition(), message.offset());
         let hint = error
             .hint()
-            .unwrap_or("set dead_letter_topic to go on without such messages")
+            .unwrap_or("see to the source's format and schemas, or set dead_letter_topic to go on without it")
             .to_string();
         let reason = error.to_string().lines().next().unwrap_or_default().to_string();
         let problem = format!("cannot read the message in {place}: {reason}");

@@ -212,6 +212,6 @@ impl Source for KafkaSource {
     /// Leaves the group's offsets, which other members may need.
     async fn remove(&mut self, _cx: &AdminContext) -> Result<()> {
         Err(Error::fatal("a Kafka source keeps its position in its consumer group")
-            .with_hint("give the source a new group to start afresh"))
+            .with_hint("to start afresh, give the source a new group and drop any mirrors"))
     }
 }

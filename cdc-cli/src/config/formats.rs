@@ -11,7 +11,7 @@ const DEBEZIUM_KEYS: [&str; 4] = [
     "bigint_unsigned_handling_mode",
     "interval_handling_mode",
 ];
-const DEBEZIUM_WRITING_KEYS: [&str; 2] = ["include_schemas", "transaction_metadata"];
+const DEBEZIUM_WRITING_KEYS: [&str; 3] = ["include_schemas", "transaction_metadata", "truncates"];
 
 enum Format {
     Native,
@@ -62,6 +62,7 @@ fn debezium(section: &Section<'_>) -> Result<Debezium> {
     Ok(Debezium::new()
         .schemas(is_on("include_schemas")?)
         .transaction_metadata(is_on("transaction_metadata")?)
+        .truncates(section.get("truncates").map_or(Ok(true), |entry| entry.boolean())?)
         .decimal_mode(match mode(decimals, &["precise", "string", "double"])? {
             "precise" => DecimalMode::Precise,
             "string" => DecimalMode::String,

@@ -175,10 +175,13 @@ impl PipelineBuilder {
     pub async fn remove(self) -> Result<()> {
         let (mut source, store, cx) = self.for_admin()?;
         let store = store.unwrap_or_else(|| Arc::new(MemoryOffsetStore::new()));
-        let running = |_| Error::fatal("the pipeline is running").with_hint("stop it first");
         let owner = StoreContext::new(&cx.pipeline);
-        let lease = tokio::time::timeout(REMOVAL_PATIENCE, store.acquire(&owner));
-        let mut lease = lease.await.map_err(running)??;
+        let Ok(lease) = tokio::time::timeout(REMOVAL_PATIENCE, store.acquire(&owner)).await else {
+            // The store may only be out of reach.
+            store.peek(&owner).await?;
+            return Err(Error::fatal("the pipeline is running").with_hint("stop it first"));
+        };
+        let mut lease = lease?;
         source.remove(&cx).await?;
         for request in store.requests(&owner).await? {
             store.remove_request(&owner, &request).await?;

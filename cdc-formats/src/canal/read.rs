@@ -56,7 +56,8 @@ impl Decoder for Canal {
             }
             kind @ ("CREATE" | "ALTER" | "ERASE" | "RENAME" | "CINDEX" | "DINDEX" | "QUERY") => {
                 if matches!(kind, "ALTER" | "ERASE" | "RENAME") {
-                    let note = format_args!("a copy of {database}.{name} is not given: {sql:.300}");
+                    let note =
+                        format_args!("no mirror follows this DDL on {database}.{name}: {sql:.300}");
                     self.warnings.announce("canal_ddl_unapplied", note);
                 }
                 return out.statement(&subject()?, sql, message.place(0)?);
@@ -78,6 +79,10 @@ impl Decoder for Canal {
                 .with_hint("the server's binlog_format must be ROW")
         };
         let rows = flat.data.as_deref().ok_or_else(no_rows)?;
+        // A value that is left out takes room too, and a real message leaves out few.
+        if rows.len().saturating_mul(table.columns().len()) > json.len().max(1 << 20) {
+            return Err(Error::fatal("its rows lack most of their columns"));
+        }
         // Canal leaves an update that changed nothing out of `old`, which then matches no row.
         let old = flat.old.as_deref().filter(|old| old.len() == rows.len());
         let is_whole = old.is_some() && message.header(PARTIAL).is_none();

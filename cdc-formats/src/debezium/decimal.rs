@@ -99,7 +99,8 @@ pub(super) fn without_exponent(number: &str) -> Option<String> {
     let size = mantissa.strip_prefix('-');
     let (whole, fraction) =
         size.unwrap_or(mantissa).split_once('.').unwrap_or((size.unwrap_or(mantissa), ""));
-    let scale = i64::try_from(fraction.len()).ok()? - i64::from(exponent.parse::<i16>().ok()?);
+    let scale = i64::try_from(fraction.len()).ok()?
+        - exponent.parse::<i64>().ok().filter(|it| it.unsigned_abs() <= 1000)?;
     let digits =
         Some([whole, fraction].concat()).filter(|it| it.bytes().all(|it| it.is_ascii_digit()))?;
     Some(pointed(size.is_some(), &digits, scale))

@@ -67,6 +67,7 @@ pub enum BinaryMode {
 struct Modes {
     has_schemas: bool,
     has_transactions: bool,
+    skips_truncates: bool,
     decimals: DecimalMode,
     binary: BinaryMode,
     has_precise_unsigned: bool,
@@ -106,6 +107,13 @@ impl Debezium {
     /// `<pipeline>.transaction`, as `provide.transaction.metadata` does.
     pub fn transaction_metadata(mut self, is_written: bool) -> Self {
         self.modes.has_transactions = is_written;
+        self
+    }
+
+    /// Sets whether truncates are written. By default they are, which they are not in Debezium.
+    /// Each that is not counts `debezium_truncate_skipped`.
+    pub fn truncates(mut self, are_written: bool) -> Self {
+        self.modes.skips_truncates = !are_written;
         self
     }
 

@@ -147,6 +147,13 @@ fn change(
     let [before, after] = [before, after].map(|row| row.map(|row| row.cells(table)).transpose());
     let (mut before, mut after) = (before?, after?);
 
+    if table.key().is_empty() && before.is_some() && !message.is_ordered() {
+        return Err(Error::fatal(format!(
+            "{} has no key, so the row that it changes may be in any partition",
+            table.full_name()
+        ))
+        .with_hint("give the table a key, or the topic one partition"));
+    }
     if is_postgres {
         let is_other = |index: &usize| !table.key().is_empty() && !table.key().contains(index);
         let others = || (0..table.columns().len()).filter(is_other);

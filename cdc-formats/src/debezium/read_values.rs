@@ -11,6 +11,7 @@ use crate::{
 };
 
 const UNAVAILABLE_BYTES: &str = "X19kZWJleml1bV91bmF2YWlsYWJsZV92YWx1ZQ==";
+const UNAVAILABLE_UUID: &str = "b68a35a7-17ad-35b3-af2a-ae46edb4545a";
 const MICROS_PER_DAY: i64 = 86_400_000_000;
 
 #[derive(Clone, Copy)]
@@ -20,11 +21,15 @@ pub(super) struct Reader {
     pub(super) has_millis: bool,
 }
 
-/// An array has the stand-in as its one element, or its bytes as numbers.
+/// An array has the stand-in as its one element, or its bytes as numbers, and an hstore as a pair.
 pub(super) fn is_unavailable(json: Raw<'_>) -> bool {
     let text = json.get().trim_start_matches(['[', '"']).trim_end_matches([']', '"']);
     text == UNAVAILABLE
         || text == UNAVAILABLE_BYTES
+        || (text == UNAVAILABLE_UUID && json.get().starts_with('['))
+        || (text.starts_with('{')
+            && text.len() < 80
+            && text.replace(['\\', '"', ' '], "") == format!("{{{UNAVAILABLE}:{UNAVAILABLE}}}"))
         || (text.starts_with("95,95,") && part(json) == Some(UNAVAILABLE.as_bytes().to_vec()))
 }
 

@@ -44,6 +44,15 @@ impl Field<'_> {
                 decimal::write(itoa::Buffer::new().format(number), Some(0), out)
                     .ok_or_else(|| self.cannot_hold("the number"))?
             }
+            (Value::UInt(number), _)
+                if self.modes.has_schemas && i64::try_from(number).is_err() =>
+            {
+                self.lossy(
+                    "debezium_unsigned_overflow",
+                    "is beyond its schema's int64; set bigint_unsigned_handling_mode to \"precise\"",
+                );
+                out.integer(number)
+            }
             (Value::Decimal(digits), _) if self.modes.decimals != DecimalMode::Precise => {
                 self.imprecise(digits, out)?
             }

@@ -54,6 +54,11 @@ impl Encoder for Debezium {
         let Self { writer, modes, .. } = self;
         match event {
             Event::Change(change) => writer.change(change, modes, out),
+            Event::Truncate(meta) if modes.skips_truncates => {
+                let note = format_args!("a truncate of {} is not written", meta.table());
+                writer.warnings.announce("debezium_truncate_skipped", note);
+                Ok(())
+            }
             Event::Truncate(meta) => {
                 let parts = Parts { op: b't', meta, images: [None; 2], key: None, other_key: None };
                 writer.message(parts, modes, out)

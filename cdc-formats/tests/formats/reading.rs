@@ -243,3 +243,40 @@ fn no_damage_to_a_message_makes_a_decoder_panic() {
         assert!(refused > rounds / 10 && refused < rounds);
     }
 }
+
+fn foreign(value: String) -> [Written; 1] {
+    [Written { key: None, value: Some(value.into()), headers: Vec::new() }]
+}
+
+#[test]
+fn each_of_debeziums_stand_ins_is_absent() {
+    let types = ["i32", "text", "bytes", "text[]", "i32[]", "uuid[]", "json"];
+    let table = table("t", &types.map(|name| (name, name.parse().unwrap())), vec![0]);
+    let text = "__debezium_unavailable_value";
+    let after = serde_json::json!({
+        "i32": 1, "text": text, "bytes": "X19kZWJleml1bV91bmF2YWlsYWJsZV92YWx1ZQ==", "text[]": [text],
+        "i32[]": text.as_bytes(), "uuid[]": ["b68a35a7-17ad-35b3-af2a-ae46edb4545a"],
+        "json": format!(r#"{{"{text}":"{text}"}}"#),
+    });
+    let source = r#"{"connector":"postgresql","schema":"db","table":"t","ts_ms":1}"#;
+    let update = foreign(format!(r#"{{"op":"u","source":{source},"after":{after}}}"#));
+    let batch = read(&mut Debezium::new(), &update, &table, |it| it).unwrap();
+    let values: Vec<_> = batch.changes().flat_map(|it| it.after().unwrap().values()).collect();
+    assert_eq!(values, [&[Value::Int(1)][..], &[Value::Absent; 6]].concat());
+}
+
+#[test]
+fn what_cannot_be_ordered_or_would_swell_is_refused() {
+    let table = table("t", &[("a", DataType::Int(32))], vec![]);
+    let delete =
+        write(&mut Debezium::new(), "mysql", |it| add(it, &table, Op::Delete, &[Value::Int(1)]));
+    assert!(read(&mut Debezium::new(), &delete, &table, |it| it.among_partitions(true)).is_ok());
+    assert!(read(&mut Debezium::new(), &delete, &table, |it| it.among_partitions(false)).is_err());
+
+    let types: Vec<_> = (0..1000).map(|index| format!(r#""c{index}":"int""#)).collect();
+    let (types, rows) = (types.join(","), ["{}"; 2000].join(","));
+    let flat =
+        foreign(format!(r#"{{"data":[{rows}],"es":1,"type":"INSERT","mysqlType":{{{types}}}}}"#));
+    let error = read(&mut Canal::new(), &flat, &table, |it| it).unwrap_err();
+    assert_eq!(error.to_string(), "its rows lack most of their columns");
+}

@@ -47,6 +47,27 @@ impl Reader {
         Ok(())
     }
 
+    /// A partition that was added later, or has expired further, lacks the copies of earlier
+    /// barriers. So its first row waits until partition 0 has come as far. Returns whether it does.
+    pub(super) fn hold_first(
+        &mut self,
+        partition: &Partition,
+        message: &BorrowedMessage<'_>,
+    ) -> Result<bool> {
+        let has_passed_one = self.marks.get(partition).is_some_and(|it| it.progress % 2 == 1);
+        if partition.1 == 0 || has_passed_one {
+            return Ok(false);
+        }
+        let headers = headers(message).unwrap_or_default();
+        let Ok(Stamp { version: Some(version), barrier: None, .. }) = Stamp::read(&headers) else {
+            return Ok(false);
+        };
+        let barrier = Barrier { part: 1, parts: 1, lead: 0, topics: Vec::new() };
+        self.hold(partition.clone(), message, Some(barrier), Some(version.saturating_sub(1)))?;
+        self.held.get_mut(partition).into_iter().for_each(|it| it.messages.push(message.detach()));
+        Ok(true)
+    }
+
     pub(super) fn release(&mut self) -> Result<()> {
         if !self.held.values().any(Held::is_complete) {
             return Ok(());
@@ -91,7 +112,7 @@ impl Reader {
         for message in &held.messages {
             let outcome = headers(message).and_then(|headers| {
                 let labels = (&headers[..], &Stamp::read(&headers)?);
-                self.decoding.decode(message, labels, true, &mut self.builder)
+                self.decoding.decode(message, labels, held.lead.is_none(), &mut self.builder)
             });
             match outcome {
                 Ok(_) => _ = self.builder.commit(),

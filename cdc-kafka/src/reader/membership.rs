@@ -13,8 +13,9 @@ use crate::{
     source::Start,
 };
 
-/// How long a rebalance waits for the sinks. The next reader repeats what they have not finished.
-const HANDOVER_PATIENCE: Duration = Duration::from_secs(30);
+/// How long a rebalance waits for the sinks, which is just short of the group's own patience. The
+/// next reader repeats what they have not finished.
+const HANDOVER_PATIENCE: Duration = Duration::from_secs(240);
 const COMMIT_PAUSE: Duration = Duration::from_millis(500);
 const SAVE_POLL: Duration = Duration::from_millis(5);
 
@@ -193,6 +194,6 @@ impl Reader {
             "group {} is at offset {own} of {topic}[{number}], which now goes from {first} to {end}",
             self.settings.group
         ))
-        .with_hint("give the source a new group, and have the topic's writer take a snapshot")
+        .with_hint("drop any mirrors, give the source a new group, and have the topic's writer take a snapshot")
     }
 }

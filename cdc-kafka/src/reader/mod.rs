@@ -174,6 +174,9 @@ impl Reader {
             topic.is_some_and(|(_, count)| *count == 1) && message.partition() == 0;
         let topic = topic.map_or_else(|| message.topic().into(), |(name, _)| name.clone());
         let partition = (topic, message.partition());
+        if self.hold_first(&partition, message)? {
+            return Ok(());
+        }
         let mut version = None;
         let mut read = || {
             let headers = headers(message)?;

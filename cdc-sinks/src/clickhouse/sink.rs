@@ -1,7 +1,7 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use cdc_core::{
-    Batch, Checkpoint, DateTime, Error, Event, Flushed, Opened, Result, Sink, SinkContext,
+    Batch, Checkpoint, DateTime, Error, Event, Flushed, Meta, Opened, Result, Sink, SinkContext,
     TableSchema, Warnings, async_trait,
 };
 use futures::{
@@ -206,7 +206,7 @@ impl Run {
                     let schema = change.meta().schema();
                     let buffer = match self.buffer(schema) {
                         Some(buffer) => buffer,
-                        None => self.prepare(schema).await?,
+                        None => self.prepare(change.meta()).await?,
                     };
                     let before = buffer.bytes();
                     buffer.push(change)?;
@@ -221,7 +221,7 @@ impl Run {
                 }
                 Event::SnapshotEnd(meta, since) => match self.buffer(meta.schema()) {
                     Some(buffer) => buffer.sweep(since),
-                    None => self.prepare(meta.schema()).await?.sweep(since),
+                    None => self.prepare(meta).await?.sweep(since),
                 },
                 Event::Schema(_, change) => {
                     if !std::mem::replace(&mut has_applied_schemas, true) {
@@ -265,9 +265,10 @@ impl Run {
         Ok(())
     }
 
-    async fn prepare(&mut self, schema: &Arc<TableSchema>) -> Result<&mut Buffer> {
+    async fn prepare(&mut self, meta: Meta<'_>) -> Result<&mut Buffer> {
+        let schema = meta.schema();
         self.retire(schema).await?;
-        let mirror = self.catalog.prepare(schema).await;
+        let mirror = self.catalog.prepare(schema, meta.version()).await;
         let mirror = mirror.map_err(|error| error.context(schema.full_name()))?;
         let has_rows = !mirror.is_empty;
         let policy = Policy::new(self.unfit_values, self.warnings.clone());

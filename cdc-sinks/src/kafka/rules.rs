@@ -93,6 +93,10 @@ impl HashRules {
         each(rules).map(rule).collect::<Result<_>>().map(Self)
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub(super) fn has_columns(&self) -> bool {
         self.0.iter().any(|(_, hashed)| !matches!(hashed, Hashed::Table))
     }

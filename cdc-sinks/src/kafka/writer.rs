@@ -1,6 +1,10 @@
 //! Sends the messages of each batch.
 
-use std::{collections::HashMap, io::Write, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    io::Write,
+    sync::Arc,
+};
 
 use cdc_core::{Error, Event, Meta, Result, SinkContext, TableSchema};
 use cdc_formats::{Message, Messages};
@@ -102,7 +106,20 @@ impl Writer {
                 }
             }
         }
-        self.send_as_barrier(&schema_changes).await
+        // Each part goes to the topics of all, so they stay together only if a name links them.
+        let mut names = HashSet::new();
+        let are_linked = schema_changes.iter().any(|letter| match letter.event {
+            Event::Schema(meta, change) => {
+                let is_rename = change.before().is_some_and(|it| it.full_name() != meta.table());
+                is_rename || !names.insert(meta.table())
+            }
+            _ => false,
+        });
+        let together = if are_linked { usize::MAX } else { 1 };
+        for letters in schema_changes.chunks(together) {
+            self.send_as_barrier(letters).await?;
+        }
+        Ok(())
     }
 
     async fn route(&mut self, schema: &Arc<TableSchema>) -> Result<Arc<Route>> {
@@ -163,7 +180,8 @@ impl Writer {
             Spread::Table(hash) if !is_copied => within(hash, counts[0]),
             _ => routing.lead(),
         };
-        let is_copied = is_copied && !matches!(routing.partitioning, Partitioning::Fixed(_));
+        let is_fixed = matches!(routing.partitioning, Partitioning::Fixed(_));
+        let is_copied = is_copied && !(is_fixed && routing.hash_rules.is_empty());
         let places = topics
             .iter()
             .zip(&counts)

@@ -89,6 +89,14 @@ impl Kafka {
         eventually("the topic shows", async || self.topics(name).contains_key(name)).await;
     }
 
+    /// Gives a topic more partitions.
+    pub async fn grow(&self, topic: &str, count: usize) {
+        let more = rdkafka::admin::NewPartitions::new(topic, count);
+        let done = self.admin().create_partitions([&more], &AdminOptions::new()).await;
+        done.unwrap().remove(0).unwrap();
+        eventually("it has grown", async || self.topics(topic)[topic] == count).await;
+    }
+
     /// Removes what partition 0 has before this offset, as retention does.
     pub async fn expire(&self, topic: &str, offset: i64) {
         let mut list = TopicPartitionList::new();

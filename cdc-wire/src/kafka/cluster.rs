@@ -32,6 +32,8 @@ pub struct Cluster {
 impl Cluster {
     /// Takes `kafka://host:9092,other:9092?property=value`.
     pub fn parse(url: &str) -> Result<Self> {
+        // Otherwise OpenSSL frees its state at exit, while a client's last thread may be doing so too.
+        openssl_sys::init();
         let (scheme, rest) = url.trim().split_once("://").unwrap_or_default();
         if !scheme.eq_ignore_ascii_case("kafka") {
             return Err(Error::fatal("a Kafka URL starts with kafka://").with_hint(

@@ -83,7 +83,7 @@ impl Receipt {
 
 struct Deliveries {
     reporter: Reporter,
-    /// The first failure, or the largest message that was too large, with its size.
+    /// The first failure, unless a later one says more, with the size of a message that was too large.
     failure: Mutex<Option<(Error, usize)>>,
 }
 
@@ -104,7 +104,13 @@ impl ProducerContext for Deliveries {
         let Err((error, message)) = outcome else { return };
         let (mut failure, topic) = (self.failure(), message.topic());
         let size = message.payload_len() + message.key_len();
-        if error.rdkafka_error_code() != Some(RDKafkaErrorCode::MessageSizeTooLarge) {
+        let code = error.rdkafka_error_code();
+        if code == Some(RDKafkaErrorCode::InvalidRecord) && message.key().is_none() {
+            let problem =
+                format!("topic {topic} refused a message with no key, as a compacted topic does");
+            let hint = "turn its compaction off; or if this is a truncate in Debezium's format, set truncates to false";
+            *failure = Some((Error::fatal(problem).with_hint(hint), usize::MAX));
+        } else if code != Some(RDKafkaErrorCode::MessageSizeTooLarge) {
             failure.get_or_insert_with(|| {
                 (self.reporter.explain(format_args!("topic {topic}: {error}")), 0)
             });

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use cdc_testkit::{ClickHouse, Kafka, MySql, PATIENCE, Postgres, Process, Server, eventually, run};
 use fastrand::Rng;
 
-use super::{capture, to_clickhouse};
+use super::{capture, following, to_clickhouse};
 use crate::{
     clickhouse::{
         mirror::Mirror,
@@ -174,4 +174,45 @@ async fn a_mirror_that_must_be_rebuilt_stops_its_consumer_which_says_how_to_go_o
     source.catch_up();
     consumer.catch_up();
     assert_eq!(source.difference(clickhouse).await, None);
+}
+
+fn consumer(source: &Mirror, settings: &str) -> Project {
+    let (kafka, clickhouse) = (Kafka::shared().url(), ClickHouse::shared().url());
+    to_clickhouse(&source.name, &kafka, settings, clickhouse, "flush_interval = '50ms'")
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn no_partition_runs_ahead_of_a_create_that_it_has_no_copy_of() {
+    let ways = [
+        ("grown", "partitions = 2"),
+        ("pinned", "partitions = 4\npartition = 0\npartition_hash = '$db.t:$pk$'"),
+    ];
+    for (name, settings) in ways {
+        let mut source = following(name, "CREATE TABLE t (id int PRIMARY KEY)", settings).await;
+        source.catch_up();
+        Kafka::shared().grow(&format!("{}.t", source.name), 5).await;
+        let rows: Vec<_> = (0..100).map(|id| format!("({id})")).collect();
+        source.each(&[&format!("INSERT INTO t VALUES {}", rows.join(","))]).await;
+        source.catch_up();
+        consumer(&source, "").catch_up();
+        assert_eq!(source.difference(ClickHouse::shared()).await, None);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_new_group_does_not_repeat_old_schema_changes_on_a_mirror() {
+    let setup = "CREATE TABLE t (id int PRIMARY KEY, a int); INSERT INTO t VALUES (1, 1), (2, 2)";
+    let mut source = capture(MySql::shared(), "regrouped", setup, &Kafka::shared().url(), "").await;
+    source.catch_up();
+    source.each(&["ALTER TABLE t RENAME COLUMN a TO b", "ALTER TABLE t ADD c int"]).await;
+    source.catch_up();
+    consumer(&source, "").catch_up();
+    let again = consumer(&source, "group = 'again'");
+    let _process = again.spawn(&mut again.command("run"));
+    again.logs("has taken in a schema change that is later than these messages").await;
+    assert_eq!(source.difference(ClickHouse::shared()).await, None);
+
+    source.query("DROP TABLE $db.t").await;
+    again.catch_up();
+    assert_eq!(source.difference(ClickHouse::shared()).await, None);
 }

@@ -181,3 +181,36 @@ async fn tls_and_sasl_pass_through_and_no_log_has_the_password() {
     reader.catch_up();
     assert_eq!(reader.changes().iter().filter(|it| it["op"] == "read").count(), 3);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_statement_about_many_tables_writes_to_each_topic_once() {
+    let tables = ["a", "b", "c"].map(|name| format!("CREATE TABLE {name} (id int)")).join(";");
+    let mut source = following("dropped", &tables, "").await;
+    source.each(&["DROP TABLE a, b, c"]).await;
+    source.catch_up();
+    assert_eq!(Kafka::shared().read("dropped_mysql.b").len(), 2);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn small_rows_are_not_joined_into_a_message_that_is_too_large() {
+    let columns: String =
+        (0..150).map(|index| format!(", an_optional_column_{index} int")).collect();
+    let mut source =
+        following("joined", &format!("CREATE TABLE t (id int{columns})"), "format = 'canal'").await;
+    source.each(&[&format!("INSERT INTO t (id) VALUES {}", ["(1)"; 1000].join(","))]).await;
+    source.catch_up();
+    let messages = Kafka::shared().read("joined_mysql.t");
+    let rows = messages.iter().map(|it| it.json()["data"].as_array().map_or(0, Vec::len));
+    assert_eq!(rows.sum::<usize>(), 1000);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_compacted_topic_that_refuses_a_truncate_says_how_to_go_on() {
+    let settings = "format = 'debezium'\ntopic_config.cleanup.policy = 'compact'\n";
+    let mut source = following("compacted", TABLE, settings).await;
+    source.each(&["TRUNCATE t", &inserts(1)]).await;
+    source.stops_with("refused a message with no key, as a compacted topic does");
+    configure(&source, &Kafka::shared().url(), &format!("{settings}truncates = false"));
+    assert!(source.catch_up().contains("debezium_truncate_skipped"));
+    assert_eq!(Kafka::shared().read("compacted_mysql.t").last().unwrap().json()["op"], "c");
+}

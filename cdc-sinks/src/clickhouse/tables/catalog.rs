@@ -80,11 +80,12 @@ impl Catalog {
     }
 
     /// Makes or alters the mirror of a table whose rows have begun to come.
-    pub(crate) async fn prepare(&mut self, table: &TableSchema) -> Result<Mirror> {
+    pub(crate) async fn prepare(&mut self, table: &TableSchema, version: u64) -> Result<Mirror> {
         let target = self.options.target(table);
         self.options.warn_of_unknown_columns(table, self.cx.warnings());
         let is_being_read = self.awaited.remove(&target);
         let found = self.claim(&target, table, false).await?;
+        found.iter().try_for_each(|found| self.check_not_ahead(found, &target, version))?;
         let holds_nothing = found.as_ref().is_none_or(|found| found.design.is_none());
         if holds_nothing && !is_being_read && self.cx.takes_snapshots() {
             self.request(table).await?;
@@ -110,7 +111,9 @@ impl Catalog {
         let changes: Vec<_> = batch
             .events()
             .filter_map(|event| match event {
-                Event::Schema(meta, change) => Some((meta.id().to_string(), change)),
+                Event::Schema(meta, change) => {
+                    Some(((meta.id().to_string(), meta.version()), change))
+                }
                 _ => None,
             })
             .collect();
@@ -120,12 +123,15 @@ impl Catalog {
         for target in &targets {
             self.awaited.remove(target);
             if let Some(found) = self.find(target).await? {
-                let taken = changes.iter().position(|(id, _)| found.has_taken_in(id));
+                let taken = changes.iter().position(|((id, _), _)| found.has_taken_in(id));
+                if let (None, Some(((_, version), _))) = (taken, changes.first()) {
+                    self.check_not_ahead(&found, target, *version)?;
+                }
                 begun = begun.max(taken.unwrap_or(0));
             }
         }
-        for (id, change) in &changes[begun..] {
-            let outcome = self.apply_one(id, change).await;
+        for ((id, version), change) in &changes[begun..] {
+            let outcome = self.apply_one(id, *version, change).await;
             outcome.map_err(|error| error.context(change.table().full_name()))?;
         }
         // A request is for a name, which an earlier run's may have been taken up without.
@@ -139,7 +145,21 @@ impl Catalog {
         Ok(())
     }
 
-    async fn apply_one(&mut self, id: &str, change: &SchemaChange) -> Result<()> {
+    /// A consumer group that starts again would repeat old schema changes on newer rows. A member
+    /// that has only fallen out of its group gets over this by rejoining.
+    fn check_not_ahead(&self, found: &Found, target: &Target, version: u64) -> Result<()> {
+        if !self.is_shared() || found.design.as_ref().is_none_or(|it| it.version <= version) {
+            return Ok(());
+        }
+        Err(Error::transient(format!(
+            "{target} has taken in a schema change that is later than these messages"
+        ))
+        .with_hint(
+            "start the consumer group after that change, or drop the mirrors and read all again",
+        ))
+    }
+
+    async fn apply_one(&mut self, id: &str, version: u64, change: &SchemaChange) -> Result<()> {
         let (table, target) = (change.table(), self.options.target(change.table()));
         let mut found = self.find(&target).await?;
         let (mut is_unaccounted, is_shared) = (false, self.is_shared());
@@ -165,7 +185,7 @@ impl Catalog {
                     Some(old) if from == target => Some(old),
                     Some(Found { design: Some(mut design), .. }) => {
                         if design.change.as_deref() != Some(id) {
-                            design.take_in(id, change, is_shared);
+                            design.take_in((id, version), change, is_shared);
                             design.owes_snapshot |= is_unaccounted;
                             self.alter(&from, "", &design).await?;
                         }
@@ -183,8 +203,8 @@ impl Catalog {
         let relabel = |design: &mut Design, _: &mut Design, _: &[Actual]| {
             match design.change.as_deref() {
                 Some(taken) if taken == id => return,
-                _ if is_new => design.change = Some(id.into()),
-                _ => design.take_in(id, change, is_shared),
+                _ if is_new => (design.change, design.version) = (Some(id.into()), version),
+                _ => design.take_in((id, version), change, is_shared),
             }
             design.owes_snapshot |= is_unaccounted;
         };
@@ -227,10 +247,10 @@ impl Catalog {
             let index = table.columns().iter().position(|it| column.is_of(it));
             index.map_or(Ok(None), |index| policy.default_as_sql(table, index, field))
         };
-        let change = design.change.clone();
+        let (change, version) = (design.change.clone(), design.version);
         let plan = Plan::new(design, &found.columns, &wanted, table, &self.options, default_of)?;
         let Some(Plan { alters, design }) = plan else {
-            let design = Design { change, owes_snapshot: true, ..wanted };
+            let design = Design { change, version, owes_snapshot: true, ..wanted };
             self.request(table).await?;
             self.rebuild(target, &design).await?;
             return Ok(design);

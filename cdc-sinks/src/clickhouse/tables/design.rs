@@ -22,6 +22,8 @@ pub(super) struct Design {
     pub(super) source: Option<(String, String)>,
     /// The id of the last schema change that it took in.
     pub(super) change: Option<String>,
+    /// That change's version, or 0.
+    pub(super) version: u64,
     /// Its rows are not to be trusted, and a snapshot may not have been asked for.
     pub(super) owes_snapshot: bool,
     pub(super) layout: Layout,
@@ -124,7 +126,15 @@ impl Design {
             is_deleted,
         };
         let source = name_of(table);
-        Ok(Self { cdc_format: FORMAT, source, change: None, owes_snapshot: false, layout, columns })
+        Ok(Self {
+            cdc_format: FORMAT,
+            source,
+            change: None,
+            version: 0,
+            owes_snapshot: false,
+            layout,
+            columns,
+        })
     }
 
     /// Gives none for a comment that is a person's.
@@ -187,8 +197,14 @@ impl Design {
     }
 
     /// Relabels it, and changes nothing that ClickHouse has.
-    pub(super) fn take_in(&mut self, id: &str, change: &SchemaChange, goes_by_names: bool) {
-        (self.change, self.source) = (Some(id.into()), name_of(change.table()));
+    pub(super) fn take_in(
+        &mut self,
+        (id, version): (&str, u64),
+        change: &SchemaChange,
+        goes_by_names: bool,
+    ) {
+        (self.change, self.version) = (Some(id.into()), version);
+        self.source = name_of(change.table());
         if !goes_by_names && !self.expect(change.before().unwrap_or(change.table())) {
             return;
         }

@@ -50,7 +50,9 @@ impl Plan {
                 next => gone.push((column.name.clone(), next.is_some())),
             }
         }
-        if plan.design.layout != wanted.layout {
+        let is_doubled =
+            |it: &Mirrored| kept.iter().filter(|other| other.name == it.name).count() > 1;
+        if plan.design.layout != wanted.layout || kept.iter().any(is_doubled) {
             return Ok(None);
         }
 
