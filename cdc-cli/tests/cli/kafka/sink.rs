@@ -214,3 +214,20 @@ async fn a_compacted_topic_that_refuses_a_truncate_says_how_to_go_on() {
     assert!(source.catch_up().contains("debezium_truncate_skipped"));
     assert_eq!(Kafka::shared().read("compacted_mysql.t").last().unwrap().json()["op"], "c");
 }
+
+/// librdkafka's own log is the witness.
+#[tokio::test(flavor = "multi_thread")]
+async fn the_producer_is_idempotent_and_a_topic_that_cannot_be_made_is_named() {
+    let (kafka, setup) = (Kafka::shared().url(), format!("{TABLE}; {}", inserts(1)));
+    let source = capture(MySql::shared(), "acked", &setup, &kafka, "replication_factor = 3").await;
+    let waiting = source.spawn();
+    source.project.logs("cannot create topic acked_mysql.t: InvalidReplicationFactor").await;
+    drop(waiting);
+
+    configure(&source, &kafka, "properties.debug = 'eos,conf'");
+    let mut command = source.project.command("run");
+    let output = command.args(["--until-caught-up", "--log", "debug"]).output().unwrap();
+    for part in ["Acquired PID", "request.required.acks = -1"] {
+        assert!(text(&output.stderr).contains(part), "{part}");
+    }
+}
