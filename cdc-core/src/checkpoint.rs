@@ -3,7 +3,7 @@ use std::{fmt, sync::Arc};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::{Error, Result, snapshot::Progress};
+use crate::{Error, Result, snapshot::Progress, transform::Shapes};
 
 const FORMAT: u32 = 1;
 
@@ -19,13 +19,13 @@ pub struct Position {
     shares_schemas: bool,
 }
 
-struct Schemas {
-    id: String,
-    text: String,
+pub(crate) struct Schemas {
+    pub(crate) id: String,
+    pub(crate) text: String,
 }
 
 impl Schemas {
-    fn new(text: String) -> Arc<Self> {
+    pub(crate) fn new(text: String) -> Arc<Self> {
         Arc::new(Self { id: digest(&text), text })
     }
 }
@@ -102,6 +102,7 @@ pub struct Checkpoint {
     /// No change has been, or will be, given this version or a higher one under this checkpoint.
     pub(crate) versions_end: u64,
     pub(crate) snapshots: Arc<Progress>,
+    pub(crate) shapes: Arc<Shapes>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -113,6 +114,9 @@ struct State {
     versions_end: u64,
     #[serde(default)]
     snapshots: Arc<Progress>,
+    /// How much of the schemas is about the transforms' output. The rest is the source's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    shapes_bytes: Option<usize>,
 }
 
 impl State {
@@ -135,16 +139,28 @@ impl State {
 }
 
 impl Checkpoint {
+    /// One that is only a position, for a sink that drives another, and for tests.
+    pub fn at(position: Position) -> Self {
+        Self { position, versions_end: 0, snapshots: Arc::default(), shapes: Arc::default() }
+    }
+
     /// Puts a stored checkpoint back together, and fails unless the two parts belong together.
     pub fn restore(state: &str, schemas: String) -> Result<Self> {
         let state = State::parse(state)?;
-        let position = Position::new(&state.cursor, &state.summary, schemas);
+        let mut position = Position::new(&state.cursor, &state.summary, schemas);
         if position.schemas.id != state.schemas_id {
             return Err(Error::fatal(
                 "the stored schemas are damaged, or belong to another checkpoint",
             ));
         }
-        Ok(Self { position, versions_end: state.versions_end, snapshots: state.snapshots })
+        let mut shapes = Shapes::default();
+        if let Some(length) = state.shapes_bytes {
+            let of_source;
+            (shapes, of_source) = Shapes::restore(position.schemas, length)?;
+            position.schemas = Schemas::new(of_source);
+        }
+        let State { versions_end, snapshots, .. } = state;
+        Ok(Self { position, versions_end, snapshots, shapes: shapes.into() })
     }
 
     /// The id of the schemas that a stored state refers to.
@@ -166,17 +182,22 @@ impl Checkpoint {
             schemas_id: self.schemas_id().into(),
             versions_end: self.versions_end,
             snapshots: self.snapshots.clone(),
+            shapes_bytes: self.shapes.stored().map(|(_, length)| length),
         };
         serde_json::to_string(&state).expect("strings and integers serialize")
     }
 
     /// 32 hexadecimal digits that change when the schemas do.
     pub fn schemas_id(&self) -> &str {
-        self.position.schemas_id()
+        &self.stored_schemas().id
     }
 
     /// The part to store when its id changes.
     pub fn schemas(&self) -> &str {
-        self.position.schemas()
+        &self.stored_schemas().text
+    }
+
+    fn stored_schemas(&self) -> &Schemas {
+        self.shapes.stored().map_or(&self.position.schemas, |(schemas, _)| schemas)
     }
 }

@@ -85,10 +85,12 @@ pub use model::{
 };
 pub use offsets::{FileOffsetStore, Lease, MemoryOffsetStore, OffsetStore, StoreContext};
 pub use pipeline::{
-    ChangeStream, Output, Pipeline, PipelineBuilder, SnapshotStatus, State, Status,
+    ChangeStream, Output, Pipeline, PipelineBuilder, Reloader, SnapshotStatus, State, Status,
 };
 pub use sink::{Flushed, Opened, Sink, SinkContext, sink_fn};
-pub use snapshot::{Chunk, Outcome, Scope, SnapshotMode, TableReader, TableSession, Watermarks};
+pub use snapshot::{
+    Chunk, Inventory, Outcome, Scope, SnapshotMode, TableReader, TableSession, Watermarks,
+};
 pub use source::{AdminContext, DurablePositions, Finding, Source, SourceContext};
-pub use transform::Transform;
+pub use transform::{Plan, PlannedTable, Transform};
 pub use warnings::Warnings;

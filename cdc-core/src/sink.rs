@@ -48,6 +48,7 @@ pub struct SinkContext {
     pub(crate) pipeline: Arc<str>,
     pub(crate) stores_checkpoint: bool,
     pub(crate) takes_snapshots: bool,
+    pub(crate) until_caught_up: bool,
     pub(crate) requests: Arc<Requests>,
     pub(crate) warnings: Warnings,
 }
@@ -70,6 +71,11 @@ impl SinkContext {
         self.stores_checkpoint
     }
 
+    /// Whether the pipeline ends once it has caught up, and so is meant to leave nothing waiting.
+    pub fn until_caught_up(&self) -> bool {
+        self.until_caught_up
+    }
+
     /// Where to count lossy conversions.
     pub fn warnings(&self) -> &Warnings {
         &self.warnings
@@ -83,7 +89,7 @@ impl SinkContext {
     /// Whether the source can read tables at all. One that cannot, such as Kafka's, may also be
     /// one of several that write to the same destination.
     pub fn can_snapshot(&self) -> bool {
-        self.requests.reader.is_some()
+        self.requests.reader().is_some()
     }
 
     /// Has a table's existing rows read again, for every sink, whatever the
@@ -128,6 +134,11 @@ impl Opened {
     pub fn flush_after(self, delay: Duration) -> Self {
         Self { delay, ..self }
     }
+
+    /// How long a write may stay unflushed, when so many rows and bytes are.
+    pub fn patience(&self, rows: usize, bytes: usize) -> Duration {
+        if rows >= self.rows || bytes >= self.bytes { Duration::ZERO } else { self.delay }
+    }
 }
 
 /// The outcome of [`Sink::flush`].
@@ -146,7 +157,8 @@ impl Flushed {
         Self(Some(Box::pin(confirmation)))
     }
 
-    pub(crate) async fn confirmed(self) -> Result<()> {
+    /// Waits until everything is durable, for a sink that drives another.
+    pub async fn confirmed(self) -> Result<()> {
         match self.0 {
             Some(confirmation) => confirmation.await,
             None => Ok(()),

@@ -4,7 +4,7 @@ use async_trait::async_trait;
 use tokio::sync::{mpsc, watch};
 
 use crate::{
-    Batch, Error, ErrorKind, Position, Result, SnapshotMode, TableReader, Warnings,
+    Batch, Error, ErrorKind, Position, Result, SnapshotMode, TablePattern, TableReader, Warnings,
     pipeline::{Shared, Sourced, queue},
     snapshot::Logged,
 };
@@ -41,8 +41,8 @@ pub trait Source: Send + 'static {
     }
 }
 
-/// Describes a pipeline that is being checked or removed.
-#[derive(Debug)]
+/// Describes a pipeline that is being checked, reloaded or removed.
+#[derive(Clone, Debug)]
 pub struct AdminContext {
     pub(crate) pipeline: String,
     pub(crate) is_ephemeral: bool,
@@ -192,6 +192,7 @@ impl DurablePositions {
 pub struct Finding {
     blocks: bool,
     is_lost_log: bool,
+    is_likely_typo: bool,
     problem: String,
     fix: String,
 }
@@ -199,12 +200,23 @@ pub struct Finding {
 impl Finding {
     /// A problem that prevents capture.
     pub fn error(problem: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { blocks: true, is_lost_log: false, problem: problem.into(), fix: fix.into() }
+        let (problem, fix) = (problem.into(), fix.into());
+        Self { blocks: true, is_lost_log: false, is_likely_typo: false, problem, fix }
     }
 
     /// A risk, with which capture still runs.
     pub fn warning(problem: impl Into<String>, fix: impl Into<String>) -> Self {
         Self { blocks: false, ..Self::error(problem, fix) }
+    }
+
+    /// A warning that a pattern matches no table. If it has no wildcard, it refuses a reload.
+    pub fn unmatched(pattern: &TablePattern, fix: impl Into<String>) -> Self {
+        let is_likely_typo = matches!(pattern.exact_parts(), (Some(_), Some(_)));
+        Self { is_likely_typo, ..Self::warning(format!("{pattern} matches no table"), fix) }
+    }
+
+    pub(crate) fn refuses_reload(&self) -> bool {
+        self.blocks || self.is_likely_typo
     }
 
     /// An error that would stop the pipeline. It is given back unless it is fatal and has a hint.

@@ -44,6 +44,17 @@ fn setting_fix(settings: &Settings, name: &str, value: &str) -> String {
     }
 }
 
+/// Fails unless updates and deletes are logged with the whole old row.
+pub(crate) fn old_values(settings: &Settings) -> Result<()> {
+    match settings.get("binlog_row_image") {
+        None | Some("FULL") => Ok(()),
+        Some(found) => {
+            Err(Error::fatal(format!("binlog_row_image is '{found}', and must be 'FULL'"))
+                .with_hint(setting_fix(settings, "binlog_row_image", "'FULL'")))
+        }
+    }
+}
+
 fn setting_findings(settings: &Settings) -> Vec<Finding> {
     let mut findings = Vec::new();
     if settings.get("log_bin") != Some("ON") {
@@ -273,10 +284,9 @@ impl Check<'_> {
                 visible.iter().any(|name| pattern.matches(&name.database, &name.table));
             match (self.may_read(&probe).await?, matches_some) {
                 (true, true) => {}
-                (true, false) => self.findings.push(Finding::warning(
-                    format!("{pattern} matches no table"),
-                    "check its spelling and case",
-                )),
+                (true, false) => {
+                    self.findings.push(Finding::unmatched(pattern, "check its spelling and case"))
+                }
                 (false, false) => self.lacks("SELECT", &scope),
                 (false, true) if database.is_some() && table.is_some() => {}
                 (false, true) => {

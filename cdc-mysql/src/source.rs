@@ -55,8 +55,10 @@ impl MySqlSource {
     /// | `ssl-ca` | A PEM file of authorities to trust in place of the system's. It makes `verify_ca` the default |
     /// | `ssl-cert`, `ssl-key` | PEM files of a client certificate and its key |
     pub fn new(url: &str) -> Result<Self> {
+        let options = Options::parse(url)?;
         Ok(Self {
-            options: Options::parse(url)?,
+            reader: Arc::new(Tables::new(options.clone(), Default::default(), false)),
+            options,
             include: None,
             exclude: Vec::new(),
             server_id: None,
@@ -65,7 +67,6 @@ impl MySqlSource {
             account_statements: false,
             first_start: FirstStart::Head,
             host: 0,
-            reader: Arc::default(),
         })
     }
 
@@ -233,7 +234,8 @@ impl Source for MySqlSource {
     fn tables(&mut self) -> Option<Arc<dyn TableReader>> {
         // A mistake in them is the run's error.
         let patterns = self.selection().map(|it| it.patterns).unwrap_or_default();
-        self.reader = Arc::new(Tables::new(patterns, self.replace_invalid_text));
+        self.reader =
+            Arc::new(Tables::new(self.options.clone(), patterns, self.replace_invalid_text));
         Some(self.reader.clone())
     }
 

@@ -207,8 +207,8 @@ pub(crate) fn tables(
         survey.0.iter().all(|family| !pattern.matches(&family.root.namespace, &family.root.name))
     };
     findings.extend(filter.included().iter().filter(matches_nothing).map(|pattern| {
-        Finding::warning(
-            format!("no table matches {pattern}"),
+        Finding::unmatched(
+            pattern,
             "write schema.table, as in public.orders, and name a partitioned table by its root",
         )
     }));
@@ -252,6 +252,16 @@ pub(crate) fn snapshots(survey: &Survey, is_first: bool) -> impl Iterator<Item =
             format!("{grant}; or exclude the table, or set snapshot = \"never\""),
         ))
     })
+}
+
+/// Fails unless its updates and deletes are logged with the whole old row.
+pub(crate) fn old_values(family: &Family) -> Result<()> {
+    let lacking = family.members().filter(|it| !it.has_full_identity);
+    let lacking: Vec<_> = lacking.map(|member| &member.sql_name).collect();
+    let Some(first) = lacking.first() else { return Ok(()) };
+    let fix = lacking.iter().map(|table| format!("ALTER TABLE {table} REPLICA IDENTITY FULL;"));
+    Err(Error::fatal(format!("the REPLICA IDENTITY of {first} is not FULL"))
+        .with_hint(fix.collect::<Vec<_>>().join(" ")))
 }
 
 fn storage(leaf: &Member, is_given: bool) -> Option<Finding> {

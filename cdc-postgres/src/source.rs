@@ -53,13 +53,14 @@ impl PostgresSource {
     /// `connect_timeout`, `application_name`, `options` and `target_session_attrs`.
     pub fn new(url: &str) -> Result<Self> {
         let (include, exclude) = (vec!["*".into()], Vec::new());
+        let options = Options::parse(url)?;
         Ok(Self {
-            options: Options::parse(url)?,
+            reader: Arc::new(Tables::new(options.clone(), None, None)),
+            options,
             include,
             exclude,
             slot: None,
             publication: None,
-            reader: Arc::default(),
         })
     }
 
@@ -168,7 +169,8 @@ impl Source for PostgresSource {
 
     fn tables(&mut self) -> Option<Arc<dyn TableReader>> {
         // A mistake in it is the run's error.
-        self.reader = Arc::new(Tables::new(self.filter().ok()));
+        let (options, publication) = (self.options.clone(), self.publication.clone());
+        self.reader = Arc::new(Tables::new(options, publication, self.filter().ok()));
         Some(self.reader.clone())
     }
 

@@ -107,7 +107,7 @@ pub(crate) async fn run(
 }
 
 /// It is read before the slot is created, so that DDL in between is a change and not a surprise.
-async fn first_catalog(
+pub(crate) async fn first_catalog(
     connection: &mut Connection,
     oids: &[u32],
     names: &Names,

@@ -3,14 +3,12 @@
 mod chunks;
 #[cfg(feature = "kafka")]
 pub mod kafka;
-mod renames;
 mod socket;
 mod stored;
 mod tls;
 
 pub use crate::{
     chunks::{CHUNKS_PER_SPLIT, middle, patience},
-    renames::rename_steps,
     socket::{Socket, malformed, receive, within},
     stored::{Format, Parsed},
     tls::{Tls, Verify},

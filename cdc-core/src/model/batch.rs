@@ -4,7 +4,7 @@ use super::{
     Change, Event, Meta, Op, Place, SchemaChange, TableSchema, Transaction,
     cells::{Cell, Heap, Span},
 };
-use crate::pipeline::Receipt;
+use crate::{Error, Result, pipeline::Receipt};
 
 /// Consecutive events, in commit order. It is cheap to clone, and reading it allocates nothing.
 ///
@@ -17,7 +17,7 @@ pub struct Batch {
     pub(crate) receipt: Option<Arc<Receipt>>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Contents {
     pub(super) entries: Vec<Entry>,
     pub(super) cells: Vec<Cell>,
@@ -60,6 +60,7 @@ pub(super) struct StoredChange {
     pub(super) label: Option<u32>,
 }
 
+#[derive(Clone)]
 pub(super) struct StoredTransaction {
     pub(super) id: Span,
     pub(super) committed_at: i64,
@@ -85,6 +86,15 @@ impl Contents {
                 Kind::Restart => Event::Restart,
             }
         })
+    }
+
+    pub(super) fn label(&mut self, event: usize, label: &str) -> Result<()> {
+        let Some(Entry { kind: Kind::Change(change), .. }) = self.entries.get_mut(event) else {
+            return Err(Error::fatal("only a row change can have a label"));
+        };
+        change.label = Some(self.labels.len() as u32);
+        self.labels.push(self.heap.write_text(label));
+        Ok(())
     }
 
     /// The size of the buffers: what is in use of them, or all that they retain.
@@ -120,6 +130,12 @@ impl Batch {
             Event::Change(change) => Some(change),
             _ => None,
         })
+    }
+
+    /// Labels the row change at this index of its [events](Self::events). It copies the batch only
+    /// if that has a clone.
+    pub fn label(&mut self, event: usize, label: &str) -> Result<()> {
+        Arc::make_mut(&mut self.contents).label(event, label)
     }
 
     /// The number of row changes.

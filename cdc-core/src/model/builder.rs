@@ -129,13 +129,7 @@ impl BatchBuilder {
 
     /// Labels the row change that was just added.
     pub fn label(&mut self, label: &str) -> Result<()> {
-        let Contents { entries, labels, heap, .. } = &mut self.contents;
-        let Some(Entry { kind: Kind::Change(change), .. }) = entries.last_mut() else {
-            return Err(Error::fatal("a label must follow a row change"));
-        };
-        change.label = Some(labels.len() as u32);
-        labels.push(heap.write_text(label));
-        Ok(())
+        self.contents.label(self.contents.entries.len().wrapping_sub(1), label)
     }
 
     /// Adds [`Event::Truncate`].

@@ -5,6 +5,7 @@ mod de;
 mod event;
 mod row;
 mod schema;
+mod steps;
 mod time;
 mod type_names;
 mod value;

@@ -35,6 +35,18 @@ impl<'a> Row<'a> {
         self.iter().find(|(column, _)| column.name() == name).map(|(_, value)| value)
     }
 
+    /// The value at this index of its columns, if it has so many.
+    #[inline(always)]
+    pub fn at(&self, index: usize) -> Option<Value<'a>> {
+        let mut field = Fields { row: *self, left: index..self.width() };
+        field.next().map(|(_, value)| value)
+    }
+
+    #[inline(always)]
+    fn width(&self) -> usize {
+        if self.key_fallback.is_some() { self.schema.key().len() } else { self.cells.len() }
+    }
+
     pub(crate) fn is_absent(&self, column: usize) -> bool {
         matches!(self.cells[column], Cell::Absent)
     }
@@ -42,9 +54,7 @@ impl<'a> Row<'a> {
     /// Each column with its value.
     #[inline]
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&'a Column, Value<'a>)> + use<'a> {
-        let width =
-            if self.key_fallback.is_some() { self.schema.key().len() } else { self.cells.len() };
-        Fields { row: *self, left: 0..width }
+        Fields { row: *self, left: 0..self.width() }
     }
 
     /// The values alone.

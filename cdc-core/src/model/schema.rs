@@ -93,6 +93,12 @@ impl Column {
         }
     }
 
+    /// Gives it another name.
+    #[must_use]
+    pub fn with_name(self, name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..self }
+    }
+
     /// Sets whether it can hold NULL.
     #[must_use]
     pub fn with_nullable(self, nullable: bool) -> Self {

@@ -16,6 +16,7 @@ use super::{
     dispatcher::Dispatcher,
     feed::{Ending, Feed, Snapshots},
     queue::{self, Budget},
+    reload::{Reload, Reloads},
     saver::{Acks, Saver},
     status::Shared,
     stream::Tap,
@@ -23,8 +24,8 @@ use super::{
     worker,
 };
 use crate::{
-    AdminContext, DurablePositions, Error, Position, Result, Sink, SinkContext, SnapshotMode,
-    Source, SourceContext, Transform, snapshot::Requests,
+    DurablePositions, Error, Position, Result, Sink, SinkContext, SnapshotMode, Source,
+    SourceContext, Transform, snapshot::Requests,
 };
 
 /// An attempt that ran this long with nothing to deliver counts as having worked.
@@ -38,6 +39,7 @@ pub(super) struct Parts {
     pub(super) transforms: Arc<Mutex<Vec<Box<dyn Transform>>>>,
     pub(super) consumers: Consumers,
     pub(super) requests: Arc<Requests>,
+    pub(super) reloads: Arc<Reloads>,
     pub(super) snapshots: Snapshots,
     pub(super) is_ephemeral: bool,
     pub(super) source_budget: usize,
@@ -53,7 +55,8 @@ pub(super) enum Consumers {
 
 /// Why a task failed, which decides what becomes of the others.
 enum Failure {
-    /// The source or a transform: what is already queued is still delivered and checkpointed.
+    /// The source, a transform, or a sink that has flushed everything: what is already queued is
+    /// still delivered and checkpointed.
     Upstream(Error),
     /// A sink or the store: nothing more can be checkpointed.
     Downstream(Error),
@@ -65,8 +68,8 @@ type Tasks = JoinSet<Result<(), Failure>>;
 #[derive(Default)]
 pub(super) struct Memory {
     pub(super) has_progressed: bool,
-    /// It ended well only because the next can recover from a lost log.
-    pub(super) is_recovering: bool,
+    /// It ended well only so that the next can recover from a lost log, or use another source.
+    pub(super) has_sequel: bool,
     /// A position that the log no longer reaches, from which to recover by a snapshot.
     lost: Option<Position>,
 }
@@ -91,19 +94,27 @@ pub(super) async fn attempt(
         return Err(Error::fatal(problem)
             .with_hint("restore it, since a run without it skips to the log's head"));
     }
+    if let Some(Reload { source, transforms, answer }) =
+        parts.reloads.take_if(|it| it.source.is_some())
+    {
+        if let Some((source, reader)) = source {
+            *parts.source.lock().await = source;
+            parts.requests.set_reader(reader);
+        }
+        *parts.transforms.lock().await = transforms;
+        parts.reloads.answer_later(answer);
+    }
+    // A sink may ask for a snapshot before the source has started.
+    parts
+        .requests
+        .set_source_names(loaded.iter().flat_map(|it| it.shapes.source_names()).collect());
     let versions =
         Versions::start(loaded.as_ref().map_or(0, |saved| saved.versions_end), SystemTime::now());
     let saved_position = loaded.as_ref().map(|saved| saved.position.clone());
     let is_lost = saved_position.is_some() && saved_position == memory.lost;
     let resume_from = saved_position.clone().filter(|_| !is_lost);
     if is_lost && !parts.is_ephemeral {
-        let cx = AdminContext {
-            pipeline: shared.name.to_string(),
-            is_ephemeral: false,
-            takes_snapshots: true,
-            resume_from: None,
-        };
-        parts.source.lock().await.remove(&cx).await?;
+        parts.source.lock().await.remove(&parts.reloads.cx).await?;
     }
 
     let mut tasks = Tasks::new();
@@ -138,23 +149,45 @@ pub(super) async fn attempt(
         durable: DurablePositions { saved: durable.clone(), _awaited: awaited },
         out: sourced,
     };
-    let source_outcome = start_source(parts.source.clone(), context, &mut tasks);
+    let (vetted, on_vetted) = oneshot::channel();
+    let source_outcome = start_source(parts.source.clone(), context, on_vetted, &mut tasks);
 
     let mut dispatcher = Dispatcher::new(deliveries, versions, progress, shared.clone());
     dispatcher.lost = saved_position.clone().filter(|_| is_lost);
+    dispatcher.rereader =
+        Some(parts.requests.clone()).filter(|_| parts.snapshots.mode != SnapshotMode::Never);
     let (transforms, shared_by_feed) = (parts.transforms.clone(), shared.clone());
-    let (snapshots, requests) = (parts.snapshots, parts.requests.clone());
+    let (snapshots, reloads) = (parts.snapshots, parts.reloads.clone());
     let has_sinks = !matches!(parts.consumers, Consumers::Stream(_));
+    let (reloading, mut on_reloading) = oneshot::channel();
     tasks.spawn(async move {
-        let (shared, transforms) = (&shared_by_feed, &mut transforms.lock().await[..]);
-        let mut feed =
-            Feed { dispatcher, transforms, snapshots, requests: &requests, has_sinks, shared };
+        let (shared, transforms) = (&shared_by_feed, &mut *transforms.lock().await);
+        let (reloads, requests, shaped_for) = (&*reloads, &*reloads.requests, String::new());
+        let mut feed = Feed {
+            dispatcher,
+            transforms,
+            reloads,
+            shaped_for,
+            snapshots,
+            requests,
+            has_sinks,
+            shared,
+        };
+        let run = async {
+            reloads.vet_first(feed.transforms, loaded.as_ref()).await?;
+            let _ = vetted.send(());
+            feed.run(inbox, loaded).await
+        };
         let ending = tokio::select! {
             biased;
             () = shared.stop_requested() => return Ok(()),
-            ending = feed.run(inbox, loaded) => ending.map_err(Failure::Upstream)?,
+            ending = run => ending.map_err(Failure::Upstream)?,
         };
         let outcome = match ending {
+            Ending::Reloading => {
+                let _ = reloading.send(());
+                return Ok(());
+            }
             Ending::CaughtUp => Ok(Ok(())),
             Ending::SourceEnded => source_outcome.await,
         };
@@ -169,6 +202,7 @@ pub(super) async fn attempt(
     let started = Instant::now();
     let outcome = join(tasks, shared).await;
     let _ = tokio::time::timeout(LAST_CONFIRMATION, confirming.recv()).await;
+    memory.has_sequel = on_reloading.try_recv().is_ok();
     let confirmed = durable.borrow().clone();
     memory.has_progressed = confirmed.as_ref().is_some_and(|saved| {
         Some(saved) != saved_position.as_ref() || started.elapsed() >= HEALTHY_IDLE
@@ -193,7 +227,7 @@ pub(super) async fn attempt(
                     cause.lines().next().unwrap_or_default()
                 ),
             );
-            (memory.lost, memory.is_recovering) = (Some(at), true);
+            (memory.lost, memory.has_sequel) = (Some(at), true);
             Ok(())
         }
         (outcome, _) => outcome,
@@ -223,13 +257,14 @@ fn start_consumers(
             pipeline: shared.name.clone(),
             stores_checkpoint,
             takes_snapshots: parts.snapshots.mode != SnapshotMode::Never,
+            until_caught_up: parts.until_caught_up,
             requests: parts.requests.clone(),
             warnings: shared.warnings.clone(),
         };
         tasks.spawn(async move {
-            worker::run(&mut *sink.lock().await, &context, queue, acker)
-                .await
-                .map_err(Failure::Downstream)
+            let sink = &mut *sink.lock().await;
+            worker::run(sink, &context, queue, &acker).await.map_err(Failure::Downstream)?;
+            sink.close().await.map_err(Failure::Upstream)
         });
     }
 }
@@ -237,11 +272,12 @@ fn start_consumers(
 fn start_source(
     source: Arc<Mutex<Box<dyn Source>>>,
     context: SourceContext,
+    on_vetted: oneshot::Receiver<()>,
     tasks: &mut Tasks,
 ) -> oneshot::Receiver<Result<()>> {
     let (report, outcome) = oneshot::channel();
     tasks.spawn(async move {
-        let mut source = source.lock().await;
+        let (Ok(()), mut source) = (on_vetted.await, source.lock().await) else { return Ok(()) };
         tokio::select! {
             () = context.out.abandoned() => {}
             outcome = source.run(&context) => drop(report.send(outcome)),

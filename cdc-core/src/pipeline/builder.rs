@@ -1,6 +1,6 @@
 use std::{sync::Arc, time::Duration};
 
-use tokio::sync::{Mutex, Notify, mpsc};
+use tokio::sync::{Mutex, mpsc};
 
 use super::{
     ChangeStream, Pipeline,
@@ -9,14 +9,16 @@ use super::{
     feed::Snapshots,
     labelled::Labelled,
     queue::Budget,
+    reload::Reloads,
     status::Shared,
     stream::Tap,
     supervisor::supervise,
 };
 use crate::{
-    AdminContext, Error, Finding, MemoryOffsetStore, OffsetStore, Result, Sink, SnapshotMode,
-    Source, StoreContext, Transform,
-    snapshot::{Limits, Requests},
+    AdminContext, Checkpoint, Error, Finding, MemoryOffsetStore, OffsetStore, Result, Sink,
+    SnapshotMode, Source, StoreContext, Transform,
+    snapshot::{Limits, NoTables, Requests},
+    transform::vet,
 };
 
 /// How long a removal waits for the pipeline's owner to let go.
@@ -147,14 +149,26 @@ impl PipelineBuilder {
 
     /// Reports everything that is wrong for capture, each with its fix. It changes nothing, and
     /// can be used beside a running pipeline.
-    pub async fn check(self) -> Result<Vec<Finding>> {
-        let mode = self.snapshot_mode;
+    pub async fn check(mut self) -> Result<Vec<Finding>> {
+        let (mode, transforms) = (self.snapshot_mode, std::mem::take(&mut self.transforms));
         let (mut source, store, mut cx) = self.for_admin()?;
-        if let Some(store) = store {
-            let saved = store.peek(&StoreContext::new(&cx.pipeline)).await?;
-            cx.resume_from = saved.map(|saved| saved.position);
+        let saved = peek(store, &cx).await?;
+        cx.resume_from = saved.as_ref().map(|saved| saved.position.clone());
+        let findings = source.check(&cx).await?.into_iter().map(|finding| finding.under(mode));
+        let mut findings: Vec<_> = findings.collect();
+        if !transforms.is_empty() && !findings.iter().any(Finding::is_error) {
+            let reader = source.tables().unwrap_or_else(|| Arc::new(NoTables));
+            let inventory = reader.inventory(&cx).await?;
+            let refusal = vet(&transforms, inventory, &*reader, saved.as_ref()).err();
+            findings.extend(refusal.map(Finding::from_error).transpose()?);
         }
-        Ok(source.check(&cx).await?.into_iter().map(|finding| finding.under(mode)).collect())
+        Ok(findings)
+    }
+
+    /// The saved checkpoint of a pipeline that is stopped, or that another process runs.
+    pub async fn checkpoint(self) -> Result<Option<Checkpoint>> {
+        let (_, store, cx) = self.for_admin()?;
+        peek(store, &cx).await
     }
 
     /// As [`Pipeline::snapshot`], for a pipeline that is stopped or that another process runs.
@@ -165,7 +179,7 @@ impl PipelineBuilder {
         let (mut source, store, cx) = self.for_admin()?;
         let store = store
             .ok_or_else(|| Error::fatal("the pipeline has no offset store to hold the request"))?;
-        requests(&cx.pipeline, &mut *source, store)
+        Requests::new(&cx.pipeline, source.tables(), store)
             .add(tables.into_iter().map(Into::into).collect())
             .await
     }
@@ -207,9 +221,9 @@ impl PipelineBuilder {
         let source_budget = self.memory_budget / 8;
         let shared = Shared::new(&self.name, Budget::new(self.memory_budget - source_budget));
         let parts = self.assemble(taps.clone(), source_budget);
-        let requests = parts.as_ref().map(|parts| parts.requests.clone()).map_err(Error::clone);
+        let reloads = parts.as_ref().map(|parts| parts.reloads.clone()).map_err(Error::clone);
         let task = tokio::spawn(supervise(parts, shared.clone(), taps)).abort_handle();
-        Pipeline { shared, requests, task }
+        Pipeline { shared, reloads, task }
     }
 
     fn assemble(
@@ -264,10 +278,14 @@ impl PipelineBuilder {
         };
         let is_ephemeral = self.store.is_none();
         let store = self.store.unwrap_or_else(|| Arc::new(MemoryOffsetStore::new()));
-        let requests = Arc::new(requests(&self.name, &mut *source, store));
+        let requests = Arc::new(Requests::new(&self.name, source.tables(), store));
         let mode = mode(self.snapshot_mode, is_ephemeral);
-        let mode = if requests.reader.is_some() { mode } else { SnapshotMode::Never };
+        let mode = if requests.reader().is_some() { mode } else { SnapshotMode::Never };
+        let takes_snapshots = mode != SnapshotMode::Never;
+        let cx =
+            AdminContext { pipeline: self.name, is_ephemeral, takes_snapshots, resume_from: None };
         Ok(Parts {
+            reloads: Arc::new(Reloads::new(requests.clone(), cx)),
             source: Arc::new(Mutex::new(source)),
             transforms: Arc::new(Mutex::new(self.transforms)),
             consumers,
@@ -298,8 +316,14 @@ fn mode(chosen: Option<SnapshotMode>, is_ephemeral: bool) -> SnapshotMode {
     chosen.unwrap_or(if is_ephemeral { SnapshotMode::Never } else { SnapshotMode::Initial })
 }
 
-fn requests(name: &str, source: &mut dyn Source, store: Arc<dyn OffsetStore>) -> Requests {
-    Requests { store, cx: StoreContext::new(name), reader: source.tables(), added: Notify::new() }
+async fn peek(
+    store: Option<Arc<dyn OffsetStore>>,
+    cx: &AdminContext,
+) -> Result<Option<Checkpoint>> {
+    match store {
+        Some(store) => store.peek(&StoreContext::new(&cx.pipeline)).await,
+        None => Ok(None),
+    }
 }
 
 fn no_source() -> Error {

@@ -5,7 +5,10 @@ use std::sync::Arc;
 use tokio::sync::watch;
 
 use super::{Delivery, Mark, queue, saver::Progress, status::Shared, versions::Versions};
-use crate::{Batch, Checkpoint, Error, Position, Result, Transform, snapshot};
+use crate::{
+    Batch, Checkpoint, Error, Event, Position, Result, TableSchema, Transform, snapshot,
+    transform::Shapes,
+};
 
 /// Where a [`Transform`] sends its batches.
 pub struct Output<'a> {
@@ -43,9 +46,12 @@ pub(super) struct Dispatcher {
     /// The transforms' latest batch, kept back so that its mark can travel with it.
     held: Option<Batch>,
     /// The latest position, unless part of a transaction has been delivered since.
-    boundary: Option<Position>,
+    pub(super) boundary: Option<Position>,
     marks: u64,
     pub(super) snapshots: Arc<snapshot::Progress>,
+    pub(super) shapes: Arc<Shapes>,
+    /// Set if tables are read without being asked for.
+    pub(super) rereader: Option<Arc<snapshot::Requests>>,
     /// Those that the next mark answers.
     pub(super) requests: Arc<Vec<String>>,
     /// The position of the last checkpoint, if the log has been lost since.
@@ -68,6 +74,8 @@ impl Dispatcher {
             boundary: None,
             marks: 0,
             snapshots: Arc::default(),
+            shapes: Arc::default(),
+            rereader: None,
             requests: Arc::default(),
             lost: None,
         }
@@ -82,23 +90,33 @@ impl Dispatcher {
         self.send(None, Some(position), true).await
     }
 
-    /// `snapshots` is their progress at the end of the batch.
+    /// `snapshots` and `shapes` hold at the end of the batch.
     pub(super) async fn pass(
         &mut self,
         batch: Batch,
         position: Option<Position>,
-        snapshots: Arc<snapshot::Progress>,
+        (snapshots, shapes): (Arc<snapshot::Progress>, Arc<Shapes>),
         transforms: &mut [Box<dyn Transform>],
     ) -> Result<()> {
+        let outdated_by_source = outdated(&batch).len();
         Output { later_transforms: transforms, dispatcher: self }.send(batch).await?;
         let batch = self.held.take();
-        let is_news = position != self.boundary || !Arc::ptr_eq(&snapshots, &self.snapshots);
+        // The merge has seen only the source's events.
+        let outdated = batch.as_ref().map(outdated).filter(|all| all.len() > outdated_by_source);
+        if let Some((tables, rereader)) = outdated.zip(self.rereader.as_ref()) {
+            for table in tables {
+                rereader.add_table(table).await?;
+            }
+        }
+        let is_news = position != self.boundary
+            || !Arc::ptr_eq(&snapshots, &self.snapshots)
+            || !Arc::ptr_eq(&shapes, &self.shapes);
         if batch.is_none() && (position.is_none() || !is_news) {
             return Ok(());
         }
         self.hold_barrier(batch.as_ref(), position.is_some()).await?;
         let barrier = batch.as_ref().is_some_and(Batch::has_schema_change);
-        self.snapshots = snapshots;
+        (self.snapshots, self.shapes) = (snapshots, shapes);
         self.send(batch, position, barrier).await
     }
 
@@ -139,7 +157,8 @@ impl Dispatcher {
             self.marks += 1;
             let is_lost = self.lost.as_ref() == Some(&position);
             let (versions_end, snapshots) = (self.versions.reserve(), self.snapshots.clone());
-            let checkpoint = Checkpoint { position, versions_end, snapshots };
+            let checkpoint =
+                Checkpoint { position, versions_end, snapshots, shapes: self.shapes.clone() };
             Mark {
                 number: self.marks,
                 checkpoint,
@@ -161,4 +180,16 @@ impl Dispatcher {
         }
         Ok(())
     }
+}
+
+/// The tables whose rows its schema changes do not account for.
+fn outdated(batch: &Batch) -> Vec<&Arc<TableSchema>> {
+    if !batch.has_schema_change() {
+        return Vec::new();
+    }
+    let tables = batch.events().filter_map(|event| match event {
+        Event::Schema(_, change) if change.has_unlogged_rows() => change.after(),
+        _ => None,
+    });
+    tables.collect()
 }

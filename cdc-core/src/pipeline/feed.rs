@@ -7,11 +7,13 @@ use tokio::{
     time::{Instant, sleep_until, timeout},
 };
 
-use super::{Sourced, State, dispatcher::Dispatcher, lanes::Lanes, queue, status::Shared};
+use super::{
+    Sourced, State, dispatcher::Dispatcher, lanes::Lanes, queue, reload::Reloads, status::Shared,
+};
 use crate::{
     Batch, BatchBuilder, Checkpoint, Error, Event, Position, Result, SnapshotMode, TableReader,
     Transform,
-    snapshot::{Limits, Logged, Merge, NoTables, Request, Requests, Step, gap},
+    snapshot::{Limits, Logged, Merge, Request, Requests, Step, gap},
 };
 
 const REQUEST_INTERVAL: Duration = Duration::from_secs(1);
@@ -29,11 +31,15 @@ pub(super) struct Snapshots {
 pub(super) enum Ending {
     CaughtUp,
     SourceEnded,
+    Reloading,
 }
 
 pub(super) struct Feed<'a> {
     pub(super) dispatcher: Dispatcher,
-    pub(super) transforms: &'a mut [Box<dyn Transform>],
+    pub(super) transforms: &'a mut Vec<Box<dyn Transform>>,
+    pub(super) reloads: &'a Reloads,
+    /// The id of the source's schemas from which the dispatcher's shapes were made.
+    pub(super) shaped_for: String,
     pub(super) snapshots: Snapshots,
     pub(super) requests: &'a Requests,
     pub(super) has_sinks: bool,
@@ -74,7 +80,7 @@ impl Feed<'_> {
             }
             None => return Ok(Ending::SourceEnded),
         };
-        let reader = self.requests.reader.clone().unwrap_or_else(|| Arc::new(NoTables));
+        let reader = self.reloads.reader();
         let mut merge = self.begin(&reader, saved, start).await?;
         let mut lanes =
             Lanes::new(reader, self.shared.warnings.clone(), self.snapshots.rows_per_second);
@@ -90,6 +96,15 @@ impl Feed<'_> {
                 continue;
             }
             lanes.tidy(&mut merge);
+            if self.reloads.is_waiting()
+                && merge.is_between_transactions()
+                && let Some(at) = self.dispatcher.boundary.clone()
+            {
+                if !self.take_reload(&mut merge, at).await? {
+                    return Ok(Ending::Reloading);
+                }
+                continue;
+            }
             if is_caught_up && merge.is_done() {
                 // A sink may ask for a snapshot because of what it has yet to take in.
                 if self.has_sinks && merge.takes_requests() {
@@ -121,6 +136,7 @@ impl Feed<'_> {
                     merge.arrive(&id, arrival)?;
                 }
                 Some(found) = requests.recv(), if merge.takes_requests() => self.take(&mut merge, found)?,
+                () = self.reloads.arrived.notified() => {}
                 () = until(free_at), if is_throttled => {}
                 () = until(wake), if wake_at.is_some() => {
                     wake_at = None;
@@ -148,6 +164,7 @@ impl Feed<'_> {
         // The first checkpoint keeps a crash from moving a first run's start. After a gap it must
         // stay behind the gap, until the sinks have been told what became of the tables.
         let first = lost.clone().unwrap_or_else(|| start.clone());
+        let reshaping = self.first_shapes(saved.as_ref(), &first)?;
         self.dispatcher.snapshots = merge.progress().clone();
         self.shared.record_snapshots(merge.progress());
         self.dispatcher.reserve(first.clone()).await?;
@@ -160,7 +177,10 @@ impl Feed<'_> {
             merge.assume_touched();
             let mut builder = BatchBuilder::new();
             builder.copy(Event::Restart)?;
-            self.pass(builder.finish(), first).await?;
+            self.pass(builder.finish(), first.clone()).await?;
+        }
+        if let Some(reshaping) = reshaping {
+            self.reshape(reshaping, first, &mut merge).await?;
         }
         if let Some(lost) = lost {
             let (old, new) = (reader.tables(&lost)?, reader.tables(&start)?);
@@ -169,12 +189,13 @@ impl Feed<'_> {
             self.dispatcher.reserve(start).await?;
             self.shared.enter(State::Running);
         }
+        self.reloads.answer_all();
         Ok(merge)
     }
 
     async fn pass(&mut self, batch: Batch, position: Position) -> Result<()> {
-        let snapshots = self.dispatcher.snapshots.clone();
-        self.dispatcher.pass(batch, Some(position), snapshots, self.transforms).await
+        let after = (self.dispatcher.snapshots.clone(), self.shapes_at(Some(&position))?);
+        self.dispatcher.pass(batch, Some(position), after, self.transforms).await
     }
 
     async fn carry_out(&mut self, step: Step, lanes: &mut Lanes) -> Result<()> {
@@ -188,7 +209,8 @@ impl Feed<'_> {
                     }
                     self.shared.record_snapshots(&progress);
                 }
-                self.dispatcher.pass(batch, position, progress, self.transforms).await?;
+                let after = (progress, self.shapes_at(position.as_ref())?);
+                self.dispatcher.pass(batch, position, after, self.transforms).await?;
             }
         }
         Ok(())
@@ -222,7 +244,7 @@ async fn until(deadline: Instant) {
 
 /// Sends what the store holds, every so often.
 async fn watch(requests: &Requests, found: mpsc::Sender<Vec<String>>) -> Result<()> {
-    while requests.reader.is_some() {
+    while requests.reader().is_some() {
         let _ = timeout(REQUEST_INTERVAL, requests.added.notified()).await;
         let stored = requests.store.requests(&requests.cx).await?;
         found.send(stored).await.map_err(Error::fatal)?;

@@ -2,14 +2,14 @@ use std::sync::Arc;
 
 use tokio::task::AbortHandle;
 
-use super::{PipelineBuilder, Status, status::Shared};
-use crate::{Result, snapshot::Requests};
+use super::{PipelineBuilder, Reloader, Status, reload::Reloads, status::Shared};
+use crate::Result;
 
 /// The handle of a running pipeline. Dropping it is like a crash, and as safe.
 #[must_use = "dropping the handle stops the pipeline"]
 pub struct Pipeline {
     pub(super) shared: Arc<Shared>,
-    pub(super) requests: Result<Arc<Requests>>,
+    pub(super) reloads: Result<Arc<Reloads>>,
     pub(super) task: AbortHandle,
 }
 
@@ -35,7 +35,12 @@ impl Pipeline {
         &self,
         tables: impl IntoIterator<Item = impl Into<String>>,
     ) -> Result<()> {
-        self.requests.clone()?.add(tables.into_iter().map(Into::into).collect()).await
+        self.reloads.clone()?.requests.add(tables.into_iter().map(Into::into).collect()).await
+    }
+
+    /// A handle by which to change its transforms and its table filter while it runs.
+    pub fn reloader(&self) -> Reloader {
+        Reloader { shared: self.shared.clone(), reloads: self.reloads.clone() }
     }
 
     /// Waits until it has failed, caught up or been shut down. It is cancel-safe.

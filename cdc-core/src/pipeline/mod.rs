@@ -21,6 +21,8 @@ mod handle;
 mod labelled;
 mod lanes;
 pub(crate) mod queue;
+mod reload;
+mod reshape;
 mod saver;
 mod snapshot_status;
 mod status;
@@ -35,6 +37,7 @@ pub use self::{
     builder::PipelineBuilder,
     dispatcher::Output,
     handle::Pipeline,
+    reload::Reloader,
     snapshot_status::SnapshotStatus,
     status::{State, Status},
     stream::ChangeStream,

@@ -7,7 +7,7 @@ use std::{
 use futures::{Stream, TryStreamExt};
 use tokio::sync::{mpsc, oneshot};
 
-use super::{Delivery, Mark, Pipeline, Status, queue, saver::Acker};
+use super::{Delivery, Mark, Pipeline, Reloader, Status, queue, saver::Acker};
 use crate::{Batch, Result};
 
 /// A pipeline that your own loop reads, as a `Stream` of batches. Polling it is cancel-safe.
@@ -61,6 +61,11 @@ impl ChangeStream {
         tables: impl IntoIterator<Item = impl Into<String>>,
     ) -> Result<()> {
         self.pipeline.snapshot(tables).await
+    }
+
+    /// As [`Pipeline::reloader`].
+    pub fn reloader(&self) -> Reloader {
+        self.pipeline.reloader()
     }
 
     /// Stops the pipeline, and saves what has been committed.

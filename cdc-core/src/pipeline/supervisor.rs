@@ -33,9 +33,9 @@ async fn retry(parts: &Parts, shared: &Arc<Shared>) -> Result<()> {
     let mut failing_since = None;
     let mut memory = Memory::default();
     loop {
-        (memory.has_progressed, memory.is_recovering) = (false, false);
+        (memory.has_progressed, memory.has_sequel) = (false, false);
         let error = match attempt(parts, shared, &mut memory).await {
-            Ok(()) if memory.is_recovering => continue,
+            Ok(()) if memory.has_sequel => continue,
             Err(error) if error.kind() == ErrorKind::Transient && !shared.is_stopping() => error,
             outcome => return outcome,
         };

@@ -12,7 +12,7 @@ pub(super) async fn run(
     sink: &mut dyn Sink,
     context: &SinkContext,
     queue: queue::Receiver<Delivery>,
-    acker: Acker,
+    acker: &Acker,
 ) -> Result<()> {
     let policy = sink.open(context).await?;
     let (confirmations, mut pending) = mpsc::channel::<(Flushed, Mark)>(QUEUED_CONFIRMATIONS);
@@ -32,8 +32,7 @@ pub(super) async fn run(
         }
         Ok(())
     };
-    tokio::try_join!(writer.run(queue), confirm)?;
-    sink.close().await
+    tokio::try_join!(writer.run(queue), confirm).map(drop)
 }
 
 struct Writer<'a> {

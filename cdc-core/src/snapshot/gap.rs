@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use super::{Name, chunk::now};
-use crate::{Batch, BatchBuilder, Column, Place, Result, SchemaChange, SchemaStep, TableSchema};
+use crate::{Batch, BatchBuilder, Place, Result, SchemaChange, TableSchema};
 
 /// Only names can be compared, so a rename is a drop and an add.
 pub(crate) fn schema_changes(
@@ -16,16 +16,20 @@ pub(crate) fn schema_changes(
     for after in new {
         let change = match unmatched.remove(&Name::of(after)) {
             Some(before) if before == after => continue,
-            Some(before) => {
-                SchemaChange::alter(before.clone(), after.clone(), steps(before, after))
-            }
+            Some(before) => SchemaChange::between(before.clone(), after.clone(), |index| {
+                before.columns().iter().position(|it| it.name() == after.columns()[index].name())
+            }),
             None => SchemaChange::create(after.clone()),
         };
         changes.push(change.with_unlogged_rows(true));
     }
     let gone = old.iter().filter(|table| unmatched.contains_key(&Name::of(table)));
     changes.splice(..0, gone.cloned().map(SchemaChange::drop));
+    batch_of(id, changes)
+}
 
+/// One transaction of them, or nothing if there are none.
+pub(crate) fn batch_of(id: &str, changes: Vec<SchemaChange>) -> Result<Batch> {
     let mut builder = BatchBuilder::new();
     if !changes.is_empty() {
         builder.begin(id, now(), [])?;
@@ -35,16 +39,4 @@ pub(crate) fn schema_changes(
         builder.commit()?;
     }
     Ok(builder.finish())
-}
-
-fn steps(before: &TableSchema, after: &TableSchema) -> Vec<SchemaStep> {
-    fn namesake<'a>(table: &'a TableSchema, column: &Column) -> Option<&'a Column> {
-        table.columns().iter().find(|other| other.name() == column.name())
-    }
-    let dropped = before.columns().iter().filter(|column| namesake(after, column).is_none());
-    let others = after.columns().iter().filter_map(|column| match namesake(before, column) {
-        None => Some(SchemaStep::AddColumn(column.name().into())),
-        Some(old) => (old != column).then(|| SchemaStep::AlterColumn(column.name().into())),
-    });
-    dropped.map(|column| SchemaStep::DropColumn(column.name().into())).chain(others).collect()
 }

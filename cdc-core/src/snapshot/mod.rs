@@ -39,7 +39,7 @@ pub(crate) use self::{
 };
 pub use self::{
     chunk::{Chunk, Scope},
-    reader::{Outcome, TableReader, TableSession, Watermarks},
+    reader::{Inventory, Outcome, TableReader, TableSession, Watermarks},
 };
 
 /// When a pipeline reads existing rows without being [asked](crate::Pipeline::snapshot).

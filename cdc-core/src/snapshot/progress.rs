@@ -11,8 +11,12 @@ use crate::TableSchema;
 pub(crate) struct Name(Arc<(String, String)>);
 
 impl Name {
+    pub(crate) fn new(namespace: &str, name: &str) -> Self {
+        Self(Arc::new((namespace.into(), name.into())))
+    }
+
     pub(crate) fn of(table: &TableSchema) -> Self {
-        Self(Arc::new((table.namespace().into(), table.name().into())))
+        Self::new(table.namespace(), table.name())
     }
 
     pub(super) fn is(&self, table: &TableSchema) -> bool {

@@ -1,17 +1,24 @@
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use async_trait::async_trait;
 
-use super::Chunk;
-use crate::{Error, Position, Result, Row, TableSchema, Transaction};
+use super::{Chunk, Name};
+use crate::{AdminContext, Error, Position, Result, Row, TableSchema, Transaction};
 
 /// A source's access to its tables, for snapshots.
 ///
 /// Keys and bounds are text that only the reader understands. They are stored with the checkpoint.
+#[async_trait]
 pub trait TableReader: Send + Sync + 'static {
     /// The tables that are captured at a position of this source, less any that its filter now
     /// leaves out. It asks no server.
     fn tables(&self, at: &Position) -> Result<Vec<Arc<TableSchema>>>;
+
+    /// The tables that the filter matches on the server now, to try transforms against. The source
+    /// need not be running.
+    async fn inventory(&self, _cx: &AdminContext) -> Result<Inventory> {
+        Ok(Inventory::default())
+    }
 
     /// A row's key, for [`Scope::Keys`](crate::Scope::Keys). With none, all of its table is read.
     fn key(&self, _key: Row<'_>) -> Option<String> {
@@ -25,6 +32,22 @@ pub trait TableReader: Send + Sync + 'static {
 
     /// A session, which connects when it is first used.
     fn session(self: Arc<Self>) -> Box<dyn TableSession>;
+}
+
+/// The answer of [`TableReader::inventory`].
+#[derive(Default)]
+pub struct Inventory {
+    pub(crate) tables: Vec<Arc<TableSchema>>,
+    pub(crate) without_old_values: HashMap<Name, Error>,
+}
+
+impl Inventory {
+    /// Adds a table. Unless its updates and deletes come with the whole old row, `old_values` is an
+    /// error that names the setting, with the fix as its hint.
+    pub fn add(&mut self, table: Arc<TableSchema>, old_values: Result<()>) {
+        self.without_old_values.extend(old_values.err().map(|error| (Name::of(&table), error)));
+        self.tables.push(table);
+    }
 }
 
 /// Reads one chunk at a time. After an error or a cancelled call it is dropped.

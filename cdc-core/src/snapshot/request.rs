@@ -2,14 +2,15 @@
 //! so it does not matter which process runs the pipeline, or whether any does.
 
 use std::{
+    collections::HashMap,
     hash::{BuildHasher, RandomState},
     sync::Arc,
 };
 
 use serde::{Deserialize, Serialize};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 
-use super::{TableReader, reader::unreadable};
+use super::{Name, TableReader, reader::unreadable};
 use crate::{Error, OffsetStore, Result, StoreContext, TableFilter, TableSchema};
 
 const FORMAT: u32 = 1;
@@ -36,14 +37,38 @@ impl Request {
 pub(crate) struct Requests {
     pub(crate) store: Arc<dyn OffsetStore>,
     pub(crate) cx: StoreContext,
-    pub(crate) reader: Option<Arc<dyn TableReader>>,
+    reader: watch::Sender<Option<Arc<dyn TableReader>>>,
+    /// For the tables that sinks know by another name.
+    source_names: watch::Sender<HashMap<Name, Name>>,
     /// Saves a pipeline in this process from waiting for its next look at the store.
     pub(crate) added: Notify,
 }
 
 impl Requests {
+    pub(crate) fn new(
+        pipeline: &str,
+        reader: Option<Arc<dyn TableReader>>,
+        store: Arc<dyn OffsetStore>,
+    ) -> Self {
+        let (source_names, added) = Default::default();
+        let (cx, reader) = (StoreContext::new(pipeline), watch::Sender::new(reader));
+        Self { store, cx, reader, source_names, added }
+    }
+
+    pub(crate) fn reader(&self) -> Option<Arc<dyn TableReader>> {
+        self.reader.borrow().clone()
+    }
+
+    pub(crate) fn set_reader(&self, reader: Arc<dyn TableReader>) {
+        self.reader.send_replace(Some(reader));
+    }
+
+    pub(crate) fn set_source_names(&self, names: HashMap<Name, Name>) {
+        self.source_names.send_replace(names);
+    }
+
     pub(crate) async fn add(&self, tables: Vec<String>) -> Result<()> {
-        let reader = self.reader.as_ref().ok_or_else(unreadable)?;
+        let reader = self.reader().ok_or_else(unreadable)?;
         let filter = TableFilter::new(&tables, &[])?;
         if tables.is_empty() {
             return Err(Error::fatal("the list of tables to read is empty"));
@@ -54,7 +79,7 @@ impl Requests {
                 if !captured.iter().any(|table| pattern.matches(table.namespace(), table.name())) {
                     return Err(Error::fatal(format!("{pattern} matches no captured table"))
                         .with_hint(
-                            "a table that is new to the filter is captured from the next run",
+                            "give the source's name for it, once the pipeline has run with that filter",
                         ));
                 }
             }
@@ -62,10 +87,12 @@ impl Requests {
         self.store(tables).await
     }
 
-    /// The table may be newer than the saved checkpoint.
+    /// Takes a table as the sinks know it. It may be newer than the saved checkpoint.
     pub(crate) async fn add_table(&self, table: &TableSchema) -> Result<()> {
-        self.reader.as_ref().ok_or_else(unreadable)?;
-        self.store(vec![format!("/{}/", regex::escape(table.full_name()))]).await
+        self.reader().ok_or_else(unreadable)?;
+        let name = Name::of(table);
+        let name = self.source_names.borrow().get(&name).unwrap_or(&name).to_string();
+        self.store(vec![format!("/{}/", regex::escape(&name))]).await
     }
 
     async fn store(&self, tables: Vec<String>) -> Result<()> {

@@ -16,6 +16,7 @@ mod constant;
 mod definition;
 mod evaluate;
 mod fate;
+mod inventory;
 mod labels;
 mod load;
 mod logged;
@@ -28,6 +29,7 @@ pub(crate) use self::{
     catalog::{Catalog, TableName},
     column_type::{ColumnType, Kind, SHAPES},
     definition::{Index, IndexKind, Part},
+    inventory::inventory,
     load::{visible_tables, wait_for_table, with_grant},
     tracker::{Notice, Revision, Selection, Tracker, filter_of},
 };

@@ -1,7 +1,6 @@
 //! The steps from one definition of a table to the next.
 
 use cdc_core::{Result, SchemaChange, SchemaStep};
-use cdc_wire::rename_steps;
 
 use super::{
     Kind, TableName, constant,
@@ -33,7 +32,7 @@ impl Comparison<'_> {
         let dropped = (0..old.columns.len()).filter(|at| !origins.contains(&Some(*at)));
         let mut steps: Vec<_> =
             dropped.map(|at| SchemaStep::DropColumn(old.columns[at].name.clone())).collect();
-        steps.extend(rename_steps(
+        steps.extend(SchemaStep::renames(
             kept().map(|(was, at)| (&*old.columns[was].name, &*new.columns[at].name)),
         ));
         for (was, at) in kept() {

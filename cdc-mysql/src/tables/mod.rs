@@ -10,14 +10,23 @@ mod visibility;
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use cdc_core::{Error, Position, Result, Row, TableReader, TableSchema, TableSession};
+use cdc_core::{
+    AdminContext, Error, Inventory, Position, Result, Row, TableReader, TableSchema, TableSession,
+    async_trait,
+};
 use cdc_wire::Parsed;
 
 use self::session::Session;
-use crate::{client::Options, cursor::FORMAT, schema::Catalog};
+use crate::{
+    client::Options,
+    cursor::FORMAT,
+    hosts,
+    schema::{Catalog, inventory},
+};
 
-#[derive(Default)]
 pub(crate) struct Tables {
+    /// With every host.
+    given: Options,
     /// Of the server whose log is being followed.
     options: Mutex<Option<Options>>,
     catalog: Parsed<Catalog>,
@@ -27,8 +36,13 @@ pub(crate) struct Tables {
 }
 
 impl Tables {
-    pub(crate) fn new(patterns: [Vec<String>; 2], replaces_invalid_text: bool) -> Self {
-        Self { patterns, replaces_invalid_text, ..Self::default() }
+    pub(crate) fn new(
+        given: Options,
+        patterns: [Vec<String>; 2],
+        replaces_invalid_text: bool,
+    ) -> Self {
+        let (options, catalog) = Default::default();
+        Self { given, options, catalog, patterns, replaces_invalid_text }
     }
 
     pub(crate) fn read_from(&self, options: &Options) {
@@ -45,7 +59,20 @@ impl Tables {
     }
 }
 
+#[async_trait]
 impl TableReader for Tables {
+    async fn inventory(&self, _cx: &AdminContext) -> Result<Inventory> {
+        let all = (0..self.given.addresses.len()).map(|host| self.given.at(host));
+        let mut errors = Vec::new();
+        for options in self.options().ok().into_iter().chain(all) {
+            match inventory(options.clone(), &self.patterns).await {
+                Ok(inventory) => return Ok(inventory),
+                Err(error) => errors.push(error.context(options.name())),
+            }
+        }
+        Err(hosts::combined(errors.split_off(errors.len() - self.given.addresses.len())))
+    }
+
     fn tables(&self, at: &Position) -> Result<Vec<Arc<TableSchema>>> {
         self.catalog(at)?.captured(&self.patterns)
     }

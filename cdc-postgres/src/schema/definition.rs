@@ -9,6 +9,7 @@ use super::{Types, table::Storage};
 use crate::{
     client::{Connection, array, literal},
     pgoutput::{Relation, SentColumn, TypeId},
+    survey::FIRST_WITH_GENERATED_COLUMNS,
     values::only_element,
 };
 
@@ -104,7 +105,8 @@ impl Definition {
     }
 }
 
-/// Columns that older servers lack are read through `to_jsonb`.
+/// Columns that older servers lack are read through `to_jsonb`. Publications that have yet to be
+/// created will send generated columns if the server can.
 fn query(oids: &[u32], publications: &[String], xid: Option<u32>) -> String {
     let (oids, publications) = (array(oids, "oid"), array(publications, "name"));
     // The lower bound rules out rows so old that their number has come round again.
@@ -137,9 +139,10 @@ fn query(oids: &[u32], publications: &[String], xid: Option<u32>) -> String {
                'name', CASE WHEN NOT a.attisdropped THEN a.attname END,
                'type_id', json_build_array(a.atttypid::int8, a.atttypmod),
                'is_sent', coalesce(a.attnum = ANY(list.numbers),
-                 a.attgenerated = '' OR a.attgenerated = 's' AND EXISTS (
-                   SELECT FROM pg_publication p
-                   WHERE p.pubname = ANY({publications}) AND to_jsonb(p) ->> 'pubgencols' = 's')),
+                 a.attgenerated = '' OR a.attgenerated = 's' AND coalesce(
+                   (SELECT bool_or(to_jsonb(p) ->> 'pubgencols' IS NOT DISTINCT FROM 's')
+                    FROM pg_publication p WHERE p.pubname = ANY({publications})),
+                   current_setting('server_version_num')::int / 10000 >= {FIRST_WITH_GENERATED_COLUMNS})),
                'not_null', a.attnotnull AND NOT EXISTS (SELECT FROM pg_constraint
                  WHERE conrelid = c.oid AND contype = 'n' AND conkey[1] = a.attnum AND NOT convalidated),
                'is_later', {attribute_is_later},

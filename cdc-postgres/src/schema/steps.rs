@@ -1,7 +1,6 @@
 //! The steps from one shape of a table to the next, in an order in which each can be applied.
 
 use cdc_core::SchemaStep;
-use cdc_wire::rename_steps;
 
 use super::{Field, Table};
 
@@ -11,7 +10,7 @@ pub(super) fn between(old: &Table, new: &Table) -> Vec<SchemaStep> {
         dropped.map(|field| SchemaStep::DropColumn(field.name.clone())).collect();
 
     let kept = || new.fields.iter().filter_map(|field| Some((old.field(field.number)?, field)));
-    steps.extend(rename_steps(kept().map(|(old, new)| (&*old.name, &*new.name))));
+    steps.extend(SchemaStep::renames(kept().map(|(old, new)| (&*old.name, &*new.name))));
     let altered =
         kept().filter(|(old, new)| **new != Field { name: new.name.clone(), ..(*old).clone() });
     steps.extend(altered.map(|(_, field)| SchemaStep::AlterColumn(field.name.clone())));

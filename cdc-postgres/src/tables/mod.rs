@@ -8,15 +8,23 @@ mod visibility;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use cdc_core::{Error, Position, Result, Row, TableFilter, TableReader, TableSchema, TableSession};
+use cdc_core::{
+    AdminContext, Error, Inventory, Position, Result, Row, TableFilter, TableReader, TableSchema,
+    TableSession, async_trait,
+};
 use cdc_wire::Parsed;
 
 pub(crate) use self::visibility::View;
 use self::{session::Session, visibility::Commits};
-use crate::{cursor::FORMAT, schema::Catalog, server::Server};
+use crate::{
+    check, client::Options, cursor::FORMAT, names::Names, schema::Catalog, server::Server, start,
+    survey::Survey,
+};
 
-#[derive(Default)]
 pub(crate) struct Tables {
+    options: Options,
+    /// The one that the user named.
+    publication: Option<String>,
     run: Mutex<Run>,
     catalog: Parsed<Catalog>,
     filter: Option<TableFilter>,
@@ -31,8 +39,27 @@ struct Run {
 }
 
 impl Tables {
-    pub(crate) fn new(filter: Option<TableFilter>) -> Self {
-        Self { filter, ..Self::default() }
+    pub(crate) fn new(
+        options: Options,
+        publication: Option<String>,
+        filter: Option<TableFilter>,
+    ) -> Self {
+        let (run, catalog) = Default::default();
+        Self { options, publication, run, catalog, filter }
+    }
+
+    async fn survey(&self, filter: &TableFilter, names: &Names) -> Result<Inventory> {
+        let (_, mut connection) = Server::find(&self.options).await?;
+        let survey = Survey::read(&mut connection, &names.publications, filter).await?;
+        let oids: Vec<_> = survey.captured().map(|family| family.root.oid).collect();
+        let catalog = start::first_catalog(&mut connection, &oids, names).await?;
+        let mut inventory = Inventory::default();
+        for family in survey.captured() {
+            if let Some(table) = catalog.get(family.root.oid) {
+                inventory.add(table.schema()?, check::old_values(family));
+            }
+        }
+        Ok(inventory)
     }
 
     fn run(&self) -> MutexGuard<'_, Run> {
@@ -57,7 +84,16 @@ impl Tables {
     }
 }
 
+#[async_trait]
 impl TableReader for Tables {
+    async fn inventory(&self, cx: &AdminContext) -> Result<Inventory> {
+        let Some(filter) = &self.filter else { return Ok(Inventory::default()) };
+        let names =
+            Names::new(cx.pipeline(), cx.is_ephemeral(), None, self.publication.as_deref())?;
+        let place = format!("Postgres at {}", self.options.place());
+        self.survey(filter, &names).await.map_err(|error| error.context(place))
+    }
+
     fn tables(&self, at: &Position) -> Result<Vec<Arc<TableSchema>>> {
         let mut tables = self.catalog.at(at, &FORMAT)?.schemas()?;
         tables.retain(|table| {

@@ -62,7 +62,7 @@ async fn a_given_slot_and_publication_are_checked_against_the_filter() {
     );
     assert_found(
         &check(source.clone().tables(["checked.p"])).await.unwrap(),
-        &["warning: no table matches checked.p"],
+        &["warning: checked.p matches no table"],
     );
     let cases: [(_, &[&str]); 2] = [
         (

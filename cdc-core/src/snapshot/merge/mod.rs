@@ -88,7 +88,9 @@ impl Merge {
         let progress = progress.filter(|progress| is_automatic || !progress.is_automatic);
         let mut plan = Plan::new(progress.unwrap_or_default(), reader.clone(), limits);
         plan.edit().is_automatic = is_automatic;
-        if is_automatic && saved.is_none_or(|saved| saved.schemas_id() != start.schemas_id()) {
+        if is_automatic
+            && saved.is_none_or(|saved| saved.position.schemas_id() != start.schemas_id())
+        {
             let known = saved.map(|saved| reader.tables(&saved.position)).transpose()?;
             let known: HashSet<_> = known.iter().flatten().map(|it| Name::of(it)).collect();
             let tables = reader.tables(&start)?.into_iter().map(|it| Name::of(&it));
@@ -141,6 +143,20 @@ impl Merge {
         // Even if nothing differs, the next checkpoint must count as new, to answer the request.
         self.plan.edit();
         Ok(tables.len())
+    }
+
+    /// Takes the tables of which the rows that were delivered would be different now.
+    pub(crate) fn outdate(&mut self, mut tables: Vec<Name>) {
+        tables.retain(|table| self.is_automatic || self.plan.progress.is_under_way(table));
+        if !tables.is_empty() {
+            self.restart(tables);
+            self.assume_touched();
+        }
+    }
+
+    /// Whether all that it has taken of the log is delivered, and ends with a transaction.
+    pub(crate) fn is_between_transactions(&self) -> bool {
+        self.is_at_position && self.steps.is_empty() && self.takes_requests()
     }
 
     /// While a table rests, how many times it has been put off. Call [`wake`](Self::wake) later.

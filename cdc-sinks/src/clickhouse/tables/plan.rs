@@ -1,7 +1,6 @@
 //! The ALTERs from one design to another.
 
 use cdc_core::{Result, SchemaStep, TableSchema};
-use cdc_wire::rename_steps;
 
 use super::design::{Design, Mirrored};
 use crate::clickhouse::{options::Options, rows::Field, sql::identifier};
@@ -102,7 +101,7 @@ impl Plan {
 
     fn rename(&mut self, kept: &[Mirrored]) {
         let names = self.design.columns.iter().zip(kept).map(|(old, new)| (&*old.name, &*new.name));
-        for step in rename_steps(names) {
+        for step in SchemaStep::renames(names) {
             let SchemaStep::RenameColumn(old, new) = step else { continue };
             let renamed = self.design.columns.iter_mut().filter(|column| column.name == old);
             renamed.for_each(|column| column.name.clone_from(&new));

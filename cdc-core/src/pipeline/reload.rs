@@ -1,0 +1,176 @@
+//! Other transforms, and another table filter, for a pipeline that is running.
+//!
+//! The caller's task tries the settings against the server, and leaves them here. The feed takes
+//! transforms between two transactions. For a source it ends the attempt there, and the next
+//! attempt takes both.
+
+use std::sync::{
+    Arc, Mutex, MutexGuard, PoisonError,
+    atomic::{AtomicBool, Ordering},
+};
+
+use tokio::sync::{Notify, oneshot};
+
+use super::status::Shared;
+use crate::{
+    AdminContext, Error, Finding, Result, Source, TableReader, Transform,
+    snapshot::{NoTables, Requests},
+    transform::vet,
+};
+
+/// Changes the settings of a running pipeline. It comes from [`Pipeline::reloader`].
+///
+/// The settings are first tried against the server. If that gives an error, the old ones stay.
+/// Otherwise they apply between two transactions, and each table that looks different reaches the
+/// sinks as a [schema change](crate::Event::Schema). A table whose delivered rows are then out of
+/// date is read again, unless snapshots are [off](crate::SnapshotMode::Never).
+///
+/// A call returns once the settings are in force, so it waits while the pipeline stalls or stands
+/// by, and a [`ChangeStream`](crate::ChangeStream) must be read meanwhile. One that is cancelled
+/// may still take effect.
+///
+/// [`Pipeline::reloader`]: crate::Pipeline::reloader
+#[derive(Clone)]
+pub struct Reloader {
+    pub(super) shared: Arc<Shared>,
+    pub(super) reloads: Result<Arc<Reloads>>,
+}
+
+type NewSource = (Box<dyn Source>, Arc<dyn TableReader>);
+
+pub(super) struct Reload {
+    pub(super) source: Option<NewSource>,
+    pub(super) transforms: Vec<Box<dyn Transform>>,
+    pub(super) answer: oneshot::Sender<Result<()>>,
+}
+
+pub(super) struct Reloads {
+    pub(super) requests: Arc<Requests>,
+    pub(super) cx: AdminContext,
+    pub(super) arrived: Notify,
+    turn: tokio::sync::Mutex<()>,
+    waiting: Mutex<Option<Reload>>,
+    /// Those whose parts are in place, for an attempt that has yet to get under way.
+    unanswered: Mutex<Vec<oneshot::Sender<Result<()>>>>,
+    is_vetted: AtomicBool,
+}
+
+impl Reloader {
+    /// Replaces all of the transforms.
+    pub async fn reload(&self, transforms: Vec<Box<dyn Transform>>) -> Result<()> {
+        self.submit(None, transforms).await
+    }
+
+    /// Also replaces the source, by one for the same database with another table filter. It
+    /// reconnects at the checkpoint, so the pipeline needs an offset store.
+    ///
+    /// A table that enters the filter is announced as new. One that leaves it is not announced as
+    /// dropped, so that its copies stay.
+    pub async fn reload_with_source(
+        &self,
+        source: impl Source,
+        transforms: Vec<Box<dyn Transform>>,
+    ) -> Result<()> {
+        self.submit(Some(Box::new(source)), transforms).await
+    }
+
+    async fn submit(
+        &self,
+        source: Option<Box<dyn Source>>,
+        transforms: Vec<Box<dyn Transform>>,
+    ) -> Result<()> {
+        let reloads = self.reloads.clone()?;
+        let _turn = reloads.turn.lock().await;
+        let Requests { store, cx, .. } = &*reloads.requests;
+        let saved = match self.shared.status().checkpoint() {
+            Some(saved) => Some(saved.clone()),
+            None => store.peek(cx).await?,
+        };
+        let resume_from = saved.as_ref().map(|saved| saved.position.clone());
+        let cx = AdminContext { resume_from, ..reloads.cx.clone() };
+        let source = match source {
+            Some(source) => Some(reloads.try_source(source, &cx).await?),
+            None => None,
+        };
+        let reader = source.as_ref().map_or_else(|| reloads.reader(), |(_, it)| it.clone());
+        let inventory = reader.inventory(&cx).await?;
+        vet(&transforms, inventory, &*reader, saved.as_ref())?;
+
+        let (answer, answered) = oneshot::channel();
+        *lock(&reloads.waiting) = Some(Reload { source, transforms, answer });
+        reloads.arrived.notify_one();
+        tokio::select! {
+            biased;
+            Ok(outcome) = answered => outcome,
+            ended = self.shared.ended() => ended.and(Err(Error::fatal("the pipeline has stopped"))),
+        }
+    }
+}
+
+impl Reloads {
+    pub(super) fn new(requests: Arc<Requests>, cx: AdminContext) -> Self {
+        let (arrived, turn, waiting, unanswered, is_vetted) = Default::default();
+        Self { requests, cx, arrived, turn, waiting, unanswered, is_vetted }
+    }
+
+    pub(super) fn reader(&self) -> Arc<dyn TableReader> {
+        self.requests.reader().unwrap_or_else(|| Arc::new(NoTables))
+    }
+
+    async fn try_source(
+        &self,
+        mut source: Box<dyn Source>,
+        cx: &AdminContext,
+    ) -> Result<NewSource> {
+        let is_possible = !cx.is_ephemeral && self.requests.reader().is_some();
+        let reader = source.tables().filter(|_| is_possible).ok_or_else(|| {
+            Error::fatal(
+                "only a database source with an offset store can be replaced while it runs",
+            )
+        })?;
+        match source.check(cx).await?.into_iter().find(Finding::refuses_reload) {
+            Some(finding) => Err(Error::fatal(finding.problem()).with_hint(finding.fix())),
+            None => Ok((source, reader)),
+        }
+    }
+
+    pub(super) fn is_waiting(&self) -> bool {
+        lock(&self.waiting).is_some()
+    }
+
+    pub(super) fn take_if(&self, is_wanted: impl FnOnce(&mut Reload) -> bool) -> Option<Reload> {
+        lock(&self.waiting).take_if(is_wanted)
+    }
+
+    pub(super) fn answer_later(&self, answer: oneshot::Sender<Result<()>>) {
+        self.is_vetted.store(true, Ordering::Relaxed);
+        lock(&self.unanswered).push(answer);
+    }
+
+    pub(super) fn has_unanswered(&self) -> bool {
+        !lock(&self.unanswered).is_empty()
+    }
+
+    pub(super) fn answer_all(&self) {
+        lock(&self.unanswered).drain(..).for_each(|answer| drop(answer.send(Ok(()))));
+    }
+
+    /// Tries the first transforms, once, before the source has created anything on its server.
+    pub(super) async fn vet_first(
+        &self,
+        transforms: &mut [Box<dyn Transform>],
+        saved: Option<&crate::Checkpoint>,
+    ) -> Result<()> {
+        if !transforms.is_empty() && !self.is_vetted.load(Ordering::Relaxed) {
+            let reader = self.reader();
+            let inventory = reader.inventory(&self.cx).await?;
+            vet(transforms, inventory, &*reader, saved)?;
+            self.is_vetted.store(true, Ordering::Relaxed);
+        }
+        Ok(())
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

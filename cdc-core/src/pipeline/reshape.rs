@@ -1,0 +1,93 @@
+//! Keeps the stored shapes in step with the tables and with the transforms.
+
+use std::{collections::HashSet, sync::Arc};
+
+use super::{feed::Feed, reload::Reload};
+use crate::{
+    Checkpoint, Plan, Position, Result, Transform,
+    snapshot::{Merge, Name},
+    transform::{Reshaping, Shapes},
+};
+
+impl Feed<'_> {
+    fn plan(&self, transforms: &[Box<dyn Transform>], at: &Position) -> Result<Plan> {
+        Plan::new(self.reloads.reader().tables(at)?, transforms)
+    }
+
+    fn adopt(&mut self, shapes: Shapes, at: &Position) -> Arc<Shapes> {
+        for doubt in shapes.doubts().iter().filter(|it| !self.dispatcher.shapes.has_doubt(it)) {
+            self.shared.warnings.announce("transform_unmatched", doubt);
+        }
+        self.reloads.requests.set_source_names(shapes.source_names());
+        self.shaped_for = at.schemas_id().into();
+        Arc::new(shapes)
+    }
+
+    /// Sets the shapes for a run's first checkpoint. Returns what the sinks are owed after it.
+    pub(super) fn first_shapes(
+        &mut self,
+        saved: Option<&Checkpoint>,
+        at: &Position,
+    ) -> Result<Option<Reshaping>> {
+        self.dispatcher.shapes = saved.map(|saved| saved.shapes.clone()).unwrap_or_default();
+        let is_reload = self.reloads.has_unanswered() && saved.is_some();
+        if self.transforms.is_empty() && self.dispatcher.shapes.stored().is_none() && !is_reload {
+            return Ok(None);
+        }
+        let known = saved.map(|saved| self.reloads.reader().tables(&saved.position)).transpose()?;
+        let known: HashSet<_> = known.iter().flatten().map(|table| Name::of(table)).collect();
+        let plan = self.plan(self.transforms, at)?;
+        let shapes = self.dispatcher.shapes.moved_to(&plan, &known, at);
+        self.dispatcher.shapes = self.adopt(shapes, at);
+        let is_new = |name: &Name| is_reload && !known.contains(name);
+        self.dispatcher.shapes.change_to(&plan, is_new, at).map(Some)
+    }
+
+    /// The shapes that hold once the transforms have passed on what leads to this position.
+    pub(super) fn shapes_at(&mut self, at: Option<&Position>) -> Result<Arc<Shapes>> {
+        let has_any = !self.transforms.is_empty() || self.dispatcher.shapes.stored().is_some();
+        let Some(at) = at.filter(|at| has_any && at.schemas_id() != self.shaped_for) else {
+            return Ok(self.dispatcher.shapes.clone());
+        };
+        let plan = self.plan(self.transforms, at)?;
+        Ok(self.adopt(self.dispatcher.shapes.moved_to(&plan, &HashSet::new(), at), at))
+    }
+
+    /// The schema change is already in the sinks' terms, so it goes past the transforms.
+    pub(super) async fn reshape(
+        &mut self,
+        Reshaping { batch, shapes, stale }: Reshaping,
+        at: Position,
+        merge: &mut Merge,
+    ) -> Result<()> {
+        if batch.is_empty() && shapes == *self.dispatcher.shapes {
+            return Ok(());
+        }
+        merge.outdate(stale);
+        self.shared.record_snapshots(merge.progress());
+        let shapes = self.adopt(shapes, &at);
+        self.dispatcher.pass(batch, Some(at), (merge.progress().clone(), shapes), &mut []).await
+    }
+
+    /// Call it between transactions. Returns false if the attempt must end, for another source.
+    pub(super) async fn take_reload(&mut self, merge: &mut Merge, at: Position) -> Result<bool> {
+        let Some(Reload { transforms, answer, .. }) =
+            self.reloads.take_if(|it| it.source.is_none())
+        else {
+            self.dispatcher.settle().await?;
+            return Ok(false);
+        };
+        let plan = self.plan(&transforms, &at);
+        match plan.and_then(|plan| self.dispatcher.shapes.change_to(&plan, |_| false, &at)) {
+            Ok(reshaping) => {
+                *self.transforms = transforms;
+                // If this attempt fails, the next finds the same difference.
+                self.reloads.answer_later(answer);
+                self.reshape(reshaping, at, merge).await?;
+                self.reloads.answer_all();
+            }
+            Err(error) => drop(answer.send(Err(error))),
+        }
+        Ok(true)
+    }
+}

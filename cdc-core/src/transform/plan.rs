@@ -1,0 +1,137 @@
+//! What the transforms say that they will do, and whether that suits the tables.
+
+use std::{collections::HashMap, sync::Arc};
+
+use super::Transform;
+use crate::{Checkpoint, Error, Inventory, Result, TableReader, TableSchema, snapshot::Name};
+
+/// The captured tables, as the transforms before this one leave them. See [`Transform::plan`].
+///
+/// It has no tables if the source cannot list them, as Kafka's cannot.
+pub struct Plan {
+    pub(super) tables: Vec<PlannedTable>,
+    pub(super) doubts: Vec<String>,
+}
+
+/// One table of a [`Plan`].
+pub struct PlannedTable {
+    pub(super) source: Arc<TableSchema>,
+    pub(super) schema: Arc<TableSchema>,
+    /// For each column, the source's that it comes from.
+    pub(super) origins: Vec<Option<usize>>,
+    pub(super) recipe: Vec<String>,
+    reader_of_old_values: Option<String>,
+}
+
+impl Plan {
+    pub(crate) fn new(
+        tables: Vec<Arc<TableSchema>>,
+        transforms: &[Box<dyn Transform>],
+    ) -> Result<Self> {
+        let tables = tables.into_iter().map(PlannedTable::new).collect();
+        let mut plan = Self { tables, doubts: Vec::new() };
+        for (number, transform) in (1..).zip(transforms) {
+            transform
+                .plan(&mut plan)
+                .map_err(|it| it.context(format_args!("transform {number}")))?;
+        }
+        if plan.tables.is_empty() {
+            plan.doubts.clear();
+        }
+        let mut names = HashMap::new();
+        for PlannedTable { source, schema, .. } in &plan.tables {
+            if let Some(other) = names.insert(Name::of(schema), source.full_name()) {
+                return Err(Error::fatal(format!(
+                    "{other} and {} would both be delivered as {}",
+                    source.full_name(),
+                    schema.full_name()
+                ))
+                .with_hint("keep their names apart, or a truncate of one would empty both"));
+            }
+        }
+        Ok(plan)
+    }
+
+    /// The tables.
+    pub fn tables(&mut self) -> &mut [PlannedTable] {
+        &mut self.tables
+    }
+
+    /// Reports a likely mistake, such as the name of a column that no table has.
+    ///
+    /// It keeps new settings from being used. If DDL brings it about later, it is only a warning.
+    pub fn doubt(&mut self, problem: impl Into<String>) {
+        self.doubts.push(problem.into());
+    }
+}
+
+impl PlannedTable {
+    pub(super) fn new(source: Arc<TableSchema>) -> Self {
+        Self {
+            schema: source.clone(),
+            origins: (0..source.columns().len()).map(Some).collect(),
+            source,
+            recipe: Vec::new(),
+            reader_of_old_values: None,
+        }
+    }
+
+    /// Its name, columns and key so far.
+    pub fn schema(&self) -> &Arc<TableSchema> {
+        &self.schema
+    }
+
+    /// Gives it another name, columns or key. `origin` takes the index of a new column, and gives
+    /// that of the old one whose values it has.
+    pub fn reshape(&mut self, schema: Arc<TableSchema>, origin: impl Fn(usize) -> Option<usize>) {
+        let origins = (0..schema.columns().len()).map(|index| *self.origins.get(origin(index)?)?);
+        (self.origins, self.schema) = (origins.collect(), schema);
+    }
+
+    /// Says that it chooses rows or alters values. When `recipe` is not what it was, the rows that
+    /// the sinks have are out of date, and the table is read again. Only a digest is stored.
+    pub fn rewrite_rows(&mut self, recipe: impl Into<String>) {
+        self.recipe.push(recipe.into());
+    }
+
+    /// Has the pipeline refuse to start unless the source sends whole old rows of this table.
+    /// `reader` is who needs them, as in `the rule "low"`.
+    pub fn need_old_values(&mut self, reader: impl Into<String>) {
+        self.reader_of_old_values.get_or_insert(reader.into());
+    }
+}
+
+/// Fails unless the transforms suit the server as it is now.
+///
+/// A name may be one that the log has yet to reach or to leave behind, so it need only fit the
+/// server or the checkpoint. And what was accepted before never keeps a pipeline from restarting.
+pub(crate) fn vet(
+    transforms: &[Box<dyn Transform>],
+    inventory: Inventory,
+    reader: &dyn TableReader,
+    saved: Option<&Checkpoint>,
+) -> Result<()> {
+    let Plan { tables, mut doubts } = Plan::new(inventory.tables.clone(), transforms)?;
+    for PlannedTable { source, reader_of_old_values, .. } in &tables {
+        let lack = inventory.without_old_values.get(&Name::of(source));
+        if let Some((reader, lack)) = reader_of_old_values.as_ref().zip(lack) {
+            let need = format_args!("{reader} needs the old values of {}", source.full_name());
+            return Err(lack.clone().context(need));
+        }
+    }
+    if let Some(saved) = saved {
+        let all = inventory.tables.into_iter().chain(reader.tables(&saved.position)?);
+        let earlier: HashMap<_, _> = all.map(|table| (Name::of(&table), table)).collect();
+        // A table that has been renamed is there twice, which is no mistake of the transforms.
+        if let Ok(earlier) = Plan::new(earlier.into_values().collect(), transforms) {
+            doubts.retain(|doubt| earlier.doubts.contains(doubt));
+        }
+        doubts.retain(|doubt| !saved.shapes.has_doubt(doubt));
+    }
+    match doubts.is_empty() {
+        true => Ok(()),
+        false => Err(Error::fatal(doubts.join("; ")).with_hint(
+            "check the spelling and the case; a name with a * in it need not match yet",
+        )),
+    }
+}
