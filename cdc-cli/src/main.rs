@@ -5,7 +5,9 @@ mod config;
 mod progress;
 mod readable;
 mod run;
+mod status;
 mod tail;
+mod watch;
 
 use std::{
     path::{Path, PathBuf},
@@ -29,7 +31,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run a pipeline until SIGINT or SIGTERM
+    /// Run a pipeline until SIGINT or SIGTERM, taking up edits of its transforms and its tables
     Run {
         /// The pipeline's TOML file
         config: PathBuf,
@@ -58,6 +60,16 @@ enum Command {
         /// The tables, as in shop.orders or 'shop.*'; the default is every captured table
         #[arg(value_name = "PATTERN")]
         tables: Vec<String>,
+    },
+    /// Show the checkpoint, and what each spool has pending or has set aside
+    Status {
+        /// The pipeline's TOML file
+        config: PathBuf,
+    },
+    /// Have the events that a spool has set aside tried again
+    Retry {
+        /// The pipeline's TOML file
+        config: PathBuf,
     },
     /// Report every wrong server setting and missing privilege, each with its fix
     Check {
@@ -96,6 +108,8 @@ fn execute(command: Command) -> Result<()> {
                 tail::tail(&url, tables, publication, snapshot).await
             }
             Command::Snapshot { config, tables } => snapshot(&config, tables).await,
+            Command::Status { config } => status::status(&config).await,
+            Command::Retry { config } => status::retry(&config).await,
             Command::Check { config } => check::check(&config).await,
             Command::Remove { config } => remove(&config).await,
         }

@@ -83,7 +83,7 @@ fn columns(change: Change<'_>) -> String {
     shown.collect::<Vec<_>>().join("  ")
 }
 
-fn whole(row: Row<'_>) -> String {
+pub(crate) fn whole(row: Row<'_>) -> String {
     let present = row.iter().filter(|(_, value)| *value != Value::Absent);
     present
         .map(|(column, value)| format!("{}={}", column.name(), Shown(value)))

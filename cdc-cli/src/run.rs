@@ -3,13 +3,14 @@ use std::{path::Path, time::Duration};
 use cdc_core::{Error, Pipeline, Result};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use crate::{config::Config, progress};
+use crate::{config::Config, progress, watch::Watcher};
 
 /// A run that is meant to end should not hang on a server that is gone.
 const CATCH_UP_RETRY: Duration = Duration::from_secs(30);
 
 pub(crate) async fn run(path: &Path, until_caught_up: bool) -> Result<()> {
     let mut signals = Signals::new()?;
+    let watched = std::path::absolute(path).map_err(Error::fatal)?;
     let config = Config::load(path)?;
     let retry_for = config.retry_for.or(until_caught_up.then_some(CATCH_UP_RETRY));
     let mut builder = config.pipeline.retry_for(retry_for.unwrap_or(Duration::MAX));
@@ -19,6 +20,7 @@ pub(crate) async fn run(path: &Path, until_caught_up: bool) -> Result<()> {
     let pipeline = builder.spawn();
     let ending = tokio::select! {
         ending = signals.supervise(&pipeline) => ending?,
+        never = Watcher::new(watched, config.settings).run(config.text, pipeline.reloader()) => match never {},
         never = progress::show(&pipeline) => match never {},
     };
 

@@ -1,5 +1,5 @@
 //! Destinations for changes, as [`cdc_core::Sink`]s. Each is behind a cargo feature: `jsonl`,
-//! which is on by default, `clickhouse` and `kafka`.
+//! which is on by default, `clickhouse`, `kafka`, `rabbitmq` and `spool`.
 //!
 //! ```no_run
 //! use cdc_core::{FileOffsetStore, Pipeline, Result, Source};
@@ -23,6 +23,10 @@ mod clickhouse;
 mod jsonl;
 #[cfg(feature = "kafka")]
 mod kafka;
+#[cfg(feature = "rabbitmq")]
+mod rabbitmq;
+#[cfg(feature = "spool")]
+mod spool;
 
 #[cfg(feature = "clickhouse")]
 pub use clickhouse::{ClickHouseOffsetStore, ClickHouseSink, ClickHouseTable, UnfitValues};
@@ -30,3 +34,7 @@ pub use clickhouse::{ClickHouseOffsetStore, ClickHouseSink, ClickHouseTable, Unf
 pub use jsonl::{JsonlSink, StdoutSink};
 #[cfg(feature = "kafka")]
 pub use kafka::KafkaSink;
+#[cfg(feature = "rabbitmq")]
+pub use rabbitmq::{RabbitMqRoute, RabbitMqSink};
+#[cfg(feature = "spool")]
+pub use spool::{SetAside, Spool, SpoolStatus};

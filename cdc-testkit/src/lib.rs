@@ -14,6 +14,7 @@ mod mysql;
 mod postgres;
 mod process;
 mod proxy;
+mod rabbitmq;
 mod release;
 mod replica;
 pub mod round_trip;
@@ -35,6 +36,7 @@ pub use crate::{
     postgres::Postgres,
     process::{Process, Scratch, build_cdc, run},
     proxy::Proxy,
+    rabbitmq::{Delivery, RabbitMq},
     release::{Release, Version},
     replica::Replica,
     server::{Dialect, Server},

@@ -2,6 +2,7 @@
 //! could be a URL, since either may hold a password.
 
 use std::{
+    collections::BTreeMap,
     path::{Path, PathBuf},
     time::{Duration, SystemTime},
 };
@@ -31,6 +32,8 @@ struct Location<'a> {
 pub(super) struct Section<'a> {
     location: Location<'a>,
     table: &'a DeTable<'a>,
+    /// A key that is read elsewhere.
+    also: Option<&'static str>,
 }
 
 #[derive(Clone)]
@@ -74,7 +77,29 @@ impl<'a> Document<'a> {
         Section {
             location: Location { document: self, key: String::new(), offset: 0 },
             table: &self.root,
+            also: None,
         }
+    }
+
+    /// Each value or list of values as text, by its key. Sections of one name are numbered.
+    pub(super) fn values(&self) -> BTreeMap<String, String> {
+        fn add(key: &str, value: &DeValue<'_>, all: &mut BTreeMap<String, String>) {
+            match value {
+                DeValue::Table(table) => table.iter().for_each(|(name, it)| {
+                    add(&format!("{key}.{}", name.get_ref()), it.get_ref(), all)
+                }),
+                DeValue::Array(items) => {
+                    (1..).zip(items).for_each(|(number, it)| match it.get_ref() {
+                        table @ DeValue::Table(_) => add(&format!("{key}[{number}]"), table, all),
+                        item => add(key, item, all),
+                    })
+                }
+                scalar => *all.entry(key.into()).or_default() += &format!("{scalar:?}"),
+            }
+        }
+        let mut all = BTreeMap::new();
+        self.root.iter().for_each(|(name, value)| add(name.get_ref(), value.get_ref(), &mut all));
+        all
     }
 
     fn line_at(&self, offset: usize) -> usize {
@@ -103,8 +128,20 @@ impl<'a> Section<'a> {
         self.location.blame(error)
     }
 
+    pub(super) fn allowing(self, key: &'static str) -> Self {
+        Self { also: Some(key), ..self }
+    }
+
+    /// The sections under a key that can be left out.
+    pub(super) fn list(&self, name: &str) -> Result<Vec<Self>> {
+        self.get(name)
+            .filter(|it| !it.items().is_empty())
+            .map_or(Ok(Vec::new()), |it| it.sections())
+    }
+
     /// Refuses any other key, which would otherwise be a setting that silently does nothing.
     pub(super) fn allow(&self, keys: &[&str]) -> Result<()> {
+        let keys = [keys, self.also.as_slice()].concat();
         let unknown = self.table.keys().filter(|key| !keys.contains(&key.get_ref().as_ref()));
         let Some(key) = unknown.min_by_key(|key| key.span().start) else { return Ok(()) };
         let error =
@@ -151,7 +188,7 @@ impl<'a> Entry<'a> {
             .value
             .as_table()
             .ok_or_else(|| self.expected(&format!("one [{}] section", self.location.key)))?;
-        Ok(Section { location: self.location.clone(), table })
+        Ok(Section { location: self.location.clone(), table, also: None })
     }
 
     pub(super) fn sections(&self) -> Result<Vec<Section<'a>>> {
@@ -263,15 +300,21 @@ impl<'a> Entry<'a> {
         })
     }
 
-    pub(super) fn size(&self) -> Result<usize> {
+    fn bytes(&self) -> Result<Option<u64>> {
         let text = if self.value.is_str() { self.text()? } else { String::new() };
-        let size = text
-            .contains(char::is_alphabetic)
-            .then(|| parse_size::parse_size(text.trim()).ok())
-            .flatten();
-        let size = size
-            .filter(|size| (1 << 16..=1 << 32).contains(size))
-            .and_then(|size| size.try_into().ok());
+        let size = parse_size::parse_size(text.trim()).ok();
+        Ok(size.filter(|size| *size >= 1 << 16 && text.contains(char::is_alphabetic)))
+    }
+
+    pub(super) fn disk_size(&self) -> Result<u64> {
+        self.bytes()?.ok_or_else(|| {
+            self.expected("a size of 64KiB or more with its unit, in quotes, as in \"10GiB\"")
+        })
+    }
+
+    pub(super) fn size(&self) -> Result<usize> {
+        let size =
+            self.bytes()?.filter(|size| *size <= 1 << 32).and_then(|size| size.try_into().ok());
         size.ok_or_else(|| {
             self.expected("a size from 64KiB to 4GiB with its unit, in quotes, as in \"16MiB\"")
         })

@@ -11,12 +11,13 @@ use super::{
     formats,
 };
 
-const SINK_KEYS: [&str; 14] = [
+const SINK_KEYS: [&str; 15] = [
     "type",
     "url",
     "properties",
     "exactly_once",
     "topic",
+    "routes",
     "dynamic_topic",
     "partition_by",
     "partition",
@@ -56,6 +57,11 @@ pub(super) fn sink(section: &Section<'_>) -> Result<KafkaSink> {
     ];
     for (entry, set) in texts.into_iter().filter_map(|(key, set)| Some((section.get(key)?, set))) {
         sink = entry.parsed(|text| set(sink, text))?;
+    }
+    for route in section.list("routes")? {
+        route.allow(&["label", "topic"])?;
+        let label = route.required("label")?.text()?;
+        sink = route.required("topic")?.parsed(|topic| sink.label_topic(label, topic))?;
     }
     let numbers: [(_, _, fn(_, _) -> _); 3] = [
         ("partition", 0, KafkaSink::partition),
@@ -111,9 +117,7 @@ pub(super) fn source(section: &Section<'_>) -> Result<KafkaSource> {
     if let Some(entry) = section.get("dead_letter_topic") {
         source = entry.parsed(|name| source.dead_letter_topic(name))?;
     }
-    for section in
-        section.get("schemas").map(|entry| entry.sections()).transpose()?.unwrap_or_default()
-    {
+    for section in section.list("schemas")? {
         source = source.schema(schema(&section)?);
     }
     Ok(source.start(match (section.get("start"), section.get("start_at_time")) {

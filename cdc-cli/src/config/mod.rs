@@ -4,7 +4,11 @@ mod clickhouse;
 mod document;
 mod formats;
 mod kafka;
+mod live;
+mod rabbitmq;
+mod sinks;
 mod source;
+mod transforms;
 mod variables;
 
 use std::{
@@ -14,11 +18,16 @@ use std::{
     time::Duration,
 };
 
-use cdc_core::{Error, FileOffsetStore, Pipeline, PipelineBuilder, Result, Sink};
-use cdc_sinks::{JsonlSink, StdoutSink};
+use cdc_core::{Error, FileOffsetStore, Pipeline, PipelineBuilder, Result};
 
-use self::document::{Document, Section};
-pub(crate) use self::source::Source;
+use self::{
+    document::{Document, Section},
+    sinks::Sinks,
+};
+pub(crate) use self::{
+    live::{Settings, reload},
+    source::Source,
+};
 
 const LARGEST_FILE: u64 = 1 << 20;
 const STATE: &str = "state";
@@ -27,6 +36,20 @@ pub(crate) struct Config {
     /// It has all but the limit on retries.
     pub(crate) pipeline: PipelineBuilder,
     pub(crate) retry_for: Option<Duration>,
+    pub(crate) spools: Vec<PathBuf>,
+    pub(crate) settings: Settings,
+    pub(crate) text: String,
+}
+
+pub(crate) fn read_file(path: &Path) -> Result<String> {
+    let mut text = String::new();
+    File::open(path)
+        .and_then(|file| file.take(LARGEST_FILE + 1).read_to_string(&mut text))
+        .map_err(|cause| Error::fatal(cause).context(path.display()))?;
+    if text.len() as u64 > LARGEST_FILE {
+        return Err(Error::fatal("a config file is at most 1 MiB").context(path.display()));
+    }
+    Ok(text)
 }
 
 impl Config {
@@ -36,23 +59,26 @@ impl Config {
             return Err(Error::fatal("this command takes a config file, and not a URL")
                 .with_hint("`cdc tail URL` needs no config"));
         }
-        let unreadable = |cause| Error::fatal(cause).context(path.display());
-        let mut text = String::new();
-        File::open(path)
-            .and_then(|file| file.take(LARGEST_FILE + 1).read_to_string(&mut text))
-            .map_err(unreadable)?;
-        if text.len() as u64 > LARGEST_FILE {
-            return Err(Error::fatal("a config file is at most 1 MiB").context(path.display()));
-        }
-        let config = Self::read(Document::parse(path, &text)?.root())?;
+        let config = Self::parse(path, &read_file(path)?)?;
         if let Some(folder) = path.parent().filter(|folder| *folder != Path::new("")) {
-            std::env::set_current_dir(folder).map_err(unreadable)?;
+            std::env::set_current_dir(folder)
+                .map_err(|it| Error::fatal(it).context(path.display()))?;
         }
         Ok(config)
     }
 
-    fn read(root: Section<'_>) -> Result<Self> {
-        root.allow(&["name", "memory_budget", "retry_for", "source", "offsets", "sinks"])?;
+    fn parse(path: &Path, text: &str) -> Result<Self> {
+        let document = Document::parse(path, text)?;
+        let root = document.root();
+        root.allow(&[
+            "name",
+            "memory_budget",
+            "retry_for",
+            "source",
+            "offsets",
+            "transforms",
+            "sinks",
+        ])?;
         let mut pipeline = Pipeline::builder(root.required("name")?.text()?);
         if let Some(budget) = root.get("memory_budget") {
             pipeline = pipeline.memory_budget(budget.size()?);
@@ -65,9 +91,10 @@ impl Config {
             true => pipeline.source(kafka::source(&section)?),
             false => source::snapshots(&section, Source::read(&section)?.feeding(pipeline))?,
         };
+        pipeline = transforms::read(&root)?.into_iter().fold(pipeline, PipelineBuilder::transform);
         let mut sinks = Sinks::default();
         for section in root.required("sinks")?.sections()? {
-            pipeline = sinks.add(&section, pipeline)?;
+            pipeline = sinks.add(section, pipeline)?;
         }
         pipeline = match root.get("offsets") {
             Some(entry) => offsets(&entry.section()?, sinks.has_exactly_once, pipeline)?,
@@ -75,7 +102,8 @@ impl Config {
             None if is_kafka || sinks.has_exactly_once => pipeline,
             None => pipeline.offsets(FileOffsetStore::new(STATE)),
         };
-        Ok(Self { pipeline, retry_for })
+        let settings = Settings(document.values());
+        Ok(Self { pipeline, retry_for, spools: sinks.spools, settings, text: text.into() })
     }
 }
 
@@ -100,52 +128,5 @@ fn offsets(
             let path = section.get("path").map_or(Ok(STATE.into()), |entry| entry.path())?;
             Ok(pipeline.offsets(FileOffsetStore::new(path)))
         }
-    }
-}
-
-/// What the sinks so far rule out for the next.
-#[derive(Default)]
-struct Sinks {
-    files: Vec<PathBuf>,
-    has_exactly_once: bool,
-}
-
-impl Sinks {
-    fn add(&mut self, section: &Section<'_>, pipeline: PipelineBuilder) -> Result<PipelineBuilder> {
-        match section.required("type")?.choice(&["clickhouse", "jsonl", "kafka", "stdout"])? {
-            "clickhouse" => Ok(pipeline.sink(clickhouse::sink(section)?)),
-            "jsonl" => Ok(pipeline.sink(self.jsonl(section)?)),
-            "kafka" => self.perhaps_exactly_once(kafka::sink(section)?, section, pipeline),
-            _ => Ok(pipeline.sink(StdoutSink::new().format(formats::encoder(section, &["type"])?))),
-        }
-    }
-
-    fn perhaps_exactly_once(
-        &mut self,
-        sink: impl Sink,
-        section: &Section<'_>,
-        pipeline: PipelineBuilder,
-    ) -> Result<PipelineBuilder> {
-        match section.get("exactly_once") {
-            Some(entry) if entry.boolean()? => {
-                match std::mem::replace(&mut self.has_exactly_once, true) {
-                    true => Err(entry.blame(Error::fatal("only one sink can be exactly once"))),
-                    false => Ok(pipeline.exactly_once_sink(sink)),
-                }
-            }
-            _ => Ok(pipeline.sink(sink)),
-        }
-    }
-
-    fn jsonl(&mut self, section: &Section<'_>) -> Result<JsonlSink> {
-        let format = formats::encoder(section, &["type", "path"])?;
-        let entry = section.required("path")?;
-        let path = entry.path()?;
-        let comparable = Path::new(".").join(&path);
-        if self.files.contains(&comparable) {
-            return Err(entry.blame(Error::fatal("another sink writes to this file")));
-        }
-        self.files.push(comparable);
-        Ok(JsonlSink::new(path).format(format))
     }
 }

@@ -74,14 +74,7 @@ impl Source {
             Self::Postgres(source) => Self::Postgres(postgres(source, section)?),
         };
         if let Some(entry) = section.get("tables") {
-            let tables = patterns(&entry)?;
-            if tables.is_empty() {
-                return Err(entry.blame(
-                    Error::fatal("the list is empty")
-                        .with_hint("leave the key out to capture every table"),
-                ));
-            }
-            source = source.tables(tables);
+            source = source.tables(some_patterns(&entry)?);
         }
         if let Some(entry) = section.get("exclude_tables") {
             source = source.exclude_tables(patterns(&entry)?);
@@ -162,6 +155,14 @@ fn postgres(mut source: PostgresSource, section: &Section<'_>) -> Result<Postgre
         source = source.publication(entry.text()?.trim());
     }
     Ok(source)
+}
+
+pub(super) fn some_patterns(entry: &Entry<'_>) -> Result<Vec<String>> {
+    Some(patterns(entry)?).filter(|patterns| !patterns.is_empty()).ok_or_else(|| {
+        entry.blame(
+            Error::fatal("the list is empty").with_hint("leave the key out to mean every table"),
+        )
+    })
 }
 
 fn patterns(entry: &Entry<'_>) -> Result<Vec<String>> {

@@ -19,6 +19,8 @@ pub(super) enum Partitioning {
 #[derive(Clone)]
 pub(super) struct Routing {
     template: String,
+    /// Each label with its template.
+    pub(super) labels: Vec<(String, String)>,
     pub(super) topic_rules: TopicRules,
     pub(super) hash_rules: HashRules,
     pub(super) partitioning: Partitioning,
@@ -26,30 +28,43 @@ pub(super) struct Routing {
 
 impl Default for Routing {
     fn default() -> Self {
-        let (topic_rules, hash_rules, partitioning) = Default::default();
-        Self { template: "{database}.{table}".into(), topic_rules, hash_rules, partitioning }
+        let (labels, topic_rules, hash_rules, partitioning) = Default::default();
+        Self {
+            template: "{database}.{table}".into(),
+            labels,
+            topic_rules,
+            hash_rules,
+            partitioning,
+        }
     }
 }
 
 impl Routing {
     pub(super) fn set_template(&mut self, template: &str) -> Result<()> {
-        let sample =
-            PLACEHOLDERS.iter().fold(template.trim().to_string(), |it, name| it.replace(name, "x"));
-        check_topic(&sample).map_err(|_| {
-            Error::fatal(format!("{template:.300?} cannot name topics")).with_hint(format!(
-                "it can have ASCII letters, digits, dots, - and _, and {}",
-                PLACEHOLDERS.join(", ")
-            ))
-        })?;
-        self.template = template.trim().into();
-        Ok(())
+        checked(template).map(|template| self.template = template)
+    }
+
+    pub(super) fn add_label(&mut self, label: String, template: &str) -> Result<()> {
+        checked(template).map(|template| self.labels.push((label, template)))
+    }
+
+    /// The index of the change's label, if that has a topic.
+    #[inline]
+    pub(super) fn label_of(&self, change: Change<'_>) -> Option<usize> {
+        self.labels.iter().position(|(label, _)| change.label() == Some(label))
     }
 
     /// A statement about no one table has none, if the template needs a name that it lacks.
-    pub(super) fn topic(&self, pipeline: &str, table: &TableSchema) -> Result<Option<String>> {
-        let mut topic = self.topic_rules.topic(table).map(|topic| legal(&topic));
+    pub(super) fn topic(
+        &self,
+        pipeline: &str,
+        table: &TableSchema,
+        label: Option<usize>,
+    ) -> Result<Option<String>> {
+        let mut topic =
+            self.topic_rules.topic(table).filter(|_| label.is_none()).map(|topic| legal(&topic));
         if topic.is_none() {
-            let mut filled = self.template.clone();
+            let mut filled = label.map_or(&self.template, |index| &self.labels[index].1).clone();
             for (placeholder, name) in
                 PLACEHOLDERS.iter().zip([pipeline, table.namespace(), table.name()])
             {
@@ -88,6 +103,17 @@ impl Routing {
     pub(super) fn lead(&self) -> i32 {
         if let Partitioning::Fixed(partition) = self.partitioning { partition } else { 0 }
     }
+}
+
+fn checked(template: &str) -> Result<String> {
+    let sample =
+        PLACEHOLDERS.iter().fold(template.trim().to_string(), |it, name| it.replace(name, "x"));
+    check_topic(&sample).map(|()| template.trim().into()).map_err(|_| {
+        Error::fatal(format!("{template:.300?} cannot name topics")).with_hint(format!(
+            "it can have ASCII letters, digits, dots, - and _, and {}",
+            PLACEHOLDERS.join(", ")
+        ))
+    })
 }
 
 /// As Debezium makes it.

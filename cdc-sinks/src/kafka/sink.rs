@@ -86,6 +86,13 @@ impl KafkaSink {
         Ok(self)
     }
 
+    /// Sends the changes with this [label](cdc_core::Change::label) to a topic of their own, and not
+    /// to their table's. It is named as by [`topic`](Self::topic).
+    pub fn label_topic(mut self, label: impl Into<String>, template: &str) -> Result<Self> {
+        self.options.routing.add_label(label.into(), template)?;
+        Ok(self)
+    }
+
     /// Sets Canal's `dynamicTopic` rules, as in `shop\..*,audit:.*\.log`. A table that matches none
     /// goes to its [`topic`](Self::topic).
     pub fn dynamic_topic(mut self, rules: &str) -> Result<Self> {
@@ -171,7 +178,9 @@ impl Sink for KafkaSink {
     async fn write(&mut self, batch: Batch) -> Result<()> {
         let Run { writer, journal } = self.run.as_mut().ok_or_else(not_open)?;
         let can_join = !self.options.routing.hash_rules.has_columns();
-        self.messages.fill(&mut *self.encoder, &batch, |_, _| can_join)?;
+        self.messages.fill(&mut *self.encoder, &batch, |one, next| {
+            can_join && one.label() == next.label()
+        })?;
         journal.as_mut().map_or(Ok(()), |journal| journal.begin(&writer.producer))?;
         writer.write(&batch.events().collect::<Vec<_>>(), &self.messages).await
     }

@@ -24,6 +24,7 @@ pub(super) struct Options {
 
 struct Route {
     schema: Arc<TableSchema>,
+    label: Option<usize>,
     topic: String,
     partitions: i32,
     spread: Spread,
@@ -34,8 +35,8 @@ pub(super) struct Writer {
     pub(super) producer: Producer,
     options: Options,
     cx: SinkContext,
-    /// By the table's full name.
-    routes: HashMap<String, Arc<Route>>,
+    /// By the label's index, and then by the table's full name.
+    routes: HashMap<Option<usize>, HashMap<String, Arc<Route>>>,
     partitions: HashMap<String, i32>,
     id: Vec<u8>,
 }
@@ -80,11 +81,14 @@ impl Writer {
             });
             match event {
                 Event::Change(change) => {
-                    let route =
-                        match latest.take().filter(|it| Arc::ptr_eq(&it.schema, meta.schema())) {
-                            Some(route) => route,
-                            None => self.route(meta.schema()).await?,
-                        };
+                    let label = self.options.routing.label_of(change);
+                    let fits = |it: &Arc<Route>| {
+                        Arc::ptr_eq(&it.schema, meta.schema()) && it.label == label
+                    };
+                    let route = match latest.take().filter(fits) {
+                        Some(route) => route,
+                        None => self.route(meta.schema(), label).await?,
+                    };
                     let (is_old, has_key) = (message.is_of_old_row(), message.key().is_some());
                     let partition =
                         route.spread.partition(change, is_old, has_key, route.partitions)?;
@@ -98,7 +102,7 @@ impl Writer {
                 _ if message.is_for_every_partition() => self.send_as_barrier(&[letter]).await?,
                 _ => {
                     if let Some(topic) =
-                        self.options.routing.topic(self.cx.pipeline(), meta.schema())?
+                        self.options.routing.topic(self.cx.pipeline(), meta.schema(), None)?
                     {
                         self.partitions(&topic).await?;
                         self.send(letter, &topic, Some(self.options.routing.lead()), None).await?;
@@ -122,21 +126,25 @@ impl Writer {
         Ok(())
     }
 
-    async fn route(&mut self, schema: &Arc<TableSchema>) -> Result<Arc<Route>> {
-        let known = self.routes.get(schema.full_name());
+    async fn route(
+        &mut self,
+        schema: &Arc<TableSchema>,
+        label: Option<usize>,
+    ) -> Result<Arc<Route>> {
+        let known = self.routes.get(&label).and_then(|routes| routes.get(schema.full_name()));
         if let Some(route) = known.filter(|it| Arc::ptr_eq(&it.schema, schema)) {
             return Ok(route.clone());
         }
-        let topic = self.topic(schema)?;
+        let topic = self.topic(schema, label)?;
         let spread = self.options.routing.spread(schema, self.cx.warnings())?;
         let partitions = self.partitions(&topic).await?;
-        let route = Arc::new(Route { schema: schema.clone(), topic, partitions, spread });
-        self.routes.insert(schema.full_name().into(), route.clone());
+        let route = Arc::new(Route { schema: schema.clone(), label, topic, partitions, spread });
+        self.routes.entry(label).or_default().insert(schema.full_name().into(), route.clone());
         Ok(route)
     }
 
-    fn topic(&self, table: &TableSchema) -> Result<String> {
-        let topic = self.options.routing.topic(self.cx.pipeline(), table)?;
+    fn topic(&self, table: &TableSchema, label: Option<usize>) -> Result<String> {
+        let topic = self.options.routing.topic(self.cx.pipeline(), table, label)?;
         topic.ok_or_else(|| Error::fatal(format!("{:?} has an empty name", table.full_name())))
     }
 
@@ -162,7 +170,7 @@ impl Writer {
             let old =
                 if let Event::Schema(_, change) = letter.event { change.before() } else { None };
             for table in old.into_iter().chain([letter.meta.schema()]) {
-                topics.push(self.topic(table)?);
+                topics.push(self.topic(table, None)?);
             }
         }
         topics.sort();

@@ -1,0 +1,98 @@
+//! The `[[sinks]]` sections.
+
+use std::path::{Path, PathBuf};
+
+use cdc_core::{Error, PipelineBuilder, Result, Sink};
+use cdc_sinks::{JsonlSink, Spool, StdoutSink};
+
+use super::{
+    clickhouse,
+    document::{Entry, Section},
+    formats, kafka, rabbitmq,
+};
+
+/// What the sinks so far rule out for the next.
+#[derive(Default)]
+pub(super) struct Sinks {
+    paths: Vec<PathBuf>,
+    pub(super) spools: Vec<PathBuf>,
+    pub(super) has_exactly_once: bool,
+}
+
+impl Sinks {
+    pub(super) fn add(
+        &mut self,
+        section: Section<'_>,
+        pipeline: PipelineBuilder,
+    ) -> Result<PipelineBuilder> {
+        let section = &section.allowing("spool");
+        match section.required("type")?.choice(&[
+            "clickhouse",
+            "jsonl",
+            "kafka",
+            "rabbitmq",
+            "stdout",
+        ])? {
+            "clickhouse" => self.place(clickhouse::sink(section)?, section, pipeline),
+            "jsonl" => {
+                let format = formats::encoder(section, &["type", "path"])?;
+                let sink = JsonlSink::new(self.claim(&section.required("path")?)?).format(format);
+                self.place(sink, section, pipeline)
+            }
+            "kafka" => self.place(kafka::sink(section)?, section, pipeline),
+            "rabbitmq" => self.place(rabbitmq::sink(section)?, section, pipeline),
+            _ => self.place(
+                StdoutSink::new().format(formats::encoder(section, &["type"])?),
+                section,
+                pipeline,
+            ),
+        }
+    }
+
+    fn place(
+        &mut self,
+        sink: impl Sink,
+        section: &Section<'_>,
+        pipeline: PipelineBuilder,
+    ) -> Result<PipelineBuilder> {
+        match (section.get("exactly_once"), section.get("spool")) {
+            (Some(entry), spool) if entry.boolean()? => {
+                match (spool, std::mem::replace(&mut self.has_exactly_once, true)) {
+                    (Some(_), _) => {
+                        Err(entry.blame(Error::fatal("a sink with a spool cannot be exactly once")))
+                    }
+                    (None, true) => {
+                        Err(entry.blame(Error::fatal("only one sink can be exactly once")))
+                    }
+                    (None, false) => Ok(pipeline.exactly_once_sink(sink)),
+                }
+            }
+            (_, Some(spool)) => Ok(pipeline.sink(self.spool(sink, &spool.section()?)?)),
+            (_, None) => Ok(pipeline.sink(sink)),
+        }
+    }
+
+    fn spool(&mut self, sink: impl Sink, section: &Section<'_>) -> Result<Spool> {
+        section.allow(&["path", "max_size", "set_aside"])?;
+        let path = self.claim(&section.required("path")?)?;
+        let mut spool = Spool::new(&path, sink);
+        if let Some(entry) = section.get("max_size") {
+            spool = spool.max_size(entry.disk_size()?);
+        }
+        if let Some(entry) = section.get("set_aside") {
+            spool = spool.set_aside(entry.boolean()?);
+        }
+        self.spools.push(path);
+        Ok(spool)
+    }
+
+    fn claim(&mut self, entry: &Entry<'_>) -> Result<PathBuf> {
+        let path = entry.path()?;
+        let comparable = Path::new(".").join(&path);
+        if self.paths.contains(&comparable) {
+            return Err(entry.blame(Error::fatal("another sink writes to this file or folder")));
+        }
+        self.paths.push(comparable);
+        Ok(path)
+    }
+}

@@ -1,0 +1,85 @@
+//! Which queue or exchange a message goes to.
+
+use amq_protocol::types::ShortString;
+use cdc_core::{Error, Result, TableFilter, TableSchema};
+
+use super::frames::short;
+
+const PLACEHOLDERS: [&str; 3] = ["{pipeline}", "{database}", "{table}"];
+
+/// Where some messages of a [`RabbitMqSink`](crate::RabbitMqSink) go.
+///
+/// In its names, `{pipeline}`, `{database}` and `{table}` stand for those.
+#[derive(Clone)]
+#[must_use]
+pub struct RabbitMqRoute {
+    /// Empty for a queue.
+    exchange: String,
+    key: String,
+    label: Option<String>,
+    tables: Option<TableFilter>,
+}
+
+impl RabbitMqRoute {
+    /// Straight to a queue. One that is missing is created, durable and of the broker's default type.
+    pub fn queue(name: &str) -> Result<Self> {
+        Ok(Self::new(String::new(), template(name)?))
+    }
+
+    /// To an exchange, with a routing key. One that is missing is created, durable and of the type
+    /// `topic`. A message that reaches no queue is an error.
+    pub fn exchange(name: &str, routing_key: &str) -> Result<Self> {
+        let key = if routing_key.is_empty() { String::new() } else { template(routing_key)? };
+        Ok(Self::new(template(name)?, key))
+    }
+
+    /// Limits it to the changes with this [label](cdc_core::Change::label).
+    pub fn label(self, label: impl Into<String>) -> Self {
+        Self { label: Some(label.into()), ..self }
+    }
+
+    /// Limits it to the tables that match one of these [patterns](cdc_core::TablePattern).
+    pub fn tables(self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Result<Self> {
+        let patterns: Vec<String> = patterns.into_iter().map(Into::into).collect();
+        Ok(Self { tables: Some(TableFilter::new(&patterns, &[])?), ..self })
+    }
+
+    fn new(exchange: String, key: String) -> Self {
+        Self { exchange, key, label: None, tables: None }
+    }
+
+    pub(super) fn by_table() -> Self {
+        Self::new(String::new(), "{database}.{table}".into())
+    }
+
+    pub(super) fn takes(&self, table: &TableSchema, label: Option<&str>) -> bool {
+        self.label.as_deref().is_none_or(|wanted| label == Some(wanted))
+            && self.tables.as_ref().is_none_or(|it| it.matches(table.namespace(), table.name()))
+    }
+
+    /// Whether its names are the same for every table.
+    pub(super) fn is_fixed(&self) -> bool {
+        PLACEHOLDERS[1..].iter().all(|it| !self.exchange.contains(it) && !self.key.contains(it))
+    }
+
+    /// The exchange and the routing key, from the values of the placeholders.
+    pub(super) fn target(&self, names: [&str; 3]) -> Result<(ShortString, ShortString)> {
+        Ok((short(&fill(&self.exchange, &names))?, short(&fill(&self.key, &names))?))
+    }
+}
+
+fn template(text: &str) -> Result<String> {
+    let sample = fill(text.trim(), &["x"; 3]);
+    if sample.is_empty() || sample.contains(['{', '}']) {
+        return Err(Error::fatal(format!("{text:.300?} cannot be a name"))
+            .with_hint(format!("the placeholders are {}", PLACEHOLDERS.join(", "))));
+    }
+    short(&sample).map(|_| text.trim().into())
+}
+
+/// No name is searched for placeholders once it has been put in.
+fn fill(template: &str, names: &[&str]) -> String {
+    let Some((name, others)) = names.split_last() else { return template.into() };
+    let pieces = template.split(PLACEHOLDERS[others.len()]).map(|piece| fill(piece, others));
+    pieces.collect::<Vec<_>>().join(name)
+}

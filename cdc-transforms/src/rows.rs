@@ -1,0 +1,268 @@
+use cdc_core::{
+    Batch, BatchBuilder, Change, Event, Op, Output, Plan, Result, Row, SchemaChange, Transform,
+    Value, async_trait,
+};
+
+use crate::{
+    cache::Cache,
+    expression::{Bound, Expression, Subject},
+    images::{Images, Side, describe},
+    scope::Scope,
+};
+
+const FILTER: &str = "a row filter";
+
+/// Chooses the changes that are delivered.
+///
+/// ```
+/// use cdc_core::Op;
+/// use cdc_transforms::Rows;
+///
+/// let european = Rows::matching("row.region == 'eu'")?.tables(["shop.orders"]);
+/// let archive = Rows::skip([Op::Delete]).and_truncates();
+/// # Ok::<(), cdc_core::Error>(())
+/// ```
+#[must_use]
+pub struct Rows {
+    test: Test,
+    skips_truncates: bool,
+    scope: Scope,
+    bound: Cache<Bound>,
+    builder: BatchBuilder,
+    /// Something of the transaction under way has been passed on, so its end must be too.
+    owes_commit: bool,
+}
+
+type Predicate = dyn FnMut(Row<'_>) -> Result<bool> + Send;
+
+enum Test {
+    Expression(Expression),
+    Closure(Box<Predicate>),
+    Operations(Vec<Op>),
+    Unchanged,
+}
+
+enum Fate {
+    Kept,
+    Skipped,
+    /// An update becomes this.
+    Turned(Op),
+}
+
+impl Fate {
+    fn of(is_kept: bool) -> Self {
+        if is_kept { Self::Kept } else { Self::Skipped }
+    }
+}
+
+impl Rows {
+    /// Delivers only the rows that meet a condition on `row.column`, written as for a
+    /// [`Rule`](crate::Rule::when).
+    ///
+    /// An update that takes a row out of the filter becomes a delete, and one that brings it in
+    /// an insert. So it needs old values, unless it reads only the key.
+    pub fn matching(condition: &str) -> Result<Self> {
+        Ok(Self::new(Test::Expression(Expression::parse(condition, Subject::Row)?)))
+    }
+
+    /// The same with a closure, which always gets whole rows. Nothing shows when a closure has
+    /// been changed, so then ask for a [snapshot](cdc_core::Pipeline::snapshot).
+    pub fn matching_with(test: impl FnMut(Row<'_>) -> Result<bool> + Send + 'static) -> Self {
+        Self::new(Test::Closure(Box::new(test)))
+    }
+
+    /// Leaves out changes of these kinds. With [`Op::Read`] go a snapshot's start and end.
+    pub fn skip(operations: impl IntoIterator<Item = Op>) -> Self {
+        Self::new(Test::Operations(operations.into_iter().collect()))
+    }
+
+    /// Leaves out truncates too.
+    pub fn and_truncates(self) -> Self {
+        Self { skips_truncates: true, ..self }
+    }
+
+    /// Leaves out the updates that change none of the columns that are left. It needs old values.
+    pub fn skip_unchanged() -> Self {
+        Self::new(Test::Unchanged)
+    }
+
+    /// Limits it to the tables that match one of these [patterns](cdc_core::TablePattern). The
+    /// others pass whole.
+    pub fn tables(self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { scope: Scope::of(patterns), ..self }
+    }
+
+    fn new(test: Test) -> Self {
+        let (scope, bound, builder) = (Scope::all(), Cache::new(), BatchBuilder::new());
+        Self { test, skips_truncates: false, scope, bound, builder, owes_commit: false }
+    }
+
+    fn fate(&mut self, event: Event<'_>) -> Result<Fate> {
+        let is_skipped = match (event, &self.test) {
+            (Event::Change(change), _) => {
+                let fate = self.fate_of_row(change);
+                return fate
+                    .map_err(|it| it.context(format_args!("{FILTER}, on {}", describe(change))));
+            }
+            (Event::Commit(_), _) => !self.owes_commit,
+            (Event::Truncate(meta), _) => {
+                self.skips_truncates && self.scope.covers(meta.schema())?
+            }
+            // A copy would take the end of a snapshot with no rows to mean that the table is empty.
+            (
+                Event::SnapshotStart(meta) | Event::SnapshotEnd(meta, _),
+                Test::Operations(skipped),
+            ) => skipped.contains(&Op::Read) && self.scope.covers(meta.schema())?,
+            _ => false,
+        };
+        Ok(Fate::of(!is_skipped))
+    }
+
+    #[inline]
+    fn fate_of_row(&mut self, change: Change<'_>) -> Result<Fate> {
+        let expression = if let Test::Expression(it) = &self.test { Some(it) } else { None };
+        let table = change.meta().schema();
+        let bound = self.bound.get(table, || Bound::new(table, &self.scope, expression))?;
+        let images = Images::of(change);
+        match (&self.test, bound) {
+            (_, Bound::Outside) => return Ok(Fate::Kept),
+            (Test::Operations(skipped), _) => return Ok(Fate::of(!skipped.contains(&change.op()))),
+            (Test::Unchanged, _) => return Ok(Fate::of(!is_unchanged(&images))),
+            _ => {}
+        }
+        let mut is_in = |side| match (bound, &mut self.test) {
+            (Bound::To(condition), _) => condition.holds(&images, side),
+            (_, Test::Closure(test)) => ask(test, &images, side),
+            _ => Ok(true),
+        };
+        let (was_in, is_in) = match change.op() {
+            Op::Update => (is_in(Side::Old)?, is_in(Side::New)?),
+            Op::Delete => is_in(Side::Old).map(|it| (it, it))?,
+            _ => is_in(Side::New).map(|it| (it, it))?,
+        };
+        Ok(match (was_in, is_in) {
+            (true, false) => Fate::Turned(Op::Delete),
+            (false, true) => Fate::Turned(Op::Insert),
+            _ => Fate::of(is_in),
+        })
+    }
+
+    /// Whether a rename takes the table into or out of a row filter.
+    fn changes_rows(&self, change: &SchemaChange) -> Result<bool> {
+        let (Some(before), Some(after), Test::Expression(_) | Test::Closure(_)) =
+            (change.before(), change.after(), &self.test)
+        else {
+            return Ok(false);
+        };
+        Ok(self.scope.covers(before)? != self.scope.covers(after)?)
+    }
+
+    fn filter(&mut self, batch: Batch) -> Result<Batch> {
+        // Nothing is copied until something differs.
+        let mut is_copying = false;
+        for (index, event) in batch.events().enumerate() {
+            let fate = self.fate(event)?;
+            let outdating = match event {
+                Event::Schema(meta, change) if self.changes_rows(change)? => Some((meta, change)),
+                _ => None,
+            };
+            if !matches!(fate, Fate::Skipped) {
+                self.owes_commit = event.meta().is_some();
+            }
+            if !is_copying && (outdating.is_some() || !matches!(fate, Fate::Kept)) {
+                is_copying = true;
+                batch.events().take(index).try_for_each(|earlier| self.builder.copy(earlier))?;
+            }
+            match (fate, event, outdating) {
+                (.., Some((meta, change))) => {
+                    self.builder.join(meta.transaction())?;
+                    self.builder
+                        .schema_change(change.clone().with_unlogged_rows(true), meta.place())?;
+                }
+                (Fate::Turned(op), Event::Change(change), _) => {
+                    turn(&Images::of(change), op, &mut self.builder)?
+                }
+                (Fate::Kept, ..) if is_copying => self.builder.copy(event)?,
+                _ => {}
+            }
+        }
+        Ok(if is_copying { self.builder.finish() } else { batch })
+    }
+}
+
+/// Shows the closure one side of a change, which may have to be pieced together from both.
+fn ask(test: &mut Predicate, images: &Images<'_>, side: Side) -> Result<bool> {
+    let row = if side == Side::Old { images.change.before() } else { images.change.after() };
+    if let Some(whole) = row.filter(|row| row.values().all(|it| !matches!(it, Value::Absent))) {
+        return test(whole);
+    }
+    let mut columns = 0..images.change.meta().schema().columns().len();
+    columns.try_for_each(|column| images.require(side, column).map(drop))?;
+    let mut builder = BatchBuilder::new();
+    turn(images, if side == Side::Old { Op::Delete } else { Op::Insert }, &mut builder)?;
+    builder.finish().changes().find_map(|it| it.after().or(it.before())).map_or(Ok(false), test)
+}
+
+/// Adds the old or the new row of an update, as a delete or an insert.
+fn turn(images: &Images<'_>, op: Op, builder: &mut BatchBuilder) -> Result<()> {
+    let (meta, side) = (images.change.meta(), if op == Op::Delete { Side::Old } else { Side::New });
+    builder.join(meta.transaction())?;
+    builder.change(meta.schema(), op, meta.place(), |row| {
+        (0..meta.schema().columns().len()).for_each(|column| row.push(images.get(side, column)));
+        Ok(())
+    })?;
+    images.change.label().map_or(Ok(()), |label| builder.label(label))
+}
+
+/// An update whose old values are not known may have changed anything.
+fn is_unchanged(images: &Images<'_>) -> bool {
+    let is_same = |column| {
+        images.leaves_alone(column)
+            || is_identical(images.get(Side::Old, column), images.get(Side::New, column))
+    };
+    images.change.op() == Op::Update
+        && (0..images.change.meta().schema().columns().len()).all(is_same)
+}
+
+/// To `==`, 0 is -0 and NaN is not itself.
+fn is_identical(old: Value<'_>, new: Value<'_>) -> bool {
+    match (old, new) {
+        (Value::Float32(old), Value::Float32(new)) => old.to_bits() == new.to_bits(),
+        (Value::Float64(old), Value::Float64(new)) => old.to_bits() == new.to_bits(),
+        (Value::Array(old), Value::Array(new)) => {
+            (old.lower_bound(), old.iter().len()) == (new.lower_bound(), new.iter().len())
+                && old.iter().zip(new.iter()).all(|(old, new)| is_identical(old, new))
+        }
+        _ => old == new,
+    }
+}
+
+#[async_trait]
+impl Transform for Rows {
+    fn plan(&self, plan: &mut Plan) -> Result<()> {
+        if let Test::Expression(expression) = &self.test {
+            return expression.plan((&self.scope, FILTER), plan, |table, condition| {
+                table.rewrite_rows(format!("where {}", expression.text()));
+                if condition.needs_old_row {
+                    table.need_old_values(FILTER);
+                }
+            });
+        }
+        for table in self.scope.tables(plan)? {
+            match self.test {
+                Test::Closure(_) => {
+                    table.rewrite_rows("where a closure holds");
+                    table.need_old_values(FILTER);
+                }
+                Test::Unchanged => table.need_old_values("skipping unchanged rows"),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    async fn apply(&mut self, batch: Batch, out: &mut Output<'_>) -> Result<()> {
+        let batch = self.filter(batch).inspect_err(|_| self.builder = BatchBuilder::new())?;
+        out.send(batch).await
+    }
+}

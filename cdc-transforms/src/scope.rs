@@ -1,0 +1,49 @@
+//! The tables that a transform acts on.
+
+use cdc_core::{Error, Plan, PlannedTable, Result, TableFilter, TableSchema};
+
+/// A mistake in the patterns is the error of the plan.
+pub(crate) struct Scope(Result<TableFilter>);
+
+impl Scope {
+    pub(crate) fn all() -> Self {
+        Self::of(["*"])
+    }
+
+    pub(crate) fn of(patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        let patterns: Vec<String> = patterns.into_iter().map(Into::into).collect();
+        Self(match patterns.is_empty() {
+            true => Err(Error::fatal("the list of tables is empty")),
+            false => TableFilter::new(&patterns, &[]),
+        })
+    }
+
+    fn filter(&self) -> Result<&TableFilter> {
+        self.0.as_ref().map_err(Error::clone)
+    }
+
+    pub(crate) fn covers(&self, table: &TableSchema) -> Result<bool> {
+        Ok(self.filter()?.matches(table.namespace(), table.name()))
+    }
+
+    /// Doubts any table that it names outright and the plan lacks.
+    pub(crate) fn tables<'a>(&self, plan: &'a mut Plan) -> Result<Vec<&'a mut PlannedTable>> {
+        let filter = self.filter()?;
+        for pattern in filter.included() {
+            let is_name = matches!(pattern.exact_parts(), (Some(_), Some(_)));
+            let mut tables = plan.tables().iter().map(PlannedTable::schema);
+            if is_name && !tables.any(|table| pattern.matches(table.namespace(), table.name())) {
+                plan.doubt(format!("a transform is for {pattern}, which is not a captured table"));
+            }
+        }
+        let is_covered =
+            |it: &&mut PlannedTable| filter.matches(it.schema().namespace(), it.schema().name());
+        Ok(plan.tables().iter_mut().filter(is_covered).collect())
+    }
+
+    /// For messages.
+    pub(crate) fn patterns(&self) -> String {
+        let patterns = self.0.iter().flat_map(TableFilter::included);
+        patterns.map(ToString::to_string).collect::<Vec<_>>().join(", ")
+    }
+}
