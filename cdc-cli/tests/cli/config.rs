@@ -188,7 +188,7 @@ fn so_does_one_about_kafka() {
 }
 
 /// Each case is a part of the config, what replaces it, and a part of the error.
-fn assert_refused(valid: &str, cases: &[(&str, &str, &str)]) {
+pub(crate) fn assert_refused(valid: &str, cases: &[(&str, &str, &str)]) {
     for (right, wrong, expected) in cases {
         assert!(valid.contains(right));
         let output = Project::with_config(valid.replacen(right, wrong, 1)).try_catch_up();

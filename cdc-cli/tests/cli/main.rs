@@ -1,10 +1,28 @@
 //! The executable, as a user runs it.
 
+/// Makes a test for each source of a function that takes a server.
+macro_rules! from_each_source {
+    ($test:ident) => {
+        mod $test {
+            #[tokio::test(flavor = "multi_thread")]
+            async fn mysql() {
+                super::$test(cdc_testkit::MySql::shared()).await;
+            }
+
+            #[tokio::test(flavor = "multi_thread")]
+            async fn postgres() {
+                super::$test(cdc_testkit::Postgres::shared()).await;
+            }
+        }
+    };
+}
+
 mod clickhouse;
 mod commands;
 mod config;
 mod crashes;
 mod debezium;
+mod events;
 mod kafka;
 mod mysql;
 mod postgres;

@@ -10,7 +10,7 @@ use cel::{
 use regex::Regex;
 
 use super::{
-    Expression, Subject,
+    DEEPEST, Expression, Subject,
     evaluate::{Condition, Node},
     functions::FUNCTIONS,
     kind::Kind,
@@ -28,6 +28,7 @@ type Typed = (Node, Kind);
 struct Compiler<'a> {
     expression: &'a Expression,
     table: &'a TableSchema,
+    depth: u16,
     locals: Vec<&'a str>,
     missing: BTreeSet<String>,
     /// The columns that it tests with `has`, and so does not count on.
@@ -38,8 +39,16 @@ struct Compiler<'a> {
 
 pub(super) fn compile(expression: &Expression, table: &TableSchema) -> Result<Condition> {
     let (locals, missing, optional, is_transition, needs_old_row) = Default::default();
-    let mut compiler =
-        Compiler { expression, table, locals, missing, optional, is_transition, needs_old_row };
+    let mut compiler = Compiler {
+        expression,
+        table,
+        depth: 0,
+        locals,
+        missing,
+        optional,
+        is_transition,
+        needs_old_row,
+    };
     let root = compiler.typed(&expression.tree, &[Kind::Bool], "a condition")?;
     let Compiler { missing, optional, is_transition, needs_old_row, .. } = compiler;
     Ok(Condition { root, missing: &missing - &optional, is_transition, needs_old_row })
@@ -52,7 +61,9 @@ impl<'a> Compiler<'a> {
     }
 
     fn node(&mut self, tree: &'a IdedExpr) -> Result<Typed> {
-        match &tree.expr {
+        self.depth += 1;
+        let typed = match &tree.expr {
+            _ if self.depth > DEEPEST => Err(Error::fatal("the condition is nested too deeply")),
             Expr::Literal(literal) => self.literal(literal, tree.id),
             Expr::Ident(name) => self.variable(name),
             Expr::Select(select) => self.select(&select.operand, &select.field, select.test),
@@ -63,7 +74,9 @@ impl<'a> Compiler<'a> {
             }
             Expr::Comprehension(comprehension) => self.fold(comprehension),
             _ => Err(Error::fatal("maps and messages cannot be written in a condition")),
-        }
+        };
+        self.depth -= 1;
+        typed
     }
 
     fn literal(&self, literal: &LiteralValue, id: u64) -> Result<Typed> {

@@ -15,7 +15,8 @@ pub(crate) use self::evaluate::Condition;
 use crate::scope::Scope;
 
 const LONGEST: usize = 4096;
-const DEEPEST: u16 = 24;
+const DEEPEST: u16 = 48;
+const PARSER_STACK: usize = 128 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Subject {
@@ -58,6 +59,18 @@ impl Expression {
         if text.len() > LONGEST {
             return Err(Error::fatal(format!("an expression has at most {LONGEST} bytes")));
         }
+        // The parser takes much stack for each level of nesting, and the caller's may be small.
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().stack_size(PARSER_STACK);
+            let parsing = thread.spawn_scoped(scope, || Self::parse_here(text, subject));
+            parsing
+                .map_err(Error::fatal)?
+                .join()
+                .map_err(|_| Error::fatal("this is not valid CEL"))?
+        })
+    }
+
+    fn parse_here(text: &str, subject: Subject) -> Result<Self> {
         let parser = Parser::new().max_recursion_depth(DEEPEST).enable_ident_escape_syntax(true);
         let (tree, source) = parser.parse_with_source_info(text).map_err(|errors| {
             let first = errors.errors.first();

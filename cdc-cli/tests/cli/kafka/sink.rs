@@ -231,3 +231,18 @@ async fn the_producer_is_idempotent_and_a_topic_that_cannot_be_made_is_named() {
         assert!(text(&output.stderr).contains(part), "{part}");
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_label_picks_the_topic_even_within_one_statement() {
+    let settings = "format = 'canal'\n[[sinks.routes]]\nlabel = 'odd'\ntopic = '{database}.odd_{table}'\n\
+                    [[transforms]]\ntype = 'rule'\nlabel = 'odd'\nwhen = 'new.id in [1, 3, 4]'";
+    let mut source = following("labelled", TABLE, settings).await;
+    source.each(&[&inserts(7)]).await;
+    source.catch_up();
+    let ids = |topic| {
+        let messages = Kafka::shared().read(topic).into_iter().map(|it| it.json()["data"].take());
+        let rows = messages.flat_map(|data| data.as_array().cloned().unwrap_or_default());
+        rows.map(|row| row["id"].as_str().unwrap().to_string()).collect::<String>()
+    };
+    assert_eq!([ids("labelled_mysql.odd_t"), ids("labelled_mysql.t")], ["134", "0256"]);
+}

@@ -71,7 +71,7 @@ impl Run {
 }
 
 fn checkpoint(position: Position, snapshots: Arc<Progress>) -> Checkpoint {
-    Checkpoint { position, versions_end: 0, snapshots }
+    Checkpoint { shapes: Arc::default(), position, versions_end: 0, snapshots }
 }
 
 impl History {

@@ -1,0 +1,222 @@
+//! Routes, refusals and connections.
+
+use cdc_testkit::{MySql, Proxy, RabbitMq, eventually};
+use lapin::types::{AMQPValue, FieldTable};
+
+use super::{brief, configure, id, json, shop, status};
+use crate::{clickhouse::mirror::Mirror, project::text};
+
+const TABLE: &str = "CREATE TABLE t (id int PRIMARY KEY, body longtext)";
+
+fn publish(shop: &Mirror, url: &str, rest: &str) {
+    configure(
+        shop,
+        &format!("snapshot = 'never'\n[[sinks]]\ntype = 'rabbitmq'\nurl = '{url}'\n{rest}"),
+    );
+}
+
+/// It has run once. `rest` continues the sink's section.
+async fn publishing(name: &str, tables: &str, rest: &str) -> Mirror {
+    let shop = shop(MySql::shared(), name, tables).await;
+    publish(&shop, &RabbitMq::shared().url(), rest);
+    shop.catch_up();
+    shop
+}
+
+async fn bind(queue: &str, exchange: &str, key: &str) {
+    let (broker, (options, arguments)) = (RabbitMq::shared(), Default::default());
+    broker.declare(queue, FieldTable::default()).await;
+    broker
+        .channel()
+        .await
+        .queue_bind(queue.into(), exchange.into(), key.into(), options, arguments)
+        .await
+        .unwrap();
+}
+
+/// Without repeats.
+async fn keys(queue: &str) -> Vec<i64> {
+    let (mut seen, messages) =
+        (std::collections::HashSet::new(), RabbitMq::shared().drain(queue).await);
+    messages
+        .iter()
+        .filter(|it| seen.insert(id(it)))
+        .filter_map(|it| json(it)["key"]["id"].as_i64())
+        .collect()
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn messages_go_by_label_by_table_or_to_a_queue_with_their_tables_name() {
+    let tables =
+        format!("{TABLE}; CREATE TABLE u LIKE t; CREATE TABLE \"o'd.d/{{pipeline}}#\" LIKE t");
+    let routes = "[[sinks.routes]]\nlabel = 'big'\ntables = '$db.t'\nqueue = '{pipeline}-big'\n\
+                  [[sinks.routes]]\ntables = ['$db.t', '$db.u']\nexchange = '$db'\nrouting_key = 'row.{table}'\n\
+                  [[transforms]]\ntype = 'rule'\nlabel = 'big'\nwhen = 'new.id > 5'";
+    let mut shop = publishing("routed", &tables, routes).await;
+    let broker = RabbitMq::shared();
+    assert_eq!(broker.depth("routed_mysql-big").await, Some(0));
+    shop.each(&["INSERT INTO t VALUES (1, REPEAT('é', 300000)), (6, NULL)"]).await;
+    shop.stops_with("exchange routed_mysql has no queue for the routing key row.t of message");
+
+    bind("routed-t", "routed_mysql", "*.t").await;
+    bind("routed-u", "routed_mysql", "row.u").await;
+    let odd = "INSERT INTO \"o'd.d/{pipeline}#\" VALUES (3, '')";
+    shop.each(&["INSERT INTO u VALUES (7, '')", odd, "CREATE VIEW v AS SELECT 1", "TRUNCATE u"])
+        .await;
+    shop.catch_up();
+    assert_eq!(keys("routed_mysql-big").await, [6]);
+    assert_eq!(keys("routed_mysql.o'd.d/{pipeline}#").await, [3]);
+    assert_eq!(json(&broker.drain("routed-t").await[0])["after"]["body"], "é".repeat(300_000));
+
+    let messages = broker.drain("routed-u").await;
+    let briefs: Vec<_> = messages.iter().map(|it| brief(&json(it))).collect();
+    assert_eq!(briefs, [r#"insert {"body":"","id":7}"#, "truncate"]);
+    let (properties, body) = (&messages[0].properties, json(&messages[0]));
+    let headers = properties.headers().as_ref().unwrap().inner().iter();
+    let headers: Vec<_> =
+        headers.map(|(name, it)| format!("{name} {}", it.as_long_string().unwrap())).collect();
+    let version = format!("cdc.version {}", body["version"].as_str().unwrap());
+    assert_eq!(headers, ["cdc.label big", "cdc.table routed_mysql.u", &version]);
+    assert_eq!(properties.content_type().as_ref().unwrap().as_str(), "application/json");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn each_message_of_another_format_has_an_id_of_its_own() {
+    let rest = format!(
+        "queue = '$db-canal'\nformat = 'canal'\n[[sinks]]\ntype = 'rabbitmq'\nurl = '{}'\nqueue = '$db'\nformat = 'debezium'",
+        RabbitMq::shared().url()
+    );
+    let mut shop = publishing("formats", TABLE, &rest).await;
+    shop.each(&["INSERT INTO t VALUES (1, ''), (2, '')", "UPDATE t SET id = 3 WHERE id = 2"]).await;
+    shop.catch_up();
+    let canal: Vec<_> =
+        RabbitMq::shared().drain("formats_mysql-canal").await.iter().map(id).collect();
+    let debezium = RabbitMq::shared().drain("formats_mysql").await;
+    assert_eq!(
+        debezium.iter().map(|it| json(it)["op"].take()).collect::<Vec<_>>(),
+        ["c", "c", "d", "c"]
+    );
+    assert_eq!(
+        debezium.iter().map(id).collect::<Vec<_>>(),
+        [&canal[..], &[format!("{}.1", canal[2])]].concat()
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn what_a_full_or_missing_queue_does_not_take_is_sent_again() {
+    let (broker, mut limits) = (RabbitMq::shared(), FieldTable::default());
+    limits.insert("x-max-length".into(), AMQPValue::LongInt(2));
+    limits.insert("x-overflow".into(), AMQPValue::LongString("reject-publish".into()));
+    broker.declare("refusing_mysql", limits).await;
+    let mut shop = publishing("refusing", TABLE, "queue = '$db'").await;
+    let _process = shop.spawn();
+    shop.each(&["INSERT INTO t VALUES (1, ''), (2, ''), (3, '')"]).await;
+    shop.project.logs("the broker refused a message").await;
+
+    let channel = broker.channel().await;
+    let delete =
+        async || channel.queue_delete("refusing_mysql".into(), Default::default()).await.unwrap();
+    let holds = async |count| {
+        eventually("they arrive", async || broker.depth("refusing_mysql").await >= Some(count))
+            .await
+    };
+    delete().await;
+    holds(3).await;
+    assert_eq!(keys("refusing_mysql").await, [1, 2, 3]);
+    delete().await;
+    shop.each(&["INSERT INTO t VALUES (4, '')"]).await;
+    shop.project.logs("queue refusing_mysql is gone").await;
+    holds(1).await;
+    let mut all = broker.follow("refusing_mysql").await;
+    while json(&cdc_testkit::soon(futures::StreamExt::next(&mut all)).await.unwrap())["key"]["id"]
+        != 4
+    {}
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn it_reconnects_when_the_line_is_cut_or_goes_silent() {
+    let (broker, mut shop) = (RabbitMq::shared(), shop(MySql::shared(), "flaky", TABLE).await);
+    let proxy = Proxy::to(&broker.address()).await;
+    publish(&shop, &format!("{}/?heartbeat=1", proxy.url_for(&broker.url())), "queue = '$db'");
+    let mut process = shop.spawn();
+    shop.project.logs("following the log").await;
+    for (id, fault) in [(1, Proxy::freeze as fn(&Proxy)), (2, Proxy::cut)] {
+        fault(&proxy);
+        let before = broker.depth("flaky_mysql").await;
+        shop.each(&[&format!("INSERT INTO t VALUES ({id}, '')")]).await;
+        eventually("it arrives", async || broker.depth("flaky_mysql").await > before).await;
+    }
+    process.signal("TERM");
+    assert!(process.wait().await.success());
+    shop.project.logs("the server was silent").await;
+    shop.project.try_catch_up();
+    assert_eq!(keys("flaky_mysql").await, [1, 2]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn tls_checks_both_sides_and_a_refusal_names_its_cause() {
+    let (broker, mut shop) =
+        (RabbitMq::shared(), publishing("secure", TABLE, "queue = '$db'").await);
+    shop.each(&["INSERT INTO t VALUES (1, '')"]).await;
+    let (url, folder) = broker.secure_url();
+    let identity = "ssl-cert=$f-leaf.pem&ssl-key=$f-leaf.key"
+        .replace("$f", &format!("{}/authority", folder.display()));
+    let trusting = format!("{url}?{identity}&ssl-ca={}/authority.pem", folder.display());
+    let refusals = [
+        (format!("{url}?{identity}"), "UnknownIssuer"),
+        (trusting.replace("localhost", "127.0.0.1"), "not valid for name"),
+        (url.replace("amqps", "amqp"), "does not speak AMQP"),
+        (broker.url().replace("hunter2", "hunter3"), "ACCESS_REFUSED"),
+        (broker.url() + "/nowhere", "vhost nowhere not found"),
+    ];
+    for (url, expected) in refusals {
+        publish(&shop, &url, "queue = '$db'");
+        let output = shop.project.try_catch_up();
+        let log = text(&output.stderr);
+        assert!(
+            log.contains(expected) && !log.contains("hunter") && !log.contains("retrying"),
+            "{expected}: {log}"
+        );
+    }
+    publish(&shop, &trusting, "queue = '$db'");
+    shop.catch_up();
+    assert_eq!(keys("secure_mysql").await, [1]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_message_that_is_too_large_or_unroutable_is_named_and_may_be_set_aside() {
+    let routes = "queue = '$db'\n[[sinks.routes]]\ntables = '$db.u'\nexchange = '$db'\n";
+    let mut shop = publishing("aside", &format!("{TABLE}; CREATE TABLE u LIKE t"), routes).await;
+    let large = format!(
+        "INSERT INTO t VALUES (1, ''), (2, REPEAT('x', {})), (3, '')",
+        RabbitMq::LARGEST_MESSAGE
+    );
+    shop.each(&[&large]).await;
+    shop.stops_with("the insert of aside_mysql.t {\"id\": Int(2)}");
+
+    shop.each(&["INSERT INTO u VALUES (4, '')", "INSERT INTO t VALUES (5, '')"]).await;
+    publish(
+        &shop,
+        &RabbitMq::shared().url(),
+        &format!("{routes}[sinks.spool]\npath = 'spool'\nset_aside = true"),
+    );
+    shop.catch_up();
+    assert_eq!(keys("aside_mysql").await, [1, 3, 5]);
+    let listed = status(&shop);
+    let expected = [
+        "pending: 0 changes",
+        "set aside: 2",
+        "insert aside_mysql.t id=2",
+        "max size",
+        "insert aside_mysql.u id=4",
+        "has no queue",
+    ];
+    assert!(expected.iter().all(|it| listed.contains(it)), "{listed}");
+
+    let _process = shop.spawn();
+    shop.project.logs("following the log").await;
+    bind("aside-u", "aside_mysql", "#").await;
+    cdc_testkit::run(&mut shop.project.command("retry"));
+    eventually("one is left", async || status(&shop).contains("set aside: 1")).await;
+    assert_eq!(keys("aside-u").await, [4]);
+}
