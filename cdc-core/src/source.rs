@@ -215,6 +215,10 @@ impl Finding {
         Self { is_likely_typo, ..Self::warning(format!("{pattern} matches no table"), fix) }
     }
 
+    pub(crate) fn is_lost_log(&self) -> bool {
+        self.is_lost_log
+    }
+
     pub(crate) fn refuses_reload(&self) -> bool {
         self.blocks || self.is_likely_typo
     }

@@ -1,11 +1,12 @@
 //! The examples do what they say, on a real server.
 
 use std::{
-    io::BufRead,
+    io::{BufRead, Read, Write},
+    net::TcpStream,
     process::{Command, Stdio},
 };
 
-use cdc_testkit::{ClickHouse, Kafka, MySql, Process, Scratch, Server, eventually};
+use cdc_testkit::{ClickHouse, Kafka, MySql, Process, RabbitMq, Scratch, Server, eventually};
 
 #[tokio::test]
 async fn tail_prints_changes() {
@@ -70,4 +71,79 @@ async fn consumer_applies_what_a_capture_wrote_to_kafka() {
     clickhouse.until("SELECT 1 FROM example_consumer.t FINAL WHERE id = 7").await;
     consumer.signal("INT");
     assert!(consumer.wait().await.success());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn stock_alert_alerts_twice_and_takes_other_columns() {
+    let (mut session, scratch) = (MySql::shared().database("example_stock").await, Scratch::new());
+    let table = "CREATE TABLE sku (id int PRIMARY KEY, name text, stock int, price int)";
+    session.each(&[table, "INSERT INTO sku VALUES (7, 'pot', 35, 9)"]).await;
+    let broker = RabbitMq::shared();
+    let mut command = Command::new("sh");
+    command
+        .args(["-c", r#"exec "$0" "$1" "$2" < typed"#, env!("CARGO_BIN_EXE_stock_alert")])
+        .args([MySql::shared().url_of("example_stock"), broker.url()])
+        .current_dir(scratch.path())
+        .stdout(scratch.log("out"));
+    scratch.write("typed", "id price\nid stock price\n");
+    let mut process = Process::spawn(&mut command);
+    eventually("it reloads", async || scratch.read("out").contains("now delivering")).await;
+    assert!(scratch.read("out").contains("the old columns stay: the rule \"low\" reads stock"));
+    for stock in [31, 29, 20, 40, 10] {
+        session.execute(&format!("UPDATE sku SET stock = {stock}")).await;
+    }
+    eventually("it alerts", async || broker.depth("alerts").await >= Some(2)).await;
+    process.signal("INT");
+    assert!(process.wait().await.success());
+    let alerts = broker.drain("alerts").await;
+    let is_of = |index: usize, stock| {
+        let after = format!(r#""after":{{"id":7,"stock":{stock},"price":9}}"#);
+        str::from_utf8(&alerts[index].data).unwrap().contains(&after)
+    };
+    assert!(alerts.len() == 2 && is_of(0, 29) && is_of(1, 10));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn cache_follows_the_table_and_finishes_a_request_before_it_stops() {
+    let mut session = MySql::shared().database("example_cache").await;
+    session.execute("CREATE TABLE sku (id int PRIMARY KEY, name text); INSERT INTO sku VALUES (7, 'pot'), (8, 'cup')").await;
+    let mut command = Command::new(env!("CARGO_BIN_EXE_cache"));
+    command.args([&MySql::shared().url_of("example_cache"), "127.0.0.1:0"]).stdout(Stdio::piped());
+    let mut service = Process::spawn(&mut command);
+    let greeting = service.stdout().lines().next().unwrap().unwrap();
+    let address = greeting.rsplit(' ').next().unwrap();
+    let ask = |id: u8| {
+        let mut socket = TcpStream::connect(address).unwrap();
+        write!(socket, "GET /sku/{id} HTTP/1.0\r\n\r\n").unwrap();
+        socket
+    };
+    let answer = |mut socket: TcpStream| {
+        let mut text = String::new();
+        socket.read_to_string(&mut text).map(|_| text).unwrap()
+    };
+    assert!(answer(ask(7)).ends_with("pot"));
+    // What is not logged shows that the cache is used.
+    session
+        .execute(
+            "SET sql_log_bin = 0; UPDATE sku SET name = 'unseen' WHERE id = 7; SET sql_log_bin = 1",
+        )
+        .await;
+    assert!(answer(ask(7)).ends_with("pot"));
+    session.execute("UPDATE sku SET name = 'jug' WHERE id = 7").await;
+    eventually("it has the new name", async || answer(ask(7)).ends_with("jug")).await;
+    session.execute("DELETE FROM sku WHERE id = 7").await;
+    eventually("it is gone", async || answer(ask(7)).contains("404 Not Found")).await;
+
+    session.execute("LOCK TABLES sku WRITE").await;
+    let waiting = ask(8);
+    let is_held = "db = 'example_cache' AND state LIKE 'Waiting for table%'";
+    MySql::shared()
+        .session()
+        .await
+        .until(&format!("SELECT 1 FROM information_schema.processlist WHERE {is_held}"))
+        .await;
+    service.signal("INT");
+    eventually("it stops listening", async || TcpStream::connect(address).is_err()).await;
+    session.execute("UNLOCK TABLES").await;
+    assert!(answer(waiting).ends_with("cup") && service.wait().await.success());
 }

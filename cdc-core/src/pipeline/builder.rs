@@ -5,6 +5,7 @@ use tokio::sync::{Mutex, mpsc};
 use super::{
     ChangeStream, Pipeline,
     attempt::{Consumers, Parts},
+    check::{check_source, peek},
     exactly_once::CommitsLast,
     feed::Snapshots,
     labelled::Labelled,
@@ -151,11 +152,10 @@ impl PipelineBuilder {
     /// can be used beside a running pipeline.
     pub async fn check(mut self) -> Result<Vec<Finding>> {
         let (mode, transforms) = (self.snapshot_mode, std::mem::take(&mut self.transforms));
-        let (mut source, store, mut cx) = self.for_admin()?;
-        let saved = peek(store, &cx).await?;
-        cx.resume_from = saved.as_ref().map(|saved| saved.position.clone());
-        let findings = source.check(&cx).await?.into_iter().map(|finding| finding.under(mode));
-        let mut findings: Vec<_> = findings.collect();
+        let (mut source, store, cx) = self.for_admin()?;
+        let (findings, saved) = check_source(&mut *source, store.as_deref(), &cx).await?;
+        let mut findings: Vec<_> =
+            findings.into_iter().map(|finding| finding.under(mode)).collect();
         if !transforms.is_empty() && !findings.iter().any(Finding::is_error) {
             let reader = source.tables().unwrap_or_else(|| Arc::new(NoTables));
             let inventory = reader.inventory(&cx).await?;
@@ -168,7 +168,7 @@ impl PipelineBuilder {
     /// The saved checkpoint of a pipeline that is stopped, or that another process runs.
     pub async fn checkpoint(self) -> Result<Option<Checkpoint>> {
         let (_, store, cx) = self.for_admin()?;
-        peek(store, &cx).await
+        peek(store.as_deref(), &cx).await
     }
 
     /// As [`Pipeline::snapshot`], for a pipeline that is stopped or that another process runs.
@@ -314,16 +314,6 @@ impl PipelineBuilder {
 
 fn mode(chosen: Option<SnapshotMode>, is_ephemeral: bool) -> SnapshotMode {
     chosen.unwrap_or(if is_ephemeral { SnapshotMode::Never } else { SnapshotMode::Initial })
-}
-
-async fn peek(
-    store: Option<Arc<dyn OffsetStore>>,
-    cx: &AdminContext,
-) -> Result<Option<Checkpoint>> {
-    match store {
-        Some(store) => store.peek(&StoreContext::new(&cx.pipeline)).await,
-        None => Ok(None),
-    }
 }
 
 fn no_source() -> Error {

@@ -14,6 +14,7 @@
 
 mod attempt;
 mod builder;
+mod check;
 mod dispatcher;
 mod exactly_once;
 mod feed;

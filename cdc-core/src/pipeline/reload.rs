@@ -11,7 +11,7 @@ use std::sync::{
 
 use tokio::sync::{Notify, oneshot};
 
-use super::status::Shared;
+use super::{check::check_source, status::Shared};
 use crate::{
     AdminContext, Error, Finding, Result, Source, TableReader, Transform,
     snapshot::{NoTables, Requests},
@@ -81,19 +81,13 @@ impl Reloader {
     ) -> Result<()> {
         let reloads = self.reloads.clone()?;
         let _turn = reloads.turn.lock().await;
-        let Requests { store, cx, .. } = &*reloads.requests;
-        let saved = match self.shared.status().checkpoint() {
-            Some(saved) => Some(saved.clone()),
-            None => store.peek(cx).await?,
-        };
-        let resume_from = saved.as_ref().map(|saved| saved.position.clone());
-        let cx = AdminContext { resume_from, ..reloads.cx.clone() };
         let source = match source {
-            Some(source) => Some(reloads.try_source(source, &cx).await?),
+            Some(source) => Some(reloads.try_source(source).await?),
             None => None,
         };
         let reader = source.as_ref().map_or_else(|| reloads.reader(), |(_, it)| it.clone());
-        let inventory = reader.inventory(&cx).await?;
+        let inventory = reader.inventory(&reloads.cx).await?;
+        let saved = reloads.requests.store.peek(&reloads.requests.cx).await?;
         vet(&transforms, inventory, &*reader, saved.as_ref())?;
 
         let (answer, answered) = oneshot::channel();
@@ -117,18 +111,16 @@ impl Reloads {
         self.requests.reader().unwrap_or_else(|| Arc::new(NoTables))
     }
 
-    async fn try_source(
-        &self,
-        mut source: Box<dyn Source>,
-        cx: &AdminContext,
-    ) -> Result<NewSource> {
-        let is_possible = !cx.is_ephemeral && self.requests.reader().is_some();
+    async fn try_source(&self, mut source: Box<dyn Source>) -> Result<NewSource> {
+        let is_possible = !self.cx.is_ephemeral && self.requests.reader().is_some();
         let reader = source.tables().filter(|_| is_possible).ok_or_else(|| {
             Error::fatal(
                 "only a database source with an offset store can be replaced while it runs",
             )
         })?;
-        match source.check(cx).await?.into_iter().find(Finding::refuses_reload) {
+        let (findings, _) =
+            check_source(&mut *source, Some(&*self.requests.store), &self.cx).await?;
+        match findings.into_iter().find(Finding::refuses_reload) {
             Some(finding) => Err(Error::fatal(finding.problem()).with_hint(finding.fix())),
             None => Ok((source, reader)),
         }

@@ -189,3 +189,30 @@ async fn through_random_faults_and_crashes_the_checkpoint_never_passes_a_sink() 
     }
     assert!(retries > 300, "only {retries} faults were injected");
 }
+
+/// Says that the log is lost, after as many commits as the pipeline beside it takes in meanwhile.
+struct SlowCheck(World, usize);
+
+#[async_trait]
+impl Source for SlowCheck {
+    async fn run(&mut self, _cx: &SourceContext) -> Result<()> {
+        Err(Error::fatal("it is only checked"))
+    }
+
+    async fn check(&mut self, _cx: &AdminContext) -> Result<Vec<Finding>> {
+        (0..self.1).for_each(|_| self.0.commit(1));
+        settle().await;
+        Ok(vec![Finding::from_error(Error::lost_log("gone").with_hint("start again"))?])
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_log_that_a_running_pipeline_lets_go_of_during_a_check_is_not_lost() {
+    let world = World::default();
+    let running = world.pipeline().sink(world.sink("a")).spawn();
+    running.ready().await.unwrap();
+    for (commits, findings) in [(0, 1), (1, 0)] {
+        let check = world.pipeline().source(SlowCheck(world.clone(), commits)).check();
+        assert_eq!(check.await.unwrap().len(), findings);
+    }
+}

@@ -39,11 +39,16 @@ async fn edit(shop: &Mirror, rest: &str) -> String {
     configure(shop, rest);
     let news = || shop.project.folder.read("log").split_off(start);
     cdc_testkit::eventually("the edit is answered", async || {
-        assert!(!news().contains("error: "), "{}", news());
+        assert!(!format!("\n{}", news()).contains("\nerror: "), "{}", news());
         ["reloaded", "the old settings stay"].iter().any(|it| news().contains(it))
     })
     .await;
     news()
+}
+
+async fn reload(shop: &Mirror, rest: &str) {
+    let log = edit(shop, rest).await;
+    assert!(log.contains("reloaded"), "{log}");
 }
 
 fn status(shop: &Mirror) -> String {

@@ -155,7 +155,9 @@ async fn a_write_that_the_disk_cuts_short_is_not_acknowledged() {
 async fn spool_is_exact(server: &impl Server, setup: &str, columns: &[Column], random: &mut Rng) {
     let mut source = Mirror::of(server, "spooled", setup).await;
     let twice = |format: &str| {
-        let sink = JSONL.replace("changes", format) + &format!("format = '{format}'\n");
+        // Decimals of 100,000 digits take long to turn into bytes.
+        let mode = if format == "native" { "" } else { "decimal_handling_mode = 'string'" };
+        let sink = JSONL.replace("changes", format) + &format!("format = '{format}'\n{mode}\n");
         format!("{sink}{}spool = {{ path = '{format}' }}\n", sink.replace(".jsonl", ".spooled"))
     };
     let rule = "[[transforms]]\ntype = 'rule'\nlabel = 'é'\nwhen = 'op == \"delete\"'\n";

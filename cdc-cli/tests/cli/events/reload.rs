@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use cdc_testkit::{Server, Workload, eventually};
 use serde_json::Value;
 
-use super::{SKU, brief, configure, edit, shop};
+use super::{SKU, brief, configure, edit, reload, shop};
 use crate::{clickhouse::mirror::Mirror, project::JSONL};
 
 fn settings(tables: &str, columns: &str, threshold: u8) -> String {
@@ -75,12 +75,12 @@ async fn columns_rules_and_tables_change_and_a_bad_edit_changes_nothing(server: 
     }
     assert_eq!(after(&mut shop, fall, seen).await, [named]);
 
-    assert!(edit(&shop, &settings(both, "'id', 'name', 'shelf'", 35)).await.contains("reloaded"));
+    reload(&shop, &settings(both, "'id', 'name', 'shelf'", 35)).await;
     assert_eq!(
         after(&mut shop, "UPDATE bin SET shelf = 7", seen).await,
         [r#"schema ["id","shelf"]"#, r#"update {"id":1,"shelf":7}"#]
     );
-    assert!(edit(&shop, &good).await.contains("reloaded"));
+    reload(&shop, &good).await;
     assert_eq!(after(&mut shop, &format!("UPDATE bin SET shelf = 8; {fall}"), seen).await, [named]);
     process.signal("TERM");
     assert!(process.wait().await.success());
@@ -111,7 +111,7 @@ async fn under_load_and_kills_no_transaction_and_no_row_has_the_wrong_shape<S: S
             process = shop.spawn();
             shop.project.logs("following the log").await;
         } else {
-            assert!(edit(&shop, &settings(turn)).await.contains("reloaded"));
+            reload(&shop, &settings(turn)).await;
         }
     }
     let tables = workload.finish().await;

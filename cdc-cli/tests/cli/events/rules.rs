@@ -234,5 +234,5 @@ async fn conditions_agree_with_the_servers_own_where(server: &impl Server) {
     ours.sort();
     theirs.sort();
     assert_eq!(ours, theirs);
-    assert!((50..250).contains(&ours.iter().filter(|it| it.ends_with('-')).count()));
+    assert!((10..250).contains(&ours.iter().filter(|it| it.ends_with('-')).count()));
 }

@@ -15,15 +15,25 @@ use crate::{Setup, debezium::Debezium, measure, ours::Ours, subject::Subject};
 
 const COMMITS_PER_SECOND: usize = 200;
 /// Long enough for the JVM to compile its hot paths.
-const WARM_UP: usize = 20 * COMMITS_PER_SECOND;
-const MEASURED: usize = 10 * COMMITS_PER_SECOND;
+pub(crate) const WARM_UP: usize = 20 * COMMITS_PER_SECOND;
+pub(crate) const MEASURED: usize = 10 * COMMITS_PER_SECOND;
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-pub(crate) async fn compare<S: Subject>(setup: &Setup<S>, debezium: &Debezium<'_, S>) {
+pub(crate) fn heading(destination: &str) {
     println!(
-        "\nCommit to delivery, at {COMMITS_PER_SECOND} commits/s\n\n| Reader | p50 ms | p99 ms | \
-         Cores |\n|---|---|---|---|"
+        "\nCommit to {destination}, at {COMMITS_PER_SECOND} commits/s\n\n| Reader | p50 ms | p99 ms \
+         | Cores |\n|---|---|---|---|"
     );
+}
+
+/// The milliseconds since the row in a message of Debezium's was written.
+pub(crate) fn age(message: &str) -> Option<f64> {
+    let now = unix_micros();
+    Some((now - message.parse::<serde_json::Value>().unwrap()["after"]["ts"].as_f64()?) / 1e3)
+}
+
+pub(crate) async fn compare<S: Subject>(setup: &Setup<S>, debezium: &Debezium<'_, S>) {
+    heading("delivery");
     debezium.move_to_head().await;
     observe(
         setup,
@@ -40,12 +50,8 @@ async fn observe<S: Subject>(setup: &Setup<S>, name: &str, mut command: Command)
     let mut process = Process::spawn(command.stdout(Stdio::piped()));
     let (output, (arrivals, delays)) = (process.stdout(), mpsc::channel());
     std::thread::spawn(move || {
-        for line in output.lines().map_while(Result::ok) {
-            let now = unix_micros();
-            let message: serde_json::Value = line.parse().unwrap();
-            if let Some(written) = message["after"]["ts"].as_f64() {
-                let _ = arrivals.send((now - written) / 1e3);
-            }
+        for delay in output.lines().map_while(Result::ok).filter_map(|line| age(&line)) {
+            let _ = arrivals.send(delay);
         }
     });
 
@@ -80,7 +86,7 @@ fn unix_micros() -> f64 {
 }
 
 /// Makes the commits, and returns the cores that the reader used.
-async fn load<S: Subject>(setup: &Setup<S>, process: &Process, table: &str) -> f64 {
+pub(crate) async fn load<S: Subject>(setup: &Setup<S>, process: &Process, table: &str) -> f64 {
     let mut session = setup.session().await;
     let mut ticks = tokio::time::interval(Duration::from_secs(1) / COMMITS_PER_SECOND as u32);
     let mut start = (Instant::now(), 0.0);
@@ -99,7 +105,7 @@ async fn load<S: Subject>(setup: &Setup<S>, process: &Process, table: &str) -> f
     (measure::cpu_seconds(process) - start.1) / start.0.elapsed().as_secs_f64()
 }
 
-fn report(name: &str, mut delays: Vec<f64>, cores: f64) {
+pub(crate) fn report(name: &str, mut delays: Vec<f64>, cores: f64) {
     assert_eq!(delays.len(), MEASURED);
     delays.sort_by(f64::total_cmp);
     println!(

@@ -3,6 +3,7 @@
 mod backlog;
 mod bare_socket;
 mod debezium;
+mod events;
 mod kafka;
 mod latency;
 mod measure;
@@ -23,7 +24,7 @@ use crate::{debezium::Debezium, subject::Subject};
 #[derive(Parser)]
 struct Arguments {
     /// The parts to run
-    #[arg(value_enum, default_values = ["backlog", "snapshot", "latency", "kafka", "memory", "scale"])]
+    #[arg(value_enum, default_values = ["backlog", "snapshot", "latency", "kafka", "events", "memory", "scale"])]
     parts: Vec<Part>,
     /// The servers to run them on
     #[arg(long, value_enum, default_values = ["mysql", "postgres"])]
@@ -46,6 +47,8 @@ enum Part {
     Latency,
     /// A backlog into Kafka and out again
     Kafka,
+    /// Transforms, a spool and RabbitMQ
+    Events,
     Memory,
     /// Snapshots of large tables, large rows and many tables
     Scale,
@@ -98,7 +101,7 @@ async fn run<S: Subject>(Arguments { parts, rounds, tls, folder, .. }: &Argument
         (session.text("SELECT VERSION()").await, std::thread::available_parallelism().unwrap());
     println!("\n{}: {version}; Debezium {}, {cores} cores, TLS: {tls}", S::NAME, debezium::VERSION);
 
-    if parts.iter().any(|part| !matches!(part, Part::Kafka | Part::Memory | Part::Scale)) {
+    if parts.iter().any(|part| matches!(part, Part::Backlog | Part::Snapshot | Part::Latency)) {
         let debezium = Debezium::prepare(&setup).await;
         if parts.contains(&Part::Backlog) {
             for shape in S::SHAPES {
@@ -114,6 +117,9 @@ async fn run<S: Subject>(Arguments { parts, rounds, tls, folder, .. }: &Argument
     }
     if parts.contains(&Part::Kafka) {
         kafka::compare(&setup, S::SHAPES[0], (*rounds).into()).await;
+    }
+    if parts.contains(&Part::Events) {
+        events::compare(&setup, (*rounds).into()).await;
     }
     if parts.contains(&Part::Memory) {
         memory::report(&setup).await;

@@ -90,6 +90,13 @@ impl Subject for Postgres {
         )
     }
 
+    fn whole_old_rows(are_wanted: bool) -> &'static str {
+        match are_wanted {
+            true => "ALTER TABLE orders REPLICA IDENTITY FULL",
+            false => "ALTER TABLE orders REPLICA IDENTITY DEFAULT",
+        }
+    }
+
     fn keep(&self, slot: &str) {
         copy_slot(self, slot, &format!("{slot}_kept"));
     }

@@ -33,6 +33,11 @@ pub(crate) trait Subject: Server + Sized {
 
     fn debezium_properties(tls: bool) -> String;
 
+    /// The statement that has the old rows of `orders` logged whole, or as they are by default.
+    fn whole_old_rows(_are_wanted: bool) -> &'static str {
+        "DO 0"
+    }
+
     /// Notes what the server keeps for the reader with this slot, if it keeps anything.
     fn keep(&self, _slot: &str) {}
 
