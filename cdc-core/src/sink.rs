@@ -2,14 +2,17 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use futures::future::BoxFuture;
+use tokio::sync::watch;
 
-use crate::{Batch, Checkpoint, OffsetStore, Result, TableSchema, Warnings, snapshot::Requests};
+use crate::{
+    Batch, Checkpoint, Error, OffsetStore, Result, TableSchema, Warnings, snapshot::Requests,
+};
 
 /// A destination for changes. Each sink runs in a task of its own and sees commit order.
 ///
 /// Whatever was written after the last saved checkpoint is written again after a crash or a
 /// transient error, with the same [ids](crate::Meta::id) and higher
-/// [versions](crate::Meta::version). After an error or a cancelled call, the next call is `open`.
+/// [versions](crate::Meta::version), unless it [repeats](SinkContext::repeats_versions) them. After an error or a cancelled call, the next call is `open`.
 #[async_trait]
 pub trait Sink: Send + 'static {
     /// Called at start and on every recovery. Discards unflushed work, and says when to flush.
@@ -49,6 +52,8 @@ pub struct SinkContext {
     pub(crate) stores_checkpoint: bool,
     pub(crate) takes_snapshots: bool,
     pub(crate) until_caught_up: bool,
+    pub(crate) repeats_versions: bool,
+    pub(crate) failure: watch::Sender<Option<Error>>,
     pub(crate) requests: Arc<Requests>,
     pub(crate) warnings: Warnings,
 }
@@ -74,6 +79,22 @@ impl SinkContext {
     /// Whether the pipeline ends once it has caught up, and so is meant to leave nothing waiting.
     pub fn until_caught_up(&self) -> bool {
         self.until_caught_up
+    }
+
+    /// Whether a replay may have the versions that it had before, as from a spool or from Kafka.
+    pub fn repeats_versions(&self) -> bool {
+        self.repeats_versions
+    }
+
+    /// The context for another sink, to which this one may replay what it has stored.
+    #[must_use]
+    pub fn for_replays(&self) -> Self {
+        Self { repeats_versions: true, stores_checkpoint: false, ..self.clone() }
+    }
+
+    /// Reports an error of the sink's background work, without waiting for its next call.
+    pub fn fail(&self, error: Error) {
+        self.failure.send_replace(Some(error));
     }
 
     /// Where to count lossy conversions.
@@ -108,11 +129,12 @@ pub struct Opened {
     pub(crate) rows: usize,
     pub(crate) bytes: usize,
     pub(crate) delay: Duration,
+    pub(crate) is_mirror: bool,
 }
 
 impl Default for Opened {
     fn default() -> Self {
-        Self { rows: 100_000, bytes: 32 << 20, delay: Duration::from_secs(1) }
+        Self { rows: 100_000, bytes: 32 << 20, delay: Duration::from_secs(1), is_mirror: false }
     }
 }
 
@@ -133,6 +155,18 @@ impl Opened {
     #[must_use]
     pub fn flush_after(self, delay: Duration) -> Self {
         Self { delay, ..self }
+    }
+
+    /// Says that the sink keeps a copy of each table, which an event that is left out or comes late
+    /// would spoil.
+    #[must_use]
+    pub fn mirror(self) -> Self {
+        Self { is_mirror: true, ..self }
+    }
+
+    /// See [`mirror`](Self::mirror).
+    pub fn is_mirror(&self) -> bool {
+        self.is_mirror
     }
 
     /// How long a write may stay unflushed, when so many rows and bytes are.

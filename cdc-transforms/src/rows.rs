@@ -47,6 +47,8 @@ enum Fate {
     Skipped,
     /// An update becomes this.
     Turned(Op),
+    /// The end of a snapshot no longer has a copy delete the rows that the source lacks.
+    Sparing,
 }
 
 impl Fate {
@@ -71,7 +73,8 @@ impl Rows {
         Self::new(Test::Closure(Box::new(test)))
     }
 
-    /// Leaves out changes of these kinds. With [`Op::Read`] go a snapshot's start and end.
+    /// Leaves out changes of these kinds. With [`Op::Read`] go a snapshot's start and end. Where
+    /// deletes or truncates are left out, the end of a snapshot removes no row from a copy either.
     pub fn skip(operations: impl IntoIterator<Item = Op>) -> Self {
         Self::new(Test::Operations(operations.into_iter().collect()))
     }
@@ -97,22 +100,29 @@ impl Rows {
         Self { test, skips_truncates: false, scope, bound, builder, owes_commit: false }
     }
 
+    fn skips(&self, op: Op) -> bool {
+        matches!(&self.test, Test::Operations(skipped) if skipped.contains(&op))
+    }
+
     fn fate(&mut self, event: Event<'_>) -> Result<Fate> {
-        let is_skipped = match (event, &self.test) {
-            (Event::Change(change), _) => {
+        let is_skipped = match event {
+            Event::Change(change) => {
                 let fate = self.fate_of_row(change);
                 return fate
                     .map_err(|it| it.context(format_args!("{FILTER}, on {}", describe(change))));
             }
-            (Event::Commit(_), _) => !self.owes_commit,
-            (Event::Truncate(meta), _) => {
-                self.skips_truncates && self.scope.covers(meta.schema())?
+            Event::Commit(_) => !self.owes_commit,
+            Event::Truncate(meta) => self.skips_truncates && self.scope.covers(meta.schema())?,
+            Event::SnapshotStart(meta) | Event::SnapshotEnd(meta, _)
+                if !self.scope.covers(meta.schema())? =>
+            {
+                false
             }
             // A copy would take the end of a snapshot with no rows to mean that the table is empty.
-            (
-                Event::SnapshotStart(meta) | Event::SnapshotEnd(meta, _),
-                Test::Operations(skipped),
-            ) => skipped.contains(&Op::Read) && self.scope.covers(meta.schema())?,
+            Event::SnapshotStart(_) | Event::SnapshotEnd(..) if self.skips(Op::Read) => true,
+            Event::SnapshotEnd(..) if self.skips(Op::Delete) || self.skips_truncates => {
+                return Ok(Fate::Sparing);
+            }
             _ => false,
         };
         Ok(Fate::of(!is_skipped))
@@ -181,6 +191,10 @@ impl Rows {
                 }
                 (Fate::Turned(op), Event::Change(change), _) => {
                     turn(&Images::of(change), op, &mut self.builder)?
+                }
+                (Fate::Sparing, Event::SnapshotEnd(meta, _), _) => {
+                    self.builder.join(meta.transaction())?;
+                    self.builder.snapshot_end(meta.schema(), 0, meta.place())?;
                 }
                 (Fate::Kept, ..) if is_copying => self.builder.copy(event)?,
                 _ => {}

@@ -68,7 +68,8 @@ type Tasks = JoinSet<Result<(), Failure>>;
 #[derive(Default)]
 pub(super) struct Memory {
     pub(super) has_progressed: bool,
-    /// It ended well only so that the next can recover from a lost log, or use another source.
+    /// It ended well only so that the next can recover from a lost log, use another source, or take a
+    /// snapshot that is owed.
     pub(super) has_sequel: bool,
     /// A position that the log no longer reaches, from which to recover by a snapshot.
     lost: Option<Position>,
@@ -203,6 +204,12 @@ pub(super) async fn attempt(
     let outcome = join(tasks, shared).await;
     let _ = tokio::time::timeout(LAST_CONFIRMATION, confirming.recv()).await;
     memory.has_sequel = on_reloading.try_recv().is_ok();
+    // A sink that delivers in the background may have asked for a snapshot as it closed.
+    let may_owe = matches!(parts.consumers, Consumers::Sinks(_)) && !parts.is_ephemeral;
+    if outcome.is_ok() && parts.until_caught_up && may_owe && !shared.is_stopping() {
+        memory.has_sequel |=
+            parts.requests.reader().is_some() && !store.requests(cx).await?.is_empty();
+    }
     let confirmed = durable.borrow().clone();
     memory.has_progressed = confirmed.as_ref().is_some_and(|saved| {
         Some(saved) != saved_position.as_ref() || started.elapsed() >= HEALTHY_IDLE
@@ -258,6 +265,8 @@ fn start_consumers(
             stores_checkpoint,
             takes_snapshots: parts.snapshots.mode != SnapshotMode::Never,
             until_caught_up: parts.until_caught_up,
+            repeats_versions: parts.requests.reader().is_none(),
+            failure: shared.sink_failure.clone(),
             requests: parts.requests.clone(),
             warnings: shared.warnings.clone(),
         };
@@ -289,7 +298,16 @@ fn start_source(
 
 async fn join(mut tasks: Tasks, shared: &Shared) -> Result<()> {
     let mut outcome = Ok(());
-    while let Some(ended) = tasks.join_next().await {
+    let mut reports = shared.sink_failure.subscribe();
+    loop {
+        let ended = tokio::select! {
+            ended = tasks.join_next() => ended,
+            () = async { drop(reports.wait_for(Option::is_some).await) } => {
+                let reported = shared.sink_failure.send_replace(None);
+                Some(Ok(reported.map_or(Ok(()), |error| Err(Failure::Downstream(error)))))
+            }
+        };
+        let Some(ended) = ended else { return outcome };
         match ended
             .unwrap_or_else(|panic| Err(Failure::Downstream(Error::fatal(panic.to_string()))))
         {
@@ -304,5 +322,4 @@ async fn join(mut tasks: Tasks, shared: &Shared) -> Result<()> {
             }
         }
     }
-    outcome
 }

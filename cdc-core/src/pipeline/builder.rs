@@ -159,7 +159,7 @@ impl PipelineBuilder {
         if !transforms.is_empty() && !findings.iter().any(Finding::is_error) {
             let reader = source.tables().unwrap_or_else(|| Arc::new(NoTables));
             let inventory = reader.inventory(&cx).await?;
-            let refusal = vet(&transforms, inventory, &*reader, saved.as_ref()).err();
+            let refusal = vet(&transforms, inventory, &*reader, saved.as_ref(), &cx).err();
             findings.extend(refusal.map(Finding::from_error).transpose()?);
         }
         Ok(findings)

@@ -30,6 +30,7 @@ impl Sink for CommitsLast {
             rows: strictest.rows.min(policy.rows),
             bytes: strictest.bytes.min(policy.bytes),
             delay: strictest.delay.min(policy.delay),
+            ..strictest
         }))
     }
 

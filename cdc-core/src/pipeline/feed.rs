@@ -183,6 +183,7 @@ impl Feed<'_> {
             self.reshape(reshaping, first, &mut merge).await?;
         }
         if let Some(lost) = lost {
+            self.refuse_new_doubts(&start)?;
             let (old, new) = (reader.tables(&lost)?, reader.tables(&start)?);
             self.pass(gap::schema_changes(&format!("gap-{version:x}"), &old, &new)?, start.clone())
                 .await?;

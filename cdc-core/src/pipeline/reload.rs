@@ -13,7 +13,7 @@ use tokio::sync::{Notify, oneshot};
 
 use super::{check::check_source, status::Shared};
 use crate::{
-    AdminContext, Error, Finding, Result, Source, TableReader, Transform,
+    AdminContext, Checkpoint, Error, Finding, Result, Source, TableReader, Transform,
     snapshot::{NoTables, Requests},
     transform::vet,
 };
@@ -88,7 +88,7 @@ impl Reloader {
         let reader = source.as_ref().map_or_else(|| reloads.reader(), |(_, it)| it.clone());
         let inventory = reader.inventory(&reloads.cx).await?;
         let saved = reloads.requests.store.peek(&reloads.requests.cx).await?;
-        vet(&transforms, inventory, &*reader, saved.as_ref())?;
+        vet(&transforms, inventory, &*reader, saved.as_ref(), &reloads.cx)?;
 
         let (answer, answered) = oneshot::channel();
         *lock(&reloads.waiting) = Some(Reload { source, transforms, answer });
@@ -151,12 +151,12 @@ impl Reloads {
     pub(super) async fn vet_first(
         &self,
         transforms: &mut [Box<dyn Transform>],
-        saved: Option<&crate::Checkpoint>,
+        saved: Option<&Checkpoint>,
     ) -> Result<()> {
         if !transforms.is_empty() && !self.is_vetted.load(Ordering::Relaxed) {
             let reader = self.reader();
             let inventory = reader.inventory(&self.cx).await?;
-            vet(transforms, inventory, &*reader, saved)?;
+            vet(transforms, inventory, &*reader, saved, &self.cx)?;
             self.is_vetted.store(true, Ordering::Relaxed);
         }
         Ok(())

@@ -4,7 +4,7 @@ use std::{collections::HashSet, sync::Arc};
 
 use super::{feed::Feed, reload::Reload};
 use crate::{
-    Checkpoint, Plan, Position, Result, Transform,
+    Checkpoint, Error, Plan, Position, Result, Transform,
     snapshot::{Merge, Name},
     transform::{Reshaping, Shapes},
 };
@@ -51,6 +51,17 @@ impl Feed<'_> {
         };
         let plan = self.plan(self.transforms, at)?;
         Ok(self.adopt(self.dispatcher.shapes.moved_to(&plan, &HashSet::new(), at), at))
+    }
+
+    /// Across a gap a rename looks like a new column, which a mask or a drop would let through.
+    pub(super) fn refuse_new_doubts(&self, at: &Position) -> Result<()> {
+        let plan = self.plan(self.transforms, at)?;
+        match plan.doubts.into_iter().find(|doubt| !self.dispatcher.shapes.has_doubt(doubt)) {
+            Some(doubt) => Err(Error::fatal(doubt)
+                .context("the tables changed while the log was lost")
+                .with_hint("have the transforms name the tables and columns as they are now")),
+            None => Ok(()),
+        }
     }
 
     /// The schema change is already in the sinks' terms, so it goes past the transforms.

@@ -105,14 +105,16 @@ pub(crate) struct Shared {
     pub(crate) name: Arc<str>,
     pub(crate) warnings: Warnings,
     pub(super) sink_budget: Budget,
+    /// What a sink has reported between its calls.
+    pub(super) sink_failure: watch::Sender<Option<Error>>,
     status: watch::Sender<Status>,
     stop: watch::Sender<bool>,
 }
 
 impl Shared {
     pub(super) fn new(name: &str, sink_budget: Budget) -> Arc<Self> {
-        let (warnings, status, stop) = Default::default();
-        Arc::new(Self { name: name.into(), warnings, sink_budget, status, stop })
+        let (warnings, sink_failure, status, stop) = Default::default();
+        Arc::new(Self { name: name.into(), warnings, sink_budget, sink_failure, status, stop })
     }
 
     pub(super) fn status(&self) -> Status {

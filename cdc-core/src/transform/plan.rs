@@ -3,14 +3,16 @@
 use std::{collections::HashMap, sync::Arc};
 
 use super::Transform;
-use crate::{Checkpoint, Error, Inventory, Result, TableReader, TableSchema, snapshot::Name};
+use crate::{
+    AdminContext, Checkpoint, Error, Inventory, Result, TableReader, TableSchema, snapshot::Name,
+};
 
 /// The captured tables, as the transforms before this one leave them. See [`Transform::plan`].
 ///
 /// It has no tables if the source cannot list them, as Kafka's cannot.
 pub struct Plan {
     pub(super) tables: Vec<PlannedTable>,
-    pub(super) doubts: Vec<String>,
+    pub(crate) doubts: Vec<String>,
 }
 
 /// One table of a [`Plan`].
@@ -110,9 +112,18 @@ pub(crate) fn vet(
     inventory: Inventory,
     reader: &dyn TableReader,
     saved: Option<&Checkpoint>,
+    cx: &AdminContext,
 ) -> Result<()> {
     let Plan { tables, mut doubts } = Plan::new(inventory.tables.clone(), transforms)?;
-    for PlannedTable { source, reader_of_old_values, .. } in &tables {
+    for PlannedTable { source, schema, reader_of_old_values, .. } in &tables {
+        // A snapshot by key delivers a row beside its changes, and only the key shows that it is one.
+        if cx.takes_snapshots && schema.key().is_empty() && !source.key().is_empty() {
+            return Err(Error::fatal(format!(
+                "a snapshot of {} without its key could repeat rows",
+                source.full_name()
+            ))
+            .with_hint("keep or hash the key, or turn snapshots off"));
+        }
         let lack = inventory.without_old_values.get(&Name::of(source));
         if let Some((reader, lack)) = reader_of_old_values.as_ref().zip(lack) {
             let need = format_args!("{reader} needs the old values of {}", source.full_name());
@@ -120,7 +131,14 @@ pub(crate) fn vet(
         }
     }
     if let Some(saved) = saved {
-        let all = inventory.tables.into_iter().chain(reader.tables(&saved.position)?);
+        // The pipeline is about to do this, when it is too late to refuse a source.
+        let known = reader.tables(&saved.position)?;
+        saved.shapes.change_to(
+            &Plan::new(known.clone(), transforms)?,
+            |_| false,
+            &saved.position,
+        )?;
+        let all = inventory.tables.into_iter().chain(known);
         let earlier: HashMap<_, _> = all.map(|table| (Name::of(&table), table)).collect();
         // A table that has been renamed is there twice, which is no mistake of the transforms.
         if let Ok(earlier) = Plan::new(earlier.into_values().collect(), transforms) {

@@ -165,15 +165,17 @@ impl Shapes {
         at: &Position,
     ) -> Result<Reshaping> {
         let known: HashMap<_, _> = self.record.tables.iter().map(|(name, it)| (name, it)).collect();
-        let (mut changes, mut stale) = (Vec::new(), Vec::new());
+        let (mut changes, mut stale, mut essence) = (Vec::new(), Vec::new(), Vec::new());
         for table in &plan.tables {
             let (name, new) = (Name::of(&table.source), Shape::of(table));
             let old = known.get(&name).map_or_else(|| Shape::untouched(table), |it| (*it).clone());
             if is_new(&name) {
+                essence.push((None, new));
                 changes.push(SchemaChange::create(table.schema.clone()).with_unlogged_rows(true));
             } else if old != new {
                 let change = old.change_to(table, &new)?;
                 stale.extend(change.has_unlogged_rows().then_some(name));
+                essence.push((Some(old), new));
                 changes.push(change);
             }
         }
@@ -184,7 +186,9 @@ impl Shapes {
         };
         let shapes = Self::new(record, at);
         // A replay must have the same id, since a sink goes by that to apply the steps only once.
-        let id = format!("reload-{}", digest(&format!("{self:?} {shapes:?}")));
+        let essence =
+            serde_json::to_string(&(self.record.revision, essence)).map_err(Error::fatal)?;
+        let id = format!("reload-{}", digest(&essence));
         Ok(Reshaping { batch: gap::batch_of(&id, in_turn(changes)?)?, shapes, stale })
     }
 }

@@ -153,12 +153,13 @@ impl Sink for ClickHouseSink {
             catalog: Catalog::new(&self.client, Arc::new(self.options.clone()), cx.clone()),
             unfit_values: self.options.unfit_values,
             warnings: cx.warnings().clone(),
+            repeats_versions: cx.repeats_versions(),
             tables: HashMap::new(),
             bytes: 0,
             sent: ready(Ok(())).boxed().shared(),
             sender: JoinSet::new(),
         });
-        let by_time = Opened::default().flush_after(self.flush_interval);
+        let by_time = Opened::default().mirror().flush_after(self.flush_interval);
         Ok(by_time.flush_after_rows(usize::MAX).flush_after_bytes(usize::MAX))
     }
 
@@ -184,6 +185,7 @@ struct Run {
     catalog: Catalog,
     unfit_values: UnfitValues,
     warnings: Warnings,
+    repeats_versions: bool,
     /// By namespace and name.
     tables: HashMap<String, HashMap<String, Table>>,
     bytes: usize,
@@ -280,7 +282,7 @@ impl Run {
 
     async fn start_snapshot(&mut self, schema: &TableSchema, version: u64) -> Result<()> {
         self.catalog.note_snapshot(schema);
-        match self.catalog.layout(schema).await?.filter(|_| !self.catalog.is_shared()) {
+        match self.catalog.layout(schema).await?.filter(|_| !self.repeats_versions) {
             Some((target, layout)) => check_outranks(version, &target, &layout, &self.client).await,
             None => Ok(()),
         }

@@ -2,13 +2,13 @@
 
 use std::{fs::File, io::Write, os::unix::fs::MetadataExt, sync::Arc};
 
-use cdc_core::{Batch, Result};
+use cdc_core::{Batch, Error, Result};
 use tokio::sync::Mutex;
 
 use super::{
     disk::{damaged, failed, sync_folder, unblock},
     events::Encoder,
-    ledger::{Ledger, State},
+    ledger::{LASTING_FAILURE, Ledger, State},
     records::{Record, Tally},
 };
 
@@ -125,9 +125,13 @@ impl Appender {
         let would_fit =
             |state: &State| fits_from(state.segments[state.first_needed(state.progress.delivered)]);
         self.sync().await?;
-        self.ledger
-            .until(|state| would_fit(state) || state.progress.delivered >= self.marked)
-            .await?;
+        let is_over = |state: &State| would_fit(state) || state.progress.delivered >= self.marked;
+        self.ledger.until(|it| is_over(it) || it.progress.attempts >= LASTING_FAILURE).await?;
+        // The pipeline then retries, and can be stopped or give up, as it would with no spool.
+        if !is_over(&self.ledger.state.borrow()) {
+            let (_, cause) = self.ledger.progress().last_error.unzip();
+            return Err(Error::transient(cause.unwrap_or_default()).context("it is full"));
+        }
         self.ledger.save().await?;
         Ok(fits_from(self.ledger.state.borrow().segments[0]))
     }

@@ -125,6 +125,14 @@ impl Courier {
 
     async fn attempt(&mut self, is_replay: bool) -> Result<()> {
         let policy = self.sink.open(&self.cx).await?;
+        if policy.is_mirror() && self.aside_limit.take().is_some() {
+            return Err(Error::fatal(
+                "its sink keeps a mirror, which setting events aside would spoil",
+            )
+            .with_hint(
+                "turn set_aside off, and see the sink's own policy for values that do not fit",
+            ));
+        }
         if is_replay {
             self.sink.write(alone(Event::Restart)?).await?;
         }

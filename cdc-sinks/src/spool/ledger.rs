@@ -23,6 +23,8 @@ use super::{
 
 const FILE: &str = "progress";
 const SLOT: usize = 8192;
+/// So many failures in a row take six seconds. Whatever waits for delivery then gives up.
+pub(super) const LASTING_FAILURE: u64 = 8;
 const SAVE_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]

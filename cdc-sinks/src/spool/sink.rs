@@ -13,13 +13,11 @@ use super::{
     aside,
     courier::Courier,
     disk::unblock,
-    ledger::{Ledger, State, Stop},
+    ledger::{LASTING_FAILURE, Ledger, State, Stop},
 };
 
 /// How long a stop waits for what is pending, and then for what is under way.
 const GRACE: Duration = Duration::from_secs(3);
-/// A run that is meant to end gives up after so many failures in a row, which take six seconds.
-const LAST_ATTEMPTS: u64 = 8;
 
 /// Keeps changes on local disk until another sink has taken them, so that an outage of that sink
 /// does not hold up the database's log.
@@ -79,7 +77,8 @@ impl Spool {
     /// that stops the pipeline.
     ///
     /// The event is found by sending its neighbours again, one at a time, and is kept in a file.
-    /// Such files may take as much room as the spool itself.
+    /// Such files may take as much room as the spool itself. It is refused for a sink that keeps a
+    /// [mirror](Opened::mirror).
     pub fn set_aside(self, sets_aside: bool) -> Self {
         Self { sets_aside, ..self }
     }
@@ -114,7 +113,7 @@ impl Spool {
             let (sink, aside_limit) =
                 (self.sink.clone().lock_owned().await, self.sets_aside.then_some(self.limit));
             self.run = Some(Run::start(
-                Courier::new(sink, cx.clone(), ledger.clone(), aside_limit),
+                Courier::new(sink, cx.for_replays(), ledger.clone(), aside_limit),
                 ledger,
                 cx,
             ));
@@ -133,6 +132,7 @@ impl Spool {
 impl Run {
     fn start(courier: Courier, ledger: Arc<Ledger>, cx: &SinkContext) -> Self {
         let (mut tasks, mut delivery, shared) = (JoinSet::new(), JoinSet::new(), ledger.clone());
+        let pipeline = cx.clone();
         delivery.spawn(courier.run());
         tasks.spawn(ledger.clone().keep_saving());
         tasks.spawn(async move {
@@ -140,12 +140,11 @@ impl Run {
             let outcome = joined.map_or(Ok(()), |it| {
                 it.unwrap_or_else(|panic| Err(Error::fatal(panic.to_string())))
             });
-            if let Err(error) = &outcome {
-                // The pipeline hears of it only at its next write.
-                tracing::warn!("delivery from {} has stopped: {error}", shared.folder.display());
-            }
             let _ = shared.save().await;
+            let failure =
+                outcome.clone().err().filter(|_| shared.state.borrow().stop == Stop::Never);
             shared.state.send_modify(|state| state.outcome = Some(outcome));
+            failure.into_iter().for_each(|error| pipeline.fail(within(&shared.folder)(error)));
         });
         Self { ledger, tasks, until_caught_up: cx.until_caught_up() }
     }
@@ -160,7 +159,7 @@ impl Run {
         let has_failed = |times| move |state: &State| state.progress.attempts >= times;
         stop(Stop::WhenEmpty);
         if self.until_caught_up {
-            self.ledger.until(has_failed(LAST_ATTEMPTS)).await?;
+            self.ledger.until(has_failed(LASTING_FAILURE)).await?;
         } else {
             timeout(GRACE, self.ledger.until(has_failed(1))).await.unwrap_or(Ok(()))?;
         }

@@ -67,7 +67,11 @@ impl Node {
     fn truth<'a>(&'a self, cx: &mut Context<'a>) -> Result<Option<bool>> {
         Ok(match self {
             Self::Has(side, column) => {
-                let value = cx.images.get(side.unwrap_or(cx.row), *column);
+                // A filter that took an unsent value for none would lose the row's delete.
+                let value = match side {
+                    Some(side) => cx.images.get(*side, *column),
+                    None => cx.images.require(cx.row, *column)?,
+                };
                 Some(!matches!(value, Value::Absent | Value::Null))
             }
             Self::Changed(column) => Some(changed(cx.images, *column)?),

@@ -68,7 +68,8 @@ impl Columns {
         self
     }
 
-    /// Lets it drop or mask a column of the key. The table then has no key, and needs old values.
+    /// Lets it drop or mask a column of the key. The table then has no key, needs old values, and
+    /// cannot have snapshots.
     pub fn drop_key(mut self, is_allowed: bool) -> Self {
         self.0.edit.may_drop_key = is_allowed;
         self

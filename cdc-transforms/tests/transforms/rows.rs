@@ -43,6 +43,7 @@ async fn without_old_values_only_a_filter_on_the_key_can_tell() {
     let expected =
         "the update of shop.t with id 0-7: the source did not send the old value of zone";
     log.refuses(Rows::matching("row.zone == 'eu'").unwrap(), expected).await;
+    log.refuses(Rows::matching("has(row.zone)").unwrap(), expected).await;
     log.refuses(Rows::matching_with(|_| Ok(true)), expected).await;
 }
 

@@ -12,7 +12,7 @@ use cdc_testkit::{
     capture::{assert_fatal, next_lines},
     soon,
 };
-use cdc_transforms::Columns;
+use cdc_transforms::{Columns, RenameTables};
 
 use super::{SKU, shop};
 
@@ -58,11 +58,21 @@ async fn a_table_that_enters_the_filter_is_announced_and_read() {
     let mut stream = builder.stream().await.unwrap();
     assert_eq!(next_lines(&mut stream, 1).await, ["read sku [Int(1)]"]);
 
-    let reloader = stream.reloader();
+    let (reloader, twin) = (stream.reloader(), source.clone());
     let reload =
         tokio::spawn(async move { reloader.reload_with_source(source, keeping(&["id"])).await });
     assert_eq!(next_lines(&mut stream, 2).await, ["create bin unlogged", "read bin [Int(7)]"]);
     soon(reload).await.unwrap().unwrap();
+
+    let rename = |from: &str, to: &str| {
+        let renaming = RenameTables::to(&format!("entering_mysql.{to}")).unwrap();
+        Box::new(renaming.tables([format!("entering_mysql.{from}")])) as _
+    };
+    let swap = vec![rename("sku", "spare"), rename("bin", "sku"), rename("spare", "bin")];
+    let refusal = soon(stream.reloader().reload_with_source(twin, swap)).await.unwrap_err();
+    assert_fatal(refusal, "would swap names");
+    shop.each(&["DELETE FROM bin"]).await;
+    assert_eq!(next_lines(&mut stream, 1).await, ["delete bin [Int(7)]"]);
 }
 
 /// Fails on its first schema change, as if it had crashed just after applying it.

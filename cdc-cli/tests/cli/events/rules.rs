@@ -79,11 +79,10 @@ async fn what_needs_old_values_names_the_replica_identity_and_leaves_no_slot() {
         LOW,
         &["the rule \"low\" needs the old values of identity_postgres.sku", fix],
     );
-    for transform in [
-        "type = 'filter_rows'\nwhere = 'row.stock > 0'",
-        "type = 'skip_unchanged'",
-        "type = 'drop_columns'\ncolumns = 'id'\ndrop_key = true",
-    ] {
+    let keyless = "[[transforms]]\ntype = 'drop_columns'\ncolumns = 'id'\ndrop_key = true\n";
+    assert_refused(&shop, keyless, &["without its key could repeat rows"]);
+    assert_refused(&shop, &format!("snapshot = 'never'\n{keyless}"), &[fix]);
+    for transform in ["type = 'filter_rows'\nwhere = 'row.stock > 0'", "type = 'skip_unchanged'"] {
         assert_refused(&shop, &format!("[[transforms]]\n{transform}\n"), &[fix]);
     }
     let slots = "SELECT count(*) FROM pg_replication_slots WHERE database = current_database()";

@@ -1,10 +1,10 @@
 //! A mirror behind transforms equals the query that does the same at the source.
 
-use cdc_testkit::{ClickHouse, Server};
+use cdc_testkit::{ClickHouse, Gate, MySql, Server};
 use fastrand::Rng;
 
 use super::{configure, shop};
-use crate::clickhouse::mirror::Mirror;
+use crate::{clickhouse::mirror::Mirror, project::JSONL};
 
 const USERS: &str = "CREATE TABLE users (user_id int PRIMARY KEY, full_name text, level int, secret text, phone text)";
 
@@ -138,4 +138,74 @@ async fn a_column_that_is_renamed_into_the_list_is_read(server: &impl Server) {
     ])
     .await;
     assert_mirrors(&mut shop, "users", "user_id, phone", "true").await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_archive_keeps_deleted_rows_when_its_table_is_read_again() {
+    let mut shop = shop(MySql::shared(), "archive", USERS).await;
+    let archive = "type = 'skip_operations'\noperations = ['delete', 'truncate']";
+    mirror(&shop, &[archive]);
+    shop.each(&["INSERT INTO users (user_id, phone) VALUES (1, '1'), (2, '2'), (3, '3')"]).await;
+    shop.catch_up();
+    shop.each(&[
+        "DELETE FROM users WHERE user_id = 1",
+        "TRUNCATE users",
+        "INSERT INTO users (user_id, phone) VALUES (3, '3')",
+    ])
+    .await;
+    shop.catch_up();
+    mirror(&shop, &[archive, "type = 'mask_columns'\ncolumns = 'phone'"]);
+    shop.catch_up();
+    assert_eq!(
+        shop.query("SELECT phone FROM $db.users FINAL ORDER BY user_id").await,
+        ["1", "2", "***"]
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_column_that_was_renamed_while_the_log_was_lost_is_not_revealed() {
+    let mut shop = shop(cdc_testkit::Postgres::shared(), "gap", USERS).await;
+    let hiding = |column| {
+        format!(
+            "snapshot = 'when_needed'\n[[transforms]]\ntype = 'drop_columns'\ncolumns = '{column}'\n{JSONL}"
+        )
+    };
+    configure(&shop, &hiding("secret"));
+    shop.each(&["INSERT INTO users (user_id, secret) VALUES (1, 'hunter2')"]).await;
+    shop.catch_up();
+    shop.session.until("SELECT 1 FROM pg_replication_slots WHERE slot_name = 'cdc_gap_postgres' AND NOT active").await;
+    shop.each(&[
+        "SELECT pg_drop_replication_slot('cdc_$db')",
+        "ALTER TABLE users RENAME secret TO word",
+    ])
+    .await;
+    shop.stops_with("the tables changed while the log was lost: there is no column secret");
+    configure(&shop, &hiding("word"));
+    shop.project.catch_up();
+    let lines = shop.project.folder.read("changes.jsonl");
+    assert!(lines.matches("\"read\"").count() == 2 && !lines.contains("hunter2"), "{lines}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_mirror_behind_a_spool_survives_a_replayed_snapshot_and_gets_one_that_it_asks_for() {
+    let mut shop = shop(MySql::shared(), "behind", USERS).await;
+    write(&mut shop, &mut Rng::with_seed(3)).await;
+    let mut gate = Gate::to(ClickHouse::shared()).await;
+    shop.configure_for(gate.url(), "spool.path = 'spool'");
+    let process = shop.spawn();
+    loop {
+        match gate.next().await {
+            held if held.statement.starts_with("INSERT") => break held.run_unanswered().await,
+            held => held.pass(),
+        }
+    }
+    drop(process);
+    shop.configure("spool.path = 'spool'");
+    shop.check().await;
+
+    // ClickHouse cannot rename a key.
+    shop.each(&["ALTER TABLE users RENAME COLUMN user_id TO id"]).await;
+    shop.check().await;
+    shop.configure("spool = { path = 'spool', set_aside = true }");
+    shop.stops_with("its sink keeps a mirror");
 }

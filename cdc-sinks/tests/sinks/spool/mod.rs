@@ -228,3 +228,30 @@ async fn through_faults_and_crashes_all_arrives_in_order_and_no_row_crosses_a_sc
         assert_eq!(schema_changes.len(), log.iter().filter(|rows| **rows == 0).count());
     }
 }
+
+#[tokio::test]
+async fn a_fatal_error_stops_a_pipeline_that_has_nothing_more_to_write() {
+    let world = World::new();
+    world.destination().refused = vec![0];
+    world.commit(&[1]);
+    let error = world.pipeline(world.spool()).spawn().join().await.unwrap_err();
+    assert!(error.to_string().ends_with("row 0 is unfit"), "{error}");
+}
+
+#[tokio::test]
+async fn a_full_spool_whose_sink_stays_down_fails_as_the_sink_would() {
+    let world = World::new();
+    world.destination().is_down = true;
+    world.commit(&[5; 100]);
+    let pipeline =
+        world.pipeline(world.spool().max_size(SMALL)).retry_for(std::time::Duration::ZERO);
+    let error = pipeline.spawn().join().await.unwrap_err();
+    assert!(
+        error.kind() == ErrorKind::Transient
+            && error.to_string().ends_with("it is full: it is down"),
+        "{error}"
+    );
+    world.destination().is_down = false;
+    world.catch_up(world.spool().max_size(SMALL)).await.unwrap();
+    assert_eq!(first_arrivals(world.rows()), upto(500));
+}
