@@ -46,7 +46,9 @@ async fn throughput<S: Subject>(setup: &Setup<S>, rounds: usize) {
     let output = scratch.join("output");
     let to_file = |rest: &str| {
         let usage = catch_up(&format!("type = 'jsonl'\npath = '{}'\n{rest}", output.display()));
-        assert_eq!(measure::count_lines(BufReader::new(File::open(&output).unwrap())), CHANGES);
+        // The checkpoint is from before the transforms, so they start with a schema change.
+        let lines = CHANGES + usize::from(rest == TRANSFORMS);
+        assert_eq!(measure::count_lines(BufReader::new(File::open(&output).unwrap())), lines);
         fs::remove_file(&output).unwrap();
         usage
     };
