@@ -7,7 +7,6 @@ use std::{
 
 use tokio::{
     sync::{Mutex, mpsc, oneshot, watch},
-    task::JoinSet,
     time::Instant,
 };
 
@@ -20,6 +19,7 @@ use super::{
     saver::{Acks, Saver},
     status::Shared,
     stream::Tap,
+    tasks::{Failure, Tasks, join},
     versions::Versions,
     worker,
 };
@@ -52,17 +52,6 @@ pub(super) enum Consumers {
     ExactlyOnce(Arc<Mutex<dyn Sink>>),
     Stream(mpsc::UnboundedSender<Tap>),
 }
-
-/// Why a task failed, which decides what becomes of the others.
-enum Failure {
-    /// The source, a transform, or a sink that has flushed everything: what is already queued is
-    /// still delivered and checkpointed.
-    Upstream(Error),
-    /// A sink or the store: nothing more can be checkpointed.
-    Downstream(Error),
-}
-
-type Tasks = JoinSet<Result<(), Failure>>;
 
 /// What one attempt tells the next.
 #[derive(Default)]
@@ -135,7 +124,8 @@ pub(super) async fn attempt(
         shared: shared.clone(),
     }
     .run(acks);
-    tasks.spawn(async { saver.await.map_err(Failure::Downstream) });
+    let mut saving = Tasks::new();
+    saving.spawn(async { saver.await.map_err(Failure::Downstream) });
 
     let mut sourced = queue::Sender::new(Budget::new(parts.source_budget));
     let inbox = sourced.subscribe();
@@ -201,7 +191,7 @@ pub(super) async fn attempt(
     });
 
     let started = Instant::now();
-    let outcome = join(tasks, shared).await;
+    let outcome = join(tasks, saving, shared).await;
     let _ = tokio::time::timeout(LAST_CONFIRMATION, confirming.recv()).await;
     memory.has_sequel = on_reloading.try_recv().is_ok();
     // A sink that delivers in the background may have asked for a snapshot as it closed.
@@ -294,32 +284,4 @@ fn start_source(
         Ok(())
     });
     outcome
-}
-
-async fn join(mut tasks: Tasks, shared: &Shared) -> Result<()> {
-    let mut outcome = Ok(());
-    let mut reports = shared.sink_failure.subscribe();
-    loop {
-        let ended = tokio::select! {
-            ended = tasks.join_next() => ended,
-            () = async { drop(reports.wait_for(Option::is_some).await) } => {
-                let reported = shared.sink_failure.send_replace(None);
-                Some(Ok(reported.map_or(Ok(()), |error| Err(Failure::Downstream(error)))))
-            }
-        };
-        let Some(ended) = ended else { return outcome };
-        match ended
-            .unwrap_or_else(|panic| Err(Failure::Downstream(Error::fatal(panic.to_string()))))
-        {
-            Ok(()) => {}
-            Err(Failure::Upstream(error)) => {
-                shared.record_error(&error);
-                outcome = Err(error);
-            }
-            Err(Failure::Downstream(error)) => {
-                tasks.shutdown().await;
-                return Err(error);
-            }
-        }
-    }
 }

@@ -29,6 +29,7 @@ mod snapshot_status;
 mod status;
 mod stream;
 mod supervisor;
+mod tasks;
 mod versions;
 mod worker;
 

@@ -216,3 +216,20 @@ async fn a_log_that_a_running_pipeline_lets_go_of_during_a_check_is_not_lost() {
         assert_eq!(check.await.unwrap().len(), findings);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_sink_that_fails_between_two_saves_still_gets_further_each_time() {
+    let world = World::default();
+    (0..20).for_each(|_| world.commit(1));
+    let mut writes = 0;
+    let sink = sink_fn(move |_batch| {
+        writes += 1;
+        async move {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+            if writes % 5 == 0 { Err(Error::transient("it is full")) } else { Ok(()) }
+        }
+    });
+    let pipeline = world.pipeline().sink(sink).retry_for(Duration::from_secs(60));
+    pipeline.until_caught_up().spawn().join().await.unwrap();
+    assert_eq!(world.saved().await, Some(20));
+}
