@@ -26,7 +26,7 @@ pub(crate) async fn status(config: &Path) -> Result<()> {
 
 async fn show_spool(folder: &Path) -> Result<()> {
     let status = Spool::status(folder).await?;
-    print(0, &format!("spool {}", folder.display()))?;
+    print(0, &format!("spool: {}", folder.display()))?;
     let (changes, bytes) = (status.pending_changes(), HumanBytes(status.pending_bytes()));
     print(1, &format!("pending: {changes} changes, {bytes}"))?;
     print(1, &format!("failed attempts: {}", status.attempts()))?;
@@ -43,7 +43,11 @@ async fn show_spool(folder: &Path) -> Result<()> {
                 Event::Change(change) => {
                     format!("{} {} {}", change.op(), meta.table(), readable::whole(change.key()))
                 }
-                _ => format!("event of {}", meta.table()),
+                Event::Truncate(_) => format!("truncate {}", meta.table()),
+                Event::SnapshotStart(_) | Event::SnapshotEnd(..) => {
+                    format!("snapshot marker of {}", meta.table())
+                }
+                _ => format!("DDL of {}", meta.table()),
             };
             print(2, &format!("{}: {what}, id {}", file.display(), meta.id()))?;
             print(3, aside.reason())?;
@@ -63,8 +67,11 @@ pub(crate) async fn retry(config: &Path) -> Result<()> {
     for folder in Config::load(config)?.spools {
         count += Spool::retry(folder).await?;
     }
-    tracing::info!(
-        "{count} events will be tried again, now if the pipeline is running, or else at its next run"
-    );
+    match count {
+        0 => tracing::info!("nothing is set aside"),
+        _ => tracing::info!(
+            "{count} will be tried again, now if the pipeline is running, or else at its next run"
+        ),
+    }
     Ok(())
 }

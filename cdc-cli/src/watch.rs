@@ -15,6 +15,7 @@ use tokio::time::sleep;
 use crate::config::{self, Settings};
 
 const INTERVAL: Duration = Duration::from_millis(400);
+const SECOND_THOUGHTS: Duration = Duration::from_secs(3);
 const RETRY: Duration = Duration::from_secs(5);
 
 /// The file's text, or why it cannot be read.
@@ -34,6 +35,7 @@ impl Watcher {
     }
 
     pub(crate) async fn run(mut self, text: String, reloader: Reloader) -> Infallible {
+        self.in_force.warn_of_idle_routes();
         let path = self.path.clone();
         let mut seen = next_edit(&path, &Ok(text)).await;
         loop {
@@ -64,6 +66,12 @@ impl Watcher {
 
     async fn try_apply(&mut self, text: &str, reloader: &Reloader) -> Result<()> {
         let edited = self.in_force.edited(&self.path, text)?;
+        if edited.lacks_keys_of(&self.in_force) {
+            tracing::info!(
+                "the edit removes settings, so it waits {SECOND_THOUGHTS:?} in case the file is half written"
+            );
+            sleep(SECOND_THOUGHTS).await;
+        }
         if edited != self.in_force || self.overtaken.is_some() {
             let with_source = self.overtaken == Some(true) || !edited.has_filter_of(&self.in_force);
             let earlier = self.overtaken.replace(with_source);
@@ -71,6 +79,7 @@ impl Watcher {
             self.overtaken = earlier.filter(|_| outcome.is_err());
             self.in_force = outcome.map(|()| edited)?;
         }
+        self.in_force.warn_of_idle_routes();
         tracing::info!("reloaded {}", self.path.display());
         Ok(())
     }

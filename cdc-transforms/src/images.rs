@@ -55,7 +55,7 @@ impl<'a> Images<'a> {
         let name = self.change.meta().schema().columns()[column].name();
         let side = if side == Side::Old { "old" } else { "new" };
         Error::fatal(format!("the source did not send the {side} value of {name}")).with_hint(
-            "set binlog_row_image = FULL on MySQL, or REPLICA IDENTITY FULL on Postgres; to get \
+            "set binlog_row_image = FULL on MySQL, or REPLICA IDENTITY FULL on Postgres, also for each partition; to get \
              past what was logged without that, have a rule test the column with has() first, or \
              exclude the table for a while",
         )

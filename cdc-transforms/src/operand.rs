@@ -103,7 +103,7 @@ impl<'a> Operand<'a> {
     pub(crate) fn kind(&self) -> &'static str {
         match self {
             Self::Null => "null",
-            Self::Bool(_) => "a truth",
+            Self::Bool(_) => "a boolean",
             Self::Int(_) | Self::Decimal(_) | Self::Float(_) => "a number",
             Self::Text(_) => "text",
             Self::Bytes(_) => "bytes",

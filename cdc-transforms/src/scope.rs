@@ -26,14 +26,16 @@ impl Scope {
         Ok(self.filter()?.matches(table.namespace(), table.name()))
     }
 
-    /// Doubts any table that it names outright and the plan lacks.
+    /// Doubts any table or namespace that it names outright and the plan lacks.
     pub(crate) fn tables<'a>(&self, plan: &'a mut Plan) -> Result<Vec<&'a mut PlannedTable>> {
         let filter = self.filter()?;
         for pattern in filter.included() {
-            let is_name = matches!(pattern.exact_parts(), (Some(_), Some(_)));
+            let (Some(namespace), name) = pattern.exact_parts() else { continue };
             let mut tables = plan.tables().iter().map(PlannedTable::schema);
-            if is_name && !tables.any(|table| pattern.matches(table.namespace(), table.name())) {
-                plan.doubt(format!("a transform is for {pattern}, which is not a captured table"));
+            if !tables
+                .any(|it| it.namespace() == namespace && name.is_none_or(|name| it.name() == name))
+            {
+                plan.doubt(format!("a transform is for {pattern}, which is not captured"));
             }
         }
         let is_covered =
@@ -41,9 +43,11 @@ impl Scope {
         Ok(plan.tables().iter_mut().filter(is_covered).collect())
     }
 
-    /// For messages.
-    pub(crate) fn patterns(&self) -> String {
+    pub(crate) fn describe(&self) -> String {
         let patterns = self.0.iter().flat_map(TableFilter::included);
-        patterns.map(ToString::to_string).collect::<Vec<_>>().join(", ")
+        match patterns.map(ToString::to_string).collect::<Vec<_>>().join(", ") {
+            all if all == "*" => "any table".into(),
+            some => some,
+        }
     }
 }

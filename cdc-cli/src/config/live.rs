@@ -18,6 +18,25 @@ impl Settings {
         TABLE_FILTER.iter().all(|key| self.0.get(*key) == other.0.get(*key))
     }
 
+    /// As the start of a file would, while the rest is still being written.
+    pub(crate) fn lacks_keys_of(&self, other: &Self) -> bool {
+        other.0.keys().any(|key| !self.0.contains_key(key))
+    }
+
+    /// It is no error, since a reload may bring the rule, and messages from Kafka have labels.
+    pub(crate) fn warn_of_idle_routes(&self) {
+        let labels = |section| {
+            self.0
+                .iter()
+                .filter(move |(key, _)| key.starts_with(section) && key.ends_with("].label"))
+        };
+        for (key, _) in
+            labels("sinks").filter(|(_, it)| labels(TRANSFORMS).all(|(_, given)| given != *it))
+        {
+            tracing::warn!("no rule gives the label that {key} names");
+        }
+    }
+
     /// Fails for a config that is wrong, or that differs from this in more than a reload can change.
     pub(crate) fn edited(&self, path: &Path, text: &str) -> Result<Self> {
         let edited = Config::parse(path, text)?.settings;

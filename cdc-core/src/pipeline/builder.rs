@@ -19,7 +19,7 @@ use crate::{
     AdminContext, Checkpoint, Error, Finding, MemoryOffsetStore, OffsetStore, Result, Sink,
     SnapshotMode, Source, StoreContext, Transform,
     snapshot::{Limits, NoTables, Requests},
-    transform::vet,
+    transform::{needs_vetting, vet},
 };
 
 /// How long a removal waits for the pipeline's owner to let go.
@@ -156,7 +156,7 @@ impl PipelineBuilder {
         let (findings, saved) = check_source(&mut *source, store.as_deref(), &cx).await?;
         let mut findings: Vec<_> =
             findings.into_iter().map(|finding| finding.under(mode)).collect();
-        if !transforms.is_empty() && !findings.iter().any(Finding::is_error) {
+        if needs_vetting(&transforms, saved.as_ref()) && !findings.iter().any(Finding::is_error) {
             let reader = source.tables().unwrap_or_else(|| Arc::new(NoTables));
             let inventory = reader.inventory(&cx).await?;
             let refusal = vet(&transforms, inventory, &*reader, saved.as_ref(), &cx).err();

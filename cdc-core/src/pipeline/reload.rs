@@ -15,7 +15,7 @@ use super::{check::check_source, status::Shared};
 use crate::{
     AdminContext, Checkpoint, Error, Finding, Result, Source, TableReader, Transform,
     snapshot::{NoTables, Requests},
-    transform::vet,
+    transform::{needs_vetting, vet},
 };
 
 /// Changes the settings of a running pipeline. It comes from [`Pipeline::reloader`].
@@ -153,7 +153,7 @@ impl Reloads {
         transforms: &mut [Box<dyn Transform>],
         saved: Option<&Checkpoint>,
     ) -> Result<()> {
-        if !transforms.is_empty() && !self.is_vetted.load(Ordering::Relaxed) {
+        if needs_vetting(transforms, saved) && !self.is_vetted.load(Ordering::Relaxed) {
             let reader = self.reader();
             let inventory = reader.inventory(&self.cx).await?;
             vet(transforms, inventory, &*reader, saved, &self.cx)?;

@@ -55,11 +55,16 @@ impl Feed<'_> {
 
     /// Across a gap a rename looks like a new column, which a mask or a drop would let through.
     pub(super) fn refuse_new_doubts(&self, at: &Position) -> Result<()> {
-        let plan = self.plan(self.transforms, at)?;
-        match plan.doubts.into_iter().find(|doubt| !self.dispatcher.shapes.has_doubt(doubt)) {
+        let (Plan { doubts, .. }, earlier) =
+            (self.plan(self.transforms, at)?, &self.dispatcher.shapes);
+        // Settings that name something from after the gap were written with it in mind.
+        let is_foreseen = earlier.doubts().iter().any(|doubt| !doubts.contains(doubt));
+        match doubts.into_iter().find(|doubt| !is_foreseen && !earlier.has_doubt(doubt)) {
             Some(doubt) => Err(Error::fatal(doubt)
                 .context("the tables changed while the log was lost")
-                .with_hint("have the transforms name the tables and columns as they are now")),
+                .with_hint(
+                    "add the new name to the transform, or if there is none put a * after the old",
+                )),
             None => Ok(()),
         }
     }

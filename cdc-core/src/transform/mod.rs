@@ -5,7 +5,7 @@ use async_trait::async_trait;
 
 pub use self::plan::{Plan, PlannedTable};
 pub(crate) use self::{
-    plan::vet,
+    plan::{needs_vetting, vet},
     shapes::{Reshaping, Shapes},
 };
 use crate::{Batch, Output, Result};

@@ -22,6 +22,8 @@ pub struct PlannedTable {
     /// For each column, the source's that it comes from.
     pub(super) origins: Vec<Option<usize>>,
     pub(super) recipe: Vec<String>,
+    /// The source's columns whose values are not delivered as they are.
+    pub(super) masked: Vec<usize>,
     reader_of_old_values: Option<String>,
 }
 
@@ -74,6 +76,7 @@ impl PlannedTable {
             origins: (0..source.columns().len()).map(Some).collect(),
             source,
             recipe: Vec::new(),
+            masked: Vec::new(),
             reader_of_old_values: None,
         }
     }
@@ -96,11 +99,24 @@ impl PlannedTable {
         self.recipe.push(recipe.into());
     }
 
+    /// The same for the column at this index, whose values it hides.
+    pub fn mask(&mut self, column: usize, recipe: &str) {
+        let origin = self.origins.get(column).copied().flatten();
+        self.masked.extend(origin);
+        let name = origin.map_or("", |origin| self.source.columns()[origin].name());
+        self.recipe.push(format!("{name} as {recipe}"));
+    }
+
     /// Has the pipeline refuse to start unless the source sends whole old rows of this table.
     /// `reader` is who needs them, as in `the rule "low"`.
     pub fn need_old_values(&mut self, reader: impl Into<String>) {
         self.reader_of_old_values.get_or_insert(reader.into());
     }
+}
+
+/// Having none needs trying too, if there were some.
+pub(crate) fn needs_vetting(transforms: &[Box<dyn Transform>], saved: Option<&Checkpoint>) -> bool {
+    !transforms.is_empty() || saved.is_some_and(|saved| saved.shapes.stored().is_some())
 }
 
 /// Fails unless the transforms suit the server as it is now.
@@ -133,11 +149,9 @@ pub(crate) fn vet(
     if let Some(saved) = saved {
         // The pipeline is about to do this, when it is too late to refuse a source.
         let known = reader.tables(&saved.position)?;
-        saved.shapes.change_to(
-            &Plan::new(known.clone(), transforms)?,
-            |_| false,
-            &saved.position,
-        )?;
+        let next = Plan::new(known.clone(), transforms)?;
+        saved.shapes.change_to(&next, |_| false, &saved.position)?;
+        refuse_reveals(saved.shapes.revealed_by(&next), &inventory)?;
         let all = inventory.tables.into_iter().chain(known);
         let earlier: HashMap<_, _> = all.map(|table| (Name::of(&table), table)).collect();
         // A table that has been renamed is there twice, which is no mistake of the transforms.
@@ -149,7 +163,27 @@ pub(crate) fn vet(
     match doubts.is_empty() {
         true => Ok(()),
         false => Err(Error::fatal(doubts.join("; ")).with_hint(
-            "check the spelling and the case; a name with a * in it need not match yet",
+            "check the spelling and the case, which tables it is for, and what the transforms before \
+             it leave; in a list, a name with a * need not match yet",
         )),
+    }
+}
+
+/// Settings that fit the server can still uncover, in a backlog, a column that has since been
+/// renamed or dropped.
+fn refuse_reveals(revealed: Vec<(&TableSchema, &str)>, inventory: &Inventory) -> Result<()> {
+    let today: HashMap<_, _> = inventory.tables.iter().map(|it| (Name::of(it), it)).collect();
+    let is_gone = |(table, column): &(&TableSchema, &str)| {
+        today
+            .get(&Name::of(table))
+            .is_none_or(|it| it.columns().iter().all(|it| it.name() != *column))
+    };
+    match revealed.into_iter().find(is_gone).filter(|_| !today.is_empty()) {
+        Some((table, column)) => Err(Error::fatal(format!(
+            "{}.{column} is hidden, and would be delivered from the log that is yet to be read",
+            table.full_name()
+        ))
+        .with_hint("keep its old name in the transform until the pipeline has caught up")),
+        None => Ok(()),
     }
 }

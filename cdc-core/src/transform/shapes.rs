@@ -39,6 +39,7 @@ struct Shape {
     columns: Vec<Field>,
     key: Vec<usize>,
     recipe: Option<String>,
+    masked: Vec<usize>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -59,7 +60,7 @@ pub(crate) struct Reshaping {
 }
 
 impl Shape {
-    fn of(PlannedTable { schema, origins, recipe, .. }: &PlannedTable) -> Self {
+    fn of(PlannedTable { schema, origins, recipe, masked, .. }: &PlannedTable) -> Self {
         let field = |(column, origin): (&Column, &Option<usize>)| Field {
             name: column.name().into(),
             origin: *origin,
@@ -73,7 +74,13 @@ impl Shape {
             columns: schema.columns().iter().zip(origins).map(field).collect(),
             key: schema.key().into(),
             recipe: (!recipe.is_empty()).then(|| digest(&recipe.join("\0"))),
+            masked: masked.clone(),
         }
+    }
+
+    /// The source's columns that it delivers as they are.
+    fn shown(&self) -> impl Iterator<Item = usize> {
+        self.columns.iter().filter_map(|it| it.origin).filter(|it| !self.masked.contains(it))
     }
 
     fn untouched(table: &PlannedTable) -> Self {
@@ -143,6 +150,20 @@ impl Shapes {
         let names = self.record.tables.iter();
         let names = names.map(|(source, it)| (Name::new(&it.namespace, &it.name), source.clone()));
         names.filter(|(delivered, source)| delivered != source).collect()
+    }
+
+    /// The source's columns that these drop or mask, and the plan does not.
+    pub(crate) fn revealed_by<'a>(&self, plan: &'a Plan) -> Vec<(&'a TableSchema, &'a str)> {
+        let known: HashMap<_, _> = self.record.tables.iter().map(|(name, it)| (name, it)).collect();
+        let mut revealed = Vec::new();
+        for table @ PlannedTable { source, .. } in &plan.tables {
+            let (Some(old), new) = (known.get(&Name::of(source)), Shape::of(table)) else {
+                continue;
+            };
+            let columns = new.shown().filter(|index| old.shown().all(|it| it != *index));
+            revealed.extend(columns.map(|index| (&**source, source.columns()[index].name())));
+        }
+        revealed
     }
 
     /// These at a later place. The tables in `settled` keep their shapes, and the rest follow the

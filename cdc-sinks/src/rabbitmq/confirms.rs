@@ -10,7 +10,7 @@ use cdc_core::{Error, Result, Warnings};
 use tokio::sync::{mpsc, watch};
 
 use super::{
-    frames::{Incoming, closing, code, refusal},
+    frames::{Incoming, channel_refusal, closing, code},
     link::DECLARING,
 };
 
@@ -61,7 +61,7 @@ pub(super) async fn listen(
             continue;
         }
         if let Some(close) = closing(&method) {
-            let error = refusal(close.reply_code, &close.reply_text);
+            let error = channel_refusal(close);
             return Err(match close.reply_code {
                 code::PRECONDITION_FAILED => error
                     .context(&progress.borrow().largest)

@@ -90,7 +90,18 @@ pub(super) fn closing(method: &AMQPClass) -> Option<&channel::Close> {
     }
 }
 
-pub(super) fn refusal(reply: u16, text: &ShortString) -> Error {
+/// A permission can be granted while it waits, and its lack is no fault of one message.
+pub(super) fn channel_refusal(close: &channel::Close) -> Error {
+    match close.reply_code {
+        code::ACCESS_REFUSED => Error::transient(close.reply_text.as_str()).with_hint(
+            "the account needs write on the exchange, which is amq.default for a queue, and \
+             configure on what is missing",
+        ),
+        reply => refusal(reply, &close.reply_text),
+    }
+}
+
+fn refusal(reply: u16, text: &ShortString) -> Error {
     match reply {
         // The same code is given for a limit on connections.
         code::NOT_ALLOWED if text.as_str().contains("limit") => Error::transient(text.as_str()),

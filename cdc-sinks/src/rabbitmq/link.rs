@@ -21,7 +21,7 @@ use tokio::{
 use super::{
     address::Address,
     confirms::{Progress, listen},
-    frames::{Incoming, LARGEST_FRAME, closing, code, put, refusal, short},
+    frames::{Incoming, LARGEST_FRAME, channel_refusal, closing, code, put, short},
 };
 
 const PUBLISHING: u16 = 1;
@@ -167,7 +167,7 @@ impl Link {
             let reply = self.ask(declare(is_passive)).await?;
             let Some(close) = closing(&reply) else { break };
             if close.reply_code != code::NOT_FOUND || !is_passive {
-                return Err(refusal(close.reply_code, &close.reply_text));
+                return Err(channel_refusal(close));
             }
             self.add(
                 DECLARING,
@@ -273,7 +273,7 @@ async fn log_in(
     ] {
         write_frame(socket, request).await?;
         if let Some(close) = closing(&incoming.method().await?) {
-            return Err(refusal(close.reply_code, &close.reply_text));
+            return Err(channel_refusal(close));
         }
     }
     Ok(frame_max as usize)

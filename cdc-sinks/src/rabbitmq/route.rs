@@ -23,6 +23,9 @@ pub struct RabbitMqRoute {
 impl RabbitMqRoute {
     /// Straight to a queue. One that is missing is created, durable and of the broker's default type.
     pub fn queue(name: &str) -> Result<Self> {
+        if name.trim().starts_with("amq.") {
+            return Err(Error::fatal("RabbitMQ keeps names that start with amq. for itself"));
+        }
         Ok(Self::new(String::new(), template(name)?))
     }
 

@@ -98,11 +98,7 @@ impl Courier {
                 self.suspect = self.written;
                 continue;
             }
-            self.ledger.state.send_modify(|State { progress, .. }| {
-                progress.attempts += 1;
-                progress.last_error =
-                    Some((SystemTime::now(), format!("{:.1500}", error.to_string())));
-            });
+            self.record(&error, 1);
             if is_fatal {
                 return Err(error);
             }
@@ -121,6 +117,13 @@ impl Courier {
                 ended = self.ledger.until(is_over) => return ended,
             }
         }
+    }
+
+    fn record(&self, error: &Error, failed_attempts: u64) {
+        self.ledger.state.send_modify(|State { progress, .. }| {
+            progress.attempts += failed_attempts;
+            progress.last_error = Some((SystemTime::now(), format!("{:.1500}", error.to_string())));
+        });
     }
 
     async fn attempt(&mut self, is_replay: bool) -> Result<()> {
@@ -274,6 +277,7 @@ impl Courier {
             _ => Err(reason.context("there is no more room to set events aside")),
         });
         self.aside_bytes = Some(stored.await?);
+        self.record(&refusal, 0);
         self.cx
             .warnings()
             .raise("spool_set_aside", format_args!("an event was set aside: {refusal}"));

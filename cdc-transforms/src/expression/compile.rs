@@ -115,9 +115,9 @@ impl<'a> Compiler<'a> {
             (.., subject) => {
                 Err(Error::fatal(format!("{name} means nothing here")).with_hint(match subject {
                     Subject::Change => {
-                        "write a column as new.stock or old.stock; there are also op and table"
+                        "write a column as new.stock or old.stock, text in quotes, and null in lower case"
                     }
-                    Subject::Row => "write a column as row.stock; there is also table",
+                    Subject::Row => "write a column as row.stock, text in quotes, and null in lower case",
                 }))
             }
         }
@@ -205,7 +205,7 @@ impl<'a> Compiler<'a> {
         Ok((node, Kind::Bool))
     }
 
-    /// A call that need not give a truth.
+    /// A call that need not give a boolean.
     fn value(&mut self, name: &str, symbol: &str, arguments: &[&'a IdedExpr]) -> Result<Typed> {
         use cel_operator::*;
         Ok(match (name, arguments) {
@@ -245,8 +245,7 @@ impl<'a> Compiler<'a> {
             }
             _ => {
                 let mut known = FUNCTIONS.iter().filter(|it| it.takes.len() == arguments.len());
-                let function =
-                    known.find(|it| it.name == name).ok_or_else(|| unknown(name, arguments))?;
+                let function = known.find(|it| it.name == name).ok_or_else(|| unknown(name))?;
                 let pairs = arguments.iter().zip(function.takes);
                 let nodes = pairs.map(|(argument, allowed)| self.typed(argument, allowed, name));
                 (Node::Call(function, nodes.collect::<Result<_>>()?), function.gives)
@@ -265,7 +264,7 @@ impl<'a> Compiler<'a> {
             ("fell_below" | "rose_to", [column, threshold]) => {
                 (column, Some(self.node(threshold)?))
             }
-            _ => return Err(unknown(name, arguments)),
+            _ => return Err(unknown(name)),
         };
         let column = match &column.expr {
             Expr::Ident(column) => column,
@@ -342,9 +341,9 @@ fn constant<'a>(tree: &'a IdedExpr, user: &str) -> Result<&'a str> {
     }
 }
 
-fn unknown(name: &str, arguments: &[&IdedExpr]) -> Error {
+fn unknown(name: &str) -> Error {
     let others: Vec<_> = FUNCTIONS.iter().map(|function| function.name).collect();
-    Error::fatal(format!("there is no function {name} that takes {} values", arguments.len())).with_hint(format!(
+    Error::fatal(format!("there is no function {name}, or none with these arguments")).with_hint(format!(
         "there are changed(column), fell_below(column, threshold), rose_to(column, threshold), has, \
          matches, timestamp, {}",
         others.join(", ")

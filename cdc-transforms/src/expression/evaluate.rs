@@ -108,7 +108,7 @@ impl Node {
             _ => match self.value(cx)? {
                 Operand::Null => None,
                 Operand::Bool(truth) => Some(truth),
-                other => return Err(unwanted("a truth", &other)),
+                other => return Err(unwanted("a boolean", &other)),
             },
         })
     }
@@ -120,7 +120,8 @@ impl Node {
                 Operand::of(cx.images.require(side.unwrap_or(cx.row), *column)?)?
             }
             Self::Missing(name) => {
-                return Err(Error::fatal(format!("the table has no column {name}")));
+                return Err(Error::fatal(format!("the table has no column {name}"))
+                    .with_hint("if DDL has renamed it, edit the condition"));
             }
             Self::Op => Operand::Text(cx.images.change.op().to_string().into()),
             Self::Local(index) => cx.locals[*index].clone(),

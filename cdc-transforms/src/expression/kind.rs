@@ -35,7 +35,7 @@ impl Kind {
     fn name(self) -> &'static str {
         match self {
             Self::Any => "anything",
-            Self::Bool => "a truth",
+            Self::Bool => "a boolean",
             Self::Number => "a number",
             Self::Text => "text",
             Self::Bytes => "bytes",
@@ -54,7 +54,7 @@ impl Kind {
         let error =
             Error::fatal(format!("{user} needs {}, and has {}", names.join(" or "), self.name()));
         Err(match (self, allowed) {
-            (Self::Number, [Self::Bool]) | (Self::Bool, [Self::Number]) => {
+            (Self::Number, [Self::Bool]) if !user.starts_with(['<', '>']) => {
                 error.with_hint("MySQL's BOOLEAN is a number, so compare it with 1")
             }
             _ => error,

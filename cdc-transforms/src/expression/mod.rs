@@ -74,9 +74,11 @@ impl Expression {
         let parser = Parser::new().max_recursion_depth(DEEPEST).enable_ident_escape_syntax(true);
         let (tree, source) = parser.parse_with_source_info(text).map_err(|errors| {
             let first = errors.errors.first();
-            let cause = first.map(|it| format!(" at column {}: {:.200}", it.pos.1, it.msg));
+            let cause = first.map(|it| {
+                format!(" at column {}: {:.200}", it.pos.1, it.msg.split(" expecting {").next().unwrap_or_default())
+            });
             Error::fatal(format!("this is not valid CEL{}", cause.unwrap_or_default()))
-                .with_hint("write ==, !=, &&, || and !, and put text in straight quotes")
+                .with_hint("write ==, !=, &&, ||, !, == null, in [1, 2] and .startsWith(…), and put text in straight quotes")
         })?;
         let expression = Self { tree, source, subject };
         expression.bind(&*TableSchema::new("", "", Vec::new(), Vec::new())?)?;

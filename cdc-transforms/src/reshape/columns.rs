@@ -146,7 +146,7 @@ impl Transform for Columns {
             self.0.plan(table)?;
         }
         for name in unmatched.into_iter().filter(|_| has_tables) {
-            plan.doubt(format!("there is no column {name} in {}", self.0.scope.patterns()));
+            plan.doubt(format!("there is no column {name} in {}", self.0.scope.describe()));
         }
         Ok(())
     }

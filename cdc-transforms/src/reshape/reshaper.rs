@@ -72,9 +72,11 @@ impl<E: Edit> Reshaper<E> {
         else {
             return Ok(());
         };
-        let masked = picks.iter().zip(schema.columns()).filter(|((_, is_masked), _)| *is_masked);
-        for (mask, (_, column)) in self.edit.mask().into_iter().cycle().zip(masked) {
-            table.rewrite_rows(format!("{} as {}", column.name(), mask.recipe()?));
+        for (origin, _) in picks.iter().filter(|(_, is_masked)| *is_masked) {
+            table.mask(
+                *origin,
+                &self.edit.mask().map(Mask::recipe).transpose()?.unwrap_or_default(),
+            );
         }
         if schema.key().is_empty() && !table.schema().key().is_empty() {
             table.need_old_values("delivering it without its key");
@@ -153,8 +155,7 @@ impl<E: Edit> Reshaper<E> {
                 SchemaChange::create(new.schema).with_unlogged_rows(unlogged)
             }
             (Some((was_mapped, old)), Some((is_mapped, new))) if was_mapped || is_mapped => {
-                let altered =
-                    alteration(change, old, new).map_err(|it| it.context(meta.table()))?;
+                let altered = alteration(change, old, new)?;
                 let is_news = altered.before() != altered.after() || !altered.steps().is_empty();
                 if !is_news && !altered.has_unlogged_rows() {
                     return Ok(());
@@ -212,7 +213,7 @@ fn alteration(change: &SchemaChange, old: Mapping, new: Mapping) -> Result<Schem
                 before.full_name(),
                 after.full_name()
             ))
-            .with_hint("have the transform cover the new name too, or neither"));
+            .with_hint("have the transform cover both the old name and the new"));
         }
         is_stale |= place.is_none()
             || was_masked != *is_masked

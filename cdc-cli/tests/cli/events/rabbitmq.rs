@@ -178,8 +178,21 @@ async fn tls_checks_both_sides_and_a_refusal_names_its_cause() {
             "{expected}: {log}"
         );
     }
-    publish(&shop, &trusting, "queue = '$db'");
-    shop.catch_up();
+    publish(
+        &shop,
+        &broker.url(),
+        "exchange = 'amq.reserved'\nspool = { path = 'spool', set_aside = true }",
+    );
+    shop.stops_with("the account needs write on the exchange");
+    assert!(status(&shop).contains("set aside: 0"));
+    publish(
+        &shop,
+        &trusting,
+        "queue = '$db'\nspool.path = 'spool'\n[[sinks.routes]]\nlabel = 'typo'\nqueue = 'typo'",
+    );
+    assert!(
+        shop.catch_up().contains("no rule gives the label that sinks[1].routes[1].label names")
+    );
     assert_eq!(keys("secure_mysql").await, [1]);
 }
 

@@ -82,6 +82,11 @@ async fn columns_rules_and_tables_change_and_a_bad_edit_changes_nothing(server: 
     );
     reload(&shop, &good).await;
     assert_eq!(after(&mut shop, &format!("UPDATE bin SET shelf = 8; {fall}"), seen).await, [named]);
+
+    let start_of_it = format!("snapshot = 'never'\ntables = [{sku}]\n{JSONL}");
+    let log = edit(&shop, &start_of_it).await;
+    assert!(log.contains("in case the file is half written") && log.contains("reloaded"), "{log}");
+    assert_eq!(after(&mut shop, fall, seen).await[0], r#"schema ["id","name","stock","price"]"#);
     process.signal("TERM");
     assert!(process.wait().await.success());
 }

@@ -127,7 +127,8 @@ async fn a_name_that_matches_nothing_is_refused_unless_ddl_explains_it(server: &
     let mistakes = [
         (dropping("'pirce'"), "there is no column pirce"),
         (dropping("'id'"), "id is in the key"),
-        (dropping("'price'") + "tables = ['$db.skus']\n", "skus, which is not a captured table"),
+        (dropping("'price'") + "tables = ['$db.skus']\n", "skus, which is not captured"),
+        (dropping("'price'") + "tables = ['$db2.*']\n", "2.*, which is not captured"),
         (LOW.replace("stock", "stok"), "the rule \"low\" reads stok"),
         (LOW.replace("stock", "name"), "fell_below needs text, and has a number"),
     ];
@@ -146,6 +147,12 @@ async fn a_name_that_matches_nothing_is_refused_unless_ddl_explains_it(server: &
     ])
     .await;
     shop.stops_with("price is hidden, and a rename would deliver it as");
+    for hasty in [dropping("'cost'"), dropping("'cost'").replace("drop", "mask"), String::new()] {
+        configure(&shop, &format!("{hasty}{JSONL}"));
+        shop.stops_with(
+            "price is hidden, and would be delivered from the log that is yet to be read",
+        );
+    }
     configure(&shop, &format!("{}{JSONL}", dropping("'price', 'cost'")));
     assert!(shop.catch_up().contains("there is no column price"));
     shop.catch_up();

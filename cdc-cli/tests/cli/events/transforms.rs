@@ -167,10 +167,10 @@ async fn a_column_that_was_renamed_while_the_log_was_lost_is_not_revealed() {
     let mut shop = shop(cdc_testkit::Postgres::shared(), "gap", USERS).await;
     let hiding = |column| {
         format!(
-            "snapshot = 'when_needed'\n[[transforms]]\ntype = 'drop_columns'\ncolumns = '{column}'\n{JSONL}"
+            "snapshot = 'when_needed'\n[[transforms]]\ntype = 'drop_columns'\ncolumns = {column}\n{JSONL}"
         )
     };
-    configure(&shop, &hiding("secret"));
+    configure(&shop, &hiding("'secret'"));
     shop.each(&["INSERT INTO users (user_id, secret) VALUES (1, 'hunter2')"]).await;
     shop.catch_up();
     shop.session.until("SELECT 1 FROM pg_replication_slots WHERE slot_name = 'cdc_gap_postgres' AND NOT active").await;
@@ -180,7 +180,7 @@ async fn a_column_that_was_renamed_while_the_log_was_lost_is_not_revealed() {
     ])
     .await;
     shop.stops_with("the tables changed while the log was lost: there is no column secret");
-    configure(&shop, &hiding("word"));
+    configure(&shop, &hiding("['secret', 'word']"));
     shop.project.catch_up();
     let lines = shop.project.folder.read("changes.jsonl");
     assert!(lines.matches("\"read\"").count() == 2 && !lines.contains("hunter2"), "{lines}");
