@@ -218,18 +218,23 @@ async fn a_log_that_a_running_pipeline_lets_go_of_during_a_check_is_not_lost() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_sink_that_fails_between_two_saves_still_gets_further_each_time() {
+async fn what_was_durable_is_saved_when_a_sink_fails_between_two_saves() {
     let world = World::default();
     (0..20).for_each(|_| world.commit(1));
-    let mut writes = 0;
-    let sink = sink_fn(move |_batch| {
-        writes += 1;
+    world.fail_once("write 4", Error::transient("it is full"));
+    // A real store takes a while.
+    world.stall("store save 4");
+    let places = world.clone();
+    let sink = sink_fn(move |batch| {
+        let world = places.clone();
         async move {
             tokio::time::sleep(Duration::from_millis(1)).await;
-            if writes % 5 == 0 { Err(Error::transient("it is full")) } else { Ok(()) }
+            world.pass(format!("write {}", crate::fakes::row_ids(&batch)[0])).await
         }
     });
-    let pipeline = world.pipeline().sink(sink).retry_for(Duration::from_secs(60));
-    pipeline.until_caught_up().spawn().join().await.unwrap();
-    assert_eq!(world.saved().await, Some(20));
+    let pipeline = world.pipeline().sink(sink).retry_for(Duration::ZERO).spawn();
+    tokio::time::sleep(Duration::from_millis(100)).await;
+    world.release();
+    assert!(pipeline.join().await.unwrap_err().to_string().ends_with("it is full"));
+    assert_eq!(world.saved().await, Some(4));
 }
