@@ -9,6 +9,8 @@ use super::mirror::Mirror;
 pub(crate) const OVERRIDES: &str =
     "[[sinks.tables]]\nmatch = '$db.placed'\norder_by = 'n'\npartition_by = 'n % 2'\n";
 
+const IMAGES: [&str; 2] = ["FULL", "MINIMAL"];
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Ddl {
     AddWithDefault,
@@ -30,11 +32,13 @@ pub(crate) enum Ddl {
 pub(crate) struct Mix {
     random: Rng,
     names: u32,
+    /// The values of MySQL's `binlog_row_image` with which `placed` is written.
+    pub(crate) images_of_placed: [&'static str; 2],
 }
 
 impl Mix {
     pub(crate) async fn create(mirror: &mut Mirror, seed: u64) -> Self {
-        let mut mix = Self { random: Rng::with_seed(seed), names: 0 };
+        let mut mix = Self { random: Rng::with_seed(seed), names: 0, images_of_placed: IMAGES };
         for table in ["a", "b", "placed"] {
             create(mirror, table).await;
         }
@@ -71,7 +75,8 @@ impl Mix {
         for _ in 0..transactions {
             let table = self.random.choice(["a", "b", "placed"]).unwrap();
             let columns = spare_columns(mirror, table).await;
-            let image = self.random.choice(["FULL", "MINIMAL"]).unwrap();
+            let images = if table == "placed" { self.images_of_placed } else { IMAGES };
+            let image = self.random.choice(images).unwrap();
             let mut sql =
                 mirror.either(&format!("SET binlog_row_image = {image};"), "").to_string()
                     + "BEGIN;";

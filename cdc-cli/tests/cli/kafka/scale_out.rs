@@ -104,6 +104,10 @@ async fn a_backlog_is_applied_in_order(name: &str, format: &str, writing: &str, 
     let settings = format!("partitions = 4\n{format}\n{writing}");
     let mut source = capture(MySql::shared(), name, "DO 0", &kafka, &settings).await;
     let mut mix = Mix::create(&mut source, 3).await;
+    // Nothing in Canal's format says where a partial row was before its key changed.
+    if format.contains("canal") {
+        mix.images_of_placed = ["FULL"; 2];
+    }
     source.catch_up();
     for ddl in ddl {
         mix.write(&mut source, 30).await;
@@ -215,4 +219,25 @@ async fn a_new_group_does_not_repeat_old_schema_changes_on_a_mirror() {
     source.query("DROP TABLE $db.t").await;
     again.catch_up();
     assert_eq!(source.difference(ClickHouse::shared()).await, None);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_change_of_key_that_overtakes_its_row_deletes_it_from_a_mirror_with_its_own_order() {
+    let (kafka, canal) = (Kafka::shared(), "format = 'canal'");
+    let table = "CREATE TABLE placed (id int PRIMARY KEY, n int NOT NULL)";
+    let mut source = following("overtaken", table, canal).await;
+    source.each(&["INSERT INTO placed VALUES (1, 5)", "UPDATE placed SET id = 2"]).await;
+    source.catch_up();
+    let topic = format!("{}.placed", source.name);
+    let messages = kafka.read(&topic);
+    let [.., insert, update] = &messages[..] else { panic!("{messages:?}") };
+    kafka.expire(&topic, messages.len() as i64).await;
+
+    let clickhouse = ClickHouse::shared();
+    let consumer = to_clickhouse(&source.name, &kafka.url(), canal, clickhouse.url(), OVERRIDES);
+    for message in [update, insert] {
+        kafka.send(&topic, std::slice::from_ref(message));
+        consumer.catch_up();
+    }
+    assert_eq!(source.query("SELECT id FROM $db.placed FINAL").await, ["2"]);
 }

@@ -97,11 +97,18 @@ impl Buffer {
         let is_gone = change.op() == Op::Delete || key != old_key;
         let differs = |index: &usize| new[*index].is_some() && new[*index] != old[*index];
         // A row that moved from another partition's key may have been filled in too early or late.
-        if !is_placed(&old) || (shape.is_shared && !shape.placing.is_empty()) {
-            unfinished.displace(old_key, version);
-        } else if is_gone || shape.placing.iter().any(differs) {
+        let is_sought = !is_placed(&old) || (shape.is_shared && !shape.placing.is_empty());
+        // A search does not find the old key's row if its partition lags, so that needs both.
+        let needs_tombstone = match is_sought {
+            true => key != old_key && is_placed(&old),
+            false => is_gone || shape.placing.iter().any(differs),
+        };
+        if needs_tombstone {
             shape.write_cells(old.iter().map(Option::as_deref), &mut self.rows);
             write_end(version, true, &mut self.rows);
+        }
+        if is_sought {
+            unfinished.displace(old_key, version);
         }
         if change.op() != Op::Delete {
             fill(&mut new, old.into_iter());
