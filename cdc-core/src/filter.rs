@@ -164,6 +164,8 @@ impl fmt::Display for TablePattern {
 pub struct TableFilter {
     include: Vec<TablePattern>,
     exclude: Vec<TablePattern>,
+    also: Vec<TablePattern>,
+    ignores_case: bool,
 }
 
 impl TableFilter {
@@ -184,11 +186,35 @@ impl TableFilter {
                 .map(|text| TablePattern::parse(text.as_ref(), ignores_case))
                 .collect::<Result<_>>()
         };
-        Ok(Self { include: parse(include)?, exclude: parse(exclude)? })
+        Ok(Self {
+            include: parse(include)?,
+            exclude: parse(exclude)?,
+            also: Vec::new(),
+            ignores_case,
+        })
+    }
+
+    /// Lets these tables pass too, by namespace and name, whatever the patterns say.
+    #[must_use]
+    pub fn with_tables(mut self, tables: &[(String, String)]) -> Self {
+        let exact = |name: &String| match self.ignores_case {
+            true => Glob::Caseless(name.to_lowercase()),
+            false => Glob::Exact(name.clone()),
+        };
+        self.also.extend(tables.iter().map(|(namespace, table)| TablePattern {
+            text: format!("{namespace}.{table}"),
+            matcher: Matcher::Glob { namespace: exact(namespace), table: exact(table) },
+        }));
+        self
     }
 
     /// Whether the table passes.
     pub fn matches(&self, namespace: &str, table: &str) -> bool {
+        self.lists(namespace, table) || self.also.iter().any(|it| it.matches(namespace, table))
+    }
+
+    /// Whether it would without [`with_tables`](Self::with_tables).
+    pub fn lists(&self, namespace: &str, table: &str) -> bool {
         let covers = |pattern: &TablePattern| pattern.matches(namespace, table);
         self.include.iter().any(covers) && !self.exclude.iter().any(covers)
     }

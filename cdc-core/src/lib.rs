@@ -56,7 +56,7 @@
 //!
 //! # Write your own part
 //!
-//! Implement [`Sink`], [`Transform`], [`OffsetStore`] or [`Source`]. Each trait's documentation is
+//! Implement [`Sink`], [`Transform`], [`View`], [`OffsetStore`] or [`Source`]. Each trait's documentation is
 //! its contract. The built-in parts use nothing but this public API.
 
 mod blocking;
@@ -70,6 +70,7 @@ mod sink;
 mod snapshot;
 mod source;
 mod transform;
+mod view;
 mod warnings;
 
 pub use async_trait::async_trait;
@@ -86,6 +87,7 @@ pub use model::{
 pub use offsets::{FileOffsetStore, Lease, MemoryOffsetStore, OffsetStore, StoreContext};
 pub use pipeline::{
     ChangeStream, Output, Pipeline, PipelineBuilder, Reloader, SnapshotStatus, State, Status,
+    ViewOutput,
 };
 pub use sink::{Flushed, Opened, Sink, SinkContext, sink_fn};
 pub use snapshot::{
@@ -93,4 +95,5 @@ pub use snapshot::{
 };
 pub use source::{AdminContext, DurablePositions, Finding, Source, SourceContext};
 pub use transform::{Plan, PlannedTable, Transform};
+pub use view::{Answer, Dialect, SqlSession, View, ViewContext};
 pub use warnings::Warnings;

@@ -4,7 +4,8 @@ use async_trait::async_trait;
 use tokio::sync::{mpsc, watch};
 
 use crate::{
-    Batch, Error, ErrorKind, Position, Result, SnapshotMode, TablePattern, TableReader, Warnings,
+    Batch, Dialect, Error, ErrorKind, Position, Result, SnapshotMode, TablePattern, TableReader,
+    Warnings,
     pipeline::{Shared, Sourced, queue},
     snapshot::Logged,
 };
@@ -29,6 +30,16 @@ pub trait Source: Send + 'static {
     fn tables(&mut self) -> Option<Arc<dyn TableReader>> {
         None
     }
+
+    /// For [views](crate::View), the SQL of its [sessions](TableReader::sql_session).
+    fn dialect(&self) -> Option<Dialect> {
+        None
+    }
+
+    /// Captures these tables, by namespace and name, whatever its filter says. Its
+    /// [inventory](crate::Inventory::hide) tells which of them the filter lacks. A pipeline with
+    /// views calls it once, before `tables`.
+    fn capture_also(&mut self, _tables: &[(String, String)]) {}
 
     /// Reports every server setting or privilege that is wrong for capture. It changes nothing.
     async fn check(&mut self, _cx: &AdminContext) -> Result<Vec<Finding>> {

@@ -9,7 +9,7 @@ use cdc_core::{Error, Finding, Result, TableFilter};
 use crate::{
     binlog::file_created,
     client::{Connection, Options, code, error_code, identifier},
-    schema::{TableName, filter_of, visible_tables, wait_for_table},
+    schema::{Patterns, TableName, filter_of, visible_tables, wait_for_table},
     server::{Head, Settings, is_replicating},
 };
 
@@ -185,7 +185,7 @@ pub(crate) async fn require_logged_tables(
 
 pub(crate) async fn run(
     options: &Options,
-    patterns: &[Vec<String>; 2],
+    patterns: &Patterns,
     is_one_of_several: bool,
 ) -> Result<Vec<Finding>> {
     let mut connection = Connection::open(options).await?;

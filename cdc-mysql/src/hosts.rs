@@ -6,6 +6,7 @@ use crate::{
     check,
     client::{Connection, Options},
     gtid::Gtids,
+    schema::Patterns,
     server::{Head, Settings},
 };
 
@@ -17,7 +18,7 @@ pub(crate) fn combined(mut errors: Vec<Error>) -> Error {
 }
 
 /// Each host must be fit to take over, so each is checked. Capture can run while some are down.
-pub(crate) async fn check(options: &Options, patterns: &[Vec<String>; 2]) -> Result<Vec<Finding>> {
+pub(crate) async fn check(options: &Options, patterns: &Patterns) -> Result<Vec<Finding>> {
     if options.addresses.len() == 1 {
         return check::run(options, patterns, false)
             .await

@@ -4,8 +4,7 @@ use std::{
 };
 
 use cdc_core::{
-    AdminContext, Error, Finding, Result, Source, SourceContext, TableFilter, TableReader,
-    async_trait,
+    AdminContext, Dialect, Error, Finding, Result, Source, SourceContext, TableReader, async_trait,
 };
 
 use crate::{
@@ -15,7 +14,7 @@ use crate::{
     decoder::Decoder,
     follow::Follower,
     hosts,
-    schema::Selection,
+    schema::{Patterns, Selection, filter_of},
     seek::FirstStart,
     start::{Started, start},
     tables::Tables,
@@ -34,6 +33,7 @@ pub struct MySqlSource {
     options: Options,
     include: Option<Vec<String>>,
     exclude: Vec<String>,
+    also: Vec<(String, String)>,
     server_id: Option<u32>,
     replace_invalid_text: bool,
     ddl: bool,
@@ -61,6 +61,7 @@ impl MySqlSource {
             options,
             include: None,
             exclude: Vec::new(),
+            also: Vec::new(),
             server_id: None,
             replace_invalid_text: false,
             ddl: true,
@@ -72,8 +73,8 @@ impl MySqlSource {
 
     /// Captures the tables that match one of these [patterns](cdc_core::TablePattern).
     ///
-    /// The default is the URL's database, or else every database. The server's own databases are
-    /// captured only by a pattern that spells out their name.
+    /// The default is the URL's database, or else every database. With a [view](cdc_core::View) it
+    /// is none. The server's own databases are captured only by a pattern that spells out their name.
     #[must_use]
     pub fn tables(self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { include: Some(patterns.into_iter().map(Into::into).collect()), ..self }
@@ -147,28 +148,25 @@ impl MySqlSource {
     }
 
     fn selection(&self) -> Result<Selection> {
-        let default =
-            || vec![self.options.database.as_deref().map_or("*".into(), without_wildcards) + ".*"];
-        let include: Vec<String> = self.include.clone().unwrap_or_else(default);
-        if include.is_empty() {
+        let database = self.options.database.as_deref().map_or("*".into(), without_wildcards);
+        let default = self.also.is_empty().then_some(database + ".*");
+        let include = self.include.clone().unwrap_or(Vec::from_iter(default));
+        if include.is_empty() && self.also.is_empty() {
             return Err(Error::fatal("the list of tables to capture is empty"));
         }
         let is_named = |system: &&str| {
             include.iter().any(|pattern| pattern.starts_with(system.trim_end_matches('*')))
         };
         let system = SYSTEM_TABLES.into_iter().filter(|system| !is_named(system)).map(String::from);
-        let exclude: Vec<_> = system.chain(self.exclude.clone()).collect();
-        TableFilter::new(&include, &exclude)?;
-        Ok(Selection {
-            patterns: [include, exclude],
-            ddl: self.ddl,
-            account_statements: self.account_statements,
-        })
+        let exclude = system.chain(self.exclude.clone()).collect();
+        let patterns = Patterns { include, exclude, also: self.also.clone() };
+        filter_of(&patterns, false)?;
+        Ok(Selection { patterns, ddl: self.ddl, account_statements: self.account_statements })
     }
 
     async fn follow(&mut self, cx: &SourceContext, started: Started<'_>) -> Result<()> {
         let Started { tracker, cursor, dump, head } = started;
-        self.reader.read_from(&tracker.line.options);
+        self.reader.read_from(&tracker.line.options, cx.warnings());
         let scratch = Scratch::new(self.replace_invalid_text.then(|| cx.warnings().clone()));
         let can_move = cursor.gtids.is_some();
         let follower = Follower::new(cx, tracker, Decoder::new(cursor, scratch, cx.batch_bytes()));
@@ -237,6 +235,14 @@ impl Source for MySqlSource {
         self.reader =
             Arc::new(Tables::new(self.options.clone(), patterns, self.replace_invalid_text));
         Some(self.reader.clone())
+    }
+
+    fn dialect(&self) -> Option<Dialect> {
+        Some(Dialect::MySql)
+    }
+
+    fn capture_also(&mut self, tables: &[(String, String)]) {
+        self.also = tables.into();
     }
 
     async fn check(&mut self, cx: &AdminContext) -> Result<Vec<Finding>> {

@@ -264,6 +264,25 @@ pub(crate) fn old_values(family: &Family) -> Result<()> {
         .with_hint(fix.collect::<Vec<_>>().join(" ")))
 }
 
+/// Why a SELECT of the table could change with no word in the log.
+pub(crate) fn gap(family: &Family, names: &Names, publications: &[Publication]) -> Option<Error> {
+    let (root, is_given) = (&family.root, names.publication_origin == Origin::Given);
+    let (table, publication) = (&root.sql_name, identifier(&names.publications[0]));
+    let lacks_some = publications.iter().any(|it| it.operations != EVERY_OPERATION);
+    let (problem, fix) = if let Some(it) = family.leaves().find_map(|leaf| storage(leaf, is_given))
+    {
+        (it.problem().to_string(), it.fix().to_string())
+    } else if root.has_heirs {
+        (format!("other tables inherit from {table}"), "use partitions".into())
+    } else if is_given && (!root.is_published || root.is_filtered || lacks_some) {
+        let fix = "publish the table, with no WHERE, and with every operation";
+        (format!("publication {publication} lacks changes of {table}"), fix.to_string())
+    } else {
+        return None;
+    };
+    Some(Error::fatal(problem).with_hint(fix))
+}
+
 fn storage(leaf: &Member, is_given: bool) -> Option<Finding> {
     let table = &leaf.sql_name;
     if !leaf.is_logged {

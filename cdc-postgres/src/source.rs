@@ -1,7 +1,7 @@
 use std::{sync::Arc, time::Duration};
 
 use cdc_core::{
-    AdminContext, Error, Finding, Result, Source, SourceContext, TableFilter, TableReader,
+    AdminContext, Dialect, Error, Finding, Result, Source, SourceContext, TableFilter, TableReader,
     async_trait,
 };
 
@@ -32,8 +32,9 @@ use crate::{
 #[derive(Clone)]
 pub struct PostgresSource {
     options: Options,
-    include: Vec<String>,
+    include: Option<Vec<String>>,
     exclude: Vec<String>,
+    also: Vec<(String, String)>,
     slot: Option<String>,
     publication: Option<String>,
     reader: Arc<Tables>,
@@ -52,23 +53,24 @@ impl PostgresSource {
     /// It also takes `host`, `port`, `user`, `password`, `dbname`, `channel_binding`,
     /// `connect_timeout`, `application_name`, `options` and `target_session_attrs`.
     pub fn new(url: &str) -> Result<Self> {
-        let (include, exclude) = (vec!["*".into()], Vec::new());
         let options = Options::parse(url)?;
         Ok(Self {
             reader: Arc::new(Tables::new(options.clone(), None, None)),
             options,
-            include,
-            exclude,
+            include: None,
+            exclude: Vec::new(),
+            also: Vec::new(),
             slot: None,
             publication: None,
         })
     }
 
     /// Captures the tables that match one of these [patterns](cdc_core::TablePattern), as in
-    /// `public.*`. The default is every table. A partitioned table goes by the name of its root.
+    /// `public.*`. The default is every table, or none with a [view](cdc_core::View). A partitioned
+    /// table goes by the name of its root.
     #[must_use]
     pub fn tables(self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { include: patterns.into_iter().map(Into::into).collect(), ..self }
+        Self { include: Some(patterns.into_iter().map(Into::into).collect()), ..self }
     }
 
     /// Leaves out the tables that match one of these [patterns](cdc_core::TablePattern).
@@ -99,10 +101,12 @@ impl PostgresSource {
     }
 
     fn filter(&self) -> Result<TableFilter> {
-        if self.include.is_empty() {
+        let default = Vec::from_iter(self.also.is_empty().then(|| "*".into()));
+        let include = self.include.as_ref().unwrap_or(&default);
+        if include.is_empty() && self.also.is_empty() {
             return Err(Error::fatal("the list of tables to capture is empty"));
         }
-        TableFilter::new(&self.include, &self.exclude)
+        Ok(TableFilter::new(include, &self.exclude)?.with_tables(&self.also))
     }
 
     fn names(&self, pipeline: &str, is_ephemeral: bool) -> Result<Names> {
@@ -172,6 +176,14 @@ impl Source for PostgresSource {
         let (options, publication) = (self.options.clone(), self.publication.clone());
         self.reader = Arc::new(Tables::new(options, publication, self.filter().ok()));
         Some(self.reader.clone())
+    }
+
+    fn dialect(&self) -> Option<Dialect> {
+        Some(Dialect::Postgres)
+    }
+
+    fn capture_also(&mut self, tables: &[(String, String)]) {
+        self.also = tables.into();
     }
 
     async fn check(&mut self, cx: &AdminContext) -> Result<Vec<Finding>> {

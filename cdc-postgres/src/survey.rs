@@ -46,6 +46,10 @@ pub(crate) struct Member {
     pub(crate) listed_in: Vec<String>,
     /// Some publication has it, by name or among others.
     pub(crate) is_published: bool,
+    /// One has only some of its rows.
+    pub(crate) is_filtered: bool,
+    /// A SELECT of it also reads tables that are not its partitions.
+    pub(crate) has_heirs: bool,
     file: u32,
     stamp: Option<String>,
 }
@@ -114,6 +118,8 @@ fn query(publications: &[String], version: u32) -> String {
         }
         false => "false",
     };
+    let filtered =
+        if version >= FIRST_WITH_PUBLISHED_SCHEMAS { "prqual IS NOT NULL" } else { "false" };
     // A partition's identity is of use only if it is the root's key.
     let usable_index = format!(
         "FROM pg_index i WHERE i.indrelid = c.oid AND i.indisvalid AND i.indimmediate
@@ -155,6 +161,9 @@ fn query(publications: &[String], version: u32) -> String {
                  WHERE attrelid = c.oid AND attgenerated = {unsent} ORDER BY attnum) AS unsent_columns,
            ARRAY(SELECT pubname FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
                  WHERE r.prrelid = c.oid AND pubname = ANY({publications})) AS listed_in,
+           EXISTS (SELECT FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
+                   WHERE r.prrelid = c.oid AND pubname = ANY({publications}) AND {filtered}) AS is_filtered,
+           c.relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid) AS has_heirs,
            c.relfilenode::int8 AS file, is_published, CASE WHEN is_published THEN concat_ws(' ', c.xmin, n.xmin, {}) END AS stamp
          FROM pg_class c
          JOIN pg_namespace n ON n.oid = c.relnamespace

@@ -1,5 +1,5 @@
 //! Destinations for changes, as [`cdc_core::Sink`]s. Each is behind a cargo feature: `jsonl`,
-//! which is on by default, `clickhouse`, `kafka`, `rabbitmq` and `spool`.
+//! which is on by default, `clickhouse`, `elasticsearch`, `kafka`, `rabbitmq` and `spool`.
 //!
 //! ```no_run
 //! use cdc_core::{FileOffsetStore, Pipeline, Result, Source};
@@ -19,6 +19,10 @@
 
 #[cfg(feature = "clickhouse")]
 mod clickhouse;
+#[cfg(feature = "elasticsearch")]
+mod elasticsearch;
+#[cfg(any(feature = "clickhouse", feature = "elasticsearch"))]
+mod http;
 #[cfg(feature = "jsonl")]
 mod jsonl;
 #[cfg(feature = "kafka")]
@@ -30,6 +34,8 @@ mod spool;
 
 #[cfg(feature = "clickhouse")]
 pub use clickhouse::{ClickHouseOffsetStore, ClickHouseSink, ClickHouseTable, UnfitValues};
+#[cfg(feature = "elasticsearch")]
+pub use elasticsearch::{ElasticsearchSink, ElasticsearchTable};
 #[cfg(feature = "jsonl")]
 pub use jsonl::{JsonlSink, StdoutSink};
 #[cfg(feature = "kafka")]

@@ -20,6 +20,8 @@
 //! Each acts on every table unless it is given `tables`, and sees the names that the transforms
 //! before it have left. A name that matches nothing keeps the pipeline from starting. To change
 //! them while it runs, use its [`Reloader`](cdc_core::Reloader).
+//!
+//! A [`JoinView`] makes a table out of several. The transforms get it like any other.
 
 mod cache;
 mod expression;
@@ -30,8 +32,10 @@ mod rows;
 mod rule;
 mod scope;
 mod transition;
+mod view;
 
 pub use reshape::{Columns, Mask, RenameTables};
 pub use rows::Rows;
 pub use rule::Rule;
 pub use transition::Transition;
+pub use view::JoinView;

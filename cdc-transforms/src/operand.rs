@@ -233,7 +233,7 @@ fn apply<T: bigdecimal::num_traits::NumOps>(operation: Arithmetic, left: T, righ
 }
 
 /// It allocates nothing, since a threshold is tested on every update.
-fn order_digits(left: &str, right: &str) -> Ordering {
+pub(crate) fn order_digits(left: &str, right: &str) -> Ordering {
     fn parts(digits: &str) -> (bool, (usize, &str, &str)) {
         let unsigned = digits.trim_start_matches('-');
         let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));

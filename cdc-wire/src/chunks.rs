@@ -17,3 +17,8 @@ pub fn middle(first: i128, last: i128, chunk_rows: usize) -> Option<i128> {
 pub fn patience(read_timeout: Duration, chunk: &Chunk) -> Duration {
     read_timeout.saturating_mul(1 << chunk.failed_attempts().min(8))
 }
+
+/// How long a view's query may be silent.
+pub fn patience_with_views(read_timeout: Duration) -> Duration {
+    read_timeout.saturating_mul(10)
+}

@@ -8,7 +8,7 @@ mod stored;
 mod tls;
 
 pub use crate::{
-    chunks::{CHUNKS_PER_SPLIT, middle, patience},
+    chunks::{CHUNKS_PER_SPLIT, middle, patience, patience_with_views},
     socket::{Socket, malformed, receive, within},
     stored::{Format, Parsed},
     tls::{Tls, Verify},

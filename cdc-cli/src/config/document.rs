@@ -234,6 +234,26 @@ impl<'a> Entry<'a> {
     }
 
     /// Gives its text to the library, whose refusal is then blamed on it.
+    /// Text as it is, and a table as JSON.
+    pub(super) fn json(&self) -> Result<String> {
+        match self.value.as_str() {
+            Some(_) => self.text(),
+            None => self.json_value().map(|value| value.to_string()),
+        }
+    }
+
+    fn json_value(&self) -> Result<serde_json::Value> {
+        match self.value {
+            DeValue::Table(_) => {
+                self.section()?.entries().map(|(name, it)| Ok((name, it.json_value()?))).collect()
+            }
+            DeValue::Array(_) => self.items().iter().map(Self::json_value).collect(),
+            // An analyzer's settings have empty texts, and patterns with a `$`.
+            DeValue::String(text) => Ok((**text).into()),
+            _ => self.plain()?.parse().map_err(|_| self.expected("a value that JSON has")),
+        }
+    }
+
     pub(super) fn parsed<T>(&self, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
         parse(&self.text()?).map_err(|error| self.blame(error))
     }

@@ -61,7 +61,7 @@ pub(crate) async fn reload(
 ) -> Result<()> {
     let document = Document::parse(path, text)?;
     let transforms = transforms::read(&document.root())?;
-    let source = with_source.then(|| Source::read(&document.root().required("source")?.section()?));
+    let source = with_source.then(|| Source::read(&document.root()));
     match source.transpose()? {
         Some(Source::MySql(source)) => reloader.reload_with_source(source, transforms).await,
         Some(Source::Postgres(source)) => reloader.reload_with_source(source, transforms).await,

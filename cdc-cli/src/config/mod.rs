@@ -2,6 +2,7 @@
 
 mod clickhouse;
 mod document;
+mod elasticsearch;
 mod formats;
 mod kafka;
 mod live;
@@ -10,6 +11,7 @@ mod sinks;
 mod source;
 mod transforms;
 mod variables;
+mod views;
 
 use std::{
     fs::File,
@@ -76,6 +78,7 @@ impl Config {
             "retry_for",
             "source",
             "offsets",
+            "views",
             "transforms",
             "sinks",
         ])?;
@@ -89,8 +92,11 @@ impl Config {
             section.get("url").is_some_and(|it| it.text().is_ok_and(|url| kafka::is_url(&url)));
         pipeline = match is_kafka {
             true => pipeline.source(kafka::source(&section)?),
-            false => source::snapshots(&section, Source::read(&section)?.feeding(pipeline))?,
+            false => source::snapshots(&section, Source::read(&root)?.feeding(pipeline))?,
         };
+        for section in root.list("views")? {
+            pipeline = pipeline.view(views::read(&section)?);
+        }
         pipeline = transforms::read(&root)?.into_iter().fold(pipeline, PipelineBuilder::transform);
         let mut sinks = Sinks::default();
         for section in root.required("sinks")?.sections()? {

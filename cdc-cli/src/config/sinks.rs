@@ -8,7 +8,7 @@ use cdc_sinks::{JsonlSink, Spool, StdoutSink};
 use super::{
     clickhouse,
     document::{Entry, Section},
-    formats, kafka, rabbitmq,
+    elasticsearch, formats, kafka, rabbitmq,
 };
 
 /// What the sinks so far rule out for the next.
@@ -28,12 +28,14 @@ impl Sinks {
         let section = &section.allowing("spool");
         match section.required("type")?.choice(&[
             "clickhouse",
+            "elasticsearch",
             "jsonl",
             "kafka",
             "rabbitmq",
             "stdout",
         ])? {
             "clickhouse" => self.place(clickhouse::sink(section)?, section, pipeline),
+            "elasticsearch" => self.place(elasticsearch::sink(section)?, section, pipeline),
             "jsonl" => {
                 let format = formats::encoder(section, &["type", "path"])?;
                 let sink = JsonlSink::new(self.claim(&section.required("path")?)?).format(format);

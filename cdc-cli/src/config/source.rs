@@ -66,7 +66,8 @@ impl Source {
         }
     }
 
-    pub(super) fn read(section: &Section<'_>) -> Result<Self> {
+    pub(super) fn read(root: &Section<'_>) -> Result<Self> {
+        let section = &root.required("source")?.section()?;
         // Before the URL is read, so that a misspelt key is not reported as a missing one.
         section.allow(&[&COMMON_KEYS[..], &MYSQL_KEYS, &POSTGRES_KEYS].concat())?;
         let mut source = match section.required("url")?.parsed(Self::at)? {
@@ -74,7 +75,8 @@ impl Source {
             Self::Postgres(source) => Self::Postgres(postgres(source, section)?),
         };
         if let Some(entry) = section.get("tables") {
-            source = source.tables(some_patterns(&entry)?);
+            let read = if root.list("views")?.is_empty() { some_patterns } else { patterns };
+            source = source.tables(read(&entry)?);
         }
         if let Some(entry) = section.get("exclude_tables") {
             source = source.exclude_tables(patterns(&entry)?);

@@ -21,6 +21,7 @@ use super::{
     stream::Tap,
     tasks::{Failure, Tasks, join},
     versions::Versions,
+    views::Stage,
     worker,
 };
 use crate::{
@@ -154,9 +155,13 @@ pub(super) async fn attempt(
     tasks.spawn(async move {
         let (shared, transforms) = (&shared_by_feed, &mut *transforms.lock().await);
         let (reloads, requests, shaped_for) = (&*reloads, &*reloads.requests, String::new());
+        let each = &mut *reloads.views.each.lock().await;
+        let views =
+            Stage::new(each, reloads, snapshots.limits.batch_bytes, shared.warnings.clone());
         let mut feed = Feed {
             dispatcher,
             transforms,
+            views,
             reloads,
             shaped_for,
             snapshots,
@@ -165,6 +170,7 @@ pub(super) async fn attempt(
             shared,
         };
         let run = async {
+            feed.views.open().await?;
             reloads.vet_first(feed.transforms, loaded.as_ref()).await?;
             let _ = vetted.send(());
             feed.run(inbox, loaded).await

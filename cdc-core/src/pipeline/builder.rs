@@ -17,9 +17,10 @@ use super::{
 };
 use crate::{
     AdminContext, Checkpoint, Error, Finding, MemoryOffsetStore, OffsetStore, Result, Sink,
-    SnapshotMode, Source, StoreContext, Transform,
+    SnapshotMode, Source, StoreContext, TableReader, Transform, View,
     snapshot::{Limits, NoTables, Requests},
     transform::{needs_vetting, vet},
+    view::Views,
 };
 
 /// How long a removal waits for the pipeline's owner to let go.
@@ -37,6 +38,7 @@ const MOST_PARALLELISM: usize = 64;
 pub struct PipelineBuilder {
     name: String,
     source: Option<Box<dyn Source>>,
+    views: Vec<Box<dyn View>>,
     transforms: Vec<Box<dyn Transform>>,
     sinks: Vec<Box<dyn Sink>>,
     exactly_once: Vec<Box<dyn Sink>>,
@@ -49,6 +51,7 @@ pub struct PipelineBuilder {
     snapshot_rows_per_second: Option<u32>,
 }
 
+type Attached = (Arc<Views>, Option<Arc<dyn TableReader>>);
 type Administered = (Box<dyn Source>, Option<Arc<dyn OffsetStore>>, AdminContext);
 
 impl PipelineBuilder {
@@ -56,6 +59,7 @@ impl PipelineBuilder {
         Self {
             name,
             source: None,
+            views: Vec::new(),
             transforms: Vec::new(),
             sinks: Vec::new(),
             exactly_once: Vec::new(),
@@ -72,6 +76,12 @@ impl PipelineBuilder {
     /// Sets the source.
     pub fn source(self, source: impl Source) -> Self {
         Self { source: Some(Box::new(source)), ..self }
+    }
+
+    /// Adds a view, which the transforms and the sinks get as one more table.
+    pub fn view(mut self, view: impl View) -> Self {
+        self.views.push(Box::new(view));
+        self
     }
 
     /// Adds a transform, after those already added.
@@ -152,15 +162,22 @@ impl PipelineBuilder {
     /// can be used beside a running pipeline.
     pub async fn check(mut self) -> Result<Vec<Finding>> {
         let (mode, transforms) = (self.snapshot_mode, std::mem::take(&mut self.transforms));
+        let (views, reader) = self.attach_views()?;
         let (mut source, store, cx) = self.for_admin()?;
         let (findings, saved) = check_source(&mut *source, store.as_deref(), &cx).await?;
         let mut findings: Vec<_> =
             findings.into_iter().map(|finding| finding.under(mode)).collect();
-        if needs_vetting(&transforms, saved.as_ref()) && !findings.iter().any(Finding::is_error) {
-            let reader = source.tables().unwrap_or_else(|| Arc::new(NoTables));
+        let reader = reader.unwrap_or_else(|| Arc::new(NoTables));
+        let vetting = async {
+            views.open(&mut views.each.lock().await, reader.clone(), &cx).await?;
+            if !needs_vetting(&transforms, saved.as_ref()) {
+                return Ok(());
+            }
             let inventory = reader.inventory(&cx).await?;
-            let refusal = vet(&transforms, inventory, &*reader, saved.as_ref(), &cx).err();
-            findings.extend(refusal.map(Finding::from_error).transpose()?);
+            vet(&transforms, inventory, (&*reader, &views.outlines()), saved.as_ref(), &cx)
+        };
+        if !findings.iter().any(Finding::is_error) {
+            findings.extend(vetting.await.err().map(Finding::from_error).transpose()?);
         }
         Ok(findings)
     }
@@ -173,13 +190,14 @@ impl PipelineBuilder {
 
     /// As [`Pipeline::snapshot`], for a pipeline that is stopped or that another process runs.
     pub async fn request_snapshot(
-        self,
+        mut self,
         tables: impl IntoIterator<Item = impl Into<String>>,
     ) -> Result<()> {
-        let (mut source, store, cx) = self.for_admin()?;
+        let (_, reader) = self.attach_views()?;
+        let (_, store, cx) = self.for_admin()?;
         let store = store
             .ok_or_else(|| Error::fatal("the pipeline has no offset store to hold the request"))?;
-        Requests::new(&cx.pipeline, source.tables(), store)
+        Requests::new(&cx.pipeline, reader, store)
             .add(tables.into_iter().map(Into::into).collect())
             .await
     }
@@ -203,6 +221,13 @@ impl PipelineBuilder {
         lease.clear().await?;
         lease.close().await;
         Ok(())
+    }
+
+    fn attach_views(&mut self) -> Result<Attached> {
+        let source = &mut **self.source.as_mut().ok_or_else(no_source)?;
+        let views = Views::new(std::mem::take(&mut self.views), source)?;
+        let reader = views.attach(source);
+        Ok((views, reader))
     }
 
     fn for_admin(self) -> Result<Administered> {
@@ -254,7 +279,8 @@ impl PipelineBuilder {
             return Err(Error::fatal(mistake));
         }
         let limits = self.limits(source_budget);
-        let mut source = self.source.ok_or_else(no_source)?;
+        let (views, reader) = self.attach_views()?;
+        let source = self.source.ok_or_else(no_source)?;
 
         let sinks = (1..)
             .zip(self.sinks)
@@ -278,14 +304,14 @@ impl PipelineBuilder {
         };
         let is_ephemeral = self.store.is_none();
         let store = self.store.unwrap_or_else(|| Arc::new(MemoryOffsetStore::new()));
-        let requests = Arc::new(Requests::new(&self.name, source.tables(), store));
+        let requests = Arc::new(Requests::new(&self.name, reader, store));
         let mode = mode(self.snapshot_mode, is_ephemeral);
         let mode = if requests.reader().is_some() { mode } else { SnapshotMode::Never };
         let takes_snapshots = mode != SnapshotMode::Never;
         let cx =
             AdminContext { pipeline: self.name, is_ephemeral, takes_snapshots, resume_from: None };
         Ok(Parts {
-            reloads: Arc::new(Reloads::new(requests.clone(), cx)),
+            reloads: Arc::new(Reloads::new(requests.clone(), views, cx)),
             source: Arc::new(Mutex::new(source)),
             transforms: Arc::new(Mutex::new(self.transforms)),
             consumers,

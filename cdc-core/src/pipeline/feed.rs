@@ -9,6 +9,7 @@ use tokio::{
 
 use super::{
     Sourced, State, dispatcher::Dispatcher, lanes::Lanes, queue, reload::Reloads, status::Shared,
+    views::Stage,
 };
 use crate::{
     Batch, BatchBuilder, Checkpoint, Error, Event, Position, Result, SnapshotMode, TableReader,
@@ -37,6 +38,7 @@ pub(super) enum Ending {
 pub(super) struct Feed<'a> {
     pub(super) dispatcher: Dispatcher,
     pub(super) transforms: &'a mut Vec<Box<dyn Transform>>,
+    pub(super) views: Stage<'a>,
     pub(super) reloads: &'a Reloads,
     /// The id of the source's schemas from which the dispatcher's shapes were made.
     pub(super) shaped_for: String,
@@ -92,15 +94,17 @@ impl Feed<'_> {
         loop {
             let is_throttled = lanes.is_throttled();
             if let Some(step) = merge.step(self.dispatcher.next_version(), !is_throttled)? {
-                self.carry_out(step, &mut lanes).await?;
+                self.carry_out(step, &mut lanes, merge.position()).await?;
                 continue;
             }
             lanes.tidy(&mut merge);
-            if self.reloads.is_waiting()
+            if (self.views.is_stale || self.reloads.is_waiting())
                 && merge.is_between_transactions()
                 && let Some(at) = self.dispatcher.boundary.clone()
             {
-                if !self.take_reload(&mut merge, at).await? {
+                if self.views.is_stale {
+                    self.reopen_views(&mut merge, at).await?;
+                } else if !self.take_reload(&mut merge, at).await? {
                     return Ok(Ending::Reloading);
                 }
                 continue;
@@ -113,7 +117,8 @@ impl Feed<'_> {
                         continue;
                     }
                 }
-                let _ = timeout(REQUEST_INTERVAL, lanes.finish()).await;
+                let goodbyes = async { tokio::join!(lanes.finish(), self.views.close()) };
+                let _ = timeout(REQUEST_INTERVAL, goodbyes).await;
                 return Ok(Ending::CaughtUp);
             }
             let rest = |delays| Instant::now() + (REST * delays).min(LONGEST_REST);
@@ -125,6 +130,7 @@ impl Feed<'_> {
             tokio::select! {
                 sourced = inbox.recv(), if merge.wants_log() => match sourced {
                     Some((Sourced::Logged(logged), charge)) => {
+                        self.views.preview(&logged.batch, &mut merge);
                         merge.log(logged);
                         _charge = Some(charge);
                     }
@@ -161,6 +167,8 @@ impl Feed<'_> {
             start.clone(),
             version,
         )?;
+        merge.hidden.clone_from(&self.views.outlines.hidden);
+        self.views.count_from(version);
         // The first checkpoint keeps a crash from moving a first run's start. After a gap it must
         // stay behind the gap, until the sinks have been told what became of the tables.
         let first = lost.clone().unwrap_or_else(|| start.clone());
@@ -199,7 +207,7 @@ impl Feed<'_> {
         self.dispatcher.pass(batch, Some(position), after, self.transforms).await
     }
 
-    async fn carry_out(&mut self, step: Step, lanes: &mut Lanes) -> Result<()> {
+    async fn carry_out(&mut self, step: Step, lanes: &mut Lanes, at: &Position) -> Result<()> {
         match step {
             Step::Read(order) => lanes.start(order),
             Step::PutOff(table, reason, is_first) => lanes.note_wait(table, &reason, is_first),
@@ -210,6 +218,8 @@ impl Feed<'_> {
                     }
                     self.shared.record_snapshots(&progress);
                 }
+                let batch =
+                    self.views.pass(batch, at, &mut self.dispatcher, self.transforms).await?;
                 let after = (progress, self.shapes_at(position.as_ref())?);
                 self.dispatcher.pass(batch, position, after, self.transforms).await?;
             }

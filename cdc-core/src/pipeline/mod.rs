@@ -31,6 +31,8 @@ mod stream;
 mod supervisor;
 mod tasks;
 mod versions;
+mod view_output;
+mod views;
 mod worker;
 
 use std::sync::Arc;
@@ -43,6 +45,7 @@ pub use self::{
     snapshot_status::SnapshotStatus,
     status::{State, Status},
     stream::ChangeStream,
+    view_output::ViewOutput,
 };
 pub(crate) use self::{status::Shared, stream::Receipt};
 use crate::{Batch, Checkpoint, snapshot::Logged};

@@ -16,6 +16,7 @@ use crate::{
     AdminContext, Checkpoint, Error, Finding, Result, Source, TableReader, Transform,
     snapshot::{NoTables, Requests},
     transform::{needs_vetting, vet},
+    view::Views,
 };
 
 /// Changes the settings of a running pipeline. It comes from [`Pipeline::reloader`].
@@ -46,6 +47,7 @@ pub(super) struct Reload {
 
 pub(super) struct Reloads {
     pub(super) requests: Arc<Requests>,
+    pub(super) views: Arc<Views>,
     pub(super) cx: AdminContext,
     pub(super) arrived: Notify,
     turn: tokio::sync::Mutex<()>,
@@ -56,7 +58,7 @@ pub(super) struct Reloads {
 }
 
 impl Reloader {
-    /// Replaces all of the transforms.
+    /// Replaces all of the transforms. The views stay.
     pub async fn reload(&self, transforms: Vec<Box<dyn Transform>>) -> Result<()> {
         self.submit(None, transforms).await
     }
@@ -86,9 +88,20 @@ impl Reloader {
             None => None,
         };
         let reader = source.as_ref().map_or_else(|| reloads.reader(), |(_, it)| it.clone());
+        // The transforms are tried against the views too, whose columns are known only by then.
+        tokio::select! {
+            () = reloads.views.opened() => {}
+            ended = self.shared.ended() => return ended.and(Err(stopped())),
+        }
         let inventory = reader.inventory(&reloads.cx).await?;
         let saved = reloads.requests.store.peek(&reloads.requests.cx).await?;
-        vet(&transforms, inventory, &*reader, saved.as_ref(), &reloads.cx)?;
+        vet(
+            &transforms,
+            inventory,
+            (&*reader, &reloads.views.outlines()),
+            saved.as_ref(),
+            &reloads.cx,
+        )?;
 
         let (answer, answered) = oneshot::channel();
         *lock(&reloads.waiting) = Some(Reload { source, transforms, answer });
@@ -96,15 +109,15 @@ impl Reloader {
         tokio::select! {
             biased;
             Ok(outcome) = answered => outcome,
-            ended = self.shared.ended() => ended.and(Err(Error::fatal("the pipeline has stopped"))),
+            ended = self.shared.ended() => ended.and(Err(stopped())),
         }
     }
 }
 
 impl Reloads {
-    pub(super) fn new(requests: Arc<Requests>, cx: AdminContext) -> Self {
+    pub(super) fn new(requests: Arc<Requests>, views: Arc<Views>, cx: AdminContext) -> Self {
         let (arrived, turn, waiting, unanswered, is_vetted) = Default::default();
-        Self { requests, cx, arrived, turn, waiting, unanswered, is_vetted }
+        Self { requests, views, cx, arrived, turn, waiting, unanswered, is_vetted }
     }
 
     pub(super) fn reader(&self) -> Arc<dyn TableReader> {
@@ -113,7 +126,7 @@ impl Reloads {
 
     async fn try_source(&self, mut source: Box<dyn Source>) -> Result<NewSource> {
         let is_possible = !self.cx.is_ephemeral && self.requests.reader().is_some();
-        let reader = source.tables().filter(|_| is_possible).ok_or_else(|| {
+        let reader = self.views.attach(&mut *source).filter(|_| is_possible).ok_or_else(|| {
             Error::fatal(
                 "only a database source with an offset store can be replaced while it runs",
             )
@@ -156,11 +169,15 @@ impl Reloads {
         if needs_vetting(transforms, saved) && !self.is_vetted.load(Ordering::Relaxed) {
             let reader = self.reader();
             let inventory = reader.inventory(&self.cx).await?;
-            vet(transforms, inventory, &*reader, saved, &self.cx)?;
+            vet(transforms, inventory, (&*reader, &self.views.outlines()), saved, &self.cx)?;
             self.is_vetted.store(true, Ordering::Relaxed);
         }
         Ok(())
     }
+}
+
+fn stopped() -> Error {
+    Error::fatal("the pipeline has stopped")
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

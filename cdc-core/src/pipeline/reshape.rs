@@ -11,7 +11,7 @@ use crate::{
 
 impl Feed<'_> {
     fn plan(&self, transforms: &[Box<dyn Transform>], at: &Position) -> Result<Plan> {
-        Plan::new(self.reloads.reader().tables(at)?, transforms)
+        Plan::new(self.reloads.reader().tables(at)?, &self.views.outlines, transforms)
     }
 
     fn adopt(&mut self, shapes: Shapes, at: &Position) -> Arc<Shapes> {
@@ -31,7 +31,8 @@ impl Feed<'_> {
     ) -> Result<Option<Reshaping>> {
         self.dispatcher.shapes = saved.map(|saved| saved.shapes.clone()).unwrap_or_default();
         let is_reload = self.reloads.has_unanswered() && saved.is_some();
-        if self.transforms.is_empty() && self.dispatcher.shapes.stored().is_none() && !is_reload {
+        let is_plain = self.transforms.is_empty() && self.reloads.views.is_empty();
+        if is_plain && self.dispatcher.shapes.stored().is_none() && !is_reload {
             return Ok(None);
         }
         let known = saved.map(|saved| self.reloads.reader().tables(&saved.position)).transpose()?;
@@ -83,6 +84,14 @@ impl Feed<'_> {
         self.shared.record_snapshots(merge.progress());
         let shapes = self.adopt(shapes, &at);
         self.dispatcher.pass(batch, Some(at), (merge.progress().clone(), shapes), &mut []).await
+    }
+
+    /// Call it between transactions.
+    pub(super) async fn reopen_views(&mut self, merge: &mut Merge, at: Position) -> Result<()> {
+        self.views.open().await?;
+        let plan = self.plan(self.transforms, &at)?;
+        let reshaping = self.dispatcher.shapes.change_to(&plan, |_| false, &at)?;
+        self.reshape(reshaping, at, merge).await
     }
 
     /// Call it between transactions. Returns false if the attempt must end, for another source.

@@ -71,6 +71,8 @@ impl Arrival {
 /// Says what to read, and takes the rows.
 pub struct Chunk {
     order: Order,
+    /// What its rows are delivered as.
+    label: Arc<TableSchema>,
     warnings: Warnings,
     builder: BatchBuilder,
     offset: u64,
@@ -140,7 +142,7 @@ impl Chunk {
         write: impl FnOnce(&mut RowWriter<'_>) -> Result<()>,
     ) -> Result<bool> {
         let place = Place::new(self.count).in_record(self.offset, 0);
-        self.builder.change(&self.order.table, Op::Read, place, write)?;
+        self.builder.change(&self.label, Op::Read, place, write)?;
         self.count += 1;
         if self.builder.bytes() < self.order.batch_bytes {
             return Ok(true);
@@ -154,6 +156,14 @@ impl Chunk {
                 sent.map(|()| true).map_err(|_| Error::transient("the read is no longer wanted"))
             }
         }
+    }
+
+    /// Has another table read, whose rows go by the name of this one.
+    pub(crate) fn read_in_its_place(&mut self, other: Arc<TableSchema>) -> Result<()> {
+        let (columns, key) = (other.columns().into(), other.key().into());
+        self.label = TableSchema::new(self.label.namespace(), self.label.name(), columns, key)?;
+        self.order.table = other;
+        Ok(())
     }
 
     fn finish_batch(&mut self) {
@@ -171,7 +181,8 @@ impl Chunk {
         out: mpsc::Sender<Report>,
     ) {
         let (builder, arrival) = Default::default();
-        let mut chunk = Self { order, warnings, builder, offset: 0, count: 0, arrival, out };
+        let label = order.table.clone();
+        let mut chunk = Self { order, label, warnings, builder, offset: 0, count: 0, arrival, out };
         let outcome = chunk.fill(&mut *session).await;
         let place = format!("reading {}", chunk.table().full_name());
         let session = outcome.is_ok().then_some(session);

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::TableSchema;
 
 /// A namespace and a name, either of which can have a dot in it.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct Name(Arc<(String, String)>);
 
 impl Name {
@@ -19,7 +19,7 @@ impl Name {
         Self::new(table.namespace(), table.name())
     }
 
-    pub(super) fn is(&self, table: &TableSchema) -> bool {
+    pub(crate) fn is(&self, table: &TableSchema) -> bool {
         self.0.1 == table.name() && self.0.0 == table.namespace()
     }
 }

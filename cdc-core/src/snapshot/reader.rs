@@ -1,9 +1,12 @@
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use async_trait::async_trait;
 
 use super::{Chunk, Name};
-use crate::{AdminContext, Error, Position, Result, Row, TableSchema, Transaction};
+use crate::{AdminContext, Error, Position, Result, Row, SqlSession, TableSchema, Transaction};
 
 /// A source's access to its tables, for snapshots.
 ///
@@ -32,6 +35,12 @@ pub trait TableReader: Send + Sync + 'static {
 
     /// A session, which connects when it is first used.
     fn session(self: Arc<Self>) -> Box<dyn TableSession>;
+
+    /// One for views. If `is_following`, it must ask the server whose log the source follows.
+    /// Otherwise any will do, and the source need not be running.
+    fn sql_session(self: Arc<Self>, _is_following: bool) -> Option<Box<dyn SqlSession>> {
+        None
+    }
 }
 
 /// The answer of [`TableReader::inventory`].
@@ -39,6 +48,8 @@ pub trait TableReader: Send + Sync + 'static {
 pub struct Inventory {
     pub(crate) tables: Vec<Arc<TableSchema>>,
     pub(crate) without_old_values: HashMap<Name, Error>,
+    pub(crate) flaws: HashMap<Name, Error>,
+    pub(crate) hidden: HashSet<Name>,
 }
 
 impl Inventory {
@@ -47,6 +58,16 @@ impl Inventory {
     pub fn add(&mut self, table: Arc<TableSchema>, old_values: Result<()>) {
         self.without_old_values.extend(old_values.err().map(|error| (Name::of(&table), error)));
         self.tables.push(table);
+    }
+
+    /// Says that a table is [captured](crate::Source::capture_also) only for a view.
+    pub fn hide(&mut self, table: &TableSchema) {
+        self.hidden.insert(Name::of(table));
+    }
+
+    /// Says why some of a table's changes do not reach the log, so that no view can rest on it.
+    pub fn distrust(&mut self, table: &TableSchema, reason: Error) {
+        self.flaws.insert(Name::of(table), reason);
     }
 }
 

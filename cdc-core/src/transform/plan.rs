@@ -4,7 +4,8 @@ use std::{collections::HashMap, sync::Arc};
 
 use super::Transform;
 use crate::{
-    AdminContext, Checkpoint, Error, Inventory, Result, TableReader, TableSchema, snapshot::Name,
+    AdminContext, Checkpoint, Column, Error, Inventory, Result, TableReader, TableSchema,
+    snapshot::Name, view::Outlines,
 };
 
 /// The captured tables, as the transforms before this one leave them. See [`Transform::plan`].
@@ -13,6 +14,8 @@ use crate::{
 pub struct Plan {
     pub(super) tables: Vec<PlannedTable>,
     pub(crate) doubts: Vec<String>,
+    /// Those that are captured only for a view, in order.
+    pub(super) hidden: Vec<Name>,
 }
 
 /// One table of a [`Plan`].
@@ -25,15 +28,28 @@ pub struct PlannedTable {
     /// The source's columns whose values are not delivered as they are.
     pub(super) masked: Vec<usize>,
     reader_of_old_values: Option<String>,
+    pub(super) is_view: bool,
 }
 
 impl Plan {
     pub(crate) fn new(
         tables: Vec<Arc<TableSchema>>,
+        views: &Outlines,
         transforms: &[Box<dyn Transform>],
     ) -> Result<Self> {
-        let tables = tables.into_iter().map(PlannedTable::new).collect();
-        let mut plan = Self { tables, doubts: Vec::new() };
+        let planned = |table: Arc<TableSchema>| match views.named(&table) {
+            // Its columns move as its query is edited, so they can be matched only by name.
+            Some(view) => PlannedTable {
+                origins: vec![None; table.columns().len()],
+                recipe: vec![view.recipe.clone()],
+                is_view: true,
+                ..PlannedTable::new(table)
+            },
+            None => PlannedTable::new(table),
+        };
+        let (tables, hidden) = (tables.into_iter().map(planned).collect(), views.hidden.iter());
+        let mut plan = Self { tables, doubts: Vec::new(), hidden: hidden.cloned().collect() };
+        plan.hidden.sort();
         for (number, transform) in (1..).zip(transforms) {
             transform
                 .plan(&mut plan)
@@ -78,6 +94,7 @@ impl PlannedTable {
             recipe: Vec::new(),
             masked: Vec::new(),
             reader_of_old_values: None,
+            is_view: false,
         }
     }
 
@@ -103,7 +120,9 @@ impl PlannedTable {
     pub fn mask(&mut self, column: usize, recipe: &str) {
         let origin = self.origins.get(column).copied().flatten();
         self.masked.extend(origin);
-        let name = origin.map_or("", |origin| self.source.columns()[origin].name());
+        let own = self.schema.columns().get(column);
+        let name =
+            origin.map_or(own, |origin| self.source.columns().get(origin)).map_or("", Column::name);
         self.recipe.push(format!("{name} as {recipe}"));
     }
 
@@ -125,12 +144,13 @@ pub(crate) fn needs_vetting(transforms: &[Box<dyn Transform>], saved: Option<&Ch
 /// server or the checkpoint. And what was accepted before never keeps a pipeline from restarting.
 pub(crate) fn vet(
     transforms: &[Box<dyn Transform>],
-    inventory: Inventory,
-    reader: &dyn TableReader,
+    mut inventory: Inventory,
+    (reader, views): (&dyn TableReader, &Outlines),
     saved: Option<&Checkpoint>,
     cx: &AdminContext,
 ) -> Result<()> {
-    let Plan { tables, mut doubts } = Plan::new(inventory.tables.clone(), transforms)?;
+    views.present(&mut inventory);
+    let Plan { tables, mut doubts, .. } = Plan::new(inventory.tables.clone(), views, transforms)?;
     for PlannedTable { source, schema, reader_of_old_values, .. } in &tables {
         // A snapshot by key delivers a row beside its changes, and only the key shows that it is one.
         if cx.takes_snapshots && schema.key().is_empty() && !source.key().is_empty() {
@@ -149,13 +169,13 @@ pub(crate) fn vet(
     if let Some(saved) = saved {
         // The pipeline is about to do this, when it is too late to refuse a source.
         let known = reader.tables(&saved.position)?;
-        let next = Plan::new(known.clone(), transforms)?;
+        let next = Plan::new(known.clone(), views, transforms)?;
         saved.shapes.change_to(&next, |_| false, &saved.position)?;
         refuse_reveals(saved.shapes.revealed_by(&next), &inventory)?;
         let all = inventory.tables.into_iter().chain(known);
         let earlier: HashMap<_, _> = all.map(|table| (Name::of(&table), table)).collect();
         // A table that has been renamed is there twice, which is no mistake of the transforms.
-        if let Ok(earlier) = Plan::new(earlier.into_values().collect(), transforms) {
+        if let Ok(earlier) = Plan::new(earlier.into_values().collect(), views, transforms) {
             doubts.retain(|doubt| earlier.doubts.contains(doubt));
         }
         doubts.retain(|doubt| !saved.shapes.has_doubt(doubt));

@@ -30,6 +30,8 @@ struct Record {
     /// By the source's name. A table that is not listed is delivered as it is.
     tables: Vec<(Name, Shape)>,
     doubts: Vec<String>,
+    /// Those that are captured and not delivered, so that the sinks lack their rows.
+    hidden: Vec<Name>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -172,10 +174,8 @@ impl Shapes {
         let kept = self.record.tables.iter().filter(|(name, _)| settled.contains(name)).cloned();
         let others = plan.tables.iter().filter(|it| !settled.contains(&Name::of(&it.source)));
         let tables = kept.chain(others.filter_map(entry)).collect();
-        Self::new(
-            Record { revision: self.record.revision, tables, doubts: plan.doubts.clone() },
-            at,
-        )
+        let (revision, hidden) = (self.record.revision, self.record.hidden.clone());
+        Self::new(Record { revision, tables, doubts: plan.doubts.clone(), hidden }, at)
     }
 
     /// Those among the plan's tables that `is_new` are announced too.
@@ -190,7 +190,11 @@ impl Shapes {
         for table in &plan.tables {
             let (name, new) = (Name::of(&table.source), Shape::of(table));
             let old = known.get(&name).map_or_else(|| Shape::untouched(table), |it| (*it).clone());
-            if is_new(&name) {
+            // The merge takes these for tables that the sinks have.
+            let is_unveiled =
+                self.record.hidden.contains(&name) || (table.is_view && !known.contains_key(&name));
+            if is_new(&name) || is_unveiled {
+                stale.extend(is_unveiled.then_some(name));
                 essence.push((None, new));
                 changes.push(SchemaChange::create(table.schema.clone()).with_unlogged_rows(true));
             } else if old != new {
@@ -204,6 +208,7 @@ impl Shapes {
             revision: self.record.revision + u64::from(!changes.is_empty()),
             tables: plan.tables.iter().filter_map(entry).collect(),
             doubts: plan.doubts.clone(),
+            hidden: plan.hidden.clone(),
         };
         let shapes = Self::new(record, at);
         // A replay must have the same id, since a sink goes by that to apply the steps only once.

@@ -2,7 +2,7 @@ mod read;
 mod schema;
 mod write;
 
-use cdc_core::TableSchema;
+use cdc_core::{Result, TableSchema, Value};
 
 pub(crate) use self::write::value;
 use crate::{per_table::PerTable, reading::Cache};
@@ -37,5 +37,11 @@ impl Native {
     /// An encoder or decoder of this format.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// Appends a value as this format has it, with no line break. It fails for an absent one.
+    #[inline]
+    pub fn write_value(value: Value<'_>, out: &mut Vec<u8>) -> Result<()> {
+        write::value(value, out).map(drop)
     }
 }

@@ -10,33 +10,42 @@ const COM_STMT_EXECUTE: u8 = 0x17;
 const COM_STMT_CLOSE: u8 = 0x19;
 const UNSIGNED: u16 = 32;
 
-pub(crate) struct Statement([u8; 4]);
+pub(crate) struct Statement {
+    id: [u8; 4],
+    /// As the server expects them to be.
+    pub(crate) headings: Vec<Heading>,
+}
 
 /// A column of a result.
 pub(crate) struct Heading {
     pub(crate) collation: u16,
-    kind: u8,
-    unsigned: bool,
+    pub(crate) kind: u8,
+    pub(crate) unsigned: bool,
+    pub(crate) width: u32,
+    pub(crate) decimals: u8,
 }
 
 impl Connection {
     pub(crate) async fn prepare(&mut self, sql: &str) -> Result<Statement> {
         self.0.command(&[&[COM_STMT_PREPARE], sql.as_bytes()].concat()).await?;
-        let statement = match self.0.next().await? {
-            [0x00, id @ ..] => Statement(Reader::new(id).array()?),
+        let id = match self.0.next().await? {
+            [0x00, id @ ..] => Reader::new(id).array()?,
             error => return Err(server_error(error)),
         };
-        while let Some(_column) = self.list_item().await? {}
-        Ok(statement)
+        Ok(Statement { id, headings: self.headings().await? })
     }
 
     /// Take its [rows](Self::next_row) to their end, and then [`forget`](Self::forget) it.
     pub(crate) async fn execute(&mut self, statement: &Statement) -> Result<Vec<Heading>> {
         let (no_cursor, once) = ([0], 1u32.to_le_bytes());
         self.0
-            .command(&[&[COM_STMT_EXECUTE][..], &statement.0, &no_cursor, &once].concat())
+            .command(&[&[COM_STMT_EXECUTE][..], &statement.id, &no_cursor, &once].concat())
             .await?;
         let _column_count = self.list_item().await?;
+        self.headings().await
+    }
+
+    async fn headings(&mut self) -> Result<Vec<Heading>> {
         let mut headings = Vec::new();
         while let Some(packet) = self.list_item().await? {
             headings.push(Heading::parse(packet)?);
@@ -50,7 +59,7 @@ impl Connection {
     }
 
     pub(crate) async fn forget(&mut self, statement: Statement) -> Result<()> {
-        self.0.command(&[&[COM_STMT_CLOSE][..], &statement.0].concat()).await
+        self.0.command(&[&[COM_STMT_CLOSE][..], &statement.id].concat()).await
     }
 }
 
@@ -58,8 +67,9 @@ impl Heading {
     fn parse(packet: &[u8]) -> Result<Self> {
         let mut reader = Reader::new(packet);
         (0..6).try_for_each(|_name| reader.packed_bytes().map(drop))?;
-        let (_length, collation, _width) = (reader.packed()?, reader.u16()?, reader.u32()?);
-        Ok(Self { collation, kind: reader.u8()?, unsigned: reader.u16()? & UNSIGNED != 0 })
+        let (_length, collation, width) = (reader.packed()?, reader.u16()?, reader.u32()?);
+        let (kind, flags, decimals) = (reader.u8()?, reader.u16()?, reader.u8()?);
+        Ok(Self { collation, kind, unsigned: flags & UNSIGNED != 0, width, decimals })
     }
 
     #[inline(always)]

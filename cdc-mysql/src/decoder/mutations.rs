@@ -145,7 +145,7 @@ fn survives(version: Version, options: &[&str], own_statements: &[&str]) {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let options = [options, &["--binlog-checksum=NONE", "--binlog-row-metadata=FULL"]].concat();
     let server = MySql::start_of(version, &options);
-    let patterns = [vec!["d.*".into()], Vec::new()];
+    let patterns = crate::schema::Patterns { include: vec!["d.*".into()], ..Default::default() };
     let (selection, warnings) =
         (Selection { patterns, ddl: true, account_statements: true }, Warnings::default());
     let (mut tracker, log) = runtime.block_on(async {

@@ -3,7 +3,7 @@ use std::{collections::BTreeMap, fmt, sync::Arc};
 use cdc_core::{Result, TableSchema};
 use serde::{Deserialize, Serialize};
 
-use super::{ColumnType, changes::schema_of, definition::Definition, filter_of};
+use super::{ColumnType, Patterns, changes::schema_of, definition::Definition, filter_of};
 use crate::{client::identifier, cursor::FORMAT};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -52,8 +52,7 @@ impl Entry {
 /// log and the account's privileges have shown. Of any other with none, nothing is known.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Catalog {
-    /// Those included and those excluded, which tell the tables that a new filter adds.
-    pub(super) patterns: [Vec<String>; 2],
+    pub(super) patterns: Patterns,
     pub(super) patterns_ignore_case: bool,
     /// Each one's default character set, if that is known.
     pub(super) databases: BTreeMap<String, Option<String>>,
@@ -73,7 +72,7 @@ impl Catalog {
     }
 
     /// The captured tables that these patterns have too.
-    pub(crate) fn captured(&self, patterns: &[Vec<String>; 2]) -> Result<Vec<Arc<TableSchema>>> {
+    pub(crate) fn captured(&self, patterns: &Patterns) -> Result<Vec<Arc<TableSchema>>> {
         let filter = |patterns| filter_of(patterns, self.patterns_ignore_case);
         let filters = [filter(&self.patterns)?, filter(patterns)?];
         let names = self.tables.keys().flat_map(|database| self.names_in(database));

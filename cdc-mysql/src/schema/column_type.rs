@@ -192,7 +192,7 @@ impl ColumnType {
         }
     }
 
-    pub(super) fn data_type(&self) -> DataType {
+    pub(crate) fn data_type(&self) -> DataType {
         let (small, is_text) = (self.length.try_into().unwrap_or(u8::MAX), self.charset.is_some());
         match self.kind {
             Kind::Integer(bytes) if self.unsigned => DataType::UInt(8 * bytes),

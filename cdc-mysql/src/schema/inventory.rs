@@ -2,7 +2,7 @@
 
 use cdc_core::{Inventory, Result};
 
-use super::{filter_of, load::Loader, visible_tables};
+use super::{Patterns, filter_of, load::Loader, visible_tables};
 use crate::{
     check,
     client::{Line, Options},
@@ -10,7 +10,7 @@ use crate::{
     values::Encodings,
 };
 
-pub(crate) async fn inventory(options: Options, patterns: &[Vec<String>; 2]) -> Result<Inventory> {
+pub(crate) async fn inventory(options: Options, patterns: &Patterns) -> Result<Inventory> {
     let mut line = Line::new(options);
     let settings = Settings::read(line.open().await?).await?;
     let filter = filter_of(patterns, settings.lowercases_names())?;
@@ -20,7 +20,11 @@ pub(crate) async fn inventory(options: Options, patterns: &[Vec<String>; 2]) -> 
     let mut loader = Loader { line: &mut line, settings: &settings, encodings: &encodings };
     for name in visible.iter().filter(|name| filter.matches(&name.database, &name.table)) {
         if let Some(definition) = loader.entry(name).await?.as_ref().and_then(|it| it.known()) {
-            inventory.add(definition.schema(name)?, check::old_values(&settings));
+            let table = definition.schema(name)?;
+            if !filter.lists(&name.database, &name.table) {
+                inventory.hide(&table);
+            }
+            inventory.add(table, check::old_values(&settings));
         }
     }
     line.close().await;

@@ -21,6 +21,7 @@ mod labels;
 mod load;
 mod logged;
 mod lookahead;
+mod patterns;
 mod reading;
 mod steps;
 mod tracker;
@@ -31,7 +32,8 @@ pub(crate) use self::{
     definition::{Index, IndexKind, Part},
     inventory::inventory,
     load::{visible_tables, wait_for_table, with_grant},
-    tracker::{Notice, Revision, Selection, Tracker, filter_of},
+    patterns::{Patterns, filter_of},
+    tracker::{Notice, Revision, Selection, Tracker},
 };
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {

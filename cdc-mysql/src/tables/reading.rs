@@ -4,7 +4,7 @@ use cdc_core::{Chunk, ErrorKind, Outcome, Result, Scope, Value};
 
 use super::{
     select::Select,
-    visibility::{Low, Seen, sees_commits},
+    visibility::{LOOKS, Low, Seen, sees_commits},
 };
 use crate::{
     client::{Line, Options},
@@ -66,8 +66,14 @@ impl Open {
         let low = match is_whole && self.lock_if_needed(chunk, &select.table()).await? {
             true => Some(Low::At(Head::read(self.side.open().await?, &self.settings).await?.at)),
             false => {
-                Low::past(&cursor, self.line.open().await?, &self.settings, self.sees_commits)
-                    .await?
+                Low::past(
+                    &cursor,
+                    self.line.open().await?,
+                    &self.settings,
+                    self.sees_commits,
+                    LOOKS,
+                )
+                .await?
             }
         };
         let mut outcome = Outcome::Done;

@@ -36,7 +36,7 @@ impl Session {
 impl TableSession for Session {
     async fn read(&mut self, chunk: &mut Chunk) -> Result<Outcome> {
         let catalog = self.tables.catalog(chunk.position())?;
-        let replacements = self.tables.replaces_invalid_text.then(|| chunk.warnings().clone());
+        let replacements = self.tables.replacements();
         let open = self.open().await?;
         let error = match open.read(chunk, &catalog, Scratch::new(replacements)).await {
             Err(error) => error,

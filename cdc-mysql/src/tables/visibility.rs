@@ -13,8 +13,14 @@ use crate::{
     server::{Head, Settings},
 };
 
-/// How often to look, a millisecond apart, before the log is let go on without this read.
-const LOOKS: usize = 50;
+/// How often to look before the log is let go on without a snapshot's read.
+pub(super) const LOOKS: u64 = 50;
+/// A view cannot do without. And to start afresh is to wait for later commits too.
+const LOOKS_FOR_A_VIEW: u64 = 500;
+
+async fn pause_after(look: u64) {
+    tokio::time::sleep(Duration::from_millis(1 + look / LOOKS)).await;
+}
 
 /// Everything before it shows.
 pub(super) enum Low {
@@ -49,9 +55,10 @@ impl Low {
         connection: &mut Connection,
         settings: &Settings,
         sees_commits: bool,
+        looks: u64,
     ) -> Result<Option<Self>> {
         let (mut logged, mut committing) = (None, None);
-        for _ in 0..LOOKS {
+        for look in 0..looks {
             if let (Some(sent @ Gtids::MySql(_)), None) = (&cursor.gtids, &cursor.split) {
                 let executed = connection.text("SELECT @@GLOBAL.gtid_executed").await?;
                 let executed = Gtids::parse(&executed, false)?;
@@ -85,10 +92,55 @@ impl Low {
                     }
                 }
             }
-            tokio::time::sleep(Duration::from_millis(1)).await;
+            pause_after(look).await;
         }
         Ok(None)
     }
+}
+
+/// Whether all that is in the log shows.
+pub(super) enum Shown {
+    Yes,
+    NotYet,
+    /// The server does not say.
+    ToLockingReads,
+}
+
+/// For changes inside a transaction, which no cursor covers yet. A GTID is owned from before its
+/// transaction is logged until it shows.
+pub(super) async fn all_logged(
+    cursor: Cursor,
+    connection: &mut Connection,
+    settings: &Settings,
+    sees_commits: bool,
+) -> Result<Shown> {
+    if settings.is_mariadb() || !settings.has_gtids() {
+        let cursor = Cursor { gtids: None, ..cursor };
+        return Ok(
+            match Low::past(&cursor, connection, settings, sees_commits, LOOKS_FOR_A_VIEW).await? {
+                None => Shown::NotYet,
+                Some(Low::Logged(_)) => Shown::ToLockingReads,
+                Some(_) => Shown::Yes,
+            },
+        );
+    }
+    let mut earlier = owned_gtids(connection).await?;
+    for look in 0..LOOKS_FOR_A_VIEW {
+        if earlier.is_empty() {
+            return Ok(Shown::Yes);
+        }
+        pause_after(look).await;
+        let now = owned_gtids(connection).await?;
+        earlier.retain(|gtid| now.contains(gtid));
+    }
+    Ok(Shown::NotYet)
+}
+
+/// The server writes `uuid:number#thread:number#thread,uuid:…`. A thread's next GTID has another
+/// number, so those two tell one from the rest.
+async fn owned_gtids(connection: &mut Connection) -> Result<Vec<String>> {
+    let owned = connection.text("SELECT @@GLOBAL.gtid_owned").await?;
+    Ok(owned.split([':', ',']).filter(|part| part.contains('#')).map(String::from).collect())
 }
 
 /// Only GTIDs show when an XA COMMIT has taken effect. Until then it is listed as prepared.

@@ -45,6 +45,7 @@ impl ColumnPlan {
         let value = match (self.kind, field) {
             (_, Value::Null)
             | (Kind::Integer(_), Value::Int(_) | Value::UInt(_))
+            | (Kind::Year, Value::Int(_))
             | (Kind::Float, Value::Float32(_))
             | (Kind::Double, Value::Float64(_))
             | (Kind::Date, Value::Date(_))

@@ -155,6 +155,11 @@ impl Connection {
         self.select(sql).await?.pop().ok_or_else(|| malformed("a row was expected"))
     }
 
+    pub(crate) async fn close(mut self) {
+        // It only keeps a complaint out of the server's log.
+        let _ = self.outbox.send(b"X", &[]).await;
+    }
+
     /// The first field of the first row.
     pub(crate) async fn text(&mut self, sql: &str) -> Result<String> {
         Ok(field(&self.query(sql).await?.into_iter().next().unwrap_or_default(), 0)?.into())

@@ -24,5 +24,5 @@ pub(crate) use self::{
     evolve::Evolution,
     table::{Field, Storage, Table},
     tracker::{Redefinition, Tracker},
-    types::Types,
+    types::{Type, Types},
 };

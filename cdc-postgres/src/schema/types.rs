@@ -19,9 +19,9 @@ const FIRST_UNFIXED_OID: u32 = 10_000;
 pub(crate) struct Types(HashMap<TypeId, Type>);
 
 #[derive(Clone)]
-pub(super) struct Type {
-    pub(super) name: String,
-    pub(super) kind: Kind,
+pub(crate) struct Type {
+    pub(crate) name: String,
+    pub(crate) kind: Kind,
     /// The name of the built-in type that it is, or is a domain over.
     pub(super) built_in: Option<String>,
 }
@@ -68,7 +68,11 @@ impl Types {
         Ok(Self(resolved.collect()))
     }
 
-    pub(super) fn get(&self, id: TypeId) -> Option<&Type> {
+    pub(crate) fn add(&mut self, more: Self) {
+        self.0.extend(more.0);
+    }
+
+    pub(crate) fn get(&self, id: TypeId) -> Option<&Type> {
         self.0.get(&id)
     }
 }

@@ -1,6 +1,7 @@
-//! Reads existing rows, for snapshots.
+//! Reads existing rows, for snapshots and views.
 
 mod literal;
+mod queries;
 mod select;
 mod session;
 mod shape;
@@ -9,16 +10,16 @@ mod visibility;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cdc_core::{
-    AdminContext, Error, Inventory, Position, Result, Row, TableFilter, TableReader, TableSchema,
-    TableSession, async_trait,
+    AdminContext, Error, Inventory, Position, Result, Row, SqlSession, TableFilter, TableReader,
+    TableSchema, TableSession, async_trait,
 };
 use cdc_wire::Parsed;
 
 pub(crate) use self::visibility::View;
-use self::{session::Session, visibility::Commits};
+use self::{queries::Queries, session::Session, visibility::Commits};
 use crate::{
-    check, client::Options, cursor::FORMAT, names::Names, schema::Catalog, server::Server, start,
-    survey::Survey,
+    check, client::Options, cursor::FORMAT, names::Names, publication, schema::Catalog,
+    server::Server, start, survey::Survey,
 };
 
 pub(crate) struct Tables {
@@ -53,11 +54,18 @@ impl Tables {
         let survey = Survey::read(&mut connection, &names.publications, filter).await?;
         let oids: Vec<_> = survey.captured().map(|family| family.root.oid).collect();
         let catalog = start::first_catalog(&mut connection, &oids, names).await?;
+        let publications = publication::read(&mut connection, names).await?;
         let mut inventory = Inventory::default();
         for family in survey.captured() {
-            if let Some(table) = catalog.get(family.root.oid) {
-                inventory.add(table.schema()?, check::old_values(family));
+            let Some(table) = catalog.get(family.root.oid) else { continue };
+            let table = table.schema()?;
+            if !filter.lists(table.namespace(), table.name()) {
+                inventory.hide(&table);
             }
+            if let Some(gap) = check::gap(family, names, &publications) {
+                inventory.distrust(&table, gap);
+            }
+            inventory.add(table, check::old_values(family));
         }
         Ok(inventory)
     }
@@ -109,5 +117,9 @@ impl TableReader for Tables {
 
     fn session(self: Arc<Self>) -> Box<dyn TableSession> {
         Box::new(Session::new(self))
+    }
+
+    fn sql_session(self: Arc<Self>, is_following: bool) -> Option<Box<dyn SqlSession>> {
+        Some(Box::new(Queries::new(self, is_following)))
     }
 }

@@ -233,9 +233,8 @@ impl TableSession for Session {
     }
 
     async fn close(self: Box<Self>) {
-        if let Some(mut connection) = self.connection {
-            // It only keeps a complaint out of the server's log.
-            let _ = connection.outbox.send(b"X", &[]).await;
+        if let Some(connection) = self.connection {
+            connection.close().await;
         }
     }
 }

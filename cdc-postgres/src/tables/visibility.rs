@@ -131,9 +131,13 @@ impl Watermarks for Seen {
     }
 
     fn saw(&self, transaction: Transaction<'_>) -> Option<bool> {
-        match transaction.details().find(|(name, _)| *name == "xid")? {
-            (_, Value::UInt(xid)) => Some(self.view.has_ended(xid as u32)),
-            _ => None,
-        }
+        xid_of(transaction).map(|xid| self.view.has_ended(xid))
+    }
+}
+
+pub(super) fn xid_of(transaction: Transaction<'_>) -> Option<u32> {
+    match transaction.details().find(|(name, _)| *name == "xid")? {
+        (_, Value::UInt(xid)) => Some(xid as u32),
+        _ => None,
     }
 }

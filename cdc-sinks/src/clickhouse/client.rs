@@ -8,7 +8,7 @@ use std::{error::Error as _, fmt, io::Write, sync::Arc, time::Duration};
 use cdc_core::{Error, Result};
 use cdc_wire::within;
 use lz4_flex::frame::{BlockSize, FrameEncoder, FrameInfo};
-use reqwest::{Body, Response, header::CONTENT_ENCODING, redirect::Policy};
+use reqwest::{Body, Response, header::CONTENT_ENCODING};
 use serde::de::DeserializeOwned;
 use tokio::{sync::OnceCell, time::Instant};
 
@@ -16,10 +16,9 @@ use super::{
     endpoint::Endpoint,
     sql::{identifier, literal},
 };
+use crate::http::{Address, unreachable};
 
 pub(super) const TIMEOUT: Duration = Duration::from_secs(60);
-/// Less than any server keeps a connection open.
-const IDLE_CONNECTION: Duration = Duration::from_secs(2);
 const LOCK_POLL: Duration = Duration::from_millis(10);
 const LONGEST_MESSAGE: usize = 1000;
 
@@ -73,12 +72,6 @@ fn code_of(error: &Error) -> Option<u32> {
 
 pub(super) fn is_missing_table(error: &Error) -> bool {
     matches!(code_of(error), Some(UNKNOWN_TABLE | UNKNOWN_DATABASE))
-}
-
-/// The outermost message alone says only that a request failed.
-fn unreachable(error: reqwest::Error) -> Error {
-    let causes = std::iter::successors(error.source(), |cause| (*cause).source());
-    Error::transient(causes.last().map_or_else(|| error.to_string(), ToString::to_string))
 }
 
 impl Client {
@@ -147,23 +140,14 @@ impl Client {
     }
 
     async fn request(&self, sql_bytes: usize, body: Body) -> Result<reqwest::RequestBuilder> {
-        let Endpoint { url, user, password, tls, .. } = &*self.endpoint;
-        let connect = async || {
-            reqwest::Client::builder()
-                .tls_backend_preconfigured(tls.config().await?)
-                .no_proxy()
-                .redirect(Policy::none())
-                .pool_idle_timeout(IDLE_CONNECTION)
-                .build()
-                .map_err(Error::fatal)
-        };
+        let address @ Address { url, user, password, .. } = &self.endpoint.address;
         let mut url = url.clone();
         let size = (sql_bytes >= DEFAULT_QUERY_SIZE / 2).then(|| (2 * sql_bytes).to_string());
         url.query_pairs_mut()
             .extend_pairs(SETTINGS)
             .extend_pairs(size.map(|size| ("max_query_size", size)))
             .extend_pairs(self.lock.as_deref().map(|lock| ("query_id", lock)));
-        let request = self.http.get_or_try_init(connect).await?.post(url);
+        let request = self.http.get_or_try_init(|| address.client()).await?.post(url);
         Ok(request.basic_auth(user, Some(password)).header(CONTENT_ENCODING, "lz4").body(body))
     }
 
@@ -194,7 +178,7 @@ impl Client {
     }
 
     fn blame(&self, error: Error) -> Error {
-        error.context(format_args!("ClickHouse at {}", self.endpoint.url.authority()))
+        error.context(format_args!("ClickHouse at {}", self.endpoint.address.url.authority()))
     }
 }
 

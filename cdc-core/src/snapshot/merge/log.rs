@@ -99,6 +99,7 @@ impl Merge {
                     self.reads.retain(|read| !tables.clone().any(|it| read.name.is(it)));
                     let is_outdated = self.plan.follow(change);
                     let name = tables.next_back().map(|table| Name::of(table));
+                    let name = name.filter(|name| !self.hidden.contains(name));
                     let is_owed = |name: &Name| {
                         let is_stale = is_outdated || change.has_unlogged_rows();
                         (is_stale && self.plan.progress.is_under_way(name))
@@ -135,18 +136,14 @@ impl Merge {
     fn read_again(&mut self, change: Change<'_>) {
         let (table, progress) = (Name::of(change.meta().schema()), &self.plan.progress);
         let is_owed = self.is_automatic || progress.is_under_way(&table);
-        if !is_owed || progress.will_start(&table) {
+        if !is_owed || progress.will_start(&table) || self.hidden.contains(&table) {
             return;
         }
         match self.plan.reader.key(change.key()) {
             Some(key) if progress.keys(&table).len() < MOST_KEYS => {
                 self.plan.edit().push_key(&table, key)
             }
-            // To start again now could keep a long snapshot from ever ending.
-            _ => match self.plan.edit().reading_mut(&table) {
-                Some(reading) => reading.is_owed_again = true,
-                None => self.restart(vec![table]),
-            },
+            _ => self.owe(table),
         }
     }
 }

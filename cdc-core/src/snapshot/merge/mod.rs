@@ -70,6 +70,8 @@ pub(crate) struct Merge {
     /// The keyless tables of which something has been delivered, if all of them are known.
     touched: Option<HashSet<Name>>,
     keys_to_read: Option<usize>,
+    /// Those that are in the log only for a view's sake.
+    pub(crate) hidden: HashSet<Name>,
     /// They make the ids of its transactions: this run's first version, and a count.
     serial: (u64, u64),
 }
@@ -106,12 +108,18 @@ impl Merge {
             steps: VecDeque::new(),
             touched: saved.is_none().then(HashSet::new),
             keys_to_read: None,
+            hidden: HashSet::new(),
             serial: (version, 0),
         })
     }
 
     pub(crate) fn progress(&self) -> &Arc<Progress> {
         &self.plan.progress
+    }
+
+    /// The latest that it has taken of the log.
+    pub(crate) fn position(&self) -> &Position {
+        &self.position
     }
 
     /// Whether a pipeline that has caught up can end. Keys that are queued after the first call
@@ -152,6 +160,24 @@ impl Merge {
             self.restart(tables);
             self.assume_touched();
         }
+    }
+
+    /// Has all of a table read again, whatever the mode.
+    pub(crate) fn owe(&mut self, table: Name) {
+        if self.plan.progress.will_start(&table) {
+            return;
+        }
+        // To start again now could keep a long snapshot from ever ending.
+        match self.plan.edit().reading_mut(&table) {
+            Some(reading) => reading.is_owed_again = true,
+            None => self.restart(vec![table]),
+        }
+    }
+
+    /// For a view that has an input with a new schema.
+    pub(crate) fn redefine(&mut self, view: Name, is_outdated: bool) {
+        self.reads.retain(|read| read.name != view);
+        self.restart(is_outdated.then_some(view).into_iter().collect());
     }
 
     /// Whether all that it has taken of the log is delivered, and ends with a transaction.

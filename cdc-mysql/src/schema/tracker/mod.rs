@@ -9,8 +9,8 @@ use std::sync::Arc;
 use cdc_core::{Result, SchemaChange, TableFilter, TableSchema, Warnings};
 
 use super::{
-    Catalog, TableName, catalog::Entry, changes::Changes, fate::Fate, load::Loader,
-    lookahead::Lookahead, steps::Comparison,
+    Catalog, Patterns, TableName, catalog::Entry, changes::Changes, fate::Fate, filter_of,
+    load::Loader, lookahead::Lookahead, steps::Comparison,
 };
 use crate::{
     binlog::Start, client::Line, cursor::FilePosition, server::Settings, values::Encodings,
@@ -21,20 +21,9 @@ const WAY_FORWARD: &str = "Exclude the table, run until caught up, and include i
 
 /// What the user wants delivered.
 pub(crate) struct Selection {
-    /// Those included, and those excluded.
-    pub(crate) patterns: [Vec<String>; 2],
+    pub(crate) patterns: Patterns,
     pub(crate) ddl: bool,
     pub(crate) account_statements: bool,
-}
-
-pub(crate) fn filter_of(
-    [include, exclude]: &[Vec<String>; 2],
-    ignores_case: bool,
-) -> Result<TableFilter> {
-    match ignores_case {
-        true => TableFilter::ignoring_case(include, exclude),
-        false => TableFilter::new(include, exclude),
-    }
 }
 
 pub(crate) struct Tracker<'a> {

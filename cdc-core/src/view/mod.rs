@@ -1,0 +1,54 @@
+//! Tables that are made from other tables, by asking the source's server.
+//!
+//! A view's rows are never worked out from the log. A change only says which of them to read again,
+//! and they are read as they are by then, once that change shows. So a row can run ahead of the
+//! stream, but the last read of it follows the last change that bears on it.
+//!
+//! That holds only if reads are delivered in the order in which they were made. So one task makes
+//! them all, after the snapshot merge. To the merge a view is a table whose rows are those of the
+//! view's first input, and they too only say which of the view's rows to read.
+
+mod outlines;
+mod reader;
+mod sql;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+pub(crate) use self::outlines::{Outline, Outlines, Views};
+pub use self::{
+    outlines::ViewContext,
+    sql::{Answer, Dialect, SqlSession},
+};
+use crate::{Change, Event, Result, TableSchema, ViewOutput};
+
+/// A table that is made from others, its inputs. It has at most one row for each row of the first.
+///
+/// The pipeline captures the inputs, and delivers only those that the source's filter has. To
+/// transforms, snapshots and sinks the view is one more table of the source.
+#[async_trait]
+pub trait View: Send + 'static {
+    /// Its namespace and its name.
+    fn name(&self) -> (&str, &str);
+
+    /// The namespace and the name of each input. It is called once, before the other methods.
+    fn inputs(&mut self, dialect: Dialect) -> Result<Vec<(String, String)>>;
+
+    /// Fits it to the server as that is now. It is called at start, on every recovery, and after a
+    /// schema change of an input.
+    ///
+    /// Returns its schema, and a text that changes when its rows would. If either is not what it
+    /// was, the sinks get a schema change.
+    async fn open(&mut self, cx: &mut ViewContext) -> Result<(Arc<TableSchema>, String)>;
+
+    /// Whether an event of an input may change rows that `apply` would not find. All of the view is
+    /// then read again. A truncate of the first input is passed on as the view's own.
+    fn is_outdated_by(&mut self, event: Event<'_>) -> bool;
+
+    /// Reads again, and sends to `out`, the rows that these changes of its inputs bear on.
+    ///
+    /// In a snapshot the changes are [reads](crate::Op::Read) of the first input, under the view's
+    /// name. A transient error leads to `open`.
+    async fn apply(&mut self, changes: &[Change<'_>], out: &mut ViewOutput<'_>) -> Result<()>;
+}

@@ -1,0 +1,16 @@
+use cdc_core::{Result, TableFilter};
+use serde::{Deserialize, Serialize};
+
+/// Which tables are captured. It is stored, to tell the tables that a new filter adds.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Patterns {
+    pub(crate) include: Vec<String>,
+    pub(crate) exclude: Vec<String>,
+    /// The inputs of views.
+    pub(crate) also: Vec<(String, String)>,
+}
+
+pub(crate) fn filter_of(patterns: &Patterns, ignores_case: bool) -> Result<TableFilter> {
+    let parse = if ignores_case { TableFilter::ignoring_case } else { TableFilter::new };
+    Ok(parse(&patterns.include, &patterns.exclude)?.with_tables(&patterns.also))
+}

@@ -1,0 +1,230 @@
+//! The queries of views.
+
+use std::sync::Arc;
+
+use cdc_core::{
+    Answer, Change, Column, Error, ErrorKind, Position, Result, Scope, SqlSession, TableReader,
+    TableSchema, Value, async_trait,
+};
+
+use super::{
+    Tables,
+    select::{self, Select},
+    visibility::{Shown, all_logged, sees_commits},
+};
+use crate::{
+    client::{Heading, Line, Options, code, error_code},
+    cursor::FORMAT,
+    schema::{ColumnType, Kind},
+    server::Settings,
+    values::{Encodings, Plan, Scratch},
+};
+
+/// As for a snapshot, but SQL is read as a default server reads it.
+const SETTINGS: &[&str] = &[
+    "SET character_set_results = NULL, sql_mode = 'ONLY_FULL_GROUP_BY,ALLOW_INVALID_DATES', \
+     innodb_lock_wait_timeout = 1, max_sort_length = 16384, sort_buffer_size = 2097152 \
+     /*!50708 , max_execution_time = 0 */ /*M! , max_statement_time = 0 */",
+    "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED",
+];
+const KEYS_PER_WAIT: usize = 500;
+
+pub(super) struct Queries {
+    tables: Arc<Tables>,
+    is_following: bool,
+    open: Option<Open>,
+}
+
+struct Open {
+    line: Line,
+    settings: Settings,
+    encodings: Encodings,
+    sees_commits: bool,
+}
+
+impl Open {
+    async fn new(options: Options) -> Result<Self> {
+        let mut line = Line::new(options).with_settings(SETTINGS);
+        let connection = line.open().await?;
+        let settings = Settings::read(connection).await?;
+        let encodings = Encodings::read(connection, &settings).await?;
+        let sees_commits = !settings.is_mariadb() && sees_commits(connection).await?;
+        line.patience = cdc_wire::patience_with_views(line.options.read_timeout);
+        Ok(Self { line, settings, encodings, sees_commits })
+    }
+
+    async fn query(
+        &mut self,
+        sql: &str,
+        most_bytes: usize,
+        mut scratch: Scratch,
+    ) -> Result<Option<Answer>> {
+        let statement = self.line.open().await?.prepare(sql).await?;
+        let statement = match self.load_charsets(&statement.headings).await? {
+            // That may have taken so long that the connection is a new one.
+            true => self.line.open().await?.prepare(sql).await?,
+            false => statement,
+        };
+        let connection = self.line.open().await?;
+        let headings = connection.execute(&statement).await?;
+        let types: Vec<_> = headings.iter().map(|it| column_type(it, &self.encodings)).collect();
+        let column = |(number, of): (usize, &ColumnType)| {
+            Column::new(format!("{number}"), of.data_type(), of.to_string())
+        };
+        let mut answer = Answer::new((1..).zip(&types).map(column).collect())?;
+        let types: Vec<_> = types.iter().collect();
+        let plan = Plan::new(answer.schema().clone(), &types, types.len(), &self.encodings);
+        while let Some(packet) = connection.next_row().await? {
+            answer.push(|row| plan.read_selected(&headings, packet, &mut scratch, row))?;
+            if answer.bytes() > most_bytes {
+                self.line.abandon();
+                return Ok(None);
+            }
+        }
+        connection.forget(statement).await.map(|()| Some(answer))
+    }
+
+    /// Returns whether any was new.
+    async fn load_charsets(&mut self, headings: &[Heading]) -> Result<bool> {
+        let names = headings.iter().filter_map(|it| column_type(it, &self.encodings).charset);
+        let new: Vec<_> = names.filter(|name| self.encodings.get(name).is_none()).collect();
+        for name in &new {
+            self.encodings.load(name, &mut self.line).await?;
+        }
+        Ok(!new.is_empty())
+    }
+}
+
+/// An ENUM and a SET come as text.
+fn column_type(heading: &Heading, encodings: &Encodings) -> ColumnType {
+    let Heading { width, decimals, unsigned, .. } = *heading;
+    let fraction = decimals.min(6).into();
+    let (kind, length) = match heading.kind {
+        0 | 246 => {
+            let marks = u32::from(decimals > 0) + u32::from(!unsigned);
+            (Kind::Decimal, width.saturating_sub(marks).max(decimals.max(1).into()))
+        }
+        1 => (Kind::Integer(1), 0),
+        2 => (Kind::Integer(2), 0),
+        3 => (Kind::Integer(4), 0),
+        4 => (Kind::Float, 0),
+        5 => (Kind::Double, 0),
+        7 => (Kind::Timestamp, fraction),
+        8 => (Kind::Integer(8), 0),
+        9 => (Kind::Integer(3), 0),
+        10 => (Kind::Date, 0),
+        11 => (Kind::Time, fraction),
+        12 => (Kind::DateTime, fraction),
+        13 => (Kind::Year, 0),
+        16 => (Kind::Bit, width.min(64)),
+        242 => (Kind::Vector, width / 4),
+        245 => (Kind::Json, 0),
+        255 => (Kind::Geometry(0), 0),
+        _ => (Kind::Blob(4), 0),
+    };
+    let charset = encodings.of_collation(heading.collation);
+    ColumnType {
+        length,
+        scale: if kind == Kind::Decimal { decimals } else { 0 },
+        unsigned: unsigned && matches!(kind, Kind::Integer(_)),
+        charset: charset.filter(|it| kind == Kind::Blob(4) && *it != "binary").map(String::from),
+        ..ColumnType::of(kind)
+    }
+}
+
+impl Queries {
+    pub(super) fn new(tables: Arc<Tables>, is_following: bool) -> Self {
+        Self { tables, is_following, open: None }
+    }
+
+    async fn open(&mut self) -> Result<&mut Open> {
+        match &mut self.open {
+            Some(open) => Ok(open),
+            none if self.is_following => Ok(none.insert(Open::new(self.tables.options()?).await?)),
+            none => Ok(none.insert(self.tables.at_any_host(Open::new).await?)),
+        }
+    }
+
+    /// A transaction shows all at once, so one row of each is enough to wait for.
+    fn rows_of(&self, changes: &[Change<'_>]) -> Vec<(Arc<TableSchema>, Scope)> {
+        let mut rows: Vec<(Arc<TableSchema>, Scope)> = Vec::new();
+        let is_together = |a: &Change<'_>, b: &Change<'_>| {
+            a.meta().transaction().id() == b.meta().transaction().id()
+        };
+        for transaction in changes.chunk_by(is_together) {
+            let mut keyed = transaction.iter().filter(|it| !it.meta().schema().key().is_empty());
+            let found = keyed.find_map(|it| Some((it.meta().schema(), self.tables.key(it.key())?)));
+            let Some((table, key)) = found else {
+                let table = transaction[0].meta().schema();
+                rows.retain(|(other, _)| other != table);
+                rows.push((table.clone(), Scope::Whole));
+                continue;
+            };
+            match rows.iter_mut().rfind(|(other, _)| other == table) {
+                Some((_, Scope::Keys(keys))) if keys.len() < KEYS_PER_WAIT => keys.push(key),
+                _ => rows.push((table.clone(), Scope::Keys(vec![key]))),
+            }
+        }
+        rows
+    }
+}
+
+#[async_trait]
+impl SqlSession for Queries {
+    async fn awaited(
+        &mut self,
+        at: &Position,
+        changes: &[Change<'_>],
+        tables: &[Arc<TableSchema>],
+    ) -> Result<Option<String>> {
+        let Open { line, settings, sees_commits, .. } = self.open().await?;
+        match all_logged(FORMAT.read(at.cursor())?, line.open().await?, settings, *sees_commits)
+            .await?
+        {
+            Shown::Yes => return Ok(None),
+            Shown::NotYet => {
+                return Ok(Some("a commit is in the log, and does not show yet".into()));
+            }
+            Shown::ToLockingReads => {}
+        }
+        let (catalog, whole) =
+            (self.tables.catalog(at)?, tables.iter().map(|it| (it.clone(), Scope::Whole)));
+        for (table, scope) in self.rows_of(changes).into_iter().chain(whole) {
+            let sql = Select::new(&catalog, &table)?.waiting(&scope)?;
+            match self.open().await?.line.open().await?.query(&sql).await {
+                Err(error)
+                    if matches!(error_code(&error), Some(code::LOCK_TIMEOUT | code::DEADLOCK)) =>
+                {
+                    return Ok(Some(format!("a row of {} is locked", table.full_name())));
+                }
+                // The table has been altered since, and that waited for its writers.
+                Err(error) if error.kind() == ErrorKind::Fatal => {}
+                outcome => drop(outcome?),
+            }
+        }
+        Ok(None)
+    }
+
+    async fn query(&mut self, sql: &str, most_bytes: usize) -> Result<Option<Answer>> {
+        let scratch = Scratch::new(self.tables.replacements());
+        let outcome = self.open().await?.query(sql, most_bytes, scratch).await;
+        outcome.map_err(|error| match error_code(&error) {
+            Some(code::TABLE_CHANGED | code::REPREPARE) => Error::transient(error),
+            _ => error,
+        })
+    }
+
+    fn literal(&self, _column: &Column, value: Value<'_>) -> Option<String> {
+        match value {
+            Value::Null => Some("NULL".into()),
+            Value::Json(text) => select::literal(Value::Text(text)).ok(),
+            other => select::literal(other).ok(),
+        }
+    }
+
+    async fn close(self: Box<Self>) {
+        if let Some(mut open) = self.open {
+            open.line.close().await;
+        }
+    }
+}

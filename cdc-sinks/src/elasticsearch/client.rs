@@ -1,0 +1,146 @@
+//! Requests over HTTP.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use cdc_core::{Error, Result};
+use cdc_wire::within;
+use reqwest::{
+    Method, StatusCode,
+    header::{AUTHORIZATION, CONTENT_TYPE, HeaderValue},
+};
+use serde::Deserialize;
+use serde_json::Value;
+use tokio::sync::OnceCell;
+
+use crate::http::{Address, unreachable};
+
+const LONGEST_MESSAGE: usize = 1000;
+
+#[derive(Clone)]
+pub(super) struct Client {
+    pub(super) address: Arc<Address>,
+    pub(super) api_key: Option<HeaderValue>,
+    pub(super) timeout: Duration,
+    http: Arc<OnceCell<reqwest::Client>>,
+}
+
+pub(super) struct Answer {
+    pub(super) status: StatusCode,
+    body: Bytes,
+    server: Client,
+}
+
+/// The server's own account of an error, with its causes.
+pub(super) fn reason(error: &Value) -> String {
+    let chain = std::iter::successors(Some(error), |it| it.get("caused_by"));
+    let reasons: Vec<_> = chain.filter_map(|it| it["reason"].as_str().or(it.as_str())).collect();
+    format!(
+        "{:.LONGEST_MESSAGE$} ({})",
+        reasons.join(": "),
+        error["type"].as_str().unwrap_or("error")
+    )
+}
+
+impl Client {
+    pub(super) fn new(address: Address) -> Self {
+        let (address, timeout) = (address.into(), Duration::from_secs(120));
+        Self { address, api_key: None, timeout, http: Arc::default() }
+    }
+
+    /// Each part of the path stays one, whatever is in it. A null body is none.
+    pub(super) async fn ask(
+        &self,
+        method: Method,
+        path: &[&str],
+        query: &str,
+        body: &Value,
+    ) -> Result<Answer> {
+        let body = if body.is_null() { String::new() } else { body.to_string() };
+        self.send(method, path, query, ("application/json", body.into())).await
+    }
+
+    pub(super) async fn bulk(&self, lines: Bytes) -> Result<Answer> {
+        let query = "filter_path=items.*.status,items.*.error,error";
+        self.send(Method::POST, &["_bulk"], query, ("application/x-ndjson", lines)).await
+    }
+
+    async fn send(
+        &self,
+        method: Method,
+        path: &[&str],
+        query: &str,
+        (kind, body): (&str, Bytes),
+    ) -> Result<Answer> {
+        let Address { url, user, password, .. } = &*self.address;
+        let mut url = url.clone();
+        url.path_segments_mut().expect("an HTTP URL has a path").pop_if_empty().extend(path);
+        url.set_query(Some(query).filter(|it| !it.is_empty()));
+        let request =
+            self.http.get_or_try_init(|| self.address.client()).await?.request(method, url);
+        let request = match &self.api_key {
+            Some(key) => request.header(AUTHORIZATION, key),
+            None if user.is_empty() => request,
+            None => request.basic_auth(user, Some(password)),
+        };
+        let exchange = async {
+            let response =
+                request.header(CONTENT_TYPE, kind).body(body).send().await.map_err(unreachable)?;
+            let status = response.status();
+            Ok(Answer {
+                status,
+                body: response.bytes().await.map_err(unreachable)?,
+                server: self.clone(),
+            })
+        };
+        within(self.timeout, exchange).await.map_err(|error| self.blame(error))
+    }
+
+    pub(super) fn blame(&self, error: Error) -> Error {
+        error.context(format_args!("Elasticsearch at {}", self.address.url.authority()))
+    }
+}
+
+impl Answer {
+    fn error(&self) -> Option<Value> {
+        serde_json::from_slice::<Value>(&self.body).ok()?.get_mut("error").map(Value::take)
+    }
+
+    pub(super) fn is(&self, kind: &str) -> bool {
+        !self.status.is_success() && self.error().is_some_and(|error| error["type"] == kind)
+    }
+
+    /// A request that the server finds wrong is fatal. Whatever else it refuses is transient, since
+    /// a person can mend that there: a privilege, a block, a full disk.
+    pub(super) fn parse<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
+        let foreign = || {
+            let start = &self.body[..self.body.len().min(LONGEST_MESSAGE)];
+            let text = String::from_utf8_lossy(start);
+            Error::transient(format!(
+                "the answer is not one of its API: {}: {}",
+                self.status,
+                text.trim()
+            ))
+        };
+        let outcome = match self.status {
+            status if status.is_success() => {
+                serde_json::from_slice(&self.body).map_err(|_| foreign())
+            }
+            status => Err(self.error().map_or_else(foreign, |error| match status {
+                StatusCode::BAD_REQUEST => Error::fatal(reason(&error)),
+                _ => Error::transient(format!("{status}: {}", reason(&error))),
+            })),
+        };
+        outcome.map_err(|error| self.server.blame(error))
+    }
+
+    /// For a change of an index.
+    pub(super) fn acknowledged(&self) -> Result<()> {
+        #[derive(Deserialize)]
+        struct Outcome {
+            acknowledged: bool,
+        }
+        let late = || self.server.blame(Error::transient("the cluster did not confirm it in time"));
+        self.parse::<Outcome>()?.acknowledged.then_some(()).ok_or_else(late)
+    }
+}

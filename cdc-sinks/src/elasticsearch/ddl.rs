@@ -1,0 +1,203 @@
+//! Schema changes. Any step of one may have been taken already, by a run that then crashed.
+
+use std::sync::Arc;
+
+use cdc_core::{DataType, Error, Event, Result, SchemaChange, SchemaStep, TableSchema, Value};
+use cdc_formats::Native;
+
+use super::{
+    bulk::{Action, Target},
+    document::{Shape, members, write_raw},
+    partial::no_source,
+    scan::Scan,
+    writer::Writer,
+};
+
+/// What a schema change does to each stored document.
+enum Edit<'a> {
+    Set(&'a str, String),
+    Remove(&'a str),
+    Move(&'a str, &'a str),
+}
+
+fn is_same(one: &TableSchema, other: &TableSchema) -> bool {
+    (one.namespace(), one.name()) == (other.namespace(), other.name())
+}
+
+impl Writer {
+    pub(super) async fn change_schema(
+        &mut self,
+        change: &SchemaChange,
+        version: u64,
+        later: &[Event<'_>],
+    ) -> Result<()> {
+        self.lanes.drain().await?;
+        let is_in_place =
+            change.before().zip(change.after()).is_some_and(|(old, new)| is_same(old, new));
+        let is_renamed = !is_in_place && change.before().is_some() && change.after().is_some();
+        if let Some(old) = change.before().filter(|_| !is_in_place) {
+            if is_renamed {
+                self.reload(change, &self.indexes.design(old)?.index).await?;
+            }
+            // An online schema change swaps a table in. Its index goes on serving meanwhile.
+            let takes_its_name = |it: &Event<'_>| matches!(it, Event::Schema(_, next) if next.after().is_some_and(|it| is_same(it, old)));
+            if !later.iter().any(takes_its_name) {
+                self.remove(old, version).await?;
+            }
+        }
+        let Some(table) = change.after() else { return Ok(()) };
+
+        let shape = self.indexes.design(table)?;
+        let mut found = self.indexes.find(&shape.index).await?;
+        let is_ours = found.as_ref().is_some_and(|it| it.is_of(table));
+        let conflicting = found.take_if(|it| is_ours && it.conflict(&shape).is_some());
+        let edits =
+            if is_in_place && conflicting.is_none() { edits(change, &shape)? } else { None };
+        if is_in_place && is_ours && edits.is_none() {
+            self.reload(change, &shape.index).await?;
+        } else if is_in_place && !is_ours && self.cx.takes_snapshots() {
+            self.cx.snapshot(table).await?;
+        }
+        if let Some(conflicting) = conflicting {
+            self.indexes.give_up(&shape, conflicting).await?;
+        }
+        self.indexes.prepare(&shape, found, version).await?;
+
+        let will_be_read = change.has_unlogged_rows() && self.cx.takes_snapshots();
+        match edits {
+            _ if will_be_read => Ok(()),
+            Some(edits) if !edits.is_empty() => self.rewrite(&shape.index, &edits, version).await,
+            None if change.before().is_none() && !change.has_unlogged_rows() => {
+                self.sweep(&shape.index, version).await
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The documents in `index` cannot be made into those of the new schema.
+    async fn reload(&mut self, change: &SchemaChange, index: &str) -> Result<()> {
+        if change.has_unlogged_rows() && (self.cx.takes_snapshots() || !self.cx.can_snapshot()) {
+            return Ok(());
+        }
+        if self.cx.can_snapshot() {
+            return self.cx.snapshot(change.table()).await;
+        }
+        let mut scan = Scan::new(&self.client, index, false);
+        if self.indexes.find(index).await?.is_none() || scan.next().await?.is_none() {
+            return Ok(());
+        }
+        scan.close().await;
+        Err(Error::fatal(format!(
+            "the index {index} must be loaded again, and this source cannot read tables"
+        ))
+        .with_hint(
+            "delete the index, start again, and run `cdc snapshot` for the table on the capture",
+        ))
+    }
+
+    async fn remove(&mut self, table: &Arc<TableSchema>, version: u64) -> Result<()> {
+        let shape = self.indexes.design(table)?;
+        let Some(found) = self.indexes.find(&shape.index).await?.filter(|it| it.is_of(table))
+        else {
+            return Ok(());
+        };
+        if !found.is_created() {
+            self.sweep(&shape.index, version).await?;
+            self.lanes.drain().await?;
+        }
+        self.indexes.give_up(&shape, found).await
+    }
+
+    async fn rewrite(&mut self, index: &str, edits: &[Edit<'_>], version: u64) -> Result<()> {
+        let mut scan = Scan::new(&self.client, index, true);
+        while let Some(hits) = scan.next().await? {
+            for hit in hits.iter().filter(|hit| hit.version < version) {
+                let source = hit.source.as_ref().ok_or_else(|| no_source(index))?;
+                let target = Target { index, id: &hit.id, version: hit.version };
+                self.lanes
+                    .push(Action::Rewrite, target, |out| write_edited(source.get(), edits, out))
+                    .await?;
+            }
+        }
+        // A later write of the same version, as from a spool, must find them done.
+        self.lanes.drain().await
+    }
+}
+
+fn write_edited(document: &str, edits: &[Edit<'_>], out: &mut Vec<u8>) -> Result<()> {
+    let stored = members(document.as_bytes())?;
+    let mut fields: std::collections::BTreeMap<_, _> =
+        stored.iter().map(|(name, it)| (&**name, it.get())).collect();
+    for edit in edits {
+        let (name, value) = match edit {
+            Edit::Set(name, value) => (*name, Some(&**value)),
+            Edit::Move(old, new) => (*new, fields.remove(old)),
+            Edit::Remove(name) => (*name, fields.remove(name).and(None)),
+        };
+        fields.extend(value.map(|value| (name, value)));
+    }
+    out.push(b'{');
+    for (turn, (name, value)) in fields.into_iter().enumerate() {
+        out.extend((turn > 0).then_some(b','));
+        Native::write_value(Value::Text(name), out)?;
+        out.push(b':');
+        write_raw(value, out);
+    }
+    out.push(b'}');
+    Ok(())
+}
+
+/// `None` if the documents need more than edits that can be made twice.
+fn edits<'a>(change: &'a SchemaChange, shape: &Shape) -> Result<Option<Vec<Edit<'a>>>> {
+    let (Some(before), after) = (change.before(), &shape.schema) else { return Ok(None) };
+    let field = |name: &str| shape.fields.iter().find(|field| shape.name(field) == name);
+    // Where each of the old columns is now.
+    let mut names: Vec<_> = before.columns().iter().map(|it| Some(it.name())).collect();
+    let (mut edits, mut is_reused) = (Vec::new(), false);
+    for step in change.steps() {
+        let (old, new) = match step {
+            SchemaStep::DropColumn(name) => (name, None),
+            SchemaStep::RenameColumn(old, new) => (old, Some(&**new)),
+            SchemaStep::AlterColumn(_) => continue,
+            SchemaStep::AddColumn(name) => {
+                let default = field(name)
+                    .and_then(|it| Some((it, after.columns()[it.column].default_value()?)));
+                if let Some((field, value)) = default.filter(|(_, value)| *value != Value::Null) {
+                    let mut json = Vec::new();
+                    shape.write_value(field, value, &mut json)?;
+                    edits.push(Edit::Set(name, String::from_utf8(json).map_err(Error::fatal)?));
+                }
+                continue;
+            }
+            _ => return Ok(None),
+        };
+        names.iter_mut().filter(|it| **it == Some(old)).for_each(|it| *it = new);
+        edits.push(new.map_or(Edit::Remove(old), |new| Edit::Move(old, new)));
+        is_reused |= field(old).is_some() || old == "_id" || new == Some("_id");
+    }
+    let heir = |index: usize| after.columns().iter().position(|it| Some(it.name()) == names[index]);
+    let keeps_values = |index| {
+        heir(index).is_none_or(|it| {
+            looks_the_same(before.columns()[index].data_type(), after.columns()[it].data_type())
+        })
+    };
+    let keeps_ids =
+        before.key().iter().map(|it| heir(*it)).eq(after.key().iter().copied().map(Some));
+    let is_tangled = is_reused && edits.iter().any(|edit| matches!(edit, Edit::Move(..)));
+    Ok((keeps_ids && !is_tangled && (0..names.len()).all(keeps_values)).then_some(edits))
+}
+
+/// Whether a value of the first type is written the same once it is of the second.
+fn looks_the_same(old: &DataType, new: &DataType) -> bool {
+    use DataType::*;
+    match (old, new) {
+        (Int(_) | UInt(_), Int(_) | UInt(_))
+        | (Text | Enum(_) | Set(_), Text | Enum(_) | Set(_)) => true,
+        (Decimal(Some((_, old))), Decimal(Some((_, new)))) => old == new,
+        (Time(old), Time(new))
+        | (DateTime(old), DateTime(new))
+        | (Timestamp(old), Timestamp(new)) => old <= new,
+        (Array(old), Array(new)) => looks_the_same(old, new),
+        _ => old == new,
+    }
+}

@@ -1,0 +1,23 @@
+//! An index for each table, in Elasticsearch or OpenSearch.
+//!
+//! Every write has its change's version, so the server itself keeps the newest, whatever is repeated.
+//! That is not enough alone: the server forgets a delete after a minute, and an older write would
+//! then bring the document back. So the writes of one id also go in order, through one [lane](lanes).
+//!
+//! A version cannot be searched for, and a field for it would show in every document. So a truncate
+//! or a sweep [scans](scan) the index.
+
+mod bulk;
+mod client;
+mod ddl;
+mod document;
+mod indexes;
+mod lanes;
+mod mapping;
+mod options;
+mod partial;
+mod scan;
+mod sink;
+mod writer;
+
+pub use self::{options::ElasticsearchTable, sink::ElasticsearchSink};

@@ -1,0 +1,103 @@
+//! What the user chooses for a table.
+
+use std::collections::BTreeMap;
+
+use cdc_core::{Error, Result, TablePattern, TableSchema};
+use serde_json::{Map, Value, json};
+
+const LONGEST_NAME: usize = 255;
+
+/// Overrides for the tables that match a pattern.
+///
+/// ```
+/// # fn main() -> cdc_core::Result<()> {
+/// let users = cdc_sinks::ElasticsearchTable::matching("shop.users")?
+///     .index("users")
+///     .mapping("email", "keyword")?
+///     .mapping("bio", r#"{"type": "text", "analyzer": "english"}"#)?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ElasticsearchTable {
+    pattern: TablePattern,
+    overrides: Overrides,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Overrides {
+    index: Option<String>,
+    pub(super) mappings: BTreeMap<String, Value>,
+    pub(super) settings: Map<String, Value>,
+}
+
+fn object(json: &str) -> Result<Map<String, Value>> {
+    serde_json::from_str(json)
+        .map_err(|cause| Error::fatal(cause).context("it is not a JSON object"))
+}
+
+impl ElasticsearchTable {
+    /// For the tables and views that match this [pattern](TablePattern).
+    pub fn matching(pattern: &str) -> Result<Self> {
+        Ok(Self { pattern: pattern.parse()?, overrides: Overrides::default() })
+    }
+
+    /// Names their index, in which `{database}` and `{table}` stand for their own names. The default
+    /// is `{database}.{table}`. No two tables can have one index.
+    pub fn index(mut self, template: impl Into<String>) -> Self {
+        self.overrides.index = Some(template.into());
+        self
+    }
+
+    /// Gives a column a type, such as `keyword`, or a whole mapping as a JSON object.
+    pub fn mapping(mut self, column: impl Into<String>, mapping: &str) -> Result<Self> {
+        let is_type = mapping.trim().chars().all(|it| it.is_ascii_alphanumeric() || it == '_');
+        let mut mapping =
+            if is_type { json!({"type": mapping.trim()}) } else { object(mapping)?.into() };
+        if mapping.get("type").is_none() && mapping.get("analyzer").is_some() {
+            mapping["type"] = "text".into();
+        }
+        self.overrides.mappings.insert(column.into(), mapping);
+        Ok(self)
+    }
+
+    /// Sets what their index is created with, such as its shards and its analyzers, as a JSON object.
+    pub fn settings(mut self, json: &str) -> Result<Self> {
+        self.overrides.settings = object(json)?;
+        Ok(self)
+    }
+}
+
+impl Overrides {
+    /// Where several match, the later ones win.
+    pub(super) fn of(table: &TableSchema, all: &[ElasticsearchTable]) -> Self {
+        let matching = all.iter().filter(|it| it.pattern.matches(table.namespace(), table.name()));
+        matching.map(|it| it.overrides.clone()).fold(Self::default(), |mut earlier, later| {
+            earlier.index = later.index.or(earlier.index);
+            earlier.mappings.extend(later.mappings);
+            earlier.settings.extend(later.settings);
+            earlier
+        })
+    }
+
+    /// The server takes no capitals, and would read some names as patterns or as its own paths.
+    pub(super) fn index(&self, table: &TableSchema) -> Result<String> {
+        let template = self.index.as_deref().unwrap_or("{database}.{table}");
+        let parts = template.split("{database}").map(|part| part.replace("{table}", table.name()));
+        let name = parts.collect::<Vec<_>>().join(table.namespace()).to_lowercase();
+        let name = name.replace(|it: char| it.is_control() || r#"\/*?"<>| ,#:"#.contains(it), "_");
+        let has_typo =
+            template.replace("{database}", "").replace("{table}", "").contains(['{', '}']);
+        if name.is_empty()
+            || name.len() > LONGEST_NAME
+            || name.starts_with(['_', '-', '+', '.'])
+            || has_typo
+        {
+            return Err(Error::fatal(format!("an index cannot be called {name:?}")).with_hint(
+                "give it an `index` of at most 255 bytes that does not start with _, -, + or a dot, \
+                 and has no placeholder but {database} and {table}",
+            ));
+        }
+        Ok(name)
+    }
+}

@@ -1,0 +1,57 @@
+//! The stored documents that some updates need, for the columns that they leave out.
+//!
+//! The server's own partial update takes no version, so a document is read and then written whole.
+
+use std::{collections::HashMap, sync::Arc};
+
+use cdc_core::{Error, Result};
+use reqwest::Method;
+use serde::Deserialize;
+use serde_json::{Value, json, value::RawValue};
+
+use super::client::{Client, reason};
+
+/// An index and an id.
+pub(super) type Place = (Arc<str>, String);
+
+/// What each place holds, as the changes go by.
+pub(super) type Stored = HashMap<Place, Option<Vec<u8>>>;
+
+/// Every earlier write has been taken.
+pub(super) async fn fetch(client: &Client, mut places: Vec<Place>) -> Result<Stored> {
+    #[derive(Deserialize)]
+    struct Documents<'a> {
+        #[serde(borrow)]
+        docs: Vec<Document<'a>>,
+    }
+    #[derive(Deserialize)]
+    struct Document<'a> {
+        found: Option<bool>,
+        #[serde(borrow)]
+        _source: Option<&'a RawValue>,
+        #[serde(default)]
+        error: Value,
+    }
+    places.sort();
+    places.dedup();
+    let wanted: Value =
+        places.iter().map(|(index, id)| json!({"_index": &**index, "_id": id})).collect();
+    let answer = client.ask(Method::POST, &["_mget"], "", &json!({"docs": wanted})).await?;
+    let mut documents = answer.parse::<Documents<'_>>()?.docs.into_iter();
+    let each = places.into_iter().map(|place| match documents.next() {
+        Some(Document { found: Some(false), .. }) => Ok((place, None)),
+        Some(Document { _source: Some(source), .. }) => Ok((place, Some(source.get().into()))),
+        Some(Document { found: Some(true), .. }) => Err(no_source(&place.0)),
+        other => {
+            let cause = reason(&other.map(|it| it.error).unwrap_or_default());
+            Err(client
+                .blame(Error::transient(format!("cannot read a document of {}: {cause}", place.0))))
+        }
+    });
+    each.collect()
+}
+
+pub(super) fn no_source(index: &str) -> Error {
+    Error::fatal(format!("the index {index} keeps no _source"))
+        .with_hint("make it again with _source on")
+}

@@ -1,0 +1,110 @@
+//! Goes through the documents of an index.
+
+use cdc_core::{Error, Result};
+use reqwest::Method;
+use serde::Deserialize;
+use serde_json::{Value, json, value::RawValue};
+
+use super::client::Client;
+
+const IDS_PER_PAGE: usize = 5000;
+const DOCUMENTS_PER_PAGE: usize = 200;
+const KEPT_FOR: &str = "10m";
+
+#[derive(Deserialize)]
+pub(super) struct Hit {
+    #[serde(rename = "_id")]
+    pub(super) id: String,
+    #[serde(rename = "_version")]
+    pub(super) version: u64,
+    #[serde(rename = "_source")]
+    pub(super) source: Option<Box<RawValue>>,
+}
+
+#[derive(Deserialize)]
+struct Shards {
+    total: u32,
+    successful: u32,
+    failed: u32,
+}
+
+pub(super) struct Scan<'a> {
+    client: &'a Client,
+    index: &'a str,
+    with_documents: bool,
+    cursor: Option<String>,
+}
+
+/// Makes all that has been written show to a search.
+pub(super) async fn refresh(client: &Client, index: &str) -> Result<()> {
+    #[derive(Deserialize)]
+    struct Refreshed {
+        _shards: Shards,
+    }
+    let answer = client
+        .ask(Method::POST, &[index, "_refresh"], "ignore_unavailable=true", &Value::Null)
+        .await?;
+    match answer.parse::<Refreshed>()?._shards.failed {
+        0 => Ok(()),
+        _ => {
+            Err(client
+                .blame(Error::transient(format!("some shards of {index} were not refreshed"))))
+        }
+    }
+}
+
+impl<'a> Scan<'a> {
+    pub(super) fn new(client: &'a Client, index: &'a str, with_documents: bool) -> Self {
+        Self { client, index, with_documents, cursor: None }
+    }
+
+    /// Returns `None` after the last page.
+    pub(super) async fn next(&mut self) -> Result<Option<Vec<Hit>>> {
+        #[derive(Deserialize)]
+        struct Page {
+            _scroll_id: Option<String>,
+            _shards: Shards,
+            timed_out: bool,
+            hits: Hits,
+        }
+        #[derive(Deserialize)]
+        struct Hits {
+            hits: Vec<Hit>,
+        }
+        let Self { client, index, with_documents, .. } = *self;
+        let answer = match &self.cursor {
+            Some(cursor) => {
+                let body = json!({"scroll": KEPT_FOR, "scroll_id": cursor});
+                client.ask(Method::POST, &["_search", "scroll"], "", &body).await?
+            }
+            None => {
+                refresh(client, index).await?;
+                let size = if with_documents { DOCUMENTS_PER_PAGE } else { IDS_PER_PAGE };
+                let body = json!({"size": size, "sort": ["_doc"], "version": true, "_source": with_documents});
+                client
+                    .ask(Method::POST, &[index, "_search"], &format!("scroll={KEPT_FOR}"), &body)
+                    .await?
+            }
+        };
+        let Page { _scroll_id, _shards, timed_out, hits } = answer.parse()?;
+        if timed_out || _shards.successful < _shards.total {
+            return Err(client.blame(Error::transient(format!("only part of {index} can be read"))));
+        }
+        self.cursor = _scroll_id;
+        if !hits.hits.is_empty() {
+            return Ok(Some(hits.hits));
+        }
+        self.close().await;
+        Ok(None)
+    }
+
+    pub(super) async fn close(&mut self) {
+        if let Some(cursor) = self.cursor.take() {
+            // It would only expire a little later.
+            let _ = self
+                .client
+                .ask(Method::DELETE, &["_search", "scroll"], "", &json!({"scroll_id": cursor}))
+                .await;
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! A SELECT with joins, kept as a table.
+//!
+//! A change of the first table names its row. For a change of a later one, the server is asked which
+//! rows of the tables before it meet its ON, with the old values put in and with the new.
+//!
+//! The server answers as it is by then, so a link on the way may have gone. That loses nothing. Of
+//! the tables whose changes bear on a row after its last read, take the earliest in the FROM. What
+//! the tables before it give for that row never changes again, so its lookup finds the row.
+
+mod catalog;
+mod fold;
+mod fragment;
+mod layout;
+mod parse;
+mod query;
+mod sight;
+mod upkeep;
+mod values;
+
+use std::sync::Arc;
+
+use cdc_core::{
+    Change, Dialect, Error, Event, Result, TableSchema, View, ViewContext, ViewOutput, async_trait,
+};
+
+use self::{layout::Layout, parse::Parsed, query::Query, sight::Sights, upkeep::Upkeep};
+
+/// One SELECT with inner and left joins, delivered as a table with one row for each key.
+///
+/// ```
+/// # fn main() -> cdc_core::Result<()> {
+/// let users = cdc_transforms::JoinView::new(
+///     "shop.user_roles",
+///     ["id"],
+///     "SELECT u.id, u.name, r.name AS roles
+///      FROM users u
+///      LEFT JOIN user_role ur ON ur.user_id = u.id
+///      LEFT JOIN roles r ON r.id = ur.role_id",
+/// )?;
+/// let pipeline = cdc_core::Pipeline::builder("search").view(users);
+/// # Ok(()) }
+/// ```
+///
+/// A column from a table that can have several rows for a key, as `roles` above, is an array. Its
+/// order is that of those rows' keys. A query that cannot be kept up to date keeps the pipeline from
+/// starting, and the error says why.
+pub struct JoinView {
+    namespace: String,
+    name: String,
+    key: Vec<String>,
+    sql: String,
+    nests: Vec<(String, Vec<String>)>,
+    parsed: Option<Parsed>,
+    upkeep: Option<Upkeep>,
+}
+
+fn texts(items: impl IntoIterator<Item = impl Into<String>>) -> Vec<String> {
+    items.into_iter().map(Into::into).collect()
+}
+
+impl JoinView {
+    /// `name` is like a table's, as in `shop.user_roles`, and tables that `sql` does not qualify are
+    /// in its namespace. `key` has the names under which `sql` selects the first table's key.
+    pub fn new(
+        name: &str,
+        key: impl IntoIterator<Item = impl Into<String>>,
+        sql: impl Into<String>,
+    ) -> Result<Self> {
+        let parts = name
+            .trim()
+            .split_once('.')
+            .filter(|(left, right)| !left.is_empty() && !right.is_empty());
+        let (namespace, name) = parts.ok_or_else(|| {
+            Error::fatal("a view's name is of the form database.view or schema.view")
+                .with_hint("write it as a table's, as in shop.user_roles")
+        })?;
+        Ok(Self {
+            namespace: namespace.into(),
+            name: name.into(),
+            key: texts(key),
+            sql: sql.into(),
+            nests: Vec::new(),
+            parsed: None,
+            upkeep: None,
+        })
+    }
+
+    /// Replaces these selected columns by one JSON column, with an array of objects in place of an
+    /// array for each. If none of them would be an array, it has one object.
+    #[must_use]
+    pub fn nest(
+        mut self,
+        name: impl Into<String>,
+        columns: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Self {
+        self.nests.push((name.into(), texts(columns)));
+        self
+    }
+}
+
+fn out_of_turn() -> Error {
+    Error::fatal("it has not been opened")
+}
+
+#[async_trait]
+impl View for JoinView {
+    fn name(&self) -> (&str, &str) {
+        (&self.namespace, &self.name)
+    }
+
+    fn inputs(&mut self, dialect: Dialect) -> Result<Vec<(String, String)>> {
+        let tables = self.parsed.insert(Parsed::new(&self.sql, dialect)?).tables.iter();
+        let namespace = |given: &Option<String>| given.as_ref().unwrap_or(&self.namespace).clone();
+        Ok(tables.map(|table| (namespace(&table.namespace), table.name.clone())).collect())
+    }
+
+    async fn open(&mut self, cx: &mut ViewContext) -> Result<(Arc<TableSchema>, String)> {
+        let mut query = Query::new(self.parsed.as_ref().ok_or_else(out_of_turn)?, cx.inputs())?;
+        query.require_old_values(cx)?;
+        query.find_branches(&catalog::unique_keys(query.dialect, cx).await?);
+        let sights = Sights::new(&query, catalog::cascades(query.dialect, cx).await?);
+        let described =
+            cx.query(&query.rows("FALSE")).await.map_err(|error| match error.hint() {
+                Some(_) => error,
+                None => error.with_hint("try the query on the server, as the pipeline's account"),
+            })?;
+        let layout = Layout::new(self, &query, described.schema().columns())?;
+        let outline = (layout.schema.clone(), format!("{} {:?}", query.rows("FALSE"), self.nests));
+        self.upkeep = Some(Upkeep::new(query, layout, sights));
+        Ok(outline)
+    }
+
+    fn is_outdated_by(&mut self, event: Event<'_>) -> bool {
+        self.upkeep
+            .as_mut()
+            .is_some_and(|upkeep| upkeep.sights.is_outdated_by(event, &upkeep.query))
+    }
+
+    async fn apply(&mut self, changes: &[Change<'_>], out: &mut ViewOutput<'_>) -> Result<()> {
+        self.upkeep.as_mut().ok_or_else(out_of_turn)?.apply(changes, out).await
+    }
+}

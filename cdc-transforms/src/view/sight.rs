@@ -1,0 +1,210 @@
+//! What an event of an input means for the view.
+//!
+//! The view is made for the tables as they are on the server, and the stream may be behind. So
+//! columns go by name, and a change that cannot be placed has all of the view read again.
+
+use std::sync::Arc;
+
+use cdc_core::{Change, Column, Event, Op, Row, SchemaChange, SchemaStep, TableSchema, Value};
+
+use super::{
+    catalog::Cascade,
+    query::{Field, Join, Query},
+    values::is_alike,
+};
+use crate::cache::Cache;
+
+pub(super) struct Sights {
+    cascades: Vec<Cascade>,
+    cache: Cache<Option<Sight>>,
+}
+
+/// Where one schema of an input has the columns that matter.
+struct Sight {
+    joins: Vec<Occurrence>,
+    /// A delete, or a change of one of these columns, changes other inputs unlogged.
+    cascades: (bool, Vec<usize>),
+}
+
+struct Occurrence {
+    join: usize,
+    used: Vec<usize>,
+    linked: Vec<usize>,
+}
+
+/// What a change leads to.
+pub(super) enum Lead<'a> {
+    /// A key of the first table.
+    Key(Row<'a>),
+    /// A row of a later join, by its linked columns.
+    Link(usize, Vec<(&'a Column, Value<'a>)>),
+}
+
+fn is_same(one: &TableSchema, other: &TableSchema) -> bool {
+    one.name() == other.name() && one.namespace() == other.namespace()
+}
+
+fn known(row: Option<Row<'_>>, column: usize) -> Option<Value<'_>> {
+    row?.at(column).filter(|value| *value != Value::Absent)
+}
+
+fn old_value(change: Change<'_>, column: usize) -> Option<Value<'_>> {
+    known(change.before(), column).or_else(|| {
+        let part = change.meta().schema().key().iter().position(|it| *it == column)?;
+        known(change.old_key().or(Some(change.key())), part)
+    })
+}
+
+fn may_alter(change: Change<'_>, columns: &[usize]) -> bool {
+    let differs = |column: &usize| {
+        known(change.after(), *column).is_some_and(|new| Some(new) != old_value(change, *column))
+    };
+    columns.iter().any(differs)
+}
+
+impl Sights {
+    pub(super) fn new(query: &Query, mut cascades: Vec<Cascade>) -> Self {
+        let parents: Vec<_> = cascades.iter().map(|it| it.parent.clone()).collect();
+        // If only the parent's own row of the view has its children, reading that covers them.
+        let stays_in_its_row = |Cascade { child, parent, columns, .. }: &Cascade| {
+            let mut joins =
+                (0..query.joins.len()).filter(|it| is_same(&query.joins[*it].table, child));
+            let is_by_key = |join| {
+                let linked = |(own, theirs): &(usize, usize)| {
+                    query.equates(Field { join, column: *own }, Field { join: 0, column: *theirs })
+                };
+                columns.iter().all(linked) && columns.iter().map(|it| &it.1).eq(parent.key())
+            };
+            is_same(parent, &query.joins[0].table)
+                && !parents.iter().any(|it| is_same(it, child))
+                && joins.all(is_by_key)
+        };
+        cascades.retain(|cascade| !stays_in_its_row(cascade));
+        Self { cascades, cache: Cache::new() }
+    }
+
+    fn of(&mut self, table: &Arc<TableSchema>, query: &Query) -> Option<&Sight> {
+        self.cache.get(table, || Ok(Sight::new(table, query, &self.cascades))).ok()?.as_ref()
+    }
+
+    /// Returns false if the change may bear on more than it has been seen to lead to.
+    pub(super) fn follow<'a>(
+        &mut self,
+        change: Change<'a>,
+        query: &Query,
+        mut found: impl FnMut(Lead<'a>),
+    ) -> bool {
+        let (op, table) = (change.op(), change.meta().schema());
+        let Some(Sight { joins, cascades: (on_delete, referenced) }) = self.of(table, query) else {
+            return false;
+        };
+        let mut is_complete = match op {
+            Op::Update => !may_alter(change, referenced),
+            _ => op != Op::Delete || !on_delete,
+        };
+        for Occurrence { join, linked, .. } in
+            joins.iter().filter(|it| op != Op::Update || may_alter(change, &it.used))
+        {
+            if *join == 0 {
+                change
+                    .old_key()
+                    .into_iter()
+                    .chain([change.key()])
+                    .map(Lead::Key)
+                    .for_each(&mut found);
+                continue;
+            }
+            let old = |column: usize| old_value(change, column).filter(|_| op != Op::Insert);
+            let new = |column: usize| known(change.after(), column).or_else(|| old(column));
+            let cell = |column: &usize, value: Option<Value<'a>>| {
+                Some((&table.columns()[*column], value?))
+            };
+            let before =
+                (op != Op::Insert).then(|| linked.iter().map(|it| cell(it, old(*it))).collect());
+            let after =
+                (op != Op::Delete).then(|| linked.iter().map(|it| cell(it, new(*it))).collect());
+            for row in before.into_iter().chain(after) {
+                match row {
+                    Some(row) => found(Lead::Link(*join, row)),
+                    None => is_complete = false,
+                }
+            }
+        }
+        is_complete
+    }
+
+    pub(super) fn is_outdated_by(&mut self, event: Event<'_>, query: &Query) -> bool {
+        match event {
+            Event::Change(change) => !self.follow(change, query, drop),
+            Event::Truncate(meta) => {
+                query.joins[1..].iter().any(|it| is_same(&it.table, meta.schema()))
+            }
+            Event::Schema(_, change) => alters_rows(change, query),
+            _ => false,
+        }
+    }
+}
+
+impl Sight {
+    fn new(table: &TableSchema, query: &Query, cascades: &[Cascade]) -> Option<Self> {
+        let find = |of: &TableSchema, column: &usize| {
+            let wanted = &of.columns()[*column];
+            let is_it = |it: &Column| {
+                it.name() == wanted.name() && is_alike(it.data_type(), wanted.data_type())
+            };
+            table.columns().iter().position(is_it)
+        };
+        let mut joins = Vec::new();
+        for (join, Join { table: of, linked, .. }) in query.joins.iter().enumerate() {
+            if !is_same(of, table) {
+                continue;
+            }
+            let each = |columns: &[usize]| {
+                columns.iter().map(|it| find(of, it)).collect::<Option<Vec<_>>>()
+            };
+            if join == 0 && each(of.key())? != table.key() {
+                return None;
+            }
+            joins.push(Occurrence {
+                join,
+                used: each(&Vec::from_iter(query.used(join)))?,
+                linked: each(linked)?,
+            });
+        }
+        let own = || cascades.iter().filter(|it| is_same(&it.parent, table));
+        let updated = own().filter(|it| it.on_update);
+        let referenced =
+            updated.flat_map(|it| it.columns.iter().map(|(_, theirs)| find(&it.parent, theirs)));
+        Some(Self {
+            joins,
+            cascades: (own().any(|it| it.on_delete), referenced.collect::<Option<_>>()?),
+        })
+    }
+}
+
+fn alters_rows(change: &SchemaChange, query: &Query) -> bool {
+    let (Some(before), Some(after)) = (change.before(), change.after()) else { return true };
+    let joins = || query.joins.iter().enumerate().filter(|(_, it)| is_same(&it.table, after));
+    let is_used = |name: &String| {
+        joins().any(|(join, _)| {
+            query
+                .used(join)
+                .into_iter()
+                .any(|column| query.column(Field { join, column }).name() == name)
+        })
+    };
+    let matters = |step: &SchemaStep| match step {
+        SchemaStep::AddColumn(name)
+        | SchemaStep::DropColumn(name)
+        | SchemaStep::AlterColumn(name) => is_used(name),
+        SchemaStep::RenameColumn(old, new) => is_used(old) || is_used(new),
+        _ => true,
+    };
+    let key = |table: &'_ TableSchema| -> Vec<String> {
+        table.key().iter().map(|it| table.columns()[*it].name().into()).collect()
+    };
+    change.has_unlogged_rows()
+        || !is_same(before, after)
+        || key(before) != key(after)
+        || change.steps().iter().any(matters)
+}
