@@ -11,6 +11,7 @@ mod fold;
 pub mod install;
 mod kafka;
 mod mysql;
+mod opensearch;
 mod postgres;
 mod process;
 mod proxy;
@@ -33,6 +34,7 @@ pub use crate::{
     fold::{Folded, Tables, fold_with_snapshots},
     kafka::{Kafka, Message},
     mysql::MySql,
+    opensearch::OpenSearch,
     postgres::Postgres,
     process::{Process, Scratch, build_cdc, run},
     proxy::Proxy,

@@ -58,3 +58,13 @@ impl TlsFront {
         Self { port, _listener: listener }
     }
 }
+
+/// For plain HTTP. Loading the system's authorities would take longer than a request.
+pub(crate) fn http_client() -> reqwest::Client {
+    let tls = rustls::ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_root_certificates(rustls::RootCertStore::empty());
+    let client = reqwest::Client::builder().no_proxy();
+    client.tls_backend_preconfigured(tls.with_no_client_auth()).build().unwrap()
+}

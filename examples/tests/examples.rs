@@ -147,3 +147,35 @@ async fn cache_follows_the_table_and_finishes_a_request_before_it_stops() {
     session.execute("UNLOCK TABLES").await;
     assert!(answer(waiting).ends_with("cup") && service.wait().await.success());
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn search_finds_users_by_name_and_role() {
+    let (mysql, search, scratch) =
+        (MySql::shared(), cdc_testkit::OpenSearch::start(), Scratch::new());
+    let mut session = mysql.database("example_search").await;
+    let tables = "CREATE TABLE users (id int PRIMARY KEY, name text); CREATE TABLE roles LIKE users;
+        CREATE TABLE user_role (user_id int, role_id int); INSERT INTO user_role VALUES (1, 5), (1, 6), (2, 5);
+        INSERT INTO users VALUES (1, 'Ann Lee'), (2, 'Bob Lee'); INSERT INTO roles VALUES (5, 'editor'), (6, 'admin')";
+    session.execute(tables).await;
+    let mut command = Command::new(env!("CARGO_BIN_EXE_search"));
+    let mut process = Process::spawn(command.current_dir(scratch.path()).args([
+        mysql.url(),
+        "example_search",
+        &search.url(),
+    ]));
+    let admins = serde_json::json!({"bool": {"must": [{"match": {"name": "lee"}}, {"term": {"roles": "admin"}}]}});
+    for (statement, expected) in
+        [("DO 0", "1"), ("UPDATE user_role SET user_id = 2 WHERE role_id = 6", "2")]
+    {
+        session.execute(statement).await;
+        let is_found = async || {
+            search
+                .search("people", admins.clone())
+                .await
+                .is_some_and(|all| all.keys().eq([expected]))
+        };
+        cdc_testkit::eventually(statement, is_found).await;
+    }
+    process.signal("INT");
+    assert!(process.wait().await.success());
+}

@@ -28,11 +28,16 @@ pub(crate) struct Heading {
 impl Connection {
     pub(crate) async fn prepare(&mut self, sql: &str) -> Result<Statement> {
         self.0.command(&[&[COM_STMT_PREPARE], sql.as_bytes()].concat()).await?;
-        let id = match self.0.next().await? {
-            [0x00, id @ ..] => Reader::new(id).array()?,
+        let [id @ .., low, high] = match self.0.next().await? {
+            [0x00, rest @ ..] => Reader::new(rest).array::<6>()?,
             error => return Err(server_error(error)),
         };
-        Ok(Statement { id, headings: self.headings().await? })
+        // The server cannot tell the columns of a SHOW before it runs, and then lists none.
+        let has_columns = u16::from_le_bytes([low, high]) > 0;
+        Ok(Statement {
+            id,
+            headings: if has_columns { self.headings().await? } else { Vec::new() },
+        })
     }
 
     /// Take its [rows](Self::next_row) to their end, and then [`forget`](Self::forget) it.

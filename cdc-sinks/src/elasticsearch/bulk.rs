@@ -1,6 +1,11 @@
 //! One bulk request, sent until every item of it has been taken.
 
-use std::{collections::HashSet, ops::Range, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    fmt,
+    ops::Range,
+    time::Duration,
+};
 
 use bytes::Bytes;
 use cdc_core::{Error, Result, SinkContext, Value};
@@ -8,7 +13,10 @@ use cdc_formats::Native;
 use reqwest::StatusCode;
 use serde::Deserialize;
 
-use super::client::{Client, reason};
+use super::{
+    client::{Client, reason},
+    indexes,
+};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
@@ -59,6 +67,7 @@ struct Wrapper {
 #[derive(Deserialize)]
 struct Outcome {
     status: u16,
+    _seq_no: Option<u64>,
     error: Option<serde_json::Value>,
 }
 
@@ -108,7 +117,7 @@ impl Bulk {
             let cause = match answer.status {
                 StatusCode::PAYLOAD_TOO_LARGE if sent.len() == 1 => {
                     return Err(Error::fatal("it is larger than the server takes")
-                        .context(place(&lines, &sent[0]))
+                        .context(Place::of(&lines, &sent[0]))
                         .with_hint(
                             "raise http.max_content_length, or drop a column by a transform",
                         ));
@@ -125,6 +134,12 @@ impl Bulk {
                     let results = answer.parse::<Results>()?.items;
                     let (again, cause) = judge(&lines, sent, &results, (cx, is_repeat))
                         .map_err(|it| client.blame(it))?;
+                    // A write to an index that has been deleted makes a new one, and is its first.
+                    for (item, _) in
+                        sent.iter().zip(&results).filter(|(_, it)| it.index._seq_no == Some(0))
+                    {
+                        indexes::require_mark(client, &Place::of(&lines, item)._index).await?;
+                    }
                     items.splice(..sent.len(), again);
                     most = most.saturating_mul(2);
                     cause
@@ -163,7 +178,7 @@ fn judge(
         )));
     }
     let (mut again, mut held_up, mut cause) = (Vec::new(), HashSet::new(), None);
-    for (item, Wrapper { index: Outcome { status, error } }) in items.iter().zip(results) {
+    for (item, Wrapper { index: Outcome { status, error, .. } }) in items.iter().zip(results) {
         let said = || error.as_ref().map_or(format!("status {status}"), reason);
         match (status, item.action) {
             (200 | 201, _) | (409, Action::Rewrite | Action::Sweep) => {}
@@ -173,7 +188,7 @@ fn judge(
                 "elasticsearch_newer_document",
                 format_args!(
                     "{} has a newer version from another writer, and stays as it is",
-                    place(lines, item)
+                    Place::of(lines, item)
                 ),
             ),
             (429 | 500.., _) => {
@@ -182,10 +197,10 @@ fn judge(
             }
             (400, _) => {
                 return Err(Error::fatal(said())
-                    .context(place(lines, item))
+                    .context(Place::of(lines, item))
                     .with_hint("give the column a mapping that takes the value, and delete the index to have it made again"));
             }
-            _ => return Err(Error::transient(said()).context(place(lines, item))),
+            _ => return Err(Error::transient(said()).context(Place::of(lines, item))),
         }
         // The later writes of its id follow it again, in case the server forgets a delete meanwhile.
         if held_up.contains(&item.hash) {
@@ -195,15 +210,24 @@ fn judge(
     Ok((again, cause))
 }
 
-fn place(lines: &[u8], item: &Item) -> String {
-    #[derive(Deserialize, Default)]
-    struct Place {
-        _index: String,
-        _id: String,
+/// From an item's first line.
+#[derive(Deserialize, Default)]
+struct Place {
+    _index: String,
+    _id: String,
+}
+
+impl Place {
+    fn of(lines: &[u8], item: &Item) -> Self {
+        let mut values =
+            serde_json::Deserializer::from_slice(&lines[item.lines.clone()]).into_iter();
+        let action: Option<HashMap<String, Self>> = values.next().and_then(Result::ok);
+        action.into_iter().flatten().next().unwrap_or_default().1
     }
-    let mut values = serde_json::Deserializer::from_slice(&lines[item.lines.clone()]).into_iter();
-    let action: Option<std::collections::HashMap<String, Place>> =
-        values.next().and_then(Result::ok);
-    let Place { _index, _id } = action.into_iter().flatten().next().unwrap_or_default().1;
-    format!("document {_id:?} of {_index}")
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "document {:?} of {}", self._id, self._index)
+    }
 }

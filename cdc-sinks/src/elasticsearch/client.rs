@@ -61,7 +61,7 @@ impl Client {
     }
 
     pub(super) async fn bulk(&self, lines: Bytes) -> Result<Answer> {
-        let query = "filter_path=items.*.status,items.*.error,error";
+        let query = "filter_path=items.*.status,items.*._seq_no,items.*.error,error";
         self.send(Method::POST, &["_bulk"], query, ("application/x-ndjson", lines)).await
     }
 

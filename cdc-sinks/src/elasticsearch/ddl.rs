@@ -1,6 +1,6 @@
 //! Schema changes. Any step of one may have been taken already, by a run that then crashed.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use cdc_core::{DataType, Error, Event, Result, SchemaChange, SchemaStep, TableSchema, Value};
 use cdc_formats::Native;
@@ -8,6 +8,7 @@ use cdc_formats::Native;
 use super::{
     bulk::{Action, Target},
     document::{Shape, members, write_raw},
+    indexes::find,
     partial::no_source,
     scan::Scan,
     writer::Writer,
@@ -48,7 +49,7 @@ impl Writer {
         let Some(table) = change.after() else { return Ok(()) };
 
         let shape = self.indexes.design(table)?;
-        let mut found = self.indexes.find(&shape.index).await?;
+        let mut found = find(&self.client, &shape.index).await?;
         let is_ours = found.as_ref().is_some_and(|it| it.is_of(table));
         let conflicting = found.take_if(|it| is_ours && it.conflict(&shape).is_some());
         let edits =
@@ -83,7 +84,7 @@ impl Writer {
             return self.cx.snapshot(change.table()).await;
         }
         let mut scan = Scan::new(&self.client, index, false);
-        if self.indexes.find(index).await?.is_none() || scan.next().await?.is_none() {
+        if find(&self.client, index).await?.is_none() || scan.next().await?.is_none() {
             return Ok(());
         }
         scan.close().await;
@@ -97,7 +98,7 @@ impl Writer {
 
     async fn remove(&mut self, table: &Arc<TableSchema>, version: u64) -> Result<()> {
         let shape = self.indexes.design(table)?;
-        let Some(found) = self.indexes.find(&shape.index).await?.filter(|it| it.is_of(table))
+        let Some(found) = find(&self.client, &shape.index).await?.filter(|it| it.is_of(table))
         else {
             return Ok(());
         };
@@ -126,8 +127,7 @@ impl Writer {
 
 fn write_edited(document: &str, edits: &[Edit<'_>], out: &mut Vec<u8>) -> Result<()> {
     let stored = members(document.as_bytes())?;
-    let mut fields: std::collections::BTreeMap<_, _> =
-        stored.iter().map(|(name, it)| (&**name, it.get())).collect();
+    let mut fields: BTreeMap<_, _> = stored.iter().map(|(name, it)| (&**name, it.get())).collect();
     for edit in edits {
         let (name, value) = match edit {
             Edit::Set(name, value) => (*name, Some(&**value)),

@@ -6,14 +6,12 @@
 use std::{
     collections::{BTreeMap, HashMap},
     sync::Arc,
-    time::Duration,
 };
 
 use cdc_core::{Error, Meta, Result, SinkContext, TableSchema};
 use reqwest::Method;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
-use tokio::time::Instant;
 
 use super::{
     ElasticsearchTable,
@@ -24,9 +22,8 @@ use super::{
 };
 
 const FORMAT: u32 = 1;
-/// A write to an index that has been deleted makes a new one, with no word of it.
-const CHECK_INTERVAL: Duration = Duration::from_secs(5);
-const MOST_FIELDS: u32 = 10_000;
+/// The server's own are 1,000 fields, of which a text takes two, and 20 levels. MySQL's JSON has 100.
+const LIMITS: [(&str, u32); 2] = [("total_fields", 10_000), ("depth", 128)];
 
 /// It is `_meta.cdc` in the mappings.
 #[derive(Serialize, Deserialize)]
@@ -64,12 +61,47 @@ impl Found {
     }
 }
 
+pub(super) async fn find(client: &Client, index: &str) -> Result<Option<Found>> {
+    #[derive(Deserialize)]
+    struct Index {
+        mappings: Value,
+    }
+    let answer = client.ask(Method::GET, &[index, "_mapping"], "", &Value::Null).await?;
+    if answer.is("index_not_found_exception") {
+        return Ok(None);
+    }
+    let mut all = answer.parse::<BTreeMap<String, Index>>()?.into_values();
+    let (Some(Index { mappings }), None) = (all.next(), all.next()) else {
+        return Err(Error::fatal(format!("{index} is not one index"))
+            .with_hint("give the table another `index`"));
+    };
+    let mark = match &mappings["_meta"]["cdc"] {
+        Value::Null => Some(Mark { format: FORMAT, table: None, is_created: false }),
+        stored => Mark::deserialize(stored).ok().filter(|mark| mark.format == FORMAT),
+    };
+    let mark = mark.ok_or_else(|| {
+        Error::fatal(format!("cannot read _meta.cdc of the index {index}"))
+            .with_hint("run the release that wrote it, or a later one")
+    })?;
+    Ok(Some(Found { mappings, mark }))
+}
+
+/// The error is transient, since the next run takes the index in and has it loaded.
+pub(super) async fn require_mark(client: &Client, index: &str) -> Result<()> {
+    let is_marked = find(client, index).await?.is_some_and(|found| found.mark.table.is_some());
+    is_marked.then_some(()).ok_or_else(|| {
+        Error::transient(format!("the index {index} has been deleted and made again")).with_hint(
+            "for it to have the sink's mappings, delete it while the pipeline is stopped",
+        )
+    })
+}
+
 pub(super) struct Indexes {
     client: Client,
     tables: Arc<[ElasticsearchTable]>,
     cx: SinkContext,
-    /// By the table's name, with the time of the last look at its index.
-    shapes: HashMap<String, (Arc<Shape>, Instant)>,
+    /// By the table's name.
+    shapes: HashMap<String, Arc<Shape>>,
     /// Those that this run has made, with a version that none of their documents is below.
     created: HashMap<Arc<str>, u64>,
 }
@@ -84,7 +116,7 @@ impl Indexes {
     }
 
     pub(super) fn in_use(&self) -> impl Iterator<Item = &str> {
-        self.shapes.values().map(|(shape, _)| &*shape.index)
+        self.shapes.values().map(|shape| &*shape.index)
     }
 
     pub(super) fn has_nothing_before(&self, index: &str, version: u64) -> bool {
@@ -94,58 +126,28 @@ impl Indexes {
     /// With its index ready for rows.
     pub(super) async fn shape(&mut self, meta: Meta<'_>) -> Result<Arc<Shape>> {
         let table = meta.schema();
-        let known = self
-            .shapes
-            .get(table.full_name())
-            .filter(|(it, _)| Arc::ptr_eq(&it.schema, table) || it.schema == *table);
-        if let Some((shape, _)) = known.filter(|(_, checked)| checked.elapsed() < CHECK_INTERVAL) {
+        let is_current =
+            |shape: &&Arc<Shape>| Arc::ptr_eq(&shape.schema, table) || shape.schema == *table;
+        if let Some(shape) = self.shapes.get(table.full_name()).filter(is_current) {
             return Ok(shape.clone());
         }
-        let (is_known, shape) = (known.is_some(), Arc::new(self.design(table)?));
-        let found = self.find(&shape.index).await?;
-        let is_ours = found.as_ref().is_some_and(|it| it.is_of(table));
-        if !is_ours && self.cx.takes_snapshots() && found.iter().all(|it| it.mark.table.is_none()) {
+        let shape = Arc::new(self.design(table)?);
+        let found = find(&self.client, &shape.index).await?;
+        if self.cx.takes_snapshots() && found.iter().all(|it| it.mark.table.is_none()) {
             self.cx.snapshot(table).await?;
         }
-        if !(is_ours && is_known) {
-            self.prepare(&shape, found, meta.version()).await?;
-        }
-        self.shapes.insert(table.full_name().into(), (shape.clone(), Instant::now()));
+        self.prepare(&shape, found, meta.version()).await?;
+        self.shapes.insert(table.full_name().into(), shape.clone());
         Ok(shape)
     }
 
     /// The table's schema may be one that a replayed change is about to replace.
     pub(super) async fn start_snapshot(&mut self, meta: Meta<'_>) -> Result<()> {
         let shape = self.design(meta.schema())?;
-        match self.find(&shape.index).await? {
+        match find(&self.client, &shape.index).await? {
             Some(found) if found.is_of(meta.schema()) => Ok(()),
             found => self.prepare(&shape, found, meta.version()).await,
         }
-    }
-
-    pub(super) async fn find(&self, index: &str) -> Result<Option<Found>> {
-        #[derive(Deserialize)]
-        struct Index {
-            mappings: Value,
-        }
-        let answer = self.client.ask(Method::GET, &[index, "_mapping"], "", &Value::Null).await?;
-        if answer.is("index_not_found_exception") {
-            return Ok(None);
-        }
-        let mut all = answer.parse::<BTreeMap<String, Index>>()?.into_values();
-        let (Some(Index { mappings }), None) = (all.next(), all.next()) else {
-            return Err(Error::fatal(format!("{index} is not one index"))
-                .with_hint("give the table another `index`"));
-        };
-        let mark = match &mappings["_meta"]["cdc"] {
-            Value::Null => Some(Mark { format: FORMAT, table: None, is_created: false }),
-            stored => Mark::deserialize(stored).ok().filter(|mark| mark.format == FORMAT),
-        };
-        let mark = mark.ok_or_else(|| {
-            Error::fatal(format!("cannot read _meta.cdc of the index {index}"))
-                .with_hint("run the release that wrote it, or a later one")
-        })?;
-        Ok(Some(Found { mappings, mark }))
     }
 
     /// Makes the index, or gives it the mark and the fields that it lacks.
@@ -179,7 +181,7 @@ impl Indexes {
                 self.created.insert(shape.index.clone(), version);
                 return Ok(());
             }
-            found = self.find(index).await?;
+            found = find(&self.client, index).await?;
         }
         let found =
             found.ok_or_else(|| Error::transient(format!("the index {index} came and went")))?;
@@ -225,7 +227,8 @@ impl Indexes {
     }
 }
 
-const DELETE: &str = "a field cannot change: delete the index, and it is made and loaded again";
+const DELETE: &str =
+    "a field cannot change: delete the index, and the next run makes and loads it again";
 
 fn refused(error: Error, index: &str) -> Error {
     let hint = match error.to_string() {
@@ -243,10 +246,10 @@ fn properties(shape: &Shape, is_wanted: impl Fn(&str) -> bool) -> Value {
     wanted.map(|field| (shape.name(field), field.mapping.clone())).collect()
 }
 
-/// The server's own limit is 1,000 fields, and a text column takes two.
 fn settings(mut chosen: Map<String, Value>) -> Map<String, Value> {
-    if !Value::from(chosen.clone()).to_string().contains("total_fields") {
-        chosen.insert("index.mapping.total_fields.limit".into(), MOST_FIELDS.into());
-    }
+    let written = Value::from(chosen.clone()).to_string();
+    let limits = LIMITS.into_iter().filter(|(name, _)| !written.contains(name));
+    chosen
+        .extend(limits.map(|(name, limit)| (format!("index.mapping.{name}.limit"), limit.into())));
     chosen
 }

@@ -8,10 +8,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rustls::{ClientConfig, RootCertStore};
-
 pub use self::gate::{Gate, Held};
-use crate::{PATIENCE, Process, Scratch, server::unused_port, tls_front::provider};
+use crate::{PATIENCE, Process, Scratch, server::unused_port, tls_front::http_client};
 
 /// `cdc` has the password `p@ss/wörd`, and `reader` can write nothing.
 const USERS: &str = "<clickhouse>
@@ -102,14 +100,7 @@ impl ClickHouse {
 
     /// Runs a statement that may fail, and returns its answer or the server's message.
     pub async fn try_query(&self, sql: &str) -> Result<Vec<u8>, String> {
-        // Loading the system's authorities would take longer than the query.
-        let tls = ClientConfig::builder_with_provider(provider())
-            .with_safe_default_protocol_versions()
-            .unwrap()
-            .with_root_certificates(RootCertStore::empty());
-        let client = reqwest::Client::builder().no_proxy();
-        let client = client.tls_backend_preconfigured(tls.with_no_client_auth()).build().unwrap();
-        let request = client.post(format!("{}/?wait_end_of_query=1", self.url));
+        let request = http_client().post(format!("{}/?wait_end_of_query=1", self.url));
         let response = request.body(sql.to_string()).send().await.map_err(|it| it.to_string())?;
         let status = response.status();
         let body = response.bytes().await.map_err(|error| error.to_string())?;

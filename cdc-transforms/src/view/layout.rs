@@ -2,10 +2,11 @@
 
 use std::{ops::Range, sync::Arc};
 
-use cdc_core::{Column, DataType, Error, Result, TableSchema};
+use cdc_core::{Column, DataType, Dialect, Error, Result, TableSchema};
 
 use super::{
     JoinView,
+    fragment::Fragment,
     query::{Field, Query},
     values::is_alike,
 };
@@ -33,10 +34,7 @@ pub(super) struct Part {
 impl Layout {
     /// `described` are the columns of an answer.
     pub(super) fn new(view: &JoinView, query: &Query, described: &[Column]) -> Result<Self> {
-        let output = |((name, fragment), described): (
-            &(String, super::fragment::Fragment<Field>),
-            &Column,
-        )| {
+        let output = |((name, fragment), described): (&(String, Fragment<Field>), &Column)| {
             // A table says more of a column, such as the labels of an enum.
             let own = fragment.as_column().map(|field| query.column(*field));
             let best = own
@@ -46,6 +44,7 @@ impl Layout {
         };
         let outputs: Vec<_> = query.outputs.iter().zip(described).map(output).collect();
         refuse_twins(&outputs)?;
+        refuse_computed_bits(query, &outputs)?;
         let find = |names: &[String]| {
             names.iter().map(|name| find(&outputs, name)).collect::<Result<Vec<_>>>()
         };
@@ -117,6 +116,21 @@ fn refuse_twins(columns: &[Column]) -> Result<()> {
     match columns.iter().enumerate().find(is_twin) {
         Some((_, twin)) => Err(Error::fatal(format!("it has two columns called {}", twin.name()))
             .with_hint("give one another name, with AS")),
+        None => Ok(()),
+    }
+}
+
+/// The server sends some of them as their digits, and says that they are bits.
+fn refuse_computed_bits(query: &Query, outputs: &[Column]) -> Result<()> {
+    let computed =
+        outputs.iter().zip(&query.outputs).filter(|(_, (_, it))| it.as_column().is_none());
+    let mut bits =
+        computed.map(|(it, _)| it).filter(|it| matches!(it.data_type(), DataType::Bits(_)));
+    match bits.next().filter(|_| query.dialect == Dialect::MySql) {
+        Some(column) => {
+            Err(Error::fatal(format!("{} is an expression of the type BIT", column.name()))
+                .with_hint("add + 0 to make it a number"))
+        }
         None => Ok(()),
     }
 }

@@ -122,7 +122,7 @@ impl View for JoinView {
         let described =
             cx.query(&query.rows("FALSE")).await.map_err(|error| match error.hint() {
                 Some(_) => error,
-                None => error.with_hint("try the query on the server, as the pipeline's account"),
+                None => error.with_hint("try the query on the server, as the pipeline's account, and qualify any function of your own"),
             })?;
         let layout = Layout::new(self, &query, described.schema().columns())?;
         let outline = (layout.schema.clone(), format!("{} {:?}", query.rows("FALSE"), self.nests));

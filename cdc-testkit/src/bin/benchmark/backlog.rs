@@ -35,8 +35,12 @@ impl fmt::Display for Shape {
 }
 
 pub(crate) async fn write<S: Subject>(setup: &Setup<S>, shape: Shape) {
+    write_some(setup, shape, TRANSACTIONS).await;
+}
+
+pub(crate) async fn write_some<S: Subject>(setup: &Setup<S>, shape: Shape, transactions: usize) {
     let mut session = setup.session().await;
-    for first in (0..TRANSACTIONS).map(|transaction| 60 * transaction) {
+    for first in (0..transactions).map(|transaction| 60 * transaction) {
         session.execute(&transaction::<S>(first, shape)).await;
     }
     setup.server.settle().await;

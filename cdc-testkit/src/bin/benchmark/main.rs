@@ -11,8 +11,10 @@ mod memory;
 mod mysql;
 mod ours;
 mod postgres;
+mod search;
 mod snapshot;
 mod subject;
+mod views;
 
 use std::path::PathBuf;
 
@@ -24,7 +26,7 @@ use crate::{debezium::Debezium, subject::Subject};
 #[derive(Parser)]
 struct Arguments {
     /// The parts to run
-    #[arg(value_enum, default_values = ["backlog", "snapshot", "latency", "kafka", "events", "memory", "scale"])]
+    #[arg(value_enum, default_values = ["backlog", "snapshot", "latency", "kafka", "events", "search", "views", "memory", "scale"])]
     parts: Vec<Part>,
     /// The servers to run them on
     #[arg(long, value_enum, default_values = ["mysql", "postgres"])]
@@ -49,6 +51,9 @@ enum Part {
     Kafka,
     /// Transforms, a spool and RabbitMQ
     Events,
+    /// A backlog into OpenSearch
+    Search,
+    Views,
     Memory,
     /// Snapshots of large tables, large rows and many tables
     Scale,
@@ -120,6 +125,12 @@ async fn run<S: Subject>(Arguments { parts, rounds, tls, folder, .. }: &Argument
     }
     if parts.contains(&Part::Events) {
         events::compare(&setup, (*rounds).into()).await;
+    }
+    if parts.contains(&Part::Search) {
+        search::compare(&setup, (*rounds).into()).await;
+    }
+    if parts.contains(&Part::Views) {
+        views::report(&setup).await;
     }
     if parts.contains(&Part::Memory) {
         memory::report(&setup).await;

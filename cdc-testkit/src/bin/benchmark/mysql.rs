@@ -42,6 +42,9 @@ impl Subject for MySql {
     const NOW: &str = "UTC_TIMESTAMP(6)";
     const LIMITS: &[&str] = &["`mysqlbinlog --raw`", "a bare socket, never with TLS"];
 
+    const QUERIES: &str = "SHOW GLOBAL STATUS LIKE 'Questions'";
+    const ANALYZE: &str = "ANALYZE TABLE";
+
     const DUMP: &str = "`mysql --quick`";
 
     fn dump(&self, tls: bool) -> Command {

@@ -7,7 +7,7 @@ use std::{
     time::Instant,
 };
 
-use cdc_core::{FileOffsetStore, Pipeline, sink_fn};
+use cdc_core::{FileOffsetStore, Pipeline, TryStreamExt, sink_fn};
 use cdc_testkit::{ClickHouse, Scratch, run};
 
 use crate::{Setup, subject::Subject};
@@ -66,7 +66,12 @@ impl<'a, S: Subject> Ours<'a, S> {
 
     /// A first run, which reads the tables that match a pattern and then ends.
     pub(crate) fn snapshot(&self, tables: &str, output: Option<&Path>) -> Command {
-        let mut command = self.run(&format!("tables = ['{tables}']"), &json_sink(output));
+        self.first_run(&format!("tables = ['{tables}']"), &json_sink(output))
+    }
+
+    /// The same, with these keys for the source and for the sink.
+    pub(crate) fn first_run(&self, keys: &str, sink: &str) -> Command {
+        let mut command = self.run(keys, sink);
         run(Command::new(&self.setup.cdc)
             .args(["--log", "error", "remove"])
             .arg(self.scratch.join("cdc.toml")));
@@ -83,6 +88,19 @@ impl<'a, S: Subject> Ours<'a, S> {
             .arg(self.scratch.write("cdc.toml", config))
             .stdout(Stdio::piped());
         command
+    }
+
+    /// How many batches with rows the source makes of the backlog.
+    pub(crate) async fn count_batches(&self) -> usize {
+        let builder = S::feeding(&self.url, Pipeline::builder("bench"))
+            .offsets(FileOffsetStore::new(self.rewind()));
+        let (mut stream, mut count) = (builder.until_caught_up().stream().await.unwrap(), 0);
+        while let Some(batch) = stream.try_next().await.unwrap() {
+            count += usize::from(batch.change_count() > 0);
+            stream.commit(&batch);
+        }
+        stream.close().await.unwrap();
+        count
     }
 
     /// The seconds that the library takes to decode `count` changes into a sink that drops them.

@@ -50,6 +50,9 @@ impl Subject for Postgres {
     const NOW: &str = "now() AT TIME ZONE 'UTC'";
     const LIMITS: &[&str] = &["`pg_recvlogical`"];
 
+    const QUERIES: &str = "SELECT (SELECT xact_commit FROM pg_stat_database WHERE datname = 'bench') FROM pg_sleep(1)";
+    const ANALYZE: &str = "VACUUM ANALYZE";
+
     const DUMP: &str = "binary `COPY`";
 
     fn dump(&self, tls: bool) -> Command {

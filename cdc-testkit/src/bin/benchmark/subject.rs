@@ -20,6 +20,10 @@ pub(crate) trait Subject: Server + Sized {
     /// Readers that decode nothing. The first is the server's own program.
     const LIMITS: &[&str];
 
+    /// Its last column counts the statements that ended sessions have run.
+    const QUERIES: &str;
+    const ANALYZE: &str;
+
     /// The server's own client, which reads `orders` and decodes nothing.
     const DUMP: &str;
 
