@@ -28,7 +28,12 @@ pub(crate) fn decoded(part: &str) -> Result<String> {
 /// The outermost message alone says only that a request failed.
 pub(crate) fn unreachable(error: reqwest::Error) -> Error {
     let causes = std::iter::successors(error.source(), |cause| (*cause).source());
-    Error::transient(causes.last().map_or_else(|| error.to_string(), ToString::to_string))
+    let cause = causes.last().map_or_else(|| error.to_string(), ToString::to_string);
+    match cause.contains("corrupt message") || cause.contains("invalid HTTP") {
+        true => Error::transient(cause)
+            .with_hint("check the port, and whether it takes http:// or https://"),
+        false => Error::transient(cause),
+    }
 }
 
 impl Address {

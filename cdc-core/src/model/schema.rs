@@ -206,6 +206,12 @@ impl TableSchema {
         &self.full_name[self.namespace_length + 1..]
     }
 
+    /// Whether the two have the same namespace and the same name.
+    #[inline]
+    pub fn has_name_of(&self, other: &Self) -> bool {
+        self.namespace_length == other.namespace_length && self.full_name == other.full_name
+    }
+
     /// The columns, in the order of a row's values.
     #[inline]
     pub fn columns(&self) -> &[Column] {

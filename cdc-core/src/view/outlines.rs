@@ -190,20 +190,16 @@ impl Outline {
     }
 
     pub(crate) fn has_input(&self, table: &TableSchema) -> bool {
-        self.inputs.iter().any(|input| is_same(input, table))
+        self.inputs.iter().any(|input| input.has_name_of(table))
     }
 
     pub(crate) fn starts_with(&self, table: &TableSchema) -> bool {
-        self.inputs.first().is_some_and(|input| is_same(input, table))
+        self.inputs.first().is_some_and(|input| input.has_name_of(table))
     }
 
     pub(crate) fn is(&self, table: &TableSchema) -> bool {
-        is_same(&self.schema, table)
+        self.schema.has_name_of(table)
     }
-}
-
-fn is_same(one: &TableSchema, other: &TableSchema) -> bool {
-    one.name() == other.name() && one.namespace() == other.namespace()
 }
 
 impl Outlines {

@@ -14,8 +14,8 @@ use reqwest::StatusCode;
 use serde::Deserialize;
 
 use super::{
-    client::{Client, reason},
-    indexes,
+    client::{CLOSED, Client, reason},
+    mark::require_mark,
 };
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
@@ -37,6 +37,8 @@ pub(super) struct Target<'a> {
     pub(super) index: &'a str,
     pub(super) id: &'a str,
     pub(super) version: u64,
+    /// Only another writer's documents have one.
+    pub(super) routing: Option<&'a str>,
 }
 
 #[derive(Clone)]
@@ -81,7 +83,7 @@ impl Bulk {
     pub(super) fn push(
         &mut self,
         (action, hash): (Action, u64),
-        Target { index, id, version }: Target<'_>,
+        Target { index, id, version, routing }: Target<'_>,
         write: impl FnOnce(&mut Vec<u8>) -> Result<()>,
     ) -> Result<()> {
         let (start, lines) = (self.lines.len(), &mut self.lines);
@@ -94,6 +96,10 @@ impl Bulk {
         Native::write_value(Value::Text(index), lines)?;
         lines.extend(br#","_id":"#);
         Native::write_value(Value::Text(id), lines)?;
+        if let Some(routing) = routing {
+            lines.extend(br#","routing":"#);
+            Native::write_value(Value::Text(routing), lines)?;
+        }
         lines.extend(br#","version":"#);
         Native::write_value(Value::UInt(version), lines)?;
         lines.extend(br#","version_type":"external"#);
@@ -138,7 +144,7 @@ impl Bulk {
                     for (item, _) in
                         sent.iter().zip(&results).filter(|(_, it)| it.index._seq_no == Some(0))
                     {
-                        indexes::require_mark(client, &Place::of(&lines, item)._index).await?;
+                        require_mark(client, &Place::of(&lines, item)._index).await?;
                     }
                     items.splice(..sent.len(), again);
                     most = most.saturating_mul(2);
@@ -195,7 +201,7 @@ fn judge(
                 held_up.insert(item.hash);
                 cause.get_or_insert_with(said);
             }
-            (400, _) => {
+            (400, _) if error.as_ref().is_none_or(|it| it["type"] != CLOSED) => {
                 return Err(Error::fatal(said())
                     .context(Place::of(lines, item))
                     .with_hint("give the column a mapping that takes the value, and delete the index to have it made again"));

@@ -16,18 +16,22 @@ use tokio::sync::OnceCell;
 use crate::http::{Address, unreachable};
 
 const LONGEST_MESSAGE: usize = 1000;
+/// It comes with the status 400.
+pub(super) const CLOSED: &str = "index_closed_exception";
 
 #[derive(Clone)]
 pub(super) struct Client {
     pub(super) address: Arc<Address>,
     pub(super) api_key: Option<HeaderValue>,
     pub(super) timeout: Duration,
+    /// An answer is read no further than this.
+    pub(super) most_bytes: usize,
     http: Arc<OnceCell<reqwest::Client>>,
 }
 
 pub(super) struct Answer {
     pub(super) status: StatusCode,
-    body: Bytes,
+    body: Vec<u8>,
     server: Client,
 }
 
@@ -45,7 +49,7 @@ pub(super) fn reason(error: &Value) -> String {
 impl Client {
     pub(super) fn new(address: Address) -> Self {
         let (address, timeout) = (address.into(), Duration::from_secs(120));
-        Self { address, api_key: None, timeout, http: Arc::default() }
+        Self { address, api_key: None, timeout, most_bytes: usize::MAX, http: Arc::default() }
     }
 
     /// Each part of the path stays one, whatever is in it. A null body is none.
@@ -84,14 +88,14 @@ impl Client {
             None => request.basic_auth(user, Some(password)),
         };
         let exchange = async {
-            let response =
-                request.header(CONTENT_TYPE, kind).body(body).send().await.map_err(unreachable)?;
-            let status = response.status();
-            Ok(Answer {
-                status,
-                body: response.bytes().await.map_err(unreachable)?,
-                server: self.clone(),
-            })
+            let request = request.header(CONTENT_TYPE, kind).body(body);
+            let (mut response, mut body) = (request.send().await.map_err(unreachable)?, Vec::new());
+            while body.len() <= self.most_bytes
+                && let Some(chunk) = response.chunk().await.map_err(unreachable)?
+            {
+                body.extend_from_slice(&chunk);
+            }
+            Ok(Answer { status: response.status(), body, server: self.clone() })
         };
         within(self.timeout, exchange).await.map_err(|error| self.blame(error))
     }
@@ -104,6 +108,10 @@ impl Client {
 impl Answer {
     fn error(&self) -> Option<Value> {
         serde_json::from_slice::<Value>(&self.body).ok()?.get_mut("error").map(Value::take)
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.body.len()
     }
 
     pub(super) fn is(&self, kind: &str) -> bool {
@@ -127,7 +135,9 @@ impl Answer {
                 serde_json::from_slice(&self.body).map_err(|_| foreign())
             }
             status => Err(self.error().map_or_else(foreign, |error| match status {
-                StatusCode::BAD_REQUEST => Error::fatal(reason(&error)),
+                StatusCode::BAD_REQUEST if error.is_string() => Error::fatal(reason(&error))
+                    .with_hint("the URL's path can only be a proxy's, and not an index"),
+                StatusCode::BAD_REQUEST if error["type"] != CLOSED => Error::fatal(reason(&error)),
                 _ => Error::transient(format!("{status}: {}", reason(&error))),
             })),
         };

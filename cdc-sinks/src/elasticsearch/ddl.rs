@@ -8,9 +8,9 @@ use cdc_formats::Native;
 use super::{
     bulk::{Action, Target},
     document::{Shape, members, write_raw},
-    indexes::find,
-    partial::no_source,
+    mark::{Found, Owner},
     scan::Scan,
+    stored,
     writer::Writer,
 };
 
@@ -19,10 +19,6 @@ enum Edit<'a> {
     Set(&'a str, String),
     Remove(&'a str),
     Move(&'a str, &'a str),
-}
-
-fn is_same(one: &TableSchema, other: &TableSchema) -> bool {
-    (one.namespace(), one.name()) == (other.namespace(), other.name())
 }
 
 impl Writer {
@@ -34,14 +30,14 @@ impl Writer {
     ) -> Result<()> {
         self.lanes.drain().await?;
         let is_in_place =
-            change.before().zip(change.after()).is_some_and(|(old, new)| is_same(old, new));
+            change.before().zip(change.after()).is_some_and(|(old, new)| old.has_name_of(new));
         let is_renamed = !is_in_place && change.before().is_some() && change.after().is_some();
         if let Some(old) = change.before().filter(|_| !is_in_place) {
             if is_renamed {
                 self.reload(change, &self.indexes.design(old)?.index).await?;
             }
             // An online schema change swaps a table in. Its index goes on serving meanwhile.
-            let takes_its_name = |it: &Event<'_>| matches!(it, Event::Schema(_, next) if next.after().is_some_and(|it| is_same(it, old)));
+            let takes_its_name = |it: &Event<'_>| matches!(it, Event::Schema(_, next) if next.after().is_some_and(|it| it.has_name_of(old)));
             if !later.iter().any(takes_its_name) {
                 self.remove(old, version).await?;
             }
@@ -49,12 +45,18 @@ impl Writer {
         let Some(table) = change.after() else { return Ok(()) };
 
         let shape = self.indexes.design(table)?;
-        let mut found = find(&self.client, &shape.index).await?;
-        let is_ours = found.as_ref().is_some_and(|it| it.is_of(table));
+        let mut found = Found::at(&self.client, &shape.index).await?;
+        let is_ours = found.as_ref().is_some_and(|it| it.is_of(&Owner::new(table, &self.cx)));
         let conflicting = found.take_if(|it| is_ours && it.conflict(&shape).is_some());
-        let edits =
-            if is_in_place && conflicting.is_none() { edits(change, &shape)? } else { None };
-        if is_in_place && is_ours && edits.is_none() {
+        let is_whole =
+            |found: &Found| shape.fields.iter().all(|it| !found.may_hide(shape.name(it)));
+        let edits = match change.before().filter(|_| is_in_place && conflicting.is_none()) {
+            Some(old) => edits(change, &self.indexes.design(old)?, &shape)?,
+            None => None,
+        };
+        let edits = edits.filter(|edits| edits.is_empty() || found.iter().all(is_whole));
+        let is_swapped_in = !is_in_place && change.has_unlogged_rows();
+        if is_ours && ((is_in_place && edits.is_none()) || is_swapped_in) {
             self.reload(change, &shape.index).await?;
         } else if is_in_place && !is_ours && self.cx.takes_snapshots() {
             self.cx.snapshot(table).await?;
@@ -83,8 +85,8 @@ impl Writer {
         if self.cx.can_snapshot() {
             return self.cx.snapshot(change.table()).await;
         }
-        let mut scan = Scan::new(&self.client, index, false);
-        if find(&self.client, index).await?.is_none() || scan.next().await?.is_none() {
+        let mut scan = Scan::new(&self.client, index);
+        if Found::at(&self.client, index).await?.is_none() || scan.next().await?.is_none() {
             return Ok(());
         }
         scan.close().await;
@@ -98,26 +100,40 @@ impl Writer {
 
     async fn remove(&mut self, table: &Arc<TableSchema>, version: u64) -> Result<()> {
         let shape = self.indexes.design(table)?;
-        let Some(found) = find(&self.client, &shape.index).await?.filter(|it| it.is_of(table))
+        let Some(found) = Found::at(&self.client, &shape.index)
+            .await?
+            .filter(|it| it.is_of(&Owner::new(table, &self.cx)))
         else {
             return Ok(());
         };
-        if !found.is_created() {
+        if !found.mark.is_created {
             self.sweep(&shape.index, version).await?;
             self.lanes.drain().await?;
         }
         self.indexes.give_up(&shape, found).await
     }
 
-    async fn rewrite(&mut self, index: &str, edits: &[Edit<'_>], version: u64) -> Result<()> {
-        let mut scan = Scan::new(&self.client, index, true);
-        while let Some(hits) = scan.next().await? {
-            for hit in hits.iter().filter(|hit| hit.version < version) {
-                let source = hit.source.as_ref().ok_or_else(|| no_source(index))?;
-                let target = Target { index, id: &hit.id, version: hit.version };
-                self.lanes
-                    .push(Action::Rewrite, target, |out| write_edited(source.get(), edits, out))
-                    .await?;
+    async fn rewrite(&mut self, index: &Arc<str>, edits: &[Edit<'_>], version: u64) -> Result<()> {
+        let mut scan = Scan::new(&self.client, index);
+        while let Some(mut hits) = scan.next().await? {
+            hits.retain(|hit| hit.version < version);
+            while !hits.is_empty() {
+                let start = hits.len().saturating_sub(self.stride);
+                let places = hits[start..].iter().map(|hit| (index.clone(), hit.id.clone()));
+                let Some(stored) =
+                    stored::fetch(&self.client, places.collect(), &mut self.stride).await?
+                else {
+                    continue;
+                };
+                for hit in hits.drain(start..) {
+                    let Some(Some(document)) = stored.get(&(index.clone(), hit.id.clone())) else {
+                        continue;
+                    };
+                    let target = Target { index, id: &hit.id, version: hit.version, routing: None };
+                    self.lanes
+                        .push(Action::Rewrite, target, |out| write_edited(document, edits, out))
+                        .await?;
+                }
             }
         }
         // A later write of the same version, as from a spool, must find them done.
@@ -125,8 +141,8 @@ impl Writer {
     }
 }
 
-fn write_edited(document: &str, edits: &[Edit<'_>], out: &mut Vec<u8>) -> Result<()> {
-    let stored = members(document.as_bytes())?;
+fn write_edited(document: &[u8], edits: &[Edit<'_>], out: &mut Vec<u8>) -> Result<()> {
+    let stored = members(document)?;
     let mut fields: BTreeMap<_, _> = stored.iter().map(|(name, it)| (&**name, it.get())).collect();
     for edit in edits {
         let (name, value) = match edit {
@@ -148,8 +164,14 @@ fn write_edited(document: &str, edits: &[Edit<'_>], out: &mut Vec<u8>) -> Result
 }
 
 /// `None` if the documents need more than edits that can be made twice.
-fn edits<'a>(change: &'a SchemaChange, shape: &Shape) -> Result<Option<Vec<Edit<'a>>>> {
-    let (Some(before), after) = (change.before(), &shape.schema) else { return Ok(None) };
+fn edits<'a>(
+    change: &'a SchemaChange,
+    old: &Shape,
+    shape: &Shape,
+) -> Result<Option<Vec<Edit<'a>>>> {
+    let (before, after) = (&old.schema, &shape.schema);
+    let is_quoted =
+        |shape: &Shape, column| shape.fields.iter().any(|it| it.column == column && it.is_quoted);
     let field = |name: &str| shape.fields.iter().find(|field| shape.name(field) == name);
     // Where each of the old columns is now.
     let mut names: Vec<_> = before.columns().iter().map(|it| Some(it.name())).collect();
@@ -179,6 +201,7 @@ fn edits<'a>(change: &'a SchemaChange, shape: &Shape) -> Result<Option<Vec<Edit<
     let keeps_values = |index| {
         heir(index).is_none_or(|it| {
             looks_the_same(before.columns()[index].data_type(), after.columns()[it].data_type())
+                && is_quoted(old, index) == is_quoted(shape, it)
         })
     };
     let keeps_ids =

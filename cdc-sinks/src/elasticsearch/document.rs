@@ -27,7 +27,9 @@ pub(super) struct Field {
     /// Its name, with the colon.
     label: Vec<u8>,
     /// JSON goes as a string.
-    is_quoted: bool,
+    pub(super) is_quoted: bool,
+    /// The index may keep it out of the documents that it gives back.
+    pub(super) may_be_hidden: bool,
 }
 
 pub(super) fn members(document: &[u8]) -> Result<Members<'_>> {
@@ -72,14 +74,13 @@ impl Shape {
             }
             let chosen = overrides.mappings.get(column.name()).cloned();
             let mapping = chosen.unwrap_or_else(|| mapping::of(column));
-            let is_quoted = matches!(
-                mapping::kind(&mapping),
-                "keyword" | "text" | "wildcard" | "match_only_text"
-            );
+            let is_text =
+                matches!(mapping::kind(&mapping), "text" | "wildcard" | "match_only_text");
+            let is_quoted = is_text && *mapping::element(column.data_type()) == DataType::Json;
             let mut label = Vec::new();
             Native::write_value(Value::Text(column.name()), &mut label)?;
             label.push(b':');
-            fields.push(Field { column: index, mapping, label, is_quoted });
+            fields.push(Field { column: index, mapping, label, is_quoted, may_be_hidden: false });
         }
         let (schema, index) = (schema.clone(), overrides.index(schema)?.into());
         Ok(Self { schema, index, fields, warnings: warnings.clone() })
@@ -140,6 +141,10 @@ impl Shape {
             out.extend_from_slice(&field.label);
             match given(change, column, field.column) {
                 Some(value) => self.write_value(field, value, out)?,
+                None if field.may_be_hidden && !stored.contains_key(column.name()) => {
+                    return Err(Error::fatal(format!("an update leaves out {}, and so does the index's _source", column.name()))
+                        .with_hint("keep it in _source, or have the source log whole rows and load the index again"));
+                }
                 None => write_raw(stored.get(column.name()).map_or("null", |it| it.get()), out),
             }
         }
@@ -167,7 +172,7 @@ impl Shape {
             Value::Infinity | Value::NegativeInfinity => false,
             _ => true,
         };
-        if !is_searchable && !field.is_quoted {
+        if !is_searchable && field.mapping["ignore_malformed"] == true {
             self.warn(
                 "elasticsearch_unindexed_value",
                 field,

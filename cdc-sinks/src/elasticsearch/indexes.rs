@@ -1,100 +1,27 @@
 //! Makes indexes, and keeps their mappings in step.
 //!
-//! An index has a mark that says whose it is. One with no mark may lack rows, so its table is read
-//! again. That is asked for first, since nothing would show after a crash that it is still owed.
+//! An index with no [mark](super::mark) may lack rows, so its table is read again.
+//! That is asked for first, since nothing would show after a crash that it is still owed.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-};
+use std::{collections::HashMap, sync::Arc};
 
 use cdc_core::{Error, Meta, Result, SinkContext, TableSchema};
 use reqwest::Method;
-use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::{
     ElasticsearchTable,
     client::Client,
-    document::{Field, Shape},
+    document::Shape,
     mapping,
+    mark::{Found, Mark, Owner},
     options::Overrides,
 };
 
-const FORMAT: u32 = 1;
-/// The server's own are 1,000 fields, of which a text takes two, and 20 levels. MySQL's JSON has 100.
-const LIMITS: [(&str, u32); 2] = [("total_fields", 10_000), ("depth", 128)];
-
-/// It is `_meta.cdc` in the mappings.
-#[derive(Serialize, Deserialize)]
-struct Mark {
-    format: u32,
-    /// None once the table has gone.
-    table: Option<(String, String)>,
-    /// If not, the index is the user's, and is never deleted.
-    is_created: bool,
-}
-
-pub(super) struct Found {
-    mappings: Value,
-    mark: Mark,
-}
-
-impl Found {
-    pub(super) fn is_of(&self, table: &TableSchema) -> bool {
-        self.mark
-            .table
-            .as_ref()
-            .is_some_and(|it| (&*it.0, &*it.1) == (table.namespace(), table.name()))
-    }
-
-    pub(super) fn is_created(&self) -> bool {
-        self.mark.is_created
-    }
-
-    /// A field that would need another type. In the user's index that is the user's choice.
-    pub(super) fn conflict<'a>(&self, shape: &'a Shape) -> Option<&'a Field> {
-        shape.fields.iter().filter(|_| self.mark.is_created).find(|field| {
-            let actual = mapping::find(&self.mappings, shape.name(field));
-            actual.is_some_and(|actual| mapping::kind(actual) != mapping::kind(&field.mapping))
-        })
-    }
-}
-
-pub(super) async fn find(client: &Client, index: &str) -> Result<Option<Found>> {
-    #[derive(Deserialize)]
-    struct Index {
-        mappings: Value,
-    }
-    let answer = client.ask(Method::GET, &[index, "_mapping"], "", &Value::Null).await?;
-    if answer.is("index_not_found_exception") {
-        return Ok(None);
-    }
-    let mut all = answer.parse::<BTreeMap<String, Index>>()?.into_values();
-    let (Some(Index { mappings }), None) = (all.next(), all.next()) else {
-        return Err(Error::fatal(format!("{index} is not one index"))
-            .with_hint("give the table another `index`"));
-    };
-    let mark = match &mappings["_meta"]["cdc"] {
-        Value::Null => Some(Mark { format: FORMAT, table: None, is_created: false }),
-        stored => Mark::deserialize(stored).ok().filter(|mark| mark.format == FORMAT),
-    };
-    let mark = mark.ok_or_else(|| {
-        Error::fatal(format!("cannot read _meta.cdc of the index {index}"))
-            .with_hint("run the release that wrote it, or a later one")
-    })?;
-    Ok(Some(Found { mappings, mark }))
-}
-
-/// The error is transient, since the next run takes the index in and has it loaded.
-pub(super) async fn require_mark(client: &Client, index: &str) -> Result<()> {
-    let is_marked = find(client, index).await?.is_some_and(|found| found.mark.table.is_some());
-    is_marked.then_some(()).ok_or_else(|| {
-        Error::transient(format!("the index {index} has been deleted and made again")).with_hint(
-            "for it to have the sink's mappings, delete it while the pipeline is stopped",
-        )
-    })
-}
+/// The server's own are 1,000 fields, of which a text takes two, 20 levels, where MySQL's JSON has
+/// 100, and 10,000 nested objects.
+const LIMITS: [(&str, u32); 3] =
+    [("total_fields", 10_000), ("depth", 128), ("nested_objects", 1_000_000)];
 
 pub(super) struct Indexes {
     client: Client,
@@ -131,12 +58,16 @@ impl Indexes {
         if let Some(shape) = self.shapes.get(table.full_name()).filter(is_current) {
             return Ok(shape.clone());
         }
-        let shape = Arc::new(self.design(table)?);
-        let found = find(&self.client, &shape.index).await?;
-        if self.cx.takes_snapshots() && found.iter().all(|it| it.mark.table.is_none()) {
+        let mut shape = self.design(table)?;
+        let found = Found::at(&self.client, &shape.index).await?;
+        if self.cx.takes_snapshots() && found.iter().all(|it| it.mark.owner.is_none()) {
             self.cx.snapshot(table).await?;
         }
-        self.prepare(&shape, found, meta.version()).await?;
+        let found = self.prepare(&shape, found, meta.version()).await?;
+        for field in &mut shape.fields {
+            field.may_be_hidden = found.may_hide(table.columns()[field.column].name());
+        }
+        let shape = Arc::new(shape);
         self.shapes.insert(table.full_name().into(), shape.clone());
         Ok(shape)
     }
@@ -144,9 +75,9 @@ impl Indexes {
     /// The table's schema may be one that a replayed change is about to replace.
     pub(super) async fn start_snapshot(&mut self, meta: Meta<'_>) -> Result<()> {
         let shape = self.design(meta.schema())?;
-        match find(&self.client, &shape.index).await? {
-            Some(found) if found.is_of(meta.schema()) => Ok(()),
-            found => self.prepare(&shape, found, meta.version()).await,
+        match Found::at(&self.client, &shape.index).await? {
+            Some(found) if found.is_of(&Owner::new(meta.schema(), &self.cx)) => Ok(()),
+            found => self.prepare(&shape, found, meta.version()).await.map(drop),
         }
     }
 
@@ -156,7 +87,7 @@ impl Indexes {
         shape: &Shape,
         mut found: Option<Found>,
         version: u64,
-    ) -> Result<()> {
+    ) -> Result<Found> {
         let (table, index) = (&shape.schema, &*shape.index);
         let overrides = Overrides::of(table, &self.tables);
         for name in overrides
@@ -170,47 +101,42 @@ impl Indexes {
                 format_args!("{table} has no column {name} to map"),
             );
         }
-        let own = Some((table.namespace().into(), table.name().into()));
+        let own = Owner::new(table, &self.cx);
         if found.is_none() {
-            let mark = Mark { format: FORMAT, table: own.clone(), is_created: true };
-            let mappings = json!({"_meta": {"cdc": mark}, "date_detection": false, "properties": properties(shape, |_| true)});
+            let (meta, properties) =
+                (json!({"cdc": Mark::new(Some(own.clone()))}), properties(shape, |_| true));
+            let mappings =
+                json!({"_meta": meta, "date_detection": false, "properties": properties});
             let body = json!({"settings": settings(overrides.settings), "mappings": mappings});
             let answer = self.client.ask(Method::PUT, &[index], "", &body).await?;
             if !answer.is("resource_already_exists_exception") {
                 answer.acknowledged().map_err(|error| refused(error, index))?;
                 self.created.insert(shape.index.clone(), version);
-                return Ok(());
             }
-            found = find(&self.client, index).await?;
+            found = Found::at(&self.client, index).await?;
         }
         let found =
             found.ok_or_else(|| Error::transient(format!("the index {index} came and went")))?;
-        if let Some((namespace, name)) = found.mark.table.as_ref().filter(|_| !found.is_of(table)) {
-            return Err(Error::fatal(format!("the index {index} is that of {namespace}.{name}"))
-                .with_hint("give one of the two another `index`, or delete it"));
+        if let Some(other) = found.mark.owner.as_ref().filter(|_| !found.is_of(&own)) {
+            return Err(Error::fatal(format!("the index {index} is that of {other}")).with_hint(
+                "give one of the two another `index`, or delete the index or its _meta.cdc",
+            ));
         }
         if let Some(field) = found.conflict(shape) {
-            let (name, kind) = (shape.name(field), mapping::kind(&field.mapping));
+            let (name, wanted) = (shape.name(field), &field.mapping);
             return Err(Error::fatal(format!(
-                "{name} should be mapped as {kind}, and is not in the index {index}"
+                "{name} should be mapped as {wanted}, and is not in the index {index}"
             ))
             .with_hint(DELETE));
         }
         let is_wanted =
             |name: &str| found.mark.is_created || mapping::find(&found.mappings, name).is_none();
-        let properties = properties(shape, is_wanted);
-        self.put(index, found, own, properties).await
+        self.put(index, found.meta_for(Some(own)), properties(shape, is_wanted))
+            .await
+            .map(|()| found)
     }
 
-    async fn put(
-        &self,
-        index: &str,
-        found: Found,
-        table: Option<(String, String)>,
-        properties: Value,
-    ) -> Result<()> {
-        let mut meta = found.mappings["_meta"].clone();
-        meta["cdc"] = json!(Mark { table, ..found.mark });
+    async fn put(&self, index: &str, meta: Value, properties: Value) -> Result<()> {
         let body = json!({"_meta": meta, "properties": properties});
         let answer = self.client.ask(Method::PUT, &[index, "_mapping"], "", &body).await?;
         answer.acknowledged().map_err(|error| refused(error, index))
@@ -219,8 +145,8 @@ impl Indexes {
     /// Deletes the index, or if it is the user's takes the mark away.
     pub(super) async fn give_up(&mut self, shape: &Shape, found: Found) -> Result<()> {
         self.shapes.remove(shape.schema.full_name());
-        if !found.is_created() {
-            return self.put(&shape.index, found, None, json!({})).await;
+        if !found.mark.is_created {
+            return self.put(&shape.index, found.meta_for(None), json!({})).await;
         }
         let answer = self.client.ask(Method::DELETE, &[&shape.index], "", &Value::Null).await?;
         if answer.is("index_not_found_exception") { Ok(()) } else { answer.acknowledged() }

@@ -14,10 +14,11 @@ mod document;
 mod indexes;
 mod lanes;
 mod mapping;
+mod mark;
 mod options;
-mod partial;
 mod scan;
 mod sink;
+mod stored;
 mod writer;
 
 pub use self::{options::ElasticsearchTable, sink::ElasticsearchSink};

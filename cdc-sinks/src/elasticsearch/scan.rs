@@ -1,14 +1,13 @@
-//! Goes through the documents of an index.
+//! Goes through the ids and versions of an index.
 
 use cdc_core::{Error, Result};
 use reqwest::Method;
 use serde::Deserialize;
-use serde_json::{Value, json, value::RawValue};
+use serde_json::{Value, json};
 
 use super::client::Client;
 
 const IDS_PER_PAGE: usize = 5000;
-const DOCUMENTS_PER_PAGE: usize = 200;
 const KEPT_FOR: &str = "10m";
 
 #[derive(Deserialize)]
@@ -17,8 +16,8 @@ pub(super) struct Hit {
     pub(super) id: String,
     #[serde(rename = "_version")]
     pub(super) version: u64,
-    #[serde(rename = "_source")]
-    pub(super) source: Option<Box<RawValue>>,
+    #[serde(rename = "_routing")]
+    pub(super) routing: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -31,7 +30,6 @@ struct Shards {
 pub(super) struct Scan<'a> {
     client: &'a Client,
     index: &'a str,
-    with_documents: bool,
     cursor: Option<String>,
 }
 
@@ -54,8 +52,8 @@ pub(super) async fn refresh(client: &Client, index: &str) -> Result<()> {
 }
 
 impl<'a> Scan<'a> {
-    pub(super) fn new(client: &'a Client, index: &'a str, with_documents: bool) -> Self {
-        Self { client, index, with_documents, cursor: None }
+    pub(super) fn new(client: &'a Client, index: &'a str) -> Self {
+        Self { client, index, cursor: None }
     }
 
     /// Returns `None` after the last page.
@@ -71,7 +69,7 @@ impl<'a> Scan<'a> {
         struct Hits {
             hits: Vec<Hit>,
         }
-        let Self { client, index, with_documents, .. } = *self;
+        let Self { client, index, .. } = *self;
         let answer = match &self.cursor {
             Some(cursor) => {
                 let body = json!({"scroll": KEPT_FOR, "scroll_id": cursor});
@@ -79,8 +77,7 @@ impl<'a> Scan<'a> {
             }
             None => {
                 refresh(client, index).await?;
-                let size = if with_documents { DOCUMENTS_PER_PAGE } else { IDS_PER_PAGE };
-                let body = json!({"size": size, "sort": ["_doc"], "version": true, "_source": with_documents});
+                let body = json!({"size": IDS_PER_PAGE, "sort": ["_doc"], "version": true, "_source": false});
                 client
                     .ask(Method::POST, &[index, "_search"], &format!("scroll={KEPT_FOR}"), &body)
                     .await?

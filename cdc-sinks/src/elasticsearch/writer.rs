@@ -10,14 +10,12 @@ use super::{
     document::{Members, Shape, is_partial, members},
     indexes::Indexes,
     lanes::Lanes,
-    partial::{self, Place, Stored},
     scan::Scan,
+    stored::{self, Place, Stored},
 };
 
 /// Batches with partial updates wait for this much, so that one read serves many.
 const WAITING_BYTES: usize = 4 << 20;
-const FETCHED_BYTES: usize = 8 << 20;
-const MOST_FETCHED: usize = 2048;
 
 pub(super) struct Writer {
     pub(super) client: Client,
@@ -26,8 +24,8 @@ pub(super) struct Writer {
     pub(super) lanes: Lanes,
     waiting: Vec<Batch>,
     waiting_bytes: usize,
-    /// How many partial updates to read the documents for at once.
-    stride: usize,
+    /// How many stored documents to read at once.
+    pub(super) stride: usize,
     ids: (String, String),
 }
 
@@ -84,6 +82,20 @@ impl Writer {
 
     /// Also returns how many of the events it has read for.
     async fn fetch(&mut self, events: &[Event<'_>]) -> Result<(Stored, usize)> {
+        loop {
+            let (places, count) = self.places(events).await?;
+            if places.is_empty() {
+                return Ok((Stored::new(), count));
+            }
+            self.lanes.drain().await?;
+            if let Some(stored) = stored::fetch(&self.client, places, &mut self.stride).await? {
+                return Ok((stored, count));
+            }
+        }
+    }
+
+    /// Those that the first few partial updates need, and how many events that covers.
+    async fn places(&mut self, events: &[Event<'_>]) -> Result<(Vec<Place>, usize)> {
         let (mut places, mut count) = (Vec::new(), 0);
         for event in events {
             match *event {
@@ -103,14 +115,7 @@ impl Writer {
             }
             count += 1;
         }
-        if places.is_empty() {
-            return Ok((Stored::new(), count));
-        }
-        self.lanes.drain().await?;
-        let stored = partial::fetch(&self.client, places).await?;
-        let each = stored.values().flatten().map(Vec::len).max().unwrap_or(0).max(1);
-        self.stride = (FETCHED_BYTES / each).clamp(1, MOST_FETCHED.min(8 * self.stride));
-        Ok((stored, count))
+        Ok((places, count))
     }
 
     async fn change(
@@ -134,7 +139,12 @@ impl Writer {
         let old_id =
             change.old_key().map(|key| shape.id(key, old_id).map(|()| &*old_id)).transpose()?;
         let old_id = old_id.filter(|old| *old != id);
-        let target = |id| Target { index: &shape.index, id, version: change.meta().version() };
+        let target = |id| Target {
+            index: &shape.index,
+            id,
+            version: change.meta().version(),
+            routing: None,
+        };
         if let Some(gone) = old_id.or((op == Op::Delete).then_some(id)) {
             self.lanes.push(Action::Delete, target(gone), |_| Ok(())).await?;
         }
@@ -206,11 +216,15 @@ impl Writer {
             return Ok(());
         }
         self.lanes.drain().await?;
-        let mut scan = Scan::new(&self.client, index, false);
+        let mut scan = Scan::new(&self.client, index);
         while let Some(hits) = scan.next().await? {
             for hit in hits.iter().filter(|hit| hit.version < version) {
                 self.lanes
-                    .push(Action::Sweep, Target { index, id: &hit.id, version }, |_| Ok(()))
+                    .push(
+                        Action::Sweep,
+                        Target { index, id: &hit.id, version, routing: hit.routing.as_deref() },
+                        |_| Ok(()),
+                    )
                     .await?;
             }
         }

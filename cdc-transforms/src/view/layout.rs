@@ -11,9 +11,6 @@ use super::{
     values::is_alike,
 };
 
-/// The source type of a nest, by which a sink can tell it from JSON of any shape.
-const NESTED: &str = "nested";
-
 pub(super) struct Layout {
     pub(super) schema: Arc<TableSchema>,
     /// One for each of its columns.
@@ -68,7 +65,7 @@ impl Layout {
         let (mut columns, mut parts) = (Vec::new(), Vec::new());
         for (index, output) in outputs.iter().enumerate() {
             for (name, members) in nests.iter().filter(|(_, members)| members[0] == index) {
-                columns.push(Column::new(*name, DataType::Json, NESTED));
+                columns.push(nest(name, members.iter().map(|member| &outputs[*member])));
                 parts.push(Part::new(query, members.clone(), true));
             }
             if nests.iter().all(|(_, members)| !members.contains(&index)) {
@@ -98,6 +95,13 @@ impl Part {
         let branches = query.leading_to(fields.map(|field| field.join)).into_iter().map(identity);
         Self { branches: branches.filter(|range| !range.is_empty()).collect(), outputs, is_nest }
     }
+}
+
+/// Its source type tells a sink that it is not JSON of any shape, and what it has.
+fn nest<'a>(name: &str, members: impl Iterator<Item = &'a Column>) -> Column {
+    let types: serde_json::Value =
+        members.map(|it| (it.name(), it.data_type().to_string())).collect();
+    Column::new(name, DataType::Json, format!("nested {types}"))
 }
 
 /// An array's type covers arrays of arrays.

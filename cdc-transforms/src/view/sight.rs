@@ -40,10 +40,6 @@ pub(super) enum Lead<'a> {
     Link(usize, Vec<(&'a Column, Value<'a>)>),
 }
 
-fn is_same(one: &TableSchema, other: &TableSchema) -> bool {
-    one.name() == other.name() && one.namespace() == other.namespace()
-}
-
 fn known(row: Option<Row<'_>>, column: usize) -> Option<Value<'_>> {
     row?.at(column).filter(|value| *value != Value::Absent)
 }
@@ -68,15 +64,15 @@ impl Sights {
         // If only the parent's own row of the view has its children, reading that covers them.
         let stays_in_its_row = |Cascade { child, parent, columns, .. }: &Cascade| {
             let mut joins =
-                (0..query.joins.len()).filter(|it| is_same(&query.joins[*it].table, child));
+                (0..query.joins.len()).filter(|it| query.joins[*it].table.has_name_of(child));
             let is_by_key = |join| {
                 let linked = |(own, theirs): &(usize, usize)| {
                     query.equates(Field { join, column: *own }, Field { join: 0, column: *theirs })
                 };
                 columns.iter().all(linked) && columns.iter().map(|it| &it.1).eq(parent.key())
             };
-            is_same(parent, &query.joins[0].table)
-                && !parents.iter().any(|it| is_same(it, child))
+            parent.has_name_of(&query.joins[0].table)
+                && !parents.iter().any(|it| it.has_name_of(child))
                 && joins.all(is_by_key)
         };
         cascades.retain(|cascade| !stays_in_its_row(cascade));
@@ -137,7 +133,7 @@ impl Sights {
         match event {
             Event::Change(change) => !self.follow(change, query, drop),
             Event::Truncate(meta) => {
-                query.joins[1..].iter().any(|it| is_same(&it.table, meta.schema()))
+                query.joins[1..].iter().any(|it| it.table.has_name_of(meta.schema()))
             }
             Event::Schema(_, change) => alters_rows(change, query),
             _ => false,
@@ -156,7 +152,7 @@ impl Sight {
         };
         let mut joins = Vec::new();
         for (join, Join { table: of, linked, .. }) in query.joins.iter().enumerate() {
-            if !is_same(of, table) {
+            if !of.has_name_of(table) {
                 continue;
             }
             let each = |columns: &[usize]| {
@@ -171,7 +167,7 @@ impl Sight {
                 linked: each(linked)?,
             });
         }
-        let own = || cascades.iter().filter(|it| is_same(&it.parent, table));
+        let own = || cascades.iter().filter(|it| it.parent.has_name_of(table));
         let updated = own().filter(|it| it.on_update);
         let referenced =
             updated.flat_map(|it| it.columns.iter().map(|(_, theirs)| find(&it.parent, theirs)));
@@ -184,7 +180,7 @@ impl Sight {
 
 fn alters_rows(change: &SchemaChange, query: &Query) -> bool {
     let (Some(before), Some(after)) = (change.before(), change.after()) else { return true };
-    let joins = || query.joins.iter().enumerate().filter(|(_, it)| is_same(&it.table, after));
+    let joins = || query.joins.iter().enumerate().filter(|(_, it)| it.table.has_name_of(after));
     let is_used = |name: &String| {
         joins().any(|(join, _)| {
             query
@@ -204,7 +200,7 @@ fn alters_rows(change: &SchemaChange, query: &Query) -> bool {
         table.key().iter().map(|it| table.columns()[*it].name().into()).collect()
     };
     change.has_unlogged_rows()
-        || !is_same(before, after)
+        || !before.has_name_of(after)
         || key(before) != key(after)
         || change.steps().iter().any(matters)
 }

@@ -159,6 +159,11 @@ async fn it_waits_for_a_block_to_end_splits_a_large_request_and_names_a_larger_r
     source.project.logs("cluster_block_exception").await;
     block(false).await;
     converges(&mut source, async |source| difference(source, search).await).await;
+    search.ask("POST /blocked_mysql.t/_close", Value::Null).await;
+    source.each(&["UPDATE t SET s = 'b'"]).await;
+    source.project.logs("index_closed_exception").await;
+    search.ask("POST /blocked_mysql.t/_open", Value::Null).await;
+    converges(&mut source, async |source| difference(source, search).await).await;
     drop(pipeline);
 
     search

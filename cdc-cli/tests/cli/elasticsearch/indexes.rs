@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use super::{configure, converges, difference, documents, follow, indexing};
 use crate::{
     config::assert_refused,
+    project::{Project, text},
     views::{users, view},
 };
 
@@ -109,7 +110,7 @@ async fn overrides_decide_how_a_view_is_searched() {
     let mut source = source;
     source.each(&["UPDATE users SET name = 'al' WHERE id = 1"]).await;
     for (right, wrong, expected) in [
-        ("'keyword'", "'text'", "nick should be mapped as text"),
+        ("'keyword'", "'text'", r#"nick should be mapped as {"type":"text"}"#),
         (
             "analyzer = 'starts' }",
             "analyzer = 'english' }",
@@ -136,9 +137,11 @@ async fn an_index_of_the_users_keeps_its_mappings_and_is_never_deleted() {
     );
     let mut source = indexing(MySql::shared(), "adopted", &TABLE.replace("'a'", "'5'"), "").await;
     search
-        .ask("PUT /adopted-1", json!({"aliases": {"adopted_mysql.t": {}}, "mappings": mappings}))
+        .ask("PUT /adopted-1", json!({"settings": {"number_of_shards": 3}, "aliases": {"adopted_mysql.t": {}}, "mappings": mappings}))
         .await;
-    search.ask("PUT /adopted-1/_doc/stale", json!({"s": 1})).await;
+    for routing in ["a", "b", "c"] {
+        search.ask(&format!("PUT /adopted-1/_doc/stale?routing={routing}"), json!({"s": 1})).await;
+    }
     follow(&mut source, &[]).await;
     assert_eq!(found("adopted-1", json!({"range": {"s": {"lt": 10}}})).await, ["1"]);
 
@@ -150,6 +153,98 @@ async fn an_index_of_the_users_keeps_its_mappings_and_is_never_deleted() {
     assert_eq!(search.documents("adopted-1").await.unwrap().len(), 0);
     let mappings = search.ask("GET /adopted-1/_mapping", Value::Null).await;
     assert_eq!(mappings["adopted-1"]["mappings"]["_meta"]["owner"], "search");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_index_is_one_pipelines_and_a_copy_of_its_mappings_is_not_that_index() {
+    let (search, mut source) =
+        (OpenSearch::shared(), indexing(MySql::shared(), "owned", TABLE, "").await);
+    follow(&mut source, &[]).await;
+    let config =
+        source.project.folder.read("cdc.toml").replace("name = 'owned_mysql'", "name = 'other'");
+    let log = Project::with_config(config).try_catch_up().stderr;
+    assert!(
+        text(&log).contains("is that of owned_mysql.t in the pipeline owned_mysql"),
+        "{}",
+        text(&log)
+    );
+
+    let copy = search.ask("GET /owned_mysql.t/_mapping", Value::Null).await["owned_mysql.t"].take();
+    search.ask("DELETE /owned_mysql.t", Value::Null).await;
+    search.ask("PUT /owned_mysql.t", copy).await;
+    follow(&mut source, &["INSERT INTO t (id) VALUES (3)"]).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_field_that_is_not_stored_is_never_written_away() {
+    let (search, mut source) =
+        (OpenSearch::shared(), indexing(MySql::shared(), "unstored", TABLE, "").await);
+    search
+        .ask("PUT /unstored_mysql.t", json!({"mappings": {"_source": {"excludes": ["s"]}}}))
+        .await;
+    source.catch_up();
+    source.each(&["ALTER TABLE t ADD d int DEFAULT 4"]).await;
+    source.catch_up();
+    let both = json!({"bool": {"must": [{"match": {"s": "a"}}, {"term": {"d": 4}}]}});
+    assert_eq!(found("unstored_mysql.t", both).await, ["1"]);
+    source.each(&["SET binlog_row_image = MINIMAL", "UPDATE t SET n = 9"]).await;
+    source.stops_with("an update leaves out s, and so does the index's _source");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_nest_is_mapped_by_its_columns_and_follows_their_types() {
+    let setup = r#"CREATE TABLE a (k int PRIMARY KEY); INSERT INTO a VALUES (1), (2);
+        CREATE TABLE b (k int PRIMARY KEY, a int, price decimal(5,2), code int, extra json);
+        INSERT INTO b VALUES (1, 1, 9.5, 1, '{"x": 1}'), (2, 2, 100, 2, '{"x": "y"}')"#;
+    let nested = view("'k'", "SELECT a.k, price, code, extra FROM a JOIN b ON b.a = a.k")
+        + "nest.bs = ['price', 'code', 'extra']";
+    let mut source = indexing(MySql::shared(), "nested", setup, &nested).await;
+    let having = async |query: Value| {
+        found("nested_mysql.v", json!({"nested": {"path": "bs", "query": query}})).await
+    };
+    source.catch_up();
+    assert_eq!(having(json!({"range": {"bs.price": {"gt": 2, "lt": 50}}})).await, ["1"]);
+    source
+        .each(&["ALTER TABLE b MODIFY code varchar(9)", "UPDATE b SET code = 'A1' WHERE k = 2"])
+        .await;
+    source.catch_up();
+    assert_eq!(having(json!({"term": {"bs.code.keyword": "A1"}})).await, ["2"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn json_follows_its_mapping_through_a_rename_and_large_documents_are_rewritten() {
+    let setup = format!(
+        r#"{}; CREATE TABLE j (k int PRIMARY KEY, a json, tags json, c json); INSERT INTO j VALUES (1, '{{}}', '["x", "y"]', '{{}}');
+        CREATE TABLE t (id int PRIMARY KEY, s mediumtext, d int);
+        INSERT INTO t SELECT n, IF(n < 60, '', repeat('-', 500000)), 1 FROM numbers WHERE n < 100"#,
+        users::numbers()
+    );
+    let overrides =
+        "[[sinks.tables]]\nmatch = '$db.j'\nmappings = { b = 'text', tags = 'keyword' }";
+    let (search, mut source) =
+        (OpenSearch::shared(), indexing(MySql::shared(), "quoted", &setup, overrides).await);
+    source.catch_up();
+    follow(&mut source, &["ALTER TABLE j RENAME COLUMN a TO b", "ALTER TABLE t DROP d"]).await;
+    assert_eq!(documents(&source, search, "j").await.unwrap()["1"]["b"], "{}");
+    assert_eq!(found("quoted_mysql.j", json!({"term": {"tags": "y"}})).await, ["1"]);
+
+    configure(&source, &search.url(), &overrides.replace("b = ", "c = 'object', b = "));
+    source.each(&["UPDATE j SET k = 2"]).await;
+    source.stops_with("c should be mapped as");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_table_that_is_swapped_in_is_read_even_with_snapshots_off() {
+    let mut source = indexing(MySql::shared(), "swapped", TABLE, "").await;
+    follow(&mut source, &[]).await;
+    let sink = format!("[[sinks]]\ntype = 'elasticsearch'\nurl = '{}'", OpenSearch::shared().url());
+    crate::views::configure(&source, &format!("tables = ['$db.t']\nsnapshot = 'never'\n{sink}"));
+    let swap = [
+        "CREATE TABLE u LIKE t",
+        "INSERT INTO u VALUES (1, 5, 'new')",
+        "RENAME TABLE t TO bag, u TO t",
+    ];
+    follow(&mut source, &swap).await;
 }
 
 #[test]

@@ -1,0 +1,136 @@
+//! An index as it is found, with the mark in `_meta.cdc` that says whose it is.
+
+use std::{collections::BTreeMap, fmt};
+
+use cdc_core::{Error, Result, SinkContext, TableSchema};
+use reqwest::Method;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{
+    client::Client,
+    document::{Field, Shape},
+    mapping,
+};
+
+const FORMAT: u32 = 1;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Owner {
+    namespace: String,
+    table: String,
+    /// None for one of Kafka's consumers, which share their indexes.
+    pipeline: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Mark {
+    format: u32,
+    /// None once the table has gone.
+    pub(super) owner: Option<Owner>,
+    /// If not, the index is the user's, and is never deleted.
+    pub(super) is_created: bool,
+    /// The index's own, since people copy mappings to a new one. It is unknown at the creation.
+    uuid: Option<String>,
+}
+
+pub(super) struct Found {
+    pub(super) mappings: Value,
+    pub(super) mark: Mark,
+}
+
+impl Owner {
+    pub(super) fn new(table: &TableSchema, cx: &SinkContext) -> Self {
+        let pipeline = cx.can_snapshot().then(|| cx.pipeline().into());
+        Self { namespace: table.namespace().into(), table: table.name().into(), pipeline }
+    }
+}
+
+impl fmt::Display for Owner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.namespace, self.table)?;
+        self.pipeline.iter().try_for_each(|name| write!(f, " in the pipeline {name}"))
+    }
+}
+
+impl Mark {
+    /// With an owner, for an index that is about to be created.
+    pub(super) fn new(owner: Option<Owner>) -> Self {
+        Self { format: FORMAT, is_created: owner.is_some(), owner, uuid: None }
+    }
+}
+
+impl Found {
+    pub(super) async fn at(client: &Client, index: &str) -> Result<Option<Self>> {
+        #[derive(Deserialize)]
+        struct Index {
+            mappings: Value,
+            settings: Value,
+        }
+        let answer = client.ask(Method::GET, &[index], "", &Value::Null).await?;
+        if answer.is("index_not_found_exception") {
+            return Ok(None);
+        }
+        let mut all = answer.parse::<BTreeMap<String, Index>>()?.into_iter();
+        let (Some((name, Index { mappings, settings })), None) = (all.next(), all.next()) else {
+            return Err(Error::fatal(format!("{index} is not one index"))
+                .with_hint("give the table another `index`"));
+        };
+        let mark = match &mappings["_meta"]["cdc"] {
+            Value::Null => Some(Mark::new(None)),
+            stored => Mark::deserialize(stored).ok().filter(|mark| mark.format == FORMAT),
+        };
+        let mark = mark.ok_or_else(|| {
+            Error::fatal(format!("cannot read _meta.cdc of the index {index}"))
+                .with_hint("run the release that wrote it, or a later one")
+        })?;
+        let uuid = settings["index"]["uuid"].as_str().map(String::from);
+        let mark = if mark.uuid.is_none() || mark.uuid == uuid { mark } else { Mark::new(None) };
+        // An alias is the user's, whoever made its index.
+        Ok(Some(Self {
+            mappings,
+            mark: Mark { uuid, is_created: mark.is_created && name == index, ..mark },
+        }))
+    }
+
+    pub(super) fn is_of(&self, other: &Owner) -> bool {
+        self.mark.owner.as_ref().is_some_and(|own| {
+            (&own.namespace, &own.table) == (&other.namespace, &other.table)
+                && own
+                    .pipeline
+                    .as_ref()
+                    .zip(other.pipeline.as_ref())
+                    .is_none_or(|(own, other)| own == other)
+        })
+    }
+
+    /// A field that would need another type. In the user's index that is the user's choice.
+    pub(super) fn conflict<'a>(&self, shape: &'a Shape) -> Option<&'a Field> {
+        let mut fields = shape.fields.iter().filter(|_| self.mark.is_created);
+        fields.find(|field| mapping::conflicts(&self.mappings, shape.name(field), &field.mapping))
+    }
+
+    /// Whether a stored document may lack it. Elasticsearch leaves vectors out since 9.2.
+    pub(super) fn may_hide(&self, name: &str) -> bool {
+        let is_vector = |it| mapping::kind(it).ends_with("vector");
+        self.mappings.get("_source").is_some()
+            || mapping::find(&self.mappings, name).is_some_and(is_vector)
+    }
+
+    /// What to put in place of its `_meta`.
+    pub(super) fn meta_for(&self, owner: Option<Owner>) -> Value {
+        let mut meta = self.mappings["_meta"].clone();
+        meta["cdc"] = json!(Mark { owner, uuid: self.mark.uuid.clone(), ..self.mark });
+        meta
+    }
+}
+
+/// The error is transient, since the next run takes the index in and has it loaded.
+pub(super) async fn require_mark(client: &Client, index: &str) -> Result<()> {
+    let is_marked = Found::at(client, index).await?.is_some_and(|found| found.mark.owner.is_some());
+    is_marked.then_some(()).ok_or_else(|| {
+        Error::transient(format!("the index {index} has been deleted and made again")).with_hint(
+            "for it to have the sink's mappings, delete it while the pipeline is stopped",
+        )
+    })
+}
