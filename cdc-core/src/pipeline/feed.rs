@@ -94,7 +94,7 @@ impl Feed<'_> {
         loop {
             let is_throttled = lanes.is_throttled();
             if let Some(step) = merge.step(self.dispatcher.next_version(), !is_throttled)? {
-                self.carry_out(step, &mut lanes, merge.position()).await?;
+                self.carry_out(step, &mut lanes, &mut merge).await?;
                 continue;
             }
             lanes.tidy(&mut merge);
@@ -207,19 +207,25 @@ impl Feed<'_> {
         self.dispatcher.pass(batch, Some(position), after, self.transforms).await
     }
 
-    async fn carry_out(&mut self, step: Step, lanes: &mut Lanes, at: &Position) -> Result<()> {
+    async fn carry_out(&mut self, step: Step, lanes: &mut Lanes, merge: &mut Merge) -> Result<()> {
         match step {
             Step::Read(order) => lanes.start(order),
             Step::PutOff(table, reason, is_first) => lanes.note_wait(table, &reason, is_first),
-            Step::Deliver(batch, position, progress) => {
+            Step::Deliver(batch, position, mut progress) => {
+                let at = merge.position();
+                let batch =
+                    self.views.pass(batch, at, &mut self.dispatcher, self.transforms).await?;
+                // No step waits behind a batch from the log, so none has an older progress.
+                for view in self.views.lost.drain(..) {
+                    merge.owe(view);
+                    progress = merge.progress().clone();
+                }
                 if !Arc::ptr_eq(&progress, &self.dispatcher.snapshots) {
                     if self.dispatcher.snapshots.has_tables() && !progress.has_tables() {
                         tracing::info!(pipeline = %self.shared.name, "the snapshot is complete");
                     }
                     self.shared.record_snapshots(&progress);
                 }
-                let batch =
-                    self.views.pass(batch, at, &mut self.dispatcher, self.transforms).await?;
                 let after = (progress, self.shapes_at(position.as_ref())?);
                 self.dispatcher.pass(batch, position, after, self.transforms).await?;
             }

@@ -21,7 +21,7 @@ pub(super) struct Querier {
     reader: Arc<dyn TableReader>,
     session: Option<Box<dyn SqlSession>>,
     batch_bytes: usize,
-    warnings: Warnings,
+    pub(super) warnings: Warnings,
     /// A replay may read other values, so it must not repeat an id. This starts above every earlier
     /// run's.
     pub(super) sequence: u64,
@@ -68,6 +68,8 @@ pub struct ViewOutput<'a> {
     pub(super) has_rows: &'a mut bool,
     pub(super) dispatcher: &'a mut Dispatcher,
     pub(super) transforms: &'a mut [Box<dyn Transform>],
+    /// An error came from further on, and is not the view's.
+    pub(super) is_refused: bool,
 }
 
 impl ViewOutput<'_> {
@@ -82,7 +84,7 @@ impl ViewOutput<'_> {
                     self.querier.session = None;
                     sleep(PAUSE * attempts).await;
                 }
-                outcome => return outcome,
+                outcome => return outcome.inspect_err(|_| self.querier.session = None),
             }
         }
     }
@@ -124,6 +126,8 @@ impl ViewOutput<'_> {
             return Ok(());
         }
         let unchanged = (self.dispatcher.snapshots.clone(), self.dispatcher.shapes.clone());
-        self.dispatcher.pass(self.builder.finish(), None, unchanged, self.transforms).await
+        let outcome =
+            self.dispatcher.pass(self.builder.finish(), None, unchanged, self.transforms).await;
+        outcome.inspect_err(|_| self.is_refused = true)
     }
 }

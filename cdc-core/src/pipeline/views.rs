@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::{dispatcher::Dispatcher, reload::Reloads, view_output::Querier};
 use crate::{
-    Batch, BatchBuilder, Change, Event, Op, Position, Result, SchemaChange, TableSchema, Transform,
-    View, ViewOutput, Warnings,
+    Batch, BatchBuilder, Change, ErrorKind, Event, Op, Position, Result, SchemaChange, TableSchema,
+    Transform, View, ViewOutput, Warnings,
     snapshot::{Merge, Name},
     view::{Outline, Outlines},
 };
@@ -17,6 +17,8 @@ pub(super) struct Stage<'a> {
     querier: Querier,
     /// An input has changed since they were opened.
     pub(super) is_stale: bool,
+    /// Those that could not follow the last batch, and so are to be read again.
+    pub(super) lost: Vec<Name>,
     /// Something of the transaction under way has been passed on.
     is_in_transaction: bool,
 }
@@ -40,6 +42,7 @@ impl<'a> Stage<'a> {
             outlines: Arc::default(),
             querier: Querier::new(reloads.reader(), batch_bytes, warnings),
             is_stale: false,
+            lost: Vec::new(),
             is_in_transaction: false,
         }
     }
@@ -64,13 +67,13 @@ impl<'a> Stage<'a> {
             let name = Name::of(&outline.schema);
             for event in batch.events().filter(|it| subjects(*it).any(|it| outline.has_input(it))) {
                 let is_outdated = view.is_outdated_by(event);
+                self.is_stale |= matches!(event, Event::Schema(..) | Event::Statement(..));
                 let Event::Schema(_, change) = event else {
                     if is_outdated {
                         merge.owe(name.clone());
                     }
                     continue;
                 };
-                self.is_stale = true;
                 merge.redefine(name.clone(), is_outdated);
                 if change.before().is_some_and(|it| self.outlines.hides(it)) {
                     let shown = change.after().filter(|it| !self.outlines.hides(it));
@@ -110,20 +113,29 @@ impl<'a> Stage<'a> {
         for (view, outline) in self.each.iter_mut().zip(&outlines.views) {
             let changes: Vec<_> = batch.changes().filter(|it| bears_on(outline, *it)).collect();
             let Some(transaction) = transaction.filter(|_| !changes.is_empty()) else { continue };
+            let is_snapshot = changes[0].op() == Op::Read;
             let mut out = ViewOutput {
                 schema: &outline.schema,
                 transaction,
                 at,
-                unseen: if changes[0].op() == Op::Read { &[] } else { &changes },
+                unseen: if is_snapshot { &[] } else { &changes },
                 querier: &mut self.querier,
                 builder: &mut builder,
                 has_rows: &mut self.is_in_transaction,
                 dispatcher,
                 transforms,
+                is_refused: false,
             };
-            let outcome = view.apply(&changes, &mut out).await;
-            outcome
-                .map_err(|it| it.context(format_args!("view {}", outline.schema.full_name())))?;
+            let Err(error) = view.apply(&changes, &mut out).await else { continue };
+            let error = error.context(format_args!("view {}", outline.schema.full_name()));
+            if is_snapshot || out.is_refused || error.kind() != ErrorKind::Fatal {
+                return Err(error);
+            }
+            // The server may refuse a value that is only in the log by now, and would on every replay.
+            self.querier
+                .warnings
+                .raise("view_read_again", format_args!("{error}, so all of it is read again"));
+            self.lost.push(Name::of(&outline.schema));
         }
         batch.events().skip(count).try_for_each(|event| self.copy(event, &mut builder))?;
         Ok(builder.finish())

@@ -36,7 +36,7 @@ pub trait View: Send + 'static {
     fn inputs(&mut self, dialect: Dialect) -> Result<Vec<(String, String)>>;
 
     /// Fits it to the server as that is now. It is called at start, on every recovery, and after a
-    /// schema change of an input.
+    /// schema change or other DDL of an input.
     ///
     /// Returns its schema, and a text that changes when its rows would. If either is not what it
     /// was, the sinks get a schema change.
@@ -49,6 +49,7 @@ pub trait View: Send + 'static {
     /// Reads again, and sends to `out`, the rows that these changes of its inputs bear on.
     ///
     /// In a snapshot the changes are [reads](crate::Op::Read) of the first input, under the view's
-    /// name. A transient error leads to `open`.
+    /// name. A transient error leads to `open`. A fatal one has all of the view read again, and in
+    /// that snapshot stops the pipeline.
     async fn apply(&mut self, changes: &[Change<'_>], out: &mut ViewOutput<'_>) -> Result<()>;
 }

@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use cdc_core::{
-    Answer, Change, Column, DataType, Error, Position, Result, SqlSession, TableSchema, Value,
-    async_trait,
+    Answer, Change, Column, Error, Position, Result, SqlSession, TableSchema, Value, async_trait,
 };
 use cdc_wire::malformed;
 
@@ -170,12 +169,8 @@ impl SqlSession for Queries {
             Value::Null => "NULL".into(),
             other => client::literal(&literal::text(column, other)?),
         };
-        // Untyped, it would be read as what it is compared with, which may be narrower. But the
-        // name of a type that users make can change while its rows are still in the log.
-        Some(match column.data_type() {
-            DataType::Enum(_) => text,
-            _ => format!("{text}::{}", column.source_type()),
-        })
+        // Untyped, it would be read as what it is compared with, which may be narrower.
+        Some(format!("{text}::{}", column.source_type()))
     }
 
     async fn close(self: Box<Self>) {

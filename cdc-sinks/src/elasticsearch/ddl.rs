@@ -55,8 +55,7 @@ impl Writer {
             None => None,
         };
         let edits = edits.filter(|edits| edits.is_empty() || found.iter().all(is_whole));
-        let is_swapped_in = !is_in_place && change.has_unlogged_rows();
-        if is_ours && ((is_in_place && edits.is_none()) || is_swapped_in) {
+        if is_ours && ((is_in_place && edits.is_none()) || change.has_unlogged_rows()) {
             self.reload(change, &shape.index).await?;
         } else if is_in_place && !is_ours && self.cx.takes_snapshots() {
             self.cx.snapshot(table).await?;

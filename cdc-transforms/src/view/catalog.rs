@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use cdc_core::{Dialect, Error, Result, TableSchema, Value, ViewContext};
 use regex::Regex;
 
-use super::query::quoted;
+use super::query::{literal, sql_name};
 
 /// A foreign key by which MySQL changes an input's rows, and does not log it.
 pub(super) struct Cascade {
@@ -15,15 +15,6 @@ pub(super) struct Cascade {
     pub(super) columns: Vec<(usize, usize)>,
     pub(super) on_delete: bool,
     pub(super) on_update: bool,
-}
-
-fn literal(text: &str, dialect: Dialect) -> String {
-    let text = if dialect == Dialect::MySql { text.replace('\\', r"\\") } else { text.into() };
-    format!("'{}'", text.replace('\'', "''"))
-}
-
-fn sql_name(table: &TableSchema, dialect: Dialect) -> String {
-    [table.namespace(), table.name()].map(|it| quoted(it, dialect)).join(".")
 }
 
 fn text(value: Option<Value<'_>>) -> &str {

@@ -31,7 +31,7 @@ impl Part {
     fn is_in(&self, row: Row<'_>) -> bool {
         let is_there = |value| value != Value::Null;
         self.branches.iter().all(|branch| cells(row, branch.clone()).any(is_there))
-            || self.values(row).any(is_there)
+            || cells(row, self.varying.iter().copied()).any(is_there)
     }
 }
 
@@ -53,20 +53,19 @@ impl Layout {
         Ok(())
     }
 
-    /// The errors are transient, since the view fits itself to the server when it is opened again.
     fn check(&self, part: &Part, group: &[Row<'_>]) -> Result<()> {
         for (index, value) in part.outputs.iter().zip(part.values(group[0])) {
             let column = &self.outputs[*index];
             if !fits(value, column.data_type()) {
                 let (name, kind) = (column.name(), column.source_type());
-                return Err(Error::transient(format!("{name} is no longer of the type {kind}")));
+                return Err(Error::fatal(format!("{name} is no longer of the type {kind}")));
             }
             if group[1..].iter().flat_map(|row| row.at(*index)).any(|it| order(it, value).is_ne()) {
-                return Err(Error::transient(format!(
+                return Err(Error::fatal(format!(
                     "{} has several values where the tables' unique keys allowed only one",
                     column.name()
                 ))
-                .with_hint("if this lasts, join columns of one type, and call no function that returns rows"));
+                .with_hint("join columns of one type, and call no function that returns rows"));
             }
         }
         Ok(())

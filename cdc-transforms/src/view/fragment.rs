@@ -4,8 +4,8 @@ use std::ops::ControlFlow;
 
 use cdc_core::{Dialect, Error, Result};
 use sqlparser::ast::{
-    AccessExpr, BinaryOperator, Expr, Function, FunctionArg, FunctionArgExpr, FunctionArguments,
-    Ident, Query, Value, VisitMut, VisitorMut,
+    AccessExpr, BinaryOperator, DataType, Expr, Function, FunctionArg, FunctionArgExpr,
+    FunctionArguments, Ident, Query, Value, VisitMut, VisitorMut,
 };
 
 /// It cannot be in the SQL.
@@ -20,6 +20,11 @@ const UNSTEADY: &str = "clock_timestamp curdate current_date current_time curren
     curtime gen_random_uuid localtime localtimestamp nextval now rand random statement_timestamp \
     sysdate timeofday transaction_timestamp utc_date utc_time utc_timestamp uuid uuid_short uuidv4 \
     uuidv7";
+const WITH_ROWS: &str = "generate_series generate_subscripts json_array_elements \
+    json_array_elements_text json_each json_each_text json_object_keys jsonb_array_elements \
+    jsonb_array_elements_text jsonb_each jsonb_each_text jsonb_object_keys jsonb_path_query \
+    regexp_matches regexp_split_to_table string_to_table unnest";
+const RELATIVE_TIMES: [&str; 4] = ["'now'", "'today'", "'tomorrow'", "'yesterday'"];
 /// Their first argument looks like a column, and is a keyword.
 const WITH_UNITS: &str = "get_format timestampadd timestampdiff";
 
@@ -68,6 +73,23 @@ pub(super) fn name_of(Ident { value, quote_style, .. }: &Ident, dialect: Dialect
 
 pub(super) fn refusal(what: impl std::fmt::Display, hint: &str) -> Error {
     Error::fatal(format!("a view cannot have {what}")).with_hint(hint)
+}
+
+fn unsteady(what: impl std::fmt::Display) -> Error {
+    refusal(
+        format_args!("{what}, whose value changes with no word in the log"),
+        "deliver the column itself, and work that out when it is read",
+    )
+}
+
+/// Postgres reads a few words as times, where a time is wanted.
+fn refuse_relative(text: &dyn std::fmt::Display, data_type: &DataType) -> Result<()> {
+    let is_time =
+        matches!(data_type, DataType::Date | DataType::Time(..) | DataType::Timestamp(..));
+    match is_time && RELATIVE_TIMES.contains(&&*text.to_string().to_lowercase()) {
+        true => Err(unsteady(text)),
+        false => Ok(()),
+    }
 }
 
 impl Fragment<Path> {
@@ -135,9 +157,12 @@ impl Marker {
         }
         let is_of_now = matches!((&*name, arguments.len()), ("unix_timestamp", 0) | ("age", 1));
         if is_among(UNSTEADY) || is_of_now {
+            return Err(unsteady(format_args!("{name}()")));
+        }
+        if is_among(WITH_ROWS) {
             return Err(refusal(
-                format_args!("{name}(), whose value changes with no word in the log"),
-                "deliver the column itself, and work that out when it is read",
+                format_args!("{name}(), which returns rows"),
+                "select the array itself",
             ));
         }
         for (index, argument) in arguments.iter_mut().enumerate() {
@@ -193,6 +218,17 @@ impl Marker {
             }
             Expr::Value(it) if matches!(it.value, Value::Placeholder(_)) => {
                 return Err(refusal(format_args!("the parameter {it}"), "put its value there"));
+            }
+            Expr::Cast { expr, data_type, .. } if matches!(**expr, Expr::Value(_)) => {
+                refuse_relative(expr, data_type)?
+            }
+            Expr::TypedString(typed) => refuse_relative(&typed.value, &typed.data_type)?,
+            // The parser would write `0x2` as `X'2'`, which is another thing.
+            Expr::Value(it)
+                if let Value::HexStringLiteral(digits) = &it.value
+                    && it.span.end.column == it.span.start.column + digits.len() as u64 + 2 =>
+            {
+                *expression = self.mark(Marked::Word(format!("0x{digits}")));
             }
             Expr::MatchAgainst { .. } => return Err(refusal("MATCH", "search the view itself")),
             Expr::Wildcard(_) | Expr::QualifiedWildcard(..) => {

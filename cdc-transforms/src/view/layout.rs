@@ -23,6 +23,8 @@ pub(super) struct Layout {
 
 pub(super) struct Part {
     pub(super) outputs: Vec<usize>,
+    /// Those of them that can have several values.
+    pub(super) varying: Vec<usize>,
     pub(super) is_nest: bool,
     /// Where an answer has the identities of the joins that give it several values.
     pub(super) branches: Vec<Range<usize>>,
@@ -86,14 +88,18 @@ impl Layout {
 
 impl Part {
     fn new(query: &Query, outputs: Vec<usize>, is_nest: bool) -> Self {
-        let fields = outputs.iter().flat_map(|index| &query.outputs[*index].1.holes);
         let identity = |join: usize| {
             let earlier: usize = query.joins[..join].iter().map(|it| it.identity.len()).sum();
             let start = query.outputs.len() + earlier;
             start..start + query.joins[join].identity.len()
         };
-        let branches = query.leading_to(fields.map(|field| field.join)).into_iter().map(identity);
-        Self { branches: branches.filter(|range| !range.is_empty()).collect(), outputs, is_nest }
+        let branches = |outputs: &[usize]| -> Vec<_> {
+            let fields = outputs.iter().flat_map(|index| &query.outputs[*index].1.holes);
+            let all = query.leading_to(fields.map(|field| field.join)).into_iter().map(identity);
+            all.filter(|range| !range.is_empty()).collect()
+        };
+        let varying = outputs.iter().copied().filter(|it| !branches(&[*it]).is_empty()).collect();
+        Self { branches: branches(&outputs), varying, outputs, is_nest }
     }
 }
 
@@ -163,6 +169,7 @@ fn key(query: &Query, given: &[usize]) -> Result<Vec<usize>> {
         let names: Vec<_> = first.key().iter().map(|it| first.columns()[*it].name()).collect();
         let key = if names.is_empty() { "it has none".into() } else { names.join(", ") };
         Error::fatal(format!("its key must be that of its first table, {} ({key}), as it is", first.full_name()))
-            .with_hint("start the FROM with the table that has one row for each of the view's, and select its key")
+            .with_hint("start the FROM with the table that has one row for each of the view's, and select its key. \
+                 On Postgres that is its replica identity")
     })
 }

@@ -20,7 +20,8 @@ mod values;
 use std::sync::Arc;
 
 use cdc_core::{
-    Change, Dialect, Error, Event, Result, TableSchema, View, ViewContext, ViewOutput, async_trait,
+    Change, Dialect, Error, ErrorKind, Event, Result, TableSchema, View, ViewContext, ViewOutput,
+    async_trait,
 };
 
 use self::{layout::Layout, parse::Parsed, query::Query, sight::Sights, upkeep::Upkeep};
@@ -51,6 +52,7 @@ pub struct JoinView {
     sql: String,
     nests: Vec<(String, Vec<String>)>,
     parsed: Option<Parsed>,
+    outline: Option<(Arc<TableSchema>, String)>,
     upkeep: Option<Upkeep>,
 }
 
@@ -81,6 +83,7 @@ impl JoinView {
             sql: sql.into(),
             nests: Vec::new(),
             parsed: None,
+            outline: None,
             upkeep: None,
         })
     }
@@ -116,17 +119,29 @@ impl View for JoinView {
 
     async fn open(&mut self, cx: &mut ViewContext) -> Result<(Arc<TableSchema>, String)> {
         let mut query = Query::new(self.parsed.as_ref().ok_or_else(out_of_turn)?, cx.inputs())?;
-        query.require_old_values(cx)?;
+        query.fit_links(cx)?;
+        // The whole query goes first, since the server's error for that says the most.
+        cx.query(&query.rows("FALSE")).await.map_err(|error| match error.kind() {
+            ErrorKind::Fatal => error.with_hint(
+                "try the query on the server, as the pipeline's account, and qualify any function of your own",
+            ),
+            _ => error,
+        })?;
+        query.find_collations(cx).await?;
         query.find_branches(&catalog::unique_keys(query.dialect, cx).await?);
         let sights = Sights::new(&query, catalog::cascades(query.dialect, cx).await?);
-        let described =
-            cx.query(&query.rows("FALSE")).await.map_err(|error| match error.hint() {
-                Some(_) => error,
-                None => error.with_hint("try the query on the server, as the pipeline's account, and qualify any function of your own"),
-            })?;
-        let layout = Layout::new(self, &query, described.schema().columns())?;
-        let outline = (layout.schema.clone(), format!("{} {:?}", query.rows("FALSE"), self.nests));
-        self.upkeep = Some(Upkeep::new(query, layout, sights));
+        let layout =
+            Layout::new(self, &query, cx.query(&query.rows("FALSE")).await?.schema().columns())?;
+        let outline = (
+            layout.schema.clone(),
+            format!("{} {} {:?}", query.recipe(), sights.recipe(), self.nests),
+        );
+
+        let mut upkeep = Upkeep::new(query, layout, sights);
+        if self.outline.replace(outline.clone()).as_ref() == Some(&outline) {
+            upkeep.misfits = self.upkeep.as_ref().map_or(0, |earlier| earlier.misfits);
+        }
+        self.upkeep = Some(upkeep);
         Ok(outline)
     }
 

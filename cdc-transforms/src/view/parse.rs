@@ -9,6 +9,7 @@ use sqlparser::{
     },
     dialect::{MySqlDialect, PostgreSqlDialect},
     parser::{Parser, ParserOptions},
+    tokenizer::{Token, Tokenizer},
 };
 
 use super::fragment::{FOLDING, Fragment, Path, name_of, refusal};
@@ -105,22 +106,44 @@ fn statement(sql: &str, dialect: Dialect) -> Result<ast::Query> {
     if sql.len() > LONGEST_SQL || sql.contains('\0') {
         return Err(Error::fatal("a query is at most 32 KiB, and has no zero byte"));
     }
-    let parser = match dialect {
-        Dialect::MySql => Parser::new(&MySqlDialect {}),
-        Dialect::Postgres => Parser::new(&PostgreSqlDialect {}),
+    let grammar: &dyn sqlparser::dialect::Dialect = match dialect {
+        Dialect::MySql => &MySqlDialect {},
+        Dialect::Postgres => &PostgreSqlDialect {},
         other => {
             return Err(Error::fatal(format!("the SQL of {other:?} is unknown"))
                 .with_hint("upgrade cdc-transforms"));
         }
     };
     // Literals go back to the server as they were written.
-    let parser = parser.with_options(ParserOptions::new().with_unescape(false));
+    let parser = Parser::new(grammar).with_options(ParserOptions::new().with_unescape(false));
     let mut statements =
-        parser.try_with_sql(sql).and_then(|mut it| it.parse_statements()).map_err(Error::fatal)?;
-    match (statements.pop(), &statements[..]) {
-        (Some(Statement::Query(query)), []) => Ok(*query),
-        _ => Err(Error::fatal("the query must be one SELECT")),
+        parser.try_with_sql(sql).and_then(|mut it| it.parse_statements()).map_err(|cause| {
+            Error::fatal(cause).with_hint(
+                "if the server takes that, say it in plainer SQL, as with % for MOD and NOT for !",
+            )
+        })?;
+    let (Some(Statement::Query(query)), []) = (statements.pop(), &statements[..]) else {
+        return Err(Error::fatal("the query must be one SELECT"));
+    };
+    // The server gets it as the parser writes it, and that rewrites a few things to other meanings.
+    let (given, written) = (words(sql, grammar), words(&query.to_string(), grammar));
+    match (0..given.len()).find(|index| given.get(*index) != written.get(*index)) {
+        Some(index) => Err(Error::fatal(format!(
+            "cannot pass this on as it is written: {:.60}",
+            given[index..].join(" ")
+        ))
+        .with_hint("say it in plainer SQL, as with CAST(x AS BINARY) for BINARY x")),
+        None => Ok(*query),
     }
+}
+
+/// Without those that change nothing.
+fn words(sql: &str, grammar: &dyn sqlparser::dialect::Dialect) -> Vec<String> {
+    let tokens = Tokenizer::new(grammar, sql).with_unescape(false).tokenize().unwrap_or_default();
+    let tokens =
+        tokens.into_iter().filter(|it| !matches!(it, Token::Whitespace(_) | Token::SemiColon));
+    let words = tokens.map(|token| token.to_string().to_uppercase());
+    words.filter(|word| !matches!(&**word, "AS" | "INNER" | "OUTER")).collect()
 }
 
 fn select(query: ast::Query) -> Result<Select> {

@@ -37,7 +37,7 @@ pub(super) enum Lead<'a> {
     /// A key of the first table.
     Key(Row<'a>),
     /// A row of a later join, by its linked columns.
-    Link(usize, Vec<(&'a Column, Value<'a>)>),
+    Link(usize, Vec<Value<'a>>),
 }
 
 fn known(row: Option<Row<'_>>, column: usize) -> Option<Value<'_>> {
@@ -79,6 +79,15 @@ impl Sights {
         Self { cascades, cache: Cache::new() }
     }
 
+    /// It changes when they do.
+    pub(super) fn recipe(&self) -> String {
+        let each = self
+            .cascades
+            .iter()
+            .map(|it| (it.child.full_name(), it.parent.full_name(), it.on_delete, it.on_update));
+        format!("{:?}", Vec::from_iter(each))
+    }
+
     fn of(&mut self, table: &Arc<TableSchema>, query: &Query) -> Option<&Sight> {
         self.cache.get(table, || Ok(Sight::new(table, query, &self.cascades))).ok()?.as_ref()
     }
@@ -112,13 +121,8 @@ impl Sights {
             }
             let old = |column: usize| old_value(change, column).filter(|_| op != Op::Insert);
             let new = |column: usize| known(change.after(), column).or_else(|| old(column));
-            let cell = |column: &usize, value: Option<Value<'a>>| {
-                Some((&table.columns()[*column], value?))
-            };
-            let before =
-                (op != Op::Insert).then(|| linked.iter().map(|it| cell(it, old(*it))).collect());
-            let after =
-                (op != Op::Delete).then(|| linked.iter().map(|it| cell(it, new(*it))).collect());
+            let before = (op != Op::Insert).then(|| linked.iter().map(|it| old(*it)).collect());
+            let after = (op != Op::Delete).then(|| linked.iter().map(|it| new(*it)).collect());
             for row in before.into_iter().chain(after) {
                 match row {
                     Some(row) => found(Lead::Link(*join, row)),
@@ -135,7 +139,10 @@ impl Sights {
             Event::Truncate(meta) => {
                 query.joins[1..].iter().any(|it| it.table.has_name_of(meta.schema()))
             }
-            Event::Schema(_, change) => alters_rows(change, query),
+            Event::Schema(_, change) => {
+                alters_rows(change, query) || change.statement().is_some_and(is_about_foreign_keys)
+            }
+            Event::Statement(_, sql) => is_about_foreign_keys(sql),
             _ => false,
         }
     }
@@ -203,4 +210,10 @@ fn alters_rows(change: &SchemaChange, query: &Query) -> bool {
         || !before.has_name_of(after)
         || key(before) != key(after)
         || change.steps().iter().any(matters)
+}
+
+/// One that has come and gone may have changed rows unlogged in between.
+fn is_about_foreign_keys(sql: &str) -> bool {
+    sql.split(|it: char| !it.is_alphanumeric() && it != '_')
+        .any(|word| word.eq_ignore_ascii_case("foreign"))
 }

@@ -7,7 +7,7 @@ use cdc_core::{Answer, Change, Column, Error, Op, Result, Row, Value, ViewOutput
 use super::{
     fold::cells,
     layout::Layout,
-    query::Query,
+    query::{Field, Query},
     sight::{Lead, Sights},
     values::{fits, is_alike, order_all},
 };
@@ -18,6 +18,7 @@ const MOST_KEYS_PER_PAGE: usize = 50_000;
 /// What an answer may take. If it would take more, half as much is asked for.
 const ANSWER_BYTES: usize = 8 << 20;
 const LARGEST_ROW: usize = 256 << 20;
+const MOST_MISFITS: u32 = 3;
 /// Far less than a server's limit on a statement.
 const LITERAL_BYTES: usize = 256 << 10;
 
@@ -27,6 +28,8 @@ pub(super) struct Upkeep {
     layout: Layout,
     keys_per_read: usize,
     keys_per_page: usize,
+    /// How often its rows have not fitted, since it last turned out different when it was opened.
+    pub(super) misfits: u32,
 }
 
 /// How many of these go in one statement, which is at least one.
@@ -47,6 +50,7 @@ impl Upkeep {
             layout,
             keys_per_read: MOST_KEYS_PER_READ,
             keys_per_page: MOST_KEYS_PER_PAGE,
+            misfits: 0,
         }
     }
 
@@ -69,7 +73,11 @@ impl Upkeep {
         }
         let mut links = vec![BTreeSet::new(); self.query.joins.len()];
         for (join, row) in rows {
-            let literals = row.into_iter().map(|(column, value)| out.literal(column, value));
+            let fields =
+                self.query.joins[join].linked.iter().map(|column| Field { join, column: *column });
+            let literals = fields.zip(row).map(|(field, value)| {
+                Ok(self.query.as_column(field, out.literal(self.query.column(field), value)?))
+            });
             links[join].insert(literals.collect::<Result<Vec<_>>>()?);
         }
 
@@ -181,7 +189,7 @@ impl Upkeep {
     }
 
     async fn send(
-        &self,
+        &mut self,
         keys: &[Row<'_>],
         answer: &Answer,
         op: Op,
@@ -214,7 +222,12 @@ impl Upkeep {
                 .count();
             let group;
             (group, rest) = rest.split_at_mut(count);
-            out.send(op, |row| self.layout.write(group, row)).await?;
+            // Opening it again has it fit the server, unless the query is to blame.
+            let judge = |misfit: Error| {
+                self.misfits += 1;
+                if self.misfits < MOST_MISFITS { Error::transient(misfit) } else { misfit }
+            };
+            out.send(op, |row| self.layout.write(group, row).map_err(judge)).await?;
         }
         Ok(())
     }

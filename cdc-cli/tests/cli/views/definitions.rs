@@ -149,13 +149,13 @@ async fn views_and_their_tables_can_come_later(server: &impl Server) {
 from_each_source!(views_and_their_tables_can_come_later);
 
 async fn nests_have_an_object_for_each_row(server: &impl Server) {
-    let nests = "nest = { roles = ['role_id', 'role'], 'a \"b\"' = ['name'] }";
+    let nests = "nest = { roles = ['role_id', 'role', 'name'], 'a \"b\"' = ['name'] }";
     let source =
         viewing(server, "nests", users::TABLES, &format!("{}{nests}", view("'id'", users::SQL)))
             .await;
     source.catch_up();
     let rows = folded(&source, "v");
-    let roles = json!([{"role_id": "10", "role": "admin"}, {"role_id": "20", "role": "editor"}]);
+    let roles = json!([{"role_id": "10", "role": "admin", "name": "ann"}, {"role_id": "20", "role": "editor", "name": "ann"}]);
     assert_eq!(rows["1"], json!({"id": "1", "a \"b\"": {"name": "ann"}, "roles": roles}));
     assert_eq!(rows["3"]["roles"], json!([]));
 }

@@ -2,6 +2,7 @@
 
 mod changes;
 mod definitions;
+mod lookups;
 mod refusals;
 pub(crate) mod users;
 pub(crate) mod values;

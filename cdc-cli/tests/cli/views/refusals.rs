@@ -69,6 +69,8 @@ async fn a_query_that_cannot_be_kept_is_refused_with_the_reason(server: &impl Se
             "its key must be that of its first table",
         ),
         ("SELECT user_id AS id FROM user_role", "user_role (user_id, role_id)"),
+        ("SELECT id, unnest(name) AS n FROM users", "unnest(), which returns rows"),
+        ("SELECT id, CAST('today' AS date) AS n FROM users", "'today', whose value changes"),
         ("SELECT id FROM user", "there is no table"),
         ("SELECT id FROM plain", "the server's own views are not tables"),
         ("SELECT id, no_such_function(id) AS n FROM users", "try the query on the server"),
@@ -155,6 +157,17 @@ async fn on_mysql_minimal_rows_do_if_the_links_are_in_the_keys() {
     );
     source.each(&["ALTER TABLE users ADD b bit(8)"]).await;
     source.stops_with("c is an expression of the type BIT");
+    source.each(&["CREATE TABLE levels (level enum('low', 'high') PRIMARY KEY)"]).await;
+    for (sql, expected) in [
+        ("SELECT id FROM users WHERE BINARY name = 'A' OR id = 1", "as it is written: BINARY NAME"),
+        (
+            "SELECT id FROM users JOIN levels ON level = seen",
+            "cannot look rows up by unlinked_mysql.levels.level",
+        ),
+    ] {
+        configure(&source, &format!("{}{JSONL}", view("'id'", sql)));
+        source.stops_with(expected);
+    }
     configure(&source, &format!("{}{JSONL}", view("'id'", users::SQL)));
     source.each(&[OWN_KEY]).await;
     source.stops_with("user_role.user_id, which old rows lack: binlog_row_image is 'MINIMAL'");

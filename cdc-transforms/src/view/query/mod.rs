@@ -1,17 +1,21 @@
 //! The SELECT in terms of the server's tables, and the SQL that is made from it.
 
+mod links;
 mod names;
 mod sql;
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
-use cdc_core::{Column, DataType, Dialect, Error, Result, TableSchema, ViewContext};
+use cdc_core::{Column, Dialect, TableSchema};
 
-pub(super) use self::sql::quoted;
+pub(super) use self::sql::{literal, sql_name};
 use super::{fragment::Fragment, parse::Term};
 
 /// A column of one of the joins.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Field {
     pub(super) join: usize,
     pub(super) column: usize,
@@ -23,6 +27,8 @@ pub(super) struct Query {
     pub(super) joins: Vec<Join>,
     pub(super) outputs: Vec<(String, Fragment<Field>)>,
     filter: Option<Fragment<Field>>,
+    /// For each text column that it uses, its own and the one that its ON compares it in.
+    collations: BTreeMap<Field, [String; 2]>,
 }
 
 pub(super) struct Join {
@@ -42,6 +48,11 @@ pub(super) struct Join {
 impl Query {
     pub(super) fn column(&self, Field { join, column }: Field) -> &Column {
         &self.joins[join].table.columns()[column]
+    }
+
+    /// It changes when the rows would.
+    pub(super) fn recipe(&self) -> String {
+        format!("{} {:?}", self.rows("TRUE"), Vec::from_iter(self.collations.values()))
     }
 
     /// The columns of one join on which the view depends.
@@ -68,41 +79,11 @@ impl Query {
         self.joins[own.join].equals(own).any(|it| it.as_column() == Some(&other))
     }
 
-    /// A row that has moved or gone is found only by the values that it had.
-    pub(super) fn require_old_values(&self, cx: &ViewContext) -> Result<()> {
-        for Join { table, linked, .. } in &self.joins {
-            for index in linked {
-                let column = &table.columns()[*index];
-                let name = format!("{}.{}", table.full_name(), column.name());
-                if matches!(
-                    column.data_type(),
-                    DataType::Json | DataType::Array(_) | DataType::Geometry | DataType::Point
-                ) || column.source_type() == "money"
-                {
-                    return Err(Error::fatal(format!(
-                        "it joins on {name}, which is of the type {}",
-                        column.source_type()
-                    ))
-                    .with_hint(
-                        "join on a column of a plain type, or move that condition to WHERE",
-                    ));
-                }
-                if !table.key().contains(index) {
-                    let need = format_args!("it joins on {name}, which old rows lack");
-                    cx.old_values(table).map_err(|error| error.context(need))?;
-                }
-            }
-        }
-        Ok(())
-    }
-
     /// Takes the sets of columns that are unique in each join's table.
     pub(super) fn find_branches(&mut self, unique: &[Vec<Vec<usize>>]) {
         for (index, unique) in unique.iter().enumerate().skip(1) {
             let (join, used) = (&self.joins[index], self.used(index));
-            let is_fixed = |column: &usize| {
-                join.equals(Field { join: index, column: *column }).next().is_some()
-            };
+            let is_fixed = |column: &usize| self.is_fixed(Field { join: index, column: *column });
             if !unique.iter().any(|columns| columns.iter().all(is_fixed)) {
                 let key = join.table.key();
                 self.joins[index].identity =

@@ -133,6 +133,6 @@ impl Query {
             }
         }
         let filter = parsed.filter.as_ref().map(|it| scope.bind(it)).transpose()?;
-        Ok(Self { dialect: parsed.dialect, joins, outputs, filter })
+        Ok(Self { dialect: parsed.dialect, joins, outputs, filter, collations: Default::default() })
     }
 }

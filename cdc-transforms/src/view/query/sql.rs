@@ -1,13 +1,22 @@
 //! The queries that keep a view. A key or a row is given as one literal for each column.
 
-use cdc_core::{DataType, Dialect};
+use cdc_core::{DataType, Dialect, TableSchema};
 
 use super::{Field, Join, Query};
 use crate::view::parse::Term;
 
-pub(in crate::view) fn quoted(name: &str, dialect: Dialect) -> String {
+fn quoted(name: &str, dialect: Dialect) -> String {
     let quote = if dialect == Dialect::MySql { "`" } else { "\"" };
     format!("{quote}{}{quote}", name.replace(quote, &quote.repeat(2)))
+}
+
+pub(in crate::view) fn literal(text: &str, dialect: Dialect) -> String {
+    let text = if dialect == Dialect::MySql { text.replace('\\', r"\\") } else { text.into() };
+    format!("'{}'", text.replace('\'', "''"))
+}
+
+pub(in crate::view) fn sql_name(table: &TableSchema, dialect: Dialect) -> String {
+    [table.namespace(), table.name()].map(|it| quoted(it, dialect)).join(".")
 }
 
 fn list(items: impl IntoIterator<Item = String>, separator: &str) -> String {
@@ -31,13 +40,12 @@ impl Query {
     fn from(&self, joins: impl Iterator<Item = usize>) -> String {
         let each = joins.map(|index| {
             let Join { table, alias, is_left, on, .. } = &self.joins[index];
-            let [namespace, name, alias] =
-                [table.namespace(), table.name(), alias].map(|it| quoted(it, self.dialect));
+            let (name, alias) = (sql_name(table, self.dialect), quoted(alias, self.dialect));
             let on = list(on.iter().map(|term| term.render(|it| self.name(*it))), " AND ");
             match (index, is_left) {
-                (0, _) => format!("FROM {namespace}.{name} {alias}"),
-                (_, true) => format!("LEFT JOIN {namespace}.{name} {alias} ON {on}"),
-                (_, false) => format!("JOIN {namespace}.{name} {alias} ON {on}"),
+                (0, _) => format!("FROM {name} {alias}"),
+                (_, true) => format!("LEFT JOIN {name} {alias} ON {on}"),
+                (_, false) => format!("JOIN {name} {alias} ON {on}"),
             }
         });
         list(each, " ")
@@ -78,7 +86,12 @@ impl Query {
             list(links.iter().map(|term| term.render(fill)), " AND ")
         };
         let only = match (&links[..], &linked[..]) {
-            ([term], [column]) => term.other_side(Field { join, column: *column }),
+            // Postgres finds one type for all of an IN, by other rules than for `=`.
+            ([term], [column]) => {
+                let own = Field { join, column: *column };
+                let is_padded = self.column(own).source_type().starts_with("character(");
+                term.other_side(own).filter(|_| !is_padded)
+            }
             _ => None,
         };
         let condition = match only {
@@ -90,6 +103,38 @@ impl Query {
         format!(
             "SELECT DISTINCT {} {from} WHERE ({condition})",
             list(self.key().map(|it| self.name(it)), ", ")
+        )
+    }
+
+    /// Two values for each of the fields, as in `Query::collations`. On Postgres a collation that is not
+    /// the default always wins.
+    pub(super) fn collations_of(&self, fields: &[Field]) -> String {
+        let each = fields.iter().map(|own| {
+            let (name, Join { table, on, .. }) = (self.name(*own), &self.joins[own.join]);
+            if self.dialect == Dialect::MySql {
+                let others = on.iter().filter_map(|term| term.other_side(*own)).take(1);
+                let others = others.map(|other| format!(", {}", other.render(|it| self.name(*it))));
+                return format!("COLLATION({name}), COLLATION(CONCAT({name}{}))", list(others, ""));
+            }
+            let [table, column] = [&sql_name(table, self.dialect), self.column(*own).name()]
+                .map(|it| literal(it, self.dialect));
+            let sql = format!(
+                "(SELECT attcollation::regcollation::text FROM pg_catalog.pg_attribute \
+                 WHERE attrelid = {table}::regclass AND attname = {column})"
+            );
+            format!("{sql}, {sql}")
+        });
+        let empty = self.joins.iter().map(|Join { table, alias, .. }| {
+            format!(
+                "LEFT JOIN {} {} ON FALSE",
+                sql_name(table, self.dialect),
+                quoted(alias, self.dialect)
+            )
+        });
+        format!(
+            "SELECT {} FROM (SELECT 1) cdc_one_row {}",
+            list(each.chain(["1".into()]), ", "),
+            list(empty, " ")
         )
     }
 
