@@ -15,6 +15,7 @@ use super::{
 const LINKS_PER_LOOKUP: usize = 1000;
 const MOST_KEYS_PER_READ: usize = 1000;
 const MOST_KEYS_PER_PAGE: usize = 50_000;
+const FEW_PAGES: usize = 2;
 /// What an answer may take. If it would take more, half as much is asked for.
 const ANSWER_BYTES: usize = 8 << 20;
 const LARGEST_ROW: usize = 256 << 20;
@@ -89,7 +90,7 @@ impl Upkeep {
                 let some;
                 (some, rest) = rest.split_at(fitting(rest, LINKS_PER_LOOKUP));
                 let lookup = self.query.lookup(join, some);
-                match self.page(&lookup, out).await? {
+                match self.page(&format!("{} {lookup}", self.query.select(false)), out).await? {
                     (_, true) => self.rebuild_in_pages(&lookup, out).await?,
                     (all, false) => found.push(all),
                 }
@@ -132,9 +133,14 @@ impl Upkeep {
 
     /// One open query for all of them would keep DDL waiting, and the reads would wait for that.
     async fn rebuild_in_pages(&mut self, lookup: &str, out: &mut ViewOutput<'_>) -> Result<()> {
-        let mut after = None;
+        let (mut after, mut pages) = (None, 0);
         loop {
-            let sql = format!("{lookup} {}", self.query.in_order(after.as_deref()));
+            pages += 1;
+            let sql = format!(
+                "{} {lookup} {}",
+                self.query.select(pages > FEW_PAGES),
+                self.query.in_order(after.as_deref())
+            );
             let (page, has_more) = self.page(&sql, out).await?;
             self.rebuild(page.rows().collect(), Op::Update, out).await?;
             match page.rows().next_back().filter(|_| has_more) {

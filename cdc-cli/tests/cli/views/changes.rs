@@ -176,12 +176,12 @@ async fn so_they_do_on_postgres() {
     a_complex_view_stays_right(Postgres::shared(), "complex").await;
 }
 
-/// There are more of them than one lookup gives.
+/// There are more of them than two pages of a lookup have.
 async fn a_change_reaches_all_of_many_rows(server: &impl Server) {
     let setup = format!(
         "{}; CREATE TABLE kinds (id int PRIMARY KEY, name varchar(9)); INSERT INTO kinds VALUES (1, 'old'), (2, 'other');
          CREATE TABLE things (a varchar(9), b int, kind int, PRIMARY KEY (a, b));
-         INSERT INTO things SELECT concat('k', x.n), y.n, 1 FROM numbers x, numbers y WHERE x.n < 53 AND y.n < 999;
+         INSERT INTO things SELECT concat('k', x.n), y.n, 1 FROM numbers x, numbers y WHERE x.n < 103 AND y.n < 999;
          INSERT INTO things VALUES ('k1', 1000, 2)",
         users::numbers()
     );
@@ -199,7 +199,7 @@ async fn a_change_reaches_all_of_many_rows(server: &impl Server) {
     let lines = source.project.folder.read("changes.jsonl");
     let rows: std::collections::BTreeSet<_> =
         lines.lines().map(|line| line.split(r#","id":"#).next()).collect();
-    assert_eq!((rows.len(), lines.matches(r#""name":"new""#).count()), (53 * 999, 53 * 999));
+    assert_eq!((rows.len(), lines.matches(r#""name":"new""#).count()), (103 * 999, 103 * 999));
 }
 from_each_source!(a_change_reaches_all_of_many_rows);
 

@@ -28,6 +28,8 @@ const CHANGES: usize = 100 * TRANSACTIONS;
 const INDEX: &str = "bench.orders";
 /// The sink's default.
 const CONCURRENCY: usize = 4;
+/// The server's compiler takes about so many backlogs to finish.
+const WARM_UPS: usize = 7;
 
 type Requests = Vec<(String, Bytes)>;
 
@@ -36,7 +38,7 @@ fn run<S: Subject>(ours: &Ours<'_, S>, url: &str) -> Usage {
     measure::until_exit(Process::spawn(command.arg("--until-caught-up")))
 }
 
-/// Returns the sink's requests. It also warms the server up.
+/// Returns the sink's requests.
 async fn record<S: Subject>(ours: &Ours<'_, S>, search: Arc<OpenSearch>) -> Requests {
     let requests = Arc::new(Mutex::new(Requests::new()));
     let recorded = requests.clone();
@@ -86,9 +88,13 @@ pub(crate) async fn compare<S: Subject>(setup: &Setup<S>, rounds: usize) {
     };
     let requests = record(&ours, search.clone()).await;
     check_and_delete().await;
+    for _ in 0..WARM_UPS {
+        replay(&requests, &search).await;
+        check_and_delete().await;
+    }
 
     let mut runs: [Vec<Usage>; 2] = Default::default();
-    // The server goes on getting faster, so each is first in turn.
+    // Each is first in turn.
     for turn in (0..rounds).flat_map(|round| [round % 2, 1 - round % 2]) {
         runs[turn].push(if turn == 0 {
             replay(&requests, &search).await

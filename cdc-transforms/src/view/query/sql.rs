@@ -75,7 +75,8 @@ impl Query {
         }
     }
 
-    /// The keys that these rows of a join belong to. Each row has the join's linked columns.
+    /// A SELECT's end, for the keys that these rows of a join belong to. Each row has the join's
+    /// linked columns.
     pub(in crate::view) fn lookup(&self, join: usize, rows: &[Vec<String>]) -> String {
         let Join { links, linked, .. } = &self.joins[join];
         let meets = |row: &Vec<String>| {
@@ -100,10 +101,7 @@ impl Query {
         };
         let earlier = links.iter().flat_map(Term::holes).map(|it| it.join).filter(|it| *it != join);
         let from = self.from(self.leading_to(earlier).into_iter());
-        format!(
-            "SELECT DISTINCT {} {from} WHERE ({condition})",
-            list(self.key().map(|it| self.name(it)), ", ")
-        )
+        format!("{} {from} WHERE ({condition})", list(self.key().map(|it| self.name(it)), ", "))
     }
 
     /// Two values for each of the fields, as in `Query::collations`. On Postgres a collation that is not
@@ -136,6 +134,15 @@ impl Query {
             list(each.chain(["1".into()]), ", "),
             list(empty, " ")
         )
+    }
+
+    /// What precedes a lookup. For each page MySQL would sort all of the keys that are left, unless it
+    /// is told to go through the first table.
+    pub(in crate::view) fn select(&self, has_many_pages: bool) -> &str {
+        match has_many_pages && self.dialect == Dialect::MySql {
+            true => "SELECT DISTINCT STRAIGHT_JOIN",
+            false => "SELECT DISTINCT",
+        }
     }
 
     /// What follows a lookup, for its keys in order from the first or from after this one.
