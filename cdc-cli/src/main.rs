@@ -2,6 +2,7 @@
 
 mod check;
 mod config;
+mod hive;
 mod progress;
 mod readable;
 mod run;
@@ -71,6 +72,8 @@ enum Command {
         /// The pipeline's TOML file
         config: PathBuf,
     },
+    /// Print the SQL that defines the files as Hive tables, and merges them
+    Hive(hive::Arguments),
     /// Report every wrong server setting and missing privilege, each with its fix
     Check {
         /// The pipeline's TOML file, or a source's URL
@@ -110,6 +113,7 @@ fn execute(command: Command) -> Result<()> {
             Command::Snapshot { config, tables } => snapshot(&config, tables).await,
             Command::Status { config } => status::status(&config).await,
             Command::Retry { config } => status::retry(&config).await,
+            Command::Hive(arguments) => hive::hive(arguments).await,
             Command::Check { config } => check::check(&config).await,
             Command::Remove { config } => remove(&config).await,
         }

@@ -17,6 +17,7 @@ pub struct Position {
     summary: Arc<str>,
     schemas: Arc<Schemas>,
     shares_schemas: bool,
+    pub(crate) is_awaited: bool,
 }
 
 pub(crate) struct Schemas {
@@ -42,6 +43,7 @@ impl Position {
             summary: summary.into(),
             schemas: Schemas::new(schemas),
             shares_schemas: false,
+            is_awaited: false,
         }
     }
 
@@ -53,7 +55,15 @@ impl Position {
             summary: summary.into(),
             schemas: self.schemas.clone(),
             shares_schemas: true,
+            is_awaited: false,
         }
+    }
+
+    /// Has the sinks flushed here whatever their policies, for a source that cannot go on until the
+    /// position is [durable](crate::SourceContext::durable).
+    #[must_use]
+    pub fn awaited(self) -> Self {
+        Self { is_awaited: true, ..self }
     }
 
     /// Where the source resumes.

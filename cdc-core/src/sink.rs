@@ -43,6 +43,12 @@ pub trait Sink: Send + 'static {
     fn offset_store(&self) -> Option<Arc<dyn OffsetStore>> {
         None
     }
+
+    /// Whether it is [exactly once](crate::PipelineBuilder::exactly_once_sink) unasked, as the only
+    /// sink of a pipeline that has been given no offset store.
+    fn prefers_exactly_once(&self) -> bool {
+        false
+    }
 }
 
 /// What a sink may need to know about its pipeline.

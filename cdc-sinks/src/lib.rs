@@ -1,5 +1,6 @@
 //! Destinations for changes, as [`cdc_core::Sink`]s. Each is behind a cargo feature: `jsonl`,
-//! which is on by default, `clickhouse`, `elasticsearch`, `kafka`, `rabbitmq` and `spool`.
+//! which is on by default, `clickhouse`, `elasticsearch`, `files` (with `s3` and `hdfs`), `kafka`,
+//! `rabbitmq` and `spool`.
 //!
 //! ```no_run
 //! use cdc_core::{FileOffsetStore, Pipeline, Result, Source};
@@ -21,6 +22,8 @@
 mod clickhouse;
 #[cfg(feature = "elasticsearch")]
 mod elasticsearch;
+#[cfg(feature = "files")]
+mod files;
 #[cfg(any(feature = "clickhouse", feature = "elasticsearch"))]
 mod http;
 #[cfg(feature = "jsonl")]
@@ -36,6 +39,8 @@ mod spool;
 pub use clickhouse::{ClickHouseOffsetStore, ClickHouseSink, ClickHouseTable, UnfitValues};
 #[cfg(feature = "elasticsearch")]
 pub use elasticsearch::{ElasticsearchSink, ElasticsearchTable};
+#[cfg(feature = "files")]
+pub use files::{Compression, FileFormat, FilesSink, HiveEngine, HiveScript, RecordWriter};
 #[cfg(feature = "jsonl")]
 pub use jsonl::{JsonlSink, StdoutSink};
 #[cfg(feature = "kafka")]

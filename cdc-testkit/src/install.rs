@@ -64,6 +64,10 @@ pub fn conda_packages(name: &str, packages: &[&str]) -> PathBuf {
     prefix.join("bin")
 }
 
+/// They make a JVM start sooner, and leave the cores to the tests.
+pub(crate) const QUICK_JVM: [&str; 3] =
+    ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Xshare:auto"];
+
 /// `java`, `javac` or `mvn`: the machine's own, or else conda-forge's.
 pub fn java_tool(name: &str) -> PathBuf {
     find(name).unwrap_or_else(|| conda_packages("java", &["openjdk=17", "maven"]).join(name))

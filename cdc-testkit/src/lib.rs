@@ -8,8 +8,10 @@ mod clickhouse;
 mod copy;
 pub mod every_type;
 mod fold;
+mod hdfs;
 pub mod install;
 mod kafka;
+mod minio;
 mod mysql;
 mod opensearch;
 mod postgres;
@@ -21,6 +23,7 @@ mod replica;
 pub mod round_trip;
 mod server;
 mod session;
+mod spark;
 mod tls_front;
 mod workload;
 
@@ -32,7 +35,9 @@ pub use crate::{
     clickhouse::{ClickHouse, Gate, Held},
     copy::TableCopy,
     fold::{Folded, Tables, fold_with_snapshots},
+    hdfs::Hdfs,
     kafka::{Kafka, Message},
+    minio::MinIo,
     mysql::MySql,
     opensearch::OpenSearch,
     postgres::Postgres,
@@ -43,7 +48,8 @@ pub use crate::{
     replica::Replica,
     server::{Dialect, Server},
     session::Session,
-    tls_front::TlsFront,
+    spark::{Answer, Spark},
+    tls_front::{TlsFront, http_client},
     workload::Workload,
 };
 

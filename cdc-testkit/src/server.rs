@@ -1,6 +1,9 @@
-use std::net::TcpListener;
+use std::{
+    net::{TcpListener, TcpStream},
+    time::{Duration, Instant},
+};
 
-use crate::Session;
+use crate::{PATIENCE, Process, Scratch, Session};
 
 /// Which SQL a server speaks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,4 +51,14 @@ pub(crate) fn unused_port() -> u16 {
     std::iter::repeat_with(|| fastrand::u16(10_000..32_000))
         .find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok())
         .unwrap()
+}
+
+/// Waits until a process, which writes to the `log` in its folder, takes connections.
+pub(crate) fn await_port(port: u16, process: &mut Process, scratch: &Scratch) {
+    let started = Instant::now();
+    while TcpStream::connect(("127.0.0.1", port)).is_err() {
+        let is_hopeful = process.exited().is_none() && started.elapsed() < PATIENCE;
+        assert!(is_hopeful, "the server did not start:\n{}", scratch.read("log"));
+        std::thread::sleep(Duration::from_millis(20));
+    }
 }

@@ -60,7 +60,7 @@ impl TlsFront {
 }
 
 /// For plain HTTP. Loading the system's authorities would take longer than a request.
-pub(crate) fn http_client() -> reqwest::Client {
+pub fn http_client() -> reqwest::Client {
     let tls = rustls::ClientConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()
         .unwrap()

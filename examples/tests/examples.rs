@@ -179,3 +179,19 @@ async fn search_finds_users_by_name_and_role() {
     process.signal("INT");
     assert!(process.wait().await.success());
 }
+
+#[tokio::test]
+async fn warehouse_prints_the_merge_of_what_it_has_loaded() {
+    let (mysql, spark, scratch) = (MySql::shared(), cdc_testkit::Spark::start(), Scratch::new());
+    let mut session = mysql.database("example_lake").await;
+    let mut command = Command::new(env!("CARGO_BIN_EXE_warehouse"));
+    command.arg(mysql.url_of("example_lake")).arg(scratch.path());
+    for (statements, expected) in [
+        ("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1), (2)", ["1", "2"]),
+        ("UPDATE t SET id = 3 WHERE id = 1", ["2", "3"]),
+    ] {
+        session.execute(statements).await;
+        spark.run(&cdc_testkit::run(&mut command)).await;
+        assert_eq!(spark.lines("SELECT id FROM example_lake.t ORDER BY id").await, expected);
+    }
+}

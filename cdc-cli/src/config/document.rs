@@ -233,7 +233,20 @@ impl<'a> Entry<'a> {
         }
     }
 
-    /// Gives its text to the library, whose refusal is then blamed on it.
+    /// One character, which may be a blank. In single quotes, `\t` and `\001` are still escapes.
+    pub(super) fn letter(&self) -> Result<char> {
+        let text = self.value.as_str().unwrap_or_default();
+        let code = |digits, radix| u8::from_str_radix(digits, radix).ok().map(char::from);
+        let letter = match text.strip_prefix('\\') {
+            Some("t") => Some('\t'),
+            Some(rest) if rest.starts_with(['u', 'x']) => code(&rest[1..], 16),
+            Some(octal) if !octal.is_empty() => code(octal, 8),
+            _ => text.parse().ok(),
+        };
+        letter
+            .ok_or_else(|| self.expected(r#"one character in quotes, as in "|", "\t" or "\u0001""#))
+    }
+
     /// Text as it is, and a table as JSON.
     pub(super) fn json(&self) -> Result<String> {
         match self.value.as_str() {
@@ -254,6 +267,7 @@ impl<'a> Entry<'a> {
         }
     }
 
+    /// Gives its text to the library, whose refusal is then blamed on it.
     pub(super) fn parsed<T>(&self, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
         parse(&self.text()?).map_err(|error| self.blame(error))
     }
@@ -339,4 +353,19 @@ impl<'a> Entry<'a> {
             self.expected("a size from 64KiB to 4GiB with its unit, in quotes, as in \"16MiB\"")
         })
     }
+}
+
+/// Settings whose names have dots, which TOML takes for sections unless they are in quotes.
+pub(super) fn dotted(entry: Option<Entry<'_>>) -> Result<Vec<(String, Entry<'_>)>> {
+    let mut settings = Vec::new();
+    for (name, entry) in entry.map(|it| it.section()).transpose()?.iter().flat_map(Section::entries)
+    {
+        if entry.section().is_ok() {
+            let inner = dotted(Some(entry))?.into_iter();
+            settings.extend(inner.map(|(rest, entry)| (format!("{name}.{rest}"), entry)));
+        } else {
+            settings.push((name.into(), entry));
+        }
+    }
+    Ok(settings)
 }

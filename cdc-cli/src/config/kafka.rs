@@ -7,7 +7,7 @@ use cdc_kafka::{KafkaSource, Start};
 use cdc_sinks::KafkaSink;
 
 use super::{
-    document::{Entry, Section},
+    document::{Entry, Section, dotted},
     formats,
 };
 
@@ -136,21 +136,6 @@ pub(super) fn source(section: &Section<'_>) -> Result<KafkaSource> {
         }
         (None, None) => Start::Earliest,
     }))
-}
-
-/// Settings whose names have dots, which TOML takes for sections unless they are in quotes.
-fn dotted(entry: Option<Entry<'_>>) -> Result<Vec<(String, Entry<'_>)>> {
-    let mut settings = Vec::new();
-    for (name, entry) in entry.map(|it| it.section()).transpose()?.iter().flat_map(Section::entries)
-    {
-        if entry.section().is_ok() {
-            let inner = dotted(Some(entry))?.into_iter();
-            settings.extend(inner.map(|(rest, entry)| (format!("{name}.{rest}"), entry)));
-        } else {
-            settings.push((name.into(), entry));
-        }
-    }
-    Ok(settings)
 }
 
 fn schema(section: &Section<'_>) -> Result<Arc<TableSchema>> {

@@ -3,6 +3,7 @@
 mod clickhouse;
 mod document;
 mod elasticsearch;
+mod files;
 mod formats;
 mod kafka;
 mod live;
@@ -21,9 +22,10 @@ use std::{
 };
 
 use cdc_core::{Error, FileOffsetStore, Pipeline, PipelineBuilder, Result};
+use cdc_sinks::HiveScript;
 
 use self::{
-    document::{Document, Section},
+    document::{Document, Entry, Section},
     sinks::Sinks,
 };
 pub(crate) use self::{
@@ -39,6 +41,7 @@ pub(crate) struct Config {
     pub(crate) pipeline: PipelineBuilder,
     pub(crate) retry_for: Option<Duration>,
     pub(crate) spools: Vec<PathBuf>,
+    pub(crate) hive_scripts: Vec<HiveScript>,
     pub(crate) settings: Settings,
     pub(crate) text: String,
 }
@@ -98,8 +101,11 @@ impl Config {
             pipeline = pipeline.view(views::read(&section)?);
         }
         pipeline = transforms::read(&root)?.into_iter().fold(pipeline, PipelineBuilder::transform);
-        let mut sinks = Sinks::default();
-        for section in root.required("sinks")?.sections()? {
+        let sections = root.required("sinks")?.sections()?;
+        let is_sink = |it: Entry<'_>| it.section()?.required("type")?.choice(&["sink"]);
+        let has_store = root.get("offsets").is_some_and(|it| is_sink(it).is_err());
+        let mut sinks = Sinks::new(sections.len() == 1 && !has_store);
+        for section in sections {
             pipeline = sinks.add(section, pipeline)?;
         }
         pipeline = match root.get("offsets") {
@@ -109,7 +115,8 @@ impl Config {
             None => pipeline.offsets(FileOffsetStore::new(STATE)),
         };
         let settings = Settings(document.values());
-        Ok(Self { pipeline, retry_for, spools: sinks.spools, settings, text: text.into() })
+        let Sinks { spools, hive_scripts, .. } = sinks;
+        Ok(Self { pipeline, retry_for, spools, hive_scripts, settings, text: text.into() })
     }
 }
 

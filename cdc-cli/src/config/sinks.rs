@@ -3,12 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use cdc_core::{Error, PipelineBuilder, Result, Sink};
-use cdc_sinks::{JsonlSink, Spool, StdoutSink};
+use cdc_sinks::{HiveScript, JsonlSink, Spool, StdoutSink};
 
 use super::{
     clickhouse,
     document::{Entry, Section},
-    elasticsearch, formats, kafka, rabbitmq,
+    elasticsearch, files, formats, kafka, rabbitmq,
 };
 
 /// What the sinks so far rule out for the next.
@@ -16,10 +16,17 @@ use super::{
 pub(super) struct Sinks {
     paths: Vec<PathBuf>,
     pub(super) spools: Vec<PathBuf>,
+    pub(super) hive_scripts: Vec<HiveScript>,
     pub(super) has_exactly_once: bool,
+    /// There is one sink, and no offset store.
+    is_alone: bool,
 }
 
 impl Sinks {
+    pub(super) fn new(is_alone: bool) -> Self {
+        Self { is_alone, ..Self::default() }
+    }
+
     pub(super) fn add(
         &mut self,
         section: Section<'_>,
@@ -29,6 +36,7 @@ impl Sinks {
         match section.required("type")?.choice(&[
             "clickhouse",
             "elasticsearch",
+            "files",
             "jsonl",
             "kafka",
             "rabbitmq",
@@ -36,6 +44,13 @@ impl Sinks {
         ])? {
             "clickhouse" => self.place(clickhouse::sink(section)?, section, pipeline),
             "elasticsearch" => self.place(elasticsearch::sink(section)?, section, pipeline),
+            "files" => {
+                let sink = files::sink(section)?;
+                let url = section.required("url")?;
+                self.take_path(url.text()?.trim().trim_start_matches("file://").into(), &url)?;
+                self.hive_scripts.push(sink.hive());
+                self.place(sink, section, pipeline)
+            }
             "jsonl" => {
                 let format = formats::encoder(section, &["type", "path"])?;
                 let sink = JsonlSink::new(self.claim(&section.required("path")?)?).format(format);
@@ -70,6 +85,10 @@ impl Sinks {
                 }
             }
             (_, Some(spool)) => Ok(pipeline.sink(self.spool(sink, &spool.section()?)?)),
+            (None, None) if self.is_alone && sink.prefers_exactly_once() => {
+                self.has_exactly_once = true;
+                Ok(pipeline.exactly_once_sink(sink))
+            }
             (_, None) => Ok(pipeline.sink(sink)),
         }
     }
@@ -89,7 +108,10 @@ impl Sinks {
     }
 
     fn claim(&mut self, entry: &Entry<'_>) -> Result<PathBuf> {
-        let path = entry.path()?;
+        self.take_path(entry.path()?, entry)
+    }
+
+    fn take_path(&mut self, path: PathBuf, entry: &Entry<'_>) -> Result<PathBuf> {
         let comparable = Path::new(".").join(&path);
         if self.paths.contains(&comparable) {
             return Err(entry.blame(Error::fatal("another sink writes to this file or folder")));

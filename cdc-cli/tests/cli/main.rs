@@ -24,6 +24,7 @@ mod crashes;
 mod debezium;
 mod elasticsearch;
 mod events;
+mod files;
 mod kafka;
 mod mysql;
 mod postgres;

@@ -104,7 +104,7 @@ impl PipelineBuilder {
     }
 
     /// Sets where the checkpoint is kept. With no store, a pipeline starts at the head of the log
-    /// and leaves nothing behind.
+    /// and leaves nothing behind, unless its only sink [stores it](Sink::prefers_exactly_once).
     pub fn offsets(self, store: impl OffsetStore) -> Self {
         Self { store: Some(Arc::new(store)), ..self }
     }
@@ -230,7 +230,15 @@ impl PipelineBuilder {
         Ok((views, reader))
     }
 
-    fn for_admin(self) -> Result<Administered> {
+    fn promote_only_sink(&mut self) {
+        let has_store = self.store.is_some() || !self.exactly_once.is_empty();
+        if !has_store && matches!(&self.sinks[..], [only] if only.prefers_exactly_once()) {
+            self.exactly_once.append(&mut self.sinks);
+        }
+    }
+
+    fn for_admin(mut self) -> Result<Administered> {
+        self.promote_only_sink();
         let store = self.store.or_else(|| self.exactly_once.first()?.offset_store());
         let takes_snapshots = mode(self.snapshot_mode, store.is_none()) != SnapshotMode::Never;
         let cx = AdminContext {
@@ -256,6 +264,7 @@ impl PipelineBuilder {
         taps: Option<mpsc::UnboundedSender<Tap>>,
         source_budget: usize,
     ) -> Result<Parts> {
+        self.promote_only_sink();
         let sink_count = self.sinks.len() + self.exactly_once.len();
         let mistakes = [
             (self.name.is_empty(), "the pipeline's name is empty"),

@@ -108,14 +108,16 @@ impl Dispatcher {
                 rereader.add_table(table).await?;
             }
         }
-        let is_news = position != self.boundary
+        let is_awaited = position.as_ref().is_some_and(|it| it.is_awaited);
+        let is_news = is_awaited
+            || position != self.boundary
             || !Arc::ptr_eq(&snapshots, &self.snapshots)
             || !Arc::ptr_eq(&shapes, &self.shapes);
         if batch.is_none() && (position.is_none() || !is_news) {
             return Ok(());
         }
         self.hold_barrier(batch.as_ref(), position.is_some()).await?;
-        let barrier = batch.as_ref().is_some_and(Batch::has_schema_change);
+        let barrier = is_awaited || batch.as_ref().is_some_and(Batch::has_schema_change);
         (self.snapshots, self.shapes) = (snapshots, shapes);
         self.send(batch, position, barrier).await
     }

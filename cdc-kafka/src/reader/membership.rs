@@ -114,6 +114,7 @@ impl Reader {
             return Ok(());
         }
         self.send()?;
+        self.hurry()?;
         let started = Instant::now();
         while partitions.iter().any(|it| self.saved.get(it) != self.marks.get(it))
             && started.elapsed() < HANDOVER_PATIENCE

@@ -31,6 +31,8 @@ use crate::{
 
 /// How often it looks at anything but messages.
 const TICK: Duration = Duration::from_millis(50);
+/// How often the sinks are made to flush while a partition waits for them.
+const HURRY_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(crate) struct Settings {
     pub(crate) group: String,
@@ -64,6 +66,7 @@ pub(crate) struct Reader {
     saved: Marks,
     committed: Marks,
     next_commit: Instant,
+    next_hurry: Instant,
     assigned: BTreeSet<Partition>,
     held: BTreeMap<Partition, Held>,
     /// Where each partition ended at the start, for a run that ends there.
@@ -94,6 +97,7 @@ impl Reader {
             saved,
             committed,
             next_commit: now,
+            next_hurry: now,
             assigned,
             held,
             goal: None,
@@ -160,6 +164,9 @@ impl Reader {
         }
         self.send()?;
         self.await_save(Duration::ZERO)?;
+        if self.held.values().any(Held::is_complete) && self.next_hurry <= Instant::now() {
+            self.hurry()?;
+        }
         self.commit()?;
         if self.refreshed_at.elapsed() >= self.group.refresh_interval {
             self.refresh()?;
@@ -218,7 +225,19 @@ impl Reader {
         if !std::mem::take(&mut self.has_news) {
             return Ok(());
         }
-        let position = cursor::position(&self.settings.group, &self.marks)?;
+        self.report(cursor::position(&self.settings.group, &self.marks)?)
+    }
+
+    /// Has the sinks flush now, since one that writes files may otherwise wait for minutes.
+    fn hurry(&mut self) -> Result<()> {
+        if self.saved == self.marks {
+            return Ok(());
+        }
+        (self.has_news, self.next_hurry) = (false, Instant::now() + HURRY_INTERVAL);
+        self.report(cursor::position(&self.settings.group, &self.marks)?.awaited())
+    }
+
+    fn report(&mut self, position: Position) -> Result<()> {
         self.out
             .blocking_send(Report::Read(self.builder.finish(), position))
             .map_err(|_| stopping())

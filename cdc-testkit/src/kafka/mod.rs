@@ -36,9 +36,6 @@ fn java() -> Command {
     command
 }
 
-/// They make a JVM start sooner, and leave the cores to the tests.
-const QUICK: [&str; 3] = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Xshare:auto"];
-
 impl Kafka {
     /// One broker, for every test that leaves it running.
     pub fn shared() -> &'static Self {
@@ -90,7 +87,7 @@ impl Kafka {
         );
         let config = scratch.write("server.properties", config);
         run(java()
-            .args(QUICK)
+            .args(install::QUICK_JVM)
             .args(["kafka.tools.StorageTool", "format", "--cluster-id", "Y2RjLXRlc3RraXQta2Fma2"])
             .args(["--add-scram", "SCRAM-SHA-256=[name=cdc,password=hunter2]", "--config"])
             .arg(config));
@@ -123,7 +120,7 @@ impl Kafka {
     pub fn launch(&mut self) {
         let mut command = java();
         command
-            .args(if self.is_tuned { &[][..] } else { &QUICK })
+            .args(if self.is_tuned { &[][..] } else { &install::QUICK_JVM })
             .args(["-Xmx1g", "kafka.Kafka"])
             .arg(self.scratch.join("server.properties"))
             .stdout(self.scratch.log("log"))
@@ -143,7 +140,7 @@ impl Kafka {
         let scratch = Scratch::new();
         let source = scratch.write("Oracle.java", include_str!("Oracle.java"));
         let input = scratch.write("input", lines.join("\n"));
-        let answer = run(java().args(QUICK).arg(source).arg(question).arg(input));
+        let answer = run(java().args(install::QUICK_JVM).arg(source).arg(question).arg(input));
         answer.lines().map(String::from).collect()
     }
 }

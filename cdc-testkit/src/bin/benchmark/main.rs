@@ -4,6 +4,7 @@ mod backlog;
 mod bare_socket;
 mod debezium;
 mod events;
+mod files;
 mod kafka;
 mod latency;
 mod measure;
@@ -26,7 +27,7 @@ use crate::{debezium::Debezium, subject::Subject};
 #[derive(Parser)]
 struct Arguments {
     /// The parts to run
-    #[arg(value_enum, default_values = ["backlog", "snapshot", "latency", "kafka", "events", "search", "views", "memory", "scale"])]
+    #[arg(value_enum, default_values = ["backlog", "snapshot", "latency", "files", "kafka", "events", "search", "views", "memory", "scale"])]
     parts: Vec<Part>,
     /// The servers to run them on
     #[arg(long, value_enum, default_values = ["mysql", "postgres"])]
@@ -47,6 +48,8 @@ enum Part {
     Backlog,
     Snapshot,
     Latency,
+    /// A backlog into Parquet and text files
+    Files,
     /// A backlog into Kafka and out again
     Kafka,
     /// Transforms, a spool and RabbitMQ
@@ -106,7 +109,10 @@ async fn run<S: Subject>(Arguments { parts, rounds, tls, folder, .. }: &Argument
         (session.text("SELECT VERSION()").await, std::thread::available_parallelism().unwrap());
     println!("\n{}: {version}; Debezium {}, {cores} cores, TLS: {tls}", S::NAME, debezium::VERSION);
 
-    if parts.iter().any(|part| matches!(part, Part::Backlog | Part::Snapshot | Part::Latency)) {
+    if parts
+        .iter()
+        .any(|part| matches!(part, Part::Backlog | Part::Snapshot | Part::Latency | Part::Files))
+    {
         let debezium = Debezium::prepare(&setup).await;
         if parts.contains(&Part::Backlog) {
             for shape in S::SHAPES {
@@ -118,6 +124,12 @@ async fn run<S: Subject>(Arguments { parts, rounds, tls, folder, .. }: &Argument
         }
         if parts.contains(&Part::Latency) {
             latency::compare(&setup, &debezium).await;
+        }
+        if parts.contains(&Part::Files) {
+            for shape in S::SHAPES {
+                files::compare(&setup, &debezium, *shape, (*rounds).into()).await;
+            }
+            files::memory(&setup).await;
         }
     }
     if parts.contains(&Part::Kafka) {

@@ -23,16 +23,31 @@ pub(crate) struct Ours<'a, S> {
 impl<'a, S: Subject> Ours<'a, S> {
     /// Takes a checkpoint at the head of the log, from which every later run starts.
     pub(crate) fn at_head(setup: &'a Setup<S>) -> Self {
+        Self::at_head_with(setup, &json_sink(None))
+    }
+
+    /// The same for a sink that stores the checkpoint, in the [`state`](Self::state).
+    pub(crate) fn at_head_with(setup: &'a Setup<S>, sink: &str) -> Self {
         setup.server.release(SLOT);
         let ours = Self::unstarted(setup);
         fs::create_dir(ours.scratch.join("start")).unwrap();
-        run(ours.command(None).arg("--until-caught-up"));
-        run(Command::new("cp")
-            .arg("-R")
-            .arg(ours.scratch.join("state/bench"))
-            .arg(ours.scratch.join("start")));
+        run(ours.deliver(sink).arg("--until-caught-up"));
+        run(Command::new("cp").arg("-R").arg(ours.state()).arg(ours.scratch.join("start")));
         setup.server.keep(SLOT);
         ours
+    }
+
+    /// The pipeline's folder, which each run starts from a copy of.
+    pub(crate) fn state(&self) -> PathBuf {
+        self.scratch.join("state/bench")
+    }
+
+    /// What `cdc hive` prints for the last run.
+    pub(crate) fn merge_script(&self) -> String {
+        let mut command = Command::new(&self.setup.cdc);
+        run(command
+            .args(["hive", "--engine=spark", "--merge=full"])
+            .arg(self.scratch.join("cdc.toml")))
     }
 
     fn rewind(&self) -> PathBuf {

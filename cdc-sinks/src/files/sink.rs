@@ -1,0 +1,227 @@
+use std::{sync::Arc, time::Duration};
+
+use cdc_core::{
+    Batch, Checkpoint, Error, Event, Flushed, OffsetStore, Opened, Result, Sink, SinkContext,
+    async_trait,
+};
+use jiff::tz::TimeZone;
+
+use super::{
+    FileFormat, HiveScript,
+    catalog::Layout,
+    commit::{Claim, Keeper, Owner, Store},
+    open_files::OpenFiles,
+    partition::Partitioner,
+    recorder::Recorder,
+    storage::{Lock, Place},
+};
+
+/// A file is built in memory, and goes to S3 in one request.
+const LARGEST_FILE: usize = 2 << 30;
+
+/// Keeps each table's changes as files in Hive partitions, on local disk, S3 or HDFS.
+///
+/// By default, `a.b` goes to `a/b/pt_hour=YYYYMMDDHH/` as Parquet, by its commit time in UTC. A file
+/// appears whole, once a manifest has committed it. [`hive`](Self::hive) writes the SQL that merges
+/// the files into a table equal to the source's.
+///
+/// As a pipeline's only sink, and with no offset store, it is
+/// [exactly once](cdc_core::PipelineBuilder::exactly_once_sink): the manifest has the checkpoint.
+///
+/// ```no_run
+/// use cdc_core::{Pipeline, Result, Source};
+/// use cdc_sinks::{FilesSink, HiveEngine};
+///
+/// async fn load(source: impl Source) -> Result<Vec<String>> {
+///     let sink = FilesSink::new("/data/shop")?.time_zone("Asia/Shanghai")?;
+///     let script = sink.hive();
+///     Pipeline::builder("shop").source(source).sink(sink).until_caught_up().spawn().join().await?;
+///     script.incremental_merge(HiveEngine::Spark).await
+/// }
+/// ```
+#[must_use]
+pub struct FilesSink {
+    place: Place,
+    format: FileFormat,
+    partitioner: Partitioner,
+    file_size: usize,
+    file_age: Duration,
+    owner: Arc<Owner>,
+    claim: Claim,
+    run: Option<Run>,
+}
+
+struct Run {
+    /// It is away while it works.
+    recorder: Option<Recorder>,
+    cx: SinkContext,
+    /// A lease holds it instead, if there is one.
+    _lock: Option<Lock>,
+}
+
+impl FilesSink {
+    /// Takes a path, `file:///path`, `s3://bucket/path` or `hdfs://user@host:8020/path`. The last
+    /// two need the features `s3` and `hdfs`, and their parameters are [properties](Self::property).
+    /// The folder belongs to one pipeline.
+    pub fn new(url: &str) -> Result<Self> {
+        Ok(Self {
+            place: Place::parse(url)?,
+            format: FileFormat::parquet(),
+            partitioner: Partitioner::default(),
+            file_size: 64 << 20,
+            file_age: Duration::from_secs(60),
+            owner: Owner::new(),
+            claim: Claim::default(),
+            run: None,
+        })
+    }
+
+    /// For S3, sets `endpoint`, `region`, `access_key_id`, `secret_access_key` and so on, over the
+    /// `AWS_` environment variables. For HDFS, sets `user` or one of Hadoop's properties.
+    pub fn property(mut self, name: &str, value: &str) -> Result<Self> {
+        self.place.set(name, value).map(|()| self)
+    }
+
+    /// Sets the format. The default is [Parquet](FileFormat::parquet).
+    pub fn format(self, format: FileFormat) -> Self {
+        Self { format, ..self }
+    }
+
+    /// Sets the zone of the partitions, as in `Asia/Shanghai`. The default is UTC.
+    pub fn time_zone(mut self, name: &str) -> Result<Self> {
+        self.partitioner.zone = TimeZone::get(name.trim()).map_err(|_| {
+            Error::fatal(format!("there is no time zone {name:.100}"))
+                .with_hint("give a name such as UTC or Asia/Shanghai")
+        })?;
+        Ok(self)
+    }
+
+    /// Names the partitions by the commit time, with the codes of `strftime`, as in
+    /// `dt=%Y-%m-%d/hour=%H`. The default is `pt_hour=%Y%m%d%H`.
+    pub fn partition(mut self, template: &str) -> Result<Self> {
+        self.partitioner.set_template(template).map(|()| self)
+    }
+
+    /// Partitions by your own rule, which gives a value for each of `columns`. It is asked about row
+    /// changes, truncates, the ends of snapshots and dropped tables.
+    pub fn partitioner(
+        mut self,
+        columns: impl IntoIterator<Item = impl Into<String>>,
+        values: impl Fn(Event<'_>) -> Result<Vec<String>> + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let columns = columns.into_iter().map(Into::into).collect();
+        self.partitioner.set_custom(columns, Arc::new(values)).map(|()| self)
+    }
+
+    /// Ends a file at about so many bytes, up to 2 GiB. The default is 64 MiB. All open files together
+    /// take a quarter more memory than this, or 32 MiB, and beyond that the largest end early.
+    pub fn file_size(self, bytes: usize) -> Result<Self> {
+        match bytes {
+            1..=LARGEST_FILE => Ok(Self { file_size: bytes, ..self }),
+            _ => Err(Error::fatal("a file's size must be over 0, and at most 2 GiB")),
+        }
+    }
+
+    /// Ends and commits all files this long after the first record. The default is one minute.
+    pub fn file_age(self, age: Duration) -> Self {
+        Self { file_age: age, ..self }
+    }
+
+    /// Limits how long one request may take, such as a file's upload. The default is two minutes.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.place.timeout = timeout;
+        self
+    }
+
+    /// The SQL for the files in this sink's folder. It works whether a pipeline is running or not.
+    pub fn hive(&self) -> HiveScript {
+        HiveScript::new(self.place.clone())
+    }
+
+    /// Takes the folder, for a pipeline whose checkpoint is elsewhere.
+    async fn claim(&mut self, cx: &SinkContext) -> Result<Lock> {
+        *self.claim.lock().await = None;
+        let folder = self.place.connect().await?;
+        // With a database, the offset store says which process runs.
+        let yields = !cx.can_snapshot();
+        let (journal, latest, lock) =
+            self.owner.claim(folder.clone(), cx.pipeline(), yields).await?;
+        if matches!(latest.manifest.checkpoint, Keeper::Manifest { .. }) {
+            return Err(Error::fatal(format!("{} has the pipeline's checkpoint", folder.name()))
+                .with_hint("set exactly_once = true, and then `cdc remove` can start it afresh"));
+        }
+        *self.claim.lock().await = Some((journal, latest.catalog));
+        Ok(lock)
+    }
+
+    /// Has the recorder work off the executor, and stages the files that it finishes.
+    async fn record(
+        &mut self,
+        work: impl FnOnce(&mut Recorder) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let run = self.run.as_mut().ok_or_else(not_open)?;
+        let mut recorder = run.recorder.take().ok_or_else(not_open)?;
+        let working = tokio::task::spawn_blocking(move || work(&mut recorder).map(|()| recorder));
+        let recorder = run.recorder.insert(working.await.map_err(Error::fatal)??);
+        for table in std::mem::take(&mut recorder.outdated) {
+            run.cx.snapshot(&table).await?;
+        }
+        let files = recorder.files.take_finished();
+        if files.is_empty() {
+            return Ok(());
+        }
+        self.claim.lock().await.as_mut().ok_or_else(not_open)?.0.stage(files).await
+    }
+}
+
+fn not_open() -> Error {
+    Error::fatal("the sink is not open")
+}
+
+#[async_trait]
+impl Sink for FilesSink {
+    async fn open(&mut self, cx: &SinkContext) -> Result<Opened> {
+        self.run = None;
+        let lock = if cx.stores_checkpoint() { None } else { Some(self.claim(cx).await?) };
+        let mut claim = self.claim.lock().await;
+        let (journal, catalog) = claim.as_mut().ok_or_else(not_open)?;
+        let partition_columns = self.partitioner.columns.clone();
+        catalog.adopt(Layout { encoding: self.format.encoding(), partition_columns })?;
+        let files = OpenFiles::new(self.format.clone(), self.file_size);
+        let stored = (std::mem::take(catalog), journal.version());
+        let recorder = Recorder::new(stored, files, self.partitioner.clone(), cx.clone());
+        self.run = Some(Run { recorder: Some(recorder), cx: cx.clone(), _lock: lock });
+        let policy = Opened::default().flush_after_rows(usize::MAX).flush_after_bytes(usize::MAX);
+        Ok(policy.flush_after(self.file_age).mirror())
+    }
+
+    async fn write(&mut self, batch: Batch) -> Result<()> {
+        self.record(move |recorder| recorder.write(&batch)).await
+    }
+
+    async fn flush(&mut self, at: &Checkpoint) -> Result<Flushed> {
+        self.record(|recorder| recorder.files.shrink_to(0)).await?;
+        let Some(Run { recorder: Some(Recorder { catalog, version, .. }), cx, .. }) = &mut self.run
+        else {
+            return Err(not_open());
+        };
+        let changed = std::mem::take(&mut catalog.is_changed).then_some(&*catalog);
+        let mut claim = self.claim.lock().await;
+        let (journal, _) = claim.as_mut().ok_or_else(not_open)?;
+        journal.commit(cx.stores_checkpoint().then_some(at), changed, *version).await?;
+        Ok(Flushed::done())
+    }
+
+    async fn close(&mut self) -> Result<()> {
+        self.run = None;
+        Ok(())
+    }
+
+    fn offset_store(&self) -> Option<Arc<dyn OffsetStore>> {
+        Some(Arc::new(Store::new(self.place.clone(), self.owner.clone(), self.claim.clone())))
+    }
+
+    fn prefers_exactly_once(&self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,9 @@
+<project>
+  <modelVersion>4.0.0</modelVersion>
+  <groupId>cdc</groupId>
+  <artifactId>spark</artifactId>
+  <version>1</version>
+  <dependencies>
+    <dependency><groupId>org.apache.spark</groupId><artifactId>spark-hive_2.13</artifactId><version>${spark}</version></dependency>
+  </dependencies>
+</project>
