@@ -4,7 +4,7 @@ import org.apache.hadoop.hdfs.*;
 import org.apache.hadoop.hdfs.server.datanode.DataNode;
 import org.apache.hadoop.hdfs.server.namenode.NameNode;
 
-/** A NameNode on the first port and a DataNode. The second port opens once they can store a file. */
+/** A NameNode on the first port and two DataNodes. The second port opens once they can store a file. */
 public class Cluster {
   public static void main(String[] arguments) {
     try {
@@ -16,7 +16,7 @@ public class Cluster {
   }
 
   static void serve(String[] arguments) throws Exception {
-    // Lets the two share a process.
+    // Lets them share a process.
     org.apache.hadoop.metrics2.lib.DefaultMetricsSystem.setMiniClusterMode(true);
     var settings = new HdfsConfiguration();
     settings.set("fs.defaultFS", "hdfs://127.0.0.1:" + arguments[0]);
@@ -25,14 +25,18 @@ public class Cluster {
       settings.set("dfs." + name, "127.0.0.1:0");
     }
     settings.set("dfs.datanode.hostname", "127.0.0.1");
-    settings.set("dfs.replication", "1");
-    // Otherwise a client waits half a second at each close, for the DataNode's report.
+    settings.set("dfs.replication", "2");
+    // With this and two replicas, a client does not wait half a second at each close for a report.
     settings.set("dfs.namenode.file.close.num-committed-allowed", "1");
     NameNode.format(settings);
     NameNode.createNameNode(new String[0], settings);
-    DataNode.createDataNode(new String[0], settings);
+    for (var name : new String[] {"first", "second"}) {
+      var own = new HdfsConfiguration(settings);
+      own.set("dfs.datanode.data.dir", new java.io.File("data", name).getAbsolutePath());
+      DataNode.createDataNode(new String[0], own);
+    }
     var files = (DistributedFileSystem) FileSystem.get(settings);
-    while (files.getDataNodeStats().length == 0 || files.getStatus().getRemaining() == 0) {
+    while (java.util.Arrays.stream(files.getDataNodeStats()).filter(it -> it.getRemaining() > 0).count() < 2) {
       Thread.sleep(20);
     }
     var ready = new ServerSocket(Integer.parseInt(arguments[1]), 1, InetAddress.getByName("127.0.0.1"));

@@ -8,7 +8,7 @@ use crate::{
 /// The version of Apache Hadoop.
 const VERSION: &str = "3.5.0";
 
-/// A NameNode and a DataNode on loopback, whose superuser is the user of the tests.
+/// A NameNode and two DataNodes on loopback, whose superuser is the user of the tests.
 pub struct Hdfs {
     url: String,
     _own: Option<(Process, Scratch)>,
