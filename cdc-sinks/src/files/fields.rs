@@ -43,8 +43,18 @@ pub(super) fn type_of(column: &DataType) -> DataType {
 /// Whether an engine's cast gives the values that the source has after such a change of type.
 pub(super) fn casts_exactly(from: &DataType, to: &DataType) -> bool {
     use DataType::*;
-    let is_exact = |kind: &DataType| matches!(kind, Int(_) | UInt(_) | Decimal(Some(_)));
-    from == to || (is_exact(from) && is_exact(to)) || (*from == Float32 && *to == Float64)
+    let digits = |kind: &DataType| match *kind {
+        Int(bits) => Some(((1u64 << (bits - 1)).ilog10() as i16 + 1, 0)),
+        UInt(_) => Some((20, 0)),
+        Decimal(Some((digits, scale))) => Some((digits as i16 - scale, scale)),
+        _ => None,
+    };
+    match (from, to, digits(from).zip(digits(to))) {
+        (Int(old), Int(new), _) => old <= new,
+        (Int(_), UInt(_), _) | (Float32, Float64, _) => true,
+        (_, Decimal(_), Some((old, new))) => old.0 <= new.0 && old.1 <= new.1,
+        _ => from == to,
+    }
 }
 
 /// Whether a source can send a value that [`holds`] refuses.

@@ -19,6 +19,7 @@ mod hive;
 mod names;
 mod open_files;
 mod partition;
+mod placement;
 mod record;
 mod recorder;
 mod sink;

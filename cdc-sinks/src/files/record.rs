@@ -78,8 +78,8 @@ impl<'a> Image<'a> {
         (slots, fields): (&[usize], &[Field]),
         encoding: Encoding,
         out: &mut [Value<'a>],
-    ) -> Result<Gaps> {
-        let mut gaps = Gaps::default();
+        gaps: &mut Gaps,
+    ) -> Result<()> {
         for (index, ((column, mut value), slot)) in self.row.iter().zip(slots).enumerate() {
             let field = &fields[*slot];
             if matches!(value, Value::Absent) {
@@ -96,7 +96,7 @@ impl<'a> Image<'a> {
                 _ => gaps.add_unfit(field, value)?,
             }
         }
-        Ok(gaps)
+        Ok(())
     }
 
     /// What a column holds that the source left out: an update kept it, and an insert defaulted it.

@@ -12,26 +12,15 @@ use cdc_core::{
 };
 
 use super::{
-    catalog::{Catalog, Moment},
+    catalog::Catalog,
     open_files::OpenFiles,
     partition::Partitioner,
+    placement::{Placement, moment},
     record::{self, Gaps, Image, OWN_COLUMNS},
 };
 
 /// Beyond this, a source is making a new schema for each batch.
-const MOST_SHAPES: usize = 20_000;
-
-/// Where the columns of one schema go.
-struct Shape {
-    /// It keeps the address, by which this is found, from being used again.
-    _schema: Arc<TableSchema>,
-    table: usize,
-    slots: Vec<usize>,
-    /// How many of the table's fields its records have.
-    width: usize,
-    /// The table's generation in which these were its columns.
-    current_in: Option<u64>,
-}
+const MOST_PLACEMENTS: usize = 20_000;
 
 pub(super) struct Recorder {
     pub(super) catalog: Catalog,
@@ -42,15 +31,12 @@ pub(super) struct Recorder {
     pub(super) version: u64,
     partitioner: Partitioner,
     cx: SinkContext,
-    shapes: HashMap<usize, Arc<Shape>>,
+    placements: HashMap<usize, Arc<Placement>>,
+    is_in_order: bool,
     /// In this batch.
     has_seen_ddl: bool,
     now: DateTime,
     id: String,
-}
-
-fn moment(meta: Meta<'_>) -> Moment {
-    (meta.transaction().committed_at().unix_micros().unwrap_or_default(), meta.version())
 }
 
 /// A pipeline that has lost its checkpoint takes its versions from the clock, which its earlier runs
@@ -68,9 +54,21 @@ impl Recorder {
         partitioner: Partitioner,
         cx: SinkContext,
     ) -> Self {
-        let (outdated, shapes, has_seen_ddl, id) = Default::default();
-        let now = DateTime::from_unix_micros(0);
-        Self { catalog, files, outdated, version, partitioner, cx, shapes, has_seen_ddl, now, id }
+        let (outdated, placements, has_seen_ddl, id) = Default::default();
+        let (now, is_in_order) = (DateTime::from_unix_micros(0), cx.can_snapshot());
+        Self {
+            catalog,
+            files,
+            outdated,
+            version,
+            partitioner,
+            cx,
+            placements,
+            is_in_order,
+            has_seen_ddl,
+            now,
+            id,
+        }
     }
 
     pub(super) fn write(&mut self, batch: &Batch) -> Result<()> {
@@ -91,9 +89,9 @@ impl Recorder {
     fn take(&mut self, event: Event<'_>, meta: Meta<'_>) -> Result<()> {
         match event {
             Event::Change(change) => {
-                let shape = self.shape(meta);
+                let placement = self.placement(meta);
                 for image in record::images(change) {
-                    self.row(event, meta, &shape, image)?;
+                    self.row(event, meta, &placement, image)?;
                 }
             }
             // A message about a truncate may have no columns.
@@ -102,13 +100,13 @@ impl Recorder {
                 self.cut(event, meta, table, record::TRUNCATE)?;
             }
             Event::Truncate(_) => {
-                let table = self.shape(meta).table;
+                let table = self.placement(meta).table;
                 self.cut(event, meta, table, record::TRUNCATE)?;
             }
             Event::Schema(_, change) => self.alter(event, meta, change)?,
-            Event::SnapshotStart(_) => drop(self.shape(meta)),
+            Event::SnapshotStart(_) => drop(self.placement(meta)),
             Event::SnapshotEnd(_, since) => {
-                let index = self.shape(meta).table;
+                let index = self.placement(meta).table;
                 let table = &mut self.catalog.tables[index];
                 self.catalog.is_changed |= table.outdated_at.take_if(|at| *at <= since).is_some();
                 if table.first_version.is_some_and(|first| first < since) {
@@ -124,65 +122,54 @@ impl Recorder {
         Ok(())
     }
 
-    /// With no schema event, the latest row says which columns a table has.
     #[inline]
-    fn shape(&mut self, meta: Meta<'_>) -> Arc<Shape> {
+    fn placement(&mut self, meta: Meta<'_>) -> Arc<Placement> {
         let address = Arc::as_ptr(meta.schema()) as usize;
-        if let Some(shape) = self.shapes.get(&address)
-            && (shape.current_in == Some(self.catalog.tables[shape.table].generation)
-                || !self.is_latest(shape.table, meta))
-        {
-            return shape.clone();
-        }
-        if self.shapes.len() >= MOST_SHAPES {
-            self.shapes.clear();
-        }
-        let table = self.catalog.find_or_add(meta.schema());
-        let shape = Arc::new(self.observe(table, meta.schema(), meta, self.is_latest(table, meta)));
-        self.shapes.insert(address, shape.clone());
-        shape
-    }
-
-    fn is_latest(&self, table: usize, meta: Meta<'_>) -> bool {
-        self.cx.can_snapshot() || moment(meta) >= self.catalog.tables[table].shaped_at
-    }
-
-    fn observe(
-        &mut self,
-        index: usize,
-        schema: &Arc<TableSchema>,
-        meta: Meta<'_>,
-        is_latest: bool,
-    ) -> Shape {
-        let Catalog { tables, layout, is_changed, .. } = &mut self.catalog;
-        let table = &mut tables[index];
-        let known = table.fields.len();
-        let slots = table.place(schema, layout);
-        *is_changed |= table.fields.len() > known;
-        if is_latest && !table.has_shape(schema, &slots) {
-            (table.shaped_at, *is_changed) = (moment(meta), true);
-            match table.reshape(schema, &slots) {
-                Some(_) if self.cx.can_snapshot() => {
-                    table.outdated_at = Some(meta.version());
-                    self.outdated.push(schema.clone());
-                }
-                Some(reason) => self.cx.warnings().announce(
-                    "files_need_snapshot",
-                    format_args!(
-                        "a merge of {} may be wrong until its capture takes a snapshot: {reason}",
-                        schema.full_name()
-                    ),
-                ),
-                None => {}
+        if let Some(known) = self.placements.get(&address) {
+            let table = &mut self.catalog.tables[known.table];
+            // Only messages can come out of order.
+            let at = if self.is_in_order { table.shaped_at } else { moment(meta) };
+            if known.generation == table.generation && (known.is_latest || at < table.shaped_at) {
+                table.shaped_at = table.shaped_at.max(at);
+                return known.clone();
             }
         }
-        Shape {
-            _schema: schema.clone(),
-            table: index,
-            width: slots.iter().max().map_or(0, |last| last + 1),
-            slots,
-            current_in: is_latest.then_some(table.generation),
+        if self.placements.len() >= MOST_PLACEMENTS {
+            self.placements.clear();
         }
+        let placement = Arc::new(self.place(meta.schema(), meta, false));
+        self.placements.insert(address, placement.clone());
+        placement
+    }
+
+    fn place(
+        &mut self,
+        schema: &Arc<TableSchema>,
+        meta: Meta<'_>,
+        is_announced: bool,
+    ) -> Placement {
+        let index = self.catalog.find_or_add(schema);
+        let table = (&mut self.catalog, index);
+        let (placement, reason) =
+            Placement::new(table, schema, (moment(meta), is_announced), &self.cx);
+        let outdated_at = &mut self.catalog.tables[index].outdated_at;
+        // A request that is still waiting names the table as it was then.
+        let is_owed = is_announced && outdated_at.is_some();
+        match reason {
+            Some(reason) if !self.cx.can_snapshot() => self.cx.warnings().announce(
+                "files_need_snapshot",
+                format_args!(
+                    "a merge of {} may be wrong until its capture takes a snapshot: {reason}",
+                    schema.full_name()
+                ),
+            ),
+            None if !is_owed => {}
+            _ => {
+                *outdated_at = Some(meta.version());
+                self.outdated.push(schema.clone());
+            }
+        }
+        placement
     }
 
     fn alter(&mut self, event: Event<'_>, meta: Meta<'_>, change: &SchemaChange) -> Result<()> {
@@ -195,7 +182,7 @@ impl Recorder {
         }
         self.catalog.applied.push(id);
         (self.has_seen_ddl, self.catalog.is_changed) = (true, true);
-        self.shapes.clear();
+        self.placements.clear();
         let old = change.before().and_then(|it| self.catalog.find(it));
         let new = change.after().and_then(|it| self.catalog.find(it));
         let gone = if change.after().is_some() { old.and(new).filter(|_| old != new) } else { old };
@@ -210,8 +197,7 @@ impl Recorder {
                 }
                 self.catalog.tables[table].apply(change.steps());
             }
-            let table = self.catalog.find_or_add(after);
-            self.observe(table, after, meta, true);
+            self.place(after, meta, true);
         }
         Ok(())
     }
@@ -221,20 +207,21 @@ impl Recorder {
         &mut self,
         event: Event<'_>,
         meta: Meta<'_>,
-        shape: &Shape,
+        placement: &Placement,
         image: Image<'_>,
     ) -> Result<()> {
-        let mut record = vec![Value::Null; OWN_COLUMNS.len() + shape.width];
-        let places = (&shape.slots[..], &self.catalog.tables[shape.table].fields[..]);
+        let mut record = vec![Value::Null; OWN_COLUMNS.len() + placement.width];
+        let places = (&placement.slots[..], &self.catalog.tables[placement.table].fields[..]);
         let out = &mut record[OWN_COLUMNS.len()..];
-        let gaps = image.spread(places, self.catalog.layout.encoding, out)?;
+        let mut gaps = Gaps { absent: placement.absent.clone(), unfit: String::new() };
+        image.spread(places, self.catalog.layout.encoding, out, &mut gaps)?;
         if !gaps.unfit.is_empty() {
             let (table, values) = (meta.table(), &gaps.unfit);
             let note =
                 format_args!("a record of {table} has NULL, and in _cdc_unfit {values:.200}");
             self.cx.warnings().raise("files_unfit_value", note);
         }
-        self.add((event, meta), shape.table, image.op, &gaps, record)
+        self.add((event, meta), placement.table, image.op, &gaps, record)
     }
 
     fn cut(&mut self, event: Event<'_>, meta: Meta<'_>, table: usize, op: &str) -> Result<()> {

@@ -50,8 +50,11 @@ async fn the_sql_can_be_narrowed_and_moved() {
         &source.project,
         "--engine hive *.a --database ods_{database} --location s3a://b/c/",
     );
-    let statements: Vec<_> =
-        sql.split(";\n").map(|it| it.trim().lines().last().unwrap_or("")).collect();
+    let statements: Vec<_> = sql
+        .split(";\n")
+        .filter(|it| !it.contains("SET "))
+        .map(|it| it.trim().lines().last().unwrap_or(""))
+        .collect();
     assert_eq!(
         statements,
         [

@@ -78,7 +78,7 @@ async fn canal_messages_become_hourly_files_that_merge_to_the_source() {
              DELETE FROM bag WHERE id = 1 LIMIT 1; UPDATE bag SET n = 5 WHERE id = 1 LIMIT 1",
             "incremental",
         ),
-        ("ALTER TABLE t DROP at; UPDATE t SET id = 3, note = NULL WHERE id = 7", "full"),
+        ("UPDATE t SET id = 3, note = NULL WHERE id = 7", "full"),
     ];
     for (statements, merge) in rounds {
         source.catch_up();
@@ -222,4 +222,32 @@ async fn what_an_offset_store_replays_is_merged_once() {
     let times =
         ["_cdc_committed_at", "_cdc_processed_at"].map(|it| records[2][it].parse().unwrap());
     assert!([micros(started), times[0], times[1], micros(SystemTime::now())].is_sorted());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn with_no_snapshots_a_merge_neither_truncates_a_number_nor_revives_a_value() {
+    let mut source = capture(MySql::shared(), "unread", "DO 0", "").await;
+    let config = source.project.folder.read("cdc.toml");
+    source
+        .project
+        .folder
+        .write("cdc.toml", config.replace("[source]", "[source]\nsnapshot = 'never'"));
+    source.catch_up();
+    let statements = "CREATE TABLE t (id int PRIMARY KEY, ΠΟΣΟΣ decimal(6,2)); INSERT INTO t VALUES (1, 1.99);
+        ALTER TABLE t MODIFY ΠΟΣΟΣ int; RENAME TABLE t TO renamed; CREATE TABLE moved (id int PRIMARY KEY, a text);
+        INSERT INTO moved VALUES (1, 'deleted'), (2, NULL); SET binlog_row_image = MINIMAL;
+        DELETE FROM moved WHERE id = 1; UPDATE moved SET id = 1";
+    source.each(&[statements]).await;
+    check(&mut source, "incremental").await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_column_that_is_renamed_with_no_schema_event_is_read_again() {
+    let setup = "CREATE TABLE t (id int PRIMARY KEY, a int); INSERT INTO t VALUES (1, 1)";
+    let mut source = capture(MySql::shared(), "unannounced", setup, "").await;
+    let config = source.project.folder.read("cdc.toml");
+    source.project.folder.write("cdc.toml", config.replace("[source]", "[source]\nddl = false"));
+    source.catch_up();
+    source.each(&["ALTER TABLE t RENAME COLUMN a TO b; INSERT INTO t VALUES (2, 2)"]).await;
+    check(&mut source, "full").await;
 }

@@ -4,6 +4,7 @@ mod config;
 mod crashes;
 mod layout;
 mod merges;
+mod messages;
 mod oracle;
 mod owners;
 mod stores;

@@ -6,6 +6,10 @@ use cdc_testkit::{
     round_trip::{Column, create_table, insert_rows},
 };
 use fastrand::Rng;
+use parquet::{
+    basic::ColumnOrder,
+    file::reader::{FileReader, SerializedFileReader},
+};
 
 use super::{
     capture, check, configure, lake,
@@ -76,6 +80,10 @@ async fn parquet_has_logical_types() {
     check(&mut source, "full").await;
     let file =
         source.project.folder.join("lake").join(&lake(&source.project).paths("logical").await[0]);
+    // Hive can read no other order of floats.
+    let reader = SerializedFileReader::new(std::fs::File::open(&file).unwrap()).unwrap();
+    let orders = reader.metadata().file_metadata().column_orders().unwrap();
+    assert!(orders.iter().all(|it| matches!(it, ColumnOrder::TYPE_DEFINED_ORDER(_))), "{orders:?}");
     let answer =
         Spark::shared().query(&format!("SELECT * FROM parquet.`{}`", file.display())).await;
     let columns: Vec<_> =

@@ -61,6 +61,13 @@ pub(in crate::files) struct Lineage {
     current: Option<(usize, usize)>,
 }
 
+/// The field of each column, and the first field of each column of the key.
+#[derive(Clone, PartialEq)]
+pub(in crate::files) struct Shape {
+    pub(in crate::files) fields: Vec<usize>,
+    pub(in crate::files) key: Vec<usize>,
+}
+
 impl Table {
     pub(super) fn new(folder: String) -> Self {
         Self { folder, ..Self::default() }
@@ -90,9 +97,18 @@ impl Table {
         self.key.contains(&column.fields[0])
     }
 
-    /// Finds or adds the field of each column.
-    pub(in crate::files) fn place(&mut self, schema: &TableSchema, layout: &Layout) -> Vec<usize> {
-        let has_older_records = self.first_version.is_some() && !self.columns().is_empty();
+    pub(in crate::files) fn has_rows(&self) -> bool {
+        self.first_version.is_some() && self.lineages.iter().any(|it| it.current.is_some())
+    }
+
+    /// Finds or adds the field of each column. Unless rows come in order, older ones may follow.
+    pub(in crate::files) fn place(
+        &mut self,
+        schema: &TableSchema,
+        is_in_order: bool,
+        layout: &Layout,
+    ) -> Vec<usize> {
+        let has_older_records = self.has_rows() || !is_in_order;
         schema.columns().iter().map(|it| self.field_of(it, has_older_records, layout)).collect()
     }
 
@@ -114,7 +130,7 @@ impl Table {
         });
         let is_taken = |wanted: &str| {
             let mut all = fields.iter().map(|it| &it.name).chain(&layout.partition_columns);
-            all.any(|it| it.chars().flat_map(char::to_lowercase).eq(wanted.chars()))
+            all.any(|it| it.to_lowercase() == wanted)
         };
         let field = Field {
             name: names::unique(names::of_column(name), is_taken),
@@ -127,48 +143,46 @@ impl Table {
         fields.len() - 1
     }
 
-    fn lineage_of(&self, field: usize) -> Option<&Lineage> {
-        self.lineages.iter().find(|it| it.fields.contains(&field))
+    /// A column's first field stands for it.
+    fn origin(&self, field: usize) -> usize {
+        self.lineages.iter().find(|it| it.fields.contains(&field)).map_or(field, |it| it.fields[0])
     }
 
-    fn key_of(&self, schema: &TableSchema, slots: &[usize]) -> Vec<usize> {
-        let columns = schema.key().iter().filter_map(|index| self.lineage_of(slots[*index]));
-        let mut key: Vec<_> = columns.map(|lineage| lineage.fields[0]).collect();
-        key.sort_unstable();
-        key
+    pub(in crate::files) fn shape(&self) -> Shape {
+        let mut current: Vec<_> = self.lineages.iter().filter_map(|it| it.current).collect();
+        current.sort_unstable();
+        Shape { fields: current.iter().map(|(_, field)| *field).collect(), key: self.key.clone() }
     }
 
     /// `slots` are from [`place`](Self::place).
-    pub(in crate::files) fn has_shape(&self, schema: &TableSchema, slots: &[usize]) -> bool {
-        let mut current: Vec<_> = self.lineages.iter().filter_map(|it| it.current).collect();
-        current.sort_unstable();
-        current.iter().map(|(_, field)| field).eq(slots) && self.key == self.key_of(schema, slots)
+    pub(in crate::files) fn shape_of(&self, schema: &TableSchema, slots: &[usize]) -> Shape {
+        let mut key: Vec<_> = schema.key().iter().map(|index| self.origin(slots[*index])).collect();
+        key.sort_unstable();
+        Shape { fields: slots.into(), key }
+    }
+
+    /// The fields of `one` whose columns `other` lacks.
+    pub(in crate::files) fn lacking(&self, one: &Shape, other: &Shape) -> Vec<usize> {
+        let origins: Vec<_> = other.fields.iter().map(|field| self.origin(*field)).collect();
+        one.fields.iter().copied().filter(|it| !origins.contains(&self.origin(*it))).collect()
     }
 
     /// Makes these the current columns. Returns why the older records no longer add up to the
     /// table, if they do not.
-    pub(in crate::files) fn reshape(
-        &mut self,
-        schema: &TableSchema,
-        slots: &[usize],
-    ) -> Option<String> {
-        let (key, mut reason) = (self.key_of(schema, slots), None);
-        let had_rows = self.first_version.is_some() && !self.columns().is_empty();
+    pub(in crate::files) fn reshape(&mut self, shape: Shape) -> Option<String> {
+        let mut reason = (self.key != shape.key).then(|| "it has another key".into());
         for lineage in &mut self.lineages {
-            let mut slots = slots.iter().copied().enumerate();
+            let mut slots = shape.fields.iter().copied().enumerate();
             let now = slots.find(|(_, field)| lineage.fields.contains(field));
             if let Some(((_, old), (_, new))) = lineage.current.zip(now)
                 && !fields::casts_exactly(&self.fields[old].data_type, &self.fields[new].data_type)
             {
-                reason = Some(format!("the column {} has another kind of type", lineage.name));
+                reason = Some(format!("the column {} has a type that is not wider", lineage.name));
             }
             lineage.current = now;
         }
-        if std::mem::replace(&mut self.key, key) != self.key {
-            reason = Some("it has another key".into());
-        }
-        self.generation += 1;
-        reason.filter(|_| had_rows)
+        (self.key, self.generation) = (shape.key, self.generation + 1);
+        reason
     }
 
     pub(in crate::files) fn apply(&mut self, steps: &[SchemaStep]) {

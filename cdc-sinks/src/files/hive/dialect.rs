@@ -4,16 +4,13 @@ use std::fmt::Write;
 
 use cdc_core::DataType;
 
-use crate::files::{
-    fields,
-    format::{Encoding, Literal},
-};
+use crate::files::format::{Encoding, Literal};
 
 /// What runs a [`HiveScript`](crate::HiveScript).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum HiveEngine {
-    /// Hive. Its `TIMESTAMP` has no zone, so an instant is its time in UTC.
+    /// Hive 4 or later. It has no type for an instant, so it should run in UTC.
     Hive,
     /// Spark 3.4 or later, with a Hive metastore.
     Spark,
@@ -43,17 +40,30 @@ pub(super) fn strings<'a>(texts: impl IntoIterator<Item = &'a str>) -> String {
     texts.into_iter().map(string).collect::<Vec<_>>().join(", ")
 }
 
+fn is_number(field: &DataType) -> bool {
+    use DataType::*;
+    matches!(field, Int(_) | UInt(_) | Decimal(Some(_)) | Float32 | Float64)
+}
+
 impl Dialect {
     pub(super) fn is_spark(self) -> bool {
         self.engine == HiveEngine::Spark
     }
 
-    /// Spark 3 refuses dates before 1582 unless it is told which calendar they are in.
+    /// Without these, a date before 1582 is refused or moved, and so is a time that the engine's zone
+    /// skips.
     pub(super) fn settings(self) -> Vec<String> {
-        let modes = ["datetimeRebaseModeInRead", "datetimeRebaseModeInWrite"];
-        let modes = modes.map(|mode| format!("SET spark.sql.parquet.{mode}=CORRECTED"));
-        let unit = "SET spark.sql.parquet.outputTimestampType=TIMESTAMP_MICROS".to_string();
-        modes.into_iter().chain([unit]).filter(|_| self.is_spark()).collect()
+        let hive = [
+            "hive.parquet.date.proleptic.gregorian=true",
+            "hive.parquet.date.proleptic.gregorian.default=true",
+            "hive.parquet.write.int64.timestamp=true",
+        ];
+        let spark = [
+            "spark.sql.parquet.datetimeRebaseModeInRead=CORRECTED",
+            "spark.sql.parquet.datetimeRebaseModeInWrite=CORRECTED",
+            "spark.sql.parquet.outputTimestampType=TIMESTAMP_MICROS",
+        ];
+        self.pick(hive, spark).map(|setting| format!("SET {setting}")).into()
     }
 
     /// Each engine reads these its own way from text, so the merge converts them.
@@ -162,7 +172,7 @@ impl Dialect {
         let (cast, name) = (self.pick("CAST", "try_cast"), self.merged_type(to));
         match (from, to) {
             _ if self.merged_type(from) == name => Some(value),
-            _ if fields::casts_exactly(from, to) => Some(format!("{cast}({value} AS {name})")),
+            _ if is_number(from) && is_number(to) => Some(format!("{cast}({value} AS {name})")),
             (DataType::Array(_), _) | (_, DataType::Array(_)) => None,
             _ => Some(format!("{cast}(CAST({value} AS STRING) AS {name})")),
         }

@@ -8,6 +8,10 @@ use crate::files::{
     record::{CUTS, OWN_COLUMNS, ROWS},
 };
 
+/// The fields that a record leaves as they were. Only an update has a row before it to go by.
+const UNCHANGED: &str =
+    "CASE WHEN `_cdc_op` = 'update' THEN coalesce(`_cdc_absent`, '') ELSE '' END";
+
 pub(super) struct Merge<'a> {
     pub(super) dialect: Dialect,
     pub(super) table: &'a Table,
@@ -29,9 +33,9 @@ impl Merge<'_> {
                 let mut value = self.dialect.decode(format!("`{name}`"), data_type);
                 if let Some(initial) = initial {
                     let initial = self.dialect.literal(initial, data_type);
-                    value = format!(
-                        "CASE WHEN `_cdc_fields` <= {index} THEN {initial} ELSE {value} END"
-                    );
+                    let is_absent = format!("find_in_set({}, `_cdc_absent`) > 0", string(name));
+                    let is_older = format!("`_cdc_fields` <= {index} OR {is_absent}");
+                    value = format!("CASE WHEN {is_older} THEN {initial} ELSE {value} END");
                 }
                 self.dialect.convert(value, data_type, &current.data_type)
             });
@@ -72,7 +76,7 @@ impl Merge<'_> {
     }
 
     /// Writes to `target` those records that can still matter, from `sources`, each of which is a
-    /// table and perhaps a WHERE. Of a key, that is the latest with each set of absent columns.
+    /// table and perhaps a WHERE. Of a key, that is the latest with each set of unchanged fields.
     pub(super) fn compact(&self, sources: &[String], target: &str) -> String {
         let own = OWN_COLUMNS.map(|(name, _)| name);
         let columns = own.into_iter().chain(self.table.fields.iter().map(|it| &*it.name));
@@ -81,7 +85,7 @@ impl Merge<'_> {
         let records = selects.collect::<Vec<_>>().join("\n  UNION ALL\n");
         let alike = match self.key().join(", ") {
             key if key.is_empty() => "`_cdc_id`, `_cdc_op`".into(),
-            key => format!("{key}, `_cdc_absent`, `_cdc_op` IN ({})", strings(CUTS)),
+            key => format!("{key}, {UNCHANGED}, `_cdc_op` IN ({})", strings(CUTS)),
         };
         let (is_row, uncut) = (Self::is_row(), self.uncut("`records`"));
         format!(
@@ -127,7 +131,7 @@ WHERE `_cdc_rank` = 1"
         let order = "'v', `_cdc_version`, 'r', `_cdc_is_row`";
         let columns = self.table.columns().into_iter().zip(names).map(|((column, _), name)| {
             let is_sent = |(_, it): (_, &Field)| {
-                format!("find_in_set({}, `_cdc_absent`) = 0", string(&it.name))
+                format!("find_in_set({}, `_cdc_unchanged`) = 0", string(&it.name))
             };
             let is_sent = self.fields(column).map(is_sent).collect::<Vec<_>>().join(" AND ");
             let value =
@@ -139,7 +143,6 @@ WHERE `_cdc_rank` = 1"
         let named =
             key.iter().zip(parts.clone()).map(|(it, name)| format!(",\n    {it} AS {name}"));
         let (key, groups) = (named.collect::<String>(), parts.collect::<Vec<_>>().join(", "));
-        let is_row = Self::is_row();
         format!(
             "SELECT
 {columns}
@@ -147,7 +150,7 @@ FROM (
   SELECT
     {values},
     `_cdc_version`,
-    CASE WHEN {is_row} THEN coalesce(`_cdc_absent`, '') ELSE '' END AS `_cdc_absent`{key}
+    {UNCHANGED} AS `_cdc_unchanged`{key}
   {changes}
 ) `changes`
 GROUP BY {groups}

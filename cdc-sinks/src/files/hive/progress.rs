@@ -28,6 +28,8 @@ pub(super) struct Progress {
     /// The WHERE for the partitions with later commits, if there are any.
     news: Option<String>,
     next_mark: u64,
+    /// The slot to write has never had a mark.
+    is_target_new: bool,
 }
 
 /// The folders of a slot's records and of its mark.
@@ -85,7 +87,9 @@ impl Progress {
             }
             _ => Some(String::new()),
         };
-        Ok(Self { slot, news, next_mark: latest.published() })
+        let [_, target_mark] = folders(table, slot.map_or(0, |slot| 1 - slot));
+        let is_target_new = folder.list(&target_mark).await?.is_empty();
+        Ok(Self { slot, news, next_mark: latest.published(), is_target_new })
     }
 
     /// Adds the statements that take in the log's news. Returns the table that then has the records.
@@ -105,15 +109,19 @@ impl Progress {
         sources.push(format!("{log}{news}"));
         let target = self.slot.map_or(0, |slot| 1 - slot);
         let [records, mark] = folders(ddl.table, target);
-        let (mark, storage) = (ddl.location(&mark), ddl.dialect.pick("STORED AS", "USING"));
-        let set_mark = |number: u64| {
+        let write = |folder: &str, number: u64| {
+            let (folder, storage) = (ddl.location(folder), ddl.dialect.pick("STORED AS", "USING"));
             format!(
-                "INSERT OVERWRITE DIRECTORY {mark} {storage} PARQUET SELECT {number}L AS `mark`"
+                "INSERT OVERWRITE DIRECTORY {folder} {storage} PARQUET SELECT {number}L AS `mark`"
             )
         };
-        script.push(set_mark(0));
+        script.push(write(&mark, 0));
+        if self.is_target_new {
+            // Spark logs a stack trace for a table whose folder is missing.
+            script.push(write(&records, 0));
+        }
         script.extend(ddl.slot(&slots[target], &records));
-        script.extend([merge.compact(&sources, &slots[target]), set_mark(self.next_mark)]);
+        script.extend([merge.compact(&sources, &slots[target]), write(&mark, self.next_mark)]);
         slots[target].clone()
     }
 }

@@ -8,12 +8,13 @@ use parquet::{
     basic::{self, GzipLevel, ZstdLevel},
     errors::ParquetError,
     file::{
+        metadata::KeyValue,
         properties::{EnabledStatistics, WriterProperties},
         reader::{FileReader, SerializedFileReader},
         writer::SerializedFileWriter,
     },
     record::RowAccessor,
-    schema::types::Type,
+    schema::types::{SchemaDescriptor, Type},
 };
 
 use self::column::Buffer;
@@ -23,6 +24,7 @@ use super::{Compression, RecordWriter};
 const ROW_GROUP_BYTES: usize = 16 << 20;
 /// A column with more distinct values than fit here gains little, and hashing them all is slow.
 const DICTIONARY_BYTES: usize = 64 << 10;
+const CALENDAR: &str = "writer.date.proleptic";
 
 pub(super) struct Writer {
     file: SerializedFileWriter<Vec<u8>>,
@@ -38,7 +40,7 @@ impl Writer {
     fn of(columns: &[Column], compression: Compression) -> Result<Self, ParquetError> {
         let (types, columns) = columns.iter().map(Buffer::new).collect::<Result<_, _>>()?;
         let schema = Type::group_type_builder("record").with_fields(types).build()?;
-        let properties = WriterProperties::builder()
+        let mut properties = WriterProperties::builder()
             .set_compression(match compression {
                 Compression::None => basic::Compression::UNCOMPRESSED,
                 Compression::Snappy => basic::Compression::SNAPPY,
@@ -47,8 +49,17 @@ impl Writer {
             })
             .set_dictionary_page_size_limit(DICTIONARY_BYTES)
             .set_statistics_enabled(EnabledStatistics::Chunk)
-            .build();
-        let file = SerializedFileWriter::new(Vec::new(), schema.into(), Arc::new(properties))?;
+            // Without this, Hive takes a date before 1582 to be in the Julian calendar.
+            .set_key_value_metadata(Some(vec![KeyValue::new(CALENDAR.into(), "true".to_string())]));
+        let schema = Arc::new(schema);
+        for column in SchemaDescriptor::new(schema.clone()).columns() {
+            if matches!(column.physical_type(), basic::Type::FLOAT | basic::Type::DOUBLE) {
+                let path = column.path().clone();
+                properties =
+                    properties.set_column_statistics_enabled(path, EnabledStatistics::None);
+            }
+        }
+        let file = SerializedFileWriter::new(Vec::new(), schema, properties.build().into())?;
         Ok(Self { file, columns, buffered: 0 })
     }
 
@@ -83,8 +94,23 @@ impl RecordWriter for Writer {
     }
 
     fn finish(mut self: Box<Self>) -> Result<Vec<u8>> {
-        self.end_row_group().and_then(|()| self.file.into_inner()).map_err(Error::fatal)
+        self.end_row_group().map_err(Error::fatal)?;
+        let mut file = self.file.into_inner().map_err(Error::fatal)?;
+        use_type_order(&mut file, self.columns.len());
+        Ok(file)
     }
+}
+
+/// The writer always gives floats IEEE 754's total order, and Hive then cannot find their columns.
+/// They have no statistics here, so the older order is as true.
+///
+/// The orders are the footer's last field, before its stop byte, its length and the magic number.
+fn use_type_order(file: &mut [u8], columns: usize) {
+    const TOTAL_ORDER: [u8; 3] = [0x2c, 0, 0];
+    const TYPE_ORDER: [u8; 3] = [0x1c, 0, 0];
+    let end = file.len() - 9;
+    let (orders, _) = file[end - 3 * columns..end].as_chunks_mut();
+    orders.iter_mut().filter(|order| **order == TOTAL_ORDER).for_each(|it| *it = TYPE_ORDER);
 }
 
 /// The first value of a file whose first column is a BIGINT, if it has a row.
