@@ -84,7 +84,7 @@ pub use model::{
     Meta, Op, Place, Row, RowWriter, SchemaChange, SchemaStep, TableSchema, Time, Transaction,
     Value,
 };
-pub use offsets::{FileOffsetStore, Lease, MemoryOffsetStore, OffsetStore, StoreContext};
+pub use offsets::{FileOffsetStore, Lease, MemoryOffsetStore, OffsetStore, StoreContext, Tenure};
 pub use pipeline::{
     ChangeStream, Output, Pipeline, PipelineBuilder, Reloader, SnapshotStatus, State, Status,
     ViewOutput,

@@ -5,7 +5,8 @@ use futures::future::BoxFuture;
 use tokio::sync::watch;
 
 use crate::{
-    Batch, Checkpoint, Error, OffsetStore, Result, TableSchema, Warnings, snapshot::Requests,
+    Batch, Checkpoint, Error, OffsetStore, Result, TableSchema, Tenure, Warnings,
+    snapshot::Requests,
 };
 
 /// A destination for changes. Each sink runs in a task of its own and sees commit order.
@@ -61,6 +62,7 @@ pub struct SinkContext {
     pub(crate) repeats_versions: bool,
     pub(crate) failure: watch::Sender<Option<Error>>,
     pub(crate) requests: Arc<Requests>,
+    pub(crate) tenure: Option<Tenure>,
     pub(crate) warnings: Warnings,
 }
 
@@ -80,6 +82,21 @@ impl SinkContext {
     /// atomically with the data, and fail if the lease has passed to another process.
     pub fn stores_checkpoint(&self) -> bool {
         self.stores_checkpoint
+    }
+
+    /// As [`SourceContext::may_evict`](crate::SourceContext::may_evict), for any other writer.
+    pub fn may_evict(&self) -> bool {
+        self.requests.store.fences()
+    }
+
+    /// Fails if another process may have taken the pipeline over, and waits while that is in doubt.
+    /// The pipeline asks before each call of the sink. A sink that works in the background, or in
+    /// several steps, should ask before each request that would do harm if it came late.
+    pub async fn confirm_ownership(&self) -> Result<()> {
+        match &self.tenure {
+            Some(tenure) => tenure.confirm().await,
+            None => Ok(()),
+        }
     }
 
     /// Whether the pipeline ends once it has caught up, and so is meant to leave nothing waiting.

@@ -89,6 +89,7 @@ pub struct SourceContext {
     pub(crate) until_caught_up: bool,
     pub(crate) batch_bytes: usize,
     pub(crate) is_first_run: bool,
+    pub(crate) may_evict: bool,
     pub(crate) is_ephemeral: bool,
     pub(crate) shared: Arc<Shared>,
     pub(crate) durable: DurablePositions,
@@ -115,6 +116,12 @@ impl SourceContext {
     /// nothing to resume from.
     pub fn is_first_run(&self) -> bool {
         self.is_first_run
+    }
+
+    /// Whether any other reader under this pipeline's name has lost its ownership, and so may be cut
+    /// off. It has if the offset store [fences](crate::OffsetStore::fences).
+    pub fn may_evict(&self) -> bool {
+        self.may_evict
     }
 
     /// Whether the pipeline ends once everything committed before `run` was called has been sent.

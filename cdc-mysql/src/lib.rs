@@ -29,6 +29,7 @@ mod decoder;
 mod follow;
 mod gtid;
 mod hosts;
+mod offsets;
 mod prepared;
 mod schema;
 mod seek;
@@ -40,4 +41,4 @@ mod tables;
 mod values;
 mod wire;
 
-pub use source::MySqlSource;
+pub use crate::{offsets::MySqlOffsetStore, source::MySqlSource};

@@ -28,6 +28,7 @@ mod decoder;
 mod follow;
 mod link;
 mod names;
+mod offsets;
 mod pace;
 mod pgoutput;
 mod publication;
@@ -42,4 +43,4 @@ mod values;
 mod watch;
 mod wire;
 
-pub use source::PostgresSource;
+pub use crate::{offsets::PostgresOffsetStore, source::PostgresSource};

@@ -7,7 +7,7 @@ use cdc_wire::malformed;
 use serde::Deserialize;
 
 use crate::{
-    client::{Connection, field, identifier, literal},
+    client::{Connection, code, error_code, field, identifier, literal},
     cursor::{Cursor, Lsn},
     names::{Names, Origin, lost},
 };
@@ -53,6 +53,22 @@ impl Slot {
             )));
         }
         self.confirmed.ok_or_else(|| Error::transient(format!("slot {name} is being created")))
+    }
+}
+
+/// Ends the session of a deposed owner, which would hold the slot until its `wal_sender_timeout`.
+pub(crate) async fn evict(connection: &mut Connection, name: &str) -> Result<()> {
+    let sql = format!(
+        "SELECT active_pid, pg_terminate_backend(active_pid, 1000) FROM pg_replication_slots
+         WHERE slot_name::text = {} AND database = current_database() AND active",
+        literal(name)
+    );
+    match connection.query(&sql).await {
+        Ok(rows) => rows.iter().try_for_each(|row| {
+            field(row, 0).map(|pid| tracing::info!("ended process {pid}, which held slot {name}"))
+        }),
+        Err(error) if error_code(&error) == Some(code::DENIED) => Ok(()),
+        Err(error) => Err(error),
     }
 }
 

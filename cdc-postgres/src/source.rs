@@ -106,7 +106,9 @@ impl PostgresSource {
         if include.is_empty() && self.also.is_empty() {
             return Err(Error::fatal("the list of tables to capture is empty"));
         }
-        Ok(TableFilter::new(include, &self.exclude)?.with_tables(&self.also))
+        let exclude =
+            [&self.exclude[..], &cdc_wire::offsets::STORE_TABLES.map(String::from)].concat();
+        Ok(TableFilter::new(include, &exclude)?.with_tables(&self.also))
     }
 
     fn names(&self, pipeline: &str, is_ephemeral: bool) -> Result<Names> {

@@ -39,6 +39,9 @@ pub(crate) async fn run(
     let (server, mut connection) = Server::find(options).await?;
     let findings = check::setup(&mut connection, options, names, filter, saved.is_none()).await?;
     check::require(&findings)?;
+    if cx.may_evict() {
+        slot::evict(&mut connection, &names.slot).await?;
+    }
     let mut replication = server.connect(Purpose::Replication).await?;
     publication::claim(&mut replication, names).await?;
     let history = History::read(&mut replication).await?;

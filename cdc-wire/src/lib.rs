@@ -3,6 +3,7 @@
 mod chunks;
 #[cfg(feature = "kafka")]
 pub mod kafka;
+pub mod offsets;
 mod socket;
 mod stored;
 mod tls;

@@ -1,16 +1,9 @@
-//! The sink and the offset store of the type `clickhouse`.
+//! The sink of the type `clickhouse`.
 
 use cdc_core::Result;
-use cdc_sinks::{ClickHouseOffsetStore, ClickHouseSink, ClickHouseTable, UnfitValues};
+use cdc_sinks::{ClickHouseSink, ClickHouseTable, UnfitValues};
 
 use super::document::{Entry, Section};
-
-pub(super) fn offsets(section: &Section<'_>) -> Result<ClickHouseOffsetStore> {
-    section.allow(&["type", "url", "takeover_after"])?;
-    let store = section.required("url")?.parsed(ClickHouseOffsetStore::new)?;
-    let Some(entry) = section.get("takeover_after") else { return Ok(store) };
-    store.takeover_after(entry.duration()?).map_err(|error| entry.blame(error))
-}
 
 pub(super) fn sink(section: &Section<'_>) -> Result<ClickHouseSink> {
     section.allow(&[

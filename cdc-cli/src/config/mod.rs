@@ -7,6 +7,7 @@ mod files;
 mod formats;
 mod kafka;
 mod live;
+mod offsets;
 mod rabbitmq;
 mod sinks;
 mod source;
@@ -25,7 +26,7 @@ use cdc_core::{Error, FileOffsetStore, Pipeline, PipelineBuilder, Result};
 use cdc_sinks::HiveScript;
 
 use self::{
-    document::{Document, Entry, Section},
+    document::{Document, Entry},
     sinks::Sinks,
 };
 pub(crate) use self::{
@@ -34,7 +35,6 @@ pub(crate) use self::{
 };
 
 const LARGEST_FILE: u64 = 1 << 20;
-const STATE: &str = "state";
 
 pub(crate) struct Config {
     /// It has all but the limit on retries.
@@ -109,37 +109,13 @@ impl Config {
             pipeline = sinks.add(section, pipeline)?;
         }
         pipeline = match root.get("offsets") {
-            Some(entry) => offsets(&entry.section()?, sinks.has_exactly_once, pipeline)?,
+            Some(entry) => offsets::read(&entry.section()?, sinks.has_exactly_once, pipeline)?,
             // The position is in the consumer group, or in the sink.
             None if is_kafka || sinks.has_exactly_once => pipeline,
-            None => pipeline.offsets(FileOffsetStore::new(STATE)),
+            None => pipeline.offsets(FileOffsetStore::new(offsets::STATE)),
         };
         let settings = Settings(document.values());
         let Sinks { spools, hive_scripts, .. } = sinks;
         Ok(Self { pipeline, retry_for, spools, hive_scripts, settings, text: text.into() })
-    }
-}
-
-fn offsets(
-    section: &Section<'_>,
-    has_exactly_once: bool,
-    pipeline: PipelineBuilder,
-) -> Result<PipelineBuilder> {
-    let kind = section.get("type").map(|kind| kind.choice(&["file", "clickhouse", "sink"]));
-    match (kind.transpose()?, has_exactly_once) {
-        (Some("sink"), true) => section.allow(&["type"]).map(|()| pipeline),
-        (Some("sink"), false) => Err(section.required("type")?.blame(
-            Error::fatal("no sink stores the checkpoint").with_hint("give one exactly_once = true"),
-        )),
-        (_, true) => Err(section.blame(
-            Error::fatal("an exactly-once sink stores the checkpoint")
-                .with_hint("remove [offsets]"),
-        )),
-        (Some("clickhouse"), _) => Ok(pipeline.offsets(clickhouse::offsets(section)?)),
-        _ => {
-            section.allow(&["type", "path"])?;
-            let path = section.get("path").map_or(Ok(STATE.into()), |entry| entry.path())?;
-            Ok(pipeline.offsets(FileOffsetStore::new(path)))
-        }
     }
 }

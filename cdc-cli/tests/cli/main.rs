@@ -30,4 +30,5 @@ mod mysql;
 mod postgres;
 mod project;
 mod snapshots;
+mod standby;
 mod views;

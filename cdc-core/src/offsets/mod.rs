@@ -1,11 +1,12 @@
 mod file;
 mod memory;
+mod tenure;
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
 
-pub use self::{file::FileOffsetStore, memory::MemoryOffsetStore};
+pub use self::{file::FileOffsetStore, memory::MemoryOffsetStore, tenure::Tenure};
 use crate::{Checkpoint, Error, Result};
 
 /// Keeps one checkpoint for each pipeline name, and lets one process at a time own it.
@@ -32,6 +33,11 @@ pub trait OffsetStore: Send + Sync + 'static {
     async fn remove_request(&self, _cx: &StoreContext, _request: &str) -> Result<()> {
         Ok(())
     }
+
+    /// Whether it can take ownership from a process that is still alive, whose saves then fail.
+    fn fences(&self) -> bool {
+        false
+    }
 }
 
 /// Ownership of one pipeline's checkpoint.
@@ -46,6 +52,11 @@ pub trait Lease: Send {
 
     /// Removes the checkpoint, if there is one.
     async fn clear(&mut self) -> Result<()>;
+
+    /// For a lease that runs out unless it is renewed. End it when the lease is closed or dropped.
+    fn tenure(&self) -> Option<Tenure> {
+        None
+    }
 
     /// Called before an orderly drop, for a store that needs a round trip to give ownership up.
     async fn close(&mut self) {}

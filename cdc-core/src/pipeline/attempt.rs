@@ -26,7 +26,7 @@ use super::{
 };
 use crate::{
     DurablePositions, Error, Position, Result, Sink, SinkContext, SnapshotMode, Source,
-    SourceContext, Transform, snapshot::Requests,
+    SourceContext, Tenure, Transform, snapshot::Requests,
 };
 
 /// An attempt that ran this long with nothing to deliver counts as having worked.
@@ -112,7 +112,7 @@ pub(super) async fn attempt(
     let mut deliveries = queue::Sender::new(shared.sink_budget.clone());
     let (finished, on_finish) = oneshot::channel();
     let acks = Acks::default();
-    start_consumers(parts, shared, &mut deliveries, &acks, on_finish, &mut tasks);
+    start_consumers(parts, (shared, lease.tenure()), &mut deliveries, &acks, on_finish, &mut tasks);
 
     let progress = acks.progress();
     let (confirm, durable) = watch::channel(None);
@@ -137,6 +137,7 @@ pub(super) async fn attempt(
         batch_bytes: parts.snapshots.limits.batch_bytes,
         is_ephemeral: parts.is_ephemeral,
         is_first_run: saved_position.is_none(),
+        may_evict: store.fences(),
         shared: shared.clone(),
         durable: DurablePositions { saved: durable.clone(), _awaited: awaited },
         out: sourced,
@@ -239,7 +240,7 @@ pub(super) async fn attempt(
 
 fn start_consumers(
     parts: &Parts,
-    shared: &Shared,
+    (shared, tenure): (&Shared, Option<Tenure>),
     deliveries: &mut queue::Sender<Delivery>,
     acks: &Acks,
     on_finish: oneshot::Receiver<()>,
@@ -264,6 +265,7 @@ fn start_consumers(
             repeats_versions: parts.requests.reader().is_none(),
             failure: shared.sink_failure.clone(),
             requests: parts.requests.clone(),
+            tenure: tenure.clone(),
             warnings: shared.warnings.clone(),
         };
         tasks.spawn(async move {

@@ -164,6 +164,7 @@ impl Dispatcher {
             Mark {
                 number: self.marks,
                 checkpoint,
+                next_version: self.versions.next,
                 barrier,
                 is_lost,
                 requests: self.requests.clone(),

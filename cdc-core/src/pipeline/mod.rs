@@ -70,6 +70,8 @@ struct Mark {
     /// Orders the marks of one attempt, from 1, since positions cannot be compared.
     number: u64,
     checkpoint: Checkpoint,
+    /// It grows with each event, so two marks with the same have only positions between them.
+    next_version: u64,
     /// The dispatcher waits for this one to be saved.
     barrier: bool,
     /// Its position is in a log that is lost, and must not be confirmed in the new one.

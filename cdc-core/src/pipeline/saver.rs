@@ -9,6 +9,9 @@ use crate::{Lease, Position, Result, snapshot::Requests};
 
 /// The least time between two saves that nothing waits for.
 const SAVE_INTERVAL: Duration = Duration::from_millis(250);
+/// The same, with no event between them. A save in the source's own database moves its log, and so
+/// calls for the next.
+const IDLE_SAVE_INTERVAL: Duration = Duration::from_secs(2);
 
 /// What the dispatcher may go on to do.
 #[derive(Default)]
@@ -75,15 +78,32 @@ pub(super) struct Saver {
 }
 
 impl Saver {
+    fn pause(&self, saved: Option<&Mark>, unsaved: Option<&Mark>) -> Duration {
+        let progress = |mark: &Mark| (mark.next_version, mark.requests.len());
+        match saved.map(progress) {
+            None => Duration::ZERO,
+            same if same == unsaved.map(progress) && !self.sink_saves => IDLE_SAVE_INTERVAL,
+            _ => SAVE_INTERVAL,
+        }
+    }
+
     pub(super) async fn run(mut self, acks: Acks) -> Result<()> {
         let Acks { marks: sender, progress } = acks;
         let mut marks = sender.subscribe();
         drop(sender);
-        let (mut saved, mut next_save, mut ended) = (None::<Mark>, Instant::now(), false);
+        let tenure = self.lease.tenure();
+        let mut deposed = std::pin::pin!(async {
+            match tenure {
+                Some(tenure) => tenure.ended().await,
+                None => std::future::pending().await,
+            }
+        });
+        let (mut saved, mut saved_at, mut ended) = (None::<Mark>, Instant::now(), false);
         loop {
             let is_new =
                 |mark: &Mark| saved.as_ref().is_none_or(|saved| saved.number < mark.number);
             let unsaved = durable_everywhere(&marks.borrow_and_update()).filter(is_new);
+            let next_save = saved_at + self.pause(saved.as_ref(), unsaved.as_ref());
             match unsaved {
                 Some(mark) if mark.barrier || ended || next_save <= Instant::now() => {
                     if !self.sink_saves
@@ -103,13 +123,14 @@ impl Saver {
                         progress.released = progress.released.max(mark.number);
                         progress.versions_end = mark.checkpoint.versions_end;
                     });
-                    (saved, next_save) = (Some(mark), Instant::now() + SAVE_INTERVAL);
+                    (saved, saved_at) = (Some(mark), Instant::now());
                 }
                 None if ended => {
                     self.lease.close().await;
                     return Ok(());
                 }
                 _ => tokio::select! {
+                    error = &mut deposed => return Err(error),
                     changed = marks.changed() => ended = changed.is_err(),
                     () = tokio::time::sleep_until(next_save), if unsaved.is_some() => {}
                 },

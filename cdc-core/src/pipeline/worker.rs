@@ -19,7 +19,7 @@ pub(super) async fn run(
     let writer = Writer {
         sink: &mut *sink,
         policy,
-        stores_checkpoint: context.stores_checkpoint,
+        context,
         confirmations,
         mark: None,
         in_transaction: false,
@@ -38,7 +38,7 @@ pub(super) async fn run(
 struct Writer<'a> {
     sink: &'a mut dyn Sink,
     policy: Opened,
-    stores_checkpoint: bool,
+    context: &'a SinkContext,
     confirmations: mpsc::Sender<(Flushed, Mark)>,
     /// The latest mark that no flush has covered.
     mark: Option<Mark>,
@@ -71,7 +71,7 @@ impl Writer<'_> {
                 }
                 Err(_elapsed) => self.flush().await?,
                 // Part of a transaction must not be committed under the checkpoint before it.
-                Ok(None) if self.in_transaction && self.stores_checkpoint => return Ok(()),
+                Ok(None) if self.in_transaction && self.context.stores_checkpoint => return Ok(()),
                 Ok(None) => return self.flush().await,
             }
         }
@@ -79,7 +79,7 @@ impl Writer<'_> {
 
     async fn take(&mut self, delivery: Delivery) -> Result<()> {
         // To a sink that stores the checkpoint, a bare position is something to flush too.
-        if delivery.batch.is_some() || self.stores_checkpoint {
+        if delivery.batch.is_some() || self.context.stores_checkpoint {
             let fresh = || Unflushed {
                 rows: 0,
                 bytes: 0,
@@ -89,6 +89,7 @@ impl Writer<'_> {
             if let Some(batch) = delivery.batch {
                 unflushed.rows += batch.change_count();
                 unflushed.bytes += batch.memory_bytes();
+                self.context.confirm_ownership().await?;
                 self.sink.write(batch).await?;
             }
         }
@@ -110,7 +111,10 @@ impl Writer<'_> {
     async fn flush(&mut self) -> Result<()> {
         let Some(mark) = self.mark.take() else { return Ok(()) };
         let flushed = match self.unflushed.take() {
-            Some(_) => self.sink.flush(&mark.checkpoint).await?,
+            Some(_) => {
+                self.context.confirm_ownership().await?;
+                self.sink.flush(&mark.checkpoint).await?
+            }
             None => Flushed::done(),
         };
         // The receiver is gone only after its own error, which `try_join!` returns.

@@ -205,3 +205,77 @@ async fn a_checkpoint_that_vanishes_during_a_run_is_not_taken_for_a_first_run() 
     until(async || pipeline.status().state() == State::Failed).await;
     assert!(pipeline.join().await.unwrap_err().to_string().contains("has vanished"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_position_that_moves_with_no_event_is_saved_less_often() {
+    let world = World::default();
+    let sink = world.sink("a").with_policy(Opened::default().flush_after(Duration::ZERO));
+    let pipeline = world.pipeline().sink(sink).spawn();
+    pipeline.ready().await.unwrap();
+    for (rows, saves) in [(1, 35..=41), (0, 4..=6)] {
+        let mut saved = std::collections::BTreeSet::new();
+        for _ in 0..100 {
+            world.commit(rows);
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            saved.insert(pipeline.status().checkpoint().map(position_of));
+        }
+        assert!(saves.contains(&saved.len()), "{saved:?}");
+    }
+}
+
+/// The world's store, whose first lease has a tenure.
+struct Leasing(World, std::sync::Mutex<Option<Tenure>>);
+struct Leased(Box<dyn Lease>, Option<Tenure>);
+
+#[async_trait]
+impl OffsetStore for Leasing {
+    async fn acquire(&self, cx: &StoreContext) -> Result<Box<dyn Lease>> {
+        let tenure = self.1.lock().unwrap().take();
+        Ok(Box::new(Leased(self.0.acquire(cx).await?, tenure)))
+    }
+
+    async fn peek(&self, cx: &StoreContext) -> Result<Option<Checkpoint>> {
+        self.0.peek(cx).await
+    }
+}
+
+#[async_trait]
+impl Lease for Leased {
+    async fn load(&mut self) -> Result<Option<Checkpoint>> {
+        self.0.load().await
+    }
+
+    async fn save(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        self.0.save(checkpoint).await
+    }
+
+    async fn clear(&mut self) -> Result<()> {
+        self.0.clear().await
+    }
+
+    fn tenure(&self) -> Option<Tenure> {
+        self.1.clone()
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_sink_gets_nothing_while_the_lease_is_in_doubt_and_an_idle_owner_learns_of_its_end() {
+    let soon = || tokio::time::Instant::now().into_std() + Duration::from_secs(1);
+    let pause = || tokio::time::sleep(Duration::from_secs(5));
+    let (world, tenure) = (World::default(), Tenure::until(soon()));
+    let sink = world.sink("a").with_policy(Opened::default().flush_after(Duration::ZERO));
+    let store = Leasing(world.clone(), Some(tenure.clone()).into());
+    let pipeline = world.pipeline().offsets(store).sink(sink.clone()).spawn();
+    pause().await;
+    world.commit(1);
+    pause().await;
+    assert_eq!(sink.rows(), [0; 0]);
+    tenure.extend(soon());
+    pause().await;
+    assert_eq!((sink.rows(), pipeline.status().retries()), (vec![0], 0));
+
+    tenure.end();
+    pause().await;
+    let status = pipeline.status();
+    assert!(status.retries() == 1 && status.last_error().unwrap().to_string().contains("lease"));
+}

@@ -117,6 +117,10 @@ impl Row {
         utf8(self.bytes(index).unwrap_or_default())
     }
 
+    pub(crate) fn texts(&self) -> Result<Vec<String>> {
+        (0..self.0.len()).map(|index| self.text(index).map(String::from)).collect()
+    }
+
     pub(crate) fn number<T: FromStr>(&self, index: usize) -> Result<Option<T>> {
         let parse = |bytes| utf8(bytes)?.parse().map_err(|_| malformed("a number was expected"));
         self.bytes(index).map(parse).transpose()

@@ -16,8 +16,10 @@ pub(crate) mod code {
     pub(crate) const DEADLOCK: u16 = 1213;
     pub(crate) const PRIVILEGE_DENIED: u16 = 1227;
     pub(crate) const BINLOG_UNREADABLE: u16 = 1236;
+    pub(crate) const OPTION_PREVENTS: u16 = 1290;
     pub(crate) const TABLE_CHANGED: u16 = 1412;
     pub(crate) const REPREPARE: u16 = 1615;
+    pub(crate) const READ_ONLY: u16 = 1836;
 }
 
 /// Errors that go away without a change to the pipeline, the account or the log.

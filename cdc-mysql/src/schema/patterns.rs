@@ -1,4 +1,5 @@
 use cdc_core::{Result, TableFilter};
+use cdc_wire::offsets::STORE_TABLES;
 use serde::{Deserialize, Serialize};
 
 /// Which tables are captured. It is stored, to tell the tables that a new filter adds.
@@ -12,5 +13,6 @@ pub(crate) struct Patterns {
 
 pub(crate) fn filter_of(patterns: &Patterns, ignores_case: bool) -> Result<TableFilter> {
     let parse = if ignores_case { TableFilter::ignoring_case } else { TableFilter::new };
-    Ok(parse(&patterns.include, &patterns.exclude)?.with_tables(&patterns.also))
+    let exclude = [&patterns.exclude[..], &STORE_TABLES.map(String::from)].concat();
+    Ok(parse(&patterns.include, &exclude)?.with_tables(&patterns.also))
 }

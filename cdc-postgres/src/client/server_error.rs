@@ -14,6 +14,11 @@ pub(crate) mod code {
     pub(crate) const NO_TABLE: &str = "42P01";
     pub(crate) const NO_SCHEMA: &str = "3F000";
     pub(crate) const INVALID_TEXT: &str = "22P02";
+    pub(crate) const NOT_UNIQUE: &str = "23505";
+    pub(crate) const TABLE_EXISTS: &str = "42P07";
+    pub(crate) const SCHEMA_EXISTS: &str = "42P06";
+    pub(crate) const OBJECT_EXISTS: &str = "42710";
+    pub(crate) const READ_ONLY: &str = "25006";
     pub(crate) const DENIED: &str = "42501";
     /// As when `pg_hba.conf` has no line for the connection.
     pub(crate) const NOT_AUTHORIZED: &str = "28000";

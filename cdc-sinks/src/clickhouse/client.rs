@@ -5,7 +5,7 @@
 
 use std::{error::Error as _, fmt, io::Write, sync::Arc, time::Duration};
 
-use cdc_core::{Error, Result};
+use cdc_core::{Error, Result, SinkContext};
 use cdc_wire::within;
 use lz4_flex::frame::{BlockSize, FrameEncoder, FrameInfo};
 use reqwest::{Body, Response, header::CONTENT_ENCODING};
@@ -50,6 +50,8 @@ pub(super) struct Client {
     http: Arc<OnceCell<reqwest::Client>>,
     pub(super) timeout: Duration,
     lock: Option<Arc<str>>,
+    /// Set once a sink is open. Nothing is sent after its pipeline has been taken over.
+    pub(super) sink: Option<SinkContext>,
 }
 
 #[derive(Debug)]
@@ -76,7 +78,13 @@ pub(super) fn is_missing_table(error: &Error) -> bool {
 
 impl Client {
     pub(super) fn new(endpoint: Endpoint) -> Self {
-        Self { endpoint: endpoint.into(), http: Arc::default(), timeout: TIMEOUT, lock: None }
+        Self {
+            endpoint: endpoint.into(),
+            http: Arc::default(),
+            timeout: TIMEOUT,
+            lock: None,
+            sink: None,
+        }
     }
 
     /// Its statements wait for any other with this name, from any process, even one that has been
@@ -126,6 +134,9 @@ impl Client {
         let mut request = self.request(sql.len(), body).await?;
         let started = Instant::now();
         loop {
+            if let Some(cx) = &self.sink {
+                cx.confirm_ownership().await?;
+            }
             let next = request.try_clone().expect("the body is not a stream");
             match self.answer(std::mem::replace(&mut request, next)).await {
                 Err(error)

@@ -7,12 +7,12 @@
 use std::{
     collections::HashSet,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use cdc_core::{Checkpoint, Error, Lease, OffsetStore, Result, StoreContext, async_trait};
+use cdc_core::{Checkpoint, Error, Lease, OffsetStore, Result, StoreContext, Tenure, async_trait};
+use cdc_wire::offsets::Renewer;
 use serde::de::DeserializeOwned;
-use tokio::task::JoinSet;
 
 use super::{
     client::{Client, is_missing_table},
@@ -162,6 +162,13 @@ impl Stored {
         self.writer.execute(&sql).await
     }
 
+    /// Returns whether that is the owner. Ownership never comes back, so if it holds afterwards, it
+    /// held for the write.
+    async fn update_as(&self, owner: &str, columns: &[(&str, String)]) -> Result<bool> {
+        self.update(&format!("owner = {}", literal(owner)), columns).await?;
+        Ok(self.owner().await?.is_some_and(|(current, _)| current == owner))
+    }
+
     fn renewal(&self) -> (&'static str, String) {
         ("owned_until", format!("addMilliseconds(now64(3), {})", self.store.lease.as_millis()))
     }
@@ -215,9 +222,8 @@ impl OffsetStore for ClickHouseOffsetStore {
         let stored = self.of(cx);
         let owner = format!("{}, lease {:016x}", self.identity, fastrand::u64(..));
         self.live().insert(owner.clone());
-        let mut lease =
-            Owned { stored: stored.clone(), owner, schemas: None, renewer: JoinSet::new() };
-        let mut has_waited = false;
+        let mut lease = Owned { stored: stored.clone(), owner, schemas: None, renewer: None };
+        let (mut has_waited, mut claimed) = (false, Instant::now());
         loop {
             match stored.owner().await? {
                 None => stored.create().await?,
@@ -234,18 +240,16 @@ impl OffsetStore for ClickHouseOffsetStore {
                         false => "owned_until <= now64(3)".into(),
                     };
                     let claim = [("owner", literal(&lease.owner)), stored.renewal()];
+                    claimed = Instant::now();
                     stored.update(&is_free, &claim).await?;
                 }
             }
         }
-        let (is_ours, interval) = (lease.is_ours(), self.lease / 3);
-        lease.renewer.spawn(async move {
-            loop {
-                tokio::time::sleep(interval).await;
-                // The next save shows whether the lease was lost.
-                let _ = stored.update(&is_ours, &[stored.renewal()]).await;
-            }
-        });
+        let owner = lease.owner.clone();
+        lease.renewer = Some(Renewer::start(claimed, self.lease, move || {
+            let (stored, owner) = (stored.clone(), owner.clone());
+            async move { stored.update_as(&owner, &[stored.renewal()]).await }
+        }));
         Ok(Box::new(lease))
     }
 
@@ -274,6 +278,10 @@ impl OffsetStore for ClickHouseOffsetStore {
             outcome => outcome,
         }
     }
+
+    fn fences(&self) -> bool {
+        true
+    }
 }
 
 struct Owned {
@@ -281,7 +289,7 @@ struct Owned {
     owner: String,
     /// The id and the slot of the saved schemas, once they are known.
     schemas: Option<(String, u8)>,
-    renewer: JoinSet<()>,
+    renewer: Option<Renewer>,
 }
 
 impl Owned {
@@ -290,11 +298,9 @@ impl Owned {
     }
 
     async fn update(&self, columns: &[(&str, String)]) -> Result<()> {
-        self.stored.update(&self.is_ours(), columns).await?;
-        // Ownership never comes back, so if it holds now it held for the write.
-        match self.stored.owner().await? {
-            Some((owner, _)) if owner == self.owner => Ok(()),
-            _ => Err(Error::transient("another process has taken the pipeline over")),
+        match self.stored.update_as(&self.owner, columns).await? {
+            true => Ok(()),
+            false => Err(Error::transient("another process has taken the pipeline over")),
         }
     }
 
@@ -352,8 +358,14 @@ impl Lease for Owned {
         self.write_schemas(1, "").await
     }
 
+    fn tenure(&self) -> Option<Tenure> {
+        self.renewer.as_ref().map(Renewer::tenure)
+    }
+
     async fn close(&mut self) {
-        self.renewer.shutdown().await;
+        if let Some(renewer) = &mut self.renewer {
+            renewer.stop().await;
+        }
         let free = [("owner", literal("")), ("owned_until", "toDateTime64(0, 3)".into())];
         // If this fails, the lease runs out by itself.
         let _ = self.stored.update(&self.is_ours(), &free).await;

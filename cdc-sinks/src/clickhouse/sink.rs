@@ -145,7 +145,7 @@ impl ClickHouseSink {
 #[async_trait]
 impl Sink for ClickHouseSink {
     async fn open(&mut self, cx: &SinkContext) -> Result<Opened> {
-        self.run = None;
+        (self.run, self.client.sink) = (None, Some(cx.clone()));
         self.client.execute("SELECT 1").await?;
         self.compare_zones(cx.warnings()).await?;
         self.run = Some(Run {

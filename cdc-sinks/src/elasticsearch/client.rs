@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use cdc_core::{Error, Result};
+use cdc_core::{Error, Result, SinkContext};
 use cdc_wire::within;
 use reqwest::{
     Method, StatusCode,
@@ -26,6 +26,8 @@ pub(super) struct Client {
     pub(super) timeout: Duration,
     /// An answer is read no further than this.
     pub(super) most_bytes: usize,
+    /// Set once a sink is open. Nothing is sent after its pipeline has been taken over.
+    pub(super) sink: Option<SinkContext>,
     http: Arc<OnceCell<reqwest::Client>>,
 }
 
@@ -49,7 +51,14 @@ pub(super) fn reason(error: &Value) -> String {
 impl Client {
     pub(super) fn new(address: Address) -> Self {
         let (address, timeout) = (address.into(), Duration::from_secs(120));
-        Self { address, api_key: None, timeout, most_bytes: usize::MAX, http: Arc::default() }
+        Self {
+            address,
+            api_key: None,
+            timeout,
+            most_bytes: usize::MAX,
+            sink: None,
+            http: Arc::default(),
+        }
     }
 
     /// Each part of the path stays one, whatever is in it. A null body is none.
@@ -87,6 +96,9 @@ impl Client {
             None if user.is_empty() => request,
             None => request.basic_auth(user, Some(password)),
         };
+        if let Some(cx) = &self.sink {
+            cx.confirm_ownership().await?;
+        }
         let exchange = async {
             let request = request.header(CONTENT_TYPE, kind).body(body);
             let (mut response, mut body) = (request.send().await.map_err(unreachable)?, Vec::new());

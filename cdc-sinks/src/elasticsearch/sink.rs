@@ -106,6 +106,7 @@ impl ElasticsearchSink {
 #[async_trait]
 impl Sink for ElasticsearchSink {
     async fn open(&mut self, cx: &SinkContext) -> Result<Opened> {
+        self.client.sink = Some(cx.clone());
         let indexes = Indexes::new(self.client.clone(), self.tables.clone().into(), cx.clone());
         let lanes = Lanes::new(self.concurrency, self.client.clone(), cx.clone());
         self.writer = Some(Writer::new(self.client.clone(), cx.clone(), indexes, lanes));

@@ -142,10 +142,8 @@ impl FilesSink {
     async fn claim(&mut self, cx: &SinkContext) -> Result<Lock> {
         *self.claim.lock().await = None;
         let folder = self.place.connect().await?;
-        // With a database, the offset store says which process runs.
-        let yields = !cx.can_snapshot();
         let (journal, latest, lock) =
-            self.owner.claim(folder.clone(), cx.pipeline(), yields).await?;
+            self.owner.claim(folder.clone(), cx.pipeline(), !cx.may_evict()).await?;
         if matches!(latest.manifest.checkpoint, Keeper::Manifest { .. }) {
             return Err(Error::fatal(format!("{} has the pipeline's checkpoint", folder.name()))
                 .with_hint("set exactly_once = true, and then `cdc remove` can start it afresh"));

@@ -9,7 +9,10 @@ use cdc_testkit::{
 };
 
 use super::{Store, capture, configure, crashes, lake};
-use crate::{clickhouse::mirror::Mirror, project::text};
+use crate::{
+    clickhouse::mirror::Mirror,
+    project::{Project, text},
+};
 
 const TABLE: &str = "CREATE TABLE t (id int PRIMARY KEY)";
 
@@ -68,6 +71,23 @@ async fn an_idle_owner_gives_its_slot_to_a_successor() {
     assert!(!old.wait().await.success());
     source.project.logs("this process is fenced").await;
     has_ids(&store, &source, 1).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn two_machines_with_their_own_checkpoints_do_not_take_turns() {
+    let mut source = Mirror::of(MySql::shared(), "rivals", TABLE).await;
+    let store = Store::s3("rivals").await;
+    configure(&source, &store.url(), "file_age = '50ms'\nexactly_once = false");
+    source.catch_up();
+    let mut old = source.spawn();
+    source.project.logs("following the log").await;
+    source.each(&["INSERT INTO t VALUES (1)"]).await;
+    has_ids(&store, &source, 1).await;
+    let other = Project::with_config(source.project.folder.read("cdc.toml"));
+    other.catch_up();
+    source.each(&["INSERT INTO t VALUES (2)"]).await;
+    assert!(!old.wait().await.success());
+    source.project.logs("this process is fenced").await;
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -246,7 +246,7 @@ impl Journal {
         Ok(())
     }
 
-    pub(super) async fn check_ownership(&self) -> Result<()> {
+    async fn check_ownership(&self) -> Result<()> {
         let is_latest = manifest::numbers(&self.folder).await?.last() == Some(&self.number);
         is_latest.then_some(()).ok_or_else(|| overtaken(&self.folder))
     }

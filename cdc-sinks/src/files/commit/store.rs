@@ -4,10 +4,7 @@ use std::sync::Arc;
 
 use cdc_core::{Checkpoint, Error, Lease, OffsetStore, Result, StoreContext, async_trait};
 use sha2::{Digest, Sha256};
-use tokio::{
-    sync::Mutex,
-    time::{Duration, Instant},
-};
+use tokio::sync::Mutex;
 
 use super::{Journal, Keeper, Latest, Owner};
 use crate::files::{
@@ -16,8 +13,6 @@ use crate::files::{
 };
 
 const REQUESTS: &str = "_cdc/requests";
-/// An idle owner never commits, and would keep its replication slot from its successor.
-const OWNERSHIP_INTERVAL: Duration = Duration::from_secs(5);
 
 /// What a lease hands to the sink: the journal, and until the sink opens, the catalog.
 pub(in crate::files) type Claim = Arc<Mutex<Option<(Journal, Catalog)>>>;
@@ -27,12 +22,11 @@ pub(in crate::files) struct Store {
     owner: Arc<Owner>,
     claim: Claim,
     folder: Mutex<Option<Folder>>,
-    next_check: Mutex<Instant>,
 }
 
 impl Store {
     pub(in crate::files) fn new(place: Place, owner: Arc<Owner>, claim: Claim) -> Self {
-        Self { place, owner, claim, folder: Mutex::default(), next_check: Instant::now().into() }
+        Self { place, owner, claim, folder: Mutex::default() }
     }
 
     async fn folder(&self) -> Result<Folder> {
@@ -40,18 +34,6 @@ impl Store {
             Some(folder) => Ok(folder.clone()),
             none => Ok(none.insert(self.place.connect().await?).clone()),
         }
-    }
-
-    async fn check_ownership(&self) -> Result<()> {
-        let mut next_check = self.next_check.lock().await;
-        if let Ok(claim) = self.claim.try_lock()
-            && let Some((journal, _)) = &*claim
-            && *next_check <= Instant::now()
-        {
-            *next_check = Instant::now() + OWNERSHIP_INTERVAL;
-            journal.check_ownership().await?;
-        }
-        Ok(())
     }
 }
 
@@ -94,7 +76,6 @@ impl OffsetStore for Store {
     }
 
     async fn requests(&self, _: &StoreContext) -> Result<Vec<String>> {
-        self.check_ownership().await?;
         let (folder, mut requests) = (self.folder().await?, Vec::new());
         for name in folder.list(REQUESTS).await? {
             let content = folder.get(&format!("{REQUESTS}/{name}")).await?.unwrap_or_default();
@@ -107,6 +88,10 @@ impl OffsetStore for Store {
 
     async fn remove_request(&self, _: &StoreContext, request: &str) -> Result<()> {
         self.folder().await?.delete(&format!("{REQUESTS}/{}", name_of(request))).await
+    }
+
+    fn fences(&self) -> bool {
+        !self.place.is_local()
     }
 }
 

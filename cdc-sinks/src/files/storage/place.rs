@@ -97,6 +97,10 @@ impl Place {
         }
     }
 
+    pub(in crate::files) fn is_local(&self) -> bool {
+        matches!(self.kind, Kind::Local(_))
+    }
+
     /// As Hadoop names it.
     pub(in crate::files) fn location(&self) -> Result<String> {
         let mut location = match &self.kind {

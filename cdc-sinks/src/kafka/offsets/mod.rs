@@ -145,6 +145,10 @@ impl OffsetStore for Store {
     async fn remove_request(&self, cx: &StoreContext, request: &str) -> Result<()> {
         self.put_request(cx, request, false).await
     }
+
+    fn fences(&self) -> bool {
+        true
+    }
 }
 
 struct Owned {
