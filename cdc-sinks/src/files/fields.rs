@@ -6,6 +6,14 @@ use cdc_core::{DataType, Date, DateTime, Value};
 
 /// The most that Hive and Spark allow.
 const WIDEST_DECIMAL: i32 = 38;
+const POWERS_OF_TEN: [u128; WIDEST_DECIMAL as usize + 1] = {
+    let (mut powers, mut index) = ([1; _], 1);
+    while index <= WIDEST_DECIMAL as usize {
+        powers[index] = powers[index - 1] * 10;
+        index += 1;
+    }
+    powers
+};
 const YEARS: RangeInclusive<i32> = 1..=9999;
 const MICROS_PER_DAY: i64 = 86_400_000_000;
 
@@ -71,7 +79,7 @@ pub(super) fn holds(field: &DataType, value: Value<'_>) -> bool {
         (Value::Int(number), Type::Int(bits)) => matches!(number >> (bits - 1), 0 | -1),
         (Value::UInt(number), Type::Int(bits)) => number >> (bits - 1) == 0,
         (Value::Decimal(text), Type::Decimal(Some((digits, scale)))) => unscaled(text, *scale)
-            .is_some_and(|it| it.unsigned_abs() < 10u128.pow((*digits).into())),
+            .is_some_and(|it| it.unsigned_abs() < POWERS_OF_TEN[usize::from(*digits)]),
         (Value::Date(date), Type::Date) => is_on_calendar(date),
         (Value::DateTime(at), Type::DateTime(_)) | (Value::Timestamp(at), Type::Timestamp(_)) => {
             is_a_moment(at)
@@ -104,17 +112,24 @@ fn is_a_moment(at: DateTime) -> bool {
 /// The decimal times ten to the `scale`, if that is a whole number.
 #[inline]
 pub(super) fn unscaled(text: &str, scale: i16) -> Option<i128> {
+    const LIMIT: u128 = POWERS_OF_TEN[WIDEST_DECIMAL as usize - 1];
     let (sign, digits) = text.strip_prefix('-').map_or((1, text), |digits| (-1, digits));
-    let (whole, fraction) = digits.split_once('.').unwrap_or((digits, ""));
-    let (whole, fraction) = (whole.trim_start_matches('0'), fraction.trim_end_matches('0'));
-    let padding = u32::try_from(scale).ok()?.checked_sub(fraction.len().try_into().ok()?)?;
-    if whole.len() + scale as usize > WIDEST_DECIMAL as usize {
-        return None;
+    let (mut number, mut places_left, mut is_fraction) = (0u128, scale, false);
+    for byte in digits.bytes() {
+        match byte {
+            b'.' if !is_fraction => is_fraction = true,
+            b'0' if is_fraction && places_left == 0 => {}
+            b'0'..=b'9' if number < LIMIT && !(is_fraction && places_left == 0) => {
+                number = number * 10 + u128::from(byte - b'0');
+                places_left -= i16::from(is_fraction);
+            }
+            _ => return None,
+        }
     }
-    let number = whole.bytes().chain(fraction.bytes()).try_fold(0, |number: i128, digit| {
-        digit.is_ascii_digit().then(|| number * 10 + i128::from(digit - b'0'))
-    })?;
-    Some(sign * number * 10i128.pow(padding))
+    for _ in 0..places_left {
+        number = (number < LIMIT).then(|| number * 10)?;
+    }
+    Some(sign * number as i128)
 }
 
 #[cfg(test)]

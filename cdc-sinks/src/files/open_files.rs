@@ -19,6 +19,8 @@ pub(super) struct Finished {
 }
 
 struct Open {
+    /// The number of its columns, and its folder.
+    place: (usize, String),
     writer: Box<dyn RecordWriter>,
     bytes: usize,
 }
@@ -26,17 +28,17 @@ struct Open {
 pub(super) struct OpenFiles {
     format: FileFormat,
     file_size: usize,
-    /// By the number of columns, and then by folder.
-    files: HashMap<usize, HashMap<String, Open>>,
+    /// That of the last record, which the next is likely to share.
+    current: Option<Open>,
+    others: HashMap<(usize, String), Open>,
     bytes: usize,
-    folder: String,
     finished: Vec<Finished>,
 }
 
 impl OpenFiles {
     pub(super) fn new(format: FileFormat, file_size: usize) -> Self {
-        let (files, bytes, folder, finished) = Default::default();
-        Self { format, file_size, files, bytes, folder, finished }
+        let (current, others, bytes, finished) = Default::default();
+        Self { format, file_size, current, others, bytes, finished }
     }
 
     #[inline]
@@ -46,15 +48,14 @@ impl OpenFiles {
         partition: &str,
         record: &[Value<'_>],
     ) -> Result<()> {
-        self.folder.clear();
-        self.folder.extend([&table.folder, partition]);
-        let files = self.files.entry(record.len()).or_default();
-        let file = match files.get_mut(&self.folder) {
-            Some(file) => file,
-            None => {
-                let fields = &table.fields[..record.len() - record::OWN_COLUMNS.len()];
-                let writer = self.format.writer(&record::columns(fields))?;
-                files.entry(self.folder.clone()).or_insert(Open { writer, bytes: 0 })
+        let is_here = |Open { place: (width, folder), .. }: &Open| {
+            *width == record.len() && folder.strip_prefix(&table.folder) == Some(partition)
+        };
+        let file = match &mut self.current {
+            Some(file) if is_here(file) => file,
+            _ => {
+                let file = self.open(table, partition, record.len())?;
+                self.current.insert(file)
             }
         };
         file.writer.write(record)?;
@@ -63,34 +64,44 @@ impl OpenFiles {
         file.bytes = size + record.len() * COLUMN_OVERHEAD;
         self.bytes += file.bytes;
         if size >= self.file_size
-            && let Some((folder, file)) = files.remove_entry(&self.folder)
+            && let Some(file) = self.current.take()
         {
-            self.finish(folder, file)?;
+            self.finish(file)?;
         }
         let limit = (self.file_size + self.file_size / 4).max(LEAST_MEMORY);
         if self.bytes > limit { self.shrink_to(limit / 4 * 3) } else { Ok(()) }
     }
 
+    fn put_current_away(&mut self) {
+        self.others.extend(self.current.take().map(|file| (file.place.clone(), file)));
+    }
+
+    fn open(&mut self, table: &Table, partition: &str, width: usize) -> Result<Open> {
+        self.put_current_away();
+        let place = (width, format!("{}{partition}", table.folder));
+        if let Some(file) = self.others.remove(&place) {
+            return Ok(file);
+        }
+        let columns = record::columns(&table.fields[..width - record::OWN_COLUMNS.len()]);
+        Ok(Open { place, writer: self.format.writer(&columns)?, bytes: 0 })
+    }
+
     /// Finishes the largest files, until the rest take no more than this.
     pub(super) fn shrink_to(&mut self, bytes: usize) -> Result<()> {
-        let mut all: Vec<_> = (self.files.iter())
-            .flat_map(|(width, files)| {
-                files.iter().map(move |it| (it.1.bytes, *width, it.0.clone()))
-            })
-            .collect();
+        self.put_current_away();
+        let mut all: Vec<_> = self.others.values().map(|it| (it.bytes, it.place.clone())).collect();
         all.sort_unstable();
         while self.bytes > bytes
-            && let Some((_, width, folder)) = all.pop()
-            && let Some(file) = self.files.get_mut(&width).and_then(|it| it.remove(&folder))
+            && let Some(file) = all.pop().and_then(|(_, place)| self.others.remove(&place))
         {
-            self.finish(folder, file)?;
+            self.finish(file)?;
         }
         Ok(())
     }
 
-    fn finish(&mut self, partition: String, file: Open) -> Result<()> {
-        self.bytes -= file.bytes;
-        let (extension, content) = (self.format.extension(), file.writer.finish()?);
+    fn finish(&mut self, Open { place: (_, partition), writer, bytes }: Open) -> Result<()> {
+        self.bytes -= bytes;
+        let (extension, content) = (self.format.extension(), writer.finish()?);
         self.finished.push(Finished { partition, extension, content });
         Ok(())
     }

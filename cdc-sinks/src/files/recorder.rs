@@ -1,7 +1,7 @@
 //! From events to records in open files. It does no I/O.
 
 use std::{
-    collections::HashMap,
+    collections::BTreeMap,
     fmt::Write,
     sync::Arc,
     time::{SystemTime, UNIX_EPOCH},
@@ -31,7 +31,7 @@ pub(super) struct Recorder {
     pub(super) version: u64,
     partitioner: Partitioner,
     cx: SinkContext,
-    placements: HashMap<usize, Arc<Placement>>,
+    placements: BTreeMap<usize, Arc<Placement>>,
     is_in_order: bool,
     /// In this batch.
     has_seen_ddl: bool,

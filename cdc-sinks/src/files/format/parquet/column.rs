@@ -128,31 +128,49 @@ impl Buffer {
         Ok(bytes + 4 * (self.definitions.len() - start))
     }
 
-    /// It keeps no memory, since hundreds of files may be open.
-    pub(super) fn drain_into(
-        &mut self,
+    /// Leaves room for as much again, which saves growing to it.
+    pub(super) fn take(&mut self) -> Self {
+        fn take<T>(values: &mut Vec<T>) -> Vec<T> {
+            std::mem::replace(values, Vec::with_capacity(values.len() + values.len() / 16))
+        }
+        let values = match &mut self.values {
+            Values::Bool(values) => Values::Bool(take(values)),
+            Values::Int32(values) => Values::Int32(take(values)),
+            Values::Int64(values) => Values::Int64(take(values)),
+            Values::Float(values) => Values::Float(take(values)),
+            Values::Double(values) => Values::Double(take(values)),
+            Values::Decimal { scale, width, bytes } => {
+                Values::Decimal { scale: *scale, width: *width, bytes: take(bytes) }
+            }
+            Values::Binary { bytes, ends } => {
+                Values::Binary { bytes: take(bytes), ends: take(ends) }
+            }
+        };
+        let repetitions = self.repetitions.as_mut().map(take);
+        Self { values, definitions: take(&mut self.definitions), repetitions }
+    }
+
+    pub(super) fn write_to(
+        self,
         column: &mut SerializedColumnWriter<'_>,
     ) -> Result<(), ParquetError> {
-        use std::mem::take;
-        let (definitions, repetitions) =
-            (take(&mut self.definitions), self.repetitions.as_mut().map(take));
-        let mut out =
-            Chunk { column, definitions: &definitions, repetitions: repetitions.as_deref() };
-        match &mut self.values {
-            Values::Bool(values) => out.write::<BoolType>(take(values)),
-            Values::Int32(values) => out.write::<Int32Type>(take(values)),
-            Values::Int64(values) => out.write::<Int64Type>(take(values)),
-            Values::Float(values) => out.write::<FloatType>(take(values)),
-            Values::Double(values) => out.write::<DoubleType>(take(values)),
+        let repetitions = self.repetitions.as_deref();
+        let mut out = Chunk { column, definitions: &self.definitions, repetitions };
+        match self.values {
+            Values::Bool(values) => out.write::<BoolType>(values),
+            Values::Int32(values) => out.write::<Int32Type>(values),
+            Values::Int64(values) => out.write::<Int64Type>(values),
+            Values::Float(values) => out.write::<FloatType>(values),
+            Values::Double(values) => out.write::<DoubleType>(values),
             Values::Decimal { width, bytes, .. } => {
-                let bytes = Bytes::from(take(bytes));
-                let values = bytes.chunks(*width).map(|it| ByteArray::from(bytes.slice_ref(it)));
+                let bytes = Bytes::from(bytes);
+                let values = bytes.chunks(width).map(|it| ByteArray::from(bytes.slice_ref(it)));
                 out.write::<FixedLenByteArrayType>(values.map(Into::into).collect())
             }
             Values::Binary { bytes, ends } => {
-                let (bytes, mut start) = (Bytes::from(take(bytes)), 0);
+                let (bytes, mut start) = (Bytes::from(bytes), 0);
                 let value = |end| bytes.slice(std::mem::replace(&mut start, end)..end).into();
-                out.write::<ByteArrayType>(take(ends).into_iter().map(value).collect())
+                out.write::<ByteArrayType>(ends.into_iter().map(value).collect())
             }
         }
     }
@@ -171,24 +189,30 @@ impl Chunk<'_, '_> {
     }
 }
 
+#[inline(always)]
+fn integer(value: Value<'_>) -> Option<i64> {
+    match value {
+        Value::Int(number) => Some(number),
+        Value::UInt(number) => number.try_into().ok(),
+        Value::Date(date) => date.unix_days(),
+        Value::DateTime(at) | Value::Timestamp(at) => at.unix_micros(),
+        _ => None,
+    }
+}
+
 impl Values {
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, value: Value<'_>) -> Result<usize> {
         fn add<T>(values: &mut Vec<T>, value: Option<T>) -> Option<usize> {
             values.push(value?);
             Some(size_of::<T>())
         }
-        let integer = || match value {
-            Value::Int(number) => Some(number),
-            Value::UInt(number) => number.try_into().ok(),
-            Value::Date(date) => date.unix_days(),
-            Value::DateTime(at) | Value::Timestamp(at) => at.unix_micros(),
-            _ => None,
-        };
         let bytes = match (self, value) {
             (Self::Bool(values), Value::Bool(truth)) => add(values, Some(truth)),
-            (Self::Int32(values), _) => add(values, integer().and_then(|it| it.try_into().ok())),
-            (Self::Int64(values), _) => add(values, integer()),
+            (Self::Int32(values), _) => {
+                add(values, integer(value).and_then(|it| it.try_into().ok()))
+            }
+            (Self::Int64(values), _) => add(values, integer(value)),
             (Self::Float(values), Value::Float32(number)) => add(values, Some(number)),
             (Self::Double(values), Value::Float64(number)) => add(values, Some(number)),
             (Self::Decimal { scale, width, bytes }, _) => {

@@ -1,6 +1,6 @@
 mod column;
 
-use std::sync::Arc;
+use std::{sync::Arc, thread::JoinHandle};
 
 use bytes::Bytes;
 use cdc_core::{Column, Error, Result, Value};
@@ -21,15 +21,33 @@ use self::column::Buffer;
 use super::{Compression, RecordWriter};
 
 /// Of the values before they are encoded.
-const ROW_GROUP_BYTES: usize = 16 << 20;
+const ROW_GROUP_BYTES: usize = 8 << 20;
 /// A column with more distinct values than fit here gains little, and hashing them all is slow.
 const DICTIONARY_BYTES: usize = 64 << 10;
 const CALENDAR: &str = "writer.date.proleptic";
 
+type File = SerializedFileWriter<Vec<u8>>;
+
 pub(super) struct Writer {
-    file: SerializedFileWriter<Vec<u8>>,
+    /// It is with `encoder` while that adds a row group, beside the filling of the next.
+    file: Option<File>,
+    encoder: Option<JoinHandle<Result<File, ParquetError>>>,
     columns: Vec<Buffer>,
     buffered: usize,
+    /// The file's bytes, and those of the row group that is being added.
+    handed_over: usize,
+}
+
+fn add_row_group(mut file: File, columns: Vec<Buffer>) -> Result<File, ParquetError> {
+    let mut group = file.next_row_group()?;
+    for buffer in columns {
+        let lacking = || ParquetError::General("the file lacks a column".into());
+        let mut column = group.next_column()?.ok_or_else(lacking)?;
+        buffer.write_to(&mut column)?;
+        column.close()?;
+    }
+    group.close()?;
+    Ok(file)
 }
 
 impl Writer {
@@ -53,28 +71,32 @@ impl Writer {
             .set_key_value_metadata(Some(vec![KeyValue::new(CALENDAR.into(), "true".to_string())]));
         let schema = Arc::new(schema);
         for column in SchemaDescriptor::new(schema.clone()).columns() {
-            if matches!(column.physical_type(), basic::Type::FLOAT | basic::Type::DOUBLE) {
+            // Those of text are slow to find, and seldom rule a file out. For floats, see below.
+            use basic::Type::{BYTE_ARRAY, DOUBLE, FLOAT};
+            if matches!(column.physical_type(), BYTE_ARRAY | FLOAT | DOUBLE) {
                 let path = column.path().clone();
                 properties =
                     properties.set_column_statistics_enabled(path, EnabledStatistics::None);
             }
         }
         let file = SerializedFileWriter::new(Vec::new(), schema, properties.build().into())?;
-        Ok(Self { file, columns, buffered: 0 })
+        Ok(Self { file: Some(file), encoder: None, columns, buffered: 0, handed_over: 0 })
     }
 
-    fn end_row_group(&mut self) -> Result<(), ParquetError> {
-        if std::mem::take(&mut self.buffered) == 0 {
-            return Ok(());
-        }
-        let mut group = self.file.next_row_group()?;
-        for buffer in &mut self.columns {
-            let lacking = || ParquetError::General("the file lacks a column".into());
-            let mut column = group.next_column()?.ok_or_else(lacking)?;
-            buffer.drain_into(&mut column)?;
-            column.close()?;
-        }
-        group.close().map(drop)
+    fn take_file(&mut self) -> Result<File> {
+        let encoded = || self.encoder.take()?.join().ok();
+        let file = self.file.take().map(Ok).or_else(encoded);
+        file.ok_or_else(|| Error::fatal("the Parquet encoder has failed"))?.map_err(Error::fatal)
+    }
+
+    #[cold]
+    fn end_row_group(&mut self) -> Result<()> {
+        let file = self.take_file()?;
+        self.handed_over = file.bytes_written() + std::mem::take(&mut self.buffered);
+        let columns = self.columns.iter_mut().map(Buffer::take).collect();
+        let encoder = std::thread::Builder::new().spawn(|| add_row_group(file, columns));
+        self.encoder = Some(encoder.map_err(Error::transient)?);
+        Ok(())
     }
 }
 
@@ -84,19 +106,22 @@ impl RecordWriter for Writer {
             self.buffered += buffer.push(*value)?;
         }
         match self.buffered {
-            ROW_GROUP_BYTES.. => self.end_row_group().map_err(Error::fatal),
+            ROW_GROUP_BYTES.. => self.end_row_group(),
             _ => Ok(()),
         }
     }
 
     fn size(&self) -> usize {
-        self.file.bytes_written() + self.buffered
+        self.handed_over + self.buffered
     }
 
     fn finish(mut self: Box<Self>) -> Result<Vec<u8>> {
-        self.end_row_group().map_err(Error::fatal)?;
-        let mut file = self.file.into_inner().map_err(Error::fatal)?;
-        use_type_order(&mut file, self.columns.len());
+        let (mut file, count) = (self.take_file()?, self.columns.len());
+        if self.buffered > 0 {
+            file = add_row_group(file, self.columns).map_err(Error::fatal)?;
+        }
+        let mut file = file.into_inner().map_err(Error::fatal)?;
+        use_type_order(&mut file, count);
         Ok(file)
     }
 }
