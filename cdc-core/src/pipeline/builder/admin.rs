@@ -47,7 +47,8 @@ impl PipelineBuilder {
         peek(store.as_deref(), &cx).await
     }
 
-    /// As [`Pipeline::snapshot`], for a pipeline that is stopped or that another process runs.
+    /// As [`snapshot`](crate::Pipeline::snapshot), for a pipeline that is stopped or that another
+    /// process runs.
     pub async fn request_snapshot(
         mut self,
         tables: impl IntoIterator<Item = impl Into<String>>,
