@@ -10,7 +10,7 @@ pub(crate) async fn check(config_or_url: &Path) -> Result<()> {
         None => Config::load(config_or_url)?.pipeline,
     };
     report(&pipeline.check().await?, std::io::stdout())?;
-    writeln!(std::io::stdout(), "ok: the source is ready for capture").map_err(Error::fatal)
+    writeln!(std::io::stdout(), "ok: it is ready for capture").map_err(Error::fatal)
 }
 
 /// Prints the findings, and fails if any prevents capture.

@@ -6,17 +6,21 @@ mod hive;
 mod progress;
 mod readable;
 mod run;
+mod serve;
 mod status;
 mod tail;
+mod terminal;
+mod verify;
 mod watch;
 
 use std::{
+    net::SocketAddr,
     path::{Path, PathBuf},
     process::ExitCode,
 };
 
 use cdc_core::{Error, Result};
-use clap::{Parser, Subcommand};
+use clap::{Parser, Subcommand, ValueEnum};
 use tracing::Level;
 
 /// Follows a database's log and delivers its row changes.
@@ -28,6 +32,15 @@ struct Arguments {
     /// How much to log to standard error: error, warn, info or debug
     #[arg(long, global = true, value_name = "LEVEL", default_value = "info")]
     log: Level,
+    /// How to write the log: as text, or as a line of JSON for each entry
+    #[arg(long, global = true, value_name = "FORMAT", default_value = "text")]
+    log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
 }
 
 #[derive(Subcommand)]
@@ -39,6 +52,9 @@ enum Command {
         /// Finish any snapshots, deliver everything committed so far, save the checkpoint and exit
         #[arg(long)]
         until_caught_up: bool,
+        /// Serve /metrics, /healthz and /readyz on this port of loopback, or at this address
+        #[arg(long, value_name = "ADDRESS", value_parser = serve::address)]
+        listen: Option<SocketAddr>,
     },
     /// Show live changes, with no config and no stored state
     Tail {
@@ -62,11 +78,16 @@ enum Command {
         #[arg(value_name = "PATTERN")]
         tables: Vec<String>,
     },
-    /// Show the checkpoint, and what each spool has pending or has set aside
+    /// Show the state, the owner, the position, the lag, the snapshots, the last error and the spools
     Status {
         /// The pipeline's TOML file
         config: PathBuf,
+        /// Print it as JSON
+        #[arg(long)]
+        json: bool,
     },
+    /// List the rows in which a ClickHouse or Elasticsearch mirror differs from the source
+    Verify(verify::Arguments),
     /// Have the events that a spool has set aside tried again
     Retry {
         /// The pipeline's TOML file
@@ -74,7 +95,7 @@ enum Command {
     },
     /// Print the SQL that defines the files as Hive tables, and merges them
     Hive(hive::Arguments),
-    /// Report every wrong server setting and missing privilege, each with its fix
+    /// Report what is wrong with the source, the offset store and the sinks, each with its fix
     Check {
         /// The pipeline's TOML file, or a source's URL
         config: PathBuf,
@@ -88,30 +109,35 @@ enum Command {
 
 fn main() -> ExitCode {
     let arguments = Arguments::parse();
-    tracing_subscriber::fmt()
+    let log = tracing_subscriber::fmt()
         .with_max_level(arguments.log)
         .with_target(false)
-        .with_writer(|| progress::Log)
-        .init();
-    match execute(arguments.command) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error}");
-            ExitCode::FAILURE
-        }
+        .with_writer(|| progress::Log);
+    match arguments.log_format {
+        LogFormat::Text => log.init(),
+        LogFormat::Json => log.json().flatten_event(true).init(),
     }
+    match (execute(arguments.command), arguments.log_format) {
+        (Ok(()), _) => return ExitCode::SUCCESS,
+        (Err(error), LogFormat::Text) => eprintln!("error: {error}"),
+        (Err(error), LogFormat::Json) => tracing::error!("{error}"),
+    }
+    ExitCode::FAILURE
 }
 
 fn execute(command: Command) -> Result<()> {
     let runtime = tokio::runtime::Runtime::new().map_err(Error::fatal)?;
     let outcome = runtime.block_on(async {
         match command {
-            Command::Run { config, until_caught_up } => run::run(&config, until_caught_up).await,
+            Command::Run { config, until_caught_up, listen } => {
+                run::run(&config, until_caught_up, listen).await
+            }
             Command::Tail { url, tables, publication, snapshot } => {
                 tail::tail(&url, tables, publication, snapshot).await
             }
             Command::Snapshot { config, tables } => snapshot(&config, tables).await,
-            Command::Status { config } => status::status(&config).await,
+            Command::Status { config, json } => status::status(&config, json).await,
+            Command::Verify(arguments) => verify::verify(arguments).await,
             Command::Retry { config } => status::retry(&config).await,
             Command::Hive(arguments) => hive::hive(arguments).await,
             Command::Check { config } => check::check(&config).await,

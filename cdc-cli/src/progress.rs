@@ -68,7 +68,7 @@ fn draw(status: &Status, bars: &mut HashMap<String, ProgressBar>) {
     }
 }
 
-fn figures(table: &SnapshotStatus) -> String {
+pub(crate) fn figures(table: &SnapshotStatus) -> String {
     let total = table.estimated_rows().map(|rows| format!(" of about {}", HumanCount(rows)));
     let left = table.estimated_time_left().map(|left| format!(", {} left", HumanDuration(left)));
     format!(

@@ -1,15 +1,9 @@
 //! A line for each change, for people.
 
-use std::{
-    fmt::{self, Display},
-    io::Write,
-};
+use std::{fmt::Display, io::Write};
 
 use cdc_core::{Change, Error, Event, Meta, Result, Row, SchemaChange, SchemaStep, Time, Value};
 use cdc_formats::{Encoder, Messages};
-
-/// Longer text and bytes are cut short.
-const SHOWN_LENGTH: usize = 200;
 
 pub(crate) struct Readable;
 
@@ -74,10 +68,10 @@ fn columns(change: Change<'_>) -> String {
     let shown = before.iter().zip(after.values()).enumerate().filter_map(
         |(index, ((column, old), new))| {
             if new != old && new != Value::Absent {
-                return Some(format!("{}: {} → {}", column.name(), Shown(old), Shown(new)));
+                return Some(format!("{}: {old} → {new}", column.name()));
             }
             (old != Value::Absent && (key.is_empty() || key.contains(&index)))
-                .then(|| format!("{}={}", column.name(), Shown(old)))
+                .then(|| format!("{}={old}", column.name()))
         },
     );
     shown.collect::<Vec<_>>().join("  ")
@@ -86,51 +80,7 @@ fn columns(change: Change<'_>) -> String {
 pub(crate) fn whole(row: Row<'_>) -> String {
     let present = row.iter().filter(|(_, value)| *value != Value::Absent);
     present
-        .map(|(column, value)| format!("{}={}", column.name(), Shown(value)))
+        .map(|(column, value)| format!("{}={value}", column.name()))
         .collect::<Vec<_>>()
         .join("  ")
-}
-
-struct Shown<'a>(Value<'a>);
-
-impl Display for Shown<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let more = |length: usize| {
-            if length > SHOWN_LENGTH { format!("… ({length} bytes)") } else { String::new() }
-        };
-        let start = |text: &str| text.floor_char_boundary(SHOWN_LENGTH);
-        match self.0 {
-            Value::Absent => f.write_str("?"),
-            Value::Null => f.write_str("NULL"),
-            Value::Bool(truth) => truth.fmt(f),
-            Value::Int(number) => number.fmt(f),
-            Value::UInt(number) => number.fmt(f),
-            Value::Float32(number) => write!(f, "{number:?}"),
-            Value::Float64(number) => write!(f, "{number:?}"),
-            Value::Decimal(digits) => digits.fmt(f),
-            Value::Text(text) => write!(f, "{:?}{}", &text[..start(text)], more(text.len())),
-            Value::Json(text) => write!(f, "{}{}", &text[..start(text)], more(text.len())),
-            Value::Bytes(bytes) => {
-                let hex: String =
-                    bytes.iter().take(SHOWN_LENGTH).map(|byte| format!("{byte:02x}")).collect();
-                write!(f, "0x{hex}{}", more(bytes.len()))
-            }
-            Value::Date(date) => date.fmt(f),
-            Value::Time(time) => time.fmt(f),
-            Value::DateTime(at) => at.fmt(f),
-            Value::Timestamp(at) => write!(f, "{at}Z"),
-            Value::Infinity => f.write_str("infinity"),
-            Value::NegativeInfinity => f.write_str("-infinity"),
-            Value::Array(array) => write!(
-                f,
-                "[{}]",
-                array
-                    .iter()
-                    .map(|element| Shown(element).to_string())
-                    .collect::<Vec<_>>()
-                    .join(", ")
-            ),
-            other => write!(f, "{other:?}"),
-        }
-    }
 }

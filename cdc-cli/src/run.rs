@@ -1,14 +1,18 @@
-use std::{path::Path, time::Duration};
+use std::{net::SocketAddr, path::Path, sync::Arc, time::Duration};
 
 use cdc_core::{Error, Pipeline, Result};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use crate::{config::Config, progress, watch::Watcher};
+use crate::{config::Config, progress, serve::Server, watch::Watcher};
 
 /// A run that is meant to end should not hang on a server that is gone.
 const CATCH_UP_RETRY: Duration = Duration::from_secs(30);
 
-pub(crate) async fn run(path: &Path, until_caught_up: bool) -> Result<()> {
+pub(crate) async fn run(
+    path: &Path,
+    until_caught_up: bool,
+    listen: Option<SocketAddr>,
+) -> Result<()> {
     let mut signals = Signals::new()?;
     let watched = std::path::absolute(path).map_err(Error::fatal)?;
     let config = Config::load(path)?;
@@ -17,10 +21,16 @@ pub(crate) async fn run(path: &Path, until_caught_up: bool) -> Result<()> {
     if until_caught_up {
         builder = builder.until_caught_up();
     }
-    let pipeline = builder.spawn();
+    let server = match listen.or(config.listen) {
+        Some(address) => Some(Server::bind(address).await?),
+        None => None,
+    };
+    let pipeline = Arc::new(builder.spawn());
+    let serving = async { Some(server?.run(pipeline.clone()).await) };
     let ending = tokio::select! {
         ending = signals.supervise(&pipeline) => ending?,
         never = Watcher::new(watched, config.settings).run(config.text, pipeline.reloader()) => match never {},
+        Some(never) = serving => match never {},
         never = progress::show(&pipeline) => match never {},
     };
 

@@ -1,65 +1,139 @@
 //! `cdc status` and `cdc retry`. Both work whether the pipeline is running or stopped.
 
-use std::{io::Write, path::Path};
+use std::{
+    io::Write,
+    path::{Path, PathBuf},
+    time::{Duration, SystemTime},
+};
 
-use cdc_core::{Error, Event, Result};
-use cdc_sinks::{SetAside, Spool};
+use cdc_core::{Error, Event, Meta, Result, Status};
+use cdc_sinks::{SetAside, Spool, SpoolStatus};
 use indicatif::HumanBytes;
+use serde_json::{Value, json};
 
-use crate::{config::Config, readable};
+use crate::{config::Config, progress, readable, terminal::print};
 
-pub(crate) async fn status(config: &Path) -> Result<()> {
-    let Config { pipeline, spools, .. } = Config::load(config)?;
+pub(crate) async fn status(config: &Path, as_json: bool) -> Result<()> {
+    let Config { pipeline, spools: folders, has_store, .. } = Config::load(config)?;
     // The spools are shown even if the offset store is out of reach.
-    let saved = pipeline.checkpoint().await;
-    match &saved {
-        Ok(saved) => {
-            print(0, &format!("checkpoint: {}", saved.as_ref().map_or("none", |it| it.summary())))?
+    let status = if has_store { pipeline.status().await.map(Some) } else { Ok(None) };
+    let (known, mut spools) = (status.as_ref().ok().and_then(Option::as_ref), Vec::new());
+    for folder in folders {
+        spools.push((Spool::status(&folder).await?, folder));
+    }
+    if as_json {
+        writeln!(std::io::stdout(), "{:#}", json_of(known, &spools)).map_err(Error::fatal)?;
+        return status.map(drop);
+    }
+    match known {
+        Some(status) => show(status)?,
+        None if has_store => print(0, "checkpoint: unknown")?,
+        None => {
+            print(0, "checkpoint: the consumer group's; /metrics and /readyz tell how it is doing")?
         }
-        Err(_) => print(0, "checkpoint: unknown")?,
     }
-    for folder in spools {
-        show_spool(&folder).await?;
+    for (spool, folder) in &spools {
+        show_spool(spool, folder).await?;
     }
-    saved.map(drop)
+    status.map(drop)
 }
 
-async fn show_spool(folder: &Path) -> Result<()> {
-    let status = Spool::status(folder).await?;
+fn time(at: SystemTime) -> String {
+    jiff::Timestamp::try_from(at).map_or_else(|_| "an unknown time".into(), |at| format!("{at:.0}"))
+}
+
+fn show(status: &Status) -> Result<()> {
+    let line = |name: &str, value: Option<String>| {
+        print(0, &format!("{name}: {}", value.as_deref().unwrap_or("none")))
+    };
+    line("state", Some(status.state().to_string()))?;
+    let owner = status.owner().zip(status.reported_at());
+    line("owner", owner.map(|(owner, at)| format!("{owner}, last heard at {}", time(at))))?;
+    line("checkpoint", status.checkpoint().map(|it| it.summary().into()))?;
+    let seconds =
+        |lag: Duration| humantime::format_duration(Duration::from_secs(lag.as_secs())).to_string();
+    let lag = status.lag().map(seconds).into_iter();
+    let lag: Vec<_> =
+        lag.chain(status.lag_bytes().map(|it| format!("{} of log", HumanBytes(it)))).collect();
+    line("lag", Some(if lag.is_empty() { "unknown".into() } else { lag.join(", ") }))?;
+    if let Some(bytes) = status.retained_log_bytes() {
+        line("retained log", Some(HumanBytes(bytes).to_string()))?;
+    }
+    let (reading, waiting) = (status.snapshots(), status.snapshots_waiting());
+    let counts = format!("{} being read, {waiting} waiting", reading.len());
+    line("snapshots", (reading.len() + waiting > 0).then_some(counts))?;
+    reading
+        .iter()
+        .try_for_each(|it| print(1, &format!("{}: {}", it.table(), progress::figures(it))))?;
+    line("this run", Some(format!("{} changes, {} retries", status.changes(), status.retries())))?;
+    status.warnings().iter().try_for_each(|(name, count)| print(1, &format!("{name}: {count}")))?;
+    let error = status.last_error_at().zip(status.last_error());
+    line("last error", error.map(|(at, error)| format!("{} {error}", time(at))))
+}
+
+fn json_of(status: Option<&Status>, spools: &[(SpoolStatus, PathBuf)]) -> Value {
+    let error = |at, message: String| json!({"at": time(at), "message": message});
+    let snapshot = |it: &cdc_core::SnapshotStatus| json!({"table": it.table(), "rows": it.rows(), "estimated_rows": it.estimated_rows()});
+    let mut all = status.map_or(json!({"state": "unknown"}), |status| {
+        json!({
+            "state": status.state().to_string(),
+            "owner": status.owner(),
+            "reported_at": status.reported_at().map(time),
+            "position": status.checkpoint().map(|it| it.summary()),
+            "lag_seconds": status.lag().map(|lag| lag.as_secs_f64()),
+            "lag_bytes": status.lag_bytes(),
+            "retained_log_bytes": status.retained_log_bytes(),
+            "snapshots": status.snapshots().iter().map(snapshot).collect::<Value>(),
+            "snapshots_waiting": status.snapshots_waiting(),
+            "changes": status.changes(),
+            "retries": status.retries(),
+            "warnings": status.warnings(),
+            "last_error": status.last_error_at().zip(status.last_error()).map(|(at, it)| error(at, it.to_string())),
+        })
+    });
+    let spool = |(spool, folder): &(SpoolStatus, PathBuf)| {
+        json!({
+            "path": folder.display().to_string(),
+            "pending_changes": spool.pending_changes(),
+            "pending_bytes": spool.pending_bytes(),
+            "failed_attempts": spool.attempts(),
+            "last_error": spool.last_error().map(|(at, message)| error(at, message.into())),
+            "set_aside": spool.set_aside().len(),
+        })
+    };
+    all["spools"] = spools.iter().map(spool).collect();
+    all
+}
+
+async fn show_spool(status: &SpoolStatus, folder: &Path) -> Result<()> {
     print(0, &format!("spool: {}", folder.display()))?;
     let (changes, bytes) = (status.pending_changes(), HumanBytes(status.pending_bytes()));
     print(1, &format!("pending: {changes} changes, {bytes}"))?;
     print(1, &format!("failed attempts: {}", status.attempts()))?;
-    let error = status
-        .last_error()
-        .map(|(time, text)| format!("{} {text}", humantime::format_rfc3339_seconds(time)));
+    let error = status.last_error().map(|(at, text)| format!("{} {text}", time(at)));
     print(1, &format!("last error: {}", error.as_deref().unwrap_or("none")))?;
     print(1, &format!("set aside: {}", status.set_aside().len()))?;
     for file in status.set_aside() {
         let Some(aside) = SetAside::read(file).await? else { continue };
         for (event, meta) in aside.batch().events().filter_map(|event| Some((event, event.meta()?)))
         {
-            let what = match event {
-                Event::Change(change) => {
-                    format!("{} {} {}", change.op(), meta.table(), readable::whole(change.key()))
-                }
-                Event::Truncate(_) => format!("truncate {}", meta.table()),
-                Event::SnapshotStart(_) | Event::SnapshotEnd(..) => {
-                    format!("snapshot marker of {}", meta.table())
-                }
-                _ => format!("DDL of {}", meta.table()),
-            };
-            print(2, &format!("{}: {what}, id {}", file.display(), meta.id()))?;
+            print(2, &format!("{}: {}, id {}", file.display(), describe(event, meta), meta.id()))?;
             print(3, aside.reason())?;
         }
     }
     Ok(())
 }
 
-/// Names and errors come from servers, and must not drive the terminal.
-fn print(depth: usize, text: &str) -> Result<()> {
-    let line = text.replace('\n', "; ").replace(char::is_control, "\u{fffd}");
-    writeln!(std::io::stdout(), "{}{line}", "  ".repeat(depth)).map_err(Error::fatal)
+fn describe(event: Event<'_>, meta: Meta<'_>) -> String {
+    let table = meta.table();
+    match event {
+        Event::Change(change) => {
+            format!("{} {table} {}", change.op(), readable::whole(change.key()))
+        }
+        Event::Truncate(_) => format!("truncate {table}"),
+        Event::SnapshotStart(_) | Event::SnapshotEnd(..) => format!("snapshot marker of {table}"),
+        _ => format!("DDL of {table}"),
+    }
 }
 
 pub(crate) async fn retry(config: &Path) -> Result<()> {

@@ -54,15 +54,21 @@
 //! }
 //! ```
 //!
+//! # Watch it
+//!
+//! [`Pipeline::status`] says what it is doing, and the same goes to the `metrics` facade.
+//! [`PipelineBuilder::verify`] compares a mirror with its source.
+//!
 //! # Write your own part
 //!
-//! Implement [`Sink`], [`Transform`], [`View`], [`OffsetStore`] or [`Source`]. Each trait's documentation is
-//! its contract. The built-in parts use nothing but this public API.
+//! Implement [`Sink`], [`Mirror`], [`Transform`], [`View`], [`OffsetStore`] or [`Source`]. Each trait's
+//! documentation is its contract. The built-in parts use nothing but this public API.
 
 mod blocking;
 mod checkpoint;
 mod error;
 mod filter;
+mod finding;
 mod model;
 mod offsets;
 mod pipeline;
@@ -70,6 +76,7 @@ mod sink;
 mod snapshot;
 mod source;
 mod transform;
+mod verify;
 mod view;
 mod warnings;
 
@@ -79,6 +86,7 @@ pub use futures::TryStreamExt;
 pub use checkpoint::{Checkpoint, Position};
 pub use error::{Error, ErrorKind, Result};
 pub use filter::{TableFilter, TablePattern};
+pub use finding::Finding;
 pub use model::{
     Array, Batch, BatchBuilder, Change, ChangeId, Column, DataType, Date, DateTime, Event, Maybe,
     Meta, Op, Place, Row, RowWriter, SchemaChange, SchemaStep, TableSchema, Time, Transaction,
@@ -91,9 +99,10 @@ pub use pipeline::{
 };
 pub use sink::{Flushed, Opened, Sink, SinkContext, sink_fn};
 pub use snapshot::{
-    Chunk, Inventory, Outcome, Scope, SnapshotMode, TableReader, TableSession, Watermarks,
+    Chunk, Inventory, LogEnd, Outcome, Scope, SnapshotMode, TableReader, TableSession, Watermarks,
 };
-pub use source::{AdminContext, DurablePositions, Finding, Source, SourceContext};
+pub use source::{AdminContext, DurablePositions, Source, SourceContext};
 pub use transform::{Plan, PlannedTable, Transform};
+pub use verify::{Difference, DifferenceKind, Mirror, MirrorTable, Scan, Verification};
 pub use view::{Answer, Dialect, SqlSession, View, ViewContext};
 pub use warnings::Warnings;

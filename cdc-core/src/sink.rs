@@ -5,8 +5,8 @@ use futures::future::BoxFuture;
 use tokio::sync::watch;
 
 use crate::{
-    Batch, Checkpoint, Error, OffsetStore, Result, TableSchema, Tenure, Warnings,
-    snapshot::Requests,
+    AdminContext, Batch, Checkpoint, Error, Finding, Mirror, OffsetStore, Result, TableSchema,
+    Tenure, Warnings, snapshot::Requests,
 };
 
 /// A destination for changes. Each sink runs in a task of its own and sees commit order.
@@ -37,6 +37,18 @@ pub trait Sink: Send + 'static {
     /// Called after the last flush, when the pipeline stops or its source fails.
     async fn close(&mut self) -> Result<()> {
         Ok(())
+    }
+
+    /// Reports what would keep it from taking the pipeline's [tables](AdminContext::tables). It is
+    /// not open, changes nothing, and may be used beside a running pipeline.
+    async fn check(&mut self, _cx: &AdminContext) -> Result<Vec<Finding>> {
+        Ok(Vec::new())
+    }
+
+    /// For a sink that keeps a copy of each table: what lets that be
+    /// [verified](crate::PipelineBuilder::verify) and repaired.
+    fn mirror(&self) -> Option<Arc<dyn Mirror>> {
+        None
     }
 
     /// For a sink that can store a checkpoint atomically with its data: the store that reads those

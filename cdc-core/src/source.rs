@@ -1,11 +1,10 @@
-use std::{fmt, sync::Arc};
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use tokio::sync::{mpsc, watch};
 
 use crate::{
-    Batch, Dialect, Error, ErrorKind, Position, Result, SnapshotMode, TablePattern, TableReader,
-    Warnings,
+    Batch, Dialect, Error, Finding, Position, Result, TableReader, TableSchema, Warnings,
     pipeline::{Shared, Sourced, queue},
     snapshot::Logged,
 };
@@ -26,7 +25,8 @@ pub trait Source: Send + 'static {
     /// The pipeline stops a source by dropping this future.
     async fn run(&mut self, cx: &SourceContext) -> Result<()>;
 
-    /// Access to the existing rows, for snapshots. A pipeline calls it once, before `run`.
+    /// Access to the existing rows, for snapshots. A pipeline calls it before `run`, and reads
+    /// through what the last call gave.
     fn tables(&mut self) -> Option<Arc<dyn TableReader>> {
         None
     }
@@ -52,16 +52,22 @@ pub trait Source: Send + 'static {
     }
 }
 
-/// Describes a pipeline that is being checked, reloaded or removed.
+/// Describes a pipeline that is being checked, verified, reloaded or removed.
 #[derive(Clone, Debug)]
 pub struct AdminContext {
     pub(crate) pipeline: String,
     pub(crate) is_ephemeral: bool,
     pub(crate) takes_snapshots: bool,
     pub(crate) resume_from: Option<Position>,
+    pub(crate) tables: Vec<Arc<TableSchema>>,
 }
 
 impl AdminContext {
+    pub(crate) fn new(pipeline: &str, is_ephemeral: bool, takes_snapshots: bool) -> Self {
+        let pipeline = pipeline.into();
+        Self { pipeline, is_ephemeral, takes_snapshots, resume_from: None, tables: Vec::new() }
+    }
+
     /// The pipeline's name.
     pub fn pipeline(&self) -> &str {
         &self.pipeline
@@ -80,6 +86,11 @@ impl AdminContext {
     /// The saved position, in a check.
     pub fn resume_from(&self) -> Option<&Position> {
         self.resume_from.as_ref()
+    }
+
+    /// In a sink's check, the tables as it would get them, if the source can list them.
+    pub fn tables(&self) -> &[Arc<TableSchema>] {
+        &self.tables
     }
 }
 
@@ -105,6 +116,12 @@ impl SourceContext {
     /// Whether the pipeline has no offset store, and so must leave nothing behind on the server.
     pub fn is_ephemeral(&self) -> bool {
         self.is_ephemeral
+    }
+
+    /// Whether this is an ephemeral run beside the pipeline's owner, for a verification. It must
+    /// start at the head of the log, and take nothing that the owner uses, such as a slot.
+    pub fn is_bystander(&self) -> bool {
+        self.shared.is_bystander
     }
 
     /// The saved position. With none, start at the head of the log.
@@ -202,82 +219,5 @@ impl DurablePositions {
     pub async fn next(&mut self) -> Option<Position> {
         self.saved.changed().await.ok()?;
         self.saved.borrow_and_update().clone()
-    }
-}
-
-/// Something that [`Source::check`] found wrong, with its fix.
-#[derive(Clone, Debug)]
-pub struct Finding {
-    blocks: bool,
-    is_lost_log: bool,
-    is_likely_typo: bool,
-    problem: String,
-    fix: String,
-}
-
-impl Finding {
-    /// A problem that prevents capture.
-    pub fn error(problem: impl Into<String>, fix: impl Into<String>) -> Self {
-        let (problem, fix) = (problem.into(), fix.into());
-        Self { blocks: true, is_lost_log: false, is_likely_typo: false, problem, fix }
-    }
-
-    /// A risk, with which capture still runs.
-    pub fn warning(problem: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { blocks: false, ..Self::error(problem, fix) }
-    }
-
-    /// A warning that a pattern matches no table. If it has no wildcard, it refuses a reload.
-    pub fn unmatched(pattern: &TablePattern, fix: impl Into<String>) -> Self {
-        let is_likely_typo = matches!(pattern.exact_parts(), (Some(_), Some(_)));
-        Self { is_likely_typo, ..Self::warning(format!("{pattern} matches no table"), fix) }
-    }
-
-    pub(crate) fn is_lost_log(&self) -> bool {
-        self.is_lost_log
-    }
-
-    pub(crate) fn refuses_reload(&self) -> bool {
-        self.blocks || self.is_likely_typo
-    }
-
-    /// An error that would stop the pipeline. It is given back unless it is fatal and has a hint.
-    pub fn from_error(error: Error) -> Result<Self> {
-        let Some(hint) = error.hint().filter(|_| error.kind() == ErrorKind::Fatal) else {
-            return Err(error);
-        };
-        let finding = Self::error(error.to_string().lines().next().unwrap_or_default(), hint);
-        Ok(Self { is_lost_log: error.is_lost_log(), ..finding })
-    }
-
-    pub(crate) fn under(self, mode: Option<SnapshotMode>) -> Self {
-        match self.is_lost_log && mode == Some(SnapshotMode::WhenNeeded) {
-            true => {
-                Self::warning(self.problem, "none is needed: the next run reads every table again")
-            }
-            false => self,
-        }
-    }
-
-    /// Whether it prevents capture.
-    pub fn is_error(&self) -> bool {
-        self.blocks
-    }
-
-    /// The setting or privilege, what was found and what is needed.
-    pub fn problem(&self) -> &str {
-        &self.problem
-    }
-
-    /// The statement, or else the step, that fixes it.
-    pub fn fix(&self) -> &str {
-        &self.fix
-    }
-}
-
-impl fmt::Display for Finding {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let severity = if self.blocks { "error" } else { "warning" };
-        write!(f, "{severity}: {}\n  fix: {}", self.problem, self.fix)
     }
 }

@@ -43,8 +43,8 @@ impl Warnings {
         self.raise(name, message);
     }
 
-    pub(crate) fn counts(&self) -> BTreeMap<&'static str, u64> {
-        self.tallies().iter().map(|(name, tally)| (*name, tally.count)).collect()
+    pub(crate) fn counts(&self) -> BTreeMap<String, u64> {
+        self.tallies().iter().map(|(name, tally)| (name.to_string(), tally.count)).collect()
     }
 
     fn tallies(&self) -> MutexGuard<'_, BTreeMap<&'static str, Tally>> {

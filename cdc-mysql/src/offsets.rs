@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use cdc_core::{Checkpoint, Error, Lease, OffsetStore, Result, StoreContext, async_trait};
+use cdc_core::{Checkpoint, Error, Finding, Lease, OffsetStore, Result, StoreContext, async_trait};
 use cdc_wire::offsets::{Database, SqlStore, Syntax};
 
 use crate::{
@@ -116,6 +116,18 @@ impl OffsetStore for MySqlOffsetStore {
 
     async fn remove_request(&self, cx: &StoreContext, request: &str) -> Result<()> {
         self.0.remove_request(cx, request).await
+    }
+
+    async fn save_report(&self, cx: &StoreContext, report: &str) -> Result<()> {
+        self.0.save_report(cx, report).await
+    }
+
+    async fn report(&self, cx: &StoreContext) -> Result<Option<String>> {
+        self.0.report(cx).await
+    }
+
+    async fn check(&self, cx: &StoreContext) -> Result<Vec<Finding>> {
+        self.0.check(cx).await
     }
 
     fn fences(&self) -> bool {

@@ -191,6 +191,9 @@ fn without_wildcards(name: &str) -> String {
 #[async_trait]
 impl Source for MySqlSource {
     async fn run(&mut self, cx: &SourceContext) -> Result<()> {
+        if cx.is_bystander() {
+            (self.server_id, self.first_start) = (None, FirstStart::Head);
+        }
         if self.server_id == Some(0) {
             return Err(Error::fatal("server_id cannot be 0"));
         }

@@ -155,6 +155,8 @@ fn publications(
                 },
             ));
         }
+        // They are those of the pipeline's owner.
+        (Origin::Given, [_, _]) => {}
         (Origin::Given, [given, ..]) => {
             if given.operations != EVERY_OPERATION {
                 findings.push(Finding::warning(

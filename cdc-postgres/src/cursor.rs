@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use cdc_core::{Error, Result};
+use cdc_core::{Error, LogEnd, Position, Result};
 use cdc_wire::{Format, malformed};
 use serde::{Deserialize, Serialize};
 
@@ -27,6 +27,16 @@ impl FromStr for Lsn {
         let half = |digits| u32::from_str_radix(digits, 16).ok().map(u64::from);
         let lsn = text.split_once('/').and_then(|(high, low)| Some(half(high)? << 32 | half(low)?));
         lsn.map(Self).ok_or_else(|| malformed("an LSN was expected"))
+    }
+}
+
+impl LogEnd for Lsn {
+    fn is_reached(&self, position: &Position) -> Result<bool> {
+        Ok(FORMAT.read::<Cursor>(position.cursor())?.lsn >= *self)
+    }
+
+    fn bytes_after(&self, position: &Position) -> Option<u64> {
+        Some(self.0.saturating_sub(FORMAT.read::<Cursor>(position.cursor()).ok()?.lsn.0))
     }
 }
 

@@ -12,7 +12,7 @@ const LONGEST_STEM: usize = 42;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Origin {
-    /// The user made it, and it is never altered or removed.
+    /// The user or the owner made it, and it is never altered or removed.
     Given,
     /// It is named after the pipeline.
     Pipeline,
@@ -58,6 +58,12 @@ impl Names {
             },
             publication_origin: origin_of(publication),
         })
+    }
+
+    /// For a run beside the pipeline's owner: a temporary slot, and the owner's publications.
+    pub(crate) fn borrowed(self) -> Result<Self> {
+        let temporary = Self::new("", true, None, None)?;
+        Ok(Self { publications: self.publications, publication_origin: Origin::Given, ..temporary })
     }
 }
 

@@ -76,7 +76,9 @@ pub(crate) struct Amendment<'a> {
 
 impl<'a> Amendment<'a> {
     pub(crate) fn of(family: &'a Family, names: &Names) -> Option<Self> {
-        let [inserts, updates] = &names.publications[..] else { return None };
+        let own =
+            Some(&names.publications[..]).filter(|_| names.publication_origin != Origin::Given);
+        let [inserts, updates] = own? else { return None };
         let is_whole = family.has_identity_throughout();
         let belongs = |member: &Member, publication: &String| {
             let is_root = member.oid == family.root.oid;

@@ -167,8 +167,11 @@ impl PostgresSource {
 #[async_trait]
 impl Source for PostgresSource {
     async fn run(&mut self, cx: &SourceContext) -> Result<()> {
-        let (names, filter) = (self.names(cx.pipeline(), cx.is_ephemeral())?, self.filter()?);
-        start::run(cx, &self.options, &names, &filter, &self.reader)
+        let names = match cx.is_bystander() {
+            true => self.names(cx.pipeline(), false)?.borrowed()?,
+            false => self.names(cx.pipeline(), cx.is_ephemeral())?,
+        };
+        start::run(cx, &self.options, &names, &self.filter()?, &self.reader)
             .await
             .map_err(|error| self.at_server(error))
     }

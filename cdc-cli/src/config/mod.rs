@@ -18,6 +18,7 @@ mod views;
 use std::{
     fs::File,
     io::Read,
+    net::SocketAddr,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -26,7 +27,7 @@ use cdc_core::{Error, FileOffsetStore, Pipeline, PipelineBuilder, Result};
 use cdc_sinks::HiveScript;
 
 use self::{
-    document::{Document, Entry},
+    document::{Document, Entry, Section},
     sinks::Sinks,
 };
 pub(crate) use self::{
@@ -34,12 +35,16 @@ pub(crate) use self::{
     source::Source,
 };
 
+use crate::serve;
+
 const LARGEST_FILE: u64 = 1 << 20;
 
 pub(crate) struct Config {
     /// It has all but the limit on retries.
     pub(crate) pipeline: PipelineBuilder,
     pub(crate) retry_for: Option<Duration>,
+    pub(crate) listen: Option<SocketAddr>,
+    pub(crate) has_store: bool,
     pub(crate) spools: Vec<PathBuf>,
     pub(crate) hive_scripts: Vec<HiveScript>,
     pub(crate) settings: Settings,
@@ -72,13 +77,14 @@ impl Config {
         Ok(config)
     }
 
-    fn parse(path: &Path, text: &str) -> Result<Self> {
+    pub(crate) fn parse(path: &Path, text: &str) -> Result<Self> {
         let document = Document::parse(path, text)?;
         let root = document.root();
         root.allow(&[
             "name",
             "memory_budget",
             "retry_for",
+            "metrics",
             "source",
             "offsets",
             "views",
@@ -90,6 +96,7 @@ impl Config {
             pipeline = pipeline.memory_budget(budget.size()?);
         }
         let retry_for = root.get("retry_for").map(|entry| entry.duration()).transpose()?;
+        let listen = root.get("metrics").map(|entry| listen(&entry.section()?)).transpose()?;
         let section = root.required("source")?.section()?;
         let is_kafka =
             section.get("url").is_some_and(|it| it.text().is_ok_and(|url| kafka::is_url(&url)));
@@ -115,7 +122,23 @@ impl Config {
             None => pipeline.offsets(FileOffsetStore::new(offsets::STATE)),
         };
         let settings = Settings(document.values());
+        let has_store = has_store || !is_kafka || sinks.has_exactly_once;
         let Sinks { spools, hive_scripts, .. } = sinks;
-        Ok(Self { pipeline, retry_for, spools, hive_scripts, settings, text: text.into() })
+        Ok(Self {
+            pipeline,
+            retry_for,
+            listen,
+            has_store,
+            spools,
+            hive_scripts,
+            settings,
+            text: text.into(),
+        })
     }
+}
+
+fn listen(section: &Section<'_>) -> Result<SocketAddr> {
+    section.allow(&["listen"])?;
+    let Some(entry) = section.get("listen") else { return Ok(serve::DEFAULT_ADDRESS) };
+    serve::address(&entry.plain()?).map_err(|error| entry.blame(error))
 }

@@ -2,6 +2,7 @@ mod batch;
 mod builder;
 mod cells;
 mod de;
+mod display;
 mod event;
 mod row;
 mod schema;

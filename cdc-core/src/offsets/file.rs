@@ -14,9 +14,10 @@ use std::{
 use async_trait::async_trait;
 
 use super::{Lease, OffsetStore, StoreContext};
-use crate::{Checkpoint, Error, Result, blocking::unblock, checkpoint::digest};
+use crate::{Checkpoint, Error, Finding, Result, blocking::unblock, checkpoint::digest};
 
 const STATE: &str = "checkpoint.json";
+const REPORT: &str = "report.json";
 const LOCK: &str = "lock";
 const SCHEMAS_PREFIX: &str = "schemas-";
 const REQUEST_PREFIX: &str = "request-";
@@ -101,6 +102,24 @@ impl OffsetStore for FileOffsetStore {
         let name = request_name(request);
         self.in_folder(cx, move |folder| if_found(fs::remove_file(folder.join(name))).map(drop))
             .await
+    }
+
+    async fn save_report(&self, cx: &StoreContext, report: &str) -> Result<()> {
+        let report = report.to_string();
+        self.in_folder(cx, move |folder| {
+            let staged = folder.join(format!("staged-{REPORT}"));
+            fs::write(&staged, report).and_then(|()| fs::rename(staged, folder.join(REPORT)))
+        })
+        .await
+    }
+
+    async fn report(&self, cx: &StoreContext) -> Result<Option<String>> {
+        let bytes = self.in_folder(cx, |folder| if_found(fs::read(folder.join(REPORT)))).await?;
+        Ok(bytes.map(|bytes| String::from_utf8_lossy(&bytes).into()))
+    }
+
+    async fn check(&self, cx: &StoreContext) -> Result<Vec<Finding>> {
+        Ok(Finding::of_folder(self.folder(cx)).await.into_iter().collect())
     }
 }
 

@@ -15,6 +15,7 @@ struct Slot {
     ownership: Arc<Mutex<()>>,
     checkpoint: Arc<Mutex<Option<Checkpoint>>>,
     requests: Arc<Mutex<Vec<String>>>,
+    report: Arc<Mutex<Option<String>>>,
 }
 
 impl MemoryOffsetStore {
@@ -51,6 +52,15 @@ impl OffsetStore for MemoryOffsetStore {
     async fn remove_request(&self, cx: &StoreContext, request: &str) -> Result<()> {
         self.slot(cx).await.requests.lock().await.retain(|other| other != request);
         Ok(())
+    }
+
+    async fn save_report(&self, cx: &StoreContext, report: &str) -> Result<()> {
+        *self.slot(cx).await.report.lock().await = Some(report.into());
+        Ok(())
+    }
+
+    async fn report(&self, cx: &StoreContext) -> Result<Option<String>> {
+        Ok(self.slot(cx).await.report.lock().await.clone())
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 pub use self::{file::FileOffsetStore, memory::MemoryOffsetStore, tenure::Tenure};
-use crate::{Checkpoint, Error, Result};
+use crate::{Checkpoint, Error, Finding, Result};
 
 /// Keeps one checkpoint for each pipeline name, and lets one process at a time own it.
 #[async_trait]
@@ -32,6 +32,22 @@ pub trait OffsetStore: Send + Sync + 'static {
     /// Removes one, if it is still there.
     async fn remove_request(&self, _cx: &StoreContext, _request: &str) -> Result<()> {
         Ok(())
+    }
+
+    /// Replaces the text in which the owner says how it is doing, every few seconds. It need not be
+    /// durable or fenced. Without it, other processes cannot tell whether the pipeline is running.
+    async fn save_report(&self, _cx: &StoreContext, _report: &str) -> Result<()> {
+        Ok(())
+    }
+
+    /// The last that was saved.
+    async fn report(&self, _cx: &StoreContext) -> Result<Option<String>> {
+        Ok(None)
+    }
+
+    /// Reports what would keep it from saving, beyond what a `peek` shows. It changes nothing.
+    async fn check(&self, _cx: &StoreContext) -> Result<Vec<Finding>> {
+        Ok(Vec::new())
     }
 
     /// Whether it can take ownership from a process that is still alive, whose saves then fail.

@@ -14,10 +14,11 @@ use super::{
     Delivery, State,
     dispatcher::Dispatcher,
     feed::{Ending, Feed, Snapshots},
+    monitor::Meter,
     queue::{self, Budget},
     reload::{Reload, Reloads},
     saver::{Acks, Saver},
-    status::Shared,
+    shared::Shared,
     stream::Tap,
     tasks::{Failure, Tasks, join},
     versions::Versions,
@@ -25,7 +26,7 @@ use super::{
     worker,
 };
 use crate::{
-    DurablePositions, Error, Position, Result, Sink, SinkContext, SnapshotMode, Source,
+    DurablePositions, Error, Mirror, Position, Result, Sink, SinkContext, SnapshotMode, Source,
     SourceContext, Tenure, Transform, snapshot::Requests,
 };
 
@@ -39,6 +40,7 @@ pub(super) struct Parts {
     pub(super) source: Arc<Mutex<Box<dyn Source>>>,
     pub(super) transforms: Arc<Mutex<Vec<Box<dyn Transform>>>>,
     pub(super) consumers: Consumers,
+    pub(super) mirrors: Arc<[Option<Arc<dyn Mirror>>]>,
     pub(super) requests: Arc<Requests>,
     pub(super) reloads: Arc<Reloads>,
     pub(super) snapshots: Snapshots,
@@ -85,6 +87,7 @@ pub(super) async fn attempt(
         return Err(Error::fatal(problem)
             .with_hint("restore it, since a run without it skips to the log's head"));
     }
+    shared.lag().durable.clone_from(&loaded);
     if let Some(Reload { source, transforms, answer }) =
         parts.reloads.take_if(|it| it.source.is_some())
     {
@@ -150,7 +153,8 @@ pub(super) async fn attempt(
     dispatcher.rereader =
         Some(parts.requests.clone()).filter(|_| parts.snapshots.mode != SnapshotMode::Never);
     let (transforms, shared_by_feed) = (parts.transforms.clone(), shared.clone());
-    let (snapshots, reloads) = (parts.snapshots, parts.reloads.clone());
+    let (snapshots, reloads, mirrors) =
+        (parts.snapshots, parts.reloads.clone(), parts.mirrors.clone());
     let has_sinks = !matches!(parts.consumers, Consumers::Stream(_));
     let (reloading, mut on_reloading) = oneshot::channel();
     tasks.spawn(async move {
@@ -167,6 +171,8 @@ pub(super) async fn attempt(
             shaped_for,
             snapshots,
             requests,
+            repairs: Default::default(),
+            mirrors: &mirrors,
             has_sinks,
             shared,
         };
@@ -255,7 +261,12 @@ fn start_consumers(
             return;
         }
     };
-    for sink in sinks {
+    for (number, sink) in (1..).zip(sinks) {
+        let flushes = if shared.is_bystander {
+            metrics::Histogram::noop()
+        } else {
+            Meter::flushes(&shared.name, number)
+        };
         let (sink, queue, acker) = (sink.clone(), deliveries.subscribe(), acks.consumer());
         let context = SinkContext {
             pipeline: shared.name.clone(),
@@ -270,7 +281,9 @@ fn start_consumers(
         };
         tasks.spawn(async move {
             let sink = &mut *sink.lock().await;
-            worker::run(sink, &context, queue, &acker).await.map_err(Failure::Downstream)?;
+            worker::run(sink, &context, queue, &acker, flushes)
+                .await
+                .map_err(Failure::Downstream)?;
             sink.close().await.map_err(Failure::Upstream)
         });
     }

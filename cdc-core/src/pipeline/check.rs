@@ -18,10 +18,26 @@ pub(super) async fn check_source(
     Ok((findings, saved))
 }
 
-pub(super) async fn peek(
-    store: Option<&dyn OffsetStore>,
-    cx: &AdminContext,
-) -> Result<Option<Checkpoint>> {
+pub(super) async fn check_store(store: &dyn OffsetStore, cx: &AdminContext) -> Vec<Finding> {
+    let cx = StoreContext::new(&cx.pipeline);
+    let outcome = async {
+        let findings = store.check(&cx).await?;
+        if !findings.iter().any(Finding::is_error) {
+            store.peek(&cx).await?;
+            store.requests(&cx).await?;
+        }
+        Ok(findings)
+    };
+    findings_of("offsets", outcome.await)
+}
+
+/// One part that cannot be reached must not hide what is wrong with the others.
+pub(super) fn findings_of(part: &str, outcome: Result<Vec<Finding>>) -> Vec<Finding> {
+    let findings = outcome.unwrap_or_else(|error| vec![Finding::of(&error)]);
+    findings.into_iter().map(|finding| finding.within(part)).collect()
+}
+
+async fn peek(store: Option<&dyn OffsetStore>, cx: &AdminContext) -> Result<Option<Checkpoint>> {
     match store {
         Some(store) => store.peek(&StoreContext::new(&cx.pipeline)).await,
         None => Ok(None),

@@ -1,10 +1,10 @@
 //! Runs the transforms, gives out versions, turns positions into marks and holds the barriers.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::SystemTime};
 
 use tokio::sync::watch;
 
-use super::{Delivery, Mark, queue, saver::Progress, status::Shared, versions::Versions};
+use super::{Delivery, Mark, queue, saver::Progress, shared::Shared, versions::Versions};
 use crate::{
     Batch, Checkpoint, Error, Event, Position, Result, TableSchema, Transform, snapshot,
     transform::Shapes,
@@ -141,6 +141,12 @@ impl Dispatcher {
         }
     }
 
+    /// Moves the versions on as a restart would. Call it between transactions.
+    pub(super) async fn skip_to_clock(&mut self) -> Result<()> {
+        self.versions.skip_to(SystemTime::now());
+        self.settle().await
+    }
+
     async fn send(
         &mut self,
         mut batch: Option<Batch>,
@@ -151,6 +157,7 @@ impl Dispatcher {
             let saved_end = self.progress.borrow().versions_end;
             let count = batch.events().len();
             batch.first_version = self.versions.take(count, saved_end)?;
+            self.shared.record_sent(batch);
         }
         let bytes = batch.as_ref().map_or(0, Batch::memory_bytes)
             + position.as_ref().map_or(0, |it| it.memory_bytes() + self.snapshots.memory_bytes());
@@ -171,7 +178,6 @@ impl Dispatcher {
             }
         });
 
-        self.shared.record_changes(batch.as_ref().map_or(0, Batch::change_count));
         let mut heard = self.deliveries.send(bytes, Delivery { batch, mark }).await;
         if barrier && heard {
             heard =

@@ -1,6 +1,6 @@
 //! Gives the merge the log, the chunks, the requests and the time, and does what it says.
 
-use std::{future::poll_fn, sync::Arc, time::Duration};
+use std::{collections::VecDeque, future::poll_fn, sync::Arc, time::Duration};
 
 use tokio::{
     sync::mpsc,
@@ -8,13 +8,13 @@ use tokio::{
 };
 
 use super::{
-    Sourced, State, dispatcher::Dispatcher, lanes::Lanes, queue, reload::Reloads, status::Shared,
+    Sourced, State, dispatcher::Dispatcher, lanes::Lanes, queue, reload::Reloads, shared::Shared,
     views::Stage,
 };
 use crate::{
-    Batch, BatchBuilder, Checkpoint, Error, Event, Position, Result, SnapshotMode, TableReader,
-    Transform,
-    snapshot::{Limits, Logged, Merge, Request, Requests, Step, gap},
+    Batch, BatchBuilder, Checkpoint, Error, Event, Mirror, Position, Result, SnapshotMode,
+    TableFilter, TableReader, Transform,
+    snapshot::{Limits, Logged, Merge, Repair, Request, Requests, Step, gap},
 };
 
 const REQUEST_INTERVAL: Duration = Duration::from_secs(1);
@@ -44,6 +44,10 @@ pub(super) struct Feed<'a> {
     pub(super) shaped_for: String,
     pub(super) snapshots: Snapshots,
     pub(super) requests: &'a Requests,
+    /// The requests that wait for their turn, each with what it says.
+    pub(super) repairs: VecDeque<(String, Repair)>,
+    /// One for each sink.
+    pub(super) mirrors: &'a [Option<Arc<dyn Mirror>>],
     pub(super) has_sinks: bool,
     pub(super) shared: &'a Shared,
 }
@@ -98,12 +102,14 @@ impl Feed<'_> {
                 continue;
             }
             lanes.tidy(&mut merge);
-            if (self.views.is_stale || self.reloads.is_waiting())
+            if (self.views.is_stale || self.reloads.is_waiting() || self.has_repair_due(&merge))
                 && merge.is_between_transactions()
                 && let Some(at) = self.dispatcher.boundary.clone()
             {
                 if self.views.is_stale {
                     self.reopen_views(&mut merge, at).await?;
+                } else if !self.reloads.is_waiting() {
+                    self.repair(&mut merge, at).await?;
                 } else if !self.take_reload(&mut merge, at).await? {
                     return Ok(Ending::Reloading);
                 }
@@ -179,7 +185,7 @@ impl Feed<'_> {
         if lost.is_none() {
             self.shared.enter(State::Running);
         }
-        tracing::info!(pipeline = %self.shared.name, "following the log from {start:?}");
+        self.shared.log(format_args!("following the log from {start:?}"));
 
         if saved.is_some() {
             merge.assume_touched();
@@ -222,7 +228,7 @@ impl Feed<'_> {
                 }
                 if !Arc::ptr_eq(&progress, &self.dispatcher.snapshots) {
                     if self.dispatcher.snapshots.has_tables() && !progress.has_tables() {
-                        tracing::info!(pipeline = %self.shared.name, "the snapshot is complete");
+                        self.shared.log(format_args!("the snapshot is complete"));
                     }
                     self.shared.record_snapshots(&progress);
                 }
@@ -235,22 +241,38 @@ impl Feed<'_> {
 
     /// Returns whether any was new.
     async fn take_stored(&mut self, merge: &mut Merge) -> Result<bool> {
-        let taken = self.dispatcher.requests.len();
+        let count = |feed: &Self| feed.dispatcher.requests.len() + feed.repairs.len();
+        let taken = count(self);
         self.take(merge, self.requests.store.requests(&self.requests.cx).await?)?;
-        Ok(self.dispatcher.requests.len() > taken)
+        Ok(count(self) > taken)
     }
 
     fn take(&mut self, merge: &mut Merge, mut requests: Vec<String>) -> Result<()> {
-        requests.retain(|request| !self.dispatcher.requests.contains(request));
-        for request in &requests {
-            let count = merge.request(&Request::filter(request)?)?;
-            tracing::info!(pipeline = %self.shared.name, tables = count, "a snapshot was asked for");
+        requests.retain(|request| {
+            !self.dispatcher.requests.contains(request)
+                && self.repairs.iter().all(|(it, _)| it != request)
+        });
+        let mut taken = Vec::new();
+        for request in requests {
+            match Request::read(&request)? {
+                Request { repair: Some(repair), .. } => self.repairs.push_back((request, repair)),
+                Request { tables, .. } => {
+                    let count = merge.request(&TableFilter::new(&tables, &[])?)?;
+                    self.shared.log(format_args!("a snapshot was asked for, of {count} tables"));
+                    taken.push(request);
+                }
+            }
         }
+        self.answer(merge, taken);
+        Ok(())
+    }
+
+    /// Has these leave the store with the next checkpoint.
+    pub(super) fn answer(&mut self, merge: &mut Merge, requests: Vec<String>) {
         if !requests.is_empty() {
-            merge.mark();
+            merge.answer_requests();
             Arc::make_mut(&mut self.dispatcher.requests).extend(requests);
         }
-        Ok(())
     }
 }
 

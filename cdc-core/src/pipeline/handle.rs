@@ -2,8 +2,8 @@ use std::sync::Arc;
 
 use tokio::task::AbortHandle;
 
-use super::{PipelineBuilder, Reloader, Status, reload::Reloads, status::Shared};
-use crate::Result;
+use super::{PipelineBuilder, Reloader, Status, reload::Reloads, shared::Shared};
+use crate::{Checkpoint, Result};
 
 /// The handle of a running pipeline. Dropping it is like a crash, and as safe.
 #[must_use = "dropping the handle stops the pipeline"]
@@ -54,6 +54,16 @@ impl Pipeline {
     pub async fn shutdown(&self) -> Result<()> {
         self.shared.request_stop();
         self.join().await
+    }
+
+    /// What its sinks have flushed, which can be ahead of what it has saved.
+    pub(crate) fn durable(&self) -> Option<Checkpoint> {
+        self.shared.lag().durable.clone()
+    }
+
+    pub(crate) async fn has_requests(&self) -> Result<bool> {
+        let requests = &self.reloads.clone()?.requests;
+        Ok(!requests.store.requests(&requests.cx).await?.is_empty())
     }
 }
 

@@ -21,10 +21,13 @@ mod feed;
 mod handle;
 mod labelled;
 mod lanes;
+mod monitor;
 pub(crate) mod queue;
 mod reload;
+mod repair;
 mod reshape;
 mod saver;
+mod shared;
 mod snapshot_status;
 mod status;
 mod stream;
@@ -47,7 +50,11 @@ pub use self::{
     stream::ChangeStream,
     view_output::ViewOutput,
 };
-pub(crate) use self::{status::Shared, stream::Receipt};
+pub(crate) use self::{
+    monitor::{Report, SILENCE},
+    shared::Shared,
+    stream::Receipt,
+};
 use crate::{Batch, Checkpoint, snapshot::Logged};
 
 /// What goes from the source to the feed.

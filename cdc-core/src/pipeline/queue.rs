@@ -22,6 +22,10 @@ impl Budget {
         Self { free: Arc::new(Semaphore::new(limit as usize)), limit }
     }
 
+    pub(crate) fn limit(&self) -> usize {
+        self.limit as usize
+    }
+
     pub(crate) fn used(&self) -> usize {
         self.limit as usize - self.free.available_permits()
     }

@@ -11,7 +11,7 @@ use std::sync::{
 
 use tokio::sync::{Notify, oneshot};
 
-use super::{check::check_source, status::Shared};
+use super::{check::check_source, shared::Shared};
 use crate::{
     AdminContext, Checkpoint, Error, Finding, Result, Source, TableReader, Transform,
     snapshot::{NoTables, Requests},

@@ -10,7 +10,7 @@ use crate::{
 };
 
 impl Feed<'_> {
-    fn plan(&self, transforms: &[Box<dyn Transform>], at: &Position) -> Result<Plan> {
+    pub(super) fn plan(&self, transforms: &[Box<dyn Transform>], at: &Position) -> Result<Plan> {
         Plan::new(self.reloads.reader().tables(at)?, &self.views.outlines, transforms)
     }
 

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::{sync::watch, time::Instant};
 
-use super::{Mark, status::Shared};
+use super::{Mark, shared::Shared};
 use crate::{Lease, Position, Result, snapshot::Requests};
 
 /// The least time between two saves that nothing waits for.
@@ -103,6 +103,9 @@ impl Saver {
             let is_new =
                 |mark: &Mark| saved.as_ref().is_none_or(|saved| saved.number < mark.number);
             let unsaved = durable_everywhere(&marks.borrow_and_update()).filter(is_new);
+            if let Some(mark) = &unsaved {
+                self.shared.lag().note_durable(&mark.checkpoint, mark.next_version);
+            }
             let next_save = saved_at + self.pause(saved.as_ref(), unsaved.as_ref());
             match unsaved {
                 Some(mark) if mark.barrier || ended || next_save <= Instant::now() => {

@@ -1,9 +1,11 @@
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    fmt,
+    time::{Duration, SystemTime},
+};
 
-use tokio::sync::watch;
-
-use super::{SnapshotStatus, queue::Budget};
-use crate::{Checkpoint, Error, Result, Warnings, snapshot::Progress};
+use super::SnapshotStatus;
+use crate::{Checkpoint, Error, Result};
 
 /// What a pipeline is doing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -22,28 +24,66 @@ pub enum State {
     Stopped,
     /// An error ended it.
     Failed,
+    /// Seen [from another process](crate::PipelineBuilder::status): its owner has said nothing for
+    /// 15 seconds, as after a crash.
+    Silent,
+}
+
+/// Its name, in lower case.
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
 }
 
 /// A pipeline at one moment.
 #[derive(Clone, Debug, Default)]
 pub struct Status {
-    state: State,
-    checkpoint: Option<Checkpoint>,
-    changes: u64,
-    queued_bytes: usize,
-    retained_log_bytes: Option<u64>,
-    retries: u64,
-    last_error: Option<Error>,
-    warnings: BTreeMap<&'static str, u64>,
-    snapshots: Vec<SnapshotStatus>,
-    snapshots_waiting: usize,
-    was_ready: bool,
+    pub(super) state: State,
+    pub(super) owner: Option<String>,
+    pub(super) owned_at: Option<SystemTime>,
+    pub(super) reported_at: Option<SystemTime>,
+    pub(super) checkpoint: Option<Checkpoint>,
+    pub(super) lag: Option<Duration>,
+    pub(super) lag_bytes: Option<u64>,
+    pub(super) changes: u64,
+    pub(super) bytes: u64,
+    pub(super) queued_bytes: usize,
+    pub(super) retained_log_bytes: Option<u64>,
+    pub(super) retries: u64,
+    pub(super) last_error: Option<(SystemTime, Error)>,
+    pub(super) warnings: BTreeMap<String, u64>,
+    pub(super) snapshots: Vec<SnapshotStatus>,
+    pub(super) snapshots_waiting: usize,
+    pub(super) was_ready: bool,
 }
 
 impl Status {
     /// What it is doing.
     pub fn state(&self) -> State {
         self.state
+    }
+
+    /// The process that owns it or last did, by its id and its host. A standby does not know.
+    pub fn owner(&self) -> Option<&str> {
+        self.owner.as_deref()
+    }
+
+    /// Seen from another process, when the owner last said how it was doing.
+    pub fn reported_at(&self) -> Option<SystemTime> {
+        self.reported_at
+    }
+
+    /// The age of the oldest commit that is not durable in every sink. It is zero on an idle source,
+    /// and grows while the source cannot be reached.
+    pub fn lag(&self) -> Option<Duration> {
+        self.lag
+    }
+
+    /// How much log follows what is durable in every sink. A pipeline with an offset store asks its
+    /// source every five seconds.
+    pub fn lag_bytes(&self) -> Option<u64> {
+        self.lag_bytes
     }
 
     /// The checkpoint that it last saved.
@@ -73,11 +113,16 @@ impl Status {
 
     /// The latest error, even if the pipeline has recovered since.
     pub fn last_error(&self) -> Option<&Error> {
-        self.last_error.as_ref()
+        self.last_error.as_ref().map(|(_, error)| error)
     }
 
-    /// How often each of the [`Warnings`] was raised.
-    pub fn warnings(&self) -> &BTreeMap<&'static str, u64> {
+    /// When that was.
+    pub fn last_error_at(&self) -> Option<SystemTime> {
+        self.last_error.as_ref().map(|(at, _)| *at)
+    }
+
+    /// How often each of the [`Warnings`](crate::Warnings) was raised.
+    pub fn warnings(&self) -> &BTreeMap<String, u64> {
         &self.warnings
     }
 
@@ -91,113 +136,11 @@ impl Status {
         self.snapshots_waiting
     }
 
-    fn outcome(&self) -> Option<Result<()>> {
+    pub(super) fn outcome(&self) -> Option<Result<()>> {
         match self.state {
             State::Stopped => Some(Ok(())),
-            State::Failed => self.last_error.clone().map(Err),
+            State::Failed => self.last_error().cloned().map(Err),
             _ => None,
         }
-    }
-}
-
-/// What a pipeline's tasks and its handle share.
-pub(crate) struct Shared {
-    pub(crate) name: Arc<str>,
-    pub(crate) warnings: Warnings,
-    pub(super) sink_budget: Budget,
-    /// What a sink has reported between its calls.
-    pub(super) sink_failure: watch::Sender<Option<Error>>,
-    status: watch::Sender<Status>,
-    stop: watch::Sender<bool>,
-}
-
-impl Shared {
-    pub(super) fn new(name: &str, sink_budget: Budget) -> Arc<Self> {
-        let (warnings, sink_failure, status, stop) = Default::default();
-        Arc::new(Self { name: name.into(), warnings, sink_budget, sink_failure, status, stop })
-    }
-
-    pub(super) fn status(&self) -> Status {
-        let status = self.status.borrow().clone();
-        Status { queued_bytes: self.sink_budget.used(), warnings: self.warnings.counts(), ..status }
-    }
-
-    pub(super) fn enter(&self, state: State) {
-        self.status.send_modify(|status| {
-            status.state = state;
-            status.was_ready |= state == State::Running;
-            status.retries += u64::from(state == State::Retrying);
-        });
-    }
-
-    pub(super) fn record_error(&self, error: &Error) {
-        self.update_quietly(|status| status.last_error = Some(error.clone()));
-    }
-
-    pub(super) fn record_changes(&self, count: usize) {
-        self.update_quietly(|status| status.changes += count as u64);
-    }
-
-    pub(crate) fn record_retained_log(&self, bytes: u64) {
-        self.update_quietly(|status| status.retained_log_bytes = Some(bytes));
-    }
-
-    pub(super) fn record_snapshots(&self, progress: &Progress) {
-        self.update_quietly(|status| {
-            status.snapshots = SnapshotStatus::of(progress, &status.snapshots);
-            status.snapshots_waiting = progress.waiting.len();
-        });
-    }
-
-    pub(super) fn record_save(&self, checkpoint: &Checkpoint) {
-        self.update_quietly(|status| status.checkpoint = Some(checkpoint.clone()));
-    }
-
-    /// Only a change of state is worth waking the waiters for.
-    fn update_quietly(&self, update: impl FnOnce(&mut Status)) {
-        self.status.send_if_modified(|status| {
-            update(status);
-            false
-        });
-    }
-
-    pub(super) async fn ready(&self) -> Result<()> {
-        self.wait_for(|status| match status.outcome() {
-            _ if status.was_ready => Some(Ok(())),
-            Some(Ok(())) => Some(Err(Error::fatal("the pipeline stopped before it was ready"))),
-            outcome => outcome,
-        })
-        .await
-    }
-
-    pub(super) async fn ended(&self) -> Result<()> {
-        self.wait_for(Status::outcome).await
-    }
-
-    pub(super) fn outcome(&self) -> Option<Result<()>> {
-        self.status.borrow().outcome()
-    }
-
-    async fn wait_for(&self, answer: impl Fn(&Status) -> Option<Result<()>>) -> Result<()> {
-        let mut status = self.status.subscribe();
-        loop {
-            if let Some(answer) = answer(&status.borrow_and_update()) {
-                return answer;
-            }
-            status.changed().await.map_err(Error::fatal)?;
-        }
-    }
-
-    pub(super) fn request_stop(&self) {
-        self.stop.send_replace(true);
-    }
-
-    pub(super) fn is_stopping(&self) -> bool {
-        *self.stop.borrow()
-    }
-
-    pub(super) async fn stop_requested(&self) {
-        // The sender is in `self`, so this cannot fail.
-        let _ = self.stop.subscribe().wait_for(|stop| *stop).await;
     }
 }

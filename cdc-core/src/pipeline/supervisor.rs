@@ -8,7 +8,8 @@ use tokio::time::Instant;
 use super::{
     State,
     attempt::{Memory, Parts, attempt},
-    status::Shared,
+    monitor::Monitor,
+    shared::Shared,
 };
 use crate::{Error, ErrorKind, Result};
 
@@ -17,14 +18,24 @@ const LONGEST_DELAY: Duration = Duration::from_secs(10);
 
 /// `held` is dropped only after the outcome is in the status, for a stream to find it there.
 pub(super) async fn supervise(parts: Result<Parts>, shared: Arc<Shared>, held: impl Send) {
-    let run = AssertUnwindSafe(async { retry(&parts?, &shared).await }).catch_unwind();
-    match run.await.unwrap_or_else(|_| Err(Error::fatal("the offset store panicked"))) {
-        Ok(()) => shared.enter(State::Stopped),
-        Err(error) => {
-            shared.record_error(&error);
-            shared.enter(State::Failed);
+    let stored = parts.as_ref().ok().filter(|parts| !parts.is_ephemeral);
+    let mut monitor = Monitor::new(&shared, stored.map(|parts| &*parts.requests));
+    let run = AssertUnwindSafe(async {
+        tokio::select! {
+            biased;
+            outcome = retry(parts.as_ref().map_err(Error::clone)?, &shared) => outcome,
+            never = monitor.run(), if !shared.is_bystander => match never {},
         }
+    });
+    let outcome =
+        run.catch_unwind().await.unwrap_or_else(|_| Err(Error::fatal("the offset store panicked")));
+    outcome.as_ref().err().into_iter().for_each(|error| shared.record_error(error));
+    let state = if outcome.is_ok() { State::Stopped } else { State::Failed };
+    if !shared.is_bystander {
+        let _ = AssertUnwindSafe(monitor.finish(state)).catch_unwind().await;
     }
+    drop(parts);
+    shared.enter(state);
     drop(held);
 }
 
@@ -36,6 +47,7 @@ async fn retry(parts: &Parts, shared: &Arc<Shared>) -> Result<()> {
         (memory.has_progressed, memory.has_sequel) = (false, false);
         let error = match attempt(parts, shared, &mut memory).await {
             Ok(()) if memory.has_sequel => continue,
+            Err(error) if shared.is_bystander => return Err(error),
             Err(error) if error.kind() == ErrorKind::Transient && !shared.is_stopping() => error,
             outcome => return outcome,
         };

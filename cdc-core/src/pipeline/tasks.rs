@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::task::JoinSet;
 
-use super::status::Shared;
+use super::shared::Shared;
 use crate::{Error, Result};
 
 /// How long a failed attempt waits for its last save.

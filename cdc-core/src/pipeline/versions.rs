@@ -23,6 +23,12 @@ impl Versions {
         Self { next, end: next }
     }
 
+    /// Save a checkpoint before taking the next.
+    pub(super) fn skip_to(&mut self, now: SystemTime) {
+        self.next = Self::start(self.next, now).next;
+        self.end = self.end.max(self.next);
+    }
+
     /// The end to put in the next checkpoint. It moves on with half the range to spare, so that
     /// delivery never waits for the save.
     pub(super) fn reserve(&mut self) -> u64 {

@@ -1,5 +1,6 @@
 //! Feeds one sink, flushes it by its policy and acknowledges what it has made durable.
 
+use metrics::Histogram;
 use tokio::{sync::mpsc, time::Instant};
 
 use super::{Delivery, Mark, queue, saver::Acker};
@@ -13,6 +14,7 @@ pub(super) async fn run(
     context: &SinkContext,
     queue: queue::Receiver<Delivery>,
     acker: &Acker,
+    flushes: Histogram,
 ) -> Result<()> {
     let policy = sink.open(context).await?;
     let (confirmations, mut pending) = mpsc::channel::<(Flushed, Mark)>(QUEUED_CONFIRMATIONS);
@@ -21,6 +23,7 @@ pub(super) async fn run(
         policy,
         context,
         confirmations,
+        flushes,
         mark: None,
         in_transaction: false,
         unflushed: None,
@@ -40,6 +43,7 @@ struct Writer<'a> {
     policy: Opened,
     context: &'a SinkContext,
     confirmations: mpsc::Sender<(Flushed, Mark)>,
+    flushes: Histogram,
     /// The latest mark that no flush has covered.
     mark: Option<Mark>,
     in_transaction: bool,
@@ -113,7 +117,11 @@ impl Writer<'_> {
         let flushed = match self.unflushed.take() {
             Some(_) => {
                 self.context.confirm_ownership().await?;
-                self.sink.flush(&mark.checkpoint).await?
+                let (started, flushes) = (Instant::now(), self.flushes.clone());
+                let flushed = self.sink.flush(&mark.checkpoint).await?;
+                Flushed::later(async move {
+                    flushed.confirmed().await.map(|()| flushes.record(started.elapsed()))
+                })
             }
             None => Flushed::done(),
         };

@@ -27,6 +27,7 @@ mod pass;
 mod plan;
 mod progress;
 mod reader;
+mod repair;
 mod request;
 
 pub(crate) use self::{
@@ -35,11 +36,12 @@ pub(crate) use self::{
     plan::Limits,
     progress::{Name, Progress},
     reader::NoTables,
+    repair::Repair,
     request::{Request, Requests},
 };
 pub use self::{
     chunk::{Chunk, Scope},
-    reader::{Inventory, Outcome, TableReader, TableSession, Watermarks},
+    reader::{Inventory, LogEnd, Outcome, TableReader, TableSession, Watermarks},
 };
 
 /// When a pipeline reads existing rows without being [asked](crate::Pipeline::snapshot).

@@ -4,7 +4,7 @@ use std::{collections::VecDeque, fmt, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use crate::TableSchema;
+use crate::{TableFilter, TableSchema};
 
 /// A namespace and a name, either of which can have a dot in it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -21,6 +21,10 @@ impl Name {
 
     pub(crate) fn is(&self, table: &TableSchema) -> bool {
         self.0.1 == table.name() && self.0.0 == table.namespace()
+    }
+
+    pub(crate) fn matches(&self, filter: &TableFilter) -> bool {
+        filter.matches(&self.0.0, &self.0.1)
     }
 }
 
@@ -82,6 +86,17 @@ impl Progress {
 
     pub(crate) fn has_tables(&self) -> bool {
         !self.waiting.is_empty() || !self.reading.is_empty()
+    }
+
+    /// Those that are being read, or wait for that.
+    pub(crate) fn tables(&self) -> impl Iterator<Item = &Name> {
+        self.reading.iter().map(|reading| &reading.table).chain(&self.waiting)
+    }
+
+    pub(crate) fn queued_keys(&self) -> impl Iterator<Item = (Name, String)> {
+        self.keys
+            .iter()
+            .flat_map(|(table, keys)| keys.iter().map(|key| (table.clone(), key.clone())))
     }
 
     pub(super) fn reading(&self, table: &Name) -> Option<&Reading> {

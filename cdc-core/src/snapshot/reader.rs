@@ -44,7 +44,7 @@ pub trait TableReader: Send + Sync + 'static {
 }
 
 /// The answer of [`TableReader::inventory`].
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Inventory {
     pub(crate) tables: Vec<Arc<TableSchema>>,
     pub(crate) without_old_values: HashMap<Name, Error>,
@@ -91,6 +91,11 @@ pub trait TableSession: Send {
         Ok(None)
     }
 
+    /// Where the log ends now, for the lag and for verification. The source need not be running.
+    async fn log_end(&mut self) -> Result<Option<Box<dyn LogEnd>>> {
+        Ok(None)
+    }
+
     /// Disconnects, when there is nothing left to read.
     async fn close(self: Box<Self>) {}
 }
@@ -115,6 +120,15 @@ pub trait Watermarks: Send + Sync + 'static {
     /// Whether it saw this one, if that is known. It is asked only of a table with no key, which
     /// is read again if the answer is not known.
     fn saw(&self, transaction: Transaction<'_>) -> Option<bool>;
+}
+
+/// The end of the log at one moment. A stream reaches it with no further writes.
+pub trait LogEnd: Send + Sync + 'static {
+    /// Whether all that had been committed, or sent to any reader, is before `position`.
+    fn is_reached(&self, position: &Position) -> Result<bool>;
+
+    /// How much log lies between `position` and it, if that is known.
+    fn bytes_after(&self, position: &Position) -> Option<u64>;
 }
 
 /// Stands in for the reader of a source that has none.

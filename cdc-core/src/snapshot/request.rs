@@ -1,4 +1,4 @@
-//! Asking for a snapshot. A request waits in the offset store until a checkpoint has taken it in,
+//! Asking for a snapshot or a repair. A request waits in the offset store until a checkpoint has taken it in,
 //! so it does not matter which process runs the pipeline, or whether any does.
 
 use std::{
@@ -10,7 +10,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, watch};
 
-use super::{Name, TableReader, reader::unreadable};
+use super::{Name, Repair, TableReader, reader::unreadable};
 use crate::{Error, OffsetStore, Result, StoreContext, TableFilter, TableSchema};
 
 const FORMAT: u32 = 1;
@@ -20,17 +20,19 @@ pub(crate) struct Request {
     format: u32,
     /// Tells it from an earlier request for the same tables.
     nonce: u64,
-    tables: Vec<String>,
+    pub(crate) tables: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) repair: Option<Repair>,
 }
 
 impl Request {
-    pub(crate) fn filter(text: &str) -> Result<TableFilter> {
+    pub(crate) fn read(text: &str) -> Result<Self> {
         let request = serde_json::from_str::<Self>(text).ok().filter(|it| it.format == FORMAT);
         let damaged = || {
             Error::fatal(format!("cannot read this request for a snapshot: {text:.200}"))
                 .with_hint("remove it from the offset store, or run the release that wrote it")
         };
-        TableFilter::new(&request.ok_or_else(damaged)?.tables, &[])
+        request.ok_or_else(damaged)
     }
 }
 
@@ -84,7 +86,7 @@ impl Requests {
                 }
             }
         }
-        self.store(tables).await
+        self.store(tables, None).await
     }
 
     /// Takes a table as the sinks know it. It may be newer than the saved checkpoint.
@@ -92,11 +94,16 @@ impl Requests {
         self.reader().ok_or_else(unreadable)?;
         let name = Name::of(table);
         let name = self.source_names.borrow().get(&name).unwrap_or(&name).to_string();
-        self.store(vec![format!("/{}/", regex::escape(&name))]).await
+        self.store(vec![format!("/{}/", regex::escape(&name))], None).await
     }
 
-    async fn store(&self, tables: Vec<String>) -> Result<()> {
-        let request = Request { format: FORMAT, nonce: RandomState::new().hash_one(()), tables };
+    pub(crate) async fn add_repair(&self, repair: Repair) -> Result<()> {
+        self.store(Vec::new(), Some(repair)).await
+    }
+
+    async fn store(&self, tables: Vec<String>, repair: Option<Repair>) -> Result<()> {
+        let nonce = RandomState::new().hash_one(());
+        let request = Request { format: FORMAT, nonce, tables, repair };
         let text = serde_json::to_string(&request).map_err(Error::fatal)?;
         self.store.add_request(&self.cx, &text).await?;
         self.added.notify_one();

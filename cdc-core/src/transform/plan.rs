@@ -72,6 +72,11 @@ impl Plan {
         Ok(plan)
     }
 
+    /// A table by the source's name for it: as the source has it, and as it is delivered.
+    pub(crate) fn find(&self, name: &Name) -> Option<(&Arc<TableSchema>, &Arc<TableSchema>)> {
+        self.tables.iter().find(|it| name.is(&it.source)).map(|it| (&it.source, &it.schema))
+    }
+
     /// The tables.
     pub fn tables(&mut self) -> &mut [PlannedTable] {
         &mut self.tables

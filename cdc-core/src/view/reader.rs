@@ -6,8 +6,8 @@ use async_trait::async_trait;
 
 use super::{Outline, SqlSession, Views};
 use crate::{
-    AdminContext, Chunk, Inventory, Outcome, Position, Result, Row, TableReader, TableSchema,
-    TableSession,
+    AdminContext, Chunk, Inventory, LogEnd, Outcome, Position, Result, Row, TableReader,
+    TableSchema, TableSession,
 };
 
 pub(super) struct WithViews {
@@ -106,6 +106,10 @@ impl TableSession for Session {
 
     async fn estimate(&mut self, chunk: &Chunk) -> Result<Option<u64>> {
         self.source.estimate(chunk).await
+    }
+
+    async fn log_end(&mut self) -> Result<Option<Box<dyn LogEnd>>> {
+        self.source.log_end().await
     }
 
     async fn close(self: Box<Self>) {

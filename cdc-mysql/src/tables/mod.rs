@@ -3,6 +3,7 @@
 //! A chunk is one SELECT in no transaction, so the table's lock is taken before its view is. In a
 //! transaction that began earlier, a table that was swapped in would read as empty.
 
+mod log_end;
 mod queries;
 mod reading;
 mod select;

@@ -1,27 +1,33 @@
 use std::sync::Arc;
 
-use cdc_core::{Chunk, Error, ErrorKind, Outcome, Result, Scope, TableSession, async_trait};
+use cdc_core::{
+    Chunk, Error, ErrorKind, LogEnd, Outcome, Result, Scope, TableSession, async_trait,
+};
 
 use super::{
     Tables,
+    log_end::End,
     reading::{Open, first_bound},
     select::{self, Select},
     visibility::Seen,
 };
 use crate::{
-    client::{code, error_code},
+    client::{Connection, code, error_code},
     schema::{Kind, TableName, with_grant},
+    server::Settings,
     values::Scratch,
 };
 
 pub(super) struct Session {
     tables: Arc<Tables>,
     open: Option<Open>,
+    /// For asking where the log ends, of any host that answers.
+    lookout: Option<(Connection, Settings)>,
 }
 
 impl Session {
     pub(super) fn new(tables: Arc<Tables>) -> Self {
-        Self { tables, open: None }
+        Self { tables, open: None, lookout: None }
     }
 
     async fn open(&mut self) -> Result<&mut Open> {
@@ -84,7 +90,22 @@ impl TableSession for Session {
             .map_or(Ok(None), |row| row.number(if open.settings.is_mariadb() { 8 } else { 9 }))
     }
 
+    async fn log_end(&mut self) -> Result<Option<Box<dyn LogEnd>>> {
+        let connect = |options| async move {
+            let mut connection = Connection::open(&options).await?;
+            Settings::read(&mut connection).await.map(|settings| (connection, settings))
+        };
+        let (connection, settings) = match &mut self.lookout {
+            Some(lookout) => lookout,
+            none => none.insert(self.tables.at_any_host(connect).await?),
+        };
+        Ok(Some(Box::new(End::read(connection, settings).await?)))
+    }
+
     async fn close(self: Box<Self>) {
+        if let Some((connection, _)) = self.lookout {
+            connection.close().await;
+        }
         if let Some(Open { mut line, mut side, .. }) = self.open {
             line.close().await;
             side.close().await;

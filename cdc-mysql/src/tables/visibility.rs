@@ -32,7 +32,7 @@ pub(super) enum Low {
 
 pub(super) struct Seen {
     low: Option<Low>,
-    high: Head,
+    pub(super) high: Head,
     /// No transaction was between the log and `gtid_executed`.
     is_settled: bool,
 }

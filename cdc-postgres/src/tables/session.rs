@@ -1,6 +1,8 @@
 use std::sync::Arc;
 
-use cdc_core::{Chunk, Error, Outcome, Result, RowWriter, Scope, TableSession, Value, async_trait};
+use cdc_core::{
+    Chunk, Error, LogEnd, Outcome, Result, RowWriter, Scope, TableSession, Value, async_trait,
+};
 use cdc_wire::malformed;
 
 use super::{
@@ -13,7 +15,7 @@ use crate::{
     client::{Connection, Purpose, array, code, error_code, field, literal, server_error, texts},
     cursor::{Cursor, FORMAT},
     schema::{Field, Table},
-    server::Server,
+    server::{self, Server},
     values::{Kind, Misfit, Scratch},
 };
 
@@ -31,11 +33,13 @@ pub(super) struct Session {
     connection: Option<Connection>,
     /// At the latest read.
     shape: Option<Shape>,
+    /// For asking where the log ends, whether the source is running or not.
+    lookout: Option<Connection>,
 }
 
 impl Session {
     pub(super) fn new(tables: Arc<Tables>) -> Self {
-        Self { tables, connection: None, shape: None }
+        Self { tables, connection: None, shape: None, lookout: None }
     }
 
     /// It is put back only if it is left between transactions.
@@ -232,8 +236,16 @@ impl TableSession for Session {
         Ok(plans[0]["Plan"]["Plan Rows"].as_f64().map(|rows| rows as u64))
     }
 
+    async fn log_end(&mut self) -> Result<Option<Box<dyn LogEnd>>> {
+        let connection = match &mut self.lookout {
+            Some(connection) => connection,
+            none => none.insert(Server::find(&self.tables.options).await?.1),
+        };
+        Ok(Some(Box::new(server::head(connection).await?)))
+    }
+
     async fn close(self: Box<Self>) {
-        if let Some(connection) = self.connection {
+        for connection in self.connection.into_iter().chain(self.lookout) {
             connection.close().await;
         }
     }

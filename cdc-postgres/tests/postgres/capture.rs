@@ -24,7 +24,7 @@ pub(crate) async fn version(session: &mut Session) -> u32 {
 }
 
 /// Runs until it is caught up.
-pub(crate) async fn warnings(capture: &Capture<PostgresSource>) -> BTreeMap<&'static str, u64> {
+pub(crate) async fn warnings(capture: &Capture<PostgresSource>) -> BTreeMap<String, u64> {
     let pipeline = capture.builder().sink(sink_fn(|_| async { Ok(()) })).until_caught_up().spawn();
     soon(pipeline.join()).await.unwrap();
     pipeline.status().warnings().clone()

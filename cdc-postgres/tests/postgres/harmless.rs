@@ -136,6 +136,7 @@ async fn a_table_that_loses_or_gains_its_identity_is_moved_and_reported() {
     );
     let expected =
         [("postgres_not_captured", 1), ("postgres_rows_missed", 1), ("postgres_rows_rewritten", 1)]
+            .map(|(name, count)| (name.into(), count))
             .into();
     eventually("all are counted", async || *stream.status().warnings() == expected).await;
 }
@@ -159,7 +160,7 @@ async fn a_new_or_recreated_table_is_captured_and_what_it_missed_is_reported() {
     let expected =
         ["insert t [Int(1), Null]", "drop t", "create t unlogged", r#"insert t [Text("a")]"#];
     assert_eq!(next_lines(&mut stream, 4).await, expected);
-    assert_eq!(*stream.status().warnings(), [("postgres_rows_missed", 1)].into());
+    assert_eq!(*stream.status().warnings(), [("postgres_rows_missed".into(), 1)].into());
     assert_eq!(session.texts("SELECT DISTINCT tablename FROM pg_publication_tables").await, ["t"]);
 }
 

@@ -338,5 +338,5 @@ async fn ddl_that_changes_rows_unlogged_is_reported() {
     }
 
     session.execute("ALTER TABLE t SET SCHEMA public; INSERT INTO public.t VALUES (1, 1); ALTER TABLE public.t SET SCHEMA rewrites").await;
-    assert_eq!(warnings(&capture).await, [("postgres_rows_missed", 1)].into());
+    assert_eq!(warnings(&capture).await, [("postgres_rows_missed".into(), 1)].into());
 }

@@ -23,11 +23,9 @@ const LOCK_POLL: Duration = Duration::from_millis(10);
 const LONGEST_MESSAGE: usize = 1000;
 
 /// These follow the URL's own settings, and so overrule them.
-const SETTINGS: [(&str, &str); 8] = [
+const SETTINGS: [(&str, &str); 7] = [
     // An insert is acknowledged once it is a part.
     ("async_insert", "0"),
-    // An error cannot follow a status of 200.
-    ("wait_end_of_query", "1"),
     ("mutations_sync", "2"),
     // A profile may turn it on, and it would hide tombstones.
     ("final", "0"),
@@ -50,6 +48,8 @@ pub(super) struct Client {
     http: Arc<OnceCell<reqwest::Client>>,
     pub(super) timeout: Duration,
     lock: Option<Arc<str>>,
+    /// Unless it is set, an error cannot follow a status of 200.
+    is_streaming: bool,
     /// Set once a sink is open. Nothing is sent after its pipeline has been taken over.
     pub(super) sink: Option<SinkContext>,
 }
@@ -83,6 +83,7 @@ impl Client {
             http: Arc::default(),
             timeout: TIMEOUT,
             lock: None,
+            is_streaming: false,
             sink: None,
         }
     }
@@ -91,6 +92,17 @@ impl Client {
     /// killed. The server runs only one query with a given id at a time.
     pub(super) fn locking(&self, name: impl fmt::Display) -> Self {
         Self { lock: Some(format!("cdc {name}").into()), ..self.clone() }
+    }
+
+    /// Its answers start at once, and can take any time.
+    pub(super) fn streaming(&self) -> Self {
+        Self { is_streaming: true, ..self.clone() }
+    }
+
+    /// Whether the account has these privileges on a table, which need not exist.
+    pub(super) async fn may(&self, grants: &str, table: &str) -> Result<bool> {
+        let answer = self.send(&format!("CHECK GRANT {grants} ON {table}"), Vec::new()).await?;
+        Ok(answer.rest().await?.trim_ascii() != b"0")
     }
 
     pub(super) async fn execute(&self, sql: &str) -> Result<()> {
@@ -156,6 +168,7 @@ impl Client {
         let size = (sql_bytes >= DEFAULT_QUERY_SIZE / 2).then(|| (2 * sql_bytes).to_string());
         url.query_pairs_mut()
             .extend_pairs(SETTINGS)
+            .append_pair("wait_end_of_query", if self.is_streaming { "0" } else { "1" })
             .extend_pairs(size.map(|size| ("max_query_size", size)))
             .extend_pairs(self.lock.as_deref().map(|lock| ("query_id", lock)));
         let request = self.http.get_or_try_init(|| address.client()).await?.post(url);
@@ -221,13 +234,25 @@ impl Answer<'_> {
                 self.taken = self.bytes.len() - rest.len();
                 return Ok(true);
             }
-            self.bytes.drain(..std::mem::take(&mut self.taken));
-            match self.read().await? {
-                true => {}
-                false if self.bytes.is_empty() => return Ok(false),
-                false => return Err(self.client.blame(Error::transient("an answer broke off"))),
+            if self.more().await?.is_none() {
+                return Ok(false);
             }
         }
+    }
+
+    /// What has not been taken, with more after it. Gives `None` at the end.
+    pub(super) async fn more(&mut self) -> Result<Option<&[u8]>> {
+        self.bytes.drain(..std::mem::take(&mut self.taken));
+        match self.read().await? {
+            true => Ok(Some(&self.bytes)),
+            false if self.bytes.is_empty() => Ok(None),
+            false => Err(self.client.blame(Error::transient("an answer broke off"))),
+        }
+    }
+
+    /// Takes all but so many bytes.
+    pub(super) fn keep_last(&mut self, count: usize) {
+        self.taken = self.bytes.len() - count;
     }
 
     /// Returns false at the end.

@@ -6,6 +6,7 @@
 
 mod client;
 mod endpoint;
+mod inspect;
 mod offsets;
 mod options;
 mod rows;

@@ -10,18 +10,22 @@ use std::{
     time::{Duration, Instant},
 };
 
-use cdc_core::{Checkpoint, Error, Lease, OffsetStore, Result, StoreContext, Tenure, async_trait};
+use cdc_core::{
+    Checkpoint, Error, Finding, Lease, OffsetStore, Result, StoreContext, Tenure, async_trait,
+};
 use cdc_wire::offsets::Renewer;
 use serde::de::DeserializeOwned;
 
 use super::{
     client::{Client, is_missing_table},
     endpoint::Endpoint,
+    inspect::lacks,
     sql::{DURABLE, identifier, list, literal},
     values::write_string,
 };
 
 const FORMAT: u32 = 1;
+const GRANTS: &str = "SELECT, INSERT, CREATE TABLE";
 const LEASE: Duration = Duration::from_secs(5);
 const SHORTEST_LEASE: Duration = Duration::from_millis(100);
 const LONGEST_LEASE: Duration = Duration::from_secs(3600);
@@ -32,7 +36,7 @@ const TABLES: [(&str, &str, &str, &str); 3] = [
         "checkpoints",
         "position String, saved_at DateTime64(3, 'UTC'), owner String, \
          owned_until DateTime64(3, 'UTC'), format UInt32, revision UInt64, schemas_slot UInt8, \
-         state String",
+         state String, report String",
         "revision",
         "pipeline",
     ),
@@ -277,6 +281,25 @@ impl OffsetStore for ClickHouseOffsetStore {
             Err(error) if is_missing_table(&error) => Ok(()),
             outcome => outcome,
         }
+    }
+
+    async fn save_report(&self, cx: &StoreContext, report: &str) -> Result<()> {
+        self.of(cx).update("true", &[("report", literal(report))]).await
+    }
+
+    async fn report(&self, cx: &StoreContext) -> Result<Option<String>> {
+        let stored = self.of(cx);
+        let sql = format!("SELECT report FROM {}", stored.rows("checkpoints"));
+        Ok(stored.select(&sql).await?.pop().map(|(report,)| report))
+    }
+
+    async fn check(&self, _: &StoreContext) -> Result<Vec<Finding>> {
+        for (table, ..) in TABLES {
+            if !self.client.may(GRANTS, &format!("{}.{table}", identifier(&self.database))).await? {
+                return Ok(vec![lacks(GRANTS, &self.database)]);
+            }
+        }
+        Ok(Vec::new())
     }
 
     fn fences(&self) -> bool {

@@ -1,8 +1,8 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use cdc_core::{
-    Batch, Checkpoint, DateTime, Error, Event, Flushed, Meta, Opened, Result, Sink, SinkContext,
-    TableSchema, Warnings, async_trait,
+    AdminContext, Batch, Checkpoint, DateTime, Error, Event, Finding, Flushed, Meta, Mirror,
+    Opened, Result, Sink, SinkContext, TableSchema, Warnings, async_trait,
 };
 use futures::{
     FutureExt, StreamExt, TryStreamExt,
@@ -14,6 +14,7 @@ use super::{
     ClickHouseTable, UnfitValues,
     client::Client,
     endpoint::Endpoint,
+    inspect::Inspector,
     options::Options,
     rows::{Buffer, Policy, Shape, check_outranks, delete_before, drain},
     sql::literal,
@@ -137,6 +138,10 @@ impl ClickHouseSink {
         Ok(())
     }
 
+    fn inspector(&self) -> Inspector {
+        Inspector { client: self.client.clone(), options: self.options.clone() }
+    }
+
     fn run(&mut self) -> Result<&mut Run> {
         self.run.as_mut().ok_or_else(|| Error::fatal("the sink is not open"))
     }
@@ -176,6 +181,14 @@ impl Sink for ClickHouseSink {
     async fn close(&mut self) -> Result<()> {
         self.run = None;
         Ok(())
+    }
+
+    async fn check(&mut self, cx: &AdminContext) -> Result<Vec<Finding>> {
+        self.inspector().check(cx).await
+    }
+
+    fn mirror(&self) -> Option<Arc<dyn Mirror>> {
+        Some(Arc::new(self.inspector()))
     }
 }
 

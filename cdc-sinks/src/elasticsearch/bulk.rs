@@ -8,7 +8,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use cdc_core::{Error, Result, SinkContext, Value};
+use cdc_core::{Error, Result, Value, Warnings};
 use cdc_formats::Native;
 use reqwest::StatusCode;
 use serde::Deserialize;
@@ -112,11 +112,15 @@ impl Bulk {
         Ok(())
     }
 
-    pub(super) async fn deliver(self, client: &Client, cx: &SinkContext) -> Result<()> {
+    pub(super) async fn deliver(
+        self,
+        client: &Client,
+        warnings: &Warnings,
+        mut is_repeat: bool,
+    ) -> Result<()> {
         let Self { lines, mut items } = self;
         let lines = Bytes::from(lines);
-        let (mut most, mut pause, mut is_repeat) =
-            (items.len(), FIRST_PAUSE, cx.repeats_versions());
+        let (mut most, mut pause) = (items.len(), FIRST_PAUSE);
         while !items.is_empty() {
             let sent = &items[..most.min(items.len())];
             let answer = client.bulk(body(&lines, sent)).await?;
@@ -138,7 +142,7 @@ impl Bulk {
                 }
                 _ => {
                     let results = answer.parse::<Results>()?.items;
-                    let (again, cause) = judge(&lines, sent, &results, (cx, is_repeat))
+                    let (again, cause) = judge(&lines, sent, &results, (warnings, is_repeat))
                         .map_err(|it| client.blame(it))?;
                     // A write to an index that has been deleted makes a new one, and is its first.
                     for (item, _) in
@@ -152,7 +156,7 @@ impl Bulk {
                 }
             };
             if let Some(cause) = cause.filter(|_| answer.status != StatusCode::PAYLOAD_TOO_LARGE) {
-                cx.warnings()
+                warnings
                     .raise("elasticsearch_busy", format_args!("writes are sent again: {cause}"));
                 tokio::time::sleep(pause).await;
                 (pause, is_repeat) = ((2 * pause).min(LONGEST_PAUSE), true);
@@ -174,7 +178,7 @@ fn judge(
     lines: &[u8],
     items: &[Item],
     results: &[Wrapper],
-    (cx, is_repeat): (&SinkContext, bool),
+    (warnings, is_repeat): (&Warnings, bool),
 ) -> Result<(Vec<Item>, Option<String>)> {
     if results.len() != items.len() {
         return Err(Error::transient(format!(
@@ -190,7 +194,7 @@ fn judge(
             (200 | 201, _) | (409, Action::Rewrite | Action::Sweep) => {}
             (404, Action::Delete | Action::Sweep) if error.is_none() => {}
             (409, _) if is_repeat => {}
-            (409, _) => cx.warnings().raise(
+            (409, _) => warnings.raise(
                 "elasticsearch_newer_document",
                 format_args!(
                     "{} has a newer version from another writer, and stays as it is",

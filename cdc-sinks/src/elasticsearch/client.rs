@@ -73,6 +73,16 @@ impl Client {
         self.send(method, path, query, ("application/json", body.into())).await
     }
 
+    /// Fails unless the server knows the account, which need not be allowed anything.
+    pub(super) async fn log_in(&self) -> Result<()> {
+        let answer = self.ask(Method::GET, &[], "", &Value::Null).await?;
+        if answer.status == StatusCode::FORBIDDEN {
+            Ok(())
+        } else {
+            answer.parse::<Value>().map(drop)
+        }
+    }
+
     pub(super) async fn bulk(&self, lines: Bytes) -> Result<Answer> {
         let query = "filter_path=items.*.status,items.*._seq_no,items.*.error,error";
         self.send(Method::POST, &["_bulk"], query, ("application/x-ndjson", lines)).await

@@ -117,11 +117,7 @@ impl Indexes {
         }
         let found =
             found.ok_or_else(|| Error::transient(format!("the index {index} came and went")))?;
-        if let Some(other) = found.mark.owner.as_ref().filter(|_| !found.is_of(&own)) {
-            return Err(Error::fatal(format!("the index {index} is that of {other}")).with_hint(
-                "give one of the two another `index`, or delete the index or its _meta.cdc",
-            ));
-        }
+        found.check_owner(index, &own)?;
         if let Some(field) = found.conflict(shape) {
             let (name, wanted) = (shape.name(field), &field.mapping);
             return Err(Error::fatal(format!(

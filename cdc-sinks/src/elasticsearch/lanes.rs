@@ -64,7 +64,7 @@ impl Lanes {
         let turn = awaited(earlier.clone());
         let (task, handle) = async move {
             turn.await?;
-            bulk.deliver(&client, &cx).await
+            bulk.deliver(&client, cx.warnings(), cx.repeats_versions()).await
         }
         .remote_handle();
         tokio::spawn(task);

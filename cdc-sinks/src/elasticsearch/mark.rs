@@ -41,7 +41,11 @@ pub(super) struct Found {
 
 impl Owner {
     pub(super) fn new(table: &TableSchema, cx: &SinkContext) -> Self {
-        let pipeline = cx.can_snapshot().then(|| cx.pipeline().into());
+        Self::of(table, cx.can_snapshot().then(|| cx.pipeline()))
+    }
+
+    pub(super) fn of(table: &TableSchema, pipeline: Option<&str>) -> Self {
+        let pipeline = pipeline.map(String::from);
         Self { namespace: table.namespace().into(), table: table.name().into(), pipeline }
     }
 }
@@ -102,6 +106,14 @@ impl Found {
                     .zip(other.pipeline.as_ref())
                     .is_none_or(|(own, other)| own == other)
         })
+    }
+
+    pub(super) fn check_owner(&self, index: &str, own: &Owner) -> Result<()> {
+        let Some(other) = self.mark.owner.as_ref().filter(|_| !self.is_of(own)) else {
+            return Ok(());
+        };
+        Err(Error::fatal(format!("the index {index} is that of {other}"))
+            .with_hint("give one of the two another `index`, or delete the index or its _meta.cdc"))
     }
 
     /// A field that would need another type. In the user's index that is the user's choice.

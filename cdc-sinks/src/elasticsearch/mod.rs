@@ -12,6 +12,7 @@ mod client;
 mod ddl;
 mod document;
 mod indexes;
+mod inspect;
 mod lanes;
 mod mapping;
 mod mark;

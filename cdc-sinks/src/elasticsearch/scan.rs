@@ -1,13 +1,16 @@
-//! Goes through the ids and versions of an index.
+//! Goes through the ids and versions of an index, and perhaps its documents.
 
 use cdc_core::{Error, Result};
 use reqwest::Method;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::{Value, json, value::RawValue};
 
-use super::client::Client;
+use super::client::{Answer, Client};
 
 const IDS_PER_PAGE: usize = 5000;
+const DOCUMENTS_PER_PAGE: usize = 2000;
+/// A first page that is larger has the scan start again, with fewer documents to a page.
+const PAGE_BYTES: usize = 16 << 20;
 const KEPT_FOR: &str = "10m";
 
 #[derive(Deserialize)]
@@ -18,6 +21,8 @@ pub(super) struct Hit {
     pub(super) version: u64,
     #[serde(rename = "_routing")]
     pub(super) routing: Option<String>,
+    #[serde(rename = "_source")]
+    pub(super) source: Option<Box<RawValue>>,
 }
 
 #[derive(Deserialize)]
@@ -31,6 +36,7 @@ pub(super) struct Scan<'a> {
     client: &'a Client,
     index: &'a str,
     cursor: Option<String>,
+    has_documents: bool,
 }
 
 /// Makes all that has been written show to a search.
@@ -53,7 +59,26 @@ pub(super) async fn refresh(client: &Client, index: &str) -> Result<()> {
 
 impl<'a> Scan<'a> {
     pub(super) fn new(client: &'a Client, index: &'a str) -> Self {
-        Self { client, index, cursor: None }
+        Self { client, index, cursor: None, has_documents: false }
+    }
+
+    pub(super) fn with_documents(self) -> Self {
+        Self { has_documents: true, ..self }
+    }
+
+    async fn first_page(&self) -> Result<Answer> {
+        refresh(self.client, self.index).await?;
+        let (mut client, query) = (self.client.clone(), format!("scroll={KEPT_FOR}"));
+        let mut size = if self.has_documents { DOCUMENTS_PER_PAGE } else { IDS_PER_PAGE };
+        loop {
+            client.most_bytes = if size > 1 { PAGE_BYTES } else { usize::MAX };
+            let body = json!({"size": size, "sort": ["_doc"], "version": true, "_source": self.has_documents});
+            let answer = client.ask(Method::POST, &[self.index, "_search"], &query, &body).await?;
+            if answer.bytes() <= client.most_bytes {
+                return Ok(answer);
+            }
+            size = size.div_ceil(8);
+        }
     }
 
     /// Returns `None` after the last page.
@@ -75,13 +100,7 @@ impl<'a> Scan<'a> {
                 let body = json!({"scroll": KEPT_FOR, "scroll_id": cursor});
                 client.ask(Method::POST, &["_search", "scroll"], "", &body).await?
             }
-            None => {
-                refresh(client, index).await?;
-                let body = json!({"size": IDS_PER_PAGE, "sort": ["_doc"], "version": true, "_source": false});
-                client
-                    .ask(Method::POST, &[index, "_search"], &format!("scroll={KEPT_FOR}"), &body)
-                    .await?
-            }
+            None => self.first_page().await?,
         };
         let Page { _scroll_id, _shards, timed_out, hits } = answer.parse()?;
         if timed_out || _shards.successful < _shards.total {

@@ -1,10 +1,14 @@
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use cdc_core::{Batch, Checkpoint, Error, Flushed, Opened, Result, Sink, SinkContext, async_trait};
+use cdc_core::{
+    AdminContext, Batch, Checkpoint, Error, Finding, Flushed, Mirror, Opened, Result, Sink,
+    SinkContext, async_trait,
+};
 use reqwest::header::HeaderValue;
 
 use super::{
-    ElasticsearchTable, client::Client, indexes::Indexes, lanes::Lanes, scan, writer::Writer,
+    ElasticsearchTable, client::Client, indexes::Indexes, inspect::Inspector, lanes::Lanes, scan,
+    writer::Writer,
 };
 use crate::http::Address;
 
@@ -98,6 +102,10 @@ impl ElasticsearchSink {
         self
     }
 
+    fn inspector(&self) -> Inspector {
+        Inspector { client: self.client.clone(), tables: self.tables.clone() }
+    }
+
     fn writer(&mut self) -> Result<&mut Writer> {
         self.writer.as_mut().ok_or_else(|| Error::fatal("the sink is not open"))
     }
@@ -132,5 +140,13 @@ impl Sink for ElasticsearchSink {
             scan::refresh(&self.client, index).await?;
         }
         Ok(())
+    }
+
+    async fn check(&mut self, cx: &AdminContext) -> Result<Vec<Finding>> {
+        self.inspector().check(cx).await
+    }
+
+    fn mirror(&self) -> Option<Arc<dyn Mirror>> {
+        Some(Arc::new(self.inspector()))
     }
 }

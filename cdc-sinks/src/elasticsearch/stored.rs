@@ -67,7 +67,7 @@ pub(super) async fn fetch(
     each.collect::<Result<_>>().map(Some)
 }
 
-fn no_source(index: &str) -> Error {
+pub(super) fn no_source(index: &str) -> Error {
     Error::fatal(format!("the index {index} keeps no _source"))
         .with_hint("make it again with _source on")
 }

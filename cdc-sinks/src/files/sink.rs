@@ -1,15 +1,15 @@
 use std::{sync::Arc, time::Duration};
 
 use cdc_core::{
-    Batch, Checkpoint, Error, Event, Flushed, OffsetStore, Opened, Result, Sink, SinkContext,
-    async_trait,
+    AdminContext, Batch, Checkpoint, Error, Event, Finding, Flushed, OffsetStore, Opened, Result,
+    Sink, SinkContext, async_trait,
 };
 use jiff::tz::TimeZone;
 
 use super::{
     FileFormat, HiveScript,
     catalog::Layout,
-    commit::{Claim, Keeper, Owner, Store},
+    commit::{Claim, Keeper, Latest, Owner, Store},
     open_files::OpenFiles,
     partition::Partitioner,
     recorder::Recorder,
@@ -213,6 +213,16 @@ impl Sink for FilesSink {
     async fn close(&mut self) -> Result<()> {
         self.run = None;
         Ok(())
+    }
+
+    async fn check(&mut self, cx: &AdminContext) -> Result<Vec<Finding>> {
+        if let Some(path) = self.place.local_path()
+            && let Some(finding) = Finding::of_folder(path).await
+        {
+            return Ok(vec![finding]);
+        }
+        let folder = self.place.connect().await?;
+        Latest::read(&folder).await?.check_pipeline(&folder, cx.pipeline()).map(|()| Vec::new())
     }
 
     fn offset_store(&self) -> Option<Arc<dyn OffsetStore>> {

@@ -7,7 +7,10 @@ use std::{
     time::Duration,
 };
 
-use cdc_core::{Batch, Checkpoint, Error, Flushed, Opened, Result, Sink, SinkContext, async_trait};
+use cdc_core::{
+    AdminContext, Batch, Checkpoint, Error, Finding, Flushed, Opened, Result, Sink, SinkContext,
+    async_trait,
+};
 use cdc_formats::Encoder;
 use serde::de::IgnoredAny;
 use tokio::task::spawn_blocking;
@@ -71,6 +74,19 @@ impl Sink for JsonlSink {
     async fn close(&mut self) -> Result<()> {
         self.file = None;
         self.lines.close().await
+    }
+
+    async fn check(&mut self, _: &AdminContext) -> Result<Vec<Finding>> {
+        let path = self.path.clone();
+        let opened = spawn_blocking(move || File::options().read(true).append(true).open(path));
+        match opened.await.map_err(Error::fatal)? {
+            Ok(_) => Ok(Vec::new()),
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
+                Ok(Finding::of_folder(&self.path).await.into_iter().collect())
+            }
+            Err(cause) => Err(failed(&self.path, cause)
+                .with_hint("give the path of a file that this user can write")),
+        }
     }
 }
 

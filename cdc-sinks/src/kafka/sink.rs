@@ -1,7 +1,8 @@
 use std::{sync::Arc, time::Duration};
 
 use cdc_core::{
-    Batch, Checkpoint, Error, Flushed, OffsetStore, Opened, Result, Sink, SinkContext, async_trait,
+    AdminContext, Batch, Checkpoint, Error, Finding, Flushed, OffsetStore, Opened, Result, Sink,
+    SinkContext, async_trait,
 };
 use cdc_formats::{Encoder, Messages, Native};
 use cdc_wire::kafka::{Cluster, NewTopics, Producer, check_topic};
@@ -202,6 +203,10 @@ impl Sink for KafkaSink {
             }
             _ => Ok(()),
         }
+    }
+
+    async fn check(&mut self, _: &AdminContext) -> Result<Vec<Finding>> {
+        Producer::new(&self.cluster, None)?.reach().await.map(|()| Vec::new())
     }
 
     fn offset_store(&self) -> Option<Arc<dyn OffsetStore>> {

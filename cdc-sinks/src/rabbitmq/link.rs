@@ -8,7 +8,7 @@ use amq_protocol::{
     protocol::{AMQPClass, BasicProperties, basic, channel, confirm, connection, exchange, queue},
     types::{AMQPValue, FieldTable, ShortString},
 };
-use cdc_core::{Error, Result, SinkContext};
+use cdc_core::{Error, Result, Warnings};
 use cdc_wire::{Socket, malformed, within};
 use tokio::{
     io::{AsyncWriteExt, WriteHalf},
@@ -45,15 +45,19 @@ pub(super) struct Link {
 }
 
 impl Link {
-    pub(super) async fn open(address: &Address, cx: &SinkContext) -> Result<Self> {
+    pub(super) async fn open(
+        address: &Address,
+        pipeline: &str,
+        warnings: Warnings,
+    ) -> Result<Self> {
         let patience = Duration::from_secs(address.heartbeat_seconds.into());
         let (reader, mut writer) = tokio::io::split(within(patience, dial(address)).await?);
         let mut incoming = Incoming::new(reader, 2 * patience);
-        let largest_frame = log_in(address, cx.pipeline(), &mut incoming, &mut writer).await?;
+        let largest_frame = log_in(address, pipeline, &mut incoming, &mut writer).await?;
 
         let ((outgoing, buffers), (answers, replies)) = (mpsc::channel(1), mpsc::channel(1));
         let (progress, mut task) = (watch::Sender::<Progress>::default(), JoinSet::new());
-        let (shared, warnings, name) = (progress.clone(), cx.warnings().clone(), address.name());
+        let (shared, name) = (progress.clone(), address.name());
         task.spawn(async move {
             let mut listening = std::pin::pin!(listen(incoming, &shared, answers, warnings));
             let mut speaking = std::pin::pin!(speak(writer, buffers, patience / 2));

@@ -9,7 +9,8 @@ use amq_protocol::{
     types::{AMQPValue, FieldTable, ShortString},
 };
 use cdc_core::{
-    Batch, Checkpoint, Error, Event, Flushed, Opened, Result, Sink, SinkContext, async_trait,
+    AdminContext, Batch, Checkpoint, Error, Event, Finding, Flushed, Opened, Result, Sink,
+    SinkContext, Warnings, async_trait,
 };
 use cdc_formats::{Encoder, Message, Messages, Native};
 
@@ -185,8 +186,9 @@ impl Sink for RabbitMqSink {
     async fn open(&mut self, cx: &SinkContext) -> Result<Opened> {
         self.run = None;
         self.encoder.open(cx);
-        let link =
-            Link::open(&self.address, cx).await.map_err(|it| it.context(self.address.name()))?;
+        let link = Link::open(&self.address, cx.pipeline(), cx.warnings().clone())
+            .await
+            .map_err(|it| it.context(self.address.name()))?;
         let mut run = Run {
             link,
             pipeline: cx.pipeline().into(),
@@ -235,5 +237,10 @@ impl Sink for RabbitMqSink {
             Some(run) => run.link.close().await,
             None => Ok(()),
         }
+    }
+
+    async fn check(&mut self, cx: &AdminContext) -> Result<Vec<Finding>> {
+        let link = Link::open(&self.address, cx.pipeline(), Warnings::default()).await;
+        link.map_err(|it| it.context(self.address.name()))?.close().await.map(|()| Vec::new())
     }
 }

@@ -4,7 +4,10 @@ use std::{
     time::Duration,
 };
 
-use cdc_core::{Batch, Checkpoint, Error, Flushed, Opened, Result, Sink, SinkContext, async_trait};
+use cdc_core::{
+    AdminContext, Batch, Checkpoint, Error, Finding, Flushed, Opened, Result, Sink, SinkContext,
+    async_trait,
+};
 use tokio::{sync::Mutex, task::JoinSet, time::timeout};
 
 use super::{
@@ -219,5 +222,12 @@ impl Sink for Spool {
         drop(self.sink.lock().await);
         self.run = None;
         outcome.map_err(within(&self.folder))
+    }
+
+    async fn check(&mut self, cx: &AdminContext) -> Result<Vec<Finding>> {
+        let own = Finding::of_folder(&self.folder).await;
+        let inner =
+            self.sink.lock().await.check(cx).await.unwrap_or_else(|it| vec![Finding::of(&it)]);
+        Ok(own.into_iter().chain(inner).collect())
     }
 }

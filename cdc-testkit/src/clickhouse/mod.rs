@@ -18,6 +18,7 @@ const USERS: &str = "<clickhouse>
     <default><password/></default>
     <cdc><password>p@ss/wörd</password></cdc>
     <reader><password/><profile>reading</profile></reader>
+    <visitor><password/><grants><query>GRANT SELECT ON *.*</query></grants></visitor>
   </users>
 </clickhouse>";
 

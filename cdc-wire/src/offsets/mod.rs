@@ -18,7 +18,7 @@ use std::{
     time::Duration,
 };
 
-use cdc_core::{Checkpoint, Error, Lease, Result, StoreContext, async_trait};
+use cdc_core::{Checkpoint, Error, Finding, Lease, Result, StoreContext, async_trait};
 
 pub use self::renewal::Renewer;
 use self::{lease::Owned, tables::Tables};
@@ -133,5 +133,20 @@ impl SqlStore {
     /// As [`OffsetStore::remove_request`](cdc_core::OffsetStore::remove_request).
     pub async fn remove_request(&self, cx: &StoreContext, request: &str) -> Result<()> {
         self.tables(cx)?.remove_request(request).await
+    }
+
+    /// As [`OffsetStore::save_report`](cdc_core::OffsetStore::save_report).
+    pub async fn save_report(&self, cx: &StoreContext, report: &str) -> Result<()> {
+        self.tables(cx)?.save_report(report).await
+    }
+
+    /// As [`OffsetStore::report`](cdc_core::OffsetStore::report).
+    pub async fn report(&self, cx: &StoreContext) -> Result<Option<String>> {
+        self.tables(cx)?.report().await
+    }
+
+    /// As [`OffsetStore::check`](cdc_core::OffsetStore::check).
+    pub async fn check(&self, cx: &StoreContext) -> Result<Vec<Finding>> {
+        self.tables(cx)?.check().await
     }
 }

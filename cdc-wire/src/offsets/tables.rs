@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use cdc_core::{Checkpoint, Error, Result};
+use cdc_core::{Checkpoint, Error, ErrorKind, Finding, Result};
 use tokio::sync::Mutex;
 
 use super::{Database, Syntax};
@@ -106,7 +106,7 @@ impl Tables {
                 CHECKPOINTS,
                 format!(
                     "position {text}, saved_at {time}, owner {name}, owned_until {time}, \
-                     turn BIGINT, format INT, revision BIGINT, state {text}"
+                     turn BIGINT, format INT, revision BIGINT, state {text}, report {text}"
                 ),
                 "",
             ),
@@ -207,6 +207,43 @@ impl Tables {
 
     pub(super) async fn delete_schemas_before(&self, revision: u64) -> Result<()> {
         self.execute(&format!("DELETE FROM {} AND revision < {revision}", self.rows(SCHEMAS))).await
+    }
+
+    pub(super) async fn save_report(&self, report: &str) -> Result<()> {
+        self.update(&format!("report = {}", literal(report)), "TRUE").await
+    }
+
+    pub(super) async fn report(&self) -> Result<Option<String>> {
+        let sql = format!("SELECT report FROM {}", self.rows(CHECKPOINTS));
+        Ok(self.select(&sql).await?.pop().map(|[report]| report))
+    }
+
+    /// A plan of each kind of write needs its privilege, and writes nothing.
+    pub(super) async fn check(&self) -> Result<Vec<Finding>> {
+        let [checkpoints, schemas, requests] =
+            [CHECKPOINTS, SCHEMAS, REQUESTS].map(|it| self.name(it));
+        self.query("SELECT 1").await?;
+        let statements = [
+            format!("UPDATE {checkpoints} SET state = ''"),
+            format!("INSERT INTO {checkpoints} (pipeline) VALUES ('')"),
+            format!("INSERT INTO {schemas} (pipeline, revision, part) VALUES ('', 0, 0)"),
+            format!("INSERT INTO {requests} (pipeline, id) VALUES ('', '')"),
+            format!("DELETE FROM {schemas}"),
+            format!("DELETE FROM {requests}"),
+        ];
+        for statement in statements {
+            match self.query(&format!("EXPLAIN {statement}")).await {
+                Err(error) if error.kind() == ErrorKind::Fatal => {
+                    let fix = format!(
+                        "GRANT SELECT, INSERT, UPDATE, DELETE on the tables in {}",
+                        self.syntax.namespace
+                    );
+                    return Ok(vec![Finding::of(&error.with_hint(fix))]);
+                }
+                outcome => drop(outcome?),
+            }
+        }
+        Ok(Vec::new())
     }
 
     pub(super) async fn add_request(&self, request: &str) -> Result<()> {

@@ -28,6 +28,7 @@ async fn mirrors_every_type(mut mirror: Mirror, columns: &[Column], random: &mut
     mirror
         .follows(&[partial, "UPDATE t SET id = id + 1000", "DELETE FROM t WHERE id > 1140"])
         .await;
+    crate::verify::assert_verified(&mirror).await;
 }
 
 async fn from_mysql(version: Version) {

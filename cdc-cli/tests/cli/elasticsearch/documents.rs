@@ -87,6 +87,7 @@ async fn holds_every_type(mut source: Mirror, columns: &[Column], random: &mut R
     let expected =
         rows.map(|line| (line["key"]["id"].to_string(), without_bounds(&line["after"]))).collect();
     assert_eq!(difference(&documents(&source, search, "t").await.unwrap(), &expected), None);
+    crate::verify::assert_verified(&source).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -34,7 +34,7 @@ async fn documents(source: &Mirror, search: &OpenSearch, table: &str) -> Option<
 
 /// Between each table that has an `id` and its index. A column that was added may be left out of a
 /// document where it is NULL.
-async fn difference(source: &mut Mirror, search: &OpenSearch) -> Option<String> {
+pub(crate) async fn difference(source: &mut Mirror, search: &OpenSearch) -> Option<String> {
     let columns = format!("FROM information_schema.columns WHERE table_schema = '{}'", source.name);
     let sql = format!("SELECT table_name {columns} AND column_name = 'id' AND table_name <> 'bag'");
     for table in source.session.texts(&sql).await {
@@ -75,7 +75,7 @@ async fn follow(source: &mut Mirror, statements: &[&str]) -> String {
 }
 
 /// Waits for a running pipeline to leave no difference.
-async fn converges(
+pub(crate) async fn converges(
     source: &mut Mirror,
     mut difference: impl AsyncFnMut(&mut Mirror) -> Option<String>,
 ) {

@@ -1,4 +1,5 @@
 mod admin;
+mod verify;
 
 use std::{sync::Arc, time::Duration};
 
@@ -12,7 +13,7 @@ use super::{
     labelled::Labelled,
     queue::Budget,
     reload::Reloads,
-    status::Shared,
+    shared::Shared,
     stream::Tap,
     supervisor::supervise,
 };
@@ -46,6 +47,7 @@ pub struct PipelineBuilder {
     snapshot_mode: Option<SnapshotMode>,
     snapshot_parallelism: usize,
     snapshot_rows_per_second: Option<u32>,
+    is_bystander: bool,
 }
 
 type Attached = (Arc<Views>, Option<Arc<dyn TableReader>>);
@@ -66,6 +68,7 @@ impl PipelineBuilder {
             snapshot_mode: None,
             snapshot_parallelism: 4,
             snapshot_rows_per_second: None,
+            is_bystander: false,
         }
     }
 
@@ -170,7 +173,11 @@ impl PipelineBuilder {
 
     fn launch(self, taps: Option<mpsc::UnboundedSender<Tap>>) -> Pipeline {
         let source_budget = self.memory_budget / 8;
-        let shared = Shared::new(&self.name, Budget::new(self.memory_budget - source_budget));
+        let shared = Shared::new(
+            &self.name,
+            Budget::new(self.memory_budget - source_budget),
+            self.is_bystander,
+        );
         let parts = self.assemble(taps.clone(), source_budget);
         let reloads = parts.as_ref().map(|parts| parts.reloads.clone()).map_err(Error::clone);
         let task = tokio::spawn(supervise(parts, shared.clone(), taps)).abort_handle();
@@ -209,6 +216,7 @@ impl PipelineBuilder {
         let (views, reader) = self.attach_views()?;
         let source = self.source.ok_or_else(no_source)?;
 
+        let mirrors = self.sinks.iter().map(|sink| sink.mirror()).collect();
         let sinks = (1..)
             .zip(self.sinks)
             .map(|(number, sink)| Labelled::new(format!("sink {number}"), sink));
@@ -235,14 +243,14 @@ impl PipelineBuilder {
         let mode = mode(self.snapshot_mode, is_ephemeral);
         let mode = if requests.reader().is_some() { mode } else { SnapshotMode::Never };
         let takes_snapshots = mode != SnapshotMode::Never;
-        let cx =
-            AdminContext { pipeline: self.name, is_ephemeral, takes_snapshots, resume_from: None };
+        let cx = AdminContext::new(&self.name, is_ephemeral, takes_snapshots);
         Ok(Parts {
             reloads: Arc::new(Reloads::new(requests.clone(), views, cx)),
             source: Arc::new(Mutex::new(source)),
             transforms: Arc::new(Mutex::new(self.transforms)),
             consumers,
-            is_ephemeral,
+            mirrors,
+            is_ephemeral: is_ephemeral || self.is_bystander,
             requests,
             snapshots: Snapshots { mode, limits, rows_per_second: self.snapshot_rows_per_second },
             source_budget,

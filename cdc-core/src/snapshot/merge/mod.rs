@@ -9,10 +9,11 @@ use std::{
 };
 
 use super::{
-    Arrival, Limits, Name, Order, Outcome, Progress, TableReader,
+    Arrival, Limits, Name, Order, Outcome, Progress, Repair, TableReader,
     chunk::now,
     fold::Fold,
     plan::{Plan, Task},
+    repair,
 };
 use crate::{
     Batch, BatchBuilder, Checkpoint, Error, ErrorKind, Position, Result, TableFilter, TableSchema,
@@ -142,15 +143,35 @@ impl Merge {
     }
 
     /// Reads these tables from their start, and returns how many there are. Call
-    /// [`mark`](Self::mark) after the last request.
+    /// [`answer_requests`](Self::answer_requests) after the last request.
     pub(crate) fn request(&mut self, filter: &TableFilter) -> Result<usize> {
         let mut tables = self.plan.reader.tables(&self.position)?;
         tables.retain(|table| filter.matches(table.namespace(), table.name()));
         self.restart(tables.iter().map(|table| Name::of(table)).collect());
         self.assume_touched();
-        // Even if nothing differs, the next checkpoint must count as new, to answer the request.
-        self.plan.edit();
         Ok(tables.len())
+    }
+
+    /// The same for one table.
+    pub(crate) fn read_all(&mut self, table: Name) {
+        self.restart(vec![table]);
+        self.assume_touched();
+    }
+
+    pub(crate) fn has_room_for(&self, repair: &Repair) -> bool {
+        self.plan.progress.keys(&repair.table).len() < repair::MOST_ROWS
+    }
+
+    /// The same for some of its rows.
+    pub(crate) fn read_keys(&mut self, table: &Name, keys: Vec<String>) {
+        keys.into_iter().for_each(|key| self.plan.edit().push_key(table, key));
+        self.keys_to_read = None;
+    }
+
+    /// Lets a checkpoint follow, which counts as new even if nothing differs.
+    pub(crate) fn answer_requests(&mut self) {
+        self.plan.edit();
+        self.mark();
     }
 
     /// Takes the tables of which the rows that were delivered would be different now.

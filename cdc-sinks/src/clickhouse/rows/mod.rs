@@ -14,6 +14,7 @@ mod keyed;
 mod keyless;
 mod policy;
 mod shape;
+mod stored;
 mod versions;
 
 pub(super) use self::{
@@ -21,5 +22,6 @@ pub(super) use self::{
     drain::drain,
     policy::{Field, Policy},
     shape::Shape,
+    stored::StoredRows,
     versions::{check_outranks, delete_before},
 };

@@ -1,48 +1,20 @@
-//! Looks at tables, and carries out their DDL.
+//! Carries out the DDL of the mirrors.
 
 use std::{collections::HashSet, sync::Arc};
 
-use cdc_core::{Batch, Column, Error, Event, Result, SchemaChange, SinkContext, TableSchema};
+use cdc_core::{Batch, Error, Event, Result, SchemaChange, SinkContext, TableSchema};
 
 use super::{
     design::{Design, Layout, Mirrored, name_of},
+    found::{Found, Mirror},
     plan::{Actual, Plan},
 };
 use crate::clickhouse::{
     client::Client,
-    options::{FAMILY, Options},
+    options::Options,
     rows::{Field, Policy},
-    sql::{Target, identifier, literal},
-    values::{Type, Zone},
+    sql::Target,
 };
-
-/// A table that is ready for rows.
-pub(crate) struct Mirror {
-    pub(crate) target: Target,
-    pub(crate) layout: Layout,
-    /// For each of the source's columns, its mirror and the server's own name for the type.
-    pub(crate) fields: Vec<(Field, Actual)>,
-    pub(crate) is_empty: bool,
-    pub(crate) is_shared: bool,
-}
-
-struct Found {
-    design: Option<Design>,
-    columns: Vec<Actual>,
-    engine: String,
-    is_empty: bool,
-    server_zone: String,
-}
-
-impl Found {
-    fn mirrors(&self, table: &TableSchema) -> bool {
-        self.design.as_ref().is_some_and(|design| design.source == name_of(table))
-    }
-
-    fn has_taken_in(&self, id: &str) -> bool {
-        self.design.as_ref().is_some_and(|design| design.change.as_deref() == Some(id))
-    }
-}
 
 pub(crate) struct Catalog {
     client: Client,
@@ -103,7 +75,7 @@ impl Catalog {
         }
         self.awaited.remove(&target);
         let gone = || Error::transient(format!("{target} was dropped"));
-        mirror(self.find(&target).await?.ok_or_else(gone)?, design, target, table, is_shared)
+        self.find(&target).await?.ok_or_else(gone)?.mirror(design, target, table, is_shared)
     }
 
     /// Applies those of a batch's schema changes that an earlier run has not.
@@ -239,7 +211,7 @@ impl Catalog {
             return Ok(design);
         };
         if stored.is_none() {
-            check_engine(&found, &wanted.layout, target)?;
+            found.check_engine(&wanted.layout, target)?;
         }
 
         let policy = Policy::new(self.options.unfit_values, self.cx.warnings().clone());
@@ -275,23 +247,16 @@ impl Catalog {
         starts_afresh: bool,
     ) -> Result<Option<Found>> {
         let Some(found) = self.find(target).await? else { return Ok(None) };
-        let occupant = match found.design.as_ref().map(|design| &design.source) {
-            None if found.is_empty => return Ok(Some(found)),
-            None => "has rows that no pipeline put there".into(),
-            Some(Some(_)) if found.mirrors(table) && !starts_afresh => return Ok(Some(found)),
-            Some(Some((namespace, name))) if !found.mirrors(table) => {
-                format!("mirrors {namespace}.{name}")
-            }
-            Some(source) => {
-                let statement = match self.options.keeps_dropped || source.is_none() {
-                    true => format!("RENAME TABLE {target} TO {}", self.spare(target).await?),
-                    false => format!("DROP TABLE {target}"),
-                };
-                return self.client.execute(&statement).await.map(|()| None);
-            }
+        found.check_occupant(target, table)?;
+        let source = match &found.design {
+            Some(design) if design.source.is_none() || starts_afresh => &design.source,
+            _ => return Ok(Some(found)),
         };
-        Err(Error::transient(format!("{target} {occupant}"))
-            .with_hint("drop or rename that table, or give this one another name in the overrides"))
+        let statement = match self.options.keeps_dropped || source.is_none() {
+            true => format!("RENAME TABLE {target} TO {}", self.spare(target).await?),
+            false => format!("DROP TABLE {target}"),
+        };
+        self.client.execute(&statement).await.map(|()| None)
     }
 
     async fn rename(&self, from: &Target, to: &Target, table: &TableSchema) -> Result<()> {
@@ -363,68 +328,6 @@ impl Catalog {
     }
 
     async fn find(&self, target: &Target) -> Result<Option<Found>> {
-        let (database, name) = (literal(&target.database), literal(&target.name));
-        let sql = format!(
-            "SELECT comment, engine_full, total_rows, timezone(), (\
-               SELECT groupArray((name, type, is_in_sorting_key + is_in_partition_key)) \
-               FROM system.columns WHERE database = {database} AND table = {name}) \
-             FROM system.tables WHERE database = {database} AND name = {name}"
-        );
-        type Row = (String, String, Option<u64>, String, Vec<(String, String, u8)>);
-        let Some((comment, engine, rows, server_zone, columns)) =
-            self.client.rows::<Row>(&sql).await?.pop()
-        else {
-            return Ok(None);
-        };
-        let actual = |(name, type_name, keys)| Actual { name, type_name, is_placing: keys > 0 };
-        Ok(Some(Found {
-            design: Design::read(&comment).map_err(|error| error.context(target))?,
-            columns: columns.into_iter().map(actual).collect(),
-            engine,
-            is_empty: rows == Some(0),
-            server_zone,
-        }))
+        Found::at(&self.client, target).await
     }
-}
-
-/// For an empty table that a person has made, to be the mirror.
-fn check_engine(found: &Found, layout: &Layout, target: &Target) -> Result<()> {
-    let arguments = format!("{}, {})", layout.version, layout.is_deleted);
-    let is_sorted_by = |name: &String| {
-        found.columns.iter().any(|column| column.name == *name && column.is_placing)
-    };
-    if found.engine.contains(FAMILY)
-        && found.engine.contains(&arguments)
-        && layout.key.iter().all(is_sorted_by)
-    {
-        return Ok(());
-    }
-    let key: Vec<_> = layout.key.iter().map(|name| identifier(name)).collect();
-    Err(Error::transient(format!(
-        "{target} must be a {FAMILY}({arguments} with {} in its ORDER BY",
-        key.join(" and ")
-    ))
-    .with_hint("drop it, and it is made as it should be"))
-}
-
-fn mirror(
-    found: Found,
-    design: Design,
-    target: Target,
-    table: &TableSchema,
-    is_shared: bool,
-) -> Result<Mirror> {
-    let zone = Zone::named(&found.server_zone)?;
-    let field = |column: &Column| {
-        let dropped =
-            || Error::transient(format!("{target} has lost its column {}", column.name()));
-        let name =
-            design.columns.iter().find(|it| it.is_of(column)).ok_or_else(dropped)?.name.clone();
-        let actual = found.columns.iter().find(|it| it.name == name).ok_or_else(dropped)?;
-        let data_type = Type::parse(&actual.type_name, &zone)
-            .map_err(|error| error.context(format_args!("column {name} of {target}")))?;
-        Ok((Field { name, data_type }, actual.clone()))
-    };
-    let fields = table.columns().iter().map(field).collect::<Result<_>>()?;
-    Ok(Mirror { target, layout: design.layout, fields, is_empty: found.is_empty, is_shared })
 }

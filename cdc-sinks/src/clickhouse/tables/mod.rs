@@ -11,9 +11,11 @@
 
 mod catalog;
 mod design;
+mod found;
 mod plan;
 
 pub(super) use self::{
-    catalog::{Catalog, Mirror},
+    catalog::Catalog,
     design::Layout,
+    found::{Found, Mirror},
 };

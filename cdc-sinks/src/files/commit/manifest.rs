@@ -150,7 +150,7 @@ impl Latest {
         waiting.map_or(self.number, |commit| commit.saturating_sub(1))
     }
 
-    pub(super) fn check_pipeline(&self, folder: &Folder, pipeline: &str) -> Result<()> {
+    pub(in crate::files) fn check_pipeline(&self, folder: &Folder, pipeline: &str) -> Result<()> {
         let theirs = &self.manifest.pipeline;
         if self.number == 0 || theirs == pipeline {
             return Ok(());

@@ -12,6 +12,7 @@ use crate::files::{
     storage::{Folder, Lock, Place},
 };
 
+const REPORT: &str = "_cdc/report.json";
 const REQUESTS: &str = "_cdc/requests";
 
 /// What a lease hands to the sink: the journal, and until the sink opens, the catalog.
@@ -90,8 +91,16 @@ impl OffsetStore for Store {
         self.folder().await?.delete(&format!("{REQUESTS}/{}", name_of(request))).await
     }
 
+    async fn save_report(&self, _: &StoreContext, report: &str) -> Result<()> {
+        self.folder().await?.put(REPORT, report.to_string()).await
+    }
+
+    async fn report(&self, _: &StoreContext) -> Result<Option<String>> {
+        Ok(self.folder().await?.get(REPORT).await?.map(|it| String::from_utf8_lossy(&it).into()))
+    }
+
     fn fences(&self) -> bool {
-        !self.place.is_local()
+        self.place.local_path().is_none()
     }
 }
 

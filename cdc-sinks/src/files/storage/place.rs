@@ -97,8 +97,12 @@ impl Place {
         }
     }
 
-    pub(in crate::files) fn is_local(&self) -> bool {
-        matches!(self.kind, Kind::Local(_))
+    pub(in crate::files) fn local_path(&self) -> Option<&std::path::Path> {
+        match &self.kind {
+            Kind::Local(path) => Some(path),
+            #[cfg(any(feature = "s3", feature = "hdfs"))]
+            _ => None,
+        }
     }
 
     /// As Hadoop names it.

@@ -9,6 +9,7 @@ use super::follower::Records;
 pub(super) const OWNER: &str = "owner";
 /// A request's key is this and its text.
 pub(super) const REQUEST: &str = "request ";
+pub(super) const REPORT: &str = "report";
 const CHECKPOINT: &str = "checkpoint";
 const FORMAT: u32 = 1;
 /// Schemas can be far larger than a message, so they go in parts.

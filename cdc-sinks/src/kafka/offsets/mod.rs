@@ -16,7 +16,7 @@ use cdc_wire::kafka::{Cluster, NewTopics, Producer, blocking};
 pub(super) use self::journal::Journal;
 use self::{
     follower::{Follower, Records},
-    journal::{OWNER, REQUEST},
+    journal::{OWNER, REPORT, REQUEST},
 };
 
 /// Small segments are compacted soon, and all of the topic is read at each start.
@@ -47,6 +47,8 @@ pub(super) struct Store {
     signature: String,
     has_owned: Mutex<bool>,
     follower: Arc<Mutex<Follower>>,
+    /// For what is written outside transactions.
+    idle: Mutex<Option<Producer>>,
 }
 
 /// Pipelines whose names differ have different topics.
@@ -70,6 +72,7 @@ impl Store {
             handover,
             signature: format!("process {} ({:016x})", std::process::id(), fastrand::u64(..)),
             has_owned: Mutex::new(false),
+            idle: Mutex::default(),
         }
     }
 
@@ -83,13 +86,17 @@ impl Store {
         blocking(move || lock(&follower).until(&topic, look)).await
     }
 
-    async fn put_request(&self, cx: &StoreContext, request: &str, is_there: bool) -> Result<()> {
-        let (mut producer, journal) =
-            (Producer::new(&self.cluster, None)?, Journal::new(topic_of(cx)));
+    async fn put(&self, cx: &StoreContext, key: &str, value: Option<&str>) -> Result<()> {
+        let idle = lock(&self.idle).take();
+        let mut producer = match idle {
+            Some(producer) => producer,
+            None => Producer::new(&self.cluster, None)?,
+        };
         producer.ensure_topic(&topic_of(cx), &self.new_topics).await?;
-        let key = format!("{REQUEST}{request}");
-        journal.put(&key, is_there.then_some(b"waiting"), &producer).await?;
-        producer.delivered().await
+        Journal::new(topic_of(cx)).put(key, value.map(str::as_bytes), &producer).await?;
+        producer.delivered().await?;
+        *lock(&self.idle) = Some(producer);
+        Ok(())
     }
 }
 
@@ -134,7 +141,7 @@ impl OffsetStore for Store {
     }
 
     async fn add_request(&self, cx: &StoreContext, request: &str) -> Result<()> {
-        self.put_request(cx, request, true).await
+        self.put(cx, &format!("{REQUEST}{request}"), Some("waiting")).await
     }
 
     async fn requests(&self, cx: &StoreContext) -> Result<Vec<String>> {
@@ -143,7 +150,18 @@ impl OffsetStore for Store {
     }
 
     async fn remove_request(&self, cx: &StoreContext, request: &str) -> Result<()> {
-        self.put_request(cx, request, false).await
+        self.put(cx, &format!("{REQUEST}{request}"), None).await
+    }
+
+    async fn save_report(&self, cx: &StoreContext, report: &str) -> Result<()> {
+        self.put(cx, REPORT, Some(report)).await
+    }
+
+    async fn report(&self, cx: &StoreContext) -> Result<Option<String>> {
+        self.read(cx, |records| {
+            Some(records.get(REPORT).map(|it| String::from_utf8_lossy(it).into()))
+        })
+        .await
     }
 
     fn fences(&self) -> bool {

@@ -15,6 +15,7 @@ mod postgres;
 mod search;
 mod snapshot;
 mod subject;
+mod verify;
 mod views;
 
 use std::path::PathBuf;
@@ -27,7 +28,7 @@ use crate::{debezium::Debezium, subject::Subject};
 #[derive(Parser)]
 struct Arguments {
     /// The parts to run
-    #[arg(value_enum, default_values = ["backlog", "snapshot", "latency", "files", "kafka", "events", "search", "views", "memory", "scale"])]
+    #[arg(value_enum, default_values = ["backlog", "snapshot", "latency", "files", "kafka", "events", "search", "views", "verify", "memory", "scale"])]
     parts: Vec<Part>,
     /// The servers to run them on
     #[arg(long, value_enum, default_values = ["mysql", "postgres"])]
@@ -57,6 +58,8 @@ enum Part {
     /// A backlog into OpenSearch
     Search,
     Views,
+    /// Mirrors in ClickHouse and OpenSearch, compared with their source
+    Verify,
     Memory,
     /// Snapshots of large tables, large rows and many tables
     Scale,
@@ -143,6 +146,9 @@ async fn run<S: Subject>(Arguments { parts, rounds, tls, folder, .. }: &Argument
     }
     if parts.contains(&Part::Views) {
         views::report(&setup).await;
+    }
+    if parts.contains(&Part::Verify) {
+        verify::compare(&setup, (*rounds).into()).await;
     }
     if parts.contains(&Part::Memory) {
         memory::report(&setup).await;

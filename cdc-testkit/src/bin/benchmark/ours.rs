@@ -42,6 +42,11 @@ impl<'a, S: Subject> Ours<'a, S> {
         self.scratch.join("state/bench")
     }
 
+    /// That of the last run.
+    pub(crate) fn config(&self) -> PathBuf {
+        self.scratch.join("cdc.toml")
+    }
+
     /// What `cdc hive` prints for the last run.
     pub(crate) fn merge_script(&self) -> String {
         let mut command = Command::new(&self.setup.cdc);

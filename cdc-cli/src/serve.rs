@@ -1,0 +1,82 @@
+//! `/metrics`, `/healthz` and `/readyz`.
+
+use std::{
+    convert::Infallible,
+    net::{Ipv4Addr, SocketAddr, ToSocketAddrs},
+    sync::Arc,
+    time::Duration,
+};
+
+use axum::{
+    Router,
+    http::{StatusCode, header::CONTENT_TYPE},
+    routing::get,
+};
+use cdc_core::{Error, Pipeline, Result, State};
+use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+use tokio::net::TcpListener;
+
+pub(crate) const DEFAULT_ADDRESS: SocketAddr =
+    SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 9464);
+const BUCKETS: [f64; 12] = [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0];
+/// Unless something scrapes them, the times of flushes pile up.
+const UPKEEP: Duration = Duration::from_secs(5);
+
+/// With no host, it is loopback.
+pub(crate) fn address(text: &str) -> Result<SocketAddr> {
+    let text = text.trim();
+    let found = match text.strip_prefix(':').unwrap_or(text).parse() {
+        Ok(port) => Some(SocketAddr::new(DEFAULT_ADDRESS.ip(), port)),
+        Err(_) => text.to_socket_addrs().ok().and_then(Iterator::min),
+    };
+    found.ok_or_else(|| {
+        Error::fatal("expected a port such as 9464, or an address such as \"0.0.0.0:9464\"")
+    })
+}
+
+pub(crate) struct Server {
+    listener: TcpListener,
+    metrics: PrometheusHandle,
+}
+
+impl Server {
+    /// Call it before the pipeline starts, whose metrics it then gets.
+    pub(crate) async fn bind(address: SocketAddr) -> Result<Self> {
+        let listener = TcpListener::bind(address).await.map_err(|cause| {
+            Error::fatal(cause)
+                .context(format_args!("cannot listen on {address}"))
+                .with_hint("give another address with --listen")
+        })?;
+        tracing::info!(
+            "serving metrics and health at http://{}",
+            listener.local_addr().map_err(Error::fatal)?
+        );
+        let recorder = PrometheusBuilder::new().set_buckets(&BUCKETS).map_err(Error::fatal)?;
+        Ok(Self { listener, metrics: recorder.install_recorder().map_err(Error::fatal)? })
+    }
+
+    pub(crate) async fn run(self, pipeline: Arc<Pipeline>) -> Infallible {
+        let probe = |is_good: fn(State) -> bool| {
+            let pipeline = pipeline.clone();
+            get(move || async move {
+                let state = pipeline.status().state();
+                let code =
+                    if is_good(state) { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+                (code, format!("{state}\n"))
+            })
+        };
+        let metrics = self.metrics.clone();
+        let scrape = move || async move {
+            ([(CONTENT_TYPE, "text/plain; version=0.0.4")], metrics.render())
+        };
+        let routes = Router::new()
+            .route("/metrics", get(scrape))
+            .route("/healthz", probe(|state| !matches!(state, State::Failed | State::Stopped)))
+            .route("/readyz", probe(|state| state == State::Running));
+        tokio::spawn(axum::serve(self.listener, routes).into_future());
+        loop {
+            tokio::time::sleep(UPKEEP).await;
+            self.metrics.run_upkeep();
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! `cdc verify`.
+
+use std::{io::Write, path::PathBuf, time::Duration};
+
+use cdc_core::{Difference, Error, Result, Verification};
+use indicatif::HumanCount;
+use serde_json::json;
+
+use crate::{config::Config, terminal::print};
+
+/// For a run that is started only to repair.
+const RETRY: Duration = Duration::from_secs(30);
+
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    /// The pipeline's TOML file
+    config: PathBuf,
+    /// The source's tables and the views, as in shop.orders or 'shop.*'; the default is all of them
+    #[arg(value_name = "PATTERN", default_value = "*", hide_default_value = true)]
+    tables: Vec<String>,
+    /// Have the pipeline mend those rows, and compare again; a stopped one is run meanwhile
+    #[arg(long)]
+    repair: bool,
+    /// Print a line of JSON for each row, and one for the totals
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) async fn verify(Arguments { config, tables, repair, json }: Arguments) -> Result<()> {
+    let path = std::path::absolute(&config).map_err(Error::fatal)?;
+    let Config { pipeline, text, .. } = Config::load(&config)?;
+    let again = || Config::parse(&path, &text).map(|config| config.pipeline);
+    // The exit status still tells, if nothing reads the list to its end.
+    let list = |wrong: Difference| drop(show(&wrong, json));
+    if !repair {
+        return conclude(&pipeline.verify(&tables, list).await?, json);
+    }
+    let found = pipeline.repair(&tables, list).await?;
+    if found.differences() == 0 {
+        return conclude(&found, json);
+    }
+    summarize(&found, json)?;
+    let mut owner = None;
+    if found.is_pipeline_behind() {
+        tracing::info!("the pipeline is not running, so it is run here until the repair is done");
+        owner.insert(again()?.retry_for(RETRY).spawn()).ready().await?;
+    }
+    tracing::info!("comparing again, after the repair");
+    let left = again()?.verify(&tables, list).await;
+    if let Some(owner) = owner {
+        owner.shutdown().await?;
+    }
+    conclude(&left?, json)
+}
+
+fn show(wrong: &Difference, as_json: bool) -> Result<()> {
+    if !as_json {
+        return print(0, &wrong.to_string());
+    }
+    let line = json!({
+        "kind": wrong.kind().to_string(),
+        "sink": wrong.sink(),
+        "table": wrong.table(),
+        "row": wrong.row(),
+        "columns": wrong.columns(),
+    });
+    writeln!(std::io::stdout(), "{line}").map_err(Error::fatal)
+}
+
+fn summarize(found: &Verification, as_json: bool) -> Result<()> {
+    if as_json {
+        let line = json!({
+            "kind": "totals",
+            "rows": found.rows(),
+            "rows_in_flux": found.rows_in_flux(),
+            "differences": found.differences(),
+            "skipped": found.skipped(),
+            "pipeline_behind": found.is_pipeline_behind(),
+        });
+        return writeln!(std::io::stdout(), "{line}").map_err(Error::fatal);
+    }
+    found.skipped().iter().try_for_each(|line| print(0, &format!("skipped   {line}")))?;
+    let [rows, in_flux, wrong] =
+        [found.rows(), found.rows_in_flux(), found.differences()].map(HumanCount);
+    print(
+        0,
+        &format!("{rows} rows compared, {wrong} wrong; {in_flux} others were changing meanwhile"),
+    )
+}
+
+fn conclude(found: &Verification, as_json: bool) -> Result<()> {
+    summarize(found, as_json)?;
+    let hint = match found.is_pipeline_behind() {
+        true => "the pipeline is not running, so this includes what it has yet to deliver",
+        false => "`cdc verify --repair` mends them",
+    };
+    match found.differences() {
+        _ if found.is_ok() => Ok(()),
+        0 => Err(Error::fatal("not every table could be compared")),
+        _ => Err(Error::fatal("some rows are not as the source has them").with_hint(hint)),
+    }
+}

@@ -1,0 +1,179 @@
+use std::net::TcpStream;
+
+use cdc_testkit::{ClickHouse, Dialect, MySql, Process, Proxy, Server, eventually, http_client};
+use serde_json::Value;
+
+use super::TABLE;
+use crate::{
+    clickhouse::mirror::Mirror,
+    config::assert_refused,
+    project::{JSONL, Project, text},
+    views::{self, users},
+};
+
+struct Served {
+    process: Process,
+    url: String,
+    pipeline: String,
+}
+
+impl Served {
+    async fn by(source: &Mirror, arguments: &[&str]) -> Self {
+        let process = source.project.spawn(source.project.command("run").args(arguments));
+        source.project.logs("serving metrics").await;
+        let log = source.project.folder.read("log");
+        let url = log.split_whitespace().find(|word| word.starts_with("http://")).unwrap().into();
+        Self { process, url, pipeline: source.name.clone() }
+    }
+
+    async fn get(&self, path: &str) -> (u16, String) {
+        let answer = http_client().get(format!("{}{path}", self.url)).send().await.unwrap();
+        (answer.status().as_u16(), answer.text().await.unwrap())
+    }
+
+    /// `metric` may have labels after the pipeline's, behind a comma.
+    async fn until(&self, metric: &str, is_right: impl Fn(f64) -> bool) {
+        let (name, labels) = metric.split_at(metric.find(',').unwrap_or(metric.len()));
+        let start = format!("{name}{{pipeline=\"{}\"{labels}}} ", self.pipeline);
+        eventually(metric, async || {
+            let (_, page) = self.get("/metrics").await;
+            page.lines()
+                .find_map(|line| line.strip_prefix(&start))
+                .is_some_and(|it| is_right(it.parse().unwrap()))
+        })
+        .await;
+    }
+}
+
+async fn metrics_follow_an_outage_of_the_sink(server: &impl Server) {
+    let mut source = Mirror::of(server, "metered", TABLE).await;
+    let proxy = Proxy::to(&ClickHouse::shared().address()).await;
+    let settings = "timeout = '6s'\nunfit_values = 'null'\n[[sinks.tables]]\nmatch = '*'\ncolumn_types.n = 'Int8'\n[metrics]\nlisten = 0";
+    source.configure_for(&proxy.url_for(ClickHouse::shared().url()), settings);
+    let served = Served::by(&source, &[]).await;
+    served.until("cdc_changes_total", |it| it == 3.0).await;
+    source.each(&["INSERT INTO t VALUES (4, 1000), (5, 1000)"]).await;
+    served.until("cdc_changes_total", |it| it == 5.0).await;
+    served.until("cdc_warnings_total,warning=\"clickhouse_unfit_value\"", |it| it == 2.0).await;
+    for metric in [
+        "cdc_bytes_total",
+        "cdc_flush_seconds_count,sink=\"1\"",
+        "cdc_flush_seconds_sum,sink=\"1\"",
+        "cdc_state,state=\"running\"",
+    ] {
+        served.until(metric, |it| it > 0.0).await;
+    }
+    served.until("cdc_queue_limit_bytes", |it| it == f64::from(14 << 20)).await;
+    served
+        .until("cdc_retained_log_bytes", |it| it.is_nan() == (source.dialect == Dialect::MySql))
+        .await;
+    served.until("cdc_lag_seconds", |it| it < 1.0).await;
+    assert_eq!(served.get("/readyz").await, (200, "running\n".into()));
+
+    proxy.freeze();
+    proxy.redirect("127.0.0.1:1");
+    source.each(&["ALTER TABLE t ADD s text", "UPDATE t SET s = repeat('x', 1000)"]).await;
+    served.until("cdc_queue_bytes", |it| it > 0.0).await;
+    served.until("cdc_lag_seconds", |it| it > 2.0).await;
+    served.until("cdc_lag_bytes", |it| it > 500.0).await;
+    served.until("cdc_retries_total", |it| it > 0.0).await;
+    eventually("it is not ready", async || {
+        served.get("/readyz").await == (503, "retrying\n".into())
+    })
+    .await;
+    assert_eq!(served.get("/healthz").await.0, 200);
+    proxy.redirect(&ClickHouse::shared().address());
+    served.until("cdc_lag_seconds", |it| it < 1.0).await;
+    assert_eq!((served.get("/readyz").await.0, served.get("/other").await.0), (200, 404));
+}
+from_each_source!(metrics_follow_an_outage_of_the_sink);
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_lag_grows_while_the_source_is_silent() {
+    let mut source = Mirror::of(MySql::shared(), "cut_off", TABLE).await;
+    let proxy = Proxy::to(MySql::shared().address()).await;
+    source.source_url = proxy.url_for(&source.source_url);
+    views::configure(&source, &format!("read_timeout = '1h'\n{JSONL}"));
+    let served = Served::by(&source, &["--listen", "0"]).await;
+    served.until("cdc_changes_total", |it| it == 3.0).await;
+    // The stream hangs with no error, and new connections work.
+    proxy.freeze();
+    source.each(&["DELETE FROM t"]).await;
+    served.until("cdc_lag_seconds", |it| it > 3.0).await;
+    served.until("cdc_queue_bytes", |it| it == 0.0).await;
+    assert_eq!(served.get("/readyz").await.0, 200);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_snapshot_shows_and_a_standby_is_healthy_but_not_ready() {
+    let fill = "INSERT INTO t SELECT n + 4, n FROM numbers; DROP TABLE numbers; ANALYZE TABLE t";
+    let source =
+        Mirror::of(MySql::shared(), "probed", &format!("{TABLE}; {}; {fill}", users::numbers()))
+            .await;
+    views::configure(
+        &source,
+        &format!("snapshot_rows_per_second = 10\nsnapshot_parallelism = 1\n{JSONL}"),
+    );
+    let mut owner = Served::by(&source, &["--listen", ":0"]).await;
+    owner.until("cdc_snapshot_rows", |it| it > 0.0).await;
+    owner.until("cdc_snapshot_tables", |it| it == 1.0).await;
+    owner.until("cdc_snapshot_estimated_rows", |it| it == 1003.0).await;
+    let address = owner.url.strip_prefix("http://").unwrap();
+    assert!(
+        address.starts_with("127.0.0.1:")
+            && TcpStream::connect(address.replace(".1:", ".2:")).is_err()
+    );
+    let taken = source.project.command("run").args(["--listen", address]).output().unwrap();
+    assert!(text(&taken.stderr).contains(&format!("cannot listen on {address}")));
+
+    let standby = Served::by(&source, &["--listen", "127.0.0.2:0"]).await;
+    assert!(standby.url.starts_with("http://127.0.0.2:"));
+    assert_eq!(
+        (standby.get("/healthz").await.0, standby.get("/readyz").await),
+        (200, (503, "standby\n".into()))
+    );
+    standby.until("cdc_lag_seconds", f64::is_nan).await;
+    owner.process.signal("KILL");
+    eventually("it takes over", async || standby.get("/readyz").await.0 == 200).await;
+}
+
+#[test]
+fn a_wrong_address_is_refused() {
+    let valid = format!(
+        "name = 'p'\n[metrics]\nlisten = 9464\n[source]\nurl = 'mysql://root@127.0.0.1:1'\n{JSONL}"
+    );
+    let expected = "expected a port such as 9464";
+    assert_refused(
+        &valid,
+        &[
+            ("9464", "70000", expected),
+            ("9464", "'0.0.0.0'", expected),
+            ("9464", "true", expected),
+            ("listen", "lisen", "listen"),
+        ],
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn logs_can_be_json_to_the_last_error() {
+    let source = Mirror::of(MySql::shared(), "logged", TABLE).await;
+    let entries = |project: &Project| {
+        let output = project
+            .command("run")
+            .args(["--until-caught-up", "--log-format", "json"])
+            .output()
+            .unwrap();
+        text(&output.stderr).lines().map(|line| line.parse().unwrap()).collect::<Vec<Value>>()
+    };
+    let first = entries(&source.project).remove(0);
+    assert!(
+        first["message"].as_str().unwrap().starts_with("following the log")
+            && first["timestamp"].is_string()
+    );
+    assert_eq!([&first["level"], &first["pipeline"]], ["INFO", &source.name]);
+    let last = entries(&Project::with_config("name = \"")).pop().unwrap();
+    assert!(
+        last["level"] == "ERROR" && last["message"].as_str().unwrap().contains("cdc.toml"),
+        "{last}"
+    );
+}

@@ -1,0 +1,142 @@
+//! A table as the server has it.
+
+use cdc_core::{Column, Error, Result, TableSchema};
+
+use super::{
+    design::{Design, Layout, name_of},
+    plan::Actual,
+};
+use crate::clickhouse::{
+    client::Client,
+    options::{FAMILY, Options},
+    rows::Field,
+    sql::{Target, identifier, literal},
+    values::{Type, Zone},
+};
+
+/// A table that is ready for rows.
+pub(crate) struct Mirror {
+    pub(crate) target: Target,
+    pub(crate) layout: Layout,
+    /// For each of the source's columns, its mirror and the server's own name for the type.
+    pub(crate) fields: Vec<(Field, Actual)>,
+    pub(crate) is_empty: bool,
+    pub(crate) is_shared: bool,
+}
+
+pub(crate) struct Found {
+    pub(super) design: Option<Design>,
+    pub(super) columns: Vec<Actual>,
+    engine: String,
+    is_empty: bool,
+    server_zone: String,
+}
+
+impl Found {
+    pub(super) fn mirrors(&self, table: &TableSchema) -> bool {
+        self.design.as_ref().is_some_and(|design| design.source == name_of(table))
+    }
+
+    pub(super) fn has_taken_in(&self, id: &str) -> bool {
+        self.design.as_ref().is_some_and(|design| design.change.as_deref() == Some(id))
+    }
+
+    pub(crate) async fn at(client: &Client, target: &Target) -> Result<Option<Self>> {
+        let (database, name) = (literal(&target.database), literal(&target.name));
+        let sql = format!(
+            "SELECT comment, engine_full, total_rows, timezone(), (\
+               SELECT groupArray((name, type, is_in_sorting_key + is_in_partition_key)) \
+               FROM system.columns WHERE database = {database} AND table = {name}) \
+             FROM system.tables WHERE database = {database} AND name = {name}"
+        );
+        type Row = (String, String, Option<u64>, String, Vec<(String, String, u8)>);
+        let Some((comment, engine, rows, server_zone, columns)) =
+            client.rows::<Row>(&sql).await?.pop()
+        else {
+            return Ok(None);
+        };
+        let actual = |(name, type_name, keys)| Actual { name, type_name, is_placing: keys > 0 };
+        Ok(Some(Self {
+            design: Design::read(&comment).map_err(|error| error.context(target))?,
+            columns: columns.into_iter().map(actual).collect(),
+            engine,
+            is_empty: rows == Some(0),
+            server_zone,
+        }))
+    }
+
+    /// Fails if it has rows that are not the table's, unless those are of one that was dropped.
+    pub(super) fn check_occupant(&self, target: &Target, table: &TableSchema) -> Result<()> {
+        let occupant = match self.design.as_ref().map(|design| &design.source) {
+            None if !self.is_empty => "has rows that no pipeline put there".into(),
+            Some(Some((namespace, name))) if !self.mirrors(table) => {
+                format!("mirrors {namespace}.{name}")
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::transient(format!("{target} {occupant}"))
+            .with_hint("drop or rename that table, or give this one another name in the overrides"))
+    }
+
+    /// Fails if the table could not be mirrored there.
+    pub(crate) fn check(
+        found: Option<&Self>,
+        target: &Target,
+        table: &TableSchema,
+        options: &Options,
+    ) -> Result<()> {
+        let wanted = Design::of(table, options)?;
+        let Some(found) = found.filter(|found| found.design.is_none()) else { return Ok(()) };
+        found.check_occupant(target, table)?;
+        found.check_engine(&wanted.layout, target)
+    }
+
+    /// It as it stands, if it is the table's mirror.
+    pub(crate) fn into_mirror(self, target: Target, table: &TableSchema) -> Result<Option<Mirror>> {
+        self.check_occupant(&target, table)?;
+        let design = self.design.clone().filter(|_| self.mirrors(table));
+        design.map(|design| self.mirror(design, target, table, false)).transpose()
+    }
+
+    /// For an empty table that a person has made, to be the mirror.
+    pub(super) fn check_engine(&self, layout: &Layout, target: &Target) -> Result<()> {
+        let arguments = format!("{}, {})", layout.version, layout.is_deleted);
+        let is_sorted_by = |name: &String| {
+            self.columns.iter().any(|column| column.name == *name && column.is_placing)
+        };
+        if self.engine.contains(FAMILY)
+            && self.engine.contains(&arguments)
+            && layout.key.iter().all(is_sorted_by)
+        {
+            return Ok(());
+        }
+        let key: Vec<_> = layout.key.iter().map(|name| identifier(name)).collect();
+        Err(Error::transient(format!(
+            "{target} must be a {FAMILY}({arguments} with {} in its ORDER BY",
+            key.join(" and ")
+        ))
+        .with_hint("drop it, and it is made as it should be"))
+    }
+
+    pub(super) fn mirror(
+        self,
+        design: Design,
+        target: Target,
+        table: &TableSchema,
+        is_shared: bool,
+    ) -> Result<Mirror> {
+        let zone = Zone::named(&self.server_zone)?;
+        let field = |column: &Column| {
+            let dropped =
+                || Error::transient(format!("{target} has lost its column {}", column.name()));
+            let name =
+                design.columns.iter().find(|it| it.is_of(column)).ok_or_else(dropped)?.name.clone();
+            let actual = self.columns.iter().find(|it| it.name == name).ok_or_else(dropped)?;
+            let data_type = Type::parse(&actual.type_name, &zone)
+                .map_err(|error| error.context(format_args!("column {name} of {target}")))?;
+            Ok((Field { name, data_type }, actual.clone()))
+        };
+        let fields = table.columns().iter().map(field).collect::<Result<_>>()?;
+        Ok(Mirror { target, layout: design.layout, fields, is_empty: self.is_empty, is_shared })
+    }
+}
