@@ -2,7 +2,7 @@
 
 use std::{io::Write, path::PathBuf, time::Duration};
 
-use cdc_core::{Difference, Error, Result, Verification};
+use cdc_core::{Difference, Error, Pipeline, PipelineBuilder, Result, State, Verification};
 use indicatif::HumanCount;
 use serde_json::json;
 
@@ -10,6 +10,9 @@ use crate::{config::Config, terminal::print};
 
 /// For a run that is started only to repair.
 const RETRY: Duration = Duration::from_secs(30);
+const OUTLASTED: &str = "they have outlasted the repair: see the pipeline's log, and try again in a minute; \
+    if another writer has raised their versions, drop that table or index and run `cdc snapshot`";
+const TAKEOVER: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -33,24 +36,40 @@ pub(crate) async fn verify(Arguments { config, tables, repair, json }: Arguments
     // The exit status still tells, if nothing reads the list to its end.
     let list = |wrong: Difference| drop(show(&wrong, json));
     if !repair {
-        return conclude(&pipeline.verify(&tables, list).await?, json);
+        return conclude(
+            &pipeline.verify(&tables, list).await?,
+            json,
+            "`cdc verify --repair` mends them",
+        );
     }
-    let found = pipeline.repair(&tables, list).await?;
-    if found.differences() == 0 {
-        return conclude(&found, json);
-    }
-    summarize(&found, json)?;
+    let mut found = pipeline.repair(&tables, list).await?;
     let mut owner = None;
-    if found.is_pipeline_behind() {
-        tracing::info!("the pipeline is not running, so it is run here until the repair is done");
-        owner.insert(again()?.retry_for(RETRY).spawn()).ready().await?;
-    }
-    tracing::info!("comparing again, after the repair");
-    let left = again()?.verify(&tables, list).await;
+    let mending = async {
+        if found.is_pipeline_behind() {
+            (found.differences() > 0).then(|| summarize(&found, json)).transpose()?;
+            owner = stand_in(again()?).await?;
+            found = again()?.repair(&tables, list).await?;
+        }
+        if found.differences() > 0 && !found.is_pipeline_behind() {
+            summarize(&found, json)?;
+            tracing::info!("comparing again, after the repair");
+            found = again()?.verify(&tables, list).await?;
+        }
+        Ok::<_, Error>(())
+    };
+    let outcome = mending.await;
     if let Some(owner) = owner {
         owner.shutdown().await?;
     }
-    conclude(&left?, json)
+    outcome.and_then(|()| conclude(&found, json, OUTLASTED))
+}
+
+/// Runs the pipeline, unless its owner turns out to be there after all.
+async fn stand_in(builder: PipelineBuilder) -> Result<Option<Pipeline>> {
+    tracing::info!("the pipeline is not running, so it is run here until the repair is done");
+    let pipeline = builder.retry_for(RETRY).spawn();
+    tokio::time::timeout(TAKEOVER, pipeline.ready()).await.ok().transpose()?;
+    Ok((pipeline.status().state() != State::Standby).then_some(pipeline))
 }
 
 fn show(wrong: &Difference, as_json: bool) -> Result<()> {
@@ -88,11 +107,11 @@ fn summarize(found: &Verification, as_json: bool) -> Result<()> {
     )
 }
 
-fn conclude(found: &Verification, as_json: bool) -> Result<()> {
+fn conclude(found: &Verification, as_json: bool, advice: &str) -> Result<()> {
     summarize(found, as_json)?;
     let hint = match found.is_pipeline_behind() {
         true => "the pipeline is not running, so this includes what it has yet to deliver",
-        false => "`cdc verify --repair` mends them",
+        false => advice,
     };
     match found.differences() {
         _ if found.is_ok() => Ok(()),

@@ -135,7 +135,11 @@ impl State {
         struct Header {
             format: u32,
         }
-        let damaged = |cause| Error::fatal(cause).context("the checkpoint is damaged");
+        let damaged = |cause| {
+            Error::fatal(cause)
+                .context("the checkpoint is damaged")
+                .with_hint("restore it, or run `cdc remove` to start afresh")
+        };
         let Header { format } = serde_json::from_str(text).map_err(damaged)?;
         if format != FORMAT {
             let message =

@@ -20,6 +20,7 @@ macro_rules! from_each_source {
 mod clickhouse;
 mod commands;
 mod config;
+mod conformance;
 mod crashes;
 mod debezium;
 mod elasticsearch;

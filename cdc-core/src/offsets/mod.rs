@@ -56,6 +56,45 @@ pub trait OffsetStore: Send + Sync + 'static {
     }
 }
 
+#[async_trait]
+impl<S: OffsetStore + ?Sized> OffsetStore for Arc<S> {
+    async fn acquire(&self, cx: &StoreContext) -> Result<Box<dyn Lease>> {
+        (**self).acquire(cx).await
+    }
+
+    async fn peek(&self, cx: &StoreContext) -> Result<Option<Checkpoint>> {
+        (**self).peek(cx).await
+    }
+
+    async fn add_request(&self, cx: &StoreContext, request: &str) -> Result<()> {
+        (**self).add_request(cx, request).await
+    }
+
+    async fn requests(&self, cx: &StoreContext) -> Result<Vec<String>> {
+        (**self).requests(cx).await
+    }
+
+    async fn remove_request(&self, cx: &StoreContext, request: &str) -> Result<()> {
+        (**self).remove_request(cx, request).await
+    }
+
+    async fn save_report(&self, cx: &StoreContext, report: &str) -> Result<()> {
+        (**self).save_report(cx, report).await
+    }
+
+    async fn report(&self, cx: &StoreContext) -> Result<Option<String>> {
+        (**self).report(cx).await
+    }
+
+    async fn check(&self, cx: &StoreContext) -> Result<Vec<Finding>> {
+        (**self).check(cx).await
+    }
+
+    fn fences(&self) -> bool {
+        (**self).fences()
+    }
+}
+
 /// Ownership of one pipeline's checkpoint.
 #[async_trait]
 pub trait Lease: Send {

@@ -5,7 +5,7 @@
 
 use super::feed::Feed;
 use crate::{
-    ErrorKind, Position, Result,
+    Position, Result,
     snapshot::{Merge, Repair},
 };
 
@@ -37,15 +37,13 @@ impl Feed<'_> {
                             None => Ok(()),
                         }
                     };
-                    match removal.await.map_err(|it| it.context(format_args!("sink {}", sink + 1)))
-                    {
-                        // The request would otherwise stop every later run too.
-                        Err(error) if error.kind() == ErrorKind::Fatal => {
-                            self.shared
-                                .warnings
-                                .announce("repair_dropped", format_args!("{table}: {error}"));
-                        }
-                        outcome => outcome?,
+                    // A removal that is always refused must not hold up the log, in this run and every later one.
+                    if let Err(error) = removal.await {
+                        let problem = format_args!(
+                            "wrong rows of {table} stay in sink {}: {error}",
+                            sink + 1
+                        );
+                        self.shared.warnings.announce("repair_dropped", problem);
                     }
                 }
                 tracing::info!(pipeline = %self.shared.name, removed = repair.removals.len(), read = repair.keys.len(), "repairing rows of {table}");

@@ -41,7 +41,7 @@ impl Shared {
         let mut status = self.status.borrow().clone();
         if status.state == State::Standby {
             (status.owner, status.retained_log_bytes) = (None, None);
-        } else if status.owner.is_some() {
+        } else if status.was_ready {
             let mut lag = self.lag();
             (status.lag, status.lag_bytes) = (Some(lag.time()), lag.bytes());
         }

@@ -75,7 +75,7 @@ impl Status {
     }
 
     /// The age of the oldest commit that is not durable in every sink. It is zero on an idle source,
-    /// and grows while the source cannot be reached.
+    /// and grows while the source cannot be reached. It is not known until the pipeline is ready.
     pub fn lag(&self) -> Option<Duration> {
         self.lag
     }

@@ -39,7 +39,7 @@ pub trait MirrorTable: Send + Sync + 'static {
     /// Durably removes rows, by the ids and versions that a scan gave. One that has another version
     /// by now must stay. Changes of `next_version` and later must show afterwards.
     ///
-    /// The pipeline's owner calls it beside the sink's writes, and may do so twice.
+    /// The pipeline's owner calls it beside the sink's writes, and may do so twice. An error is only logged.
     async fn remove(&self, rows: &[(Vec<u8>, u64)], next_version: u64) -> Result<()>;
 }
 

@@ -140,7 +140,7 @@ impl Verification {
     }
 
     /// Whether the pipeline is not running, and has log or requests left. What it has yet to deliver
-    /// is then among the differences, and a repair waits for its next run.
+    /// is then among the differences, and nothing has been repaired.
     pub fn is_pipeline_behind(&self) -> bool {
         self.is_pipeline_behind
     }

@@ -32,9 +32,10 @@ impl Owner {
 
     pub(super) async fn checkpoint(&mut self) -> Result<&Checkpoint> {
         let saved = peek(&self.requests).await?;
-        if saved != self.saved.0 {
-            self.saved = (saved, Instant::now());
-        }
+        let (last, moved_at) = &self.saved;
+        // Every retry saves other versions.
+        let is_same = (&saved.position, &saved.snapshots) == (&last.position, &last.snapshots);
+        self.saved = (saved, if is_same { *moved_at } else { Instant::now() });
         Ok(&self.saved.0)
     }
 
@@ -73,7 +74,13 @@ impl Owner {
                 return Ok(false);
             }
             if logged.elapsed() >= LOG_INTERVAL {
-                tracing::info!("waiting for the pipeline to {awaited}");
+                let error =
+                    self.report.0.as_deref().and_then(Report::read).and_then(|it| it.last_error);
+                let error = error.map(|(_, cause)| format!("; its last error: {cause}"));
+                tracing::info!(
+                    "waiting for the pipeline to {awaited}{}",
+                    error.unwrap_or_default()
+                );
                 logged = Instant::now();
             }
             sleep((started.elapsed() / 20).clamp(POLL, LONGEST_POLL)).await;

@@ -76,6 +76,13 @@ impl Verifier {
         self.watched.pipeline.ready().await?;
         // Until then the mirrors may have the shapes from before some DDL that was never seen here.
         self.await_owner().await?;
+        // Its backlog may give a table's name to another, whose rows would all be taken for extra.
+        if repairs && self.outcome.is_pipeline_behind {
+            self.outcome
+                .skipped
+                .push("every table: a repair needs the pipeline to be running".into());
+            return Ok(());
+        }
         let sources = self.read_source().await?;
         self.watched.book.lock().await.is_late = true;
         self.await_owner().await?;
@@ -87,7 +94,7 @@ impl Verifier {
         }
         let tables = self.comparable(&sources).await?;
         let mended = self.compare(&tables, &sources, report).await?;
-        if repairs && self.outcome.differences > 0 {
+        if repairs && self.outcome.differences > 0 && !self.outcome.is_pipeline_behind {
             mended.request(&self.owner.requests).await?;
             self.await_owner().await?;
         }

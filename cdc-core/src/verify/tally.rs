@@ -28,7 +28,7 @@ pub(super) struct Flaw {
     pub(super) columns: Vec<usize>,
     /// The id and the version of the mirror's row.
     pub(super) stored: Option<(Vec<u8>, u64)>,
-    /// The source's key, if it has the row and that is known.
+    /// The source's key, if it has the row and that is known. A twin's removal can take that row too.
     pub(super) key: Option<String>,
 }
 
@@ -110,10 +110,11 @@ impl<'a> Tallies<'a> {
                 0 => counts.rows += tally.expected_count,
                 _ => counts.rows_in_flux += tally.expected_count,
             }
-            let mut report = |flaw: Flaw| {
-                if !(rules.keeps_extras && flaw.kind == DifferenceKind::Extra) {
-                    report(flaw);
-                }
+            let mut report = |flaw: Flaw| match flaw.kind {
+                _ if !rules.keeps_extras => report(flaw),
+                DifferenceKind::Extra => {}
+                // If the source deletes it before it is read again, the mirror has the only copy.
+                _ => report(Flaw { stored: None, ..flaw }),
             };
             match rules.has_key {
                 true => tally.judge_keyed(&mut report),
@@ -165,7 +166,7 @@ impl Tally {
                 .filter(|_| !is_extra)
                 .map_or(Vec::new(), |it| it.differences(&self.expected)),
             stored: stored.map(|it| (it.handle(), it.version)),
-            key: key.filter(|key| !key.is_empty() && !is_extra),
+            key: key.filter(|key| !key.is_empty() && self.expected_count > 0),
         }
     }
 

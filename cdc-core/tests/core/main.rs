@@ -8,6 +8,7 @@ mod model;
 mod offsets;
 mod recovery;
 mod serde_rows;
+mod simulation;
 mod snapshots;
 mod stream;
 mod transforms;

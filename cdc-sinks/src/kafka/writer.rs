@@ -264,7 +264,7 @@ impl Writer {
     ) -> Result<()> {
         let (table, id) = (meta.table(), meta.id().to_string());
         let (op, key) = match event {
-            Event::Change(change) => (change.op().to_string(), Some(format!("{:?}", change.key()))),
+            Event::Change(change) => (change.op().to_string(), Some(change.key().to_string())),
             _ => ("event".into(), None),
         };
         let key = key.map(|key| format!("{key:.1000}"));

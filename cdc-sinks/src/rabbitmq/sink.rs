@@ -169,7 +169,7 @@ fn properties(
 fn describe(event: Event<'_>) -> String {
     match (event, event.meta()) {
         (Event::Change(change), Some(meta)) => {
-            let key = format!("{:?}", change.key());
+            let key = change.key().to_string();
             format!("the {} of {} {key:.200} with id {}", change.op(), meta.table(), meta.id())
         }
         (_, Some(meta)) => format!("the event of {} with id {}", meta.table(), meta.id()),

@@ -179,7 +179,7 @@ impl Upkeep {
                 out.query(&sql, if count == 1 { LARGEST_ROW } else { ANSWER_BYTES }).await?
             else {
                 if count == 1 {
-                    return Err(Error::fatal(format!("the rows for the key {:?} are over 256 MiB", rest[0]))
+                    return Err(Error::fatal(format!("the rows for the key {} are over 256 MiB", rest[0]))
                         .with_hint("leave that key out with WHERE, or join fewer tables with several rows for it"));
                 }
                 self.keys_per_read = count / 2;

@@ -42,8 +42,7 @@ impl Sink for Deletions {
     async fn write(&mut self, batch: Batch) -> Result<()> {
         for change in batch.changes().filter(|change| change.op() == Op::Delete) {
             // A change can be delivered twice. Its id tells a reader so.
-            self.buffer +=
-                &format!("{} {} {:?}\n", change.meta().id(), change.table(), change.key());
+            self.buffer += &format!("{} {} {}\n", change.meta().id(), change.table(), change.key());
         }
         // No flush comes inside a transaction, and one can be larger than memory.
         if self.buffer.len() > LARGEST_BUFFER {

@@ -152,7 +152,9 @@ async fn time_is_right_in_any_zone(server: &impl Server) {
         assert_eq!(mirror.query(select).await, [expected.clone(), expected].concat(), "{setting}");
     }
     mirror.each(&["INSERT INTO t (id, wall) VALUES (20, '2024-03-10 02:30:00')"]).await;
-    mirror.stops_with("column wall, in row {\"id\": Int(20)}: Nullable(DateTime64(6, 'America/New_York')) cannot hold");
+    mirror.stops_with(
+        "column wall, in row id=20: Nullable(DateTime64(6, 'America/New_York')) cannot hold",
+    );
 }
 
 from_each_source!(time_is_right_in_any_zone);
@@ -164,9 +166,7 @@ async fn a_value_that_does_not_fit_follows_the_policy() {
     let mut mirror = Mirror::of(MySql::shared(), "unfit", setup).await;
     let narrow = "[[sinks.tables]]\nmatch = '$db.t'\ncolumn_types = { c = 'UInt8'";
     mirror.configure(&format!("{narrow} }}"));
-    mirror.stops_with(
-        "unfit_mysql.t, column a, in row {\"id\": Int(1)}: Nullable(Date32) cannot hold",
-    );
+    mirror.stops_with("unfit_mysql.t, column a, in row id=1: Nullable(Date32) cannot hold");
     for (rest, expected) in [
         (format!("unfit_values = 'null'\n{narrow} }}"), "\\N\t0000-01-01 00:00:00\t\\N"),
         (format!("unfit_values = 'nearest'\n{narrow} }}"), "2023-02-28\t0000-01-01 00:00:00\t255"),

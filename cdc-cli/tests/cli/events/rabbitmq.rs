@@ -205,7 +205,7 @@ async fn a_message_that_is_too_large_or_unroutable_is_named_and_may_be_set_aside
         RabbitMq::LARGEST_MESSAGE
     );
     shop.each(&[&large]).await;
-    shop.stops_with("the insert of aside_mysql.t {\"id\": Int(2)}");
+    shop.stops_with("the insert of aside_mysql.t id=2");
 
     shop.each(&["INSERT INTO u VALUES (4, '')", "INSERT INTO t VALUES (5, '')"]).await;
     publish(

@@ -141,7 +141,7 @@ async fn a_row_over_the_limit_is_named_and_set_aside_only_if_asked() {
 
     let limit = format!("{small_topic}properties.message.max.bytes = 50000\n");
     configure(&source, &kafka.url(), &limit);
-    source.stops_with("large_mysql.t: the insert of {\"id\": Int(2)} with id");
+    source.stops_with("large_mysql.t: the insert of id=2 with id");
     assert!(kafka.topics("large_notes").is_empty());
 
     configure(&source, &kafka.url(), &format!("{limit}dead_letter_topic = 'large_notes'"));
@@ -152,7 +152,7 @@ async fn a_row_over_the_limit_is_named_and_set_aside_only_if_asked() {
     ids.dedup();
     assert_eq!(ids, [Some(1), Some(3)]);
     let notes = kafka.read("large_notes");
-    assert_eq!((notes.len(), &notes[0].json()["key"]), (1, &json!("{\"id\": Int(2)}")));
+    assert_eq!((notes.len(), &notes[0].json()["key"]), (1, &json!("id=2")));
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -6,8 +6,9 @@ use std::{
 };
 
 use cdc_core::{
-    AdminContext, Batch, Checkpoint, Flushed, MemoryOffsetStore, Mirror, MirrorTable, Pipeline,
-    PipelineBuilder, Result, Row, Scan, Sink, TableSchema, Value, Verification, async_trait,
+    AdminContext, Batch, Checkpoint, Flushed, MemoryOffsetStore, Mirror, MirrorTable, OffsetStore,
+    Pipeline, PipelineBuilder, Result, Row, Scan, Sink, StoreContext, TableSchema, Value,
+    Verification, async_trait,
 };
 use cdc_mysql::MySqlSource;
 use cdc_testkit::{MySql, Server, Session, eventually, soon};
@@ -24,6 +25,7 @@ struct InMemory {
     store: MemoryOffsetStore,
     /// Run at the source as a scan starts, which then waits for the row 0 to be as they leave it.
     before_scan: &'static str,
+    /// With none, a removal hangs.
     before_removal: &'static str,
 }
 
@@ -136,7 +138,9 @@ impl MirrorTable for InMemory {
     }
 
     async fn remove(&self, gone: &[(Vec<u8>, u64)], _: u64) -> Result<()> {
-        if !self.before_removal.is_empty() {
+        if self.before_removal.is_empty() {
+            std::future::pending::<()>().await;
+        } else {
             self.write_at_source(self.before_removal).await;
         }
         self.rows
@@ -190,18 +194,22 @@ async fn a_table_that_is_altered_or_truncated_meanwhile_is_skipped() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_repair_waits_for_the_next_run_and_loses_to_newer_writes() {
+async fn a_repair_survives_a_crash_and_loses_to_newer_writes() {
     let (sink, owner, mut session) = InMemory::of("overtaken").await;
-    owner.shutdown().await.unwrap();
     [("1", "10"), ("2", "20"), ("7", "70"), ("8", "80")]
         .into_iter()
         .for_each(|(id, n)| sink.plant(id, n));
-    let found = soon(sink.builder().repair(["*"], drop)).await.unwrap();
-    assert!(found.differences() == 4 && found.is_pipeline_behind() && sink.values().len() == 6);
-
-    session.execute("INSERT INTO t VALUES (7, 7)").await;
-    let before_removal = "INSERT INTO t VALUES (8, 8); DELETE FROM t WHERE id = 2";
-    let _owner = InMemory { before_removal, ..sink.clone() }.builder().spawn();
+    let crash = async {
+        let cx = StoreContext::new("outside");
+        eventually("it is asked", async || !sink.store.requests(&cx).await.unwrap().is_empty())
+            .await;
+        drop(owner);
+        session.execute("INSERT INTO t VALUES (7, 7)").await;
+        let before_removal = "INSERT INTO t VALUES (8, 8); DELETE FROM t WHERE id = 2";
+        InMemory { before_removal, ..sink.clone() }.builder().spawn()
+    };
+    let (found, _owner) = tokio::join!(soon(sink.builder().repair(["*"], drop)), crash);
+    assert_eq!(found.unwrap().differences(), 4);
     eventually("it is mended", async || sink.values() == ["0 0", "1 1", "3 3", "7 7", "8 8"]).await;
     assert!(sink.verify().await.1.is_ok());
 }

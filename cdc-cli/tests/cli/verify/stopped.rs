@@ -13,7 +13,7 @@ const TABLE: &str =
     "CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t VALUES (1, 1), (2, 2), (3, 3)";
 
 async fn a_stopped_pipeline_is_run_for_the_repair(server: &impl Server) {
-    let more = "CREATE TABLE placed (id int PRIMARY KEY, n int NOT NULL); INSERT INTO placed VALUES (1, 1), (2, 2);
+    let more = "CREATE TABLE placed (id int PRIMARY KEY, n int NOT NULL); INSERT INTO placed VALUES (1, 1), (2, 2), (3, 3);
         CREATE TABLE bag (n int); INSERT INTO bag VALUES (1), (1), (NULL);
         CREATE TABLE gone (id int PRIMARY KEY); INSERT INTO gone VALUES (7)";
     let mut source = Mirror::of(server, "mended", &format!("{TABLE}; {more}")).await;
@@ -25,6 +25,8 @@ async fn a_stopped_pipeline_is_run_for_the_repair(server: &impl Server) {
         "INSERT INTO $db.t VALUES (1, -1, 18446744073709551615, 0), (9, 9, 18446744073709551615, 0)",
         "INSERT INTO $db.placed VALUES (1, 5, 1, 0)",
         "INSERT INTO $db.placed SELECT 2, 2 + number, (SELECT max(_version) + 2 FROM $db.placed), 1 - number FROM numbers(2)",
+        // Its twin has the same version.
+        "INSERT INTO $db.placed SELECT id, 99, _version, 0 FROM $db.placed WHERE id = 3",
         "INSERT INTO $db.bag VALUES (1, 'third', 1, 0)",
         "ALTER TABLE $db.bag DELETE WHERE n IS NULL SETTINGS mutations_sync = 2",
         "DROP TABLE $db.gone",
@@ -52,7 +54,7 @@ async fn a_stopped_pipeline_is_run_for_the_repair(server: &impl Server) {
     let rounds = verify(&source, &["--repair"]).await;
     rounds[0].assert_lists([
         "different 1 t id=1 n",
-        "different 1 t id=3 n",
+        "extra 1 placed id=3",
         "extra 1 t id=9",
         "extra 1 placed id=1",
         "different 1 placed id=2 n",
@@ -120,4 +122,29 @@ async fn what_cannot_be_verified_is_named() {
     refuses(&source, &[], "has lost its column n");
     views::configure(&source, JSONL);
     refuses(&source, &[], "no sink of this pipeline can be verified");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_backlog_is_delivered_before_any_row_is_taken_for_extra() {
+    let mut source = Mirror::of(MySql::shared(), "rotated", TABLE).await;
+    source.catch_up();
+    source
+        .each(&["RENAME TABLE t TO old; CREATE TABLE t LIKE old; INSERT INTO t VALUES (4, 4)"])
+        .await;
+    verify(&source, &["$db.t", "--repair"]).await[0].assert_clean();
+    assert_eq!(source.difference(ClickHouse::shared()).await, None);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_removal_that_is_refused_does_not_hold_up_the_log() {
+    let mut source = Mirror::of(MySql::shared(), "constrained", TABLE).await;
+    source.catch_up();
+    source.query("INSERT INTO $db.t VALUES (9, -1, 1, 0)").await;
+    source.query("ALTER TABLE $db.t ADD CONSTRAINT positive CHECK n >= 0").await;
+    let _pipeline = source.spawn();
+    source.project.logs("following the log").await;
+    verify(&source, &["--repair"]).await[1].assert_lists(["extra 1 t id=9"]);
+    source.project.logs("wrong rows of constrained_mysql.t stay in sink 1").await;
+    source.each(&["INSERT INTO t VALUES (9, 9)"]).await;
+    source.converges(ClickHouse::shared()).await;
 }

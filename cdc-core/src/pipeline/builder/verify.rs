@@ -35,8 +35,8 @@ impl PipelineBuilder {
         self.verifier(tables).await?.run(false, &mut report).await
     }
 
-    /// The same, and then has the pipeline's owner mend those rows. It returns once that is done, or
-    /// if [nothing runs the pipeline](Verification::is_pipeline_behind) once the request is stored.
+    /// The same, and then has the pipeline's owner mend those rows. It returns once that is done,
+    /// unless [nothing runs the pipeline](Verification::is_pipeline_behind).
     ///
     /// The rows that are read again reach every sink, as [reads](crate::Op::Read).
     pub async fn repair(

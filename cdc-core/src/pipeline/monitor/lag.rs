@@ -57,8 +57,14 @@ impl Lag {
         let at = self.durable.as_ref().map(|at| &at.position);
         let is_reached =
             |end: &dyn LogEnd| at.is_some_and(|at| end.is_reached(at).unwrap_or(false));
-        if self.goal.take_if(|(_, end)| end.as_deref().is_some_and(is_reached)).is_some() {
-            let ahead = self.latest.clone().filter(|(_, end)| !is_reached(&**end));
+        // After a failover, an earlier end may be in a log that is gone.
+        let ahead = self.latest.clone().filter(|(_, end)| !is_reached(&**end));
+        let has_caught_up = self.latest.is_some() && ahead.is_none();
+        if self
+            .goal
+            .take_if(|(_, end)| has_caught_up || end.as_deref().is_some_and(is_reached))
+            .is_some()
+        {
             self.goal = ahead.map(|(seen, end)| (seen, Some(end)));
         }
     }

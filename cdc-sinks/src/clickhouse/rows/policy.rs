@@ -42,7 +42,7 @@ impl Policy {
     ) -> Result<()> {
         let (name, column) = (table.full_name(), table.columns()[index].name());
         let problem = fmt::from_fn(|f| {
-            let (value, row) = (format!("{value:?}"), row.to_string());
+            let (value, row) = (value.to_string(), row.to_string());
             write!(f, "{name}, column {column}, {row:.200}: {data_type} cannot hold {value:.200}")
         });
         let as_text = "give the column the type String in the overrides, which holds any value";

@@ -81,7 +81,7 @@ impl Shape {
             fit => {
                 let row = match self.schema.key() {
                     [] => format_args!("in change {}", change.meta().id()),
-                    _ => format_args!("in row {:?}", change.key()),
+                    _ => format_args!("in row {}", change.key()),
                 };
                 self.policy.judge(fit, (&self.schema, index), field, value, row)
             }

@@ -127,8 +127,10 @@ impl Found {
     ) -> Result<Mirror> {
         let zone = Zone::named(&self.server_zone)?;
         let field = |column: &Column| {
-            let dropped =
-                || Error::transient(format!("{target} has lost its column {}", column.name()));
+            let dropped = || {
+                Error::transient(format!("{target} has lost its column {}", column.name()))
+                    .with_hint("`cdc snapshot` has the pipeline make it again")
+            };
             let name =
                 design.columns.iter().find(|it| it.is_of(column)).ok_or_else(dropped)?.name.clone();
             let actual = self.columns.iter().find(|it| it.name == name).ok_or_else(dropped)?;

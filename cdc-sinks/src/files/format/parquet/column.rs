@@ -234,6 +234,6 @@ impl Values {
             }
             _ => None,
         };
-        bytes.ok_or_else(|| Error::fatal(format!("{value:?} does not suit its column")))
+        bytes.ok_or_else(|| Error::fatal(format!("{value} does not suit its column")))
     }
 }

@@ -1,5 +1,7 @@
 //! The examples do what they say, on a real server.
 
+mod sqlite;
+
 use std::{
     io::{BufRead, Read, Write},
     net::TcpStream,
@@ -36,7 +38,7 @@ async fn own_sink_logs_a_deletion_that_happened_while_it_was_stopped() {
     session.execute("DELETE FROM t").await;
     let _second = Process::spawn(&mut command);
     eventually("it logs the key", async || {
-        scratch.read("deletions.log").ends_with(" example_sink.t {\"id\": Int(7)}\n")
+        scratch.read("deletions.log").ends_with(" example_sink.t id=7\n")
     })
     .await;
 }
