@@ -31,7 +31,7 @@ impl Finding {
     }
 
     /// Any error, with its hint as the fix.
-    pub fn of(error: &Error) -> Self {
+    pub fn from_error(error: &Error) -> Self {
         let fix =
             error.hint().unwrap_or("see to its settings and its account, and that it is running");
         Self::error(error.to_string().split("\nhint: ").next().unwrap_or_default(), fix)
@@ -39,7 +39,7 @@ impl Finding {
 
     /// An error unless this process can make files in the folder, or can make the folder. It leaves
     /// nothing there.
-    pub async fn of_folder(folder: impl Into<PathBuf>) -> Option<Self> {
+    pub async fn unless_writable(folder: impl Into<PathBuf>) -> Option<Self> {
         let folder = folder.into();
         let tried = unblock(move || {
             let folder = std::path::absolute(folder).map_err(Error::fatal)?;
@@ -65,7 +65,7 @@ impl Finding {
     }
 
     /// An error that would stop the pipeline. It is given back unless it is fatal and has a hint.
-    pub fn from_error(error: Error) -> Result<Self> {
+    pub fn if_fatal(error: Error) -> Result<Self> {
         let Some(hint) = error.hint().filter(|_| error.kind() == ErrorKind::Fatal) else {
             return Err(error);
         };

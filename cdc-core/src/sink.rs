@@ -164,12 +164,17 @@ pub struct Opened {
     pub(crate) rows: usize,
     pub(crate) bytes: usize,
     pub(crate) delay: Duration,
-    pub(crate) is_mirror: bool,
+    pub(crate) may_skip_events: bool,
 }
 
 impl Default for Opened {
     fn default() -> Self {
-        Self { rows: 100_000, bytes: 32 << 20, delay: Duration::from_secs(1), is_mirror: false }
+        Self {
+            rows: 100_000,
+            bytes: 32 << 20,
+            delay: Duration::from_secs(1),
+            may_skip_events: true,
+        }
     }
 }
 
@@ -192,16 +197,16 @@ impl Opened {
         Self { delay, ..self }
     }
 
-    /// Says that the sink keeps a copy of each table, which an event that is left out or comes late
-    /// would spoil.
+    /// Says that an event which is left out or comes late would spoil what the sink keeps, as it
+    /// would a copy of a table.
     #[must_use]
-    pub fn mirror(self) -> Self {
-        Self { is_mirror: true, ..self }
+    pub fn needs_every_event(self) -> Self {
+        Self { may_skip_events: false, ..self }
     }
 
-    /// See [`mirror`](Self::mirror).
-    pub fn is_mirror(&self) -> bool {
-        self.is_mirror
+    /// Unless it [needs every event](Self::needs_every_event).
+    pub fn may_skip_events(&self) -> bool {
+        self.may_skip_events
     }
 
     /// How long a write may stay unflushed, when so many rows and bytes are.

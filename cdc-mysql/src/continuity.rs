@@ -99,7 +99,7 @@ pub(crate) async fn check(options: &Options, saved: &Cursor) -> Option<Finding> 
         };
         let outcome = resumed.await;
         line.close().await;
-        first.get_or_insert(Finding::from_error(outcome.err()?).ok()?);
+        first.get_or_insert(Finding::if_fatal(outcome.err()?).ok()?);
     }
     first
 }

@@ -305,7 +305,7 @@ fn storage(leaf: &Member, is_given: bool) -> Option<Finding> {
 }
 
 fn spoilt(problem: String) -> Finding {
-    Finding::from_error(lost(problem)).expect("it is fatal and has a hint")
+    Finding::if_fatal(lost(problem)).expect("it is fatal and has a hint")
 }
 
 pub(crate) fn require(findings: &[Finding]) -> Result<()> {

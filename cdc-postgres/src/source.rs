@@ -131,7 +131,7 @@ impl PostgresSource {
                 }
                 None => slot.map_or(Ok(()), |slot| slot.usable().map(drop)),
             };
-            findings.extend(proof.err().map(Finding::from_error).transpose()?);
+            findings.extend(proof.err().map(Finding::if_fatal).transpose()?);
         }
         if cx.takes_snapshots() {
             let survey = Survey::read(&mut connection, &names.publications, &filter).await?;

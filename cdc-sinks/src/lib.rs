@@ -32,6 +32,16 @@ mod jsonl;
 mod kafka;
 #[cfg(feature = "rabbitmq")]
 mod rabbitmq;
+#[cfg(any(
+    feature = "clickhouse",
+    feature = "elasticsearch",
+    feature = "files",
+    feature = "jsonl",
+    feature = "kafka",
+    feature = "rabbitmq",
+    feature = "spool"
+))]
+mod shared;
 #[cfg(feature = "spool")]
 mod spool;
 

@@ -58,7 +58,7 @@ fn native(messages: impl IntoIterator<Item = Value>) -> Contents {
     )
 }
 
-fn lines(path: &Path) -> Vec<Value> {
+pub(crate) fn lines(path: &Path) -> Vec<Value> {
     match std::fs::read_dir(path) {
         Ok(entries) => entries.flat_map(|entry| lines(&entry.unwrap().path())).collect(),
         Err(_) => std::fs::read_to_string(path)

@@ -17,8 +17,10 @@ macro_rules! from_each_source {
     };
 }
 
+mod campaign;
 mod clickhouse;
 mod commands;
+mod compatibility;
 mod config;
 mod conformance;
 mod crashes;
@@ -29,6 +31,7 @@ mod files;
 mod kafka;
 mod mysql;
 mod operating;
+mod packaging;
 mod postgres;
 mod project;
 mod snapshots;

@@ -119,7 +119,7 @@ impl OffsetStore for FileOffsetStore {
     }
 
     async fn check(&self, cx: &StoreContext) -> Result<Vec<Finding>> {
-        Ok(Finding::of_folder(self.folder(cx)).await.into_iter().collect())
+        Ok(Finding::unless_writable(self.folder(cx)).await.into_iter().collect())
     }
 }
 

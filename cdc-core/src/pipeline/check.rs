@@ -33,7 +33,7 @@ pub(super) async fn check_store(store: &dyn OffsetStore, cx: &AdminContext) -> V
 
 /// One part that cannot be reached must not hide what is wrong with the others.
 pub(super) fn findings_of(part: &str, outcome: Result<Vec<Finding>>) -> Vec<Finding> {
-    let findings = outcome.unwrap_or_else(|error| vec![Finding::of(&error)]);
+    let findings = outcome.unwrap_or_else(|error| vec![Finding::from_error(&error)]);
     findings.into_iter().map(|finding| finding.within(part)).collect()
 }
 

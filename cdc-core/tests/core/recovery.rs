@@ -202,7 +202,7 @@ impl Source for SlowCheck {
     async fn check(&mut self, _cx: &AdminContext) -> Result<Vec<Finding>> {
         (0..self.1).for_each(|_| self.0.commit(1));
         settle().await;
-        Ok(vec![Finding::from_error(Error::lost_log("gone").with_hint("start again"))?])
+        Ok(vec![Finding::if_fatal(Error::lost_log("gone").with_hint("start again"))?])
     }
 }
 

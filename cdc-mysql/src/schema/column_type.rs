@@ -195,8 +195,8 @@ impl ColumnType {
     pub(crate) fn data_type(&self) -> DataType {
         let (small, is_text) = (self.length.try_into().unwrap_or(u8::MAX), self.charset.is_some());
         match self.kind {
-            Kind::Integer(bytes) if self.unsigned => DataType::UInt(8 * bytes),
-            Kind::Integer(bytes) => DataType::Int(8 * bytes),
+            Kind::Integer(bytes) if self.unsigned => DataType::UInt(bytes.saturating_mul(8)),
+            Kind::Integer(bytes) => DataType::Int(bytes.saturating_mul(8)),
             Kind::Float => DataType::Float32,
             Kind::Double => DataType::Float64,
             Kind::Decimal => DataType::Decimal(Some((small.into(), self.scale.into()))),

@@ -68,7 +68,7 @@ fn damaged_input_is_an_error_and_never_a_panic() {
         (Kind::Bytes, "\\x00ff"),
         (Kind::Time(6), "24:00:00.123456"),
     ];
-    let mut random = fastrand::Rng::with_seed(1);
+    let (mut random, rounds) = (fastrand::Rng::with_seed(1), rounds());
     for (kind, text) in samples {
         assert_eq!(decoded(&kind, text).unwrap().change_count(), 1);
         let whole = insert(text);
@@ -76,7 +76,7 @@ fn damaged_input_is_an_error_and_never_a_panic() {
             assert!(decoder(&kind).message(&whole[..length]).is_err());
         }
         let mut refused = 0;
-        for _ in 0..3000 {
+        for _ in 0..rounds {
             let mut damaged = whole.clone();
             for _ in 0..random.u8(1..4) {
                 let other = *random.choice(b"\0\xff9{}\"\\.:- IUDTRBCOKNnu").unwrap();
@@ -84,7 +84,7 @@ fn damaged_input_is_an_error_and_never_a_panic() {
             }
             refused += usize::from(decoder(&kind).message(&damaged).is_err());
         }
-        assert!(refused > 1500, "{refused}");
+        assert!(refused > rounds / 2, "{refused}");
     }
     assert!(
         decoded(
@@ -93,4 +93,56 @@ fn damaged_input_is_an_error_and_never_a_panic() {
         )
         .is_err()
     );
+}
+
+fn rounds() -> usize {
+    20 * std::env::var("CDC_TEST_MUTATIONS").map_or(150, |count| count.parse::<usize>().unwrap())
+}
+
+#[test]
+fn so_does_every_other_kind_of_message() {
+    let (table, row): (&[u8], &[u8]) = (&[0, 0, 0, 1], b"\0\x01t\0\0\0\x017");
+    let whole = [
+        message(b'O', &[&[0; 8], b"origin\0"]),
+        message(b'Y', &[table, b"s\0kind\0"]),
+        message(b'U', &[table, b"K", row, b"N\0\x01u"]),
+        message(b'U', &[table, b"O", row, b"N\0\x01n"]),
+        message(b'D', &[table, b"O", row]),
+        message(b'T', &[table, &[0], table]),
+        [&b"k"[..], &[0; 17]].concat(),
+        message(b'R', &[table, b"s\0t\0f\0\x01\x01id\0\0\0\0\x17\xff\xff\xff\xff"]),
+        message(b'C', &[&[0; 25]]),
+        message(b'B', &[&[0; 20]]),
+    ];
+    let replay = |messages: &[Vec<u8>]| {
+        let mut decoder = decoder(&Kind::Int(32));
+        messages
+            .iter()
+            .try_for_each(|body| decoder.message(body).map(drop))
+            .map(|()| decoder.builder.finish())
+    };
+    assert_eq!(replay(&whole).unwrap().change_count(), 3);
+    let (mut random, rounds, mut refused) = (fastrand::Rng::with_seed(2), rounds(), 0);
+    for _ in 0..rounds {
+        let mut messages = whole.clone();
+        for _ in 0..random.u8(1..4) {
+            let [victim, other] = [(); 2].map(|()| random.usize(..whole.len()));
+            let body = &mut messages[victim];
+            let at = random.usize(..=body.len());
+            match random.u8(..5) {
+                0 => messages.swap(victim, other),
+                1 => body.truncate(at),
+                2 => body.iter_mut().skip(at).take(8).for_each(|byte| *byte = 0xff),
+                3 => body
+                    .iter_mut()
+                    .skip(at)
+                    .take(8)
+                    .zip(i64::MAX.to_be_bytes())
+                    .for_each(|(byte, new)| *byte = new),
+                _ => body.iter_mut().skip(at).take(1).for_each(|byte| *byte = random.u8(..)),
+            }
+        }
+        refused += usize::from(replay(&messages).is_err());
+    }
+    assert!((rounds / 4..rounds).contains(&refused), "{refused} of {rounds}");
 }

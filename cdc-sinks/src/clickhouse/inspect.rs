@@ -31,8 +31,9 @@ impl Inspector {
                 Ok(found) => Found::check(found.as_ref(), &target, table, &self.options),
                 Err(error) => Err(error),
             };
-            findings
-                .extend(outcome.err().map(|error| Finding::of(&error.context(table.full_name()))));
+            findings.extend(
+                outcome.err().map(|error| Finding::from_error(&error.context(table.full_name()))),
+            );
             if !lacking.contains(&target.database)
                 && !self.client.may(GRANTS, &target.to_string()).await?
             {

@@ -8,6 +8,7 @@ use super::{
     sql::{Target, expressions},
     values::{Type, Zone},
 };
+use crate::shared::fill;
 
 /// What becomes of a value that its column in ClickHouse cannot hold, such as `0000-00-00`.
 ///
@@ -162,11 +163,8 @@ impl Options {
 
     pub(super) fn target(&self, table: &TableSchema) -> Target {
         let Overrides { database, name, .. } = self.overrides(table);
-        // In one pass, since a name may itself look like a placeholder.
         let fill = |template: String| {
-            let parts = template.split("{database}");
-            let parts: Vec<_> = parts.map(|part| part.replace("{table}", table.name())).collect();
-            parts.join(table.namespace())
+            fill(&template, &[("{database}", table.namespace()), ("{table}", table.name())])
         };
         let database = database.map(fill).or_else(|| self.database.clone());
         Target {

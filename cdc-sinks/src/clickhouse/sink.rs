@@ -21,6 +21,7 @@ use super::{
     tables::Catalog,
     values::Zone,
 };
+use crate::shared::not_open;
 
 /// ClickHouse likes about one insert a second for each table.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(750);
@@ -143,7 +144,7 @@ impl ClickHouseSink {
     }
 
     fn run(&mut self) -> Result<&mut Run> {
-        self.run.as_mut().ok_or_else(|| Error::fatal("the sink is not open"))
+        self.run.as_mut().ok_or_else(not_open)
     }
 }
 
@@ -164,7 +165,7 @@ impl Sink for ClickHouseSink {
             sent: ready(Ok(())).boxed().shared(),
             sender: JoinSet::new(),
         });
-        let by_time = Opened::default().mirror().flush_after(self.flush_interval);
+        let by_time = Opened::default().needs_every_event().flush_after(self.flush_interval);
         Ok(by_time.flush_after_rows(usize::MAX).flush_after_bytes(usize::MAX))
     }
 

@@ -47,7 +47,7 @@ impl Inspector {
         for table in cx.tables() {
             match self.find(cx, table).await {
                 Err(error) if error.hint().is_some() => {
-                    findings.push(Finding::of(&error.context(table.full_name())))
+                    findings.push(Finding::from_error(&error.context(table.full_name())))
                 }
                 outcome => drop(outcome?),
             }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use crate::shared::fill;
 use cdc_core::{Error, Result, TablePattern, TableSchema};
 use serde_json::{Map, Value, json};
 
@@ -83,8 +84,8 @@ impl Overrides {
     /// The server takes no capitals, and would read some names as patterns or as its own paths.
     pub(super) fn index(&self, table: &TableSchema) -> Result<String> {
         let template = self.index.as_deref().unwrap_or("{database}.{table}");
-        let parts = template.split("{database}").map(|part| part.replace("{table}", table.name()));
-        let name = parts.collect::<Vec<_>>().join(table.namespace()).to_lowercase();
+        let name = fill(template, &[("{database}", table.namespace()), ("{table}", table.name())])
+            .to_lowercase();
         let name = name.replace(|it: char| it.is_control() || r#"\/*?"<>| ,#:"#.contains(it), "_");
         let has_typo =
             template.replace("{database}", "").replace("{table}", "").contains(['{', '}']);

@@ -11,6 +11,7 @@ use super::{
     writer::Writer,
 };
 use crate::http::Address;
+use crate::shared::not_open;
 
 const MOST_CONCURRENCY: usize = 64;
 
@@ -107,7 +108,7 @@ impl ElasticsearchSink {
     }
 
     fn writer(&mut self) -> Result<&mut Writer> {
-        self.writer.as_mut().ok_or_else(|| Error::fatal("the sink is not open"))
+        self.writer.as_mut().ok_or_else(not_open)
     }
 }
 
@@ -118,7 +119,7 @@ impl Sink for ElasticsearchSink {
         let indexes = Indexes::new(self.client.clone(), self.tables.clone().into(), cx.clone());
         let lanes = Lanes::new(self.concurrency, self.client.clone(), cx.clone());
         self.writer = Some(Writer::new(self.client.clone(), cx.clone(), indexes, lanes));
-        Ok(Opened::default().flush_after(self.flush_interval).mirror())
+        Ok(Opened::default().flush_after(self.flush_interval).needs_every_event())
     }
 
     async fn write(&mut self, batch: Batch) -> Result<()> {

@@ -15,6 +15,7 @@ use super::{
     recorder::Recorder,
     storage::{Lock, Place},
 };
+use crate::shared::not_open;
 
 /// A file is built in memory, and goes to S3 in one request.
 const LARGEST_FILE: usize = 2 << 30;
@@ -172,10 +173,6 @@ impl FilesSink {
     }
 }
 
-fn not_open() -> Error {
-    Error::fatal("the sink is not open")
-}
-
 #[async_trait]
 impl Sink for FilesSink {
     async fn open(&mut self, cx: &SinkContext) -> Result<Opened> {
@@ -190,7 +187,7 @@ impl Sink for FilesSink {
         let recorder = Recorder::new(stored, files, self.partitioner.clone(), cx.clone());
         self.run = Some(Run { recorder: Some(recorder), cx: cx.clone(), _lock: lock });
         let policy = Opened::default().flush_after_rows(usize::MAX).flush_after_bytes(usize::MAX);
-        Ok(policy.flush_after(self.file_age).mirror())
+        Ok(policy.flush_after(self.file_age).needs_every_event())
     }
 
     async fn write(&mut self, batch: Batch) -> Result<()> {
@@ -217,7 +214,7 @@ impl Sink for FilesSink {
 
     async fn check(&mut self, cx: &AdminContext) -> Result<Vec<Finding>> {
         if let Some(path) = self.place.local_path()
-            && let Some(finding) = Finding::of_folder(path).await
+            && let Some(finding) = Finding::unless_writable(path).await
         {
             return Ok(vec![finding]);
         }

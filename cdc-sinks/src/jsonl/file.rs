@@ -15,7 +15,8 @@ use cdc_formats::Encoder;
 use serde::de::IgnoredAny;
 use tokio::task::spawn_blocking;
 
-use super::lines::{Lines, not_open};
+use super::lines::Lines;
+use crate::shared::not_open;
 
 /// Appends a line of JSON for each change to one file, at least once.
 ///
@@ -82,7 +83,7 @@ impl Sink for JsonlSink {
         match opened.await.map_err(Error::fatal)? {
             Ok(_) => Ok(Vec::new()),
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
-                Ok(Finding::of_folder(&self.path).await.into_iter().collect())
+                Ok(Finding::unless_writable(&self.path).await.into_iter().collect())
             }
             Err(cause) => Err(failed(&self.path, cause)
                 .with_hint("give the path of a file that this user can write")),

@@ -4,6 +4,7 @@
 
 use std::{sync::mpsc as blocking, thread};
 
+use crate::shared::not_open;
 use cdc_core::{Batch, Error, Result, SinkContext};
 use cdc_formats::{Encoder, Native, write_lines};
 use tokio::sync::mpsc;
@@ -89,8 +90,4 @@ impl Lines {
         self.queued_bytes -= lines.capacity();
         Ok(lines)
     }
-}
-
-pub(super) fn not_open() -> Error {
-    Error::fatal("the sink is not open")
 }

@@ -1,7 +1,7 @@
 use std::{sync::Arc, time::Duration};
 
 use cdc_core::{
-    AdminContext, Batch, Checkpoint, Error, Finding, Flushed, OffsetStore, Opened, Result, Sink,
+    AdminContext, Batch, Checkpoint, Finding, Flushed, OffsetStore, Opened, Result, Sink,
     SinkContext, async_trait,
 };
 use cdc_formats::{Encoder, Messages, Native};
@@ -13,6 +13,7 @@ use super::{
     rules::{HashRules, TopicRules},
     writer::{Options, Writer},
 };
+use crate::shared::not_open;
 
 /// A `read_committed` consumer waits this long for a change.
 const TRANSACTION_INTERVAL: Duration = Duration::from_millis(100);
@@ -151,10 +152,6 @@ impl KafkaSink {
         self.options.dead_letter_topic = Some(name.into());
         Ok(self)
     }
-}
-
-fn not_open() -> Error {
-    Error::fatal("the sink is not open")
 }
 
 #[async_trait]

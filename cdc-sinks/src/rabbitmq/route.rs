@@ -4,6 +4,7 @@ use amq_protocol::types::ShortString;
 use cdc_core::{Error, Result, TableFilter, TableSchema};
 
 use super::frames::short;
+use crate::shared::fill;
 
 const PLACEHOLDERS: [&str; 3] = ["{pipeline}", "{database}", "{table}"];
 
@@ -67,22 +68,16 @@ impl RabbitMqRoute {
 
     /// The exchange and the routing key, from the values of the placeholders.
     pub(super) fn target(&self, names: [&str; 3]) -> Result<(ShortString, ShortString)> {
+        let names = Vec::from_iter(PLACEHOLDERS.into_iter().zip(names));
         Ok((short(&fill(&self.exchange, &names))?, short(&fill(&self.key, &names))?))
     }
 }
 
 fn template(text: &str) -> Result<String> {
-    let sample = fill(text.trim(), &["x"; 3]);
+    let sample = fill(text.trim(), &PLACEHOLDERS.map(|it| (it, "x")));
     if sample.is_empty() || sample.contains(['{', '}']) {
         return Err(Error::fatal(format!("{text:.300?} cannot be a name"))
             .with_hint(format!("the placeholders are {}", PLACEHOLDERS.join(", "))));
     }
     short(&sample).map(|_| text.trim().into())
-}
-
-/// No name is searched for placeholders once it has been put in.
-fn fill(template: &str, names: &[&str]) -> String {
-    let Some((name, others)) = names.split_last() else { return template.into() };
-    let pieces = template.split(PLACEHOLDERS[others.len()]).map(|piece| fill(piece, others));
-    pieces.collect::<Vec<_>>().join(name)
 }

@@ -9,12 +9,13 @@ use amq_protocol::{
     types::{AMQPValue, FieldTable, ShortString},
 };
 use cdc_core::{
-    AdminContext, Batch, Checkpoint, Error, Event, Finding, Flushed, Opened, Result, Sink,
-    SinkContext, Warnings, async_trait,
+    AdminContext, Batch, Checkpoint, Event, Finding, Flushed, Opened, Result, Sink, SinkContext,
+    Warnings, async_trait,
 };
 use cdc_formats::{Encoder, Message, Messages, Native};
 
 use super::{RabbitMqRoute, address::Address, frames::short, link::Link};
+use crate::shared::not_open;
 
 /// Messages go out as they are written. This is only how soon their confirmations are counted.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(50);
@@ -175,10 +176,6 @@ fn describe(event: Event<'_>) -> String {
         (_, Some(meta)) => format!("the event of {} with id {}", meta.table(), meta.id()),
         (_, None) => "a message".into(),
     }
-}
-
-fn not_open() -> Error {
-    Error::fatal("the sink is not open")
 }
 
 #[async_trait]

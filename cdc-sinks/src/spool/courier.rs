@@ -128,7 +128,7 @@ impl Courier {
 
     async fn attempt(&mut self, is_replay: bool) -> Result<()> {
         let policy = self.sink.open(&self.cx).await?;
-        if policy.is_mirror() && self.aside_limit.take().is_some() {
+        if !policy.may_skip_events() && self.aside_limit.take().is_some() {
             return Err(Error::fatal(
                 "its sink keeps a mirror, which setting events aside would spoil",
             )

@@ -18,6 +18,7 @@ use super::{
     disk::unblock,
     ledger::{LASTING_FAILURE, Ledger, State, Stop},
 };
+use crate::shared::not_open;
 
 /// How long a stop waits for what is pending, and then for what is under way.
 const GRACE: Duration = Duration::from_secs(3);
@@ -80,8 +81,8 @@ impl Spool {
     /// that stops the pipeline.
     ///
     /// The event is found by sending its neighbours again, one at a time, and is kept in a file.
-    /// Such files may take as much room as the spool itself. It is refused for a sink that keeps a
-    /// [mirror](Opened::mirror).
+    /// Such files may take as much room as the spool itself. It is refused for a sink that [needs
+    /// every event](Opened::needs_every_event), such as a mirror.
     pub fn set_aside(self, sets_aside: bool) -> Self {
         Self { sets_aside, ..self }
     }
@@ -128,7 +129,7 @@ impl Spool {
     fn appender(&mut self) -> Result<&mut Appender> {
         let outcome = self.run.as_ref().and_then(|run| run.ledger.state.borrow().outcome.clone());
         outcome.transpose()?;
-        self.appender.as_mut().ok_or_else(|| Error::fatal("the sink is not open"))
+        self.appender.as_mut().ok_or_else(not_open)
     }
 }
 
@@ -225,9 +226,14 @@ impl Sink for Spool {
     }
 
     async fn check(&mut self, cx: &AdminContext) -> Result<Vec<Finding>> {
-        let own = Finding::of_folder(&self.folder).await;
-        let inner =
-            self.sink.lock().await.check(cx).await.unwrap_or_else(|it| vec![Finding::of(&it)]);
+        let own = Finding::unless_writable(&self.folder).await;
+        let inner = self
+            .sink
+            .lock()
+            .await
+            .check(cx)
+            .await
+            .unwrap_or_else(|it| vec![Finding::from_error(&it)]);
         Ok(own.into_iter().chain(inner).collect())
     }
 }

@@ -238,7 +238,7 @@ impl Tables {
                         "GRANT SELECT, INSERT, UPDATE, DELETE on the tables in {}",
                         self.syntax.namespace
                     );
-                    return Ok(vec![Finding::of(&error.with_hint(fix))]);
+                    return Ok(vec![Finding::from_error(&error.with_hint(fix))]);
                 }
                 outcome => drop(outcome?),
             }

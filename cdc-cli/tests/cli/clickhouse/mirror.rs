@@ -16,22 +16,29 @@ pub(crate) struct Mirror {
     pub(crate) source_url: String,
 }
 
+fn settings(dialect: Dialect) -> &'static str {
+    match dialect {
+        Dialect::MySql => "SET time_zone = '+00:00', sql_mode = 'ALLOW_INVALID_DATES,ANSI_QUOTES'",
+        Dialect::Postgres => "SET TimeZone = UTC; SET IntervalStyle = iso_8601",
+    }
+}
+
 impl Mirror {
     /// In the shared ClickHouse, with default settings. Nothing has run yet.
     pub(crate) async fn of<S: Server>(server: &S, name: &str, setup: &str) -> Self {
         let name = format!("{name}_{:?}", S::DIALECT).to_lowercase();
         let mut session = server.database(&name).await;
-        let settings = match S::DIALECT {
-            Dialect::MySql => {
-                "SET time_zone = '+00:00', sql_mode = 'ALLOW_INVALID_DATES,ANSI_QUOTES'"
-            }
-            Dialect::Postgres => "SET TimeZone = UTC; SET IntervalStyle = iso_8601",
-        };
-        session.execute(&format!("{settings}; {setup}")).await;
+        session.execute(&format!("{}; {setup}", settings(S::DIALECT))).await;
         let (source_url, project) = (server.url_of(&name), Project::with_config(""));
         let mirror = Self { name, dialect: S::DIALECT, session, project, source_url };
         mirror.configure("");
         mirror
+    }
+
+    /// After a restart of the source.
+    pub(crate) async fn reconnect(&mut self) {
+        self.session = Session::to(&self.source_url).await;
+        self.each(&[settings(self.dialect), self.either("DO 0", "SET search_path = $db")]).await;
     }
 
     /// `rest` continues the sink's section, and `$db` in it is the database.

@@ -65,7 +65,7 @@ impl PipelineBuilder {
             Ok(plan.tables().iter().map(|table| table.schema().clone()).collect())
         };
         planning.await.or_else(|error| {
-            findings.push(Finding::from_error(error)?);
+            findings.push(Finding::if_fatal(error)?);
             Ok(Vec::new())
         })
     }
