@@ -1,8 +1,11 @@
 //! Accounts, TLS, and a server that refuses. OpenSearch's build has no accounts, so a front has them.
 
-use std::sync::{
-    Arc, Mutex,
-    atomic::{AtomicUsize, Ordering::Relaxed},
+use std::{
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
 };
 
 use axum::{
@@ -10,7 +13,11 @@ use axum::{
     body::Bytes,
     http::{HeaderMap, Method, StatusCode, Uri},
 };
-use cdc_testkit::{MySql, OpenSearch, TlsFront, write_certificates};
+use cdc_core::{
+    Checkpoint, Lease, MemoryOffsetStore, OffsetStore, Pipeline, Result, StoreContext, Tenure,
+    async_trait,
+};
+use cdc_testkit::{MySql, OpenSearch, TlsFront, eventually, write_certificates};
 use serde_json::{Value, json};
 use tokio::{net::TcpListener, task::JoinSet};
 
@@ -226,4 +233,76 @@ async fn tls_accounts_and_api_keys_are_used_and_no_log_has_them() {
         "api_key = 'aWQ6a2V5'",
     );
     follow(&mut source, &["UPDATE t SET s = 'b'"]).await;
+}
+
+/// Its lease is as sure as the test says.
+struct Doubtful(MemoryOffsetStore, Tenure);
+
+struct Held(Box<dyn Lease>, Tenure);
+
+#[async_trait]
+impl OffsetStore for Doubtful {
+    async fn acquire(&self, cx: &StoreContext) -> Result<Box<dyn Lease>> {
+        Ok(Box::new(Held(self.0.acquire(cx).await?, self.1.clone())))
+    }
+
+    async fn peek(&self, cx: &StoreContext) -> Result<Option<Checkpoint>> {
+        self.0.peek(cx).await
+    }
+
+    async fn add_request(&self, _: &StoreContext, _: &str) -> Result<()> {
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Lease for Held {
+    async fn load(&mut self) -> Result<Option<Checkpoint>> {
+        self.0.load().await
+    }
+
+    async fn save(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        self.0.save(checkpoint).await
+    }
+
+    async fn clear(&mut self) -> Result<()> {
+        self.0.clear().await
+    }
+
+    fn tenure(&self) -> Option<Tenure> {
+        Some(self.1.clone())
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_refused_write_is_not_sent_again_while_the_lease_is_in_doubt() {
+    let mut source = indexing(MySql::shared(), "doubted", TABLE, "").await;
+    let later = Instant::now() + Duration::from_secs(3600);
+    let (tenure, bulks) = (Tenure::until(later), Arc::new(AtomicUsize::new(0)));
+    let (lease, count) = (tenure.clone(), bulks.clone());
+    let (address, _front) = front(move |request: Request| {
+        let is_first = request.line.contains("_bulk") && count.fetch_add(1, Relaxed) == 0;
+        is_first.then(|| lease.extend(Instant::now()));
+        async move {
+            match is_first {
+                true => (429, refusal(429, "busy").to_string().into()),
+                false => request.forward().await,
+            }
+        }
+    })
+    .await;
+    let pipeline = Pipeline::builder("doubted")
+        .source(cdc_mysql::MySqlSource::new(&source.source_url).unwrap())
+        .sink(cdc_sinks::ElasticsearchSink::new(&format!("http://{address}")).unwrap())
+        .offsets(Doubtful(MemoryOffsetStore::new(), tenure.clone()))
+        .spawn();
+    eventually("it is refused", async || {
+        pipeline.status().warnings().contains_key("elasticsearch_busy")
+    })
+    .await;
+    // Ten times the pause before its next try.
+    tokio::time::sleep(Duration::from_millis(500)).await;
+    assert_eq!(bulks.load(Relaxed), 1);
+    tenure.extend(later);
+    converges(&mut source, async |source| difference(source, OpenSearch::shared()).await).await;
 }
