@@ -43,7 +43,7 @@ async fn a_store_beside_the_captured_tables_is_not_captured(server: &impl Server
     let (name, url, offsets) = (&source.name, &source.source_url, section(&source, "1h"));
     let config = format!("name = '{name}'\n[source]\nurl = '{url}'\n{offsets}{JSONL}");
     source.project.folder.write("cdc.toml", config);
-    assert!(run(&mut source.project.command("status")).contains("none"));
+    assert!(run(&mut source.project.command("status")).contains("checkpoint: none"));
     source.catch_up();
     source.each(&["INSERT INTO t VALUES (2, 'y')", "ALTER TABLE t RENAME COLUMN a TO b"]).await;
     run(&mut source.project.command("snapshot"));

@@ -182,7 +182,7 @@ impl Owned {
     }
 
     fn clear(&self) -> io::Result<()> {
-        self.remove(|name| name == STATE)?;
+        self.remove(|name| name == STATE || name == REPORT)?;
         File::open(&self.folder)?.sync_all()?;
         self.remove(|name| name.starts_with(SCHEMAS_PREFIX))
     }

@@ -29,7 +29,7 @@ async fn loaded<S: Server>(server: &S, name: &str, sink: &str) -> (Mirror, Workl
 
 fn field(status: &str, name: &str) -> String {
     let mut values =
-        status.lines().filter_map(|line| line.trim().strip_prefix(name)?.strip_prefix(": "));
+        status.lines().rev().filter_map(|line| line.trim().strip_prefix(name)?.strip_prefix(": "));
     values.next().unwrap_or_else(|| panic!("{name} is not in {status}")).into()
 }
 

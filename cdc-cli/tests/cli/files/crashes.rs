@@ -146,7 +146,11 @@ async fn each_change_is_there_once(name: &str, store: Option<Store>, own_steps: 
     let mut own = store.paths("_cdc/").await;
     own.retain(|path| path != "_cdc/lock");
     let places: Vec<_> = own.iter().map(|path| path.split('/').nth(1).unwrap()).collect();
-    assert_eq!(places, ["manifests", "manifests", "manifests", "parts", "parts"], "{own:?}");
+    assert_eq!(
+        places,
+        ["manifests", "manifests", "manifests", "parts", "parts", "report.json"],
+        "{own:?}"
+    );
 }
 
 #[tokio::test(flavor = "multi_thread")]

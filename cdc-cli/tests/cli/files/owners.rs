@@ -196,7 +196,7 @@ async fn a_folder_keeps_its_pipeline_its_layout_and_its_checkpoint() {
     source.catch_up();
     let (store, folder) = (lake(&source.project), source.project.folder.path().to_owned());
     assert!(!folder.join("state").exists());
-    assert!(!run(&mut source.project.command("status")).contains("none"));
+    assert!(!run(&mut source.project.command("status")).contains("checkpoint: none"));
     source.each(&["INSERT INTO t VALUES (2)"]).await;
     for (rest, expected) in [
         ("format = 'jsonl'", "the files that are there are Parquet"),

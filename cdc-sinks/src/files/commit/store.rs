@@ -92,7 +92,7 @@ impl OffsetStore for Store {
     }
 
     async fn save_report(&self, _: &StoreContext, report: &str) -> Result<()> {
-        self.folder().await?.put(REPORT, report.to_string()).await
+        self.folder().await?.put_quietly(REPORT, report.to_string()).await
     }
 
     async fn report(&self, _: &StoreContext) -> Result<Option<String>> {

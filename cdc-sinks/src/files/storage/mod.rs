@@ -71,8 +71,12 @@ impl Folder {
     }
 
     pub(super) async fn put(&self, path: &str, content: impl Into<Bytes>) -> Result<()> {
-        let outcome = self.run(path, self.storage.put(path, content.into())).await;
-        outcome.inspect(|()| trace("put", path))
+        self.put_quietly(path, content).await.inspect(|()| trace("put", path))
+    }
+
+    /// For a file that is no step of a commit.
+    pub(super) async fn put_quietly(&self, path: &str, content: impl Into<Bytes>) -> Result<()> {
+        self.run(path, self.storage.put(path, content.into())).await
     }
 
     pub(super) async fn create(&self, path: &str, draft: &str, content: Bytes) -> Result<bool> {

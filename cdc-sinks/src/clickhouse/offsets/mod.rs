@@ -1,0 +1,175 @@
+//! Checkpoints in ClickHouse, which has no transactions.
+//!
+//! A pipeline has one row, and each write is an `INSERT … SELECT` of that row under a condition,
+//! such as who owns it. All of them [lock](Client::locking) one name, so none falls between another's
+//! read and its write. Schemas take turns in two slots, so that the row always names a whole one.
+
+mod lease;
+mod stored;
+
+use std::{
+    collections::HashSet,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::{Duration, Instant},
+};
+
+use cdc_core::{Checkpoint, Error, Finding, Lease, OffsetStore, Result, StoreContext, async_trait};
+use cdc_wire::offsets::Renewer;
+
+use self::{
+    lease::Owned,
+    stored::{Stored, TABLES},
+};
+use super::{
+    client::{Client, is_missing_table},
+    endpoint::Endpoint,
+    inspect::lacks,
+    sql::{identifier, literal},
+};
+
+const GRANTS: &str = "SELECT, INSERT, CREATE TABLE";
+const LEASE: Duration = Duration::from_secs(5);
+const SHORTEST_LEASE: Duration = Duration::from_millis(100);
+const LONGEST_LEASE: Duration = Duration::from_secs(3600);
+
+/// Keeps each pipeline's checkpoint in ClickHouse, so that the process needs no disk.
+///
+/// A person can read it with `SELECT pipeline, position, saved_at FROM cdc.checkpoints FINAL`.
+/// One process at a time owns a pipeline, as long as all of them use the same server.
+#[derive(Clone)]
+#[must_use]
+pub struct ClickHouseOffsetStore {
+    client: Client,
+    database: String,
+    lease: Duration,
+    /// How the names of its owners start.
+    identity: String,
+    /// Those of its owners that have not been dropped. Nothing need wait for the others.
+    live: Arc<Mutex<HashSet<String>>>,
+}
+
+impl ClickHouseOffsetStore {
+    /// Takes a URL as [`ClickHouseSink`](super::ClickHouseSink::new) does. Its tables go in the
+    /// URL's database, or else in `cdc`.
+    pub fn new(url: &str) -> Result<Self> {
+        let endpoint = Endpoint::parse(url)?;
+        let database = endpoint.database.clone().unwrap_or_else(|| "cdc".into());
+        Ok(Self {
+            client: Client::new(endpoint),
+            database,
+            lease: LEASE,
+            identity: format!("process {} ({:016x})", std::process::id(), fastrand::u64(..)),
+            live: Arc::default(),
+        })
+    }
+
+    /// Sets how long an owner may be silent before another process can take over, and so how long
+    /// a restart after a crash waits. It is from 100 ms to an hour, and the default is 5 seconds.
+    pub fn takeover_after(self, lease: Duration) -> Result<Self> {
+        match (SHORTEST_LEASE..=LONGEST_LEASE).contains(&lease) {
+            true => Ok(Self { lease, ..self }),
+            false => Err(Error::fatal("the time before a takeover must be from 100ms to 1h")),
+        }
+    }
+
+    fn live(&self) -> MutexGuard<'_, HashSet<String>> {
+        self.live.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn has_abandoned(&self, owner: &str) -> bool {
+        owner.starts_with(&self.identity) && !self.live().contains(owner)
+    }
+
+    fn of(&self, cx: &StoreContext) -> Stored {
+        let (database, pipeline) = (identifier(&self.database), literal(cx.pipeline()));
+        let writer = self.client.locking(format_args!("{database} {} checkpoint", cx.pipeline()));
+        Stored { store: self.clone(), writer, database, pipeline }
+    }
+}
+
+#[async_trait]
+impl OffsetStore for ClickHouseOffsetStore {
+    async fn acquire(&self, cx: &StoreContext) -> Result<Box<dyn Lease>> {
+        let stored = self.of(cx);
+        let owner = format!("{}, lease {:016x}", self.identity, fastrand::u64(..));
+        self.live().insert(owner.clone());
+        let mut lease = Owned { stored: stored.clone(), owner, schemas: None, renewer: None };
+        let (mut has_waited, mut claimed) = (false, Instant::now());
+        loop {
+            match stored.owner().await? {
+                None => stored.create().await?,
+                Some((owner, _)) if owner == lease.owner => break,
+                Some((owner, true)) if !self.has_abandoned(&owner) => {
+                    if !std::mem::replace(&mut has_waited, true) {
+                        tracing::info!("another process owns {}; waiting for it", cx.pipeline());
+                    }
+                    tokio::time::sleep(self.lease.min(LEASE) / 20).await;
+                }
+                Some((owner, _)) => {
+                    let is_free = match self.has_abandoned(&owner) {
+                        true => format!("owner = {}", literal(owner)),
+                        false => "owned_until <= now64(3)".into(),
+                    };
+                    let claim = [("owner", literal(&lease.owner)), stored.renewal()];
+                    claimed = Instant::now();
+                    stored.update(&is_free, &claim).await?;
+                }
+            }
+        }
+        let owner = lease.owner.clone();
+        lease.renewer = Some(Renewer::start(claimed, self.lease, move || {
+            let (stored, owner) = (stored.clone(), owner.clone());
+            async move { stored.update_as(&owner, &[stored.renewal()]).await }
+        }));
+        Ok(Box::new(lease))
+    }
+
+    async fn peek(&self, cx: &StoreContext) -> Result<Option<Checkpoint>> {
+        Ok(self.of(cx).load().await?.map(|(checkpoint, _)| checkpoint))
+    }
+
+    async fn add_request(&self, cx: &StoreContext, request: &str) -> Result<()> {
+        let stored = self.of(cx);
+        if stored.owner().await?.is_none() {
+            stored.create().await?;
+        }
+        stored.put_request(request, false).await
+    }
+
+    async fn requests(&self, cx: &StoreContext) -> Result<Vec<String>> {
+        let stored = self.of(cx);
+        let sql =
+            format!("SELECT request FROM {} AND NOT is_done", stored.rows("checkpoint_requests"));
+        Ok(stored.select(&sql).await?.into_iter().map(|(request,)| request).collect())
+    }
+
+    async fn remove_request(&self, cx: &StoreContext, request: &str) -> Result<()> {
+        match self.of(cx).put_request(request, true).await {
+            Err(error) if is_missing_table(&error) => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    async fn save_report(&self, cx: &StoreContext, report: &str) -> Result<()> {
+        self.of(cx).update("true", &[("report", literal(report))]).await
+    }
+
+    async fn report(&self, cx: &StoreContext) -> Result<Option<String>> {
+        let stored = self.of(cx);
+        let sql = format!("SELECT report FROM {}", stored.rows("checkpoints"));
+        Ok(stored.select(&sql).await?.pop().map(|(report,)| report))
+    }
+
+    async fn check(&self, _: &StoreContext) -> Result<Vec<Finding>> {
+        for (table, ..) in TABLES {
+            if !self.client.may(GRANTS, &format!("{}.{table}", identifier(&self.database))).await? {
+                return Ok(vec![lacks(GRANTS, &self.database)]);
+            }
+        }
+        Ok(Vec::new())
+    }
+
+    fn fences(&self) -> bool {
+        true
+    }
+}
