@@ -194,12 +194,13 @@ impl Sink for KafkaSink {
     }
 
     async fn close(&mut self) -> Result<()> {
-        match self.run.take() {
-            Some(Run { writer, journal: Some(journal) }) if journal.is_open() => {
-                writer.producer.abort().await
-            }
-            _ => Ok(()),
+        if let Some(Run { mut writer, journal: Some(journal) }) = self.run.take()
+            && journal.is_open()
+            && let Err(error) = writer.producer.abort().await
+        {
+            tracing::warn!("the open transaction is left to its timeout or the next run: {error}");
         }
+        Ok(())
     }
 
     async fn check(&mut self, _: &AdminContext) -> Result<Vec<Finding>> {

@@ -241,7 +241,9 @@ impl Producer {
     }
 
     /// Undoes the transaction, so that readers need not wait for its timeout.
-    pub async fn abort(&self) -> Result<()> {
+    pub async fn abort(&mut self) -> Result<()> {
+        // The broker refuses the abort of a transaction whose first request is still on its way.
+        let _ = tokio::time::timeout(PATIENCE, self.delivered()).await;
         self.call(|client| client.abort_transaction(PATIENCE)).await
     }
 
