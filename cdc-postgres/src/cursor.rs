@@ -6,6 +6,8 @@ use cdc_core::{Error, LogEnd, Position, Result};
 use cdc_wire::{Format, malformed};
 use serde::{Deserialize, Serialize};
 
+use crate::schema::Redefinition;
+
 /// The format of the cursor and of the schemas stored beside it.
 pub(crate) const FORMAT: Format = Format { source: "Postgres", version: 1 };
 
@@ -75,6 +77,16 @@ pub(crate) struct Cursor {
     pub(crate) last_commit: Option<Lsn>,
     /// Where a schema change split the next transaction. What precedes it has been sent too.
     pub(crate) split_at: Option<ChangePlace>,
+    /// The schema change that comes next. A sink may have applied it, and a replay could not work
+    /// it out again from a catalog that has moved on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) due: Option<Redefinition>,
+}
+
+impl Cursor {
+    pub(crate) fn at(system: String, timeline: u32, slot: String, lsn: Lsn) -> Self {
+        Self { system, timeline, slot, lsn, last_commit: None, split_at: None, due: None }
+    }
 }
 
 impl fmt::Display for Cursor {

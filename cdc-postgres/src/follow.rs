@@ -35,6 +35,8 @@ impl<'a> Follower<'a> {
     }
 
     pub(crate) async fn run(mut self, mut link: Link, finish: Option<Lsn>) -> Result<()> {
+        let due = self.decoder.cursor.due.take();
+        self.revise(due.into_iter().collect()).await?;
         self.advance().await?;
         let outcome = self.follow(&mut link, finish).await;
         // Whole transactions are delivered even if the next one cannot be.
@@ -112,8 +114,12 @@ impl<'a> Follower<'a> {
     async fn revise(&mut self, changes: Vec<Redefinition>) -> Result<()> {
         for (oid, new) in changes {
             if self.tracker.catalog.differs(oid, new.as_ref()) {
+                // One that cannot be delivered must not be stored as due.
+                new.iter().try_for_each(|new| new.table.schema().map(drop))?;
                 self.decoder.split()?;
+                self.decoder.cursor.due = Some((oid, new.clone()));
                 self.advance().await?;
+                self.decoder.cursor.due = None;
             }
             if let Some(revision) = self.tracker.catalog.define(oid, new)? {
                 self.decoder.revise(revision, unix_micros())?;

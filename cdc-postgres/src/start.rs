@@ -50,10 +50,13 @@ pub(crate) async fn run(
     tables.read_from(&server, &names.publications);
     let mut watcher = Watcher::new(cx, names, filter, tables);
     let (cursor, catalog) = match saved.zip(cx.resume_from()) {
-        Some((cursor, position)) => {
+        Some((mut cursor, position)) => {
             history.prove(&cursor)?;
             slot::prove(slot.as_ref(), names, &cursor)?;
             watcher.survey(&mut connection, false).await?;
+            cursor.due.take_if(|(oid, new)| {
+                new.as_ref().is_some_and(|new| !new.table.is_in(filter, *oid))
+            });
             (cursor, Catalog::from_stored(position.schemas(), filter)?)
         }
         None => {
@@ -71,8 +74,7 @@ pub(crate) async fn run(
                 Some(lsn) => lsn,
                 None => slot::create(&mut replication, &mut connection, names).await?,
             };
-            let (system, slot) = (history.system.clone(), String::new());
-            (Cursor { system, timeline: 0, slot, lsn, last_commit: None, split_at: None }, catalog)
+            (Cursor::at(history.system.clone(), 0, String::new(), lsn), catalog)
         }
     };
     let cursor = Cursor { timeline: history.timeline, slot: names.slot.clone(), ..cursor };

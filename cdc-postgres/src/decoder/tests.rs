@@ -22,7 +22,7 @@ fn insert(text: &str) -> Vec<u8> {
 /// In a transaction, with table 1 announced and planned.
 fn decoder(kind: &Kind) -> Decoder {
     let (system, slot, lsn) = Default::default();
-    let cursor = Cursor { system, timeline: 1, slot, lsn, last_commit: None, split_at: None };
+    let cursor = Cursor::at(system, 1, slot, lsn);
     let mut decoder = Decoder::new(cursor, String::new());
     for body in [message(b'B', &[&[0; 20]]), message(b'R', &[&[0, 0, 0, 1], b"s\0t\0d\0\0"])] {
         decoder.message(&body).unwrap();

@@ -30,7 +30,7 @@ impl Catalog {
     pub(crate) fn from_stored(text: &str, filter: &TableFilter) -> Result<Self> {
         let mut catalog: Self = FORMAT.read(text)?;
         let count = catalog.tables.len();
-        catalog.tables.retain(|_, table| filter.matches(&table.namespace, &table.name));
+        catalog.tables.retain(|oid, table| table.is_in(filter, *oid));
         catalog.is_changed = catalog.tables.len() != count;
         Ok(catalog)
     }

@@ -1,11 +1,14 @@
 //! Works out a table from its last shape, the server's announcement and today's catalog.
 
+use serde::{Deserialize, Serialize};
+
 use super::{Definition, Field, Table, Types, align, definition::Attribute, table::Storage};
 use crate::{
     pgoutput::{Relation, SentColumn},
     values::{Kind, Misfit},
 };
 
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Evolution {
     pub(crate) table: Table,
     /// Each added column's number, with what the existing rows hold in it.

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use cdc_core::{BatchBuilder, Column, DateTime, Error, Op, Place, Result, TableSchema};
+use cdc_core::{
+    BatchBuilder, Column, DateTime, Error, Op, Place, Result, TableFilter, TableSchema,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -62,6 +64,15 @@ impl Table {
         (&self.namespace, &self.name) == (&other.namespace, &other.name)
     }
 
+    /// Gives it a name that no other table has, until the one that it is to take is free.
+    pub(crate) fn set_aside(&mut self, oid: u32) {
+        self.name += &aside(oid);
+    }
+
+    pub(crate) fn is_in(&self, filter: &TableFilter, oid: u32) -> bool {
+        filter.matches(&self.namespace, self.name.trim_end_matches(&aside(oid)))
+    }
+
     /// Whether sinks would see no difference.
     pub(crate) fn looks_like(&self, other: &Self) -> bool {
         self.has_name_of(other) && self.fields == other.fields && self.key == other.key
@@ -77,6 +88,10 @@ impl Table {
             self.key.iter().filter_map(index).collect(),
         )
     }
+}
+
+fn aside(oid: u32) -> String {
+    format!("~{oid}")
 }
 
 impl Field {

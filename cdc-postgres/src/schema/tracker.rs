@@ -238,7 +238,7 @@ impl<'a> Tracker<'a> {
             let mut moved = Table { namespace, name, ..old.clone() };
             // In a swap, its own next name is not free either.
             if moved.has_name_of(old) || self.catalog.namesake(other, &moved).is_some() {
-                moved.name += &format!("~{other}");
+                moved.set_aside(other);
             }
             Evolution::to(moved)
         });

@@ -1,13 +1,14 @@
 //! DDL, read as it happens and long after.
 
 use cdc_core::{Batch, DataType, Event, SchemaChange, TryStreamExt, Value};
+use cdc_postgres::PostgresSource;
 use cdc_testkit::{
-    Postgres, Server,
+    Capture, Postgres, Server,
     capture::{lines, next_lines},
     soon,
 };
 
-use crate::capture::{capture_of, warnings};
+use crate::capture::{capture_of, source, warnings};
 
 const TABLE: &str = "CREATE TABLE t (id int PRIMARY KEY, a int, b int)";
 
@@ -306,6 +307,48 @@ async fn tables_that_swap_names_are_followed() {
     }
     tables.sort();
     assert_eq!(tables, [("t".into(), "text".into()), ("u".into(), "integer".into())]);
+}
+
+/// Commits so many schema changes, and stops with the next one delivered and not committed.
+async fn stop_after(capture: &Capture<PostgresSource>, committed: usize) -> (String, SchemaChange) {
+    let (mut stream, mut to_commit) = (capture.live().await, 0..committed);
+    loop {
+        let batch = soon(stream.try_next()).await.unwrap().unwrap();
+        if let Some(Event::Schema(meta, change)) = batch.events().next()
+            && to_commit.next().is_none()
+        {
+            stream.close().await.unwrap();
+            return (meta.id().to_string(), change.clone());
+        }
+        stream.commit(&batch);
+    }
+}
+
+#[tokio::test]
+async fn a_change_that_replays_is_the_same_though_the_table_has_changed_again() {
+    let (capture, mut session) = capture_of(Postgres::shared(), "again", TABLE).await;
+    session.execute("ALTER TABLE t RENAME TO u; ALTER TABLE u ADD c int DEFAULT 3").await;
+    let first = stop_after(&capture, 0).await;
+    session.execute("ALTER TABLE u RENAME TO t; ALTER TABLE t DROP c").await;
+    assert_eq!(stop_after(&capture, 0).await, first);
+    let (_, undoing) = stop_after(&capture, 1).await;
+    assert_eq!((undoing.before(), undoing.after()), (first.1.after(), first.1.before()));
+}
+
+#[tokio::test]
+async fn a_table_that_is_set_aside_in_a_swap_stays_in_a_filter_of_exact_names() {
+    let mut session = Postgres::shared().database("aside").await;
+    session
+        .execute("CREATE TABLE t (id int PRIMARY KEY); CREATE TABLE u (id text PRIMARY KEY)")
+        .await;
+    let source = source(Postgres::shared(), "aside").tables(["aside.t", "aside.u"]);
+    let capture = Capture::named("aside", source).await;
+    let swap = "ALTER TABLE t RENAME TO x; ALTER TABLE u RENAME TO t; ALTER TABLE x RENAME TO u";
+    session.execute(swap).await;
+    let (_, first) = stop_after(&capture, 0).await;
+    assert!(first.table().name().contains('~'), "{first:?}");
+    stop_after(&capture, 1).await;
+    assert_eq!(stop_after(&capture, 1).await.1.before(), first.after());
 }
 
 #[tokio::test]

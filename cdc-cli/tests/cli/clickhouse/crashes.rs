@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use cdc_testkit::{ClickHouse, Gate, MySql, Server};
+use cdc_testkit::{ClickHouse, Gate, MySql, Postgres, Server};
 use fastrand::Rng;
 
 use super::{
@@ -168,4 +168,36 @@ async fn rows_that_change_partition_with_unsent_values_survive_a_kill_between_pa
     clickhouse.launch();
     mirror.catch_up();
     assert_eq!(mirror.difference(&clickhouse).await, None);
+}
+
+/// Postgres logs no DDL, so the run after the kill finds other names than the one before it did.
+#[tokio::test(flavor = "multi_thread")]
+async fn tables_that_swap_again_after_a_kill_at_any_step_of_a_swap_keep_their_mirrors() {
+    let setup = "CREATE TABLE a (id int PRIMARY KEY, x int); CREATE TABLE b (id text PRIMARY KEY);
+        INSERT INTO a VALUES (1, 2); INSERT INTO b VALUES ('b')";
+    let swap = "ALTER TABLE a RENAME TO c; ALTER TABLE b RENAME TO a; ALTER TABLE c RENAME TO b";
+    let mut mirror = Mirror::of(Postgres::shared(), "swaps", setup).await;
+    let mut gate = Gate::to(ClickHouse::shared()).await;
+    mirror.check().await;
+    // Each of the three renames is an ALTER of the comment, and a RENAME.
+    for last_step in 0..6 {
+        mirror.each(&[swap]).await;
+        mirror.configure_for(gate.url(), "");
+        let (pipeline, mut steps) = (mirror.spawn(), 0..last_step);
+        loop {
+            match gate.next().await {
+                held if ddl_in(&held.statement).is_none() => held.pass(),
+                held if held.statement.starts_with("CREATE DATABASE") => held.pass(),
+                held if steps.next().is_some() => held.pass(),
+                held => break held.run_unanswered().await,
+            }
+        }
+        drop(pipeline);
+        mirror.each(&[swap]).await;
+        mirror.configure_for(ClickHouse::shared().url(), "");
+        let pipeline = mirror.spawn();
+        mirror.converges(ClickHouse::shared()).await;
+        drop(pipeline);
+        mirror.check().await;
+    }
 }
