@@ -15,6 +15,7 @@ mod postgres;
 mod search;
 mod snapshot;
 mod subject;
+mod tables;
 mod verify;
 mod views;
 
@@ -28,7 +29,7 @@ use crate::{debezium::Debezium, subject::Subject};
 #[derive(Parser)]
 struct Arguments {
     /// The parts to run
-    #[arg(value_enum, default_values = ["backlog", "snapshot", "latency", "files", "kafka", "events", "search", "views", "verify", "memory", "scale"])]
+    #[arg(value_enum, default_values = ["backlog", "snapshot", "latency", "files", "kafka", "events", "search", "views", "verify", "memory", "scale", "tables"])]
     parts: Vec<Part>,
     /// The servers to run them on
     #[arg(long, value_enum, default_values = ["mysql", "postgres"])]
@@ -61,8 +62,10 @@ enum Part {
     /// Mirrors in ClickHouse and OpenSearch, compared with their source
     Verify,
     Memory,
-    /// Snapshots of large tables, large rows and many tables
+    /// Snapshots of large tables and large rows
     Scale,
+    /// 500 tables, and 5,000
+    Tables,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -155,5 +158,8 @@ async fn run<S: Subject>(Arguments { parts, rounds, tls, folder, .. }: &Argument
     }
     if parts.contains(&Part::Scale) {
         snapshot::scale(&setup).await;
+    }
+    if parts.contains(&Part::Tables) {
+        tables::report(&setup).await;
     }
 }

@@ -14,11 +14,16 @@ use crate::{
 const STALL: Duration = Duration::from_secs(10);
 
 pub(crate) async fn report<S: Subject>(setup: &Setup<S>) {
-    println!("\nMemory of `cdc run`\n\n| Case | Changes | Peak MB |\n|---|---|---|");
+    println!("\nMemory of `cdc run`\n\n| Case | Changes | Seconds | Peak MB |\n|---|---|---|---|");
     let mut session = setup.session().await;
     session.each(&["TRUNCATE orders", "TRUNCATE unindexed"]).await;
     setup.server.purge().await;
 
+    let ours = Ours::at_head(setup);
+    session.execute(&filling::<S>("unindexed", 0..100)).await;
+    drain(&ours, "One transaction", 1_000_000, Duration::ZERO);
+
+    session.execute("TRUNCATE unindexed").await;
     let ours = Ours::at_head(setup);
     session.execute(&filling::<S>("unindexed", 0..1000)).await;
     drain(&ours, "One transaction", 10_000_000, Duration::ZERO);
@@ -45,12 +50,16 @@ async fn mirror<S: Subject>(setup: &Setup<S>, ours: &Ours<'_, S>, changes: usize
         measure::until_exit(Process::spawn(ours.mirror(&clickhouse).arg("--until-caught-up")));
     let count = clickhouse.lines("SELECT count() FROM bench.unindexed FINAL").await;
     assert_eq!(count, [changes.to_string()]);
-    println!("| The same, to ClickHouse | {changes} | {:.0} |", usage.peak_megabytes);
+    print_row("The same, to ClickHouse", changes, usage);
 }
 
 fn drain(ours: &Ours<'_, impl Subject>, case: &str, changes: usize, stall: Duration) {
     let usage = piped(ours.command(None).arg("--until-caught-up"), changes, stall);
-    println!("| {case} | {changes} | {:.0} |", usage.peak_megabytes);
+    print_row(case, changes, usage);
+}
+
+pub(crate) fn print_row(case: &str, rows: usize, usage: Usage) {
+    println!("| {case} | {rows} | {:.1} | {:.0} |", usage.seconds, usage.peak_megabytes);
 }
 
 /// Runs a command that must print so many lines, the first of which is read after `stall`.

@@ -91,10 +91,16 @@ impl<'a, S: Subject> Ours<'a, S> {
 
     /// The same, with these keys for the source and for the sink.
     pub(crate) fn first_run(&self, keys: &str, sink: &str) -> Command {
-        let mut command = self.run(keys, sink);
+        let command = self.next_run(keys, sink);
         run(Command::new(&self.setup.cdc)
             .args(["--log", "error", "remove"])
             .arg(self.scratch.join("cdc.toml")));
+        command
+    }
+
+    /// One that goes on from the last, and ends once it has caught up.
+    pub(crate) fn next_run(&self, keys: &str, sink: &str) -> Command {
+        let mut command = self.run(keys, sink);
         command.arg("--until-caught-up");
         command
     }

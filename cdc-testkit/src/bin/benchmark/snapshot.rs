@@ -12,13 +12,12 @@ use crate::{
     Setup,
     debezium::Debezium,
     measure::{self, Usage},
-    memory::piped,
+    memory::{piped, print_row},
     ours::Ours,
     subject::{Subject, filling},
 };
 
 const ROWS: usize = 1_000_000;
-const SMALL_TABLES: usize = 2000;
 
 pub(crate) async fn compare<S: Subject>(
     setup: &Setup<S>,
@@ -59,7 +58,7 @@ pub(crate) async fn scale<S: Subject>(setup: &Setup<S>) {
     let (mut session, ours) = (setup.session().await, Ours::unstarted(setup));
     let case = |name: &str, tables: &str, rows: usize, stall: u64| {
         let usage = piped(&mut ours.snapshot(tables, None), rows, Duration::from_secs(stall));
-        println!("| {name} | {rows} | {:.1} | {:.0} |", usage.seconds, usage.peak_megabytes);
+        print_row(name, rows, usage);
     };
     session.execute("TRUNCATE orders").await;
     for (first, end) in [(0, 100), (100, 1000)] {
@@ -79,15 +78,4 @@ pub(crate) async fn scale<S: Subject>(setup: &Setup<S>) {
     session.execute("UPDATE large SET body = REPEAT('x', 2000000) WHERE id >= 4500").await;
     case("Small rows, then 500 of 2 MB", "bench.large", 5000, 0);
     session.execute("TRUNCATE unindexed; DROP TABLE large").await;
-
-    for table in 0..SMALL_TABLES {
-        session
-            .execute(&format!(
-                "CREATE TABLE small{table} (id int PRIMARY KEY, note varchar(20)); \
-                 INSERT INTO small{table} SELECT n, 'note' FROM numbers WHERE n < 10"
-            ))
-            .await;
-    }
-    setup.server.settle().await;
-    case(&format!("{SMALL_TABLES} tables"), "bench.small*", 10 * SMALL_TABLES, 0);
 }
