@@ -97,7 +97,7 @@ fn json_of(status: Option<&Status>, spools: &[(SpoolStatus, PathBuf)]) -> Value 
             "pending_changes": spool.pending_changes(),
             "pending_bytes": spool.pending_bytes(),
             "failed_attempts": spool.attempts(),
-            "last_error": spool.last_error().map(|(at, message)| error(at, message.into())),
+            "last_error": spool.last_error_at().zip(spool.last_error()).map(|(at, message)| error(at, message.into())),
             "set_aside": spool.set_aside().len(),
         })
     };
@@ -110,7 +110,10 @@ async fn show_spool(status: &SpoolStatus, folder: &Path) -> Result<()> {
     let (changes, bytes) = (status.pending_changes(), HumanBytes(status.pending_bytes()));
     print(1, &format!("pending: {changes} changes, {bytes}"))?;
     print(1, &format!("failed attempts: {}", status.attempts()))?;
-    let error = status.last_error().map(|(at, text)| format!("{} {text}", time(at)));
+    let error = status
+        .last_error_at()
+        .zip(status.last_error())
+        .map(|(at, text)| format!("{} {text}", time(at)));
     print(1, &format!("last error: {}", error.as_deref().unwrap_or("none")))?;
     print(1, &format!("set aside: {}", status.set_aside().len()))?;
     for file in status.set_aside() {

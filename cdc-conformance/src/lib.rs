@@ -14,6 +14,16 @@
 //! For a sink, implement [`Destination`] and call [`sink`] or [`exactly_once_sink`]. They run real
 //! pipelines from a scripted source, through crashes, replays, a schema change, a truncate and a
 //! second snapshot. They cannot cut the power, or make your server fail: test that yourself.
+//!
+//! ```no_run
+//! use cdc_conformance::Destination;
+//!
+//! async fn conforms(destination: &impl Destination) -> cdc_core::Result<()> {
+//!     cdc_conformance::sink("my_sink", destination).await
+//! }
+//! ```
+//!
+//! A later release may try the same contract harder, and so find a fault that this one does not.
 
 mod destination;
 mod forgetful;

@@ -178,7 +178,7 @@ impl Checkpoint {
     }
 
     /// The id of the schemas that a stored state refers to.
-    pub fn schemas_id_in(state: &str) -> Result<String> {
+    pub(crate) fn schemas_id_in(state: &str) -> Result<String> {
         Ok(State::parse(state)?.schemas_id)
     }
 

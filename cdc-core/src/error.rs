@@ -106,6 +106,7 @@ impl fmt::Debug for Error {
     }
 }
 
+/// The source is the cause that it was made of, for downcasting.
 impl std::error::Error for Error {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
         Some(&*self.0.cause)

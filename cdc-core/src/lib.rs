@@ -33,7 +33,7 @@
 //! # Pull changes into your own code
 //!
 //! ```no_run
-//! use cdc_core::{FileOffsetStore, Pipeline, Result, Source, TryStreamExt};
+//! use cdc_core::{FileOffsetStore, Pipeline, Result, Source};
 //!
 //! #[derive(Debug, serde::Deserialize)]
 //! struct Sku {
@@ -81,7 +81,6 @@ mod view;
 mod warnings;
 
 pub use async_trait::async_trait;
-pub use futures::TryStreamExt;
 
 pub use checkpoint::{Checkpoint, Position};
 pub use error::{Error, ErrorKind, Result};

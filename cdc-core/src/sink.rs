@@ -46,7 +46,7 @@ pub trait Sink: Send + 'static {
     }
 
     /// For a sink that keeps a copy of each table: what lets that be
-    /// [verified](crate::PipelineBuilder::verify) and repaired.
+    /// [verified](crate::PipelineBuilder::verify) and repaired. It is not asked of an exactly-once sink.
     fn mirror(&self) -> Option<Arc<dyn Mirror>> {
         None
     }
@@ -159,7 +159,8 @@ impl SinkContext {
 /// A sink's flush policy. It is flushed at the first end of a transaction after any limit is met.
 ///
 /// The defaults are 100,000 rows, 32 MiB and one second.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
+#[must_use]
 pub struct Opened {
     pub(crate) rows: usize,
     pub(crate) bytes: usize,
@@ -173,38 +174,34 @@ impl Default for Opened {
             rows: 100_000,
             bytes: 32 << 20,
             delay: Duration::from_secs(1),
-            may_skip_events: true,
+            may_skip_events: false,
         }
     }
 }
 
 impl Opened {
     /// Limits the number of unflushed changes.
-    #[must_use]
     pub fn flush_after_rows(self, rows: usize) -> Self {
         Self { rows, ..self }
     }
 
     /// Limits the [size](Batch::memory_bytes) of the unflushed batches.
-    #[must_use]
     pub fn flush_after_bytes(self, bytes: usize) -> Self {
         Self { bytes, ..self }
     }
 
     /// Limits the time since the oldest unflushed write.
-    #[must_use]
     pub fn flush_after(self, delay: Duration) -> Self {
         Self { delay, ..self }
     }
 
-    /// Says that an event which is left out or comes late would spoil what the sink keeps, as it
-    /// would a copy of a table.
-    #[must_use]
-    pub fn needs_every_event(self) -> Self {
-        Self { may_skip_events: false, ..self }
+    /// Lets a spool set an event aside, or deliver it late. That suits a sink of messages, and
+    /// would spoil a copy of a table.
+    pub fn allow_skipped_events(self) -> Self {
+        Self { may_skip_events: true, ..self }
     }
 
-    /// Unless it [needs every event](Self::needs_every_event).
+    /// Whether it [allows that](Self::allow_skipped_events).
     pub fn may_skip_events(&self) -> bool {
         self.may_skip_events
     }
@@ -216,6 +213,7 @@ impl Opened {
 }
 
 /// The outcome of [`Sink::flush`].
+#[must_use = "nothing is durable until it is confirmed"]
 pub struct Flushed(Option<BoxFuture<'static, Result<()>>>);
 
 impl Flushed {
@@ -258,7 +256,7 @@ where
     Done: Future<Output = Result<()>> + Send,
 {
     async fn open(&mut self, _cx: &SinkContext) -> Result<Opened> {
-        Ok(Opened::default().flush_after(Duration::ZERO))
+        Ok(Opened::default().flush_after(Duration::ZERO).allow_skipped_events())
     }
 
     async fn write(&mut self, batch: Batch) -> Result<()> {

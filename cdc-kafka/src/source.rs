@@ -31,7 +31,7 @@ const OWN_PROPERTIES: [(&str, &str); 4] = [
 ];
 
 /// Where a consumer group starts that has no offsets. A partition that appears later is read whole.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Start {
     /// At the oldest message.
@@ -78,19 +78,19 @@ impl KafkaSource {
         self.checked()
     }
 
-    /// Adds topics to read: names, patterns with `*` and `?`, or `/regular expressions/`. One that
+    /// Sets the topics to read: names, patterns with `*` and `?`, or `/regular expressions/`. One that
     /// is created later is found within seconds.
     pub fn topics(mut self, patterns: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
-        self.filter.included.extend(parse(patterns)?);
+        self.filter.included = parse(patterns)?;
         Ok(self)
     }
 
-    /// Adds topics to leave out.
+    /// Sets the topics to leave out.
     pub fn exclude_topics(
         mut self,
         patterns: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Result<Self> {
-        self.filter.excluded.extend(parse(patterns)?);
+        self.filter.excluded = parse(patterns)?;
         Ok(self)
     }
 
@@ -174,7 +174,7 @@ impl Source for KafkaSource {
                 .unwrap_or_default(),
             group: name,
             filter,
-            start: self.start,
+            start: self.start.clone(),
             batch_bytes: cx.batch_bytes(),
             until_caught_up: cx.until_caught_up(),
         };

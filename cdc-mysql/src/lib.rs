@@ -1,7 +1,7 @@
 //! Follows the binlog of MySQL or MariaDB, as a [`cdc_core::Source`].
 //!
 //! ```no_run
-//! use cdc_core::{Pipeline, TryStreamExt};
+//! use cdc_core::Pipeline;
 //! use cdc_mysql::MySqlSource;
 //!
 //! # async fn tail() -> cdc_core::Result<()> {

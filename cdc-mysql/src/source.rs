@@ -29,6 +29,7 @@ const SYSTEM_TABLES: [&str; 4] =
 /// The account needs `REPLICATION SLAVE`, `REPLICATION CLIENT`, and `SELECT` on the captured
 /// tables. [`PipelineBuilder::check`](cdc_core::PipelineBuilder::check) reports what is missing.
 #[derive(Clone)]
+#[must_use]
 pub struct MySqlSource {
     options: Options,
     include: Option<Vec<String>>,
@@ -75,26 +76,22 @@ impl MySqlSource {
     ///
     /// The default is the URL's database, or else every database. With a [view](cdc_core::View) it
     /// is none. The server's own databases are captured only by a pattern that spells out their name.
-    #[must_use]
-    pub fn tables(self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { include: Some(patterns.into_iter().map(Into::into).collect()), ..self }
+    pub fn tables(self, patterns: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        Self { include: Some(patterns.into_iter().map(|it| it.as_ref().into()).collect()), ..self }
     }
 
-    /// Leaves out the tables that match one of these [patterns](cdc_core::TablePattern).
-    #[must_use]
-    pub fn exclude_tables(self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { exclude: patterns.into_iter().map(Into::into).collect(), ..self }
+    /// Leaves out the tables that match one of these patterns, in place of any earlier list.
+    pub fn exclude_tables(self, patterns: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        Self { exclude: patterns.into_iter().map(|it| it.as_ref().into()).collect(), ..self }
     }
 
     /// Sets the replica id, which no other reader of the server may have. The default is random.
-    #[must_use]
     pub fn server_id(self, id: u32) -> Self {
         Self { server_id: Some(id), ..self }
     }
 
     /// Reconnects when the server is silent for this long. The default is 30 seconds. An idle
     /// server is asked for four heartbeats in that time.
-    #[must_use]
     pub fn read_timeout(mut self, timeout: Duration) -> Self {
         self.options.read_timeout = timeout;
         self
@@ -102,7 +99,6 @@ impl MySqlSource {
 
     /// Delivers U+FFFD for bytes in a text column that stand for no Unicode character, and counts
     /// the warning `mysql_invalid_text`. By default such a value stops the pipeline.
-    #[must_use]
     pub fn replace_invalid_text(self, replace: bool) -> Self {
         Self { replace_invalid_text: replace, ..self }
     }
@@ -111,27 +107,23 @@ impl MySqlSource {
     /// [statements](cdc_core::Event::Statement) about captured names. The default is true.
     ///
     /// Rows have the right schema either way, but a sink that mirrors tables needs these events.
-    #[must_use]
     pub fn ddl(self, deliver: bool) -> Self {
         Self { ddl: deliver, ..self }
     }
 
     /// Whether to deliver [statements](cdc_core::Event::Statement) about users, roles and
     /// privileges. The default is false, since they can hold passwords or their hashes.
-    #[must_use]
     pub fn account_statements(self, deliver: bool) -> Self {
         Self { account_statements: deliver, ..self }
     }
 
     /// Makes a run with no checkpoint start after these transactions, and not at the log's head.
     /// It takes a MySQL GTID set, or a MariaDB GTID position.
-    #[must_use]
     pub fn start_after_gtids(self, gtids: impl Into<String>) -> Self {
         Self { first_start: FirstStart::After(gtids.into()), ..self }
     }
 
     /// Makes a run with no checkpoint start at this offset in a binlog file, between transactions.
-    #[must_use]
     pub fn start_at_position(self, file: impl Into<String>, offset: u64) -> Self {
         // The server's messages put a folder before the name.
         let file = file.into().rsplit('/').next().unwrap_or_default().into();
@@ -142,7 +134,6 @@ impl MySqlSource {
     ///
     /// MySQL 5.7 and MariaDB log only the second in which the committing statement began. There,
     /// give a time that is earlier by as long as a statement can take.
-    #[must_use]
     pub fn start_at_time(self, time: SystemTime) -> Self {
         Self { first_start: FirstStart::Since(time), ..self }
     }

@@ -2,7 +2,7 @@
 //! versions 14 to 18, and needs no server extension.
 //!
 //! ```no_run
-//! use cdc_core::{Pipeline, TryStreamExt};
+//! use cdc_core::Pipeline;
 //! use cdc_postgres::PostgresSource;
 //!
 //! # async fn tail() -> cdc_core::Result<()> {

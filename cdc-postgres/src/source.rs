@@ -30,6 +30,7 @@ use crate::{
 /// [`PipelineBuilder::check`]: cdc_core::PipelineBuilder::check
 /// [`PipelineBuilder::remove`]: cdc_core::PipelineBuilder::remove
 #[derive(Clone)]
+#[must_use]
 pub struct PostgresSource {
     options: Options,
     include: Option<Vec<String>>,
@@ -68,33 +69,28 @@ impl PostgresSource {
     /// Captures the tables that match one of these [patterns](cdc_core::TablePattern), as in
     /// `public.*`. The default is every table, or none with a [view](cdc_core::View). A partitioned
     /// table goes by the name of its root.
-    #[must_use]
-    pub fn tables(self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { include: Some(patterns.into_iter().map(Into::into).collect()), ..self }
+    pub fn tables(self, patterns: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        Self { include: Some(patterns.into_iter().map(|it| it.as_ref().into()).collect()), ..self }
     }
 
-    /// Leaves out the tables that match one of these [patterns](cdc_core::TablePattern).
-    #[must_use]
-    pub fn exclude_tables(self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { exclude: patterns.into_iter().map(Into::into).collect(), ..self }
+    /// Leaves out the tables that match one of these patterns, in place of any earlier list.
+    pub fn exclude_tables(self, patterns: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        Self { exclude: patterns.into_iter().map(|it| it.as_ref().into()).collect(), ..self }
     }
 
     /// Reads an existing publication, and so needs to own nothing. It is never altered or removed.
-    #[must_use]
     pub fn publication(self, name: impl Into<String>) -> Self {
         Self { publication: Some(name.into()), ..self }
     }
 
     /// Reads an existing slot, from where that stands, and never removes it. It needs a
     /// [`publication`](Self::publication) that is older.
-    #[must_use]
     pub fn slot(self, name: impl Into<String>) -> Self {
         Self { slot: Some(name.into()), ..self }
     }
 
     /// Reconnects when the server is silent for this long. The default is 30 seconds. It is also
     /// the session's `wal_sender_timeout`.
-    #[must_use]
     pub fn read_timeout(mut self, timeout: Duration) -> Self {
         self.options.read_timeout = timeout;
         self

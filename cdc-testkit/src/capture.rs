@@ -5,7 +5,7 @@ use std::time::Duration;
 use cdc_core::{
     Batch, Change, ChangeStream, Error, Event, Finding, MemoryOffsetStore, OffsetStore, Op,
     Pipeline, PipelineBuilder, Result, Row, SchemaChange, SnapshotMode, Source, StoreContext,
-    TryStreamExt, Value,
+    Value,
 };
 
 use futures::FutureExt;

@@ -91,7 +91,7 @@ impl Rows {
 
     /// Limits it to the tables that match one of these [patterns](cdc_core::TablePattern). The
     /// others pass whole.
-    pub fn tables(self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
+    pub fn tables(self, patterns: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         Self { scope: Scope::of(patterns), ..self }
     }
 

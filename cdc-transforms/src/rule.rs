@@ -68,7 +68,7 @@ impl Rule {
     }
 
     /// Limits it to the tables that match one of these [patterns](cdc_core::TablePattern).
-    pub fn tables(self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
+    pub fn tables(self, patterns: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         Self { scope: Scope::of(patterns), ..self }
     }
 

@@ -10,8 +10,8 @@ impl Scope {
         Self::of(["*"])
     }
 
-    pub(crate) fn of(patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        let patterns: Vec<String> = patterns.into_iter().map(Into::into).collect();
+    pub(crate) fn of(patterns: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        let patterns: Vec<String> = patterns.into_iter().map(|it| it.as_ref().into()).collect();
         Self(match patterns.is_empty() {
             true => Err(Error::fatal("the list of tables is empty")),
             false => TableFilter::new(&patterns, &[]),

@@ -57,10 +57,10 @@ fn overrides(section: &Section<'_>) -> Result<ClickHouseTable> {
     ])?;
     let mut table = section.required("match")?.parsed(ClickHouseTable::matching)?;
     if let Some(entry) = section.get("database") {
-        table = table.database(entry.text()?);
+        table = entry.parsed(|template| table.database(template))?;
     }
     if let Some(entry) = section.get("name") {
-        table = table.name(entry.text()?);
+        table = entry.parsed(|template| table.name(template))?;
     }
     if let Some(entry) = section.get("order_by") {
         table = table.order_by(entry.items().iter().map(Entry::text).collect::<Result<Vec<_>>>()?);

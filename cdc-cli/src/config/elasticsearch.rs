@@ -38,7 +38,7 @@ fn overrides(section: &Section<'_>) -> Result<ElasticsearchTable> {
     section.allow(&["match", "index", "mappings", "settings"])?;
     let mut table = section.required("match")?.parsed(ElasticsearchTable::matching)?;
     if let Some(entry) = section.get("index") {
-        table = table.index(entry.text()?);
+        table = entry.parsed(|template| table.index(template))?;
     }
     if let Some(entry) = section.get("mappings") {
         for (column, mapping) in entry.section()?.entries() {

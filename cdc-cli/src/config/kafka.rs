@@ -20,7 +20,7 @@ const SINK_KEYS: [&str; 15] = [
     "routes",
     "dynamic_topic",
     "partition_by",
-    "partition",
+    "fixed_partition",
     "partition_hash",
     "partitions",
     "replication_factor",
@@ -64,7 +64,7 @@ pub(super) fn sink(section: &Section<'_>) -> Result<KafkaSink> {
         sink = route.required("topic")?.parsed(|topic| sink.label_topic(label, topic))?;
     }
     let numbers: [(_, _, fn(_, _) -> _); 3] = [
-        ("partition", 0, KafkaSink::partition),
+        ("fixed_partition", 0, KafkaSink::fixed_partition),
         ("partitions", 1, KafkaSink::partitions),
         ("replication_factor", 1, KafkaSink::replication_factor),
     ];
@@ -75,10 +75,10 @@ pub(super) fn sink(section: &Section<'_>) -> Result<KafkaSink> {
         sink = set(sink, number.filter(|number| *number >= least).ok_or_else(expected)?);
     }
     if let Some(entry) = section.get("partition_by") {
-        if section.get("partition").is_some() {
-            return Err(
-                entry.blame(Error::fatal("`partition` is set too").with_hint("keep one of them"))
-            );
+        if section.get("fixed_partition").is_some() {
+            return Err(entry.blame(
+                Error::fatal("`fixed_partition` is set too").with_hint("keep one of them"),
+            ));
         }
         let columns = "to partition by columns, set partition_hash, as in \"shop.orders:user_id\"";
         if entry.choice(&["key", "table"]).map_err(|error| error.with_hint(columns))? == "table" {
@@ -105,11 +105,11 @@ pub(super) fn source(section: &Section<'_>) -> Result<KafkaSource> {
     if topics.items().is_empty() {
         return Err(topics.blame(Error::fatal("the list is empty")));
     }
-    for entry in topics.items() {
-        source = entry.parsed(|pattern| source.topics([pattern]))?;
-    }
-    for entry in section.get("exclude_topics").iter().flat_map(Entry::items) {
-        source = entry.parsed(|pattern| source.exclude_topics([pattern]))?;
+    let patterns = topics.items().iter().map(Entry::text).collect::<Result<Vec<_>>>()?;
+    source = source.topics(patterns).map_err(|error| topics.blame(error))?;
+    if let Some(entry) = section.get("exclude_topics") {
+        let patterns = entry.items().iter().map(Entry::text).collect::<Result<Vec<_>>>()?;
+        source = source.exclude_topics(patterns).map_err(|error| entry.blame(error))?;
     }
     if let Some(entry) = section.get("group") {
         source = source.group(entry.text()?.trim());

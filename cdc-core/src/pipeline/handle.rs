@@ -31,11 +31,12 @@ impl Pipeline {
 
     /// Has the existing rows of the tables that match these [patterns](crate::TablePattern) read
     /// again, beside the log. It returns once the request is stored, so a restart does not lose it.
-    pub async fn snapshot(
-        &self,
-        tables: impl IntoIterator<Item = impl Into<String>>,
-    ) -> Result<()> {
-        self.reloads.clone()?.requests.add(tables.into_iter().map(Into::into).collect()).await
+    pub async fn snapshot(&self, tables: impl IntoIterator<Item = impl AsRef<str>>) -> Result<()> {
+        self.reloads
+            .clone()?
+            .requests
+            .add(tables.into_iter().map(|it| it.as_ref().into()).collect())
+            .await
     }
 
     /// A handle by which to change its transforms and its table filter while it runs.

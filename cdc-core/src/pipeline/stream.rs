@@ -4,7 +4,7 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use futures::{Stream, TryStreamExt};
+use futures::{Stream, StreamExt};
 use tokio::sync::{mpsc, oneshot};
 
 use super::{Delivery, Mark, Pipeline, Reloader, Status, queue, saver::Acker};
@@ -39,6 +39,11 @@ impl ChangeStream {
         Ok(stream)
     }
 
+    /// Waits for the next batch. `None` means that the pipeline has ended. It is cancel-safe.
+    pub async fn try_next(&mut self) -> Result<Option<Batch>> {
+        self.next().await.transpose()
+    }
+
     /// Says that this batch and all before it are dealt with, so they need not come again.
     ///
     /// Nothing else acknowledges a batch. The checkpoint moves to the last whole transaction, and
@@ -58,7 +63,7 @@ impl ChangeStream {
     /// As [`Pipeline::snapshot`].
     pub async fn snapshot(
         &mut self,
-        tables: impl IntoIterator<Item = impl Into<String>>,
+        tables: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Result<()> {
         self.pipeline.snapshot(tables).await
     }

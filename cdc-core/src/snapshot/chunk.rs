@@ -13,8 +13,9 @@ use crate::{
     TableSchema, Value, Warnings,
 };
 
-/// Which rows of a table to read.
+/// Which rows of a table to read. Fail on a kind that you do not know.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Scope {
     /// The first rows between two bounds, in the order of the table's key.
     Range {

@@ -269,7 +269,7 @@ impl Sink for FakeSink {
     async fn open(&mut self, cx: &SinkContext) -> Result<Opened> {
         self.buffer.clear();
         self.stores_checkpoint = cx.stores_checkpoint();
-        self.world.pass(format!("{} open", self.name)).await.map(|()| self.policy)
+        self.world.pass(format!("{} open", self.name)).await.map(|()| self.policy.clone())
     }
 
     async fn write(&mut self, batch: Batch) -> Result<()> {

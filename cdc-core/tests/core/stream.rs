@@ -1,3 +1,4 @@
+use futures::TryStreamExt;
 use std::time::Duration;
 
 use cdc_core::*;

@@ -133,6 +133,7 @@ impl<'a> Select<'a> {
                 self.beyond(after, ">", ">")?,
                 self.beyond(through, "<", "<=")?
             )),
+            other => Err(Error::fatal(format!("cannot read {other:?}"))),
         }
     }
 

@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use cdc_core::{ErrorKind, TryStreamExt};
+use cdc_core::ErrorKind;
 use cdc_mysql::MySqlSource;
 use cdc_testkit::{
     Capture, MySql, Proxy, Scratch, Server, Version,
     capture::{assert_fatal, check, next_lines},
     eventually, soon, write_certificates,
 };
+use futures::TryStreamExt;
 
 use crate::capture::{capture_of, source};
 

@@ -1,7 +1,7 @@
 //! A resumed pipeline either continues exactly, or stops.
 
-use cdc_core::TryStreamExt;
 use cdc_testkit::{Capture, MySql, Proxy, Server, Version, capture::assert_fatal, soon};
+use futures::TryStreamExt;
 
 use crate::capture::{capture_of, executed_gtids, head, inserts, purge, source};
 

@@ -1,6 +1,6 @@
 //! Every row is decoded with the schema of its time, or not at all.
 
-use cdc_core::{Batch, Event, TryStreamExt};
+use cdc_core::{Batch, Event};
 use cdc_mysql::MySqlSource;
 use cdc_testkit::{Capture, MySql, Server, Version, capture::lines, soon};
 

@@ -83,6 +83,7 @@ impl Select<'_> {
                 let order = list(self.key_columns().map(|column| column + direction), ", ");
                 format!("{from} AND {after} AND {through} ORDER BY {order} LIMIT {limit}")
             }
+            other => return Err(Error::fatal(format!("cannot read {other:?}"))),
         })
     }
 

@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use cdc_core::{Pipeline, TryStreamExt};
+use cdc_core::Pipeline;
 use cdc_postgres::PostgresSource;
 use cdc_testkit::{
     Capture, Postgres, Proxy, Server, Session,
     capture::{assert_fatal, assert_found, next_lines},
     soon,
 };
+use futures::TryStreamExt;
 
 use crate::capture::{capture_of, source};
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use cdc_core::{Batch, Event, TryStreamExt, Value};
+use cdc_core::{Batch, Event, Value};
 use cdc_testkit::{Capture, Postgres, Server, capture::lines, soon};
 
 use crate::capture::{capture_of, version};

@@ -1,6 +1,6 @@
 //! DDL, read as it happens and long after.
 
-use cdc_core::{Batch, DataType, Event, SchemaChange, TryStreamExt, Value};
+use cdc_core::{Batch, DataType, Event, SchemaChange, Value};
 use cdc_postgres::PostgresSource;
 use cdc_testkit::{
     Capture, Postgres, Server,

@@ -61,15 +61,16 @@ impl ClickHouseTable {
     }
 
     /// Sets their database. `{database}` and `{table}` stand for the source's names.
-    pub fn database(mut self, template: impl Into<String>) -> Self {
-        self.overrides.database = Some(template.into());
-        self
+    pub fn database(mut self, template: &str) -> Result<Self> {
+        self.overrides.database =
+            Some(crate::shared::template(template, &["{database}", "{table}"])?);
+        Ok(self)
     }
 
     /// Sets their name, with the same placeholders. No two tables can have one mirror.
-    pub fn name(mut self, template: impl Into<String>) -> Self {
-        self.overrides.name = Some(template.into());
-        self
+    pub fn name(mut self, template: &str) -> Result<Self> {
+        self.overrides.name = Some(crate::shared::template(template, &["{database}", "{table}"])?);
+        Ok(self)
     }
 
     /// Sorts by these SQL expressions, and then by any column of the key that is not among them.

@@ -165,7 +165,7 @@ impl Sink for ClickHouseSink {
             sent: ready(Ok(())).boxed().shared(),
             sender: JoinSet::new(),
         });
-        let by_time = Opened::default().needs_every_event().flush_after(self.flush_interval);
+        let by_time = Opened::default().flush_after(self.flush_interval);
         Ok(by_time.flush_after_rows(usize::MAX).flush_after_bytes(usize::MAX))
     }
 

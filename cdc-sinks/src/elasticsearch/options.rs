@@ -13,7 +13,7 @@ const LONGEST_NAME: usize = 255;
 /// ```
 /// # fn main() -> cdc_core::Result<()> {
 /// let users = cdc_sinks::ElasticsearchTable::matching("shop.users")?
-///     .index("users")
+///     .index("users")?
 ///     .mapping("email", "keyword")?
 ///     .mapping("bio", r#"{"type": "text", "analyzer": "english"}"#)?;
 /// # Ok(()) }
@@ -45,9 +45,9 @@ impl ElasticsearchTable {
 
     /// Names their index, in which `{database}` and `{table}` stand for their own names. The default
     /// is `{database}.{table}`. No two tables can have one index.
-    pub fn index(mut self, template: impl Into<String>) -> Self {
-        self.overrides.index = Some(template.into());
-        self
+    pub fn index(mut self, template: &str) -> Result<Self> {
+        self.overrides.index = Some(crate::shared::template(template, &["{database}", "{table}"])?);
+        Ok(self)
     }
 
     /// Gives a column a type, such as `keyword`, or a whole mapping as a JSON object.
@@ -87,16 +87,9 @@ impl Overrides {
         let name = fill(template, &[("{database}", table.namespace()), ("{table}", table.name())])
             .to_lowercase();
         let name = name.replace(|it: char| it.is_control() || r#"\/*?"<>| ,#:"#.contains(it), "_");
-        let has_typo =
-            template.replace("{database}", "").replace("{table}", "").contains(['{', '}']);
-        if name.is_empty()
-            || name.len() > LONGEST_NAME
-            || name.starts_with(['_', '-', '+', '.'])
-            || has_typo
-        {
+        if name.is_empty() || name.len() > LONGEST_NAME || name.starts_with(['_', '-', '+', '.']) {
             return Err(Error::fatal(format!("an index cannot be called {name:?}")).with_hint(
-                "give it an `index` of at most 255 bytes that does not start with _, -, + or a dot, \
-                 and has no placeholder but {database} and {table}",
+                "give it an `index` of at most 255 bytes that does not start with _, -, + or a dot",
             ));
         }
         Ok(name)

@@ -28,6 +28,7 @@ const MOST_CONCURRENCY: usize = 64;
 ///
 /// A row's key is its document's `_id`, and the mappings follow from the columns. An index that is
 /// there already keeps its own mappings, and loses the documents that the table lacks.
+#[must_use]
 pub struct ElasticsearchSink {
     client: Client,
     tables: Vec<ElasticsearchTable>,
@@ -76,7 +77,6 @@ impl ElasticsearchSink {
     }
 
     /// Adds overrides for some tables. Where several match, the later ones win.
-    #[must_use]
     pub fn table(mut self, overrides: ElasticsearchTable) -> Self {
         self.tables.push(overrides);
         self
@@ -91,13 +91,11 @@ impl ElasticsearchSink {
     }
 
     /// Limits how long a change waits to be sent. The default is 200 milliseconds.
-    #[must_use]
     pub fn flush_interval(self, interval: Duration) -> Self {
         Self { flush_interval: interval, ..self }
     }
 
     /// Limits how long a request may take. The default is two minutes.
-    #[must_use]
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.client.timeout = timeout;
         self
@@ -119,7 +117,7 @@ impl Sink for ElasticsearchSink {
         let indexes = Indexes::new(self.client.clone(), self.tables.clone().into(), cx.clone());
         let lanes = Lanes::new(self.concurrency, self.client.clone(), cx.clone());
         self.writer = Some(Writer::new(self.client.clone(), cx.clone(), indexes, lanes));
-        Ok(Opened::default().flush_after(self.flush_interval).needs_every_event())
+        Ok(Opened::default().flush_after(self.flush_interval))
     }
 
     async fn write(&mut self, batch: Batch) -> Result<()> {

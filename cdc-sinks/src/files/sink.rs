@@ -4,7 +4,7 @@ use cdc_core::{
     AdminContext, Batch, Checkpoint, Error, Event, Finding, Flushed, OffsetStore, Opened, Result,
     Sink, SinkContext, async_trait,
 };
-use jiff::tz::TimeZone;
+use jiff::tz::TimeZoneDatabase;
 
 use super::{
     FileFormat, HiveScript,
@@ -90,7 +90,7 @@ impl FilesSink {
 
     /// Sets the zone of the partitions, as in `Asia/Shanghai`. The default is UTC.
     pub fn time_zone(mut self, name: &str) -> Result<Self> {
-        self.partitioner.zone = TimeZone::get(name.trim()).map_err(|_| {
+        self.partitioner.zone = TimeZoneDatabase::bundled().get(name.trim()).map_err(|_| {
             Error::fatal(format!("there is no time zone {name:.100}"))
                 .with_hint("give a name such as UTC or Asia/Shanghai")
         })?;
@@ -107,10 +107,10 @@ impl FilesSink {
     /// changes, truncates, the ends of snapshots and dropped tables.
     pub fn partitioner(
         mut self,
-        columns: impl IntoIterator<Item = impl Into<String>>,
+        columns: impl IntoIterator<Item = impl AsRef<str>>,
         values: impl Fn(Event<'_>) -> Result<Vec<String>> + Send + Sync + 'static,
     ) -> Result<Self> {
-        let columns = columns.into_iter().map(Into::into).collect();
+        let columns = columns.into_iter().map(|it| it.as_ref().into()).collect();
         self.partitioner.set_custom(columns, Arc::new(values)).map(|()| self)
     }
 
@@ -187,7 +187,7 @@ impl Sink for FilesSink {
         let recorder = Recorder::new(stored, files, self.partitioner.clone(), cx.clone());
         self.run = Some(Run { recorder: Some(recorder), cx: cx.clone(), _lock: lock });
         let policy = Opened::default().flush_after_rows(usize::MAX).flush_after_bytes(usize::MAX);
-        Ok(policy.flush_after(self.file_age).needs_every_event())
+        Ok(policy.flush_after(self.file_age))
     }
 
     async fn write(&mut self, batch: Batch) -> Result<()> {

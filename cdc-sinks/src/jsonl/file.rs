@@ -24,6 +24,7 @@ use crate::shared::not_open;
 /// write short, the torn line is removed when the file is next opened, and is then written again.
 /// The file is locked while it is open. If it is moved or removed, a new one starts from the
 /// checkpoint.
+#[must_use]
 pub struct JsonlSink {
     path: PathBuf,
     lines: Lines,
@@ -37,7 +38,6 @@ impl JsonlSink {
     }
 
     /// Sets the format.
-    #[must_use]
     pub fn format(mut self, encoder: impl Encoder) -> Self {
         self.lines.encoder = Box::new(encoder);
         self
@@ -58,7 +58,7 @@ impl Sink for JsonlSink {
         self.lines.open(cx, move |lines| {
             (&open.file).write_all(lines).map_err(|cause| failed(&open.path, cause))
         })?;
-        Ok(Opened::default().flush_after(Duration::from_millis(250)))
+        Ok(Opened::default().allow_skipped_events().flush_after(Duration::from_millis(250)))
     }
 
     async fn write(&mut self, batch: Batch) -> Result<()> {

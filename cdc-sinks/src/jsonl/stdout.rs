@@ -11,6 +11,7 @@ use super::lines::Lines;
 /// Prints a line of JSON for each change. A line counts as delivered once it is written, so what
 /// a reader of the pipe has yet to act on is that reader's to keep.
 #[derive(Default)]
+#[must_use]
 pub struct StdoutSink {
     lines: Lines,
 }
@@ -22,7 +23,6 @@ impl StdoutSink {
     }
 
     /// Sets the format.
-    #[must_use]
     pub fn format(mut self, encoder: impl Encoder) -> Self {
         self.lines.encoder = Box::new(encoder);
         self
@@ -34,7 +34,7 @@ impl Sink for StdoutSink {
     async fn open(&mut self, cx: &SinkContext) -> Result<Opened> {
         self.lines.close().await?;
         self.lines.open(cx, print)?;
-        Ok(Opened::default().flush_after(Duration::from_millis(100)))
+        Ok(Opened::default().allow_skipped_events().flush_after(Duration::from_millis(100)))
     }
 
     async fn write(&mut self, batch: Batch) -> Result<()> {

@@ -109,7 +109,7 @@ impl KafkaSink {
     }
 
     /// Sends everything to this partition.
-    pub fn partition(mut self, partition: u16) -> Self {
+    pub fn fixed_partition(mut self, partition: u16) -> Self {
         self.options.routing.partitioning = Partitioning::Fixed(partition.into());
         self
     }
@@ -166,7 +166,7 @@ impl Sink for KafkaSink {
             }
             false => (Producer::new(&self.cluster, None)?, None, Opened::default()),
         };
-        policy = policy.flush_after_bytes(usize::MAX);
+        policy = policy.flush_after_bytes(usize::MAX).allow_skipped_events();
         producer.reach().await?;
         let writer = Writer::new(producer, self.options.clone(), cx.clone());
         self.run = Some(Run { writer, journal });

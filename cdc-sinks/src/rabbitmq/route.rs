@@ -43,8 +43,11 @@ impl RabbitMqRoute {
     }
 
     /// Limits it to the tables that match one of these [patterns](cdc_core::TablePattern).
-    pub fn tables(self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Result<Self> {
-        let patterns: Vec<String> = patterns.into_iter().map(Into::into).collect();
+    pub fn tables(self, patterns: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
+        let patterns: Vec<String> = patterns.into_iter().map(|it| it.as_ref().into()).collect();
+        if patterns.is_empty() {
+            return Err(Error::fatal("the list of tables is empty"));
+        }
         Ok(Self { tables: Some(TableFilter::new(&patterns, &[])?), ..self })
     }
 
@@ -74,10 +77,6 @@ impl RabbitMqRoute {
 }
 
 fn template(text: &str) -> Result<String> {
-    let sample = fill(text.trim(), &PLACEHOLDERS.map(|it| (it, "x")));
-    if sample.is_empty() || sample.contains(['{', '}']) {
-        return Err(Error::fatal(format!("{text:.300?} cannot be a name"))
-            .with_hint(format!("the placeholders are {}", PLACEHOLDERS.join(", "))));
-    }
-    short(&sample).map(|_| text.trim().into())
+    let text = crate::shared::template(text.trim(), &PLACEHOLDERS)?;
+    short(&fill(&text, &PLACEHOLDERS.map(|it| (it, "x")))).map(|_| text.clone())
 }

@@ -197,7 +197,10 @@ impl Sink for RabbitMqSink {
             run.target(&self.routes, index, ["", ""]).await?;
         }
         self.run = Some(run);
-        Ok(Opened::default().flush_after(FLUSH_INTERVAL).flush_after_rows(FLUSH_ROWS))
+        Ok(Opened::default()
+            .allow_skipped_events()
+            .flush_after(FLUSH_INTERVAL)
+            .flush_after_rows(FLUSH_ROWS))
     }
 
     async fn write(&mut self, batch: Batch) -> Result<()> {

@@ -50,7 +50,7 @@ struct Unflushed {
 }
 
 impl Unflushed {
-    fn due(&self, policy: Opened) -> Option<Instant> {
+    fn due(&self, policy: &Opened) -> Option<Instant> {
         let since = self.mark.map(|_| self.since)?;
         since.map_or(Some(Instant::now()), |since| {
             since.checked_add(policy.patience(self.rows, self.bytes))
@@ -150,12 +150,12 @@ impl Courier {
             }
             Ok(())
         };
-        tokio::try_join!(self.deliver(policy, flushes), confirm).map(drop)
+        tokio::try_join!(self.deliver(&policy, flushes), confirm).map(drop)
     }
 
     async fn deliver(
         &mut self,
-        policy: Opened,
+        policy: &Opened,
         flushes: mpsc::Sender<(Flushed, Tally)>,
     ) -> Result<()> {
         let (mut reader, mut unflushed) = (Reader::new(self.ledger.clone()), Unflushed::default());

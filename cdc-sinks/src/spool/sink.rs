@@ -81,8 +81,8 @@ impl Spool {
     /// that stops the pipeline.
     ///
     /// The event is found by sending its neighbours again, one at a time, and is kept in a file.
-    /// Such files may take as much room as the spool itself. It is refused for a sink that [needs
-    /// every event](Opened::needs_every_event), such as a mirror.
+    /// Such files may take as much room as the spool itself. The sink must
+    /// [allow it](Opened::allow_skipped_events), which a mirror does not.
     pub fn set_aside(self, sets_aside: bool) -> Self {
         Self { sets_aside, ..self }
     }

@@ -47,9 +47,14 @@ impl SpoolStatus {
         self.progress.attempts
     }
 
-    /// The latest failure and its time, even if delivery has recovered since.
-    pub fn last_error(&self) -> Option<(SystemTime, &str)> {
-        self.progress.last_error.as_ref().map(|(time, text)| (*time, &**text))
+    /// The latest failure, even if delivery has recovered since.
+    pub fn last_error(&self) -> Option<&str> {
+        self.progress.last_error.as_ref().map(|(_, text)| &**text)
+    }
+
+    /// When that was.
+    pub fn last_error_at(&self) -> Option<SystemTime> {
+        self.progress.last_error.as_ref().map(|(time, _)| *time)
     }
 
     /// The file of each event that is set aside, oldest first. To give one up, remove its file.

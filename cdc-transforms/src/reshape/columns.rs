@@ -36,17 +36,17 @@ enum Action {
 
 impl Columns {
     /// Keeps only these, in the table's own order. They must include the key.
-    pub fn keep(columns: impl IntoIterator<Item = impl Into<String>>) -> Self {
+    pub fn keep(columns: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         Self::new(Action::Keep(Names::new(columns)))
     }
 
     /// Drops these. They must not include any of the key.
-    pub fn drop(columns: impl IntoIterator<Item = impl Into<String>>) -> Self {
+    pub fn drop(columns: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         Self::new(Action::Drop(Names::new(columns)))
     }
 
     /// Replaces the values of these. Only a [hash](Mask::hash) can mask a column of the key.
-    pub fn mask(columns: impl IntoIterator<Item = impl Into<String>>, mask: Mask) -> Self {
+    pub fn mask(columns: impl IntoIterator<Item = impl AsRef<str>>, mask: Mask) -> Self {
         Self::new(Action::Mask(Names::new(columns), mask))
     }
 
@@ -63,7 +63,7 @@ impl Columns {
     }
 
     /// Limits it to the tables that match one of these [patterns](cdc_core::TablePattern).
-    pub fn tables(mut self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
+    pub fn tables(mut self, patterns: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         self.0.scope = Scope::of(patterns);
         self
     }

@@ -10,8 +10,8 @@ pub(super) struct Names {
 }
 
 impl Names {
-    pub(super) fn new(given: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        let given: Vec<String> = given.into_iter().map(Into::into).collect();
+    pub(super) fn new(given: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        let given: Vec<String> = given.into_iter().map(|it| it.as_ref().into()).collect();
         let expression =
             |name: &String| format!("^(?s:{})$", regex::escape(name).replace(r"\*", ".*"));
         let matcher = match given.is_empty() {

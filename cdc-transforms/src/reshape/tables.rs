@@ -44,7 +44,7 @@ impl RenameTables {
     }
 
     /// Limits it to the tables that match one of these [patterns](cdc_core::TablePattern).
-    pub fn tables(mut self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
+    pub fn tables(mut self, patterns: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         self.reshaper.scope = Scope::of(patterns);
         self
     }

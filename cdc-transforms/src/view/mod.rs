@@ -45,6 +45,7 @@ use self::{layout::Layout, parse::Parsed, query::Query, sight::Sights, upkeep::U
 /// A column from a table that can have several rows for a key, as `roles` above, is an array. Its
 /// order is that of those rows' keys. A query that cannot be kept up to date keeps the pipeline from
 /// starting, and the error says why.
+#[must_use]
 pub struct JoinView {
     namespace: String,
     name: String,
@@ -56,8 +57,8 @@ pub struct JoinView {
     upkeep: Option<Upkeep>,
 }
 
-fn texts(items: impl IntoIterator<Item = impl Into<String>>) -> Vec<String> {
-    items.into_iter().map(Into::into).collect()
+fn texts(items: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<String> {
+    items.into_iter().map(|it| it.as_ref().into()).collect()
 }
 
 impl JoinView {
@@ -65,7 +66,7 @@ impl JoinView {
     /// in its namespace. `key` has the names under which `sql` selects the first table's key.
     pub fn new(
         name: &str,
-        key: impl IntoIterator<Item = impl Into<String>>,
+        key: impl IntoIterator<Item = impl AsRef<str>>,
         sql: impl Into<String>,
     ) -> Result<Self> {
         let parts = name
@@ -90,11 +91,10 @@ impl JoinView {
 
     /// Replaces these selected columns by one JSON column, with an array of objects in place of an
     /// array for each. If none of them would be an array, it has one object.
-    #[must_use]
     pub fn nest(
         mut self,
         name: impl Into<String>,
-        columns: impl IntoIterator<Item = impl Into<String>>,
+        columns: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Self {
         self.nests.push((name.into(), texts(columns)));
         self

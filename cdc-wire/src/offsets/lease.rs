@@ -3,7 +3,7 @@ use std::time::Instant;
 use cdc_core::{Checkpoint, Error, Lease, Result, Tenure, async_trait};
 
 use super::{
-    LEASE, Renewer, SqlStore,
+    Renewer, SqlStore,
     tables::{Ownership, Tables, literal},
 };
 
@@ -22,8 +22,7 @@ pub(super) struct Owned {
 
 impl Owned {
     pub(super) async fn acquire(store: SqlStore, tables: Tables, pipeline: &str) -> Result<Self> {
-        let owner = format!("{}, lease {:016x}", store.identity, fastrand::u64(..));
-        store.live().insert(owner.clone());
+        let owner = store.claimant.new_owner();
         let (tables, renewer) = (tables.apart(), None);
         let mut lease = Self { store, tables, owner, next_revision: 0, schemas: None, renewer };
         let (turn, claimed) = lease.claim(pipeline).await?;
@@ -31,7 +30,7 @@ impl Owned {
 
         // It has a connection of its own, so that a long save does not cost the lease.
         let parts = (lease.tables.apart(), lease.renewal(), lease.owner.clone());
-        lease.renewer = Some(Renewer::start(claimed, lease.store.lease, move || {
+        lease.renewer = Some(Renewer::start(claimed, lease.store.claimant.lease(), move || {
             let (tables, renewal, owner) = parts.clone();
             async move { tables.update_as(&owner, &renewal).await }
         }));
@@ -48,14 +47,13 @@ impl Owned {
                 Some(Ownership { owner, turn, .. }) if owner == self.owner => {
                     return Ok((turn, sent));
                 }
-                Some(Ownership { owner, is_running: true, .. }) if !store.has_abandoned(&owner) => {
-                    if !std::mem::replace(&mut has_waited, true) {
-                        tracing::info!("another process owns {pipeline}; waiting for it");
-                    }
-                    tokio::time::sleep(store.lease.min(LEASE) / 20).await;
+                Some(Ownership { owner, is_running: true, .. })
+                    if !store.claimant.has_abandoned(&owner) =>
+                {
+                    store.claimant.stand_by(pipeline, &mut has_waited).await;
                 }
                 Some(Ownership { owner, .. }) => {
-                    let is_free = match store.has_abandoned(&owner) {
+                    let is_free = match store.claimant.has_abandoned(&owner) {
                         true => format!("owner = {}", literal(&owner)),
                         false => format!("owned_until <= {}", (tables.syntax.in_micros)(0)),
                     };
@@ -72,7 +70,10 @@ impl Owned {
     }
 
     fn renewal(&self) -> String {
-        format!("owned_until = {}", (self.tables.syntax.in_micros)(self.store.lease.as_micros()))
+        format!(
+            "owned_until = {}",
+            (self.tables.syntax.in_micros)(self.store.claimant.lease().as_micros())
+        )
     }
 
     async fn update(&self, (position, state): (&str, &str), revision: u64) -> Result<()> {
@@ -139,6 +140,6 @@ impl Lease for Owned {
 
 impl Drop for Owned {
     fn drop(&mut self) {
-        self.store.live().remove(&self.owner);
+        self.store.claimant.abandon(&self.owner);
     }
 }

@@ -8,28 +8,21 @@
 //! only once they are whole. Each owner's revisions are above those of all owners before it, and it
 //! deletes only lower ones, so a deposed owner cannot take its successor's.
 
+mod claimant;
 mod lease;
 mod renewal;
 mod tables;
 
-use std::{
-    collections::HashSet,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
-use cdc_core::{Checkpoint, Error, Finding, Lease, Result, StoreContext, async_trait};
+use cdc_core::{Checkpoint, Finding, Lease, Result, StoreContext, async_trait};
 
-pub use self::renewal::Renewer;
+pub use self::{claimant::Claimant, renewal::Renewer};
 use self::{lease::Owned, tables::Tables};
 
 /// Sources never capture these, in any database or schema.
 pub const STORE_TABLES: [&str; 3] =
     ["*.cdc_checkpoints", "*.cdc_checkpoint_schemas", "*.cdc_checkpoint_requests"];
-
-const LEASE: Duration = Duration::from_secs(5);
-const SHORTEST_LEASE: Duration = Duration::from_millis(100);
-const LONGEST_LEASE: Duration = Duration::from_secs(3600);
 
 /// A connection, which is opened when it is needed, and again after an error.
 #[async_trait]
@@ -67,11 +60,7 @@ pub struct SqlStore {
     connect: Arc<dyn Fn() -> Box<dyn Database> + Send + Sync>,
     /// For all but a lease's statements.
     shared: Arc<tokio::sync::Mutex<Option<Box<dyn Database>>>>,
-    lease: Duration,
-    /// How the names of its owners start.
-    identity: String,
-    /// Those of its owners that have not been dropped. Nothing need wait for the others.
-    live: Arc<Mutex<HashSet<String>>>,
+    claimant: Claimant,
 }
 
 impl SqlStore {
@@ -84,26 +73,13 @@ impl SqlStore {
             syntax: syntax.into(),
             connect: Arc::new(move || Box::new(connect())),
             shared: Arc::default(),
-            lease: LEASE,
-            identity: format!("process {} ({:016x})", std::process::id(), fastrand::u64(..)),
-            live: Arc::default(),
+            claimant: Claimant::default(),
         }
     }
 
     /// Sets the length of a lease.
     pub fn takeover_after(self, lease: Duration) -> Result<Self> {
-        match (SHORTEST_LEASE..=LONGEST_LEASE).contains(&lease) {
-            true => Ok(Self { lease, ..self }),
-            false => Err(Error::fatal("the time before a takeover must be from 100ms to 1h")),
-        }
-    }
-
-    fn live(&self) -> MutexGuard<'_, HashSet<String>> {
-        self.live.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn has_abandoned(&self, owner: &str) -> bool {
-        owner.starts_with(&self.identity) && !self.live().contains(owner)
+        Ok(Self { claimant: self.claimant.takeover_after(lease)?, ..self })
     }
 
     fn tables(&self, cx: &StoreContext) -> Result<Tables> {

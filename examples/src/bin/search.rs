@@ -20,7 +20,7 @@ async fn main() -> Result<()> {
     };
     let view = JoinView::new(&format!("{database}.people"), ["id"], USERS_WITH_ROLES)?;
     let people =
-        ElasticsearchTable::matching("*.people")?.index("people").mapping("roles", "keyword")?;
+        ElasticsearchTable::matching("*.people")?.index("people")?.mapping("roles", "keyword")?;
 
     // The three tables are captured for the view, and only the view is delivered.
     let pipeline = Pipeline::builder("search")

@@ -2,7 +2,7 @@
 //!
 //! `cargo run --bin tail -- mysql://user:password@127.0.0.1:3306/shop`
 
-use cdc_core::{Error, Pipeline, Result, TryStreamExt};
+use cdc_core::{Error, Pipeline, Result};
 use cdc_mysql::MySqlSource;
 
 #[tokio::main]

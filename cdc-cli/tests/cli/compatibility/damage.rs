@@ -29,7 +29,8 @@ const PIECES: [&str; 14] = [
 /// The state and the schemas in a file store's folder.
 pub(super) fn stored(folder: &Path) -> (String, String) {
     let state = fs::read_to_string(folder.join("checkpoint.json")).unwrap();
-    let name = format!("schemas-{}.json", Checkpoint::schemas_id_in(&state).unwrap());
+    let parsed: serde_json::Value = state.parse().unwrap();
+    let name = format!("schemas-{}.json", parsed["schemas_id"].as_str().unwrap());
     (state, fs::read_to_string(folder.join(name)).unwrap())
 }
 

@@ -118,7 +118,7 @@ async fn overrides_decide_how_a_view_is_searched() {
         ),
         ("'{database}-People'", "'$db.users'", "is that of mapped_mysql.users"),
         ("'{database}-People'", "'_all'", "an index cannot be called \"_all\""),
-        ("'{database}-People'", "'{db}'", "has no placeholder but"),
+        ("'{database}-People'", "'{db}'", "the placeholders are {database}, {table}"),
     ] {
         configure(
             &source,

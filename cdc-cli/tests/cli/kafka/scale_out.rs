@@ -189,7 +189,7 @@ fn consumer(source: &Mirror, settings: &str) -> Project {
 async fn no_partition_runs_ahead_of_a_create_that_it_has_no_copy_of() {
     let ways = [
         ("grown", "partitions = 2"),
-        ("pinned", "partitions = 4\npartition = 0\npartition_hash = '$db.t:$pk$'"),
+        ("pinned", "partitions = 4\nfixed_partition = 0\npartition_hash = '$db.t:$pk$'"),
     ];
     for (name, settings) in ways {
         let mut source = following(name, "CREATE TABLE t (id int PRIMARY KEY)", settings).await;

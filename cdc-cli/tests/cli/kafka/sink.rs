@@ -72,7 +72,7 @@ async fn partitions_can_go_by_columns_by_table_or_be_fixed() {
         ("key", "partition_hash = '$db.t:$pk$'"),
         ("rule", r"partition_hash = '.*\..*'"),
         ("table", "partition_by = 'table'"),
-        ("fixed", "partition = 3"),
+        ("fixed", "fixed_partition = 3"),
     ];
     let sinks =
         ways.map(|(topic, keys)| format!("topic = 'spread.{topic}'\npartitions = 7\n{keys}\n"));

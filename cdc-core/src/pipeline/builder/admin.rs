@@ -86,14 +86,14 @@ impl PipelineBuilder {
     /// process runs.
     pub async fn request_snapshot(
         mut self,
-        tables: impl IntoIterator<Item = impl Into<String>>,
+        tables: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Result<()> {
         let (_, reader) = self.attach_views()?;
         let (store, cx) = self.for_admin();
         let store = store
             .ok_or_else(|| Error::fatal("the pipeline has no offset store to hold the request"))?;
         Requests::new(&cx.pipeline, reader, store)
-            .add(tables.into_iter().map(Into::into).collect())
+            .add(tables.into_iter().map(|it| it.as_ref().into()).collect())
             .await
     }
 

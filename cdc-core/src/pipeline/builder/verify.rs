@@ -28,10 +28,10 @@ impl PipelineBuilder {
     /// ```
     pub async fn verify(
         self,
-        tables: impl IntoIterator<Item = impl Into<String>>,
+        tables: impl IntoIterator<Item = impl AsRef<str>>,
         mut report: impl FnMut(Difference) + Send,
     ) -> Result<Verification> {
-        let tables = tables.into_iter().map(Into::into).collect();
+        let tables = tables.into_iter().map(|it| it.as_ref().into()).collect();
         self.verifier(tables).await?.run(false, &mut report).await
     }
 
@@ -41,10 +41,10 @@ impl PipelineBuilder {
     /// The rows that are read again reach every sink, as [reads](crate::Op::Read).
     pub async fn repair(
         self,
-        tables: impl IntoIterator<Item = impl Into<String>>,
+        tables: impl IntoIterator<Item = impl AsRef<str>>,
         mut report: impl FnMut(Difference) + Send,
     ) -> Result<Verification> {
-        let tables = tables.into_iter().map(Into::into).collect();
+        let tables = tables.into_iter().map(|it| it.as_ref().into()).collect();
         self.verifier(tables).await?.run(true, &mut report).await
     }
 

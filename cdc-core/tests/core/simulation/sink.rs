@@ -183,7 +183,7 @@ impl Sink for SimulatedSink {
         let (turn, policy) = self
             .process
             .world
-            .with(|it| (it.processes[self.process.id].turn, it.sinks[self.index].policy));
+            .with(|it| (it.processes[self.process.id].turn, it.sinks[self.index].policy.clone()));
         let stores_checkpoint = cx.stores_checkpoint();
         self.run = Some(Run {
             turn,

@@ -6,7 +6,7 @@ mod oracle;
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use cdc_core::{Event, Row, SchemaChange, SchemaStep, TableSchema, TryStreamExt, Value};
+use cdc_core::{Event, Row, SchemaChange, SchemaStep, TableSchema, Value};
 use cdc_mysql::MySqlSource;
 use cdc_testkit::{Capture, MySql, Server, Version, soon};
 use fastrand::Rng;

@@ -94,6 +94,6 @@ impl Lease for Owned {
 
 impl Drop for Owned {
     fn drop(&mut self) {
-        self.stored.store.live().remove(&self.owner);
+        self.stored.store.claimant.abandon(&self.owner);
     }
 }

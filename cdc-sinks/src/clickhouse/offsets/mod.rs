@@ -7,14 +7,10 @@
 mod lease;
 mod stored;
 
-use std::{
-    collections::HashSet,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
-use cdc_core::{Checkpoint, Error, Finding, Lease, OffsetStore, Result, StoreContext, async_trait};
-use cdc_wire::offsets::Renewer;
+use cdc_core::{Checkpoint, Finding, Lease, OffsetStore, Result, StoreContext, async_trait};
+use cdc_wire::offsets::{Claimant, Renewer};
 
 use self::{
     lease::Owned,
@@ -28,9 +24,6 @@ use super::{
 };
 
 const GRANTS: &str = "SELECT, INSERT, CREATE TABLE";
-const LEASE: Duration = Duration::from_secs(5);
-const SHORTEST_LEASE: Duration = Duration::from_millis(100);
-const LONGEST_LEASE: Duration = Duration::from_secs(3600);
 
 /// Keeps each pipeline's checkpoint in ClickHouse, so that the process needs no disk.
 ///
@@ -41,11 +34,7 @@ const LONGEST_LEASE: Duration = Duration::from_secs(3600);
 pub struct ClickHouseOffsetStore {
     client: Client,
     database: String,
-    lease: Duration,
-    /// How the names of its owners start.
-    identity: String,
-    /// Those of its owners that have not been dropped. Nothing need wait for the others.
-    live: Arc<Mutex<HashSet<String>>>,
+    claimant: Claimant,
 }
 
 impl ClickHouseOffsetStore {
@@ -54,30 +43,13 @@ impl ClickHouseOffsetStore {
     pub fn new(url: &str) -> Result<Self> {
         let endpoint = Endpoint::parse(url)?;
         let database = endpoint.database.clone().unwrap_or_else(|| "cdc".into());
-        Ok(Self {
-            client: Client::new(endpoint),
-            database,
-            lease: LEASE,
-            identity: format!("process {} ({:016x})", std::process::id(), fastrand::u64(..)),
-            live: Arc::default(),
-        })
+        Ok(Self { client: Client::new(endpoint), database, claimant: Claimant::default() })
     }
 
     /// Sets how long an owner may be silent before another process can take over, and so how long
     /// a restart after a crash waits. It is from 100 ms to an hour, and the default is 5 seconds.
     pub fn takeover_after(self, lease: Duration) -> Result<Self> {
-        match (SHORTEST_LEASE..=LONGEST_LEASE).contains(&lease) {
-            true => Ok(Self { lease, ..self }),
-            false => Err(Error::fatal("the time before a takeover must be from 100ms to 1h")),
-        }
-    }
-
-    fn live(&self) -> MutexGuard<'_, HashSet<String>> {
-        self.live.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn has_abandoned(&self, owner: &str) -> bool {
-        owner.starts_with(&self.identity) && !self.live().contains(owner)
+        Ok(Self { claimant: self.claimant.takeover_after(lease)?, ..self })
     }
 
     fn of(&self, cx: &StoreContext) -> Stored {
@@ -91,22 +63,18 @@ impl ClickHouseOffsetStore {
 impl OffsetStore for ClickHouseOffsetStore {
     async fn acquire(&self, cx: &StoreContext) -> Result<Box<dyn Lease>> {
         let stored = self.of(cx);
-        let owner = format!("{}, lease {:016x}", self.identity, fastrand::u64(..));
-        self.live().insert(owner.clone());
+        let owner = self.claimant.new_owner();
         let mut lease = Owned { stored: stored.clone(), owner, schemas: None, renewer: None };
         let (mut has_waited, mut claimed) = (false, Instant::now());
         loop {
             match stored.owner().await? {
                 None => stored.create().await?,
                 Some((owner, _)) if owner == lease.owner => break,
-                Some((owner, true)) if !self.has_abandoned(&owner) => {
-                    if !std::mem::replace(&mut has_waited, true) {
-                        tracing::info!("another process owns {}; waiting for it", cx.pipeline());
-                    }
-                    tokio::time::sleep(self.lease.min(LEASE) / 20).await;
+                Some((owner, true)) if !self.claimant.has_abandoned(&owner) => {
+                    self.claimant.stand_by(cx.pipeline(), &mut has_waited).await;
                 }
                 Some((owner, _)) => {
-                    let is_free = match self.has_abandoned(&owner) {
+                    let is_free = match self.claimant.has_abandoned(&owner) {
                         true => format!("owner = {}", literal(owner)),
                         false => "owned_until <= now64(3)".into(),
                     };
@@ -117,7 +85,7 @@ impl OffsetStore for ClickHouseOffsetStore {
             }
         }
         let owner = lease.owner.clone();
-        lease.renewer = Some(Renewer::start(claimed, self.lease, move || {
+        lease.renewer = Some(Renewer::start(claimed, self.claimant.lease(), move || {
             let (stored, owner) = (stored.clone(), owner.clone());
             async move { stored.update_as(&owner, &[stored.renewal()]).await }
         }));

@@ -98,7 +98,10 @@ impl Stored {
     }
 
     pub(super) fn renewal(&self) -> (&'static str, String) {
-        ("owned_until", format!("addMilliseconds(now64(3), {})", self.store.lease.as_millis()))
+        (
+            "owned_until",
+            format!("addMilliseconds(now64(3), {})", self.store.claimant.lease().as_millis()),
+        )
     }
 
     /// With the slot of its schemas.

@@ -48,8 +48,8 @@ impl HiveScript {
     }
 
     /// Limits it to the tables that match any of these patterns, as in `shop.*`.
-    pub fn tables(self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { patterns: patterns.into_iter().map(Into::into).collect(), ..self }
+    pub fn tables(self, patterns: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        Self { patterns: patterns.into_iter().map(|it| it.as_ref().into()).collect(), ..self }
     }
 
     /// Names Hive's databases, as in `ods_{database}`. The default is `{database}`.

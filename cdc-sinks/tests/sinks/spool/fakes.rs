@@ -162,9 +162,8 @@ struct Flaky(World, Vec<(i64, String, u64)>);
 impl Sink for Flaky {
     async fn open(&mut self, _cx: &SinkContext) -> Result<Opened> {
         self.1.clear();
-        self.0
-            .pass()
-            .map(|()| Opened::default().flush_after_rows(5).flush_after(Duration::from_millis(5)))
+        let policy = Opened::default().flush_after_rows(5).flush_after(Duration::from_millis(5));
+        self.0.pass().map(|()| policy.allow_skipped_events())
     }
 
     async fn write(&mut self, batch: Batch) -> Result<()> {

@@ -36,7 +36,7 @@ async fn an_outage_holds_up_nothing_and_shows_in_the_status() {
     })
     .await;
     let status = Spool::status(world.folder()).await.unwrap();
-    assert_eq!((status.pending_changes(), status.last_error().unwrap().1), (30, "it is down"));
+    assert_eq!((status.pending_changes(), status.last_error().unwrap()), (30, "it is down"));
     assert_eq!(status.pending_bytes(), world.bytes_on_disk());
 
     world.destination().is_down = false;

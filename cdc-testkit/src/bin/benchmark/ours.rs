@@ -7,7 +7,7 @@ use std::{
     time::Instant,
 };
 
-use cdc_core::{FileOffsetStore, Pipeline, TryStreamExt, sink_fn};
+use cdc_core::{FileOffsetStore, Pipeline, sink_fn};
 use cdc_testkit::{ClickHouse, Scratch, run};
 
 use crate::{Setup, subject::Subject};
