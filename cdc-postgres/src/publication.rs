@@ -4,6 +4,8 @@
 //! updates. So there are two: one of every captured table for inserts and truncates, and one for
 //! updates and deletes, of only those tables that can bear it.
 
+use std::time::Duration;
+
 use cdc_core::{Error, Result};
 use serde::Deserialize;
 
@@ -38,13 +40,30 @@ pub(crate) async fn read(connection: &mut Connection, names: &Names) -> Result<V
 }
 
 /// Keeps a namesake with another filter from amending them under a running pipeline.
-pub(crate) async fn claim(holder: &mut Connection, names: &Names) -> Result<()> {
-    let name = literal(&names.publications[0]);
-    let sql = format!("SELECT pg_try_advisory_lock(hashtextextended({name}, 0))");
-    if names.publication_origin == Origin::Pipeline && holder.text(&sql).await? != "t" {
-        return Err(Error::transient(format!("another connection is reading slot {}", names.slot)));
+///
+/// The server times out a lost session only once it streams. So a holder that has been idle for
+/// longer than `patience` is ended, and the next attempt succeeds.
+pub(crate) async fn claim(
+    holder: &mut Connection,
+    names: &Names,
+    patience: Duration,
+) -> Result<()> {
+    let key = format!("hashtextextended({}, 0)", literal(&names.publications[0]));
+    if names.publication_origin != Origin::Pipeline
+        || holder.text(&format!("SELECT pg_try_advisory_lock({key})")).await? == "t"
+    {
+        return Ok(());
     }
-    Ok(())
+    let end_if_lost = format!(
+        "SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
+         WHERE locktype = 'advisory' AND granted AND objsubid = 1
+           AND (classid::int8 << 32 | objid::int8) = {key}
+           AND datname = current_database() AND usename = current_user AND state = 'idle'
+           AND extract(epoch FROM now() - state_change) > {}",
+        patience.as_secs_f64()
+    );
+    holder.query(&end_if_lost).await?;
+    Err(Error::transient(format!("another connection is reading slot {}", names.slot)))
 }
 
 /// Creates those that are missing, with no tables. They must be older than the slot.

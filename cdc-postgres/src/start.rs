@@ -43,7 +43,7 @@ pub(crate) async fn run(
         slot::evict(&mut connection, &names.slot).await?;
     }
     let mut replication = server.connect(Purpose::Replication).await?;
-    publication::claim(&mut replication, names).await?;
+    publication::claim(&mut replication, names, options.read_timeout).await?;
     let history = History::read(&mut replication).await?;
     let slot = Slot::read(&mut connection, &names.slot).await?;
 

@@ -32,7 +32,8 @@ pub(crate) struct Member {
     pub(crate) sql_name: String,
     pub(crate) is_partitioned: bool,
     pub(crate) is_logged: bool,
-    /// The statement that would let this role act as its owner, unless it can already.
+    /// The statement that would let this role act as its owner, unless it can already. It is never
+    /// the grant of a superuser's role.
     pub(crate) lacking_grant: Option<String>,
     /// The statement that would let this role read all of its rows, unless it can already.
     pub(crate) lacking_read: Option<String>,
@@ -142,8 +143,10 @@ fn query(publications: &[String], version: u32) -> String {
         "SELECT c.oid::int8, coalesce(pg_partition_root(c.oid), c.oid)::oid::int8 AS root,
            n.nspname AS namespace, c.relname AS name, format('%I.%I', n.nspname, c.relname) AS sql_name,
            c.relkind = 'p' AS is_partitioned, c.relkind <> 'f' AND c.relpersistence = 'p' AS is_logged,
-           CASE WHEN NOT pg_has_role(c.relowner, 'USAGE')
-             THEN format('GRANT %s TO %I', c.relowner::regrole, current_user) END AS lacking_grant,
+           CASE WHEN pg_has_role(c.relowner, 'USAGE') THEN NULL
+             WHEN (SELECT rolsuper FROM pg_roles WHERE oid = c.relowner)
+               THEN format('ALTER TABLE %I.%I OWNER TO %I', n.nspname, c.relname, current_user)
+             ELSE format('GRANT %s TO %I', c.relowner::regrole, current_user) END AS lacking_grant,
            CASE WHEN NOT has_schema_privilege(n.oid, 'USAGE')
                THEN format('GRANT USAGE ON SCHEMA %I TO %I', n.nspname, current_user)
              WHEN NOT has_table_privilege(c.oid, 'SELECT')

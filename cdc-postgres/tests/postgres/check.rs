@@ -40,6 +40,10 @@ async fn every_problem_is_reported_at_once_and_its_statement_fixes_it() {
     for finding in findings {
         session.execute(finding.fix().split(';').next().unwrap()).await;
     }
+    assert_eq!(
+        session.text("SELECT pg_has_role('o''k', 'postgres', 'MEMBER')::text").await,
+        "false"
+    );
     server.restart(true).await;
     assert_found(&check(source.clone()).await.unwrap(), &[]);
     Capture::start(source).await;

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use cdc_postgres::PostgresSource;
 use cdc_testkit::{
-    Capture, Postgres, Proxy, Scratch, Server,
+    Capture, Postgres, Proxy, Scratch, Server, Session,
     capture::{assert_fatal, check, next_lines},
-    write_certificates,
+    soon, write_certificates,
 };
 
 use crate::capture::capture_of;
@@ -159,4 +159,25 @@ async fn it_reconnects_after_a_cut_and_after_silence() {
         while !next_lines(&mut stream, 1).await.contains(&format!("insert t [Int({n})]")) {}
         assert!(stream.status().retries() > retries);
     }
+}
+
+#[tokio::test]
+async fn a_session_that_was_lost_before_it_began_to_stream_is_ended() {
+    let server = Postgres::shared();
+    let (mut capture, mut session) = capture_of(server, "orphan", "CREATE TABLE t (n int)").await;
+    let proxy = Proxy::to(server.address()).await;
+    let source = PostgresSource::new(&proxy.url_for(&server.url_of("orphan"))).unwrap();
+    capture.source = source.read_timeout(Duration::from_secs(2));
+    // The start waits for this lock to publish the table, with its claim made.
+    let mut blocker = Session::to(&server.url_of("orphan")).await;
+    blocker.each(&["CREATE TABLE u (n int)", "BEGIN; LOCK TABLE u"]).await;
+    let freeze = async {
+        let claims = "SELECT count(*) FROM pg_locks JOIN pg_stat_activity USING (pid) \
+            WHERE locktype = 'advisory' AND datname = 'orphan' AND state = 'idle'";
+        while session.text(claims).await == "0" {}
+        proxy.freeze();
+        blocker.execute("COMMIT; INSERT INTO t VALUES (1)").await;
+    };
+    let (mut stream, ()) = tokio::join!(capture.live(), soon(freeze));
+    while !next_lines(&mut stream, 1).await.contains(&"insert t [Int(1)]".into()) {}
 }
