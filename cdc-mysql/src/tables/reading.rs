@@ -25,8 +25,8 @@ const SETTINGS: &[&str] = &[
 ];
 const ATTEMPTS_BEFORE_LOCKING: u32 = 10;
 const LOCKING: &str = "a snapshot has to lock each row for an instant, and so waits for the \
-    transactions that write to it. It would not with GTIDs on. Nor would it with no XA, if \
-    performance_schema.events_transactions_current were turned on and the account could read it";
+    transactions that write to it. To avoid that, turn GTIDs on. If there is no XA, it is enough \
+    that performance_schema.events_transactions_current is on, and that the account can read it";
 
 pub(super) struct Open {
     pub(super) line: Line,
