@@ -2,6 +2,7 @@
 
 mod backlog;
 mod bare_socket;
+mod chart;
 mod debezium;
 mod events;
 mod files;
@@ -43,6 +44,9 @@ struct Arguments {
     /// Where the server and the output go. It should be a tmpfs, with 12 GB free for `memory`
     #[arg(long, default_value = "/dev/shm")]
     folder: PathBuf,
+    /// Only redraw the chart in the docs, from the table beside it
+    #[arg(long)]
+    chart: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -93,7 +97,11 @@ impl<S: Subject> Setup<S> {
 
 #[tokio::main]
 async fn main() {
-    let (arguments, cdc) = (Arguments::parse(), build_cdc());
+    let arguments = Arguments::parse();
+    if arguments.chart {
+        return chart::draw();
+    }
+    let cdc = build_cdc();
     for kind in &arguments.source {
         match kind {
             Kind::Mysql => run::<MySql>(&arguments, cdc.clone()).await,

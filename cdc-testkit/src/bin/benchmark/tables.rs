@@ -16,7 +16,7 @@ const COUNTS: [usize; 2] = [500, 5000];
 const ROWS: usize = 10;
 const ALTERS: usize = 20;
 const KEYS: &str = "tables = ['bench.small*']";
-const SINK: &str = "type = 'stdout'\n[[transforms]]\ntype = 'drop_columns'\ncolumns = ['note']";
+const SINK: &str = "type = 'stdout'\nformat = 'debezium'\n[[transforms]]\ntype = 'drop_columns'\ncolumns = ['note']";
 const WORK: [&str; 5] = [
     "A snapshot of 10 rows in each",
     "A start with nothing to do",
@@ -60,7 +60,7 @@ async fn measure_with<S: Subject>(setup: &Setup<S>, new: std::ops::Range<usize>)
         session.execute(&format!("ALTER TABLE small{table} ADD c{count} int")).await;
         session.execute(&format!("UPDATE small{table} SET k = k + 1")).await;
     }
-    let altered = next_run(ALTERS * (1 + ROWS));
+    let altered = next_run(ALTERS * ROWS);
 
     let clickhouse = ClickHouse::start_in(setup.scratch());
     let sink = format!("type = 'clickhouse'\nurl = '{}'", clickhouse.url());
