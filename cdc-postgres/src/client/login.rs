@@ -59,6 +59,7 @@ async fn start(dialled: Dialled, options: &Options, purpose: Purpose) -> Result<
         is_nearby: dialled.is_nearby,
         is_standby: false,
         is_busy: false,
+        prepared: Vec::new(),
     };
     let parameters = [
         ("user", &*options.user),

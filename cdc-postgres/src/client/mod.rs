@@ -48,6 +48,7 @@ pub(crate) struct Connection {
     is_standby: bool,
     /// An answer is outstanding, which the next query must not take for its own.
     is_busy: bool,
+    prepared: Vec<&'static str>,
 }
 
 pub(crate) type Row = Vec<Option<String>>;
@@ -144,11 +145,24 @@ impl Connection {
 
     /// A SELECT's rows, by column name.
     pub(crate) async fn select<T: DeserializeOwned>(&mut self, sql: &str) -> Result<Vec<T>> {
-        let rows = self.query(&format!("SELECT row_to_json(answer) FROM ({sql}) answer")).await?;
-        let parse = |row: &Row| {
-            serde_json::from_str(field(row, 0)?).map_err(|cause| malformed(&cause.to_string()))
-        };
-        rows.iter().map(parse).collect()
+        parsed(&self.query(&as_json(sql)).await?)
+    }
+
+    /// The same, for one that takes longer to plan than to run.
+    pub(crate) async fn select_prepared<T: DeserializeOwned>(
+        &mut self,
+        (name, parameters): (&'static str, &str),
+        sql: &str,
+        arguments: &[String],
+    ) -> Result<Vec<T>> {
+        if !self.prepared.contains(&name) {
+            self.query(&format!("PREPARE {name} ({parameters}) AS {}", as_json(sql))).await?;
+            self.prepared.push(name);
+        }
+        let arguments = arguments.join(", ");
+        let sql =
+            format!("SET LOCAL plan_cache_mode = force_generic_plan; EXECUTE {name}({arguments})");
+        parsed(&self.query(&sql).await?)
     }
 
     pub(crate) async fn select_one<T: DeserializeOwned>(&mut self, sql: &str) -> Result<T> {
@@ -164,6 +178,17 @@ impl Connection {
     pub(crate) async fn text(&mut self, sql: &str) -> Result<String> {
         Ok(field(&self.query(sql).await?.into_iter().next().unwrap_or_default(), 0)?.into())
     }
+}
+
+fn as_json(select: &str) -> String {
+    format!("SELECT row_to_json(answer) FROM ({select}) answer")
+}
+
+fn parsed<T: DeserializeOwned>(rows: &[Row]) -> Result<Vec<T>> {
+    let parse = |row: &Row| {
+        serde_json::from_str(field(row, 0)?).map_err(|cause| malformed(&cause.to_string()))
+    };
+    rows.iter().map(parse).collect()
 }
 
 fn row(body: &[u8]) -> Result<Row> {

@@ -54,7 +54,11 @@ impl Definition {
         xid: Option<u32>,
         also_of: Option<&Relation>,
     ) -> Result<(Vec<Self>, Types)> {
-        let mut tables: Vec<Self> = connection.select(&query(oids, publications, xid)).await?;
+        let xid = xid.map_or("NULL".into(), |xid| format!("'{xid}'"));
+        let arguments = [array(oids, "oid"), array(publications, "name"), xid];
+        let mut tables: Vec<Self> = connection
+            .select_prepared(("definitions", "oid[], name[], xid"), &query(), &arguments)
+            .await?;
         let attributes = tables.iter().flat_map(|table| &table.attributes);
         let sent = also_of.iter().flat_map(|relation| &relation.columns);
         let wanted: Vec<_> = attributes
@@ -107,13 +111,11 @@ impl Definition {
 
 /// Columns that older servers lack are read through `to_jsonb`. Publications that have yet to be
 /// created will send generated columns if the server can.
-fn query(oids: &[u32], publications: &[String], xid: Option<u32>) -> String {
-    let (oids, publications) = (array(oids, "oid"), array(publications, "name"));
+fn query() -> String {
+    let (oids, publications, xid) = ("$1", "$2", "$3");
     // The lower bound rules out rows so old that their number has come round again.
-    let is_later = |row: &str| match xid {
-        Some(xid) => format!("age({row}.xmin) BETWEEN 0 AND age('{xid}'::xid)::int8 - 1"),
-        None => "false".into(),
-    };
+    let is_later =
+        |row: &str| format!("coalesce(age({row}.xmin) BETWEEN 0 AND age({xid})::int8 - 1, false)");
     let (attribute_is_later, key_is_later) = (is_later("a"), is_later("i"));
     format!(
         "SELECT c.oid::int8, n.nspname AS namespace, c.relname AS name,

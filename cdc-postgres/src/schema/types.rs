@@ -45,9 +45,8 @@ impl Types {
         let wanted: BTreeSet<_> = wanted.collect();
         let oids = array(wanted.iter().map(|id| id.0), "oid");
         let modifiers = array(wanted.iter().map(|id| id.1), "int");
-        let sql = format!(
-            "WITH RECURSIVE needed (oid, modifier) AS (
-               SELECT * FROM unnest({oids}, {modifiers})
+        let sql = "WITH RECURSIVE needed (oid, modifier) AS (
+               SELECT * FROM unnest($1, $2)
                UNION
                SELECT CASE t.typtype WHEN 'd' THEN t.typbasetype ELSE t.typelem END,
                       CASE t.typtype WHEN 'd' THEN t.typtypmod ELSE n.modifier END
@@ -60,9 +59,9 @@ impl Types {
                CASE t.typtype WHEN 'e' THEN ARRAY(
                  SELECT enumlabel FROM pg_enum WHERE enumtypid = t.oid ORDER BY enumsortorder) END AS labels,
                scale(0::money::numeric) AS money_scale
-             FROM needed n JOIN pg_type t USING (oid)"
-        );
-        let entries: Vec<Entry> = connection.select(&sql).await?;
+             FROM needed n JOIN pg_type t USING (oid)";
+        let entries: Vec<Entry> =
+            connection.select_prepared(("types", "oid[], int[]"), sql, &[oids, modifiers]).await?;
         let entries: HashMap<_, _> = entries.iter().map(|entry| (entry.id, entry)).collect();
         let resolved = wanted.into_iter().filter_map(|id| Some((id, resolve(id, &entries, 0)?)));
         Ok(Self(resolved.collect()))

@@ -70,6 +70,8 @@ enum Part {
     Scale,
     /// 500 tables, and 5,000
     Tables,
+    /// The same, and then into ClickHouse, which takes minutes
+    Mirrors,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -167,7 +169,7 @@ async fn run<S: Subject>(Arguments { parts, rounds, tls, folder, .. }: &Argument
     if parts.contains(&Part::Scale) {
         snapshot::scale(&setup).await;
     }
-    if parts.contains(&Part::Tables) {
-        tables::report(&setup).await;
+    if parts.contains(&Part::Tables) || parts.contains(&Part::Mirrors) {
+        tables::report(&setup, parts.contains(&Part::Mirrors)).await;
     }
 }

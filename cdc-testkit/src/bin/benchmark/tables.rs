@@ -25,11 +25,12 @@ const WORK: [&str; 5] = [
     "A snapshot into ClickHouse",
 ];
 
-pub(crate) async fn report<S: Subject>(setup: &Setup<S>) {
+pub(crate) async fn report<S: Subject>(setup: &Setup<S>, with_mirrors: bool) {
     let [few, many] = COUNTS;
     let numbers = format!("CREATE TABLE few_numbers AS SELECT n FROM numbers WHERE n < {ROWS}");
     setup.session().await.execute(&numbers).await;
-    let (small, large) = (measure_with(setup, 0..few).await, measure_with(setup, few..many).await);
+    let small = measure_with(setup, 0..few, with_mirrors).await;
+    let large = measure_with(setup, few..many, with_mirrors).await;
     println!("\nMany tables\n\n| Work | {few} tables, s | Peak MB | {many} tables, s | Peak MB |");
     println!("|---|---|---|---|---|");
     let cells = |it: Usage| format!("{:.2} | {:.0}", it.seconds, it.peak_megabytes);
@@ -39,7 +40,11 @@ pub(crate) async fn report<S: Subject>(setup: &Setup<S>) {
 }
 
 /// Adds these tables to those that there are.
-async fn measure_with<S: Subject>(setup: &Setup<S>, new: std::ops::Range<usize>) -> [Usage; 5] {
+async fn measure_with<S: Subject>(
+    setup: &Setup<S>,
+    new: std::ops::Range<usize>,
+    with_mirrors: bool,
+) -> Vec<Usage> {
     let (mut session, ours, count) = (setup.session().await, Ours::unstarted(setup), new.end);
     for table in new {
         let create = format!("CREATE TABLE small{table} (id int PRIMARY KEY, k int, note text)");
@@ -62,10 +67,18 @@ async fn measure_with<S: Subject>(setup: &Setup<S>, new: std::ops::Range<usize>)
     }
     let altered = next_run(ALTERS * ROWS);
 
+    let mut usages = vec![snapshot, idle, backlog, altered];
+    if with_mirrors {
+        usages.push(mirror(setup, &ours, count).await);
+    }
+    usages
+}
+
+async fn mirror<S: Subject>(setup: &Setup<S>, ours: &Ours<'_, S>, count: usize) -> Usage {
     let clickhouse = ClickHouse::start_in(setup.scratch());
     let sink = format!("type = 'clickhouse'\nurl = '{}'", clickhouse.url());
     let mirrored = measure::until_exit(Process::spawn(&mut ours.first_run(KEYS, &sink)));
     let rows = "SELECT sum(total_rows) FROM system.tables WHERE database = 'bench'";
     assert_eq!(clickhouse.lines(rows).await, [(ROWS * count).to_string()]);
-    [snapshot, idle, backlog, altered, mirrored]
+    mirrored
 }
