@@ -19,6 +19,7 @@ enum Fault {
 #[derive(Default)]
 struct Tampering {
     marker: Mutex<Option<Vec<u8>>>,
+    freezes: AtomicBool,
     done: AtomicBool,
 }
 
@@ -85,8 +86,14 @@ impl Proxy {
         *self.tampering.marker.lock().await = Some(marker.into());
     }
 
-    /// Whether [`corrupt`](Self::corrupt) has found its marker.
-    pub fn has_corrupted(&self) -> bool {
+    /// Freezes the next connection on which the server sends `marker`, which does not arrive.
+    pub async fn freeze_at(&self, marker: &str) {
+        self.tampering.freezes.store(true, Ordering::SeqCst);
+        *self.tampering.marker.lock().await = Some(marker.into());
+    }
+
+    /// Whether the server has sent the marker.
+    pub fn has_found_marker(&self) -> bool {
         self.tampering.done.load(Ordering::SeqCst)
     }
 }
@@ -111,14 +118,17 @@ async fn forward(
             }) {
                 (buffer[at], *marker) = (buffer[at] ^ 1, None);
                 tampering.done.store(true, Ordering::SeqCst);
+                if tampering.freezes.load(Ordering::SeqCst) {
+                    return Ok(Fault::Freeze);
+                }
             }
             drop(marker);
             to_client.write_all(&buffer[..length]).await?;
         }
-        Ok(())
+        std::io::Result::Ok(Fault::Cut)
     };
     let fault = tokio::select! {
-        ended = downstream => return ended,
+        fault = downstream => Ok(fault?),
         ended = tokio::io::copy(&mut from_client, &mut to_server) => return ended.map(drop),
         fault = faults.recv() => fault,
     };

@@ -5,7 +5,9 @@ use super::{
     event::{Event, Framing, HEADER, kind},
 };
 use crate::{
-    client::{Connection, Options, Packets, code, error_code, literal, server_error},
+    client::{
+        A_YEAR_IN_SECONDS, Connection, Options, Packets, code, error_code, literal, server_error,
+    },
     continuity::broken,
     cursor::FilePosition,
     gtid::Gtids,
@@ -17,8 +19,6 @@ const COM_BINLOG_DUMP_GTID: u8 = 0x1e;
 const END_AT_HEAD: u16 = 1;
 const THROUGH_GTID: u16 = 4;
 const END: u8 = 0xfe;
-/// The largest `net_write_timeout`. With the default, the server hangs up on a stalled sink.
-const A_YEAR_IN_SECONDS: u32 = 31_536_000;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Start<'a> {

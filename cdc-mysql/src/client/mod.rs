@@ -26,6 +26,8 @@ use crate::wire::{Reader, malformed, utf8};
 const COM_QUIT: u8 = 0x01;
 const COM_QUERY: u8 = 0x03;
 const NULL: u8 = 0xfb;
+/// The largest `net_write_timeout`. With the default, the server hangs up on a stalled sink.
+pub(crate) const A_YEAR_IN_SECONDS: u64 = 31_536_000;
 
 pub(crate) struct Connection(Packets);
 

@@ -45,6 +45,11 @@ fn decoded(text: &str) -> Result<String> {
 }
 
 impl Options {
+    /// The read timeout, as the value of a setting.
+    pub(crate) fn timeout_seconds(&self) -> u64 {
+        self.read_timeout.as_secs().clamp(1, super::A_YEAR_IN_SECONDS)
+    }
+
     pub(crate) fn parse(text: &str) -> Result<Self> {
         if text.trim().to_ascii_lowercase().starts_with("jdbc:") {
             return Err(Error::fatal("this is a JDBC URL").with_hint(

@@ -7,7 +7,7 @@ use super::{
     visibility::{LOOKS, Low, Seen, sees_commits},
 };
 use crate::{
-    client::{Line, Options},
+    client::{A_YEAR_IN_SECONDS, Line, Options},
     cursor::{Cursor, FORMAT},
     schema::Catalog,
     server::{Head, Settings},
@@ -18,7 +18,7 @@ use crate::{
 /// not wait long for a lock. A key that no index orders is sorted, and by all of its length.
 const SETTINGS: &[&str] = &[
     "SET character_set_results = NULL, sql_mode = 'NO_BACKSLASH_ESCAPES,ALLOW_INVALID_DATES', \
-     lock_wait_timeout = 1, innodb_lock_wait_timeout = 1, net_write_timeout = 31536000, \
+     lock_wait_timeout = 1, innodb_lock_wait_timeout = 1, \
      max_sort_length = 16384, sort_buffer_size = 2097152 \
      /*!50708 , max_execution_time = 0 */ /*M! , max_statement_time = 0 */",
     "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED",
@@ -88,7 +88,11 @@ impl Open {
             }
             low => low,
         };
+        // If this side is lost, the read must not go on holding up DDL. But a table with no key is
+        // sent only as fast as the sinks take it.
+        let unread = if is_whole { A_YEAR_IN_SECONDS } else { self.line.options.timeout_seconds() };
         let connection = self.line.open().await?;
+        connection.query(&format!("SET net_write_timeout = {unread}")).await?;
         let statement = connection.prepare(&select.rows(&scope)?).await?;
         let headings = connection.execute(&statement).await?;
         let order = schema.key().iter().filter_map(|index| Some(headings.get(*index)?.collation));
@@ -144,10 +148,13 @@ impl Open {
     /// The server does not say exactly which commits a read saw, so a table with no key needs a
     /// moment in which none of its own is under way. If waiting for one fails, a lock makes one.
     async fn lock_if_needed(&mut self, chunk: &Chunk, table: &str) -> Result<bool> {
+        let idle = self.side.options.timeout_seconds();
         let side = self.side.open().await?;
         if chunk.failed_attempts() < ATTEMPTS_BEFORE_LOCKING {
             return Ok(false);
         }
+        // The lock goes with the session, even if this side is lost.
+        side.query(&format!("SET wait_timeout = {idle}")).await?;
         let (is_locked, outcome) = match side.query(&format!("LOCK TABLES {table} READ")).await {
             Ok(_) => (true, "its writes are held up for a moment"),
             Err(error) if error.kind() == ErrorKind::Fatal => {

@@ -133,7 +133,7 @@ async fn a_damaged_event_fails_its_checksum_and_is_read_again() {
     assert_eq!(next_lines(&mut stream, 1).await, [r#"insert t [Text("precious")]"#]);
     let error = stream.status().last_error().unwrap().clone();
     assert!(
-        proxy.has_corrupted()
+        proxy.has_found_marker()
             && error.kind() == ErrorKind::Transient
             && error.to_string().contains("checksum"),
         "{error}"

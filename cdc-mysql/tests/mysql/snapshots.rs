@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use cdc_core::SnapshotMode;
+use cdc_core::{SnapshotMode, sink_fn};
 use cdc_mysql::MySqlSource;
 use cdc_testkit::{
-    Capture, MySql, Server, Session, TableCopy, Version,
+    Capture, MySql, Proxy, Server, Session, TableCopy, Version,
     capture::{assert_each_once, assert_found, copy_until, next_lines, until_put_off},
-    eventually,
+    eventually, soon,
 };
 
 use crate::capture::{purge, source};
@@ -157,6 +157,43 @@ async fn the_log_goes_on_while_a_table_is_locked() {
     until_put_off(&mut stream).await;
     session.execute("UNLOCK TABLES").await;
     assert_eq!(next_lines(&mut stream, 1000).await.len(), 1000);
+}
+
+/// The connection that brings the first row goes silent.
+async fn losing_its_read(capture: &mut Capture<MySqlSource>, database: &str) -> Proxy {
+    let proxy = Proxy::to(MySql::shared().address()).await;
+    proxy.freeze_at("row 0").await;
+    let url = proxy.url_for(MySql::shared().url()) + "?ssl-mode=disabled";
+    capture.source = source(&url, database).read_timeout(Duration::from_secs(2));
+    proxy
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_read_whose_connection_is_lost_lets_go_of_its_table() {
+    let columns = "(id int PRIMARY KEY, a varchar(20), pad text)";
+    let (mut capture, mut session) = loading(MySql::shared(), "lost_read", columns).await;
+    session.execute("UPDATE t SET pad = REPEAT('x', 30000)").await;
+    let proxy = losing_its_read(&mut capture, "lost_read").await;
+    let _pipeline = capture.builder().sink(sink_fn(|_| async { Ok(()) })).spawn();
+    eventually("the read is cut off", async || proxy.has_found_marker()).await;
+    soon(session.execute("ALTER TABLE t ADD later int")).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn so_does_one_that_had_to_hold_up_writes() {
+    let columns = "(id int, a varchar(20))";
+    let (mut capture, mut session) = loading(MySql::shared(), "lost_lock", columns).await;
+    let proxy = losing_its_read(&mut capture, "lost_lock").await;
+    capture.mode = SnapshotMode::Never;
+    let mut stream = capture.live().await;
+    session.execute("LOCK TABLES t WRITE").await;
+    stream.snapshot(["lost_lock.t"]).await.unwrap();
+    let locking = "SELECT 1 FROM information_schema.processlist \
+        WHERE info LIKE 'LOCK TABLES %lost_lock%READ'";
+    MySql::shared().session().await.until(locking).await;
+    session.execute("UNLOCK TABLES").await;
+    eventually("the read is cut off", async || proxy.has_found_marker()).await;
+    soon(session.execute("INSERT INTO t VALUES (1000, 'later')")).await;
 }
 
 async fn ddl_in_the_middle_of_a_snapshot_leaves_a_right_copy(version: Version) {

@@ -53,6 +53,11 @@ pub(crate) struct Connection {
 
 pub(crate) type Row = Vec<Option<String>>;
 
+/// As the value of a setting.
+pub(crate) fn millis(duration: Duration) -> i32 {
+    duration.as_millis().try_into().unwrap_or(i32::MAX)
+}
+
 impl Connection {
     /// Tries each address in turn.
     pub(crate) async fn to_primary(options: &Options) -> Result<(Self, Address)> {
@@ -84,7 +89,7 @@ impl Connection {
             return Err(Error::transient("the server is a standby")
                 .with_hint("name the primary, or list both: postgres://user@one,other/database"));
         }
-        let millis = options.read_timeout.as_millis().clamp(4, i32::MAX as u128);
+        let millis = millis(options.read_timeout).max(4);
         let limits = match purpose {
             Purpose::Queries => format!(
                 "SET synchronous_commit = local; SET lock_timeout = {}",
@@ -148,7 +153,8 @@ impl Connection {
         parsed(&self.query(&as_json(sql)).await?)
     }
 
-    /// The same, for one that takes longer to plan than to run.
+    /// The same, for a lookup that takes longer to plan than to run. Its one plan must go by
+    /// indexes, or each table would cost a scan of a catalog that grows with their number.
     pub(crate) async fn select_prepared<T: DeserializeOwned>(
         &mut self,
         (name, parameters): (&'static str, &str),
@@ -160,8 +166,11 @@ impl Connection {
             self.prepared.push(name);
         }
         let arguments = arguments.join(", ");
-        let sql =
-            format!("SET LOCAL plan_cache_mode = force_generic_plan; EXECUTE {name}({arguments})");
+        let sql = format!(
+            "SET LOCAL plan_cache_mode = force_generic_plan; SET LOCAL enable_seqscan = off; \
+             SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off; \
+             EXECUTE {name}({arguments})"
+        );
         parsed(&self.query(&sql).await?)
     }
 

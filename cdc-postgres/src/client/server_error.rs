@@ -25,8 +25,8 @@ pub(crate) mod code {
     pub(crate) const WRONG_PASSWORD: &str = "28P01";
 }
 
-/// A broken connection, a conflict, a shortage, something busy, and a shutdown.
-const PASSING: [&str; 7] = ["080", "40", "53", code::IN_USE, code::LOCKED, "57", "58030"];
+/// A broken connection, an idle transaction, a conflict, a shortage, something busy, and a shutdown.
+const PASSING: [&str; 8] = ["080", "25P03", "40", "53", code::IN_USE, code::LOCKED, "57", "58030"];
 
 #[derive(Debug)]
 struct ServerError {

@@ -53,8 +53,11 @@ impl Queries {
             true => self.tables.server()?.0.connect(Purpose::Queries).await?,
             false => Server::find(&self.tables.options).await?.1,
         };
-        connection.query(SETTINGS).await?;
-        connection.inbox.timeout = cdc_wire::patience_with_views(self.tables.options.read_timeout);
+        let patience = cdc_wire::patience_with_views(self.tables.options.read_timeout);
+        // An answer that nobody is left to read would keep its tables locked.
+        let unread = client::millis(patience);
+        connection.query(&format!("{SETTINGS}; SET tcp_user_timeout = {unread}")).await?;
+        connection.inbox.timeout = patience;
         Ok(connection)
     }
 }

@@ -1,4 +1,4 @@
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use cdc_core::{
     Chunk, Error, LogEnd, Outcome, Result, RowWriter, Scope, TableSession, Value, async_trait,
@@ -12,7 +12,9 @@ use super::{
     visibility::{Seen, hidden},
 };
 use crate::{
-    client::{Connection, Purpose, array, code, error_code, field, literal, server_error, texts},
+    client::{
+        Connection, Purpose, array, code, error_code, field, literal, millis, server_error, texts,
+    },
     cursor::{Cursor, FORMAT},
     schema::{Field, Table},
     server::{self, Server},
@@ -20,10 +22,10 @@ use crate::{
 };
 
 /// Row security must be an error, and not hide rows. Poor statistics must not make each chunk sort
-/// the rest of its table. A table with no key keeps its transaction open while the log catches up.
+/// the rest of its table.
 const SETTINGS: &str = "SET row_security = off; SET enable_sort = off; \
     SET max_parallel_workers_per_gather = 0; SET plan_cache_mode = force_generic_plan; \
-    SET idle_in_transaction_session_timeout = 0; SET lock_timeout = 1000; \
+    SET lock_timeout = 1000; \
     SELECT set_config(name, '0', false) FROM pg_settings WHERE name = 'transaction_timeout'";
 const ATTEMPTS_WHILE_DENIED: u32 = 20;
 const BEHIND: &str = "its definition has changed, and the stream has yet to get there";
@@ -67,12 +69,18 @@ impl Session {
             )));
         }
 
+        // If this side is lost, the lock must not outlast it. But a table with no key is sent only
+        // as fast as the sinks take it.
+        let (Server { options, .. }, _) = self.tables.server()?;
+        let idle = millis(options.read_timeout.max(Duration::from_secs(1)));
+        let unread = if scope == Scope::Whole { 0 } else { idle };
         // A table that is rewritten after the view is taken reads as empty, so the lock is first.
         let name = sql_name(&schema);
         let key = table.key.iter().map(i16::to_string).collect::<Vec<_>>();
         let begin = format!(
-            "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; LOCK TABLE {name} IN ACCESS SHARE MODE; \
-             EXECUTE shape({}, {})",
+            "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; \
+             SET idle_in_transaction_session_timeout = {idle}; SET tcp_user_timeout = {unread}; \
+             LOCK TABLE {name} IN ACCESS SHARE MODE; EXECUTE shape({}, {})",
             literal(&name),
             array(key, "int2")
         );
@@ -83,7 +91,6 @@ impl Session {
             self.connection = Some(connection);
             return Ok(Outcome::Later(BEHIND.into()));
         }
-        let (Server { options, .. }, _) = self.tables.server()?;
         connection.inbox.timeout = cdc_wire::patience(options.read_timeout, chunk);
         let details = [
             ("connector", Value::Text("postgresql")),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use cdc_core::{MemoryOffsetStore, Pipeline, sink_fn};
 use cdc_postgres::PostgresSource;
 use cdc_testkit::{
-    Capture, Postgres, Server,
+    Capture, Postgres, Proxy, Server,
     capture::{assert_fatal, assert_found, next_lines},
     eventually, soon,
 };
@@ -47,6 +47,25 @@ async fn a_run_that_ends_has_confirmed_its_checkpoint_and_no_more() {
         let batches = capture.run(commit).await.0;
         assert_eq!(batches.iter().flat_map(|batch| batch.changes()).count(), 1);
         assert_eq!(session.text(slot).await, capture.position().await);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_read_whose_connection_is_lost_lets_go_of_its_table() {
+    let server = Postgres::shared();
+    // The server is left waiting for the next statement, or for room to send the rest of the rows.
+    for (database, marker) in [("lost_idle", "is_partitioned"), ("lost_sending", "padding")] {
+        let mut session = server.database(database).await;
+        let fill = "INSERT INTO t SELECT n, repeat('padding', 5000) FROM generate_series(1, 900) n";
+        session.each(&[TABLE, fill]).await;
+        let proxy = Proxy::to(server.address()).await;
+        proxy.freeze_at(marker).await;
+        let source = PostgresSource::new(&proxy.url_for(&server.url_of(database))).unwrap();
+        let capture =
+            Capture::with_snapshots(database, source.read_timeout(Duration::from_secs(2)));
+        let _pipeline = capture.builder().sink(sink_fn(|_| async { Ok(()) })).spawn();
+        eventually("the read is cut off", async || proxy.has_found_marker()).await;
+        soon(session.execute("ALTER TABLE t ADD later int")).await;
     }
 }
 
