@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cdc_core::{SnapshotMode, sink_fn};
+use cdc_core::{ChangeStream, SnapshotMode};
 use cdc_mysql::MySqlSource;
 use cdc_testkit::{
     Capture, MySql, Proxy, Server, Session, TableCopy, Version,
@@ -159,22 +159,27 @@ async fn the_log_goes_on_while_a_table_is_locked() {
     assert_eq!(next_lines(&mut stream, 1000).await.len(), 1000);
 }
 
-/// The connection that brings the first row goes silent.
-async fn losing_its_read(capture: &mut Capture<MySqlSource>, database: &str) -> Proxy {
+/// Nothing is read until it is asked for, and then the connection with the first row goes silent.
+async fn losing_its_read(
+    mut capture: Capture<MySqlSource>,
+    database: &str,
+) -> (ChangeStream, Proxy) {
     let proxy = Proxy::to(MySql::shared().address()).await;
-    proxy.freeze_at("row 0").await;
     let url = proxy.url_for(MySql::shared().url()) + "?ssl-mode=disabled";
     capture.source = source(&url, database).read_timeout(Duration::from_secs(2));
-    proxy
+    capture.mode = SnapshotMode::Never;
+    let stream = capture.live().await;
+    proxy.freeze_at(&format!("{database} first")).await;
+    (stream, proxy)
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_read_whose_connection_is_lost_lets_go_of_its_table() {
     let columns = "(id int PRIMARY KEY, a varchar(20), pad text)";
-    let (mut capture, mut session) = loading(MySql::shared(), "lost_read", columns).await;
-    session.execute("UPDATE t SET pad = REPEAT('x', 30000)").await;
-    let proxy = losing_its_read(&mut capture, "lost_read").await;
-    let _pipeline = capture.builder().sink(sink_fn(|_| async { Ok(()) })).spawn();
+    let (capture, mut session) = loading(MySql::shared(), "lost_read", columns).await;
+    session.execute("UPDATE t SET a = 'lost_read first', pad = REPEAT('x', 30000)").await;
+    let (mut stream, proxy) = losing_its_read(capture, "lost_read").await;
+    stream.snapshot(["lost_read.t"]).await.unwrap();
     eventually("the read is cut off", async || proxy.has_found_marker()).await;
     soon(session.execute("ALTER TABLE t ADD later int")).await;
 }
@@ -182,10 +187,9 @@ async fn a_read_whose_connection_is_lost_lets_go_of_its_table() {
 #[tokio::test(flavor = "multi_thread")]
 async fn so_does_one_that_had_to_hold_up_writes() {
     let columns = "(id int, a varchar(20))";
-    let (mut capture, mut session) = loading(MySql::shared(), "lost_lock", columns).await;
-    let proxy = losing_its_read(&mut capture, "lost_lock").await;
-    capture.mode = SnapshotMode::Never;
-    let mut stream = capture.live().await;
+    let (capture, mut session) = loading(MySql::shared(), "lost_lock", columns).await;
+    session.execute("UPDATE t SET a = 'lost_lock first'").await;
+    let (mut stream, proxy) = losing_its_read(capture, "lost_lock").await;
     session.execute("LOCK TABLES t WRITE").await;
     stream.snapshot(["lost_lock.t"]).await.unwrap();
     let locking = "SELECT 1 FROM information_schema.processlist \
@@ -193,6 +197,8 @@ async fn so_does_one_that_had_to_hold_up_writes() {
     MySql::shared().session().await.until(locking).await;
     session.execute("UNLOCK TABLES").await;
     eventually("the read is cut off", async || proxy.has_found_marker()).await;
+    // The lock is on another connection.
+    proxy.freeze();
     soon(session.execute("INSERT INTO t VALUES (1000, 'later')")).await;
 }
 
