@@ -6,11 +6,14 @@ use super::{SchemaChange, SchemaStep, TableSchema};
 
 impl SchemaStep {
     /// Takes each column's name with the one that it should have, and gives the renames in an order in
-    /// which no two columns ever share a name. A swap goes through a spare one.
+    /// which no two columns ever share a name. A swap goes through a spare one. The wanted names
+    /// must all differ, or some columns do not get theirs.
     pub fn renames<'a>(names: impl Iterator<Item = (&'a str, &'a str)>) -> Vec<Self> {
         let mut names: Vec<_> = names.map(|(name, wanted)| (name.to_string(), wanted)).collect();
         let mut steps = Vec::new();
-        while let Some(first) = names.iter().position(|(name, wanted)| name != wanted) {
+        // No column needs more than a spare name and then its own.
+        for _ in 0..2 * names.len() {
+            let Some(first) = names.iter().position(|(name, wanted)| name != wanted) else { break };
             let is_free = |wanted: &str| names.iter().all(|(name, _)| name != wanted);
             let (index, next) = match names.iter().position(|(_, wanted)| is_free(wanted)) {
                 Some(index) => (index, names[index].1.to_string()),

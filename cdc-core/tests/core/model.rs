@@ -177,3 +177,11 @@ fn dates_and_times_print_as_iso_8601() {
     let extreme = DateTime::new(Date::new(i32::MIN, 255, 255), Time::from_micros(i64::MIN));
     assert_eq!(extreme.to_string(), "-2147483648-255-255T-2562047788:00:54.775808");
 }
+
+#[test]
+fn renames_end_even_if_two_columns_want_one_name() {
+    let rename = |from: &str, to: &str| SchemaStep::RenameColumn(from.into(), to.into());
+    let swap = SchemaStep::renames([("a", "b"), ("b", "a")].into_iter());
+    assert_eq!(swap, [rename("a", "a~"), rename("b", "a"), rename("a~", "b")]);
+    assert!(SchemaStep::renames([("a", "b"), ("b", "b")].into_iter()).len() <= 4);
+}

@@ -3,6 +3,8 @@
 //! The clauses do not run one after the other. Those that drop or change something all use its old
 //! name, so that two columns can swap names, and a new default character set holds for all of them.
 
+use std::collections::HashSet;
+
 use super::{
     ColumnType, Index, IndexKind, Kind, Part,
     definition::{Column, Definition, Fill, Lineage, is_same_name},
@@ -68,6 +70,10 @@ impl Alteration<'_> {
                     inline_indexes.push(number);
                 }
             }
+        }
+        let mut names = HashSet::new();
+        if let Some(Slot { column, .. }) = slots.iter().find(|it| !names.insert(&it.column.name)) {
+            return Err(Unreadable(format!("the stored schema has a column {} too", column.name)));
         }
         self.keep_generated_key_first(old, &mut slots)?;
         let mut indexes = self.kept_indexes(old, &slots)?;

@@ -73,6 +73,18 @@ async fn with_full_metadata_it_follows_the_table_map_even_within_a_transaction()
     );
 }
 
+#[tokio::test]
+async fn a_column_can_take_the_name_of_one_that_was_dropped_with_the_log_off() {
+    let setup = "CREATE TABLE t (a int, b int)";
+    let (capture, mut session) = capture_of(MySql::shared(), "namesake", setup).await;
+    session.execute("SET sql_log_bin = 0; ALTER TABLE t DROP b; SET sql_log_bin = 1").await;
+    session.execute("ALTER TABLE t RENAME COLUMN a TO b; INSERT INTO t VALUES (1)").await;
+    assert_eq!(
+        capture.lines().await,
+        [r#"alter t [DropColumn("a")] unlogged"#, "insert t [Int(1)]"]
+    );
+}
+
 /// A table that was made with the log off splits the transaction that first writes to it.
 async fn a_split_loses_no_held_row_and_delivers_none_that_is_undone(version: Version) {
     let server = MySql::start_of(version, &[]);
