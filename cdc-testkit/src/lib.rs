@@ -46,7 +46,7 @@ pub use crate::{
     rabbitmq::{Delivery, RabbitMq},
     release::{Release, Version},
     replica::Replica,
-    server::{Dialect, Server},
+    server::{Dialect, Server, refusing_address},
     session::Session,
     spark::{Answer, Spark},
     tls_front::{TlsFront, http_client},

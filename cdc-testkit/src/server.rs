@@ -1,7 +1,10 @@
 use std::{
     net::{TcpListener, TcpStream},
+    sync::LazyLock,
     time::{Duration, Instant},
 };
+
+use tokio::net::TcpSocket;
 
 use crate::{PATIENCE, Process, Scratch, Session};
 
@@ -44,6 +47,16 @@ pub trait Server {
     async fn session(&self) -> Session {
         Session::to(self.url()).await
     }
+}
+
+/// An address that refuses connections: this process holds it, and never listens.
+pub fn refusing_address() -> String {
+    static HELD: LazyLock<TcpSocket> = LazyLock::new(|| {
+        let socket = TcpSocket::new_v4().unwrap();
+        socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+        socket
+    });
+    HELD.local_addr().unwrap().to_string()
 }
 
 /// Below the range from which the kernel picks, so no connection takes it during a restart.

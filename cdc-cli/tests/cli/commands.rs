@@ -1,18 +1,14 @@
-use std::{io::BufRead, net::TcpListener, process::Stdio};
+use std::{io::BufRead, process::Stdio};
 
-use cdc_testkit::{MySql, Server, eventually, run};
+use cdc_testkit::{MySql, Server, eventually, refusing_address, run};
 use serde_json::json;
 
 use crate::project::{JSONL, Project, cdc, text};
 
 const SKU: &str = "CREATE TABLE sku (id int PRIMARY KEY, stock int, name text)";
 
-/// The URL of a port that this test has just held and given up.
 fn nobody_listens() -> String {
-    format!(
-        "mysql://cdc:hunter2@{}",
-        TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap()
-    )
+    format!("mysql://cdc:hunter2@{}", refusing_address())
 }
 
 #[tokio::test]

@@ -1,8 +1,8 @@
-use cdc_testkit::{MySql, Server};
+use cdc_testkit::{MySql, Server, refusing_address};
+use regex::Regex;
 
 use crate::project::{Project, text};
 
-/// Nothing connects to this URL, since every case fails first.
 const VALID: &str = r#"name = "shop"
 
 [source]
@@ -188,10 +188,15 @@ fn so_does_one_about_kafka() {
 }
 
 /// Each case is a part of the config, what replaces it, and a part of the error.
+///
+/// A port of one digit stands for an address that refuses connections.
 pub(crate) fn assert_refused(valid: &str, cases: &[(&str, &str, &str)]) {
+    let stand_in = Regex::new(r"127\.0\.0\.1:\d\b").unwrap();
     for (right, wrong, expected) in cases {
         assert!(valid.contains(right));
-        let output = Project::with_config(valid.replacen(right, wrong, 1)).try_catch_up();
+        let config = valid.replacen(right, wrong, 1);
+        let config = stand_in.replace_all(&config, refusing_address());
+        let output = Project::with_config(&*config).try_catch_up();
         let log = text(&output.stderr);
         assert!(
             output.status.code() == Some(1) && log.contains("cdc.toml") && log.contains(expected),

@@ -5,7 +5,7 @@ use std::{path::Path, process::Command};
 use cdc_core::{FileOffsetStore, Pipeline};
 use cdc_mysql::MySqlSource;
 use cdc_sinks::{ClickHouseSink, ElasticsearchSink};
-use cdc_testkit::{ClickHouse, OpenSearch, Postgres, Server, eventually, run};
+use cdc_testkit::{ClickHouse, OpenSearch, Postgres, Server, eventually, refusing_address, run};
 
 use super::{EXISTING, HISTORY, SQL_STORES, Setting, jsonl, masked, servers};
 use crate::clickhouse::mirror::Mirror;
@@ -25,7 +25,10 @@ async fn a_sample() {
         }
         setting.configure(
             "spool",
-            "[[sinks]]\ntype = 'clickhouse'\nurl = 'http://127.0.0.1:1'\nspool.path = 'spool'",
+            &format!(
+                "[[sinks]]\ntype = 'clickhouse'\nurl = 'http://{}'\nspool.path = 'spool'",
+                refusing_address()
+            ),
         );
         setting.source.stops_with("wait for the next run");
     }

@@ -1,6 +1,5 @@
 use crate::config::assert_refused;
 
-/// Nothing connects to these URLs, since every case fails first.
 const VALID: &str = r#"name = "shop"
 [source]
 url = "mysql://cdc:hunter2@127.0.0.1:1"

@@ -1,4 +1,4 @@
-use cdc_testkit::{ClickHouse, Kafka, MySql, OpenSearch, RabbitMq, Server, run};
+use cdc_testkit::{ClickHouse, Kafka, MySql, OpenSearch, RabbitMq, Server, refusing_address, run};
 use serde_json::json;
 
 use super::TABLE;
@@ -63,12 +63,13 @@ async fn every_part_that_is_wrong_is_named() {
     search
         .ask(&format!("PUT /{}.t", source.name), json!({"mappings": {"_meta": {"cdc": mark}}}))
         .await;
+    let nobody = refusing_address();
     let parts = [
         "[offsets]\npath = 'cdc.toml/state'\n".into(),
         sink("clickhouse", &format!("url = '{}'", clickhouse.url())),
         sink("clickhouse", &format!("url = 'http://cdc:hunter2@{}'", clickhouse.address())),
         sink("elasticsearch", &format!("url = '{}'", search.url())),
-        sink("elasticsearch", "url = 'http://127.0.0.1:1'"),
+        sink("elasticsearch", &format!("url = 'http://{nobody}'")),
         sink(
             "rabbitmq",
             &format!(
@@ -78,19 +79,19 @@ async fn every_part_that_is_wrong_is_named() {
         ),
         sink("files", "url = 'cdc.toml/lake'"),
         sink("jsonl", "path = '.'"),
-        sink("kafka", "url = 'kafka://127.0.0.1:1'"),
+        sink("kafka", &format!("url = 'kafka://{nobody}'")),
     ];
     let expected = [
         ["offsets", "no file can be made"],
         ["sink 1", "has rows that no pipeline put there"],
         ["sink 2", "Authentication failed"],
         ["sink 3", "is that of other.t"],
-        ["sink 4", "Elasticsearch at 127.0.0.1:1"],
+        ["sink 4", &format!("Elasticsearch at {nobody}")],
         ["sink 5", "no file can be made"],
         ["sink 5", "ACCESS_REFUSED"],
         ["sink 6", "no file can be made"],
         ["sink 7", "Is a directory"],
-        ["sink 8", "127.0.0.1:1"],
+        ["sink 8", &nobody],
     ];
     assert_finds(&source, &parts.concat(), &expected);
 }

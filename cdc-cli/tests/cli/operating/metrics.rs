@@ -1,6 +1,8 @@
 use std::net::TcpStream;
 
-use cdc_testkit::{ClickHouse, Dialect, MySql, Process, Proxy, Server, eventually, http_client};
+use cdc_testkit::{
+    ClickHouse, Dialect, MySql, Process, Proxy, Server, eventually, http_client, refusing_address,
+};
 use serde_json::Value;
 
 use super::TABLE;
@@ -71,7 +73,7 @@ async fn metrics_follow_an_outage_of_the_sink(server: &impl Server) {
     assert_eq!(served.get("/readyz").await, (200, "running\n".into()));
 
     proxy.freeze();
-    proxy.redirect("127.0.0.1:1");
+    proxy.redirect(&refusing_address());
     source.each(&["ALTER TABLE t ADD s text", "UPDATE t SET s = repeat('x', 1000)"]).await;
     served.until("cdc_queue_bytes", |it| it > 0.0).await;
     served.until("cdc_lag_seconds", |it| it > 2.0).await;

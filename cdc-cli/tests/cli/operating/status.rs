@@ -1,4 +1,4 @@
-use cdc_testkit::{ClickHouse, Kafka, MySql, Postgres, Server, eventually, run};
+use cdc_testkit::{ClickHouse, Kafka, MySql, Postgres, Server, eventually, refusing_address, run};
 use serde_json::{Value, json};
 
 use super::TABLE;
@@ -54,14 +54,14 @@ async fn it_tells_of_a_pipeline_that_runs_stops_or_fails(server: &impl Server) {
     );
     assert!(stopped["lag_seconds"].as_f64().unwrap() > 0.0, "{stopped}");
 
-    source.configure_for("http://127.0.0.1:1", "");
+    source.configure_for(&format!("http://{}", refusing_address()), "");
     let pipeline = source.spawn();
     let retrying = until(&source, "it retries", |it| it["state"] == "retrying").await;
     assert!(
         retrying["last_error"]["message"]
             .as_str()
             .unwrap()
-            .starts_with("sink 1: ClickHouse at 127.0.0.1:1")
+            .starts_with(&format!("sink 1: ClickHouse at {}", refusing_address()))
     );
     drop(pipeline);
     source.configure("[[sinks.tables]]\nmatch = '$db.u'\ncolumn_types.s = 'Int8'");

@@ -1,6 +1,6 @@
 //! What keeps a view from starting.
 
-use cdc_testkit::{MySql, Postgres, Server};
+use cdc_testkit::{MySql, Postgres, Server, refusing_address};
 
 use super::{configure, users, view, viewing};
 use crate::{
@@ -189,7 +189,8 @@ fn a_mistake_in_the_section_is_named() {
             ("key = 'id'", "key = 'id'\nnest = ['a']", "line 7: views.nest: expected"),
         ],
     );
-    let kafka = valid.replace("'mysql://cdc@127.0.0.1:1'", "'kafka://127.0.0.1:1'\ntopics = ['t']");
+    let kafka = format!("'kafka://{}'\ntopics = ['t']", refusing_address());
+    let kafka = valid.replace("'mysql://cdc@127.0.0.1:1'", &kafka);
     assert!(
         text(&Project::with_config(kafka).try_catch_up().stderr)
             .contains("a view needs a database to ask")
