@@ -1,4 +1,4 @@
-use std::net::TcpStream;
+use std::net::{TcpListener, TcpStream};
 
 use cdc_testkit::{
     ClickHouse, Dialect, MySql, Process, Proxy, Server, eventually, http_client, refusing_address,
@@ -72,10 +72,13 @@ async fn metrics_follow_an_outage_of_the_sink(server: &impl Server) {
     served.until("cdc_lag_seconds", |it| it < 1.0).await;
     assert_eq!(served.get("/readyz").await, (200, "running\n".into()));
 
+    // The queue stays full only while a request hangs, and the sink may need a new connection.
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    proxy.redirect(&silent.local_addr().unwrap().to_string());
     proxy.freeze();
-    proxy.redirect(&refusing_address());
     source.each(&["ALTER TABLE t ADD s text", "UPDATE t SET s = repeat('x', 1000)"]).await;
     served.until("cdc_queue_bytes", |it| it > 0.0).await;
+    proxy.redirect(&refusing_address());
     served.until("cdc_lag_seconds", |it| it > 2.0).await;
     served.until("cdc_lag_bytes", |it| it > 500.0).await;
     served.until("cdc_retries_total", |it| it > 0.0).await;
