@@ -7,6 +7,7 @@ use std::{error::Error as _, fmt, io::Write, sync::Arc, time::Duration};
 
 use cdc_core::{Error, Result, SinkContext};
 use cdc_wire::within;
+use futures::future::{BoxFuture, Shared};
 use lz4_flex::frame::{BlockSize, FrameEncoder, FrameInfo};
 use reqwest::{Body, Response, header::CONTENT_ENCODING};
 use serde::de::DeserializeOwned;
@@ -42,12 +43,17 @@ const UNKNOWN_TABLE: u32 = 60;
 const UNKNOWN_DATABASE: u32 = 81;
 const SAME_QUERY_ID: u32 = 216;
 
+/// The outcome of statements that are under way.
+pub(super) type Work = Shared<BoxFuture<'static, Result<()>>>;
+
 #[derive(Clone)]
 pub(super) struct Client {
     endpoint: Arc<Endpoint>,
     http: Arc<OnceCell<reqwest::Client>>,
     pub(super) timeout: Duration,
     lock: Option<Arc<str>>,
+    /// What must have succeeded before it sends anything.
+    predecessor: Option<Work>,
     /// Unless it is set, an error cannot follow a status of 200.
     is_streaming: bool,
     /// Set once a sink is open. Nothing is sent after its pipeline has been taken over.
@@ -83,6 +89,7 @@ impl Client {
             http: Arc::default(),
             timeout: TIMEOUT,
             lock: None,
+            predecessor: None,
             is_streaming: false,
             sink: None,
         }
@@ -92,6 +99,11 @@ impl Client {
     /// killed. The server runs only one query with a given id at a time.
     pub(super) fn locking(&self, name: impl fmt::Display) -> Self {
         Self { lock: Some(format!("cdc {name}").into()), ..self.clone() }
+    }
+
+    /// Its statements are compressed at once, but sent only once `work` has succeeded.
+    pub(super) fn after(&self, work: Work) -> Self {
+        Self { predecessor: Some(work), ..self.clone() }
     }
 
     /// Its answers start at once, and can take any time.
@@ -144,6 +156,9 @@ impl Client {
         let body = tokio::task::spawn_blocking(|| compress(statement, data));
         let body = Body::from(body.await.map_err(Error::transient)?.map_err(Error::fatal)?);
         let mut request = self.request(sql.len(), body).await?;
+        if let Some(work) = &self.predecessor {
+            work.clone().await?;
+        }
         let started = Instant::now();
         loop {
             if let Some(cx) = &self.sink {

@@ -6,13 +6,13 @@ use cdc_core::{
 };
 use futures::{
     FutureExt, StreamExt, TryStreamExt,
-    future::{BoxFuture, Shared, ready},
+    future::{ready, try_join},
 };
 use tokio::{sync::oneshot, task::JoinSet};
 
 use super::{
     ClickHouseTable, UnfitValues,
-    client::Client,
+    client::{Client, Work},
     endpoint::Endpoint,
     inspect::Inspector,
     options::Options,
@@ -204,7 +204,7 @@ struct Run {
     tables: HashMap<String, HashMap<String, Table>>,
     bytes: usize,
     /// The outcome of the buffers that are on their way, while the next ones fill.
-    sent: Shared<BoxFuture<'static, Result<()>>>,
+    sent: Work,
     sender: JoinSet<()>,
 }
 
@@ -314,20 +314,22 @@ impl Run {
         }
     }
 
-    /// Starts to send every buffer, once the ones before are in.
+    /// Starts to send every buffer, once the ones before are in. They are compressed meanwhile.
     async fn send(&mut self) -> Result<()> {
-        self.sent.clone().await?;
+        let before = self.sent.clone();
+        let client = self.client.after(before.clone());
         self.bytes = 0;
         let tables = self.tables.values_mut().flat_map(HashMap::values_mut);
         let buffers = tables.filter_map(|table| table.buffer.take());
-        let drains: Vec<_> = buffers.map(|buffer| drain(buffer, self.client.clone())).collect();
+        let drains: Vec<_> = buffers.map(|buffer| drain(buffer, client.clone())).collect();
         let drains = futures::stream::iter(drains).buffer_unordered(TABLES_AT_ONCE);
         let (report, outcome) = oneshot::channel();
-        self.sender = JoinSet::new();
-        self.sender.spawn(drains.try_collect().map(|outcome| drop(report.send(outcome))));
+        while self.sender.try_join_next().is_some() {}
+        let both = try_join(before.clone(), drains.try_collect::<()>());
+        self.sender.spawn(both.map(|outcome| drop(report.send(outcome.map(drop)))));
         let broke_off = |_| Err(Error::fatal("an insert panicked"));
         self.sent = outcome.map(move |outcome| outcome.unwrap_or_else(broke_off)).boxed().shared();
-        Ok(())
+        before.await
     }
 
     async fn settle(&mut self) -> Result<()> {

@@ -125,6 +125,18 @@ async fn unsent_values_come_from_the_buffer_or_one_lookup(server: &impl Server) 
 from_each_source!(unsent_values_come_from_the_buffer_or_one_lookup);
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_lookup_waits_for_the_insert_of_the_buffer_before() {
+    let setup = "CREATE TABLE t (id int PRIMARY KEY, n int, big longtext)";
+    let mut mirror = Mirror::of(MySql::shared(), "overlap", setup).await;
+    mirror.check().await;
+    mirror.query("ALTER TABLE $db.t ADD CONSTRAINT slow CHECK sleep(2) = 0").await;
+    let rows: Vec<_> = (0..34).map(|id| format!("({id}, 0, REPEAT('x', 1 << 20))")).collect();
+    let insert = format!("INSERT INTO t VALUES {}", rows.join(", "));
+    let update = "UPDATE t SET n = 1 WHERE id = 0";
+    mirror.follows(&["SET binlog_row_image = MINIMAL", "BEGIN", &insert, update, "COMMIT"]).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn part_of_an_unknown_row_is_not_made_up() {
     let setup = "CREATE TABLE t (id int PRIMARY KEY, n int, big text); ALTER TABLE t ALTER big SET STORAGE EXTERNAL; \
         INSERT INTO t VALUES (1, 0, REPEAT('x', 9000))";

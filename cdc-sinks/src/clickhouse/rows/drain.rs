@@ -1,4 +1,4 @@
-//! Sends a buffer. Every earlier one of its table has been sent.
+//! Sends a buffer. The client waits for every earlier one of its table.
 
 use std::collections::HashMap;
 

@@ -112,7 +112,8 @@ impl Shape {
     /// Appends the values of a row that is whole, or that is an insert and so has its defaults.
     #[inline]
     pub(super) fn write_after(&self, change: Change<'_>, out: &mut Vec<u8>) -> Result<()> {
-        for (index, (column, value)) in change.after().iter().flat_map(Row::iter).enumerate() {
+        let Some(row) = change.after() else { return Ok(()) };
+        for (index, (column, value)) in row.iter().enumerate() {
             match value {
                 Value::Absent => match column.default_value() {
                     Some(default) => self.write_new(index, default, change, out)?,
