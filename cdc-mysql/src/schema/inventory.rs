@@ -1,8 +1,11 @@
 //! The captured tables as they are now, apart from any place in the log.
 
-use cdc_core::{Inventory, Result};
+use std::sync::Arc;
 
-use super::{Patterns, filter_of, load::Loader, visible_tables};
+use cdc_core::{Inventory, Result, TableSchema};
+use futures::future::try_join_all;
+
+use super::{Patterns, TableName, filter_of, load::Loader, visible_tables};
 use crate::{
     check,
     client::{Line, Options},
@@ -10,23 +13,44 @@ use crate::{
     values::Encodings,
 };
 
+/// A table takes four round trips, so many tables are shared out among connections.
+const MOST_CONNECTIONS: usize = 4;
+const LEAST_SHARE: usize = 100;
+
 pub(crate) async fn inventory(options: Options, patterns: &Patterns) -> Result<Inventory> {
-    let mut line = Line::new(options);
+    let mut line = Line::new(options.clone());
     let settings = Settings::read(line.open().await?).await?;
     let filter = filter_of(patterns, settings.lowercases_names())?;
     let encodings = Encodings::read(line.open().await?, &settings).await?;
-    let visible = visible_tables(line.open().await?, &settings).await?;
+    let mut names = visible_tables(line.open().await?, &settings).await?;
+    line.close().await;
+    names.retain(|name| filter.matches(&name.database, &name.table));
+
+    let shares = names.chunks(names.len().div_ceil(MOST_CONNECTIONS).max(LEAST_SHARE));
+    let shares = shares.map(|names| schemas(options.clone(), &settings, &encodings, names));
     let mut inventory = Inventory::default();
-    let mut loader = Loader { line: &mut line, settings: &settings, encodings: &encodings };
-    for name in visible.iter().filter(|name| filter.matches(&name.database, &name.table)) {
+    for table in try_join_all(shares).await?.into_iter().flatten() {
+        if !filter.lists(table.namespace(), table.name()) {
+            inventory.hide(&table);
+        }
+        inventory.add(table, check::old_values(&settings));
+    }
+    Ok(inventory)
+}
+
+async fn schemas(
+    options: Options,
+    settings: &Settings,
+    encodings: &Encodings,
+    names: &[TableName],
+) -> Result<Vec<Arc<TableSchema>>> {
+    let (mut line, mut tables) = (Line::new(options), Vec::new());
+    let mut loader = Loader { line: &mut line, settings, encodings };
+    for name in names {
         if let Some(definition) = loader.entry(name).await?.as_ref().and_then(|it| it.known()) {
-            let table = definition.schema(name)?;
-            if !filter.lists(&name.database, &name.table) {
-                inventory.hide(&table);
-            }
-            inventory.add(table, check::old_values(&settings));
+            tables.push(definition.schema(name)?);
         }
     }
     line.close().await;
-    Ok(inventory)
+    Ok(tables)
 }

@@ -162,6 +162,21 @@ async fn a_name_that_matches_nothing_is_refused_unless_ddl_explains_it(server: &
     );
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn a_name_is_found_in_any_of_hundreds_of_tables() {
+    let each = |write: fn(u32) -> String| (0..210).map(write).collect::<Vec<_>>();
+    let tables = each(|n| format!("CREATE TABLE t{n} (id int PRIMARY KEY, c{n} int)"));
+    let mut shop = shop(MySql::shared(), "hundreds", &tables.join(";")).await;
+    let columns = each(|n| format!("'c{n}'")).join(", ");
+    let dropping = format!("[[transforms]]\ntype = 'drop_columns'\ncolumns = [{columns}]\n");
+    configure(&shop, &format!("tables = ['$db.*']\n{dropping}{JSONL}"));
+    let output = shop.project.command("check").output().unwrap();
+    assert!(output.status.success(), "{}", text(&output.stdout));
+    shop.each(&["DROP TABLE t209"]).await;
+    assert_refused(&shop, &dropping, &["there is no column c209"]);
+    shop.each(&["DROP DATABASE $db"]).await;
+}
+
 from_each_source!(conditions_agree_with_the_servers_own_where);
 async fn conditions_agree_with_the_servers_own_where(server: &impl Server) {
     let table = "CREATE TABLE t (id int PRIMARY KEY, a decimal(40,20), b decimal(40,20), n bigint)";
