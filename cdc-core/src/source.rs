@@ -58,6 +58,7 @@ pub struct AdminContext {
     pub(crate) pipeline: String,
     pub(crate) is_ephemeral: bool,
     pub(crate) takes_snapshots: bool,
+    pub(crate) has_transforms: bool,
     pub(crate) resume_from: Option<Position>,
     pub(crate) tables: Vec<Arc<TableSchema>>,
 }
@@ -65,7 +66,14 @@ pub struct AdminContext {
 impl AdminContext {
     pub(crate) fn new(pipeline: &str, is_ephemeral: bool, takes_snapshots: bool) -> Self {
         let pipeline = pipeline.into();
-        Self { pipeline, is_ephemeral, takes_snapshots, resume_from: None, tables: Vec::new() }
+        Self {
+            pipeline,
+            is_ephemeral,
+            takes_snapshots,
+            has_transforms: false,
+            resume_from: None,
+            tables: Vec::new(),
+        }
     }
 
     /// The pipeline's name.
@@ -81,6 +89,12 @@ impl AdminContext {
     /// Whether it reads existing rows without being asked.
     pub fn takes_snapshots(&self) -> bool {
         self.takes_snapshots
+    }
+
+    /// In a source's check, whether transforms may leave out the columns that the account may not
+    /// read. The pipeline then judges those itself, by the [inventory](crate::Inventory::deny_column).
+    pub fn has_transforms(&self) -> bool {
+        self.has_transforms
     }
 
     /// The saved position, in a check.

@@ -266,6 +266,7 @@ impl Transform for Rows {
             match self.test {
                 Test::Closure(_) => {
                     table.rewrite_rows("where a closure holds");
+                    (0..table.schema().columns().len()).for_each(|it| table.read_column(it));
                     table.need_old_values(FILTER);
                 }
                 Test::Unchanged => table.need_old_values("skipping unchanged rows"),

@@ -74,6 +74,7 @@ pub struct Column {
     default: Option<Box<(Heap, Cell)>>,
     /// It is no part of equality, since no schema change announces it.
     has_unknown_default: bool,
+    is_placeholder: bool,
 }
 
 impl Column {
@@ -90,7 +91,19 @@ impl Column {
             nullable: true,
             default: None,
             has_unknown_default: false,
+            is_placeholder: false,
         }
+    }
+
+    /// Stands for a column that the server does not describe to the account, and is always NULL.
+    /// The pipeline stops unless a transform drops it, so no sink gets one.
+    pub fn placeholder(name: impl Into<String>) -> Self {
+        Self { is_placeholder: true, ..Self::new(name, DataType::Bytes, "unknown") }
+    }
+
+    /// Whether it is a [placeholder](Self::placeholder).
+    pub fn is_placeholder(&self) -> bool {
+        self.is_placeholder
     }
 
     /// Gives it another name.

@@ -87,6 +87,7 @@ impl Feed<'_> {
             None => return Ok(Ending::SourceEnded),
         };
         let reader = self.reloads.reader();
+        self.require_whole(reader.tables(&start)?.iter().map(|table| &**table))?;
         let mut merge = self.begin(&reader, saved, start).await?;
         let mut lanes =
             Lanes::new(reader, self.shared.warnings.clone(), self.snapshots.rows_per_second);
@@ -215,9 +216,13 @@ impl Feed<'_> {
 
     async fn carry_out(&mut self, step: Step, lanes: &mut Lanes, merge: &mut Merge) -> Result<()> {
         match step {
-            Step::Read(order) => lanes.start(order),
+            Step::Read(mut order) => {
+                order.needed_columns = self.needed_columns(&order.table);
+                lanes.start(order);
+            }
             Step::PutOff(table, reason, is_first) => lanes.note_wait(table, &reason, is_first),
             Step::Deliver(batch, position, mut progress) => {
+                self.require_whole(batch.tables())?;
                 let at = merge.position();
                 let batch =
                     self.views.pass(batch, at, &mut self.dispatcher, self.transforms).await?;

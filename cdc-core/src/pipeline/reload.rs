@@ -84,7 +84,7 @@ impl Reloader {
         let reloads = self.reloads.clone()?;
         let _turn = reloads.turn.lock().await;
         let source = match source {
-            Some(source) => Some(reloads.try_source(source).await?),
+            Some(source) => Some(reloads.try_source(source, !transforms.is_empty()).await?),
             None => None,
         };
         let reader = source.as_ref().map_or_else(|| reloads.reader(), |(_, it)| it.clone());
@@ -124,15 +124,19 @@ impl Reloads {
         self.requests.reader().unwrap_or_else(|| Arc::new(NoTables))
     }
 
-    async fn try_source(&self, mut source: Box<dyn Source>) -> Result<NewSource> {
+    async fn try_source(
+        &self,
+        mut source: Box<dyn Source>,
+        has_transforms: bool,
+    ) -> Result<NewSource> {
         let is_possible = !self.cx.is_ephemeral && self.requests.reader().is_some();
         let reader = self.views.attach(&mut *source).filter(|_| is_possible).ok_or_else(|| {
             Error::fatal(
                 "only a database source with an offset store can be replaced while it runs",
             )
         })?;
-        let (findings, _) =
-            check_source(&mut *source, Some(&*self.requests.store), &self.cx).await?;
+        let cx = AdminContext { has_transforms, ..self.cx.clone() };
+        let (findings, _) = check_source(&mut *source, Some(&*self.requests.store), &cx).await?;
         match findings.into_iter().find(Finding::refuses_reload) {
             Some(finding) => Err(Error::fatal(finding.problem()).with_hint(finding.fix())),
             None => Ok((source, reader)),

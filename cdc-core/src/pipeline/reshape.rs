@@ -4,14 +4,33 @@ use std::{collections::HashSet, sync::Arc};
 
 use super::{feed::Feed, reload::Reload};
 use crate::{
-    Checkpoint, Error, Plan, Position, Result, Transform,
+    Checkpoint, Error, Plan, Position, Result, TableSchema, Transform,
     snapshot::{Merge, Name},
-    transform::{Reshaping, Shapes},
+    transform::{Reshaping, Shapes, refuse_placeholders},
 };
 
 impl Feed<'_> {
     pub(super) fn plan(&self, transforms: &[Box<dyn Transform>], at: &Position) -> Result<Plan> {
-        Plan::new(self.reloads.reader().tables(at)?, &self.views.outlines, transforms)
+        Plan::new(self.reloads.reader().tables(at)?, &self.views.outlines, transforms)?
+            .deliverable()
+    }
+
+    /// Empty if all are. A plan that fails is reported when the shapes are next made.
+    pub(super) fn needed_columns(&self, table: &Arc<TableSchema>) -> Vec<bool> {
+        let plan = Plan::new(vec![table.clone()], &self.views.outlines, self.transforms);
+        plan.ok().and_then(|mut it| Some(it.tables().first()?.needed_columns())).unwrap_or_default()
+    }
+
+    /// With no transforms, no plan is made that would refuse a table with placeholders.
+    pub(super) fn require_whole<'t>(
+        &self,
+        tables: impl Iterator<Item = &'t TableSchema>,
+    ) -> Result<()> {
+        if !self.transforms.is_empty() {
+            return Ok(());
+        }
+        let mut delivered = tables.filter(|table| !self.views.outlines.hides(table));
+        delivered.try_for_each(|table| refuse_placeholders(table, table))
     }
 
     fn adopt(&mut self, shapes: Shapes, at: &Position) -> Arc<Shapes> {

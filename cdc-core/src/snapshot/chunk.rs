@@ -39,6 +39,8 @@ pub(crate) struct Order {
     pub(crate) table: Arc<TableSchema>,
     pub(crate) position: Position,
     pub(crate) scope: Scope,
+    /// For each column, unless all are needed.
+    pub(crate) needed_columns: Vec<bool>,
     pub(super) delays: u32,
     pub(super) batch_bytes: usize,
     pub(super) most_bytes: usize,
@@ -103,6 +105,12 @@ impl Chunk {
         &self.order.scope
     }
 
+    /// Whether the column at this index is in the key, is delivered, or is read by a transform.
+    /// If it is not, and the account may not read it, push NULL in its place.
+    pub fn needs_column(&self, column: usize) -> bool {
+        self.order.needed_columns.get(column).is_none_or(|is_needed| *is_needed)
+    }
+
     /// How many reads of the table in a row have come to nothing.
     pub fn failed_attempts(&self) -> u32 {
         self.order.delays
@@ -164,6 +172,7 @@ impl Chunk {
         let (columns, key) = (other.columns().into(), other.key().into());
         self.label = TableSchema::new(self.label.namespace(), self.label.name(), columns, key)?;
         self.order.table = other;
+        self.order.needed_columns.clear();
         Ok(())
     }
 

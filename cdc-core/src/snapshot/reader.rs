@@ -48,6 +48,7 @@ pub trait TableReader: Send + Sync + 'static {
 pub struct Inventory {
     pub(crate) tables: Vec<Arc<TableSchema>>,
     pub(crate) without_old_values: HashMap<Name, Error>,
+    pub(crate) denied_columns: HashMap<Name, Vec<(usize, Error)>>,
     pub(crate) flaws: HashMap<Name, Error>,
     pub(crate) hidden: HashSet<Name>,
 }
@@ -58,6 +59,12 @@ impl Inventory {
     pub fn add(&mut self, table: Arc<TableSchema>, old_values: Result<()>) {
         self.without_old_values.extend(old_values.err().map(|error| (Name::of(&table), error)));
         self.tables.push(table);
+    }
+
+    /// Says that the account may not read the column at this index. A pipeline with transforms is
+    /// refused with `denial` if it [needs](Chunk::needs_column) the column.
+    pub fn deny_column(&mut self, table: &TableSchema, column: usize, denial: Error) {
+        self.denied_columns.entry(Name::of(table)).or_default().push((column, denial));
     }
 
     /// Says that a table is [captured](crate::Source::capture_also) only for a view.

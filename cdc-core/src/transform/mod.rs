@@ -5,7 +5,7 @@ use async_trait::async_trait;
 
 pub use self::plan::{Plan, PlannedTable};
 pub(crate) use self::{
-    plan::{needs_vetting, vet},
+    plan::{needs_vetting, refuse_placeholders, vet},
     shapes::{Reshaping, Shapes},
 };
 use crate::{Batch, Output, Result};

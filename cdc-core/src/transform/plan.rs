@@ -27,6 +27,8 @@ pub struct PlannedTable {
     pub(super) recipe: Vec<String>,
     /// The source's columns whose values are not delivered as they are.
     pub(super) masked: Vec<usize>,
+    /// The source's columns that a transform reads, whether or not they are delivered.
+    read: Vec<usize>,
     reader_of_old_values: Option<String>,
     pub(super) is_view: bool,
 }
@@ -72,6 +74,12 @@ impl Plan {
         Ok(plan)
     }
 
+    /// Fails if it delivers a placeholder.
+    pub(crate) fn deliverable(self) -> Result<Self> {
+        self.tables.iter().try_for_each(|it| refuse_placeholders(&it.source, &it.schema))?;
+        Ok(self)
+    }
+
     /// A table by the source's name for it: as the source has it, and as it is delivered.
     pub(crate) fn find(&self, name: &Name) -> Option<(&Arc<TableSchema>, &Arc<TableSchema>)> {
         self.tables.iter().find(|it| name.is(&it.source)).map(|it| (&it.source, &it.schema))
@@ -98,6 +106,7 @@ impl PlannedTable {
             source,
             recipe: Vec::new(),
             masked: Vec::new(),
+            read: Vec::new(),
             reader_of_old_values: None,
             is_view: false,
         }
@@ -131,11 +140,39 @@ impl PlannedTable {
         self.recipe.push(format!("{name} as {recipe}"));
     }
 
+    /// Says that it reads the column at this index. The source must then supply its values, even if
+    /// a later transform drops it.
+    pub fn read_column(&mut self, column: usize) {
+        self.read.extend(self.origins.get(column).copied().flatten());
+    }
+
+    /// For each of the source's columns, whether it is in the key, delivered or read.
+    pub(crate) fn needed_columns(&self) -> Vec<bool> {
+        let mut needed = vec![false; self.source.columns().len()];
+        let delivered = self.origins.iter().flatten();
+        delivered.chain(&self.read).chain(self.source.key()).for_each(|at| needed[*at] = true);
+        needed
+    }
+
     /// Has the pipeline refuse to start unless the source sends whole old rows of this table.
     /// `reader` is who needs them, as in `the rule "low"`.
     pub fn need_old_values(&mut self, reader: impl Into<String>) {
         self.reader_of_old_values.get_or_insert(reader.into());
     }
+}
+
+/// Fails if the sinks would get a column that the account may not read.
+pub(crate) fn refuse_placeholders(source: &TableSchema, delivered: &TableSchema) -> Result<()> {
+    if !delivered.columns().iter().any(Column::is_placeholder) {
+        return Ok(());
+    }
+    let name = source.full_name();
+    Err(Error::fatal(format!("the account may not read some columns of {name}")).with_hint(
+        format!(
+            "GRANT SELECT ON {name} to the account, or leave each of them out with keep_columns or \
+         drop_columns"
+        ),
+    ))
 }
 
 /// Having none needs trying too, if there were some.
@@ -155,8 +192,15 @@ pub(crate) fn vet(
     cx: &AdminContext,
 ) -> Result<()> {
     views.present(&mut inventory);
-    let Plan { tables, mut doubts, .. } = Plan::new(inventory.tables.clone(), views, transforms)?;
-    for PlannedTable { source, schema, reader_of_old_values, .. } in &tables {
+    let Plan { tables, mut doubts, .. } =
+        Plan::new(inventory.tables.clone(), views, transforms)?.deliverable()?;
+    for table @ PlannedTable { source, schema, reader_of_old_values, .. } in &tables {
+        let mut denied = inventory.denied_columns.get(&Name::of(source)).into_iter().flatten();
+        if let Some((_, denial)) =
+            denied.find(|(column, _)| table.needed_columns().get(*column) == Some(&true))
+        {
+            return Err(denial.clone());
+        }
         // A snapshot by key delivers a row beside its changes, and only the key shows that it is one.
         if cx.takes_snapshots && schema.key().is_empty() && !source.key().is_empty() {
             return Err(Error::fatal(format!(

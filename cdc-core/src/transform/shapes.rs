@@ -163,7 +163,8 @@ impl Shapes {
                 continue;
             };
             let columns = new.shown().filter(|index| old.shown().all(|it| it != *index));
-            revealed.extend(columns.map(|index| (&**source, source.columns()[index].name())));
+            let columns = columns.map(|it| &source.columns()[it]).filter(|it| !it.is_placeholder());
+            revealed.extend(columns.map(|column| (&**source, column.name())));
         }
         revealed
     }

@@ -30,6 +30,7 @@ struct Compiler<'a> {
     table: &'a TableSchema,
     depth: u16,
     locals: Vec<&'a str>,
+    read: BTreeSet<usize>,
     missing: BTreeSet<String>,
     /// The columns that it tests with `has`, and so does not count on.
     optional: BTreeSet<String>,
@@ -44,14 +45,15 @@ pub(super) fn compile(expression: &Expression, table: &TableSchema) -> Result<Co
         table,
         depth: 0,
         locals,
+        read: BTreeSet::new(),
         missing,
         optional,
         is_transition,
         needs_old_row,
     };
     let root = compiler.typed(&expression.tree, &[Kind::Bool], "a condition")?;
-    let Compiler { missing, optional, is_transition, needs_old_row, .. } = compiler;
-    Ok(Condition { root, missing: &missing - &optional, is_transition, needs_old_row })
+    let Compiler { read, missing, optional, is_transition, needs_old_row, .. } = compiler;
+    Ok(Condition { root, read, missing: &missing - &optional, is_transition, needs_old_row })
 }
 
 impl<'a> Compiler<'a> {
@@ -141,6 +143,7 @@ impl<'a> Compiler<'a> {
             self.missing.insert(name.into());
             return None;
         };
+        self.read.insert(index);
         self.needs_old_row |= side != Some(Side::New) && !self.table.key().contains(&index);
         Some((index, Kind::of(self.table.columns()[index].data_type())))
     }

@@ -15,6 +15,8 @@ use crate::{
 /// An expression for one table.
 pub(crate) struct Condition {
     pub(super) root: Node,
+    /// The indexes of the columns that it reads.
+    pub(super) read: BTreeSet<usize>,
     /// The columns that it reads and the table lacks.
     pub(super) missing: BTreeSet<String>,
     /// It is about a change from old values.

@@ -110,6 +110,7 @@ impl Expression {
             doubts.extend(
                 missing.map(|column| format!("{owner} reads {column}, which {name} lacks")),
             );
+            condition.read.iter().for_each(|column| table.read_column(*column));
             note(table, &condition);
         }
         doubts.into_iter().for_each(|doubt| plan.doubt(doubt));

@@ -1,4 +1,4 @@
-use cdc_core::{Batch, Error, Output, Plan, Result, TableSchema, Transform, async_trait};
+use cdc_core::{Batch, Column, Error, Output, Plan, Result, TableSchema, Transform, async_trait};
 
 use super::{
     Mask,
@@ -80,12 +80,30 @@ impl Columns {
     }
 }
 
+impl Columnwise {
+    /// A placeholder has no name to match, so each name that the table seems to lack drops one.
+    fn placeholders_to_drop(&self, table: &TableSchema) -> Result<usize> {
+        let Action::Drop(names) = &self.action else { return Ok(0) };
+        if names.has_wildcard() {
+            return Ok(usize::MAX);
+        }
+        let is_absent = |name: &&&str| table.columns().iter().all(|it| it.name() != **name);
+        Ok(names.exact()?.iter().filter(is_absent).count())
+    }
+}
+
 impl Edit for Columnwise {
     fn mapping(&self, table: &TableSchema) -> Result<Mapping> {
         let (mut columns, mut picks) = (Vec::new(), Vec::new());
+        let mut placeholders_to_drop = self.placeholders_to_drop(table)?;
         for (index, column) in table.columns().iter().enumerate() {
             let name = column.name();
             let (column, is_masked) = match &self.action {
+                Action::Drop(_) if column.is_placeholder() && placeholders_to_drop > 0 => {
+                    placeholders_to_drop -= 1;
+                    continue;
+                }
+                Action::Mask(..) if column.is_placeholder() => (column.clone(), false),
                 Action::Keep(names) if !names.has(name)? => continue,
                 Action::Drop(names) if names.has(name)? => continue,
                 Action::Mask(names, mask) if names.has(name)? => (mask.column(column)?, true),
@@ -141,12 +159,23 @@ impl Transform for Columns {
         };
         let tables = self.0.scope.tables(plan)?;
         let has_tables = !tables.is_empty();
+        let mut or_denied = "";
         for table in tables {
-            unmatched.retain(|name| table.schema().columns().iter().all(|it| it.name() != *name));
+            let columns = table.schema().columns();
+            unmatched.retain(|name| columns.iter().all(|it| it.name() != *name));
+            if columns.iter().any(Column::is_placeholder) {
+                match self.0.edit.action {
+                    Action::Drop(_) => unmatched.clear(),
+                    _ => or_denied = ", or the account may not read it",
+                }
+            }
             self.0.plan(table)?;
         }
         for name in unmatched.into_iter().filter(|_| has_tables) {
-            plan.doubt(format!("there is no column {name} in {}", self.0.scope.describe()));
+            plan.doubt(format!(
+                "there is no column {name} in {}{or_denied}",
+                self.0.scope.describe()
+            ));
         }
         Ok(())
     }

@@ -25,6 +25,10 @@ impl Names {
         Ok(self.matcher.as_ref().map_err(Error::clone)?.is_match(column))
     }
 
+    pub(super) fn has_wildcard(&self) -> bool {
+        self.given.iter().any(|name| name.contains('*'))
+    }
+
     /// Those with no wildcard.
     pub(super) fn exact(&self) -> Result<Vec<&str>> {
         self.has("")?;

@@ -61,7 +61,7 @@ impl PipelineBuilder {
                 vet(&transforms, inventory.clone(), (&*reader, &outlines), saved.as_ref(), cx)?;
             }
             outlines.present(&mut inventory);
-            let mut plan = Plan::new(inventory.tables, &outlines, &transforms)?;
+            let mut plan = Plan::new(inventory.tables, &outlines, &transforms)?.deliverable()?;
             Ok(plan.tables().iter().map(|table| table.schema().clone()).collect())
         };
         planning.await.or_else(|error| {
@@ -126,7 +126,8 @@ impl PipelineBuilder {
         self.promote_only_sink();
         let store = self.store.clone().or_else(|| self.exactly_once.first()?.offset_store());
         let takes_snapshots = mode(self.snapshot_mode, store.is_none()) != SnapshotMode::Never;
-        let cx = AdminContext::new(&self.name, store.is_none(), takes_snapshots);
+        let mut cx = AdminContext::new(&self.name, store.is_none(), takes_snapshots);
+        cx.has_transforms = !self.transforms.is_empty();
         (store, cx)
     }
 }

@@ -29,6 +29,7 @@ impl Merge {
             table: table.clone(),
             position: self.position.clone(),
             scope: self.plan.scope(&name, &task),
+            needed_columns: Vec::new(),
             delays: self.plan.delays(&name),
             batch_bytes,
             most_bytes: chunk_bytes + chunk_bytes / 2,
