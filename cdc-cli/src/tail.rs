@@ -11,12 +11,15 @@ pub(crate) async fn tail(
     publication: Option<String>,
     snapshot: bool,
 ) -> Result<()> {
-    let mut source = match (Source::at(url)?, publication) {
-        (Source::MySql(source), None) => Source::MySql(source.replace_invalid_text(true)),
+    let mut source = match (Source::at(url)?.replace_invalid_text(true), publication) {
         (Source::MySql(_), Some(_)) => return Err(Error::fatal("--publication is for Postgres")),
         (Source::Postgres(source), Some(name)) => Source::Postgres(source.publication(name)),
-        (source, None) => source,
+        (source, _) => source,
     };
+    // It shows the log as it is, and keeps no copy that could go wrong.
+    if let Source::Postgres(postgres) = source {
+        source = Source::Postgres(postgres.insert_only_tables(["*"]));
+    }
     if !tables.is_empty() {
         source = source.tables(tables);
     }

@@ -98,7 +98,8 @@ pub use pipeline::{
 };
 pub use sink::{Flushed, Opened, Sink, SinkContext, sink_fn};
 pub use snapshot::{
-    Chunk, Inventory, LogEnd, Outcome, Scope, SnapshotMode, TableReader, TableSession, Watermarks,
+    Chunk, Inventory, LogEnd, Outcome, Reread, Scope, SnapshotMode, TableReader, TableSession,
+    Watermarks,
 };
 pub use source::{AdminContext, DurablePositions, Source, SourceContext};
 pub use transform::{Plan, PlannedTable, Transform};

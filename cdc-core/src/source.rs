@@ -1,12 +1,12 @@
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use async_trait::async_trait;
 use tokio::sync::{mpsc, watch};
 
 use crate::{
-    Batch, Dialect, Error, Finding, Position, Result, TableReader, TableSchema, Warnings,
+    Batch, Dialect, Error, Finding, Position, Reread, Result, TableReader, TableSchema, Warnings,
     pipeline::{Shared, Sourced, queue},
-    snapshot::Logged,
+    snapshot::{Logged, Name},
 };
 
 /// Reads a database's log.
@@ -115,6 +115,9 @@ pub struct SourceContext {
     pub(crate) batch_bytes: usize,
     pub(crate) is_first_run: bool,
     pub(crate) may_evict: bool,
+    pub(crate) takes_snapshots: bool,
+    /// They go with the next batch.
+    pub(crate) rereads: Mutex<Vec<(Name, Reread)>>,
     pub(crate) is_ephemeral: bool,
     pub(crate) shared: Arc<Shared>,
     pub(crate) durable: DurablePositions,
@@ -158,6 +161,21 @@ impl SourceContext {
     /// Whether the pipeline ends once everything committed before `run` was called has been sent.
     pub fn until_caught_up(&self) -> bool {
         self.until_caught_up
+    }
+
+    /// Whether the pipeline reads existing rows without being asked.
+    pub fn takes_snapshots(&self) -> bool {
+        self.takes_snapshots
+    }
+
+    /// Has rows read that the log lacks or may have wrong, with no schema change. The request goes
+    /// with the next batch that is sent, and is saved with the position that follows.
+    pub fn reread(&self, table: &TableSchema, rows: Reread) {
+        let rows = match rows {
+            Reread::Part(_) if table.key().is_empty() => Reread::Table,
+            rows => rows,
+        };
+        self.rereads.lock().unwrap_or_else(PoisonError::into_inner).push((Name::of(table), rows));
     }
 
     /// The size at which to send a batch, so as to stay inside the memory budget.
@@ -209,7 +227,9 @@ impl SourceContext {
         is_withheld: bool,
     ) -> Result<()> {
         let bytes = batch.memory_bytes() + position.as_ref().map_or(0, Position::memory_bytes);
-        self.queue(bytes, Sourced::Logged(Logged { batch, position, is_withheld })).await
+        let rereads =
+            std::mem::take(&mut *self.rereads.lock().unwrap_or_else(PoisonError::into_inner));
+        self.queue(bytes, Sourced::Logged(Logged { batch, position, is_withheld, rereads })).await
     }
 
     async fn queue(&self, bytes: usize, item: Sourced) -> Result<()> {

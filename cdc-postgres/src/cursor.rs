@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::schema::Redefinition;
 
 /// The format of the cursor and of the schemas stored beside it.
-pub(crate) const FORMAT: Format = Format { source: "Postgres", version: 1 };
+pub(crate) const FORMAT: Format = Format { source: "Postgres", version: 2 };
 
 /// A byte's offset in the log.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -71,6 +71,9 @@ pub(crate) struct Cursor {
     pub(crate) system: String,
     pub(crate) timeline: u32,
     pub(crate) slot: String,
+    /// The slot was made on a standby.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_on_standby: bool,
     /// Every transaction whose commit record starts before this has been sent.
     pub(crate) lsn: Lsn,
     /// The end of the latest commit record that the server sent.
@@ -85,7 +88,16 @@ pub(crate) struct Cursor {
 
 impl Cursor {
     pub(crate) fn at(system: String, timeline: u32, slot: String, lsn: Lsn) -> Self {
-        Self { system, timeline, slot, lsn, last_commit: None, split_at: None, due: None }
+        Self {
+            system,
+            timeline,
+            slot,
+            is_on_standby: false,
+            lsn,
+            last_commit: None,
+            split_at: None,
+            due: None,
+        }
     }
 }
 

@@ -1,12 +1,12 @@
 //! Feeds the decoder from the link, and decides when to send a batch.
 
-use cdc_core::{Batch, Position, Result, SourceContext};
+use cdc_core::{Batch, Position, Reread, Result, SourceContext};
 
 use crate::{
     cursor::{FORMAT, Lsn},
     decoder::{Decoder, Step},
     link::{Link, unix_micros},
-    schema::{Redefinition, Tracker},
+    schema::{Read, Redefinition, Tracker},
     tables::Tables,
 };
 
@@ -57,12 +57,14 @@ impl<'a> Follower<'a> {
                 is_behind = self.sent_part || begin.delay_micros > BEHIND_MICROS;
                 if self.decoder.builder.bytes() >= batch_bytes {
                     self.sent_part = true;
+                    self.reread_uncertain_rows()?;
                     self.cx.send(self.decoder.builder.finish()).await?;
                 }
             } else {
                 if self.sent_part || self.decoder.builder.bytes() >= batch_bytes / 2 {
                     self.advance().await?;
                 }
+                self.tracker.take_hints(&mut self.decoder);
                 while let Some(changes) = self.tracker.notice(&mut self.decoder).await? {
                     self.revise(changes).await?;
                 }
@@ -99,38 +101,78 @@ impl<'a> Follower<'a> {
     }
 
     async fn consult(&mut self, step: Step) -> Result<()> {
-        let (oid, changes) = match step {
+        self.tracker.take_hints(&mut self.decoder);
+        let (announced, table, changes) = match step {
             Step::Done => return Ok(()),
-            Step::Describe(oid) => (oid, self.tracker.describe(oid, &self.decoder).await?),
-            Step::Widen(oid, column, misfit) => {
-                (oid, self.tracker.widen(oid, column, misfit).await?)
+            Step::Describe(announced) => {
+                let (table, changes) = self.tracker.describe(announced, &mut self.decoder).await?;
+                (announced, table, changes)
+            }
+            Step::Widen(announced, column, misfit) => {
+                let table = self.decoder.relations.relation(announced)?.oid;
+                (announced, Some(table), vec![self.tracker.widen(table, column, misfit).await?])
             }
         };
         self.revise(changes).await?;
-        self.decoder.relations.plan(oid, self.tracker.catalog.get(oid))
+        self.decoder.relations.plan(announced, table.and_then(|oid| self.tracker.catalog.get(oid)))
     }
 
     /// Each change to the catalog gets a batch of its own, between two positions.
     async fn revise(&mut self, changes: Vec<Redefinition>) -> Result<()> {
         for (oid, new) in changes {
-            if self.tracker.catalog.differs(oid, new.as_ref()) {
+            let reads = new.as_ref().map(|new| new.reads.clone()).unwrap_or_default();
+            if self.tracker.catalog.differs(oid, new.as_ref()) || !reads.is_empty() {
                 // One that cannot be delivered must not be stored as due.
                 new.iter().try_for_each(|new| new.table.schema().map(drop))?;
                 self.decoder.split()?;
                 self.decoder.cursor.due = Some((oid, new.clone()));
-                self.advance().await?;
+                // A read may deliver rows of a partition that only this records, so it is saved first.
+                self.send_position(!reads.is_empty()).await?;
                 self.decoder.cursor.due = None;
             }
-            if let Some(revision) = self.tracker.catalog.define(oid, new)? {
-                self.decoder.revise(revision, unix_micros())?;
-                self.advance().await?;
+            // The table may be about to become certain.
+            self.reread_uncertain_rows()?;
+            let revision = self.tracker.catalog.define(oid, new)?;
+            if revision.is_none() && reads.is_empty() {
+                continue;
             }
+            if let Some(revision) = revision {
+                self.decoder.relations.replan(oid);
+                self.decoder.revise(revision, unix_micros())?;
+            }
+            if let Some(table) = self.tracker.catalog.get(oid) {
+                let table = table.schema()?;
+                reads.into_iter().for_each(|read| {
+                    self.cx.reread(
+                        &table,
+                        match read {
+                            Read::Table => Reread::Table,
+                            Read::Partition(oid) => Reread::Part(oid.to_string()),
+                        },
+                    )
+                });
+            }
+            self.advance().await?;
         }
         Ok(())
     }
 
-    /// Sends what has been built, which must end at the decoder's cursor.
+    /// For the batch that is being built.
+    fn reread_uncertain_rows(&self) -> Result<()> {
+        for table in self.tracker.catalog.uncertain().filter(|_| self.decoder.builder.bytes() > 0) {
+            self.cx.reread(&*table.schema()?, Reread::Changed);
+        }
+        Ok(())
+    }
+
     async fn advance(&mut self) -> Result<()> {
+        self.send_position(false).await
+    }
+
+    /// Sends what has been built, which must end at the decoder's cursor.
+    async fn send_position(&mut self, is_awaited: bool) -> Result<()> {
+        self.tracker.take_hints(&mut self.decoder);
+        self.reread_uncertain_rows()?;
         let (cursor, summary) =
             (FORMAT.write(&self.decoder.cursor)?, self.decoder.cursor.to_string());
         let position = match (self.tracker.catalog.take_changed()?, &self.position) {
@@ -143,6 +185,6 @@ impl<'a> Follower<'a> {
         };
         (self.position, self.sent_part) = (Some(position.clone()), false);
         self.tables.note_sent(&mut self.decoder.xids);
-        self.cx.advance(batch, position).await
+        self.cx.advance(batch, if is_awaited { position.awaited() } else { position }).await
     }
 }

@@ -3,7 +3,7 @@ use std::time::Duration;
 use cdc_core::{Checkpoint, Error, Finding, Lease, OffsetStore, Result, StoreContext, async_trait};
 use cdc_wire::offsets::{Database, SqlStore, Syntax};
 
-use crate::client::{Connection, Options, code, error_code};
+use crate::client::{Connection, Options, Target, code, error_code};
 
 /// Keeps each pipeline's checkpoint in Postgres, and lets one process at a time own it.
 ///
@@ -53,7 +53,7 @@ impl Database for Primary {
             |error: Error| error.context(format_args!("Postgres at {}", self.options.place()));
         let mut connection = match self.open.take() {
             Some(connection) => connection,
-            None => Connection::to_primary(&self.options).await.map_err(at_server)?.0,
+            None => Connection::find(&self.options, Target::Primary).await.map_err(at_server)?.0,
         };
         let rows = match connection.query(sql).await {
             Ok(rows) => Some(rows),

@@ -3,13 +3,12 @@
 //! Later versions add transactions that are sent before their commit, which a reader would have to
 //! spool to disk. Here the server does that.
 
+use std::borrow::Cow;
+
 use cdc_core::Result;
 use cdc_wire::malformed;
 
-use crate::{
-    cursor::Lsn,
-    wire::{Reader, utf8},
-};
+use crate::{cursor::Lsn, wire::Reader};
 
 /// From 1970 to 2000, where the server's clock starts.
 pub(crate) const EPOCH_MICROS: i64 = 946_684_800_000_000;
@@ -19,7 +18,7 @@ pub(crate) enum Message<'a> {
     Progress(Lsn),
     Begin(Begin),
     Origin {
-        name: &'a str,
+        name: Cow<'a, str>,
         lsn: Lsn,
     },
     Commit {
@@ -87,6 +86,8 @@ pub(crate) enum Datum<'a> {
     /// It is stored out of line, and the update left it alone.
     Unchanged,
     Text(&'a str),
+    /// Text that is not UTF-8.
+    Invalid(&'a [u8]),
 }
 
 impl<'a> Message<'a> {
@@ -177,12 +178,36 @@ impl<'a> Tuple<'a> {
         match self.rest.u8()? {
             b't' => {
                 let length = self.rest.u32()?;
-                Ok(Datum::Text(utf8(self.rest.take(length as usize)?)?))
+                Ok(Datum::of(self.rest.take(length as usize)?))
             }
             b'n' => Ok(Datum::Null),
             b'u' => Ok(Datum::Unchanged),
             _ => Err(malformed("a value is of an unknown kind")),
         }
+    }
+
+    /// The same values, taken from these places. `order` has one for each.
+    #[cold]
+    pub(crate) fn reordered<'b>(
+        mut self,
+        order: &[usize],
+        out: &'b mut Vec<u8>,
+    ) -> Result<Tuple<'b>> {
+        let mut values = Vec::new();
+        for _ in order {
+            let start = self.rest.rest();
+            self.next()?;
+            values.push(&start[..start.len() - self.rest.rest().len()]);
+        }
+        out.extend(order.iter().flat_map(|place| values[*place]));
+        Ok(Tuple { width: self.width, rest: Reader::new(out) })
+    }
+}
+
+impl<'a> Datum<'a> {
+    #[inline(always)]
+    pub(crate) fn of(text: &'a [u8]) -> Self {
+        simdutf8::basic::from_utf8(text).map_or(Self::Invalid(text), Self::Text)
     }
 }
 

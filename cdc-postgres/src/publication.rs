@@ -18,6 +18,28 @@ use crate::{
 
 pub(crate) const OWN_OPERATIONS: [&str; 2] = ["insert, truncate", "update, delete"];
 
+const FIRST_WITH_PUBLISHED_SCHEMAS: u32 = 15;
+
+/// SQL for whether publication `p` has the `pg_class` row `table`. `pg_publication_tables` would
+/// say this, but it waits for a lock on each table.
+pub(crate) fn covers(table: &str, version: u32) -> String {
+    format!(
+        "(p.puballtables OR EXISTS ({})
+          OR EXISTS (SELECT FROM pg_publication_rel WHERE prpubid = p.oid AND prrelid = {table}.oid))",
+        by_schema(table, version)
+    )
+}
+
+/// SQL for the oid of the entry by which `p` has that table's schema.
+pub(crate) fn by_schema(table: &str, version: u32) -> String {
+    match version >= FIRST_WITH_PUBLISHED_SCHEMAS {
+        true => format!(
+            "SELECT oid FROM pg_publication_namespace WHERE pnpubid = p.oid AND pnnspid = {table}.relnamespace"
+        ),
+        false => "SELECT 0::oid AS oid WHERE false".into(),
+    }
+}
+
 #[derive(Deserialize)]
 pub(crate) struct Publication {
     pub(crate) name: String,

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use cdc_core::{Error, Result};
+use cdc_wire::malformed;
 use serde::Deserialize;
 use tokio::sync::Mutex;
 
@@ -13,26 +14,36 @@ use crate::{
 
 const STARTED_AT: &str = "SELECT pg_postmaster_start_time()";
 
+/// SQL for a place in the log that is past every commit that shows. On a standby, a commit shows
+/// just before its record counts as replayed.
+pub(crate) const WRITTEN: &str = "CASE WHEN pg_is_in_recovery() \
+    THEN pg_last_wal_replay_lsn() + coalesce(pg_last_wal_receive_lsn() > pg_last_wal_replay_lsn(), false)::int \
+    ELSE pg_current_wal_insert_lsn() END";
+
 /// One run of one server. An address can lead to another at any time.
 #[derive(Clone)]
 pub(crate) struct Server {
     pub(crate) options: Options,
     address: Address,
     started_at: String,
+    pub(crate) is_standby: bool,
 }
 
 impl Server {
     pub(crate) async fn find(options: &Options) -> Result<(Self, Connection)> {
-        let (mut connection, address) = Connection::to_primary(options).await?;
+        let (mut connection, address) = Connection::find(options, options.target).await?;
         let started_at = connection.text(STARTED_AT).await?;
-        Ok((Self { options: options.clone(), address, started_at }, connection))
+        let is_standby = connection.is_standby;
+        Ok((Self { options: options.clone(), address, started_at, is_standby }, connection))
     }
 
     pub(crate) async fn connect(&self, purpose: Purpose) -> Result<Connection> {
         let mut connection = Connection::open(&self.options, &self.address, purpose).await?;
-        if connection.text(STARTED_AT).await? != self.started_at {
+        if connection.text(STARTED_AT).await? != self.started_at
+            || connection.is_standby != self.is_standby
+        {
             return Err(Error::transient(
-                "the server has restarted, or the address leads to another",
+                "the server has restarted or was promoted, or the address leads to another",
             ));
         }
         Ok(connection)
@@ -58,17 +69,29 @@ pub(crate) async fn flushed_past(connection: &mut Connection, written: Option<Ls
         flushed: Lsn,
         round_millis: u32,
     }
-    const SQL: &str = "SELECT pg_current_wal_insert_lsn() AS written, pg_current_wal_flush_lsn() AS flushed, \
-        pg_current_wal_lsn() AS flushing, \
-        (extract(epoch FROM current_setting('wal_writer_delay')::interval) * 1000)::int AS round_millis";
-    let mut log: Log = connection.select_one(SQL).await?;
+    let sendable = |on_primary| {
+        format!("CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE {on_primary} END")
+    };
+    let sql = format!(
+        "SELECT {WRITTEN} AS written, {} AS flushed, {} AS flushing,
+           (extract(epoch FROM current_setting('wal_writer_delay')::interval) * 1000)::int AS round_millis",
+        sendable("pg_current_wal_flush_lsn()"),
+        sendable("pg_current_wal_lsn()"),
+    );
+    let mut log: Log = connection.select_one(&sql).await?;
     let written = written.unwrap_or(log.written);
     let (round, started) = (Duration::from_millis(log.round_millis.into()), Instant::now());
     while log.flushed < written && (started.elapsed() < 3 * round || log.flushed < log.flushing) {
         tokio::time::sleep(round / 20).await;
-        log = connection.select_one(SQL).await?;
+        log = connection.select_one(&sql).await?;
     }
     Ok(log.flushed)
+}
+
+/// The first transaction that no session has seen end.
+pub(crate) async fn next_xid(connection: &mut Connection) -> Result<u64> {
+    let xid = connection.text("SELECT pg_snapshot_xmax(pg_current_snapshot())").await?;
+    xid.parse().map_err(|_| malformed("a transaction id was expected"))
 }
 
 /// A commit reaches the log before others can see it, so the catalog may yet lack its DDL.

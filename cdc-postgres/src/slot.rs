@@ -10,6 +10,7 @@ use crate::{
     client::{Connection, code, error_code, field, identifier, literal},
     cursor::{Cursor, Lsn},
     names::{Names, Origin, lost},
+    server::WRITTEN,
 };
 
 const FIRST_WITH_FAILOVER: u32 = 17;
@@ -23,6 +24,8 @@ pub(crate) struct Slot {
     pub(crate) confirmed: Option<Lsn>,
     is_lost: bool,
     pub(crate) retained_bytes: Option<u64>,
+    /// How many transactions have begun since the oldest that it may yet send.
+    pub(crate) age: i64,
 }
 
 impl Slot {
@@ -31,7 +34,8 @@ impl Slot {
             "SELECT slot_name AS name,
                coalesce(database = current_database() AND plugin = 'pgoutput', false) AS is_ours,
                confirmed_flush_lsn AS confirmed, coalesce(wal_status = 'lost', false) AS is_lost,
-               (pg_current_wal_insert_lsn() - restart_lsn)::int8 AS retained_bytes
+               ({WRITTEN} - restart_lsn)::int8 AS retained_bytes,
+               coalesce(age(catalog_xmin), 0) AS age
              FROM pg_replication_slots WHERE slot_name::text = {}",
             literal(name)
         );
@@ -49,7 +53,8 @@ impl Slot {
         }
         if self.is_lost {
             return Err(lost(format!(
-                "the server has invalidated slot {name}, as it does past max_slot_wal_keep_size"
+                "the server has invalidated slot {name}, as it does past max_slot_wal_keep_size, or on a \
+                 standby when the primary removes catalog rows that it needs"
             )));
         }
         self.confirmed.ok_or_else(|| Error::transient(format!("slot {name} is being created")))
@@ -81,7 +86,7 @@ pub(crate) async fn create(
 ) -> Result<Lsn> {
     let form = match names.slot_origin {
         Origin::Temporary(_) => "TEMPORARY LOGICAL pgoutput NOEXPORT_SNAPSHOT",
-        _ if replication.version >= FIRST_WITH_FAILOVER => {
+        _ if replication.version >= FIRST_WITH_FAILOVER && !replication.is_standby => {
             "LOGICAL pgoutput (SNAPSHOT 'nothing', FAILOVER)"
         }
         _ => "LOGICAL pgoutput NOEXPORT_SNAPSHOT",
@@ -95,10 +100,11 @@ pub(crate) async fn create(
             break rows?;
         }
         let blockers = other.text(&format!("SELECT pg_blocking_pids({pid})")).await?;
-        tracing::info!(
-            "slot {} waits for the open transactions of processes {blockers}",
-            names.slot
-        );
+        let awaited = match other.is_standby {
+            true => "the primary to log its open transactions; to hasten that, run SELECT pg_log_standby_snapshot() there".into(),
+            false => format!("the open transactions of processes {blockers}"),
+        };
+        tracing::info!("slot {} waits for {awaited}", names.slot);
         patience = Duration::from_secs(30);
     };
     if names.slot_origin == Origin::Pipeline {
@@ -120,11 +126,12 @@ pub(crate) struct History {
 }
 
 impl History {
-    pub(crate) async fn read(replication: &mut Connection) -> Result<Self> {
+    /// Some hosts refuse to send the earlier timelines, so they are asked for only if `saved` is on one.
+    pub(crate) async fn read(replication: &mut Connection, saved: Option<&Cursor>) -> Result<Self> {
         let row = replication.query("IDENTIFY_SYSTEM").await?.concat();
         let timeline = field(&row, 1)?.parse().map_err(|_| malformed("a timeline was expected"))?;
         let mut forks = Vec::new();
-        if timeline > 1 {
+        if saved.is_some_and(|cursor| cursor.timeline < timeline) {
             let file = replication.query(&format!("TIMELINE_HISTORY {timeline}")).await?.concat();
             let fork = |line: &str| {
                 let mut words = line.split_whitespace();
@@ -150,6 +157,8 @@ impl History {
         }
         let mut timelines = self.forks.iter().copied().chain([(self.timeline, self.flushed)]);
         let end = timelines.find(|(timeline, _)| *timeline == cursor.timeline).map(|(_, end)| end);
+        // A standby's own slot goes on through a change of timeline, with no word of it.
+        let end = end.map(|end| if cursor.is_on_standby { self.flushed } else { end });
         let has_split_one = |end| cursor.split_at.is_none_or(|split| split.commit < end);
         if !end.is_some_and(|end| cursor.lsn <= end && has_split_one(end)) {
             return Err(lost(format!(

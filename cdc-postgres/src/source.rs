@@ -7,15 +7,17 @@ use cdc_core::{
 
 use crate::{
     check,
-    client::{Options, Purpose, code, error_code, literal},
+    client::{Connection, Options, Purpose, code, error_code, literal, not_the_primary},
     cursor::{Cursor, FORMAT},
     names::{Names, Origin},
     publication,
+    selection::{Selection, Unlogged},
     server::Server,
     slot::{self, History, Slot},
-    start,
+    start::{self, Run},
     survey::Survey,
     tables::Tables,
+    values::InvalidText,
 };
 
 /// Reads row changes from one Postgres database, by logical replication.
@@ -35,6 +37,8 @@ pub struct PostgresSource {
     options: Options,
     include: Option<Vec<String>>,
     exclude: Vec<String>,
+    insert_only: Vec<String>,
+    replaces_invalid_text: bool,
     also: Vec<(String, String)>,
     slot: Option<String>,
     publication: Option<String>,
@@ -43,7 +47,8 @@ pub struct PostgresSource {
 
 impl PostgresSource {
     /// Takes `postgres://user:password@host:port/database?parameter=value`, as libpq does. It does
-    /// not connect yet. Of several hosts with commas between them, the primary is used.
+    /// not connect yet. Of several hosts with commas between them, the primary is used, or with
+    /// `target_session_attrs=standby` a standby. A standby needs a [`publication`](Self::publication).
     ///
     /// | Parameter | Meaning |
     /// |---|---|
@@ -60,6 +65,8 @@ impl PostgresSource {
             options,
             include: None,
             exclude: Vec::new(),
+            insert_only: Vec::new(),
+            replaces_invalid_text: false,
             also: Vec::new(),
             slot: None,
             publication: None,
@@ -76,6 +83,19 @@ impl PostgresSource {
     /// Leaves out the tables that match one of these patterns, in place of any earlier list.
     pub fn exclude_tables(self, patterns: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         Self { exclude: patterns.into_iter().map(|it| it.as_ref().into()).collect(), ..self }
+    }
+
+    /// Declares that the logged inserts of these tables are all that is wanted, if they have no
+    /// replica identity. Otherwise such a table is read again whenever it has had an update or a
+    /// delete, and with snapshots off it is refused.
+    pub fn insert_only_tables(self, patterns: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        Self { insert_only: patterns.into_iter().map(|it| it.as_ref().into()).collect(), ..self }
+    }
+
+    /// Delivers U+FFFD for bytes that are not UTF-8, which a `SQL_ASCII` database can have, and counts
+    /// the warning `postgres_invalid_text`. By default such a value stops the pipeline.
+    pub fn replace_invalid_text(self, replace: bool) -> Self {
+        Self { replaces_invalid_text: replace, ..self }
     }
 
     /// Reads an existing publication, and so needs to own nothing. It is never altered or removed.
@@ -107,6 +127,38 @@ impl PostgresSource {
         Ok(TableFilter::new(include, &exclude)?.with_tables(&self.also))
     }
 
+    async fn selection(
+        &self,
+        connection: &mut Connection,
+        takes_snapshots: bool,
+        unlogged: Unlogged,
+    ) -> Result<Selection> {
+        Ok(Selection {
+            filter: self.filter()?,
+            patterns: format!("{:?}", (&self.include, &self.exclude, &self.also)),
+            insert_only: TableFilter::new(&self.insert_only, &[])?,
+            owns_publications: self.publication.is_none(),
+            takes_snapshots,
+            is_on_standby: connection.is_standby,
+            has_counts: !connection.is_standby
+                && connection.text("SHOW track_counts").await? == "on",
+            unlogged,
+        })
+    }
+
+    async fn follow(&self, cx: &SourceContext, names: &Names) -> Result<()> {
+        let unlogged = match cx.is_bystander() {
+            true => Unlogged::Ignore,
+            false => Unlogged::of(cx.takes_snapshots(), cx.is_ephemeral()),
+        };
+        let (server, mut connection) = Server::find(&self.options).await?;
+        let selection = self.selection(&mut connection, cx.takes_snapshots(), unlogged).await?;
+        let invalid_text = InvalidText(self.replaces_invalid_text.then(|| cx.warnings().clone()));
+        Run { cx, server, names, selection, tables: &self.reader, invalid_text }
+            .start(connection)
+            .await
+    }
+
     fn names(&self, pipeline: &str, is_ephemeral: bool) -> Result<Names> {
         Names::new(pipeline, is_ephemeral, self.slot.as_deref(), self.publication.as_deref())
     }
@@ -116,11 +168,17 @@ impl PostgresSource {
         let saved =
             cx.resume_from().map(|saved| FORMAT.read::<Cursor>(saved.cursor())).transpose()?;
         let (server, mut connection) = Server::find(&self.options).await?;
+        start::require_same_role(&server, saved.as_ref())?;
+        let unlogged = Unlogged::of(cx.takes_snapshots(), cx.is_ephemeral());
+        let selection = self.selection(&mut connection, cx.takes_snapshots(), unlogged).await?;
         let mut findings =
-            check::setup(&mut connection, &self.options, &names, &filter, saved.is_none()).await?;
+            check::setup(&mut connection, &self.options, &names, &selection, saved.is_none())
+                .await?;
         if check::require(&findings).is_ok() {
             let slot = Slot::read(&mut connection, &names.slot).await?;
-            let history = History::read(&mut server.connect(Purpose::Replication).await?).await?;
+            let history =
+                History::read(&mut server.connect(Purpose::Replication).await?, saved.as_ref())
+                    .await?;
             let proof = match &saved {
                 Some(cursor) => {
                     history.prove(cursor).and_then(|()| slot::prove(slot.as_ref(), &names, cursor))
@@ -131,7 +189,12 @@ impl PostgresSource {
         }
         if cx.takes_snapshots() {
             let survey = Survey::read(&mut connection, &names.publications, &filter).await?;
-            findings.extend(check::snapshots(&survey, saved.is_none()));
+            findings.extend(check::snapshots(
+                &survey,
+                &selection,
+                saved.is_none(),
+                cx.has_transforms(),
+            ));
         }
         Ok(findings)
     }
@@ -140,6 +203,9 @@ impl PostgresSource {
     async fn remove_own(&self, cx: &AdminContext) -> Result<()> {
         let names = self.names(cx.pipeline(), false)?;
         let (_, mut connection) = Server::find(&self.options).await?;
+        if connection.is_standby && names.publication_origin == Origin::Pipeline {
+            return Err(not_the_primary());
+        }
         let slot = Slot::read(&mut connection, &names.slot).await?;
         if names.slot_origin == Origin::Pipeline && slot.is_some_and(|slot| slot.is_ours) {
             let sql = format!("SELECT pg_drop_replication_slot({})", literal(&names.slot));
@@ -148,6 +214,9 @@ impl PostgresSource {
                 _ => error,
             })?;
             tracing::info!("dropped slot {}", names.slot);
+        }
+        if connection.is_standby {
+            return Ok(());
         }
         if names.publication_origin == Origin::Pipeline {
             connection.query(&publication::dropping(&names.publications)).await?;
@@ -167,9 +236,9 @@ impl Source for PostgresSource {
             true => self.names(cx.pipeline(), false)?.borrowed()?,
             false => self.names(cx.pipeline(), cx.is_ephemeral())?,
         };
-        start::run(cx, &self.options, &names, &self.filter()?, &self.reader)
-            .await
-            .map_err(|error| self.at_server(error))
+        // A mistake in the patterns should show before the server is asked.
+        self.filter()?;
+        self.follow(cx, &names).await.map_err(|error| self.at_server(error))
     }
 
     fn tables(&mut self) -> Option<Arc<dyn TableReader>> {

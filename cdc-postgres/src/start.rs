@@ -1,125 +1,177 @@
 //! From a connection to a running stream.
 
-use cdc_core::{Error, Result, SourceContext, TableFilter};
+use cdc_core::{Error, Result, SourceContext};
 use tokio::sync::Mutex;
 
 use crate::{
     check,
-    client::{Connection, Options, Purpose},
-    cursor::{Cursor, FORMAT},
+    client::{Connection, Purpose, Target, not_the_primary},
+    cursor::{Cursor, FORMAT, Lsn},
     decoder::Decoder,
     follow::Follower,
     link::Link,
     names::{Names, Origin},
     publication,
-    schema::{Catalog, Definition, Evolution, Tracker},
+    schema::{Catalog, Today, Tracker},
+    selection::Selection,
     server::{self, Server},
     slot::{self, History, Slot},
     tables::Tables,
+    values::InvalidText,
     watch::Watcher,
 };
 
-pub(crate) async fn run(
-    cx: &SourceContext,
-    options: &Options,
-    names: &Names,
-    filter: &TableFilter,
-    tables: &Tables,
-) -> Result<()> {
-    let saved = cx.resume_from().map(|saved| FORMAT.read::<Cursor>(saved.cursor())).transpose()?;
-    if saved.is_none() && !cx.is_first_run() && names.slot_origin == Origin::Given {
-        return Err(Error::fatal(format!(
-            "slot {} has lost its place, and is not this pipeline's to replace",
-            names.slot
-        ))
-        .with_hint(
-            "create it again and run `cdc remove`, after which every table is re-snapshotted",
-        ));
-    }
-    let (server, mut connection) = Server::find(options).await?;
-    let findings = check::setup(&mut connection, options, names, filter, saved.is_none()).await?;
-    check::require(&findings)?;
-    if cx.may_evict() {
-        slot::evict(&mut connection, &names.slot).await?;
-    }
-    let mut replication = server.connect(Purpose::Replication).await?;
-    publication::claim(&mut replication, names, options.read_timeout).await?;
-    let history = History::read(&mut replication).await?;
-    let slot = Slot::read(&mut connection, &names.slot).await?;
-
-    tables.read_from(&server, &names.publications);
-    let mut watcher = Watcher::new(cx, names, filter, tables);
-    let (cursor, catalog) = match saved.zip(cx.resume_from()) {
-        Some((mut cursor, position)) => {
-            history.prove(&cursor)?;
-            slot::prove(slot.as_ref(), names, &cursor)?;
-            watcher.survey(&mut connection, false).await?;
-            cursor.due.take_if(|(oid, new)| {
-                new.as_ref().is_some_and(|new| !new.table.is_in(filter, *oid))
-            });
-            (cursor, Catalog::from_stored(position.schemas(), filter)?)
-        }
-        None => {
-            let existing = slot.as_ref().map(Slot::usable).transpose()?;
-            if names.publication_origin != Origin::Given {
-                publication::tie_to(&mut replication, &server, names).await?;
-                publication::create(&mut connection, names).await?;
-            }
-            watcher.survey(&mut connection, true).await?;
-            // An existing slot has a backlog, which today's definitions may not describe.
-            let oids: Vec<_> =
-                watcher.stamps.borrow().keys().copied().filter(|_| existing.is_none()).collect();
-            let catalog = first_catalog(&mut connection, &oids, names).await?;
-            let lsn = match existing {
-                Some(lsn) => lsn,
-                None => slot::create(&mut replication, &mut connection, names).await?,
-            };
-            (Cursor::at(history.system.clone(), 0, String::new(), lsn), catalog)
-        }
-    };
-    let cursor = Cursor { timeline: history.timeline, slot: names.slot.clone(), ..cursor };
-    let finish = match cx.until_caught_up() {
-        true => Some(server::head(&mut connection).await?),
-        false => None,
-    };
-
-    let link =
-        Link::open(replication, &cursor, &names.publications, cx.durable(), options.read_timeout)
-            .await?;
-    let cutter = link.cutter();
-    let outcome = async {
-        // Only now can nothing else move the slot.
-        slot::prove(Slot::read(&mut connection, &names.slot).await?.as_ref(), names, &cursor)?;
-        watcher.measure(&mut connection).await?;
-        let (connection, surveyed) = (Mutex::new(connection), watcher.stamps.subscribe());
-        let tracker = Tracker::new(
-            catalog,
-            &connection,
-            &names.publications,
-            filter,
-            cx.warnings(),
-            surveyed,
-        );
-        let follower =
-            Follower::new(cx, Decoder::new(cursor, options.database.clone()), tracker, tables);
-        tokio::select! {
-            biased;
-            Err(error) = watcher.run(&server, &connection) => Err(error),
-            outcome = follower.run(link, finish) => outcome,
-        }
-    };
-    outcome.await.inspect_err(|_| cutter.abort())
+pub(crate) struct Run<'a> {
+    pub(crate) cx: &'a SourceContext,
+    pub(crate) server: Server,
+    pub(crate) names: &'a Names,
+    pub(crate) selection: Selection,
+    pub(crate) tables: &'a Tables,
+    pub(crate) invalid_text: InvalidText,
 }
 
-/// It is read before the slot is created, so that DDL in between is a change and not a surprise.
-pub(crate) async fn first_catalog(
-    connection: &mut Connection,
-    oids: &[u32],
-    names: &Names,
-) -> Result<Catalog> {
-    let (found, types) =
-        Definition::load(connection, oids, &names.publications, None, None).await?;
-    let table =
-        |it: &Definition| (it.oid, Evolution::new(None, &it.relation(), Some(it), &types).table);
-    Ok(Catalog::starting_with(found.iter().map(table)))
+/// During a failover, the primary's address can lead to a standby for a while.
+pub(crate) fn require_same_role(server: &Server, saved: Option<&Cursor>) -> Result<()> {
+    let was_on_primary = saved.is_some_and(|cursor| !cursor.is_on_standby);
+    match server.is_standby && was_on_primary && server.options.target == Target::Any {
+        true => Err(not_the_primary()),
+        false => Ok(()),
+    }
+}
+
+impl Run<'_> {
+    pub(crate) async fn start(&self, mut connection: Connection) -> Result<()> {
+        let Self { cx, server, names, selection, tables, .. } = self;
+        let (options, saved) = (&server.options, self.saved_cursor()?);
+        require_same_role(server, saved.as_ref())?;
+        let is_first = saved.is_none();
+        check::require(&check::setup(&mut connection, options, names, selection, is_first).await?)?;
+        if cx.may_evict() {
+            slot::evict(&mut connection, &names.slot).await?;
+        }
+        let mut replication = server.connect(Purpose::Replication).await?;
+        publication::claim(&mut replication, names, options.read_timeout).await?;
+        let history = History::read(&mut replication, saved.as_ref()).await?;
+
+        tables.read_from(server, &names.publications, &self.invalid_text);
+        let mut watcher = Watcher::new(cx, names, selection, tables);
+        let (cursor, catalog) = match saved.zip(cx.resume_from()) {
+            Some((mut cursor, position)) => {
+                history.prove(&cursor)?;
+                let catalog = self.resume(&mut connection, &mut cursor, position.schemas()).await?;
+                watcher.start(&mut connection, false).await?;
+                (cursor, catalog)
+            }
+            None => {
+                let (lsn, catalog) =
+                    self.begin(&mut connection, &mut replication, &mut watcher).await?;
+                let cursor = Cursor::at(history.system.clone(), 0, String::new(), lsn);
+                (Cursor { is_on_standby: server.is_standby, ..cursor }, catalog)
+            }
+        };
+        let cursor = Cursor { timeline: history.timeline, slot: names.slot.clone(), ..cursor };
+        let finish = match cx.until_caught_up() {
+            true => Some(server::head(&mut connection).await?),
+            false => None,
+        };
+
+        let link = Link::open(
+            replication,
+            &cursor,
+            &names.publications,
+            cx.durable(),
+            options.read_timeout,
+        )
+        .await?;
+        let cutter = link.cutter();
+        let outcome = async {
+            // Only now can nothing else move the slot.
+            slot::prove(Slot::read(&mut connection, &names.slot).await?.as_ref(), names, &cursor)?;
+            watcher.measure(&mut connection).await?;
+            let (connection, surveyed) = (Mutex::new(connection), watcher.stamps.subscribe());
+            let tracker = Tracker::new(
+                catalog,
+                &connection,
+                &names.publications,
+                selection,
+                cx.warnings(),
+                surveyed,
+            );
+            let decoder = Decoder::new(cursor, options.database.clone(), self.invalid_text.clone());
+            tokio::select! {
+                biased;
+                Err(error) = watcher.run(server, &connection) => Err(error),
+                outcome = Follower::new(cx, decoder, tracker, tables).run(link, finish) => outcome,
+            }
+        };
+        outcome.await.inspect_err(|_| cutter.abort())
+    }
+
+    fn saved_cursor(&self) -> Result<Option<Cursor>> {
+        let saved = self.cx.resume_from().map(|saved| FORMAT.read(saved.cursor())).transpose()?;
+        if saved.is_none() && !self.cx.is_first_run() && self.names.slot_origin == Origin::Given {
+            return Err(Error::fatal(format!(
+                "slot {} has lost its place, and is not this pipeline's to replace",
+                self.names.slot
+            ))
+            .with_hint(
+                "create it again and run `cdc remove`, after which every table is re-snapshotted",
+            ));
+        }
+        Ok(saved)
+    }
+
+    async fn resume(
+        &self,
+        connection: &mut Connection,
+        cursor: &mut Cursor,
+        schemas: &str,
+    ) -> Result<Catalog> {
+        let Self { names, selection: Selection { filter, patterns, .. }, .. } = self;
+        let slot = Slot::read(connection, &names.slot).await?;
+        slot::prove(slot.as_ref(), names, cursor)?;
+        cursor
+            .due
+            .take_if(|(oid, new)| new.as_ref().is_some_and(|new| !new.table.is_in(filter, *oid)));
+
+        let mut catalog = Catalog::from_stored(schemas, filter)?;
+        let age = slot.map_or(0, |slot| slot.age);
+        catalog
+            .set_filter(patterns, server::next_xid(connection).await?.saturating_add_signed(-age));
+        let due =
+            cursor.due.iter_mut().filter_map(|(oid, new)| Some((*oid, &mut new.as_mut()?.table)));
+        Today::upgrade(connection, catalog.tables_mut().chain(due), &names.publications).await?;
+        Ok(catalog)
+    }
+
+    /// Creates what a first start needs, and returns where the log starts.
+    async fn begin(
+        &self,
+        connection: &mut Connection,
+        replication: &mut Connection,
+        watcher: &mut Watcher<'_>,
+    ) -> Result<(Lsn, Catalog)> {
+        let names = self.names;
+        let existing =
+            Slot::read(connection, &names.slot).await?.as_ref().map(Slot::usable).transpose()?;
+        if names.publication_origin != Origin::Given {
+            publication::tie_to(replication, &self.server, names).await?;
+            publication::create(connection, names).await?;
+        }
+        let since = server::next_xid(connection).await?;
+        watcher.start(connection, true).await?;
+        let stamps = watcher.stamps.borrow().clone();
+        // An existing slot has a backlog, which today's definitions may not describe.
+        let delivered = stamps.iter().filter(|(_, stamp)| stamp.is_delivered && existing.is_none());
+        let oids: Vec<_> = delivered.map(|(oid, _)| *oid).collect();
+        // It is read before the slot is created, so that DDL in between is a change and not a surprise.
+        let today = Today::load(connection, &oids, &names.publications).await?;
+        let lsn = match existing {
+            Some(lsn) => lsn,
+            None => slot::create(replication, connection, names).await?,
+        };
+        let mut catalog = today.into_catalog(connection, &stamps).await?;
+        catalog.set_filter(&self.selection.patterns, since);
+        Ok((lsn, catalog))
+    }
 }

@@ -1,17 +1,17 @@
 //! The database's tables, and how each can be published. Reading it takes no lock on any.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
 use cdc_core::{Result, TableFilter};
 use serde::Deserialize;
 
-use crate::client::{Connection, array};
+use crate::{
+    client::{Connection, array},
+    publication,
+};
 
-const FIRST_WITH_PUBLISHED_SCHEMAS: u32 = 15;
+pub(crate) const FIRST_WITH_ROW_FILTERS: u32 = 15;
 pub(crate) const FIRST_WITH_GENERATED_COLUMNS: u32 = 18;
-
-/// By oid, a text that changes whenever the table's definition does.
-pub(crate) type Stamps = BTreeMap<u32, String>;
 
 pub(crate) struct Survey(pub(crate) Vec<Family>);
 
@@ -32,11 +32,14 @@ pub(crate) struct Member {
     pub(crate) sql_name: String,
     pub(crate) is_partitioned: bool,
     pub(crate) is_logged: bool,
+    pub(crate) is_foreign: bool,
     /// The statement that would let this role act as its owner, unless it can already. It is never
     /// the grant of a superuser's role.
     pub(crate) lacking_grant: Option<String>,
     /// The statement that would let this role read all of its rows, unless it can already.
     pub(crate) lacking_read: Option<String>,
+    /// If it can read only some columns, each of the others with the statement that would let it.
+    pub(crate) denied_columns: Vec<(String, String)>,
     has_primary_key: bool,
     /// The server would let it be updated while its updates are published.
     pub(crate) has_identity: bool,
@@ -45,14 +48,13 @@ pub(crate) struct Member {
     pub(crate) unsent_columns: Vec<String>,
     /// The publications that name it.
     pub(crate) listed_in: Vec<String>,
+    pub(crate) is_listed_for_updates: bool,
     /// Some publication has it, by name or among others.
     pub(crate) is_published: bool,
     /// One has only some of its rows.
     pub(crate) is_filtered: bool,
     /// A SELECT of it also reads tables that are not its partitions.
     pub(crate) has_heirs: bool,
-    file: u32,
-    stamp: Option<String>,
 }
 
 impl Survey {
@@ -80,15 +82,6 @@ impl Survey {
     pub(crate) fn captured(&self) -> impl Iterator<Item = &Family> {
         self.0.iter().filter(|family| family.is_captured)
     }
-
-    /// Of the captured tables that are published.
-    pub(crate) fn stamps(&self) -> Stamps {
-        let stamp = |family: &Family| {
-            let files: Vec<_> = family.leaves().map(|leaf| leaf.file).collect();
-            Some((family.root.oid, format!("{} {files:?}", family.root.stamp.as_ref()?)))
-        };
-        self.captured().filter_map(stamp).collect()
-    }
 }
 
 impl Family {
@@ -112,15 +105,8 @@ impl Family {
 fn query(publications: &[String], version: u32) -> String {
     let publications = array(publications, "name");
     let unsent = if version >= FIRST_WITH_GENERATED_COLUMNS { "'v'" } else { "'s'" };
-    // `pg_publication_tables` would say this, but it waits for a lock on each table.
-    let by_schema = match version >= FIRST_WITH_PUBLISHED_SCHEMAS {
-        true => {
-            "EXISTS (SELECT FROM pg_publication_namespace WHERE pnpubid = p.oid AND pnnspid = n.oid)"
-        }
-        false => "false",
-    };
-    let filtered =
-        if version >= FIRST_WITH_PUBLISHED_SCHEMAS { "prqual IS NOT NULL" } else { "false" };
+    let covers = publication::covers("c", version);
+    let filtered = if version >= FIRST_WITH_ROW_FILTERS { "prqual IS NOT NULL" } else { "false" };
     // A partition's identity is of use only if it is the root's key.
     let usable_index = format!(
         "FROM pg_index i WHERE i.indrelid = c.oid AND i.indisvalid AND i.indimmediate
@@ -128,31 +114,28 @@ fn query(publications: &[String], version: u32) -> String {
            AND a.attnum = ANY((i.indkey::int2[])[:i.indnkeyatts - 1]) AND a.attgenerated = {unsent})
          AND coalesce((SELECT k.indexrelid = coalesce(pg_partition_root(i.indexrelid), 0) FROM pg_index k
            WHERE k.indrelid = pg_partition_root(c.oid) AND k.indisunique AND k.indisvalid
-           ORDER BY k.indisreplident DESC, k.indisprimary DESC, k.indexrelid LIMIT 1), true)"
+           ORDER BY k.indisreplident DESC, k.indisprimary DESC, k.indexrelid LIMIT 1), NOT c.relispartition)"
     );
-    let changes =
-        |rows: &str| format!("(SELECT count(*) || '-' || sum(xmin::text::int8) FROM {rows})");
-    let stamp = [
-        changes("pg_attribute WHERE attrelid = c.oid AND attnum > 0"),
-        changes("pg_index WHERE indrelid = c.oid"),
-        changes("pg_publication_rel WHERE prrelid = c.oid"),
-        changes("pg_publication"),
-        changes("pg_enum"),
-    ];
     format!(
         "SELECT c.oid::int8, coalesce(pg_partition_root(c.oid), c.oid)::oid::int8 AS root,
            n.nspname AS namespace, c.relname AS name, format('%I.%I', n.nspname, c.relname) AS sql_name,
            c.relkind = 'p' AS is_partitioned, c.relkind <> 'f' AND c.relpersistence = 'p' AS is_logged,
+           c.relkind = 'f' AS is_foreign,
            CASE WHEN pg_has_role(c.relowner, 'USAGE') THEN NULL
              WHEN (SELECT rolsuper FROM pg_roles WHERE oid = c.relowner)
                THEN format('ALTER TABLE %I.%I OWNER TO %I', n.nspname, c.relname, current_user)
              ELSE format('GRANT %s TO %I', c.relowner::regrole, current_user) END AS lacking_grant,
            CASE WHEN NOT has_schema_privilege(n.oid, 'USAGE')
                THEN format('GRANT USAGE ON SCHEMA %I TO %I', n.nspname, current_user)
-             WHEN NOT has_table_privilege(c.oid, 'SELECT')
+             WHEN NOT has_any_column_privilege(c.oid, 'SELECT')
                THEN format('GRANT SELECT ON %I.%I TO %I', n.nspname, c.relname, current_user)
              WHEN c.relrowsecurity AND row_security_active(c.oid)
                THEN format('ALTER ROLE %I BYPASSRLS', current_user) END AS lacking_read,
+           CASE WHEN has_table_privilege(c.oid, 'SELECT') THEN '{{}}' ELSE ARRAY(
+             SELECT json_build_array(attname,
+               format('GRANT SELECT (%I) ON %I.%I TO %I', attname, n.nspname, c.relname, current_user))
+             FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped
+               AND NOT has_column_privilege(c.oid, attnum, 'SELECT') ORDER BY attnum) END AS denied_columns,
            EXISTS (SELECT {usable_index} AND i.indisprimary) AS has_primary_key,
            CASE c.relreplident
              WHEN 'd' THEN EXISTS (SELECT {usable_index} AND i.indisprimary)
@@ -165,18 +148,15 @@ fn query(publications: &[String], version: u32) -> String {
            ARRAY(SELECT pubname FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
                  WHERE r.prrelid = c.oid AND pubname = ANY({publications})) AS listed_in,
            EXISTS (SELECT FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
+                   WHERE r.prrelid = c.oid AND pubname = ANY({publications}) AND pubupdate) AS is_listed_for_updates,
+           EXISTS (SELECT FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
                    WHERE r.prrelid = c.oid AND pubname = ANY({publications}) AND {filtered}) AS is_filtered,
            c.relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid) AS has_heirs,
-           c.relfilenode::int8 AS file, is_published, CASE WHEN is_published THEN concat_ws(' ', c.xmin, n.xmin, {}) END AS stamp
+           EXISTS (SELECT FROM pg_publication p WHERE p.pubname = ANY({publications}) AND {covers}) AS is_published
          FROM pg_class c
          JOIN pg_namespace n ON n.oid = c.relnamespace
-         CROSS JOIN LATERAL (SELECT c.relpersistence = 'p' AND EXISTS (
-           SELECT FROM pg_publication p WHERE p.pubname = ANY({publications}) AND (puballtables
-             OR EXISTS (SELECT FROM pg_publication_rel WHERE prpubid = p.oid AND prrelid = c.oid)
-             OR {by_schema})) AS is_published) published
          WHERE c.oid >= 16384 AND c.relpersistence <> 't'
            AND (c.relkind IN ('r', 'p') OR c.relkind = 'f' AND c.relispartition)
-         ORDER BY n.nspname, c.relname",
-        stamp.join(", ")
+         ORDER BY n.nspname, c.relname"
     )
 }

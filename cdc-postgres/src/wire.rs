@@ -1,5 +1,7 @@
 //! Reads the protocol's integers and strings. Running out of bytes is an error, never a panic.
 
+use std::borrow::Cow;
+
 use cdc_core::Result;
 use cdc_wire::malformed;
 
@@ -47,14 +49,9 @@ impl<'a> Reader<'a> {
         self.array().map(u64::from_be_bytes)
     }
 
-    /// Text that ends with a zero byte.
-    pub(crate) fn text(&mut self) -> Result<&'a str> {
+    /// A name, which ends with a zero byte.
+    pub(crate) fn text(&mut self) -> Result<Cow<'a, str>> {
         let length = self.0.iter().take_while(|byte| **byte != 0).count();
-        utf8(&self.take(length + 1)?[..length])
+        Ok(String::from_utf8_lossy(&self.take(length + 1)?[..length]))
     }
-}
-
-#[inline]
-pub(crate) fn utf8(bytes: &[u8]) -> Result<&str> {
-    simdutf8::basic::from_utf8(bytes).map_err(|_| malformed("text is not UTF-8"))
 }

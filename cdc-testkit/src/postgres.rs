@@ -103,7 +103,7 @@ impl Postgres {
         let base = format!(
             "listen_addresses = '127.0.0.1'\nport = {port}\nunix_socket_directories = '{}'\n\
              wal_level = logical\nfsync = off\nwal_writer_delay = 10ms\n\
-             dynamic_shared_memory_type = mmap\n",
+             dynamic_shared_memory_type = mmap\nmax_slot_wal_keep_size = 20GB\n",
             scratch.path().display()
         );
         scratch.write("data/postgresql.conf", base + &settings.join("\n"));

@@ -10,7 +10,7 @@ use serde::{
 pub struct Format {
     /// The kind of source, as people write it.
     pub source: &'static str,
-    /// The version that this release reads and writes.
+    /// The version that this release writes. It reads that one and all earlier ones.
     pub version: u32,
 }
 
@@ -28,7 +28,7 @@ impl Format {
             .map_err(Error::fatal)
     }
 
-    /// Fails for another source's text, or another version's.
+    /// Fails for another source's text, or a later version's.
     pub fn read<T: DeserializeOwned>(&self, text: &str) -> Result<T> {
         let Self { source: ours, version } = *self;
         let foreign = format!("the checkpoint is not a {ours} source's");
@@ -38,7 +38,7 @@ impl Format {
         if source != ours {
             return Err(Error::fatal(&*foreign).with_hint("give this pipeline another name"));
         }
-        if format != version {
+        if !(1..=version).contains(&format) {
             return Err(Error::fatal(format!(
                 "the checkpoint has {ours} format {format}, and this release reads {version}"
             ))

@@ -8,7 +8,7 @@ use cdc_postgres::PostgresSource;
 
 use super::document::{Entry, Section};
 
-const COMMON_KEYS: [&str; 7] = [
+const COMMON_KEYS: [&str; 8] = [
     "url",
     "tables",
     "exclude_tables",
@@ -16,17 +16,17 @@ const COMMON_KEYS: [&str; 7] = [
     "snapshot_parallelism",
     "snapshot_rows_per_second",
     "read_timeout",
-];
-const MYSQL_KEYS: [&str; 7] = [
-    "server_id",
     "replace_invalid_text",
+];
+const MYSQL_KEYS: [&str; 6] = [
+    "server_id",
     "ddl",
     "account_statements",
     "start_after_gtids",
     "start_at_position",
     "start_at_time",
 ];
-const POSTGRES_KEYS: [&str; 2] = ["slot", "publication"];
+const POSTGRES_KEYS: [&str; 3] = ["slot", "publication", "insert_only_tables"];
 
 #[derive(Clone)]
 pub(crate) enum Source {
@@ -47,7 +47,7 @@ macro_rules! common_settings {
 }
 
 impl Source {
-    common_settings!(tables: Vec<String>, exclude_tables: Vec<String>, read_timeout: Duration);
+    common_settings!(tables: Vec<String>, exclude_tables: Vec<String>, read_timeout: Duration, replace_invalid_text: bool);
 
     pub(crate) fn at(url: &str) -> Result<Self> {
         let lower = url.trim().to_ascii_lowercase();
@@ -84,6 +84,9 @@ impl Source {
         if let Some(entry) = section.get("read_timeout") {
             source = source.read_timeout(entry.timeout()?);
         }
+        if let Some(entry) = section.get("replace_invalid_text") {
+            source = source.replace_invalid_text(entry.boolean()?);
+        }
         Ok(source)
     }
 }
@@ -115,9 +118,6 @@ fn mysql(mut source: MySqlSource, section: &Section<'_>) -> Result<MySqlSource> 
     section.allow(&[&COMMON_KEYS[..], &MYSQL_KEYS].concat())?;
     if let Some(entry) = section.get("server_id") {
         source = source.server_id(entry.positive()?);
-    }
-    if let Some(entry) = section.get("replace_invalid_text") {
-        source = source.replace_invalid_text(entry.boolean()?);
     }
     if let Some(entry) = section.get("ddl") {
         source = source.ddl(entry.boolean()?);
@@ -155,6 +155,9 @@ fn postgres(mut source: PostgresSource, section: &Section<'_>) -> Result<Postgre
     }
     if let Some(entry) = section.get("publication") {
         source = source.publication(entry.text()?.trim());
+    }
+    if let Some(entry) = section.get("insert_only_tables") {
+        source = source.insert_only_tables(patterns(&entry)?);
     }
     Ok(source)
 }

@@ -141,6 +141,8 @@ pub(super) async fn attempt(
         is_ephemeral: parts.is_ephemeral,
         is_first_run: saved_position.is_none(),
         may_evict: store.fences(),
+        takes_snapshots: parts.snapshots.mode != SnapshotMode::Never,
+        rereads: Default::default(),
         shared: shared.clone(),
         durable: DurablePositions { saved: durable.clone(), _awaited: awaited },
         out: sourced,

@@ -137,7 +137,7 @@ impl Feed<'_> {
             tokio::select! {
                 sourced = inbox.recv(), if merge.wants_log() => match sourced {
                     Some((Sourced::Logged(logged), charge)) => {
-                        self.views.preview(&logged.batch, &mut merge);
+                        self.views.preview(&logged, &mut merge);
                         merge.log(logged);
                         _charge = Some(charge);
                     }

@@ -6,7 +6,7 @@ use super::{dispatcher::Dispatcher, reload::Reloads, view_output::Querier};
 use crate::{
     Batch, BatchBuilder, Change, ErrorKind, Event, Op, Position, Result, SchemaChange, TableSchema,
     Transform, View, ViewOutput, Warnings,
-    snapshot::{Merge, Name},
+    snapshot::{Logged, Merge, Name},
     view::{Outline, Outlines},
 };
 
@@ -59,8 +59,11 @@ impl<'a> Stage<'a> {
     }
 
     /// Call it before the merge gets the batch, so that what is owed is saved with its position.
-    pub(super) fn preview(&mut self, batch: &Batch, merge: &mut Merge) {
+    pub(super) fn preview(&mut self, Logged { batch, rereads, .. }: &Logged, merge: &mut Merge) {
         for (view, outline) in self.each.iter_mut().zip(&self.outlines.views) {
+            if rereads.iter().any(|(table, _)| outline.inputs.iter().any(|it| table.is(it))) {
+                merge.owe(Name::of(&outline.schema));
+            }
             if !batch.has_schema_change() && !batch.tables().any(|it| outline.has_input(it)) {
                 continue;
             }

@@ -39,6 +39,7 @@ pub(crate) struct Order {
     pub(crate) table: Arc<TableSchema>,
     pub(crate) position: Position,
     pub(crate) scope: Scope,
+    pub(super) part: Option<String>,
     /// For each column, unless all are needed.
     pub(crate) needed_columns: Vec<bool>,
     pub(super) delays: u32,
@@ -109,6 +110,11 @@ impl Chunk {
     /// If it is not, and the account may not read it, push NULL in its place.
     pub fn needs_column(&self, column: usize) -> bool {
         self.order.needed_columns.get(column).is_none_or(|is_needed| *is_needed)
+    }
+
+    /// The [part](crate::Reread::Part) of the table to which the scope is confined, if any.
+    pub fn part(&self) -> Option<&str> {
+        self.order.part.as_deref()
     }
 
     /// How many reads of the table in a row have come to nothing.

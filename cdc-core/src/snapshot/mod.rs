@@ -29,6 +29,7 @@ mod progress;
 mod reader;
 mod repair;
 mod request;
+mod reread;
 
 pub(crate) use self::{
     chunk::{Arrival, Order, Report},
@@ -42,6 +43,7 @@ pub(crate) use self::{
 pub use self::{
     chunk::{Chunk, Scope},
     reader::{Inventory, LogEnd, Outcome, TableReader, TableSession, Watermarks},
+    reread::Reread,
 };
 
 /// When a pipeline reads existing rows without being [asked](crate::Pipeline::snapshot).

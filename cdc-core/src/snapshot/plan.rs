@@ -152,13 +152,14 @@ impl Plan {
                 return Ok(Some(found));
             }
             // Some may be resting, but a server that puts off every read must not start them all.
-            if self.progress.waiting.is_empty()
+            if (self.progress.waiting.is_empty() && self.progress.next_part().is_none())
                 || self.progress.reading.len() >= 2 * self.limits.parallelism
             {
                 return Ok(None);
             }
             let progress = self.edit();
-            progress.reading.extend(progress.waiting.pop_front().map(Reading::new));
+            let next = progress.start_next();
+            progress.reading.extend(next);
         }
     }
 

@@ -42,11 +42,17 @@ pub(crate) struct Progress {
     pub(crate) reading: Vec<Reading>,
     /// The rows to read again, oldest first. No list is empty.
     pub(super) keys: Vec<(Name, Vec<String>)>,
+    /// The parts that wait to be read, each until nothing else of its table is being read.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) parts: Vec<(Name, String)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Reading {
     pub(crate) table: Name,
+    /// Only this part is read, with no event for its start or its end.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) part: Option<String>,
     /// The version at its start, once that has been delivered.
     pub(super) since: Option<u64>,
     /// The order that the bounds are in.
@@ -65,10 +71,11 @@ pub(super) struct Range {
 }
 
 impl Reading {
-    pub(super) fn new(table: Name) -> Self {
+    pub(super) fn new(table: Name, part: Option<String>) -> Self {
         let ranges = vec![Range::default()];
         Self {
             table,
+            part,
             since: None,
             order: None,
             ranges,
@@ -85,12 +92,13 @@ impl Progress {
     }
 
     pub(crate) fn has_tables(&self) -> bool {
-        !self.waiting.is_empty() || !self.reading.is_empty()
+        !self.waiting.is_empty() || !self.reading.is_empty() || !self.parts.is_empty()
     }
 
     /// Those that are being read, or wait for that.
     pub(crate) fn tables(&self) -> impl Iterator<Item = &Name> {
-        self.reading.iter().map(|reading| &reading.table).chain(&self.waiting)
+        let parts = self.parts.iter().map(|(table, _)| table);
+        self.reading.iter().map(|reading| &reading.table).chain(&self.waiting).chain(parts)
     }
 
     pub(crate) fn queued_keys(&self) -> impl Iterator<Item = (Name, String)> {
@@ -118,18 +126,35 @@ impl Progress {
 
     /// Whether some of its rows have been delivered, and others are owed.
     pub(super) fn is_under_way(&self, table: &Name) -> bool {
-        self.reading(table).is_some() || !self.keys(table).is_empty()
+        self.reading(table).is_some()
+            || !self.keys(table).is_empty()
+            || self.parts.iter().any(|(name, _)| name == table)
+    }
+
+    /// Takes the next table that waits, or else the next part.
+    pub(super) fn start_next(&mut self) -> Option<Reading> {
+        if let Some(table) = self.waiting.pop_front() {
+            return Some(Reading::new(table, None));
+        }
+        let (table, part) = self.parts.remove(self.next_part()?);
+        Some(Reading::new(table, Some(part)))
+    }
+
+    pub(super) fn next_part(&self) -> Option<usize> {
+        self.parts.iter().position(|(table, _)| self.reading(table).is_none())
     }
 
     pub(super) fn retain(&mut self, keeps: impl Fn(&Name) -> bool) {
         self.waiting.retain(&keeps);
         self.reading.retain(|reading| keeps(&reading.table));
         self.keys.retain(|(table, _)| keeps(table));
+        self.parts.retain(|(table, _)| keeps(table));
     }
 
     pub(super) fn rename(&mut self, old: &Name, new: &Name) {
         let reading = self.reading.iter_mut().map(|reading| &mut reading.table);
         let keys = self.keys.iter_mut().map(|(table, _)| table);
+        let keys = keys.chain(self.parts.iter_mut().map(|(table, _)| table));
         for name in self.waiting.iter_mut().chain(reading).chain(keys).filter(|it| *it == old) {
             name.clone_from(new);
         }
@@ -153,6 +178,7 @@ impl Progress {
     pub(crate) fn memory_bytes(&self) -> usize {
         let keys = self.keys.iter().flat_map(|(_, keys)| keys);
         self.waiting.len() * size_of::<Name>()
+            + self.parts.len() * size_of::<(Name, String)>()
             + self.reading.len() * size_of::<Reading>()
             + keys.map(|key| size_of::<String>() + key.len()).sum::<usize>()
     }

@@ -86,7 +86,7 @@ async fn start(dialled: Dialled, options: &Options, purpose: Purpose) -> Result<
             (b'E', body) => return Err(server_error(body)),
             (b'S', body) => {
                 let mut reader = Reader::new(body);
-                match (reader.text()?, reader.text()?) {
+                match (&*reader.text()?, &*reader.text()?) {
                     ("in_hot_standby", value) => connection.is_standby = value == "on",
                     ("server_version", value) => {
                         let major = value.split(|letter: char| !letter.is_ascii_digit()).next();

@@ -16,10 +16,10 @@ use serde::de::DeserializeOwned;
 
 pub(crate) use self::{
     messages::{Inbox, Outbox},
-    options::{Address, Options},
+    options::{Address, Options, Target},
     server_error::{code, error_code, server_error},
 };
-use crate::wire::{Reader, utf8};
+use crate::{pgoutput::Datum, wire::Reader};
 
 const OLDEST_VERSION: u32 = 14;
 
@@ -31,6 +31,9 @@ const SETTINGS: &str = "SET DateStyle = ISO; SET IntervalStyle = iso_8601; SET T
     SET client_min_messages = warning; SET default_transaction_isolation = 'read committed'; \
     SET statement_timeout = 0; SET idle_session_timeout = 0; \
     SET client_connection_check_interval = 0";
+/// Such a database would refuse to send text that is not UTF-8, with no word of where it is.
+const RAW_TEXT: &str = "SELECT set_config('client_encoding', 'SQL_ASCII', false) \
+    WHERE current_setting('server_encoding') = 'SQL_ASCII'";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Purpose {
@@ -45,7 +48,7 @@ pub(crate) struct Connection {
     pub(crate) version: u32,
     /// Its receive buffer does not grow.
     pub(crate) is_nearby: bool,
-    is_standby: bool,
+    pub(crate) is_standby: bool,
     /// An answer is outstanding, which the next query must not take for its own.
     is_busy: bool,
     prepared: Vec<&'static str>,
@@ -60,16 +63,28 @@ pub(crate) fn millis(duration: Duration) -> i32 {
 
 impl Connection {
     /// Tries each address in turn.
-    pub(crate) async fn to_primary(options: &Options) -> Result<(Self, Address)> {
-        let mut failure = Error::fatal("the URL has no host");
+    pub(crate) async fn find(options: &Options, target: Target) -> Result<(Self, Address)> {
+        let (mut failure, mut second_best) = (Error::fatal("the URL has no host"), None);
         for address in &options.addresses {
-            match Self::open(options, address, Purpose::Queries).await {
-                Ok(connection) => return Ok((connection, address.clone())),
-                Err(error) if error.kind() == cdc_core::ErrorKind::Transient => failure = error,
+            let connection = match Self::open(options, address, Purpose::Queries).await {
+                Ok(connection) => connection,
+                Err(error) if error.kind() == cdc_core::ErrorKind::Transient => {
+                    failure = error;
+                    continue;
+                }
                 Err(error) => return Err(error),
+            };
+            match (target, connection.is_standby) {
+                (Target::Primary, true) => failure = not_the_primary(),
+                (Target::Standby, false) => {
+                    failure = Error::transient("the server is not a standby")
+                        .with_hint("name a standby, or take target_session_attrs out of the URL");
+                }
+                (Target::PreferStandby, false) => second_best = Some((connection, address.clone())),
+                _ => return Ok((connection, address.clone())),
             }
         }
-        Err(failure)
+        second_best.ok_or(failure)
     }
 
     pub(crate) async fn open(
@@ -85,10 +100,6 @@ impl Connection {
                 connection.version
             )));
         }
-        if connection.is_standby {
-            return Err(Error::transient("the server is a standby")
-                .with_hint("name the primary, or list both: postgres://user@one,other/database"));
-        }
         let millis = millis(options.read_timeout).max(4);
         let limits = match purpose {
             Purpose::Queries => format!(
@@ -101,7 +112,7 @@ impl Connection {
                 format!("SET lock_timeout = 0; SET wal_sender_timeout = {millis}")
             }
         };
-        connection.query(&format!("{SETTINGS}; {limits}")).await?;
+        connection.query(&format!("{SETTINGS}; {limits}; {RAW_TEXT}")).await?;
         Ok(connection)
     }
 
@@ -189,6 +200,11 @@ impl Connection {
     }
 }
 
+pub(crate) fn not_the_primary() -> Error {
+    Error::transient("the server is a standby")
+        .with_hint("name the primary, or list both: postgres://user@one,other/database")
+}
+
 fn as_json(select: &str) -> String {
     format!("SELECT row_to_json(answer) FROM ({select}) answer")
 }
@@ -200,21 +216,27 @@ fn parsed<T: DeserializeOwned>(rows: &[Row]) -> Result<Vec<T>> {
     rows.iter().map(parse).collect()
 }
 
-fn row(body: &[u8]) -> Result<Row> {
-    texts(body)?.map(|text| Ok(text?.map(String::from))).collect()
+/// Names and labels are written as the log's are.
+pub(crate) fn row(body: &[u8]) -> Result<Row> {
+    let text = |datum| match datum {
+        Datum::Text(text) => Some(text.into()),
+        Datum::Invalid(bytes) => Some(String::from_utf8_lossy(bytes).into()),
+        Datum::Null | Datum::Unchanged => None,
+    };
+    data(body)?.map(|datum| datum.map(text)).collect()
 }
 
 /// The fields of a row's message.
 #[inline(always)]
-pub(crate) fn texts(body: &[u8]) -> Result<impl Iterator<Item = Result<Option<&str>>>> {
+pub(crate) fn data(body: &[u8]) -> Result<impl Iterator<Item = Result<Datum<'_>>>> {
     let mut reader = Reader::new(body);
     // Most rows are text throughout, lengths and all, and one check of that is quicker than many.
     let whole = simdutf8::basic::from_utf8(body).unwrap_or_default();
     Ok((0..reader.u16()?).map(move |_| match reader.u32()? {
-        u32::MAX => Ok(None),
+        u32::MAX => Ok(Datum::Null),
         length => {
             let (start, bytes) = (body.len() - reader.rest().len(), reader.take(length as usize)?);
-            whole.get(start..start + bytes.len()).map_or_else(|| utf8(bytes), Ok).map(Some)
+            Ok(whole.get(start..start + bytes.len()).map_or_else(|| Datum::of(bytes), Datum::Text))
         }
     }))
 }

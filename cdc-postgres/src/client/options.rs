@@ -23,6 +23,16 @@ pub(super) enum Wish {
     Require,
 }
 
+/// Which of the URL's hosts will do.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Target {
+    Primary,
+    Standby,
+    PreferStandby,
+    /// The only one, whatever it is.
+    Any,
+}
+
 #[derive(Clone)]
 pub(crate) struct Address {
     /// A name, an IP address, or the folder of a Unix socket.
@@ -33,6 +43,7 @@ pub(crate) struct Address {
 #[derive(Clone)]
 pub(crate) struct Options {
     pub(crate) addresses: Vec<Address>,
+    pub(crate) target: Target,
     pub(super) user: String,
     pub(super) password: Option<String>,
     pub(crate) database: String,
@@ -190,15 +201,23 @@ impl Options {
         let (encryption, tls) = given.tls()?;
         let wishes =
             [("disable", Wish::Disable), ("prefer", Wish::Prefer), ("require", Wish::Require)];
-        // Whichever is given, only a primary will do.
-        given
-            .choice("target_session_attrs", &[("any", ()), ("read-write", ()), ("primary", ())])?;
+        let any = if addresses.len() == 1 { Target::Any } else { Target::Primary };
+        let targets = [
+            ("any", any),
+            ("read-write", Target::Primary),
+            ("primary", Target::Primary),
+            ("read-only", Target::Standby),
+            ("standby", Target::Standby),
+            ("prefer-standby", Target::PreferStandby),
+        ];
+        let target = given.choice("target_session_attrs", &targets)?.unwrap_or(any);
         let seconds = given.take("connect_timeout").map(|seconds| seconds.parse::<u32>());
         let seconds = seconds
             .transpose()
             .map_err(|_| invalid("has a connect_timeout that is not a number of seconds"))?;
         let options = Self {
             addresses,
+            target,
             password: given.take("password"),
             database: given.take("dbname").unwrap_or_else(|| user.clone()),
             user,

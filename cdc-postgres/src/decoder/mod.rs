@@ -8,6 +8,7 @@ mod tests;
 use cdc_core::{BatchBuilder, DateTime, Error, Op, Place, Result, Value};
 use cdc_wire::malformed;
 
+pub(crate) use self::relations::Hint;
 use self::{
     plan::Refusal,
     relations::{Relations, State},
@@ -16,7 +17,7 @@ use crate::{
     cursor::{ChangePlace, Cursor, Lsn},
     pgoutput::{Begin, Images, Message},
     schema::Revision,
-    values::{Misfit, Scratch},
+    values::{InvalidText, Misfit, Scratch},
 };
 
 pub(crate) struct Decoder {
@@ -28,6 +29,7 @@ pub(crate) struct Decoder {
     database: String,
     open: Option<Open>,
     scratch: Scratch,
+    invalid_text: InvalidText,
 }
 
 /// The transaction under way.
@@ -52,9 +54,17 @@ pub(crate) enum Step {
 }
 
 impl Decoder {
-    pub(crate) fn new(cursor: Cursor, database: String) -> Self {
-        let (builder, relations, xids, scratch) = Default::default();
-        Self { builder, cursor, relations, xids, database, open: None, scratch }
+    pub(crate) fn new(cursor: Cursor, database: String, invalid_text: InvalidText) -> Self {
+        Self {
+            builder: BatchBuilder::new(),
+            cursor,
+            relations: Relations::default(),
+            xids: Vec::new(),
+            database,
+            open: None,
+            scratch: Scratch::default(),
+            invalid_text,
+        }
     }
 
     pub(crate) fn transaction(&self) -> Option<&Begin> {
@@ -118,8 +128,8 @@ impl Decoder {
 
     #[inline]
     fn row(&mut self, record: Lsn, table: u32, images: Images<'_>) -> Result<Step> {
-        self.relations.note_change(Some(table));
         let open = self.open.as_mut().ok_or_else(out_of_order)?;
+        self.relations.note_row(table, open.begin.xid);
         let place = open.next_place(record);
         if self.cursor.split_at.is_none_or(|split| split <= place) {
             match self.relations.state(table)? {
@@ -134,7 +144,7 @@ impl Decoder {
                     };
                     let mut misfit = None;
                     let added = self.builder.change(&plan.schema, op, public(place, 0), |row| {
-                        plan.write(images, row, &mut self.scratch).map_err(
+                        plan.write(images, row, (&mut self.scratch, &self.invalid_text)).map_err(
                             |refusal| match refusal {
                                 Refusal::Error(error) => error,
                                 Refusal::Misfit(column, why) => {
@@ -158,7 +168,7 @@ impl Decoder {
     }
 
     fn truncate(&mut self, record: Lsn, tables: &[u32]) -> Result<Step> {
-        self.relations.note_change(None);
+        self.relations.note_truncate();
         let open = self.open.as_mut().ok_or_else(out_of_order)?;
         let place = open.next_place(record);
         if self.cursor.split_at.is_none_or(|split| split <= place) {
@@ -168,11 +178,15 @@ impl Decoder {
                 }
             }
             for (index, table) in (0..).zip(tables) {
-                if let State::Captured(plan) = self.relations.state(*table)? {
-                    open.begin_events(&mut self.builder, &self.cursor, &self.database)?;
-                    self.builder.truncate(&plan.schema, public(place, index))?;
-                    open.has_events = true;
+                let State::Captured(plan) = self.relations.state(*table)? else { continue };
+                let root = self.relations.relation(*table)?.oid;
+                if root != *table {
+                    self.relations.hints.push(Hint::TruncatedPartitionOf(root));
+                    continue;
                 }
+                open.begin_events(&mut self.builder, &self.cursor, &self.database)?;
+                self.builder.truncate(&plan.schema, public(place, index))?;
+                open.has_events = true;
             }
         }
         open.last = place;

@@ -8,7 +8,7 @@ use cdc_wire::malformed;
 use crate::{
     pgoutput::{Datum, Images, Tuple},
     schema::{Field, Table},
-    values::{Misfit, Scratch},
+    values::{InvalidText, Misfit, Scratch},
 };
 
 pub(crate) struct Plan {
@@ -17,6 +17,8 @@ pub(crate) struct Plan {
     /// An old row has NULL for every column outside the replica identity. So NULL there is a value
     /// only if the identity is FULL.
     pub(super) old_nulls_are_values: bool,
+    /// Where a row has each field, if it is a partition's.
+    order: Option<Vec<usize>>,
 }
 
 /// Why a row was not written.
@@ -33,26 +35,44 @@ impl From<Error> for Refusal {
 }
 
 impl Plan {
-    pub(super) fn new(table: &Table, old_nulls_are_values: bool) -> Result<Self> {
-        Ok(Self { schema: table.schema()?, fields: table.fields.clone(), old_nulls_are_values })
+    pub(super) fn new(
+        table: &Table,
+        old_nulls_are_values: bool,
+        order: Option<Vec<usize>>,
+    ) -> Result<Self> {
+        let order = order.filter(|order| !order.is_sorted());
+        Ok(Self {
+            schema: table.schema()?,
+            fields: table.fields.clone(),
+            old_nulls_are_values,
+            order,
+        })
     }
 
     #[inline]
     pub(super) fn write(
         &self,
-        Images { old, new, .. }: Images<'_>,
+        images: Images<'_>,
         row: &mut RowWriter<'_>,
-        scratch: &mut Scratch,
+        (scratch, invalid): (&mut Scratch, &InvalidText),
     ) -> Result<(), Refusal> {
+        let (mut old_bytes, mut new_bytes) = (Vec::new(), Vec::new());
+        let Images { mut old, mut new, .. } = images;
         if old.iter().chain(&new).any(|tuple| tuple.width != self.fields.len()) {
             return Err(malformed("a row does not have its table's columns").into());
+        }
+        if let Some(order) = &self.order {
+            old = old.map(|it| it.reordered(order, &mut old_bytes)).transpose()?;
+            new = new.map(|it| it.reordered(order, &mut new_bytes)).transpose()?;
         }
         if let Some(mut old) = old {
             for column in 0..self.fields.len() {
                 match old.next()? {
-                    datum @ Datum::Text(_) => self.push(column, datum, row, scratch)?,
+                    datum @ (Datum::Text(_) | Datum::Invalid(_)) => {
+                        self.push(column, datum, row, scratch, invalid)?
+                    }
                     Datum::Null if self.old_nulls_are_values => {
-                        self.push(column, Datum::Null, row, scratch)?
+                        self.push(column, Datum::Null, row, scratch, invalid)?
                     }
                     _ if self.schema.key().contains(&column) => return Err(self.no_key(column)),
                     _ => row.push(Value::Absent),
@@ -65,7 +85,7 @@ impl Plan {
                     (Datum::Unchanged, Some(old)) => earlier(old, column)?,
                     (datum, _) => datum,
                 };
-                self.push(column, datum, row, scratch)?;
+                self.push(column, datum, row, scratch, invalid)?;
             }
         }
         Ok(())
@@ -78,19 +98,43 @@ impl Plan {
         datum: Datum<'_>,
         row: &mut RowWriter<'_>,
         scratch: &mut Scratch,
+        invalid: &InvalidText,
     ) -> Result<(), Refusal> {
-        let field = &self.fields[column];
         match datum {
-            Datum::Text(text) => match field.kind.push(text, row, scratch) {
-                Ok(()) => {}
-                Err(Misfit::Malformed) => return Err(self.unreadable(field)),
-                Err(misfit) => return Err(Refusal::Misfit(column, misfit)),
-            },
-            Datum::Null if field.nullable => row.push(Value::Null),
+            Datum::Text(text) => return self.push_text(column, text, row, scratch),
+            Datum::Invalid(bytes) => return self.push_invalid(column, bytes, row, invalid),
+            Datum::Null if self.fields[column].nullable => row.push(Value::Null),
             Datum::Null => return Err(Refusal::Misfit(column, Misfit::Null)),
             Datum::Unchanged => row.push(Value::Absent),
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    fn push_text(
+        &self,
+        column: usize,
+        text: &str,
+        row: &mut RowWriter<'_>,
+        scratch: &mut Scratch,
+    ) -> Result<(), Refusal> {
+        let field = &self.fields[column];
+        field.kind.push(text, row, scratch).map_err(|misfit| match misfit {
+            Misfit::Malformed => self.unreadable(field),
+            misfit => Refusal::Misfit(column, misfit),
+        })
+    }
+
+    #[cold]
+    fn push_invalid(
+        &self,
+        column: usize,
+        bytes: &[u8],
+        row: &mut RowWriter<'_>,
+        invalid: &InvalidText,
+    ) -> Result<(), Refusal> {
+        let text = invalid.replace(bytes, &self.schema, column)?;
+        self.push_text(column, &text, row, &mut Scratch::default())
     }
 
     #[cold]
@@ -111,7 +155,7 @@ impl Plan {
 fn earlier(mut old: Tuple<'_>, column: usize) -> Result<Datum<'_>> {
     (0..column).try_for_each(|_| old.next().map(drop))?;
     Ok(match old.next()? {
-        datum @ Datum::Text(_) => datum,
+        datum @ (Datum::Text(_) | Datum::Invalid(_)) => datum,
         _ => Datum::Unchanged,
     })
 }

@@ -16,10 +16,24 @@ pub(crate) struct Relations {
     partitions: HashMap<u32, HashMap<u32, bool>>,
     /// A relation that no change has followed yet.
     latest: Option<u32>,
+    pub(crate) hints: Vec<Hint>,
+}
+
+/// Something about partitions that only the stream shows.
+pub(crate) enum Hint {
+    /// The first since the partition was last changed, or since the connection was made.
+    RowOf {
+        root: u32,
+        leaf: u32,
+        xid: u32,
+    },
+    TruncatedPartitionOf(u32),
 }
 
 struct Entry {
     relation: Relation,
+    /// For a partition that stands for its root: where it has each of the root's columns.
+    order: Option<Vec<usize>>,
     state: State,
 }
 
@@ -32,23 +46,76 @@ pub(super) enum State {
 impl Relations {
     pub(super) fn announce(&mut self, relation: Relation) {
         self.latest = Some(relation.oid);
-        self.replace(relation);
+        self.entries.insert(relation.oid, Entry { relation, order: None, state: State::Announced });
     }
 
-    /// Its plan is made again at its next change.
-    pub(crate) fn replace(&mut self, relation: Relation) {
-        self.entries.insert(relation.oid, Entry { relation, state: State::Announced });
+    /// For a change that the server may not announce, such as an enum's new label.
+    pub(crate) fn reshape(&mut self, new: Relation) {
+        if let Some(Entry { relation, state, .. }) = self.entries.get_mut(&new.oid) {
+            (*relation, *state) = (
+                Relation { has_full_identity: relation.has_full_identity, ..new },
+                State::Announced,
+            );
+        }
+    }
+
+    /// The plans that deliver this table's rows are made again at their next change.
+    pub(crate) fn replan(&mut self, oid: u32) {
+        self.entries.get_mut(&oid).into_iter().for_each(|entry| entry.state = State::Announced);
+        self.replan_partitions(oid);
+    }
+
+    /// The same for the partitions that stand for it.
+    pub(crate) fn replan_partitions(&mut self, root: u32) {
+        let entries = self.entries.values_mut();
+        let partitions = entries.filter(|it| it.order.is_some() && it.relation.oid == root);
+        partitions.for_each(|entry| entry.state = State::Announced);
+    }
+
+    /// Has a partition's rows go by the name of its root, and in the order of the root's columns.
+    pub(crate) fn redirect(&mut self, partition: u32, root: Relation) -> Result<()> {
+        let entry = self.entries.get_mut(&partition).ok_or_else(unannounced)?;
+        if entry.order.is_none() {
+            let sent = &entry.relation.columns;
+            let mut order: Vec<_> = (0..sent.len()).collect();
+            let place =
+                |index: &usize| root.columns.iter().position(|it| it.name == sent[*index].name);
+            // A column that the root has lost or renamed since keeps its place.
+            let mut shared: Vec<_> =
+                order.iter().copied().filter(|it| place(it).is_some()).collect();
+            shared.sort_by_key(place);
+            order
+                .iter_mut()
+                .filter(|it| place(it).is_some())
+                .zip(shared)
+                .for_each(|(at, index)| *at = index);
+            let columns = order.iter().map(|index| sent[*index].clone()).collect();
+            entry.relation =
+                Relation { columns, has_full_identity: entry.relation.has_full_identity, ..root };
+            entry.order = Some(order);
+        }
+        Ok(())
     }
 
     /// A relation that comes just before a row of another is the partition that holds the row.
     #[inline]
-    pub(super) fn note_change(&mut self, row_of: Option<u32>) {
-        if let Some((latest, root)) = self.latest.take().zip(row_of)
-            && latest != root
-            && let Some(Entry { relation, .. }) = self.entries.remove(&latest)
+    pub(super) fn note_row(&mut self, root: u32, xid: u32) {
+        if let Some(leaf) = self.latest.take()
+            && leaf != root
+            && let Some(Entry { relation, .. }) = self.entries.remove(&leaf)
         {
-            self.partitions.entry(root).or_default().insert(latest, relation.has_full_identity);
+            let partitions = self.partitions.entry(root).or_default();
+            // One with no identity has no old rows.
+            match relation.has_full_identity || relation.columns.iter().any(|it| it.in_identity) {
+                true => partitions.insert(leaf, relation.has_full_identity),
+                false => partitions.remove(&leaf),
+            };
+            self.hints.push(Hint::RowOf { root, leaf, xid });
         }
+    }
+
+    pub(super) fn note_truncate(&mut self) {
+        self.latest = None;
     }
 
     pub(crate) fn relation(&self, oid: u32) -> Result<&Relation> {
@@ -63,12 +130,16 @@ impl Relations {
     /// With no table, its changes are skipped.
     pub(crate) fn plan(&mut self, oid: u32, table: Option<&Table>) -> Result<()> {
         let entry = self.entries.get_mut(&oid).ok_or_else(unannounced)?;
-        let is_full = self
-            .partitions
-            .get(&oid)
-            .map_or(entry.relation.has_full_identity, |all| all.values().all(|is_full| *is_full));
         entry.state = match table {
-            Some(table) => State::Captured(Plan::new(table, is_full)?),
+            Some(table) => {
+                // With no key, only a FULL identity is published.
+                let is_full =
+                    self.partitions.get(&oid).map_or(entry.relation.has_full_identity, |all| {
+                        all.values().all(|is_full| *is_full)
+                            || (table.key.is_empty() && all.values().any(|is_full| *is_full))
+                    });
+                State::Captured(Plan::new(table, is_full, entry.order.clone())?)
+            }
             None => State::Skipped,
         };
         Ok(())

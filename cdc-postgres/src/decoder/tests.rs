@@ -23,11 +23,11 @@ fn insert(text: &str) -> Vec<u8> {
 fn decoder(kind: &Kind) -> Decoder {
     let (system, slot, lsn) = Default::default();
     let cursor = Cursor::at(system, 1, slot, lsn);
-    let mut decoder = Decoder::new(cursor, String::new());
+    let mut decoder = Decoder::new(cursor, String::new(), InvalidText::default());
     for body in [message(b'B', &[&[0; 20]]), message(b'R', &[&[0, 0, 0, 1], b"s\0t\0d\0\0"])] {
         decoder.message(&body).unwrap();
     }
-    let (name, type_name, namespace, key, storage) = Default::default();
+    let (name, type_name) = Default::default();
     let field = Field {
         number: 1,
         name,
@@ -37,7 +37,7 @@ fn decoder(kind: &Kind) -> Decoder {
         nullable: true,
         default: None,
     };
-    let table = Table { namespace, name: "t".into(), fields: vec![field], key, storage };
+    let table = Table { name: "t".into(), fields: vec![field], ..Table::default() };
     decoder.relations.plan(1, Some(&table)).unwrap();
     decoder
 }

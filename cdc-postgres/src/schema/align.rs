@@ -3,9 +3,9 @@
 //! Names cannot tell a rename from a drop and an add, and numbers can. The server sends columns
 //! in the order of their numbers, so this picks the rising numbers that best fit both the table as
 //! it was last seen and the catalog as it is today. There is a choice only when a column has been
-//! dropped since, and the order of transaction ids then decides.
+//! dropped since. The order of transaction ids then decides, and the rows are read again.
 
-use super::{Definition, Table};
+use super::{Definition, Table, definition::Attribute};
 use crate::pgoutput::SentColumn;
 
 const CERTAIN: i32 = 100;
@@ -49,13 +49,29 @@ pub(super) fn numbers(
     chosen.map(|at| candidates[at].number).collect()
 }
 
+/// Whether so many announced columns can only be these. Every live column that was seen before is
+/// among them, so there is no choice if they are just those, or all that there can have been.
+pub(super) fn is_certain(sent: usize, old: &Table, now: &Definition) -> bool {
+    let is_seen = |it: &&Attribute| old.field(it.number).is_some();
+    let possible = now.attributes.iter().filter(|it| is_seen(it) || it.number > last_number(old));
+    let dropped = possible.clone().filter(|it| it.name.is_none()).count();
+    let live = possible.filter(|it| it.name.is_some() && it.is_sent);
+    dropped == 0 || sent == live.clone().filter(is_seen).count() || sent == live.count() + dropped
+}
+
+/// A column up to this one that the table lacks was dropped earlier, or is not sent.
+fn last_number(table: &Table) -> i16 {
+    let in_baseline = table.baseline.as_ref().map(|it| it.fingerprint.last_column);
+    table.fields.last().map(|field| field.number).max(in_baseline).unwrap_or(0)
+}
+
 /// Every number that the table has had, and spare ones for a table that the catalog no longer has.
 fn candidates<'a>(
     spare: usize,
     old: Option<&'a Table>,
     now: Option<&'a Definition>,
 ) -> Vec<Candidate<'a>> {
-    let last_seen = old.and_then(|old| old.fields.last()).map_or(0, |field| field.number);
+    let last_seen = old.map_or(0, last_number);
     let last_today = now.and_then(|now| now.attributes.last()).map_or(0, |last| last.number);
     let count = usize::from(last_seen.max(last_today).unsigned_abs()) + spare;
     let candidate = |number| {
@@ -70,7 +86,7 @@ fn candidates<'a>(
                 (CERTAIN * i32::from(seen.is_some()), CERTAIN)
             }
             Some(_) if today.is_some() => (-LIKELY, 0),
-            _ if seen.is_none() && number < last_seen => (-CERTAIN, 0),
+            _ if seen.is_none() && number <= last_seen => (-CERTAIN, 0),
             Some(dropped) => (if dropped.is_later { IN_ID_ORDER } else { -IN_ID_ORDER }, 0),
             None if now.is_some() => (-CERTAIN, 0),
             None => (-LIKELY * i32::from(seen.is_some()), 0),

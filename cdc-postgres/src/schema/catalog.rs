@@ -1,8 +1,12 @@
 //! The captured tables at the reader's place, and the events that take them to the next.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use cdc_core::{Result, SchemaChange, TableFilter, TableSchema};
+use cdc_wire::Format;
 use serde::{Deserialize, Serialize};
 
 use super::{Evolution, Table, steps};
@@ -14,9 +18,21 @@ pub(crate) struct Catalog {
     revision: u64,
     /// By oid, which a rename keeps and a new table of the same name does not.
     tables: BTreeMap<u32, Table>,
+    /// A table that this transaction or a later one created has no rows from before the pipeline.
+    #[serde(default)]
+    pub(super) since: u64,
+    /// The filter under which that is so.
+    #[serde(default)]
+    patterns: Option<String>,
     #[serde(skip)]
     is_changed: bool,
+    /// Those whose [baseline](super::Baseline) is uncertain.
+    #[serde(skip)]
+    uncertain: BTreeSet<u32>,
 }
+
+/// An event that is due keeps its id through an upgrade.
+const ID_FORMAT: Format = Format { version: 1, ..FORMAT };
 
 /// Events that take effect together.
 pub(crate) struct Revision {
@@ -32,7 +48,48 @@ impl Catalog {
         let count = catalog.tables.len();
         catalog.tables.retain(|oid, table| table.is_in(filter, *oid));
         catalog.is_changed = catalog.tables.len() != count;
+        let uncertain = catalog.tables.iter().filter(|(_, table)| is_uncertain(table));
+        catalog.uncertain = uncertain.map(|(oid, _)| *oid).collect();
         Ok(catalog)
+    }
+
+    /// With other patterns than before, a table that is older than `xid` is only new to the filter.
+    pub(crate) fn set_filter(&mut self, patterns: &str, xid: u64) {
+        if self.patterns.as_deref() != Some(patterns) {
+            (self.patterns, self.since) = (Some(patterns.into()), self.since.max(xid));
+            self.is_changed = true;
+        }
+    }
+
+    pub(crate) fn tables_mut(&mut self) -> impl Iterator<Item = (u32, &mut Table)> {
+        self.tables.iter_mut().map(|(oid, table)| (*oid, table))
+    }
+
+    pub(crate) fn uncertain(&self) -> impl Iterator<Item = &Table> {
+        self.uncertain.iter().filter_map(|oid| self.tables.get(oid))
+    }
+
+    /// Takes in that a leaf's row has gone by this root's name. Returns the tables that it changed.
+    pub(super) fn note_partition(&mut self, root: u32, leaf: u32, xid: u32) -> Vec<u32> {
+        let mut changed = Vec::new();
+        for (oid, table) in &mut self.tables {
+            let Some(baseline) = &mut table.baseline else { continue };
+            let is_changed = match *oid == root {
+                true => baseline.note_partition(leaf, xid),
+                false => baseline.note_foreign_row(leaf),
+            };
+            changed.extend(is_changed.then_some(oid));
+        }
+        self.is_changed |= !changed.is_empty();
+        changed
+    }
+
+    /// Has a table read again at its next sighting. Returns it, if it is captured.
+    pub(super) fn note_stale(&mut self, oid: u32) -> Vec<u32> {
+        let Some(table) = self.tables.get_mut(&oid) else { return Vec::new() };
+        *table.baseline.as_mut().map_or(&mut table.is_stale, |it| &mut it.is_stale) = true;
+        self.is_changed = true;
+        vec![oid]
     }
 
     /// The text to store, if it is not what was stored last.
@@ -41,7 +98,7 @@ impl Catalog {
     }
 
     pub(crate) fn starting_with(tables: impl Iterator<Item = (u32, Table)>) -> Self {
-        Self { revision: 0, tables: tables.collect(), is_changed: true }
+        Self { tables: tables.collect(), is_changed: true, ..Self::default() }
     }
 
     pub(crate) fn get(&self, oid: u32) -> Option<&Table> {
@@ -94,7 +151,12 @@ impl Catalog {
         };
         let new = new.map(|new| new.table);
         self.is_changed |= self.get(oid) != new.as_ref();
-        let checksum = crc32fast::hash(FORMAT.write(&new)?.as_bytes());
+        let shape = new.clone().map(|new| Table { baseline: None, ..new });
+        let checksum = crc32fast::hash(ID_FORMAT.write(&shape)?.as_bytes());
+        match new.as_ref().is_some_and(is_uncertain) {
+            true => self.uncertain.insert(oid),
+            false => self.uncertain.remove(&oid),
+        };
         match new {
             Some(new) => self.tables.insert(oid, new),
             None => self.tables.remove(&oid),
@@ -108,6 +170,10 @@ impl Catalog {
             changes,
         }))
     }
+}
+
+fn is_uncertain(table: &Table) -> bool {
+    table.baseline.as_ref().is_some_and(|it| it.is_uncertain)
 }
 
 /// A column is added with the default that its existing rows hold, and then takes its own.

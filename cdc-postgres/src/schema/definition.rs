@@ -5,10 +5,12 @@ use std::collections::HashMap;
 use cdc_core::{ErrorKind, Result};
 use serde::Deserialize;
 
-use super::{Types, table::Storage};
+use super::Types;
 use crate::{
     client::{Connection, array, literal},
     pgoutput::{Relation, SentColumn, TypeId},
+    publication,
+    selection::Selection,
     survey::FIRST_WITH_GENERATED_COLUMNS,
     values::only_element,
 };
@@ -19,7 +21,11 @@ pub(crate) struct Definition {
     pub(crate) namespace: String,
     pub(crate) name: String,
     pub(super) has_full_identity: bool,
-    pub(super) storage: Storage,
+    is_logged: bool,
+    /// The table under whose name its rows go, if it is a partition.
+    pub(super) root: Option<u32>,
+    /// Each leaf's oid and file.
+    pub(super) files: Vec<(u32, u32)>,
     /// Some publication sends only a list of its columns.
     pub(super) has_column_list: bool,
     /// In the order of their numbers, with the dropped ones.
@@ -27,6 +33,8 @@ pub(crate) struct Definition {
     /// The replica identity's index, else the primary key, else a unique key on NOT NULL columns.
     pub(super) key: Vec<i16>,
     pub(super) key_is_later: bool,
+    /// The oid of its constraint, which a reindex keeps, or else of its index. It is 0 with no key.
+    pub(super) key_id: u32,
 }
 
 #[derive(Debug, Deserialize)]
@@ -52,18 +60,18 @@ impl Definition {
         oids: &[u32],
         publications: &[String],
         xid: Option<u32>,
-        also_of: Option<&Relation>,
+        other_types: &[TypeId],
     ) -> Result<(Vec<Self>, Types)> {
         let xid = xid.map_or("NULL".into(), |xid| format!("'{xid}'"));
         let arguments = [array(oids, "oid"), array(publications, "name"), xid];
+        let sql = query(connection.version);
         let mut tables: Vec<Self> = connection
-            .select_prepared(("definitions", "oid[], name[], xid"), &query(), &arguments)
+            .select_prepared(("definitions", "oid[], name[], xid"), &sql, &arguments)
             .await?;
         let attributes = tables.iter().flat_map(|table| &table.attributes);
-        let sent = also_of.iter().flat_map(|relation| &relation.columns);
         let wanted: Vec<_> = attributes
             .map(|attribute| attribute.type_id)
-            .chain(sent.map(|column| column.type_id))
+            .chain(other_types.iter().copied())
             .collect();
         let types = Types::load(connection, wanted.into_iter()).await?;
 
@@ -89,6 +97,12 @@ impl Definition {
         Ok((tables, types))
     }
 
+    pub(super) fn is_in(&self, selection: &Selection) -> bool {
+        selection.filter.matches(&self.namespace, &self.name)
+            && self.root.is_none()
+            && (self.is_logged || selection.takes_unlogged_tables())
+    }
+
     /// What the server would send before a row that is written now.
     pub(crate) fn relation(&self) -> Relation {
         let column = |attribute: &Attribute| {
@@ -110,8 +124,10 @@ impl Definition {
 }
 
 /// Columns that older servers lack are read through `to_jsonb`. Publications that have yet to be
-/// created will send generated columns if the server can.
-fn query() -> String {
+/// created will send generated columns if the server can. Another's publication, which is a single
+/// one, can list a partition and not its root, and the partition is then a table of its own.
+fn query(version: u32) -> String {
+    let covers = publication::covers("top", version);
     let (oids, publications, xid) = ("$1", "$2", "$3");
     // The lower bound rules out rows so old that their number has come round again.
     let is_later =
@@ -120,20 +136,14 @@ fn query() -> String {
     format!(
         "SELECT c.oid::int8, n.nspname AS namespace, c.relname AS name,
            c.relreplident = 'f' AS has_full_identity,
-           json_build_object(
-             'files', ARRAY(SELECT json_build_array(oid::int8, relfilenode::int8) FROM pg_class
-                            WHERE oid = ANY(tree.oids) AND relkind = 'r' ORDER BY oid),
-             'attached', ARRAY(SELECT inhrelid::int8 FROM pg_inherits link
-                               JOIN pg_class part ON part.oid = inhrelid
-                               JOIN pg_type birth ON birth.oid = part.reltype
-                               WHERE inhrelid = ANY(tree.oids) AND inhrelid <> c.oid
-                                 AND link.xmin <> birth.xmin ORDER BY 1),
-             'memberships', ARRAY(SELECT r.oid::int8 FROM pg_publication_rel r
-                                  JOIN pg_publication p ON p.oid = r.prpubid
-                                  WHERE r.prrelid = ANY(tree.oids) AND p.pubname = ANY({publications})
-                                  ORDER BY 1),
-             'columns_stamp', (SELECT sum(xmin::text::int8) FROM pg_attribute WHERE attrelid = c.oid)
-           ) AS storage,
+           c.relpersistence = 'p' AS is_logged,
+           (SELECT top.oid::int8 FROM pg_class top
+            WHERE c.relispartition AND top.oid = pg_partition_root(c.oid)
+              AND (cardinality({publications}) > 1 OR EXISTS (
+                SELECT FROM pg_publication p WHERE p.pubname = ANY({publications}) AND {covers}))) AS root,
+           ARRAY(SELECT json_build_array(oid::int8, relfilenode::int8) FROM pg_class
+                 WHERE oid = ANY(tree.oids) AND relkind = 'r') AS files,
+           coalesce(best.id::int8, 0) AS key_id,
            list.numbers IS NOT NULL AS has_column_list,
            ARRAY(
              SELECT json_build_object(
@@ -170,7 +180,9 @@ fn query() -> String {
              jsonb_array_elements_text(nullif(to_jsonb(r) -> 'prattrs', 'null')) number
            WHERE r.prrelid = c.oid AND p.pubname = ANY({publications})) list
          LEFT JOIN LATERAL (
-           SELECT numbers, {key_is_later} AS is_later
+           SELECT numbers, {key_is_later} AS is_later,
+             coalesce((SELECT oid FROM pg_constraint WHERE conrelid = c.oid AND conindid = i.indexrelid
+                       AND contype IN ('p', 'u')), i.indexrelid) AS id
            FROM pg_index i, LATERAL (SELECT (i.indkey::int2[])[:i.indnkeyatts - 1] AS numbers) k
            WHERE i.indrelid = c.oid AND i.indisunique AND i.indisvalid AND i.indimmediate
              AND i.indpred IS NULL AND i.indexprs IS NULL

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Definition, Field, Table, Types, align, definition::Attribute, table::Storage};
+use super::{Definition, Field, Table, Types, align, definition::Attribute};
 use crate::{
     pgoutput::{Relation, SentColumn},
     values::{Kind, Misfit},
@@ -15,6 +15,16 @@ pub(crate) struct Evolution {
     pub(super) fills: Vec<(i16, Option<String>)>,
     /// Existing rows may have changed with nothing in the log.
     pub(crate) is_rewritten: bool,
+    /// What is read with no event that says so.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) reads: Vec<Read>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Read {
+    Table,
+    Partition(u32),
 }
 
 impl Evolution {
@@ -31,28 +41,30 @@ impl Evolution {
         let fields = fields
             .map(|(number, sent)| field(*number, sent, seen(*number), attribute(*number), types));
 
-        // A rewrite is judged only once the DDL that the catalog shows has been reached.
-        let reached =
-            now.filter(|now| old.is_none() || now.attributes.iter().all(|it| !it.is_later));
-        let storage = reached
-            .map(|now| &now.storage)
-            .or(old.map(|old| &old.storage))
-            .cloned()
-            .unwrap_or_default();
-        let (namespace, name) = (relation.namespace.clone(), relation.name.clone());
-        let key = key(&numbers, relation, old, now);
-        let mut evolution =
-            Self::to(Table { namespace, name, fields: fields.collect(), key, storage });
+        let mut evolution = Self::to(Table {
+            namespace: relation.namespace.clone(),
+            name: relation.name.clone(),
+            fields: fields.collect(),
+            key: key(&numbers, relation, old, now),
+            storage: None,
+            baseline: old.and_then(|old| old.baseline.clone()),
+            is_stale: old.is_some_and(|old| old.is_stale),
+        });
         if let Some((old, now)) = old.zip(now) {
             evolution.fill_added_columns(old, now);
-            evolution.is_rewritten = is_rewritten(relation.oid, old, &evolution.table);
+            evolution.is_rewritten = is_rewritten(old, &evolution.table, types);
+            if let Some(baseline) = &mut evolution.table.baseline {
+                // With another key, rows can have shared this one for a while.
+                baseline.is_uncertain |=
+                    !align::is_certain(numbers.len(), old, now) || baseline.key != now.key_id;
+            }
         }
         evolution
     }
 
     /// A change that leaves the existing rows as they are.
     pub(crate) fn to(table: Table) -> Self {
-        Self { table, fills: Vec::new(), is_rewritten: false }
+        Self { table, fills: Vec::new(), is_rewritten: false, reads: Vec::new() }
     }
 
     /// Makes room in a column for a value that the log has and the catalog does not allow.
@@ -67,7 +79,11 @@ impl Evolution {
 
     fn fill_added_columns(&mut self, old: &Table, now: &Definition) {
         // A rewrite forgets the fill, and the default is then the best guess at it.
-        let is_forgotten = has_new_file(&old.storage, &now.storage);
+        let is_forgotten = old.baseline.iter().any(|it| {
+            now.files.iter().any(|(oid, file)| {
+                it.fingerprint.leaves.get(oid).is_some_and(|leaf| leaf.file != *file)
+            })
+        });
         for field in self.table.fields.iter_mut().filter(|field| old.field(field.number).is_none())
         {
             let Some(attribute) = now.attribute(field.number) else { continue };
@@ -81,29 +97,22 @@ impl Evolution {
     }
 }
 
-fn has_new_file(old: &Storage, new: &Storage) -> bool {
-    old.files.iter().any(|(oid, file)| new.files.iter().any(|it| it.0 == *oid && it.1 != *file))
-}
-
-fn is_rewritten(oid: u32, old: &Table, new: &Table) -> bool {
-    let (before, after) = (&old.storage, &new.storage);
-    let is_altered = has_new_file(before, after) && before.columns_stamp != after.columns_stamp;
-    // The log has nothing of a partition that is truncated, dropped, detached or attached.
-    let has_moved_partition =
-        before.files.iter().any(|file| file.0 != oid && !after.files.contains(file))
-            || after.attached.iter().any(|partition| !before.attached.contains(partition));
-    let is_replaced = |seen: &Field| match new.field(seen.number) {
-        Some(field) => {
-            seen.type_id == field.type_id
-                && seen.kind.labels().iter().any(|it| !field.kind.labels().contains(it))
-        }
-        None => new
-            .fields
-            .iter()
-            .any(|field| field.name == seen.name && old.field(field.number).is_none()),
+/// Whether the steps from one to the other leave a copy's rows with other values than the server's.
+fn is_rewritten(old: &Table, new: &Table, types: &Types) -> bool {
+    let is_converted = |seen: &Field, field: &Field| match seen.type_id == field.type_id {
+        true => seen.kind.labels().iter().any(|it| !field.kind.labels().contains(it)),
+        false => !types.write_alike(seen.type_id, field.type_id),
     };
-    let is_published_anew = after.memberships.iter().any(|it| !before.memberships.contains(it));
-    is_altered || has_moved_partition || is_published_anew || old.fields.iter().any(is_replaced)
+    // One that the baseline has was there all along, as a generated column that became plain.
+    let last_column = old.baseline.as_ref().map_or(0, |it| it.fingerprint.last_column);
+    new.fields.iter().any(|field| match old.field(field.number) {
+        Some(seen) => is_converted(seen, field),
+        None => {
+            let replaces =
+                |seen: &Field| seen.name == field.name && new.field(seen.number).is_none();
+            field.number <= last_column || old.fields.iter().any(replaces)
+        }
+    })
 }
 
 fn field(

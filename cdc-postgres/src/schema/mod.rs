@@ -8,21 +8,32 @@
 //! are never reused ([`align`]). A catalog row that a later transaction wrote is not believed yet
 //! ([`evolve`]). And the decoder checks each value against its column, and widens the column
 //! before it delivers one that does not fit.
+//!
+//! Where such a guess can be wrong, and wherever DDL changes rows, they are read again ([`baseline`]).
 
 mod align;
+mod baseline;
 mod catalog;
 mod definition;
 mod evolve;
+mod fingerprint;
+mod first;
+mod format1;
+mod probe;
+mod sighting;
 mod steps;
 mod table;
 mod tracker;
 mod types;
 
 pub(crate) use self::{
+    baseline::Baseline,
     catalog::{Catalog, Revision},
     definition::Definition,
-    evolve::Evolution,
-    table::{Field, Storage, Table},
+    evolve::{Evolution, Read},
+    fingerprint::{Fingerprint, Observed},
+    first::Today,
+    table::{Field, Table},
     tracker::{Redefinition, Tracker},
     types::{Type, Types},
 };

@@ -7,12 +7,13 @@ use cdc_core::{
 };
 use serde::{Deserialize, Serialize};
 
+use super::{Baseline, format1::Storage};
 use crate::{
-    pgoutput::TypeId,
+    pgoutput::{Relation, SentColumn, TypeId},
     values::{Kind, Scratch},
 };
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Table {
     pub(crate) namespace: String,
     pub(crate) name: String,
@@ -20,26 +21,14 @@ pub(crate) struct Table {
     pub(crate) fields: Vec<Field>,
     /// The numbers of the key's columns.
     pub(crate) key: Vec<i16>,
-    pub(crate) storage: Storage,
-}
-
-/// What shows that DDL has changed rows with no word in the log.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Storage {
-    /// The oid of the table, or of each partition, with the file that a rewrite replaces.
-    pub(super) files: Vec<(u32, u32)>,
-    /// The partitions that began as tables of their own.
-    pub(super) attached: Vec<u32>,
-    /// It changes when any column is altered, even to the same type.
-    pub(super) columns_stamp: u64,
-    /// The entries by which it is published. Before each was made, changes may have been left out.
-    pub(super) memberships: Vec<u32>,
-}
-
-impl Storage {
-    pub(crate) fn leaves(&self) -> impl Iterator<Item = u32> {
-        self.files.iter().map(|(oid, _)| *oid)
-    }
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) storage: Option<Storage>,
+    /// A table that the stream has announced has none until it is first sighted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) baseline: Option<Baseline>,
+    /// Meanwhile, the stream has shown that it must be read again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_stale: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -58,6 +47,26 @@ pub(crate) struct Field {
 impl Table {
     pub(crate) fn field(&self, number: i16) -> Option<&Field> {
         self.fields.iter().find(|field| field.number == number)
+    }
+
+    pub(super) fn type_ids(&self) -> impl Iterator<Item = TypeId> {
+        self.fields.iter().map(|field| field.type_id)
+    }
+
+    /// What the server would send before one of its rows, less the identity.
+    pub(super) fn relation(&self, oid: u32) -> Relation {
+        let column = |field: &Field| SentColumn {
+            name: field.name.clone(),
+            type_id: field.type_id,
+            in_identity: false,
+        };
+        Relation {
+            oid,
+            namespace: self.namespace.clone(),
+            name: self.name.clone(),
+            has_full_identity: false,
+            columns: self.fields.iter().map(column).collect(),
+        }
     }
 
     pub(crate) fn has_name_of(&self, other: &Self) -> bool {

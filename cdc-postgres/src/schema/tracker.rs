@@ -1,20 +1,23 @@
-//! Consults the server's catalog, when the stream announces a table and when a survey shows DDL
-//! that no row has followed.
+//! Consults the server's catalog, when the stream announces a table and when a survey shows DDL.
 
 use std::collections::{BTreeSet, HashMap};
 
-use cdc_core::{Result, TableFilter, Warnings};
+use cdc_core::{Result, Warnings};
 use cdc_wire::malformed;
 use tokio::sync::{Mutex, watch};
 
-use super::{Catalog, Definition, Evolution, Table, Types};
+use super::{
+    Catalog, Definition, Evolution, Observed, Table, Types, probe,
+    sighting::{Sighted, Sighting},
+};
 use crate::{
     client::Connection,
-    cursor::Lsn,
-    decoder::Decoder,
+    decoder::{Decoder, Hint},
+    pgoutput::Relation,
+    selection::Selection,
     server,
-    survey::Stamps,
     values::{Kind, Misfit},
+    watch::{Stamp, Stamps},
 };
 
 /// A table's oid, with its next shape or with none if it is gone.
@@ -24,21 +27,13 @@ pub(crate) struct Tracker<'a> {
     pub(crate) catalog: Catalog,
     connection: &'a Mutex<Connection>,
     publications: &'a [String],
-    filter: &'a TableFilter,
+    selection: &'a Selection,
     warnings: &'a Warnings,
     surveyed: watch::Receiver<Stamps>,
-    /// Each table's stamp when its definition was last taken in.
-    known: HashMap<u32, Option<String>>,
+    /// Each table's stamp when it was last taken in, or none if it was gone.
+    known: HashMap<u32, Option<Stamp>>,
     has_news: bool,
     pending: Option<Sighting>,
-}
-
-/// Definitions that hold from `head` on, except where the stream announces the table before that.
-struct Sighting {
-    head: Lsn,
-    /// With each one's stamp, and its definition unless it is gone.
-    tables: Vec<(u32, Option<String>, Option<Definition>)>,
-    types: Types,
 }
 
 impl<'a> Tracker<'a> {
@@ -46,66 +41,142 @@ impl<'a> Tracker<'a> {
         catalog: Catalog,
         connection: &'a Mutex<Connection>,
         publications: &'a [String],
-        filter: &'a TableFilter,
+        selection: &'a Selection,
         warnings: &'a Warnings,
         surveyed: watch::Receiver<Stamps>,
     ) -> Self {
-        let (known, has_news, pending) = (HashMap::new(), true, None);
         Self {
             catalog,
             connection,
             publications,
-            filter,
+            selection,
             warnings,
             surveyed,
-            known,
-            has_news,
-            pending,
+            known: HashMap::new(),
+            has_news: true,
+            pending: None,
         }
     }
 
-    /// Takes in a table that the transaction under way has announced.
+    /// Notes in the baselines what the stream has shown of partitions.
+    pub(crate) fn take_hints(&mut self, decoder: &mut Decoder) {
+        for hint in std::mem::take(&mut decoder.relations.hints) {
+            let changed = match hint {
+                Hint::RowOf { root, leaf, xid } => self.catalog.note_partition(root, leaf, xid),
+                Hint::TruncatedPartitionOf(root) => self.catalog.note_stale(root),
+            };
+            changed.into_iter().for_each(|oid| self.look_again(oid));
+        }
+    }
+
+    /// Takes in a table that the transaction under way has announced. Returns the oid of the table
+    /// whose rows follow, unless they are skipped.
     pub(crate) async fn describe(
         &mut self,
-        oid: u32,
-        decoder: &Decoder,
-    ) -> Result<Vec<Redefinition>> {
-        let relation = decoder.relations.relation(oid)?;
-        if let Some(pending) = &mut self.pending {
-            pending.tables.retain(|(other, ..)| *other != oid);
+        announced: u32,
+        decoder: &mut Decoder,
+    ) -> Result<(Option<u32>, Vec<Redefinition>)> {
+        let xid = decoder.transaction().ok_or_else(|| malformed("a row has no transaction"))?.xid;
+        if self.catalog.get(announced).is_none()
+            && !self.is_delivered(announced, xid, decoder).await?
+        {
+            return Ok((None, Vec::new()));
         }
-        if !self.filter.matches(&relation.namespace, &relation.name) {
+        let relation = decoder.relations.relation(announced)?;
+        let oid = relation.oid;
+        self.withdraw(oid);
+        if !self.selection.filter.matches(&relation.namespace, &relation.name) {
             if let Some(Table { namespace, name, .. }) = self.catalog.get(oid) {
                 self.warnings.announce(
                     "postgres_rows_missed",
-                    format_args!(
-                        "{namespace}.{name} was renamed out of the filter, and has changed since"
-                    ),
+                    format_args!("{namespace}.{name} was renamed out of the filter, and is dropped until it is back"),
                 );
+                self.look_again(oid);
             }
-            self.doubt(oid, None);
-            return Ok(vec![(oid, None)]);
+            return Ok((None, vec![(oid, None)]));
         }
-        let xid = decoder.transaction().map(|begin| begin.xid);
-        if let Some(xid) = xid {
-            server::until_visible(self.connection, xid).await?;
+        let (found, types) = self.definition(oid, xid, Some(relation)).await?;
+        let mut new = Evolution::new(self.catalog.get(oid), relation, found.as_ref(), &types);
+        if self.catalog.get(oid) != Some(&new.table) || new.is_rewritten {
+            self.note_types(oid, &mut new).await?;
         }
-        let mut connection = self.connection.lock().await;
-        let (found, types) =
-            Definition::load(&mut connection, &[oid], self.publications, xid, Some(relation))
-                .await?;
-        drop(connection);
-        let new = Evolution::new(self.catalog.get(oid), relation, found.first(), &types);
-        self.doubt(oid, Some(&new));
-        self.make_way(oid, new).await
+        Ok((Some(oid), self.make_way(oid, new).await?))
     }
 
-    /// The stream can show a change that has been undone since, which no survey would see as new.
-    fn doubt(&mut self, oid: u32, announced: Option<&Evolution>) {
-        if self.catalog.differs(oid, announced) {
-            self.known.remove(&oid);
-            self.has_news = true;
+    /// For a table that is not captured yet. A partition that comes under its own name is made to
+    /// stand for its root.
+    async fn is_delivered(&mut self, oid: u32, xid: u32, decoder: &mut Decoder) -> Result<bool> {
+        let filter = &self.selection.filter;
+        let Relation { namespace, name, .. } = decoder.relations.relation(oid)?;
+        if self.selection.owns_publications && !filter.matches(namespace, name) {
+            return Ok(false);
         }
+        let Some(root) = self.definition(oid, xid, None).await?.0.and_then(|it| it.root) else {
+            return Ok(true);
+        };
+        let root = self.definition(root, xid, None).await?.0;
+        let Some(root) = root.filter(|it| filter.matches(&it.namespace, &it.name)) else {
+            return Ok(false);
+        };
+        let table = self.catalog.get(root.oid);
+        decoder
+            .relations
+            .redirect(oid, table.map_or(root.relation(), |it| it.relation(root.oid)))?;
+        // Until it was attached its rows were not the root's, and those that it brought are read.
+        if table
+            .and_then(|it| it.baseline.as_ref())
+            .is_some_and(|it| !it.fingerprint.leaves.contains_key(&oid))
+        {
+            let probes = probe::load(&mut *self.connection.lock().await, &[oid], 0).await?;
+            if !probes.get(&oid).is_some_and(|it| it.is_born_in_place) {
+                return Ok(false);
+            }
+        }
+        decoder.relations.hints.push(Hint::RowOf { root: root.oid, leaf: oid, xid });
+        self.take_hints(decoder);
+        Ok(true)
+    }
+
+    async fn definition(
+        &self,
+        oid: u32,
+        xid: u32,
+        relation: Option<&Relation>,
+    ) -> Result<(Option<Definition>, Types)> {
+        server::until_visible(self.connection, xid).await?;
+        let old = self.catalog.get(oid).into_iter().flat_map(Table::type_ids);
+        let sent = relation.iter().flat_map(|it| &it.columns).map(|column| column.type_id);
+        let also: Vec<_> = old.chain(sent).collect();
+        let mut connection = self.connection.lock().await;
+        let (mut found, types) =
+            Definition::load(&mut connection, &[oid], self.publications, Some(xid), &also).await?;
+        Ok((found.pop(), types))
+    }
+
+    /// For a table that the stream has changed. Rows follow that may be of types which its baseline
+    /// lacks. And the change may have been undone since, which no survey would see as new.
+    async fn note_types(&mut self, oid: u32, new: &mut Evolution) -> Result<()> {
+        if let Some((old, baseline)) = self.catalog.get(oid).zip(new.table.baseline.as_mut()) {
+            let mut connection = self.connection.lock().await;
+            for now in Observed::load(&mut connection, &[oid], self.publications).await? {
+                baseline.note_types(&now, |number| old.field(number).is_some());
+            }
+        }
+        self.look_again(oid);
+        Ok(())
+    }
+
+    /// What was sighted may be older than what the stream shows now.
+    fn withdraw(&mut self, oid: u32) {
+        if let Some(pending) = &mut self.pending {
+            pending.tables.retain(|it| it.oid != oid);
+        }
+    }
+
+    fn look_again(&mut self, oid: u32) {
+        self.withdraw(oid);
+        self.known.remove(&oid);
+        self.has_news = true;
     }
 
     /// Makes room for a value that its column does not allow.
@@ -114,27 +185,28 @@ impl<'a> Tracker<'a> {
         oid: u32,
         column: usize,
         misfit: Misfit,
-    ) -> Result<Vec<Redefinition>> {
+    ) -> Result<Redefinition> {
         let mut table =
             self.catalog.get(oid).cloned().ok_or_else(|| malformed("a table is unknown"))?;
-        if let Misfit::Label(_) = misfit {
-            // A new label has its own place among the others.
-            let field = &mut table.fields[column];
-            let types =
-                Types::load(&mut *self.connection.lock().await, [field.type_id].into_iter())
-                    .await?;
-            let today = types.get(field.type_id).map(|found| &found.kind);
-            let keeps_all =
-                |kind: &&Kind| field.kind.labels().iter().all(|it| kind.labels().contains(it));
-            if let Some(kind) = today.filter(keeps_all).filter(|kind| **kind != field.kind) {
+        let field = &mut table.fields[column];
+        // A new label has its own place among the others.
+        let types =
+            Types::load(&mut *self.connection.lock().await, [field.type_id].into_iter()).await?;
+        let today = types.get(field.type_id).map(|found| &found.kind);
+        let keeps_all =
+            |kind: &&Kind| field.kind.labels().iter().all(|it| kind.labels().contains(it));
+        let mut new = match today.filter(keeps_all).filter(|kind| **kind != field.kind) {
+            Some(kind) => {
                 field.kind = kind.clone();
-                return Ok(vec![(oid, Some(Evolution::to(table)))]);
+                Evolution::to(table)
             }
-        }
-        Ok(vec![(oid, Some(Evolution::widen(table, column, misfit)))])
+            None => Evolution::widen(table, column, misfit),
+        };
+        self.note_types(oid, &mut new).await?;
+        Ok((oid, Some(new)))
     }
 
-    /// Waits for a survey that shows something new. It is cancel-safe.
+    /// Waits for the next survey. It is cancel-safe.
     pub(crate) async fn surveyed(&mut self) {
         match self.surveyed.changed().await {
             Ok(()) => self.has_news = true,
@@ -165,26 +237,28 @@ impl<'a> Tracker<'a> {
             if decoder.cursor.lsn < pending.head {
                 return Ok(None);
             }
-            let Some((oid, stamp, found)) = pending.tables.pop() else {
-                // For the tables that the stream took out of it.
+            let Some(Sighted { oid, stamp, new }) = pending.tables.pop() else {
+                // For the tables that were withdrawn from it.
                 (self.pending, self.has_news) = (None, true);
                 continue;
             };
             self.known.insert(oid, stamp);
-            let Some(found) = found else { return Ok(Some(vec![(oid, None)])) };
-            let relation = found.relation();
-            let new =
-                Evolution::new(self.catalog.get(oid), &relation, Some(&found), &pending.types);
-            if self.catalog.differs(oid, Some(&new)) {
-                decoder.relations.replace(relation);
+            let Some(new) = new else {
+                decoder.relations.replan(oid);
+                return Ok(Some(vec![(oid, None)]));
+            };
+            if self.catalog.get(oid).is_none_or(|old| !old.looks_like(&new.table)) {
+                decoder.relations.reshape(new.table.relation(oid));
             }
+            decoder.relations.replan_partitions(oid);
             return self.make_way(oid, new).await.map(Some);
         }
     }
 
     async fn look(&mut self) -> Result<Option<Sighting>> {
         let stamps = self.surveyed.borrow_and_update().clone();
-        let all: BTreeSet<u32> = stamps.keys().copied().chain(self.catalog.oids()).collect();
+        let delivered = stamps.iter().filter(|(_, stamp)| stamp.is_delivered).map(|(oid, _)| *oid);
+        let all: BTreeSet<u32> = delivered.chain(self.catalog.oids()).collect();
         self.known.retain(|oid, _| all.contains(oid));
         let is_stale = |oid: &u32| self.known.get(oid).map(Option::as_ref) != Some(stamps.get(oid));
         let stale: Vec<u32> = all.into_iter().filter(is_stale).collect();
@@ -192,30 +266,18 @@ impl<'a> Tracker<'a> {
             return Ok(None);
         }
         let mut connection = self.connection.lock().await;
-        let (found, types) =
-            Definition::load(&mut connection, &stale, self.publications, None, None).await?;
-        let captured = found.into_iter().filter(|it| self.filter.matches(&it.namespace, &it.name));
-        let mut found: HashMap<_, _> = captured.map(|it| (it.oid, it)).collect();
-        let is_unchanged = |oid: &u32| {
-            let today = found
-                .get(oid)
-                .map(|it| Evolution::new(self.catalog.get(*oid), &it.relation(), Some(it), &types));
-            today.as_ref().map(|new| &new.table) == self.catalog.get(*oid)
-        };
-        let (same, changed): (Vec<u32>, Vec<u32>) = stale.into_iter().partition(is_unchanged);
-        self.known.extend(same.into_iter().map(|oid| (oid, stamps.get(&oid).cloned())));
-        if changed.is_empty() {
+        let source = (self.publications, self.selection);
+        let sighted =
+            Sighted::load(&mut connection, &stale, &stamps, &self.catalog, source).await?;
+        let is_unchanged =
+            |it: &Sighted| it.new.as_ref().map(|new| &new.table) == self.catalog.get(it.oid);
+        let (same, mut tables): (Vec<_>, Vec<_>) = sighted.into_iter().partition(is_unchanged);
+        self.known.extend(same.into_iter().map(|it| (it.oid, it.stamp)));
+        if tables.is_empty() {
             return Ok(None);
         }
-        let tables = changed
-            .into_iter()
-            .rev()
-            .map(|oid| (oid, stamps.get(&oid).cloned(), found.remove(&oid)));
-        Ok(Some(Sighting {
-            tables: tables.collect(),
-            types,
-            head: server::head(&mut connection).await?,
-        }))
+        tables.reverse();
+        Ok(Some(Sighting { tables, head: server::head(&mut connection).await? }))
     }
 
     /// A table that takes another's name must wait until that one is dropped or renamed.
@@ -232,8 +294,8 @@ impl<'a> Tracker<'a> {
         };
         let mut connection = self.connection.lock().await;
         let (found, _) =
-            Definition::load(&mut connection, &[other], self.publications, None, None).await?;
-        let found = found.into_iter().find(|it| self.filter.matches(&it.namespace, &it.name));
+            Definition::load(&mut connection, &[other], self.publications, None, &[]).await?;
+        let found = found.into_iter().find(|it| it.is_in(self.selection));
         let moved = found.map(|Definition { namespace, name, .. }| {
             let mut moved = Table { namespace, name, ..old.clone() };
             // In a swap, its own next name is not free either.
@@ -242,8 +304,7 @@ impl<'a> Tracker<'a> {
             }
             Evolution::to(moved)
         });
-        self.known.remove(&other);
-        self.has_news = true;
+        self.look_again(other);
         Ok(vec![(other, moved), (oid, Some(new))])
     }
 }

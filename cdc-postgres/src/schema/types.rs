@@ -24,6 +24,8 @@ pub(crate) struct Type {
     pub(crate) kind: Kind,
     /// The name of the built-in type that it is, or is a domain over.
     pub(super) built_in: Option<String>,
+    /// The oid of the type that it is, or is a domain over.
+    base: u32,
 }
 
 #[derive(Deserialize)]
@@ -74,6 +76,15 @@ impl Types {
     pub(crate) fn get(&self, id: TypeId) -> Option<&Type> {
         self.0.get(&id)
     }
+
+    /// Whether a value that is not rewritten has the same text in both.
+    pub(super) fn write_alike(&self, old: TypeId, new: TypeId) -> bool {
+        const TEXT_AND_VARCHAR: [u32; 2] = [25, 1043];
+        let [Some(old), Some(new)] = [old, new].map(|id| self.get(id).map(|it| it.base)) else {
+            return false;
+        };
+        old == new || [old, new].iter().all(|oid| TEXT_AND_VARCHAR.contains(oid))
+    }
 }
 
 fn resolve(id: TypeId, entries: &HashMap<TypeId, &Entry>, depth: u8) -> Option<Type> {
@@ -90,7 +101,12 @@ fn resolve(id: TypeId, entries: &HashMap<TypeId, &Entry>, depth: u8) -> Option<T
         (None, Some(labels)) => Kind::Enum(labels.clone()),
         (None, None) => built_in(id, entry.money_scale),
     };
-    Some(Type { built_in: (id.0 < FIRST_UNFIXED_OID).then(|| name.clone()), name, kind })
+    Some(Type {
+        built_in: (id.0 < FIRST_UNFIXED_OID).then(|| name.clone()),
+        base: id.0,
+        name,
+        kind,
+    })
 }
 
 fn built_in((oid, modifier): TypeId, money_scale: u8) -> Kind {

@@ -2,12 +2,16 @@
 
 mod literal;
 mod queries;
+mod rows;
 mod select;
 mod session;
 mod shape;
 mod visibility;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
 
 use cdc_core::{
     AdminContext, Error, Inventory, Position, Result, Row, SqlSession, TableFilter, TableReader,
@@ -18,8 +22,16 @@ use cdc_wire::Parsed;
 pub(crate) use self::visibility::View;
 use self::{queries::Queries, session::Session, visibility::Commits};
 use crate::{
-    check, client::Options, cursor::FORMAT, names::Names, publication, schema::Catalog,
-    server::Server, start, survey::Survey,
+    check,
+    client::Options,
+    cursor::FORMAT,
+    names::Names,
+    poll::ReadTime,
+    publication,
+    schema::{Catalog, Today},
+    server::Server,
+    survey::Survey,
+    values::InvalidText,
 };
 
 pub(crate) struct Tables {
@@ -37,6 +49,8 @@ struct Run {
     /// The one whose log is being followed, and the publications that are read there.
     server: Option<(Server, Vec<String>)>,
     commits: Commits,
+    invalid_text: InvalidText,
+    polling: ReadTime,
 }
 
 impl Tables {
@@ -53,17 +67,32 @@ impl Tables {
         let (_, mut connection) = Server::find(&self.options).await?;
         let survey = Survey::read(&mut connection, &names.publications, filter).await?;
         let oids: Vec<_> = survey.captured().map(|family| family.root.oid).collect();
-        let catalog = start::first_catalog(&mut connection, &oids, names).await?;
+        let today = Today::load(&mut connection, &oids, &names.publications).await?;
+        let catalog: HashMap<_, _> = today.tables().collect();
         let publications = publication::read(&mut connection, names).await?;
         let mut inventory = Inventory::default();
         for family in survey.captured() {
-            let Some(table) = catalog.get(family.root.oid) else { continue };
+            let Some(table) = catalog.get(&family.root.oid) else { continue };
             let table = table.schema()?;
             if !filter.lists(table.namespace(), table.name()) {
                 inventory.hide(&table);
             }
-            if let Some(gap) = check::gap(family, names, &publications) {
-                inventory.distrust(&table, gap);
+            if let Some(flaw) = check::view_flaw(family, names, &publications) {
+                inventory.distrust(&table, flaw);
+            }
+            for (name, grant) in &family.root.denied_columns {
+                let Some(column) = table.columns().iter().position(|it| it.name() == name) else {
+                    continue;
+                };
+                let denial = Error::fatal(format!(
+                    "a snapshot cannot read column {name} of {}",
+                    family.root.sql_name
+                ));
+                inventory.deny_column(
+                    &table,
+                    column,
+                    denial.with_hint(format!("{grant}; or leave the column out")),
+                );
             }
             inventory.add(table, check::old_values(family));
         }
@@ -78,13 +107,34 @@ impl Tables {
         self.run().server.clone().ok_or_else(|| Error::fatal("the source is not running"))
     }
 
-    pub(crate) fn read_from(&self, server: &Server, publications: &[String]) {
-        *self.run() = Run { server: Some((server.clone(), publications.into())), ..Run::default() };
+    pub(crate) fn read_from(
+        &self,
+        server: &Server,
+        publications: &[String],
+        invalid_text: &InvalidText,
+    ) {
+        let (server, invalid_text) =
+            (Some((server.clone(), publications.into())), invalid_text.clone());
+        *self.run() = Run { server, invalid_text, ..Run::default() };
     }
 
-    /// Call it before any of these transactions is sent.
+    /// Call it before any of these transactions is sent. A standby sends only what already shows.
     pub(crate) fn note_sent(&self, xids: &mut Vec<u32>) {
-        self.run().commits.sent.append(xids);
+        let mut run = self.run();
+        match run.server.as_ref().is_some_and(|(server, _)| server.is_standby) {
+            true => xids.clear(),
+            false => run.commits.sent.append(xids),
+        }
+    }
+
+    /// Whether it is time for the tables that are [polled](crate::poll) to be read again.
+    pub(crate) fn may_poll(&self, has_changes: bool) -> bool {
+        let polling = &mut self.run().polling;
+        let is_due = polling.has_rested();
+        if is_due && has_changes {
+            *polling = ReadTime::default();
+        }
+        is_due
     }
 
     pub(crate) fn forget_shown(&self, view: &View) {

@@ -12,12 +12,12 @@ use super::{
     visibility::{View, hidden, xid_of},
 };
 use crate::{
-    client::{self, Connection, Purpose, server_error, texts},
+    client::{self, Connection, Purpose, data, server_error},
     cursor::FORMAT,
-    pgoutput::TypeId,
+    pgoutput::{Datum, TypeId},
     schema::{Type, Types},
     server::Server,
-    values::{Misfit, Scratch},
+    values::{InvalidText, Misfit, Scratch},
     wire::Reader,
 };
 
@@ -78,6 +78,7 @@ fn type_ids(body: &[u8]) -> Result<Vec<TypeId>> {
 async fn receive(
     connection: &mut Connection,
     types: &Types,
+    invalid_text: &InvalidText,
     most_bytes: usize,
 ) -> Result<Received> {
     let (mut received, mut columns) = (None, Vec::<&Type>::new());
@@ -98,16 +99,24 @@ async fn receive(
                 });
             }
             ((b'D', body), Some(Received::Rows(answer))) => {
+                let schema = answer.schema().clone();
                 answer.push(|row| {
-                    columns.iter().zip(texts(body)?).try_for_each(|(of, text)| match text? {
-                        Some(text) => {
-                            of.kind.push(text, row, &mut scratch).map_err(|it| misfit(it, of))
+                    for (index, (of, datum)) in columns.iter().zip(data(body)?).enumerate() {
+                        match datum? {
+                            Datum::Text(text) => of.kind.push(text, row, &mut scratch),
+                            Datum::Invalid(bytes) => of.kind.push(
+                                &invalid_text.replace(bytes, &schema, index)?,
+                                row,
+                                &mut scratch,
+                            ),
+                            Datum::Null | Datum::Unchanged => {
+                                row.push(Value::Null);
+                                Ok(())
+                            }
                         }
-                        None => {
-                            row.push(Value::Null);
-                            Ok(())
-                        }
-                    })
+                        .map_err(|it| misfit(it, of))?;
+                    }
+                    Ok(())
                 })?;
                 if answer.bytes() > most_bytes {
                     return Ok(Received::TooMuch);
@@ -141,7 +150,7 @@ impl SqlSession for Queries {
             (self.take_connection().await?, self.tables.catalog.at(at, &FORMAT)?);
         let view = View::now(&mut connection).await?;
         let mut xids = changes.iter().filter_map(|change| xid_of(change.meta().transaction()));
-        let mut xid = xids.find(|xid| !view.has_ended(*xid));
+        let mut xid = xids.find(|xid| !connection.is_standby && !view.has_ended(*xid));
         for table in tables.iter().filter_map(|table| catalog.find(table)) {
             xid = xid.or(hidden(&self.tables, &mut connection, table).await?);
         }
@@ -151,9 +160,10 @@ impl SqlSession for Queries {
 
     async fn query(&mut self, sql: &str, most_bytes: usize) -> Result<Option<Answer>> {
         let mut connection = self.take_connection().await?;
+        let invalid_text = self.tables.run().invalid_text.clone();
         for _ in 0..2 {
             connection.submit(sql).await?;
-            match receive(&mut connection, &self.types, most_bytes).await? {
+            match receive(&mut connection, &self.types, &invalid_text, most_bytes).await? {
                 Received::Rows(answer) => {
                     self.connection = Some(connection);
                     return Ok(Some(*answer));

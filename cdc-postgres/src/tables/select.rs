@@ -4,13 +4,17 @@ use cdc_core::{Error, Result, Scope, TableSchema};
 
 use super::shape::Shape;
 use crate::{
-    client::{identifier, literal},
+    client::{array, identifier, literal},
     cursor::FORMAT,
 };
 
 pub(super) struct Select<'a> {
     pub(super) schema: &'a TableSchema,
     pub(super) shape: &'a Shape,
+    /// The partitions to read.
+    pub(super) partitions: Vec<u32>,
+    /// The indexes of the columns to leave NULL.
+    pub(super) omitted: &'a [usize],
 }
 
 const OPERATORS: [&str; 5] = ["<", "<=", "=", ">=", ">"];
@@ -46,7 +50,11 @@ impl Select<'_> {
     }
 
     pub(super) fn rows(&self, scope: &Scope) -> Result<String> {
-        let columns = (0..self.schema.columns().len()).map(|index| self.column(index));
+        let columns =
+            (0..self.schema.columns().len()).map(|index| match self.omitted.contains(&index) {
+                true => "NULL".into(),
+                false => self.column(index),
+            });
         Ok(format!("SELECT {} {}", list(columns, ", "), self.from(scope, "")?))
     }
 
@@ -68,7 +76,15 @@ impl Select<'_> {
         // A child by inheritance is a table of its own in the log.
         let only = if self.shape.is_partitioned { "" } else { "ONLY " };
         let filter = self.shape.row_filter.as_deref().unwrap_or("true");
-        let from = format!("FROM {only}{} WHERE ({filter})", sql_name(self.schema));
+        let mut from = format!("FROM {only}{} WHERE ({filter})", sql_name(self.schema));
+        // The lock does not keep a partition from being attached. The column needs a table's grant.
+        if self.shape.is_partitioned && self.shape.denied.is_none() {
+            from += &format!(" AND tableoid = ANY({})", array(&self.partitions, "oid"));
+        }
+        // It lets the planner leave the other partitions out.
+        if let Some(constraint) = &self.shape.partition_constraint {
+            from += &format!(" AND ({constraint})");
+        }
         Ok(match scope {
             Scope::Whole => from,
             Scope::Keys(keys) => {

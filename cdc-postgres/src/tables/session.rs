@@ -1,24 +1,24 @@
-use std::{sync::Arc, time::Duration};
-
-use cdc_core::{
-    Chunk, Error, LogEnd, Outcome, Result, RowWriter, Scope, TableSession, Value, async_trait,
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
 };
+
+use cdc_core::{Chunk, Error, LogEnd, Outcome, Result, Scope, TableSession, Value, async_trait};
 use cdc_wire::malformed;
 
 use super::{
     Tables,
+    rows::{BEHIND, Rows},
     select::{Select, sql_name},
     shape::Shape,
     visibility::{Seen, hidden},
 };
 use crate::{
-    client::{
-        Connection, Purpose, array, code, error_code, field, literal, millis, server_error, texts,
-    },
+    client::{Connection, Purpose, array, code, error_code, field, literal, millis},
     cursor::{Cursor, FORMAT},
-    schema::{Field, Table},
+    schema::{Observed, Table},
     server::{self, Server},
-    values::{Kind, Misfit, Scratch},
+    values::Kind,
 };
 
 /// Row security must be an error, and not hide rows. Poor statistics must not make each chunk sort
@@ -28,20 +28,21 @@ const SETTINGS: &str = "SET row_security = off; SET enable_sort = off; \
     SET lock_timeout = 1000; \
     SELECT set_config(name, '0', false) FROM pg_settings WHERE name = 'transaction_timeout'";
 const ATTEMPTS_WHILE_DENIED: u32 = 20;
-const BEHIND: &str = "its definition has changed, and the stream has yet to get there";
 
 pub(super) struct Session {
     tables: Arc<Tables>,
     connection: Option<Connection>,
     /// At the latest read.
     shape: Option<Shape>,
+    /// The latest table's oid, and whether the role may read all of it, as `LOCK TABLE` needs.
+    may_lock: Option<(u32, bool)>,
     /// For asking where the log ends, whether the source is running or not.
     lookout: Option<Connection>,
 }
 
 impl Session {
     pub(super) fn new(tables: Arc<Tables>) -> Self {
-        Self { tables, connection: None, shape: None, lookout: None }
+        Self { tables, connection: None, shape: None, may_lock: None, lookout: None }
     }
 
     /// It is put back only if it is left between transactions.
@@ -50,6 +51,7 @@ impl Session {
             return Ok(connection);
         }
         let (server, publications) = self.tables.server()?;
+        self.may_lock = None;
         let mut connection = server.connect(Purpose::Queries).await?;
         connection.query(SETTINGS).await?;
         Shape::prepare(&mut connection, &publications).await?;
@@ -69,28 +71,16 @@ impl Session {
             )));
         }
 
-        // If this side is lost, the lock must not outlast it. But a table with no key is sent only
-        // as fast as the sinks take it.
-        let (Server { options, .. }, _) = self.tables.server()?;
-        let idle = millis(options.read_timeout.max(Duration::from_secs(1)));
-        let unread = if scope == Scope::Whole { 0 } else { idle };
-        // A table that is rewritten after the view is taken reads as empty, so the lock is first.
-        let name = sql_name(&schema);
-        let key = table.key.iter().map(i16::to_string).collect::<Vec<_>>();
-        let begin = format!(
-            "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; \
-             SET idle_in_transaction_session_timeout = {idle}; SET tcp_user_timeout = {unread}; \
-             LOCK TABLE {name} IN ACCESS SHARE MODE; EXECUTE shape({}, {})",
-            literal(&name),
-            array(key, "int2")
-        );
-        let shape: Shape = serde_json::from_str(&connection.text(&begin).await?)
-            .map_err(|cause| malformed(&cause.to_string()))?;
-        if !shape.fits(oid, table) {
+        let low = match connection.is_standby {
+            true => Some(connection.text("SELECT pg_last_wal_replay_lsn()").await?.parse()?),
+            false => None,
+        };
+        let Some(shape) = self.begin(&mut connection, chunk, (oid, table)).await? else {
             connection.query("ROLLBACK").await?;
             self.connection = Some(connection);
             return Ok(Outcome::Later(BEHIND.into()));
-        }
+        };
+        let (Server { options, .. }, _) = self.tables.server()?;
         connection.inbox.timeout = cdc_wire::patience(options.read_timeout, chunk);
         let details = [
             ("connector", Value::Text("postgresql")),
@@ -100,22 +90,76 @@ impl Session {
         let at = FORMAT.read::<Cursor>(chunk.position().cursor())?.lsn;
         chunk.begin(format!("{order:?}"), details, at.0)?;
 
-        let (view, written) = (shape.view.clone(), shape.written);
+        let (view, bounds) = (shape.view.clone(), (low, shape.written));
         if scope == Scope::Whole {
             chunk.set_watermarks(
-                Seen::of(view.clone(), written, &self.tables, &mut connection).await?,
+                Seen::of(view.clone(), bounds, &self.tables, &mut connection).await?,
             );
         }
-        let sql = Select { schema: &schema, shape: &shape }.rows(&scope)? + "; COMMIT";
-        let (outcome, is_complete) = receive(&mut connection, &sql, table, chunk).await?;
+        let is_omitted = |index: &usize| {
+            shape.denied.iter().flatten().any(|it| *it == table.fields[*index].number)
+                && !chunk.needs_column(*index)
+        };
+        let omitted: Vec<_> = (0..table.fields.len()).filter(is_omitted).collect();
+        let partitions = partitions(chunk, table);
+        let sql = Select { schema: &schema, shape: &shape, partitions, omitted: &omitted }
+            .rows(&scope)?
+            + "; COMMIT";
+        let rows = Rows { table, omitted, invalid_text: self.tables.run().invalid_text.clone() };
+        let started = Instant::now();
+        let (outcome, is_complete) = rows.receive(&mut connection, &sql, chunk).await?;
+        if table.baseline.as_ref().is_some_and(|it| it.writes.is_some()) {
+            self.tables.run().polling.add(started);
+        }
         if !is_complete {
             connection = self.take_connection().await?;
         }
         if scope != Scope::Whole {
-            chunk.set_watermarks(Seen::of(view, written, &self.tables, &mut connection).await?);
+            chunk.set_watermarks(Seen::of(view, bounds, &self.tables, &mut connection).await?);
         }
         (self.connection, self.shape) = (Some(connection), Some(shape));
         Ok(outcome)
+    }
+
+    /// Starts the read's transaction. Returns nothing unless the table is as the stream has it.
+    async fn begin(
+        &mut self,
+        connection: &mut Connection,
+        chunk: &Chunk,
+        (oid, table): (u32, &Table),
+    ) -> Result<Option<Shape>> {
+        let (Server { options, .. }, publications) = self.tables.server()?;
+        if self.may_lock.is_none_or(|(other, _)| other != oid) {
+            let sql = format!("SELECT has_table_privilege({oid}::oid, 'SELECT') IS NOT FALSE");
+            self.may_lock = Some((oid, connection.text(&sql).await? == "t"));
+        }
+        // If this side is lost, the lock must not outlast it. But a table with no key is sent only
+        // as fast as the sinks take it.
+        let idle = millis(options.read_timeout.max(Duration::from_secs(1)));
+        let unread = if *chunk.scope() == Scope::Whole { 0 } else { idle };
+        // A table that is rewritten after the view is taken reads as empty, so the lock is first.
+        let name = sql_name(chunk.table());
+        let lock = match self.may_lock {
+            Some((_, false)) => format!("SELECT FROM {name} LIMIT 0"),
+            _ => format!("LOCK TABLE {name} IN ACCESS SHARE MODE"),
+        };
+        let begin = format!(
+            "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; \
+             SET idle_in_transaction_session_timeout = {idle}; SET tcp_user_timeout = {unread}; \
+             {lock}; EXECUTE shape({}, {}, {})",
+            literal(&name),
+            array(&table.key, "int2"),
+            partitions(chunk, table).first().filter(|_| chunk.part().is_some()).unwrap_or(&0),
+        );
+        let shape: Shape = serde_json::from_str(&connection.text(&begin).await?)
+            .map_err(|cause| malformed(&cause.to_string()))?;
+        let now = Observed::load(connection, &[oid], &publications).await?;
+        let is_admitted = table
+            .baseline
+            .as_ref()
+            .zip(now.first())
+            .is_some_and(|(baseline, now)| baseline.admits(&now.fingerprint));
+        Ok(Some(shape).filter(|shape| is_admitted && shape.fits(oid, table)))
     }
 
     async fn first_row(&mut self, sql: &str) -> Result<Option<crate::client::Row>> {
@@ -136,64 +180,10 @@ fn is_passing(error: &Error) -> bool {
     error_code(error).is_some_and(|found| passing.contains(&found))
 }
 
-/// Also returns whether the connection has had all of its answer.
-async fn receive(
-    connection: &mut Connection,
-    sql: &str,
-    table: &Table,
-    chunk: &mut Chunk,
-) -> Result<(Outcome, bool)> {
-    let limit = if let Scope::Range { limit, .. } = chunk.scope() { *limit } else { usize::MAX };
-    let (mut count, mut outcome, mut scratch) = (0, Outcome::Done, Scratch::default());
-    connection.submit(sql).await?;
-    loop {
-        let body = match connection.inbox.next().await? {
-            (b'D', body) => body,
-            (b'E', body) => return Err(server_error(body)),
-            (b'Z', _) => break,
-            _description_or_notice => continue,
-        };
-        let mut is_behind = false;
-        let pushed = chunk.push(|row| {
-            table.fields.iter().zip(texts(body)?).try_for_each(|(field, text)| {
-                push(field, text?, row, &mut scratch).map_err(|misfit| {
-                    is_behind = misfit != Misfit::Malformed;
-                    let Field { name, type_name, .. } = field;
-                    malformed(&format!("column {name} has a value that is no {type_name}"))
-                })
-            })
-        });
-        let has_room = match pushed.await {
-            Err(_) if is_behind => return Ok((Outcome::Later(BEHIND.into()), false)),
-            has_room => has_room?,
-        };
-        count += 1;
-        if count == limit || !has_room {
-            let texts = texts(body)?.collect::<Result<Vec<_>>>()?;
-            let key: Vec<_> = chunk.table().key().iter().map(|index| texts[*index]).collect();
-            outcome = Outcome::More(FORMAT.write(&key)?);
-        }
-        if !has_room {
-            return Ok((outcome, false));
-        }
-    }
-    connection.mark_answered();
-    Ok((outcome, true))
-}
-
-#[inline(always)]
-fn push(
-    field: &Field,
-    text: Option<&str>,
-    row: &mut RowWriter<'_>,
-    scratch: &mut Scratch,
-) -> Result<(), Misfit> {
-    match text {
-        Some(text) => return field.kind.push(text, row, scratch),
-        None if field.nullable => row.push(Value::Null),
-        None => return Err(Misfit::Null),
-    }
-    Ok(())
+/// Those that the chunk is of. A partition that is owed may have left since.
+fn partitions(chunk: &Chunk, table: &Table) -> Vec<u32> {
+    let leaves = table.baseline.iter().flat_map(|it| it.fingerprint.leaves());
+    leaves.filter(|leaf| chunk.part().is_none_or(|part| part == leaf.to_string())).collect()
 }
 
 #[async_trait]
@@ -205,7 +195,7 @@ impl TableSession for Session {
             Err(error) if error_code(&error) == Some(code::DENIED) && chunk.failed_attempts() < ATTEMPTS_WHILE_DENIED => Ok(Outcome::Later(error.to_string())),
             Err(error) if error_code(&error) == Some(code::DENIED) => Err(error.with_hint(format!(
                 "GRANT SELECT ON {} to the role, with USAGE on its schema and BYPASSRLS if it has \
-                 row security; or exclude the table, or set snapshot = \"never\"",
+                 row security; or exclude the table",
                 sql_name(chunk.table())
             ))),
             outcome => outcome,
@@ -219,13 +209,17 @@ impl TableSession for Session {
             return Ok(None);
         };
         let catalog = self.tables.catalog.at(chunk.position(), &FORMAT)?;
+        let Some((_, table)) = catalog.find(chunk.table()) else { return Ok(None) };
         // Halving a range of integers costs no scan.
-        let is_integer = match (catalog.find(chunk.table()), chunk.table().key()) {
-            (Some((_, table)), [only]) => matches!(table.fields[*only].kind, Kind::Int(_)),
-            _ => false,
-        };
+        let is_integer = matches!(chunk.table().key(), [only] if matches!(table.fields[*only].kind, Kind::Int(_)));
         let offset = (!is_integer).then(|| limit * cdc_wire::CHUNKS_PER_SPLIT);
-        let sql = Select { schema: chunk.table(), shape }.key_at(chunk.scope(), offset)?;
+        let sql = Select {
+            schema: chunk.table(),
+            shape,
+            partitions: partitions(chunk, table),
+            omitted: &[],
+        }
+        .key_at(chunk.scope(), offset)?;
         let Some(key) = self.first_row(&sql).await? else { return Ok(None) };
         if !is_integer {
             return FORMAT.write(&key).map(Some);
@@ -236,6 +230,9 @@ impl TableSession for Session {
     }
 
     async fn estimate(&mut self, chunk: &Chunk) -> Result<Option<u64>> {
+        if chunk.part().is_some() {
+            return Ok(None);
+        }
         // Unlike `reltuples`, the planner has a figure for a table that was never analyzed.
         let sql = format!("EXPLAIN (FORMAT JSON) SELECT FROM {}", sql_name(chunk.table()));
         let Some(row) = self.first_row(&sql).await? else { return Ok(None) };

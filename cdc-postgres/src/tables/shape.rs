@@ -9,10 +9,11 @@ use crate::{
     cursor::Lsn,
     pgoutput::TypeId,
     schema::Table,
+    server::WRITTEN,
+    survey::FIRST_WITH_ROW_FILTERS,
 };
 
 const BTREE: u32 = 403;
-const FIRST_WITH_ROW_FILTERS: u32 = 15;
 
 #[derive(Deserialize)]
 pub(super) struct Shape {
@@ -25,6 +26,12 @@ pub(super) struct Shape {
     pub(super) row_filter: Option<String>,
     columns: Vec<(i16, String, TypeId)>,
     pub(super) key: Vec<KeyColumn>,
+    /// If the role may read only some columns, the numbers of the others.
+    pub(super) denied: Option<Vec<i16>>,
+    /// No DDL came between the view and the lock. Such a role can take the lock only second.
+    is_current: bool,
+    /// What the rows of the partition that is asked for have in common, if there is that.
+    pub(super) partition_constraint: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -38,7 +45,7 @@ pub(super) struct KeyColumn {
 }
 
 impl Shape {
-    /// Prepares `shape(table, key)`, which takes longer to plan than to run.
+    /// Prepares `shape(table, key, partition)`, which takes longer to plan than to run.
     pub(super) async fn prepare(
         connection: &mut Connection,
         publications: &[String],
@@ -55,9 +62,19 @@ impl Shape {
             false => "NULL".into(),
         };
         let sql = format!(
-            "PREPARE shape (regclass, int2[]) AS SELECT json_build_object(
-               'view', pg_current_snapshot(), 'written', pg_current_wal_insert_lsn(),
+            "PREPARE shape (regclass, int2[], oid) AS SELECT json_build_object(
+               'view', pg_current_snapshot(), 'written', {WRITTEN},
                'oid', c.oid::int8, 'is_partitioned', relkind = 'p', 'row_filter', ({row_filter}),
+               'partition_constraint', pg_get_partition_constraintdef($3),
+               'denied', CASE WHEN NOT has_table_privilege(c.oid, 'SELECT') THEN ARRAY(
+                 SELECT attnum FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0
+                   AND NOT has_column_privilege(c.oid, attnum, 'SELECT')) END,
+               'is_current', has_table_privilege(c.oid, 'SELECT') OR NOT EXISTS (
+                 SELECT FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND attname IS DISTINCT FROM
+                   (pg_identify_object_as_address('pg_class'::regclass, c.oid, attnum)).object_names[3]
+                 UNION ALL
+                 SELECT FROM pg_class WHERE relfilenode <> pg_relation_filenode(oid)
+                   AND oid = ANY(c.oid || ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid)))),
                'columns', ARRAY(
                  SELECT json_build_array(attnum, attname, json_build_array(atttypid::int8, atttypmod))
                  FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped),
@@ -85,6 +102,7 @@ impl Shape {
     /// Whether every column that is delivered is still the same one.
     pub(super) fn fits(&self, oid: u32, table: &Table) -> bool {
         self.oid == oid
+            && self.is_current
             && table.fields.iter().all(|field| {
                 let wanted = (&field.number, &field.name, &field.type_id);
                 self.columns.iter().any(|(number, name, of)| (number, name, of) == wanted)

@@ -11,7 +11,7 @@ use super::Tables;
 use crate::{
     client::{Connection, array},
     cursor::{Cursor, FORMAT, Lsn},
-    schema::{Storage, Table},
+    schema::{Fingerprint, Table},
     server,
 };
 
@@ -22,7 +22,9 @@ const LOOKS: usize = 50;
 #[derive(Clone, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub(crate) struct View {
+    oldest: u32,
     next: u32,
+    /// A standby lists none.
     running: Vec<u32>,
 }
 
@@ -33,7 +35,9 @@ impl TryFrom<String> for View {
         let numbers = text.split([':', ',']).filter(|it| !it.is_empty()).map(str::parse::<u64>);
         match numbers.map(|xid| xid.map(|xid| xid as u32)).collect::<Result<Vec<_>, _>>().as_deref()
         {
-            Ok([_oldest, next, running @ ..]) => Ok(Self { next: *next, running: running.into() }),
+            Ok([oldest, next, running @ ..]) => {
+                Ok(Self { oldest: *oldest, next: *next, running: running.into() })
+            }
             _ => Err(malformed("a snapshot was expected")),
         }
     }
@@ -45,8 +49,12 @@ impl View {
     }
 
     pub(super) fn has_ended(&self, xid: u32) -> bool {
-        (xid.wrapping_sub(self.next) as i32) < 0 && !self.running.contains(&xid)
+        precedes(xid, self.next) && !self.running.contains(&xid)
     }
+}
+
+fn precedes(xid: u32, other: u32) -> bool {
+    (xid.wrapping_sub(other) as i32) < 0
 }
 
 #[derive(Default)]
@@ -55,7 +63,7 @@ pub(super) struct Commits {
     pub(super) sent: Vec<u32>,
     /// By oid, those that were writing to a table when this run first read it as it is now stored.
     /// An earlier run may have sent them, or their rows may precede the slot or the publication.
-    writers: HashMap<u32, (Storage, Vec<u32>)>,
+    writers: HashMap<u32, (Fingerprint, Vec<u32>)>,
     /// The latest view, and a place in the log that is past all that it shows.
     high: Option<(View, Lsn)>,
 }
@@ -66,10 +74,11 @@ pub(super) async fn hidden(
     connection: &mut Connection,
     (oid, table): (u32, &Table),
 ) -> Result<Option<u32>> {
-    let known = tables.run().commits.writers.get(&oid).filter(|it| it.0 == table.storage).cloned();
+    let fingerprint = table.baseline.as_ref().map(|it| it.fingerprint.clone()).unwrap_or_default();
+    let known = tables.run().commits.writers.get(&oid).filter(|it| it.0 == fingerprint).cloned();
     let mut writers = match known {
         Some((_, writers)) => writers,
-        None => writers(connection, oid, &table.storage).await?,
+        None => writers(connection, oid, &fingerprint).await?,
     };
     let mut sent = tables.run().commits.sent.clone();
     for look in 0..LOOKS {
@@ -81,16 +90,27 @@ pub(super) async fn hidden(
         }
         let view = View::now(connection).await?;
         tables.forget_shown(&view);
-        [&mut writers, &mut sent].into_iter().for_each(|it| it.retain(|xid| !view.has_ended(*xid)));
+        let is_running = |xid: &u32| match connection.is_standby {
+            true => !precedes(*xid, view.oldest),
+            false => !view.has_ended(*xid),
+        };
+        [&mut writers, &mut sent].into_iter().for_each(|it| it.retain(is_running));
     }
     let hidden = writers.first().or(sent.first()).copied();
-    tables.run().commits.writers.insert(oid, (table.storage.clone(), writers));
+    tables.run().commits.writers.insert(oid, (fingerprint, writers));
     Ok(hidden)
 }
 
-/// A transaction keeps its locks until it shows.
-async fn writers(connection: &mut Connection, oid: u32, storage: &Storage) -> Result<Vec<u32>> {
-    let oids = array(storage.leaves().chain([oid]), "oid");
+/// A transaction keeps its locks until it shows. A standby does not know them, so there the newest
+/// transaction stands for all.
+async fn writers(
+    connection: &mut Connection,
+    oid: u32,
+    fingerprint: &Fingerprint,
+) -> Result<Vec<u32>> {
+    const NEWEST: &str = "SELECT (next::text::int8 + age(next::xid) - 1) & 4294967295 \
+        FROM pg_snapshot_xmax(pg_current_snapshot()) next";
+    let oids = array(fingerprint.leaves().chain([oid]), "oid");
     let sql = format!(
         "WITH held AS (SELECT * FROM pg_locks WHERE granted)
          SELECT DISTINCT own.transactionid::text FROM held own JOIN held other USING (virtualtransaction)
@@ -98,30 +118,38 @@ async fn writers(connection: &mut Connection, oid: u32, storage: &Storage) -> Re
            AND other.database = (SELECT oid FROM pg_database WHERE datname = current_database())
            AND other.mode NOT IN ('AccessShareLock', 'RowShareLock', 'ShareUpdateExclusiveLock')"
     );
-    let xids = connection.query(&sql).await?.into_iter().flatten().flatten();
+    let xids = connection
+        .query(if connection.is_standby { NEWEST } else { &sql })
+        .await?
+        .into_iter()
+        .flatten()
+        .flatten();
     xids.map(|xid| xid.parse().map_err(|_| malformed("a transaction id was expected"))).collect()
 }
 
 pub(super) struct Seen {
     view: View,
+    /// On a standby, how far the log had been replayed before the view was taken.
+    low: Option<Lsn>,
     high: Lsn,
 }
 
 impl Seen {
     pub(super) async fn of(
         view: View,
-        written: Lsn,
+        (low, written): (Option<Lsn>, Lsn),
         tables: &Tables,
         connection: &mut Connection,
     ) -> Result<Self> {
         // The wait for a flush can be long, and is not needed again until something commits.
-        let known = tables.run().commits.high.clone().filter(|(other, _)| *other == view);
+        let known =
+            tables.run().commits.high.clone().filter(|(other, _)| *other == view && low.is_none());
         let high = match known {
             Some((_, high)) => high,
             None => server::flushed_past(connection, Some(written)).await?.min(written),
         };
         tables.run().commits.high = Some((view.clone(), high));
-        Ok(Self { view, high })
+        Ok(Self { view, low, high })
     }
 }
 
@@ -131,13 +159,23 @@ impl Watermarks for Seen {
     }
 
     fn saw(&self, transaction: Transaction<'_>) -> Option<bool> {
-        xid_of(transaction).map(|xid| self.view.has_ended(xid))
+        let xid = xid_of(transaction)?;
+        let Some(low) = self.low else { return Some(self.view.has_ended(xid)) };
+        let commit = Lsn(detail(transaction, "commit_lsn")?);
+        if commit < low || precedes(xid, self.view.oldest) {
+            return Some(true);
+        }
+        (commit >= self.high || !precedes(xid, self.view.next)).then_some(false)
     }
 }
 
 pub(super) fn xid_of(transaction: Transaction<'_>) -> Option<u32> {
-    match transaction.details().find(|(name, _)| *name == "xid")? {
-        (_, Value::UInt(xid)) => Some(xid as u32),
+    detail(transaction, "xid").map(|xid| xid as u32)
+}
+
+fn detail(transaction: Transaction<'_>, wanted: &str) -> Option<u64> {
+    match transaction.details().find(|(name, _)| *name == wanted)? {
+        (_, Value::UInt(number)) => Some(number),
         _ => None,
     }
 }

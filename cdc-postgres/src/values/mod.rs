@@ -3,12 +3,13 @@
 //! Its binary mode applies to all types or none, and most have no documented binary form.
 
 mod array;
+mod invalid_text;
 mod temporal;
 
 use cdc_core::{DataType, RowWriter, Value};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::array::only_element;
+pub(crate) use self::{array::only_element, invalid_text::InvalidText};
 
 /// How a column's text is read. Domains have their base type's.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -12,7 +12,9 @@ pub(crate) async fn capture_of(
 ) -> (Capture<PostgresSource>, Session) {
     let mut session = server.database(database).await;
     session.execute(setup).await;
-    (Capture::named(database, source(server, database)).await, session)
+    // It takes no snapshots, and so gets only what the log has.
+    let source = source(server, database).insert_only_tables(["*"]);
+    (Capture::named(database, source).await, session)
 }
 
 pub(crate) fn source(server: &Postgres, database: &str) -> PostgresSource {

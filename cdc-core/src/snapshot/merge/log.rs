@@ -2,9 +2,9 @@
 
 use super::{Logged, Merge, Read, Stage};
 use crate::{
-    Batch, Change, Event, Op, Result,
+    Batch, Change, Event, Op, Result, Row, TableSchema,
     snapshot::{
-        Arrival, Name,
+        Arrival, Name, Reread,
         fold::is_partial,
         pass::{self, Verdict},
         plan::{MOST_KEYS, Task},
@@ -56,6 +56,7 @@ impl Merge {
                     let (batch, count) = (pass::slice(batch, 0..event)?, batch.events().len());
                     logged.batch = pass::slice(&logged.batch, event..count)?;
                     self.observe(&batch);
+                    self.reread(&batch, &logged.rereads);
                     self.deliver(batch, None);
                     // The rest starts a transaction, and is dealt with before anything else.
                     (self.logged, self.is_at_position) = (Some(logged), true);
@@ -63,8 +64,9 @@ impl Merge {
                 }
             }
         }
-        let Logged { batch, position, is_withheld } = logged;
+        let Logged { batch, position, is_withheld, rereads } = logged;
         self.observe(&batch);
+        self.reread(&batch, &rereads);
         self.is_at_position = position.is_some();
         if let Some(position) = &position {
             self.position.clone_from(position);
@@ -91,7 +93,7 @@ impl Merge {
                 Event::Change(change)
                     if is_new_to_its_key(change) && change.after().is_some_and(is_partial) =>
                 {
-                    self.read_again(change);
+                    self.read_again(change.meta().schema(), change.key());
                 }
                 Event::Truncate(meta) => self.reads.retain(|read| !read.name.is(meta.schema())),
                 Event::Schema(_, change) => {
@@ -114,6 +116,23 @@ impl Merge {
         self.fold(batch, |_| true);
     }
 
+    fn reread(&mut self, batch: &Batch, rereads: &[(Name, Reread)]) {
+        for (table, rows) in rereads {
+            match rows {
+                _ if self.hidden.contains(table) || self.plan.progress.will_start(table) => {}
+                Reread::Table => self.owe(table.clone()),
+                Reread::Part(part) => self.plan.edit().parts.push((table.clone(), part.clone())),
+                Reread::Changed => {
+                    let changes = batch.changes().filter(|it| table.is(it.meta().schema()));
+                    for change in changes {
+                        let keys = change.old_key().into_iter().chain([change.key()]);
+                        keys.for_each(|key| self.read_again(change.meta().schema(), key));
+                    }
+                }
+            }
+        }
+    }
+
     pub(super) fn fold(&mut self, batch: &Batch, is_meant: impl Fn(&Read) -> bool) {
         let keyed = self.reads.iter_mut().filter(|read| read.task != Task::Whole && is_meant(read));
         for Read { name, stage, .. } in keyed {
@@ -133,13 +152,13 @@ impl Merge {
         });
     }
 
-    fn read_again(&mut self, change: Change<'_>) {
-        let (table, progress) = (Name::of(change.meta().schema()), &self.plan.progress);
+    fn read_again(&mut self, schema: &TableSchema, key: Row<'_>) {
+        let (table, progress) = (Name::of(schema), &self.plan.progress);
         let is_owed = self.is_automatic || progress.is_under_way(&table);
         if !is_owed || progress.will_start(&table) || self.hidden.contains(&table) {
             return;
         }
-        match self.plan.reader.key(change.key()) {
+        match self.plan.reader.key(key).filter(|_| !schema.key().is_empty()) {
             Some(key) if progress.keys(&table).len() < MOST_KEYS => {
                 self.plan.edit().push_key(&table, key)
             }

@@ -9,7 +9,7 @@ use std::{
 };
 
 use super::{
-    Arrival, Limits, Name, Order, Outcome, Progress, Repair, TableReader,
+    Arrival, Limits, Name, Order, Outcome, Progress, Repair, Reread, TableReader,
     chunk::now,
     fold::Fold,
     plan::{Plan, Task},
@@ -57,6 +57,7 @@ pub(crate) struct Logged {
     pub(crate) batch: Batch,
     pub(crate) position: Option<Position>,
     pub(crate) is_withheld: bool,
+    pub(crate) rereads: Vec<(Name, Reread)>,
 }
 
 pub(crate) struct Merge {

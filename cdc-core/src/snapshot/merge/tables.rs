@@ -19,7 +19,9 @@ impl Merge {
         };
         // It cannot wait for the first rows, which lack those that the log delivers meanwhile.
         let reading = self.plan.progress.reading(&name);
-        if matches!(task, Task::Range(_)) && reading.is_some_and(|it| it.since.is_none()) {
+        let reading = reading.filter(|_| matches!(task, Task::Range(_)));
+        let part = reading.and_then(|it| it.part.clone());
+        if part.is_none() && reading.is_some_and(|it| it.since.is_none()) {
             self.start(&name, &table, version)?;
             self.mark();
         }
@@ -30,6 +32,7 @@ impl Merge {
             position: self.position.clone(),
             scope: self.plan.scope(&name, &task),
             needed_columns: Vec::new(),
+            part,
             delays: self.plan.delays(&name),
             batch_bytes,
             most_bytes: chunk_bytes + chunk_bytes / 2,

@@ -180,7 +180,12 @@ impl History {
             }
         }
         let position = (*index == 0).then(|| database.position(*commit));
-        merge.log(Logged { batch: builder.finish(), position, is_withheld: false });
+        merge.log(Logged {
+            batch: builder.finish(),
+            position,
+            is_withheld: false,
+            rereads: Vec::new(),
+        });
     }
 
     /// Either the server answers, or the answer reaches the merge.

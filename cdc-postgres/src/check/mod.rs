@@ -1,16 +1,21 @@
 //! Finds what is wrong for capture. It changes nothing.
 
-use cdc_core::{Error, Finding, Result, TableFilter, TablePattern};
+mod tables;
+
+use cdc_core::{Error, Finding, Result};
 use serde::Deserialize;
 
+pub(crate) use self::tables::{gaps, old_values, refusal, snapshots, tables, unseen, view_flaw};
 use crate::{
     client::{Connection, Options, identifier, literal},
     names::{Names, Origin, START_AGAIN, lost},
     publication::{self, OWN_OPERATIONS, Publication},
+    selection::Selection,
     slot::Slot,
-    survey::{Family, Member, Survey},
+    survey::{Family, Survey},
 };
 
+const FIRST_WITH_STANDBY_DECODING: u32 = 16;
 const EVERY_OPERATION: &str = "insert, update, delete, truncate";
 
 #[derive(Deserialize)]
@@ -24,6 +29,8 @@ struct Facts {
     slots: u32,
     most_senders: u32,
     synchronous_standbys: String,
+    keeps_any_amount: bool,
+    sends_feedback: bool,
 }
 
 impl Facts {
@@ -37,7 +44,9 @@ impl Facts {
           current_setting('max_replication_slots')::int AS most_slots,
           (SELECT count(*) FROM pg_replication_slots) AS slots,
           current_setting('max_wal_senders')::int AS most_senders,
-          current_setting('synchronous_standby_names') AS synchronous_standbys
+          current_setting('synchronous_standby_names') AS synchronous_standbys,
+          current_setting('max_slot_wal_keep_size') = '-1' AS keeps_any_amount,
+          current_setting('hot_standby_feedback')::bool AS sends_feedback
         FROM pg_roles WHERE rolname = current_user";
         connection.select_one(sql).await
     }
@@ -48,14 +57,26 @@ pub(crate) async fn setup(
     connection: &mut Connection,
     options: &Options,
     names: &Names,
-    filter: &TableFilter,
+    selection: &Selection,
     is_first: bool,
 ) -> Result<Vec<Finding>> {
     let facts = Facts::read(connection).await?;
     let has_slot = Slot::read(connection, &names.slot).await?.is_some();
-    let survey = Survey::read(connection, &names.publications, filter).await?;
+    let survey = Survey::read(connection, &names.publications, &selection.filter).await?;
 
     let mut findings = server(&facts, options, !has_slot && is_first);
+    if facts.keeps_any_amount && !matches!(names.slot_origin, Origin::Temporary(_)) {
+        findings.push(Finding::warning(
+            "max_slot_wal_keep_size is unlimited, so a stopped pipeline can fill the server's disk",
+            "ALTER SYSTEM SET max_slot_wal_keep_size = '50GB'; SELECT pg_reload_conf(); with a size that the disk can spare",
+        ));
+    }
+    if connection.is_standby {
+        findings.extend(standby(&facts, connection.version, names));
+        if names.publication_origin != Origin::Given {
+            return Ok(findings);
+        }
+    }
     if names.slot_origin == Origin::Given && !has_slot && is_first {
         findings.push(Finding::error(
             format!("slot {} does not exist", names.slot),
@@ -68,7 +89,8 @@ pub(crate) async fn setup(
     let existing = publication::read(connection, names).await?;
     findings.extend(publications(&existing, &facts, names, &survey, is_first));
     if names.publication_origin != Origin::Given || !existing.is_empty() {
-        findings.extend(tables(&survey, filter, names, is_first));
+        findings.extend(tables(&survey, selection, names, is_first));
+        findings.extend(gaps(&survey, selection, true).chain(unseen(&survey, selection)));
     }
     Ok(findings)
 }
@@ -133,6 +155,29 @@ fn server(facts: &Facts, options: &Options, needs_slot: bool) -> Vec<Finding> {
     found.map(|(_, problem, fix)| Finding::error(problem, fix)).collect()
 }
 
+fn standby(facts: &Facts, version: u32, names: &Names) -> impl Iterator<Item = Finding> {
+    let problems = [
+        (
+            version < FIRST_WITH_STANDBY_DECODING,
+            "the server is a standby, which can be read only from Postgres 16 on",
+            "name the primary, or list both: postgres://user@one,other/database",
+        ),
+        (
+            !facts.sends_feedback,
+            "hot_standby_feedback is off, so a vacuum on the primary would invalidate the slot",
+            "ALTER SYSTEM SET hot_standby_feedback = on; SELECT pg_reload_conf();",
+        ),
+        (
+            names.publication_origin != Origin::Given,
+            "the server is a standby, where a pipeline cannot keep publications of its own",
+            "on the primary, CREATE PUBLICATION cdc FOR TABLE … WITH (publish_via_partition_root = true); \
+             and set publication = \"cdc\". Or name the primary",
+        ),
+    ];
+    let found = problems.into_iter().filter(|(is_wrong, ..)| *is_wrong);
+    found.map(|(_, problem, fix)| Finding::error(problem, fix))
+}
+
 fn publications(
     existing: &[Publication],
     facts: &Facts,
@@ -194,114 +239,6 @@ fn publications(
         _ => {}
     }
     findings
-}
-
-/// What keeps any of a captured table's changes from being delivered.
-pub(crate) fn tables(
-    survey: &Survey,
-    filter: &TableFilter,
-    names: &Names,
-    is_first: bool,
-) -> Vec<Finding> {
-    let is_given = names.publication_origin == Origin::Given;
-    let mut findings = Vec::new();
-    let matches_nothing = |pattern: &&TablePattern| {
-        survey.0.iter().all(|family| !pattern.matches(&family.root.namespace, &family.root.name))
-    };
-    findings.extend(filter.included().iter().filter(matches_nothing).map(|pattern| {
-        Finding::unmatched(
-            pattern,
-            "write schema.table, as in public.orders, and name a partitioned table by its root",
-        )
-    }));
-    for family in survey.captured() {
-        let Member { sql_name: table, unsent_columns, .. } = &family.root;
-        if is_given && family.root.is_logged && !family.root.is_published {
-            let publication = identifier(&names.publications[0]);
-            findings.push(Finding::warning(
-                format!("{table} is not in publication {publication}, so it is not captured"),
-                format!("ALTER PUBLICATION {publication} ADD TABLE {table};"),
-            ));
-            continue;
-        }
-        if let Some(grant) = family.root.lacking_grant.as_ref().filter(|_| !is_given) {
-            let finding = if is_first { Finding::error } else { Finding::warning };
-            findings.push(finding(
-                format!("only the owner of {table} can publish it"),
-                format!("{grant}; or exclude the table, or name an existing publication"),
-            ));
-        }
-        if !unsent_columns.is_empty() {
-            findings.push(Finding::warning(
-                format!(
-                    "{table} is delivered without its generated columns: {}",
-                    unsent_columns.join(", ")
-                ),
-                "only stored ones on Postgres 18 and later can be sent",
-            ));
-        }
-        findings.extend(family.leaves().filter_map(|leaf| storage(leaf, is_given)));
-    }
-    findings
-}
-
-/// What keeps a captured table's existing rows from being read.
-pub(crate) fn snapshots(survey: &Survey, is_first: bool) -> impl Iterator<Item = Finding> {
-    survey.captured().filter_map(move |family| {
-        let (table, grant) = (&family.root.sql_name, family.root.lacking_read.as_ref()?);
-        Some((if is_first { Finding::error } else { Finding::warning })(
-            format!("a snapshot cannot read every row of {table}"),
-            format!("{grant}; or exclude the table, or set snapshot = \"never\""),
-        ))
-    })
-}
-
-/// Fails unless its updates and deletes are logged with the whole old row.
-pub(crate) fn old_values(family: &Family) -> Result<()> {
-    let lacking = family.members().filter(|it| !it.has_full_identity);
-    let lacking: Vec<_> = lacking.map(|member| &member.sql_name).collect();
-    let Some(first) = lacking.first() else { return Ok(()) };
-    let fix = lacking.iter().map(|table| format!("ALTER TABLE {table} REPLICA IDENTITY FULL;"));
-    Err(Error::fatal(format!("the REPLICA IDENTITY of {first} is not FULL"))
-        .with_hint(fix.collect::<Vec<_>>().join(" ")))
-}
-
-/// Why a SELECT of the table could change with no word in the log.
-pub(crate) fn gap(family: &Family, names: &Names, publications: &[Publication]) -> Option<Error> {
-    let (root, is_given) = (&family.root, names.publication_origin == Origin::Given);
-    let (table, publication) = (&root.sql_name, identifier(&names.publications[0]));
-    let lacks_some = publications.iter().any(|it| it.operations != EVERY_OPERATION);
-    let (problem, fix) = if let Some(it) = family.leaves().find_map(|leaf| storage(leaf, is_given))
-    {
-        (it.problem().to_string(), it.fix().to_string())
-    } else if root.has_heirs {
-        (format!("other tables inherit from {table}"), "use partitions".into())
-    } else if is_given && (!root.is_published || root.is_filtered || lacks_some) {
-        let fix = "publish the table, with no WHERE, and with every operation";
-        (format!("publication {publication} lacks changes of {table}"), fix.to_string())
-    } else {
-        return None;
-    };
-    Some(Error::fatal(problem).with_hint(fix))
-}
-
-fn storage(leaf: &Member, is_given: bool) -> Option<Finding> {
-    let table = &leaf.sql_name;
-    if !leaf.is_logged {
-        return Some(Finding::warning(
-            format!("{table} is not in the log, so its changes are not captured"),
-            format!("ALTER TABLE {table} SET LOGGED;"),
-        ));
-    }
-    (!leaf.has_identity && !is_given).then(|| {
-        Finding::warning(
-            format!("{table} has no replica identity that can be sent, so its updates and deletes are not captured"),
-            match leaf.has_full_identity {
-                true => format!("give it a primary key, and ALTER TABLE {table} REPLICA IDENTITY DEFAULT;"),
-                false => format!("ALTER TABLE {table} REPLICA IDENTITY FULL;"),
-            },
-        )
-    })
 }
 
 fn spoilt(problem: String) -> Finding {

@@ -1,0 +1,194 @@
+//! What is wrong with the captured tables.
+
+use cdc_core::{Error, Finding, Result, TablePattern};
+
+use super::EVERY_OPERATION;
+use crate::{
+    client::identifier,
+    names::{Names, Origin},
+    publication::Publication,
+    selection::{Gap, Selection, Unlogged},
+    survey::{Family, Member, Survey},
+};
+
+/// The tables and columns that match the filter and are left out.
+pub(crate) fn tables(
+    survey: &Survey,
+    selection: &Selection,
+    names: &Names,
+    is_first: bool,
+) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    let matches_nothing = |pattern: &&TablePattern| {
+        survey.0.iter().all(|family| !pattern.matches(&family.root.namespace, &family.root.name))
+    };
+    findings.extend(selection.filter.included().iter().filter(matches_nothing).map(|pattern| {
+        Finding::unmatched(
+            pattern,
+            "write schema.table, as in public.orders, and name a partitioned table by its root",
+        )
+    }));
+    for family in survey.captured() {
+        let Member { sql_name: table, unsent_columns, is_logged, .. } = &family.root;
+        if !selection.delivers(family) {
+            let publication = identifier(&names.publications[0]);
+            findings.push(match is_logged {
+                true => Finding::warning(
+                    format!("{table} is not in publication {publication}, so it is not captured"),
+                    format!("ALTER PUBLICATION {publication} ADD TABLE {table};"),
+                ),
+                false => Finding::warning(
+                    format!("{table} is not in the log, so it is not captured"),
+                    format!("ALTER TABLE {table} SET LOGGED;"),
+                ),
+            });
+            continue;
+        }
+        let is_ours = is_first && *is_logged && names.publication_origin != Origin::Given;
+        if let Some(grant) = family.root.lacking_grant.as_ref().filter(|_| is_ours) {
+            findings.push(Finding::error(
+                format!("only the owner of {table} can publish it"),
+                format!("{grant}; or exclude the table, or name an existing publication"),
+            ));
+        }
+        if !unsent_columns.is_empty() {
+            findings.push(Finding::warning(
+                format!(
+                    "{table} is delivered without its generated columns: {}",
+                    unsent_columns.join(", ")
+                ),
+                "only stored ones on Postgres 18 and later can be sent",
+            ));
+        }
+    }
+    findings
+}
+
+/// The changes that the server counts and does not publish. Only a start is refused for them.
+pub(crate) fn gaps<'a>(
+    survey: &'a Survey,
+    selection: &'a Selection,
+    is_start: bool,
+) -> impl Iterator<Item = Finding> + 'a {
+    let gaps = survey.captured().flat_map(|family| selection.gaps(family));
+    gaps.filter(|gap| selection.is_counted(gap)).filter_map(move |gap| {
+        let (cause, fix) = explain(&gap);
+        match selection.unlogged {
+            Unlogged::Poll => Some(Finding::warning(
+                format!(
+                    "{cause}, so all of {} is read again when it has changed",
+                    gap.root.sql_name
+                ),
+                fix,
+            )),
+            Unlogged::Refuse if is_start => Some(refusal(&gap, "and snapshots are off")),
+            Unlogged::Refuse | Unlogged::Stop => Some(Finding::warning(
+                format!("{cause}, so a change that the log lacks stops the pipeline"),
+                fix,
+            )),
+            Unlogged::Ignore => None,
+        }
+    })
+}
+
+/// The changes that it does not even count.
+pub(crate) fn unseen<'a>(
+    survey: &'a Survey,
+    selection: &'a Selection,
+) -> impl Iterator<Item = Finding> + 'a {
+    let gaps = survey.captured().flat_map(|family| selection.gaps(family));
+    let unseen =
+        gaps.filter(|gap| !selection.is_counted(gap) && selection.unlogged != Unlogged::Ignore);
+    unseen.map(|gap| match gap.leaf.is_foreign || selection.is_on_standby {
+        true => refusal(&gap, "and nothing on this server shows when it changes"),
+        false => refusal(&gap, "and track_counts is off"),
+    })
+}
+
+pub(crate) fn refusal(gap: &Gap<'_>, circumstance: &str) -> Finding {
+    let (cause, fix) = explain(gap);
+    Finding::error(
+        format!("{cause}, {circumstance}"),
+        format!(
+            "{fix} or exclude {}, or list it in insert_only_tables if its logged inserts are all that you need",
+            gap.root.sql_name
+        ),
+    )
+}
+
+/// Why the log lacks changes, and what would put them there.
+fn explain(Gap { root, leaf, lacks_inserts }: &Gap<'_>) -> (String, String) {
+    let table = &leaf.sql_name;
+    if leaf.is_foreign {
+        let fix = format!("ALTER TABLE {} DETACH PARTITION {table};", root.sql_name);
+        return (format!("{table} is a foreign table"), fix);
+    }
+    if let Some(Member { sql_name: table, .. }) = [leaf, root].into_iter().find(|it| !it.is_logged)
+    {
+        return (format!("{table} is not in the log"), format!("ALTER TABLE {table} SET LOGGED;"));
+    }
+    let unowned =
+        [root, leaf].into_iter().find_map(|it| Some((&it.sql_name, it.lacking_grant.as_ref()?)));
+    if let Some((table, grant)) = unowned.filter(|_| *lacks_inserts || leaf.has_identity) {
+        return (format!("only the owner of {table} can publish it"), format!("{grant};"));
+    }
+    let fix = match leaf.has_full_identity {
+        true => format!("give it a primary key, and ALTER TABLE {table} REPLICA IDENTITY DEFAULT;"),
+        false => format!("ALTER TABLE {table} REPLICA IDENTITY FULL;"),
+    };
+    (format!("{table} has no replica identity for its updates and deletes"), fix)
+}
+
+/// What keeps a captured table's existing rows from being read. Transforms may do without some
+/// columns, which the pipeline checks.
+pub(crate) fn snapshots<'a>(
+    survey: &'a Survey,
+    selection: &'a Selection,
+    is_first: bool,
+    has_transforms: bool,
+) -> impl Iterator<Item = Finding> + 'a {
+    survey.captured().filter(|family| selection.delivers(family)).filter_map(
+        move |Family { root, .. }| {
+            let denied =
+                root.denied_columns.first().filter(|_| !has_transforms).map(|(_, grant)| grant);
+            let grant = root.lacking_read.as_ref().or(denied)?;
+            Some((if is_first { Finding::error } else { Finding::warning })(
+                format!("a snapshot cannot read every row of {}", root.sql_name),
+                format!("{grant}; or exclude the table, or set snapshot = \"never\""),
+            ))
+        },
+    )
+}
+
+/// Fails unless its updates and deletes are logged with the whole old row.
+pub(crate) fn old_values(family: &Family) -> Result<()> {
+    let lacking = family.members().filter(|it| !it.has_full_identity);
+    let lacking: Vec<_> = lacking.map(|member| &member.sql_name).collect();
+    let Some(first) = lacking.first() else { return Ok(()) };
+    let fix = lacking.iter().map(|table| format!("ALTER TABLE {table} REPLICA IDENTITY FULL;"));
+    Err(Error::fatal(format!("the REPLICA IDENTITY of {first} is not FULL"))
+        .with_hint(fix.collect::<Vec<_>>().join(" ")))
+}
+
+/// Why a SELECT of the table could change with no word in the log, so that no view can rest on it.
+pub(crate) fn view_flaw(
+    family: &Family,
+    names: &Names,
+    publications: &[Publication],
+) -> Option<Error> {
+    let (root, is_given) = (&family.root, names.publication_origin == Origin::Given);
+    let (table, publication) = (&root.sql_name, identifier(&names.publications[0]));
+    let lacks_some = publications.iter().any(|it| it.operations != EVERY_OPERATION);
+    let has_gap = |leaf: &&Member| !leaf.is_logged || !(leaf.has_identity || is_given);
+    let (problem, fix) = if let Some(leaf) = family.leaves().find(has_gap) {
+        explain(&Gap { root, leaf, lacks_inserts: false })
+    } else if root.has_heirs {
+        (format!("other tables inherit from {table}"), "use partitions".into())
+    } else if is_given && (!root.is_published || root.is_filtered || lacks_some) {
+        let fix = "publish the table, with no WHERE, and with every operation";
+        (format!("publication {publication} lacks changes of {table}"), fix.to_string())
+    } else {
+        return None;
+    };
+    Some(Error::fatal(problem).with_hint(fix))
+}

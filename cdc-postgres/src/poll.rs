@@ -1,0 +1,117 @@
+//! Tables with changes that the server does not publish: the updates and deletes of one with no
+//! replica identity, and everything in an unlogged one.
+//!
+//! The server's statistics count those changes. A count that differs from the baseline's has the
+//! table read again. A change is counted only after it commits, so that read sees it.
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use cdc_core::{Finding, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    check,
+    client::{Connection, array},
+    selection::{Selection, Unlogged},
+    survey::Survey,
+};
+
+/// Reading such tables takes at most one part in so many of the time.
+const READ_SHARE: u32 = 10;
+const SHORTEST_PAUSE: Duration = Duration::from_secs(2);
+/// A session that has gone idle reports its counts within ten seconds.
+const REPORTING_DELAY: Duration = Duration::from_secs(11);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Writes {
+    pub(crate) count: u64,
+    /// When the statistics were last reset, which a crash does too.
+    since: String,
+}
+
+/// The time that has gone into reading such tables since the counts were last passed on.
+#[derive(Default)]
+pub(crate) struct ReadTime {
+    spent: Duration,
+    last_end: Option<Instant>,
+}
+
+impl ReadTime {
+    pub(crate) fn add(&mut self, started: Instant) {
+        (self.spent, self.last_end) = (self.spent + started.elapsed(), Some(Instant::now()));
+    }
+
+    pub(crate) fn has_rested(&self) -> bool {
+        let pause = (self.spent * (READ_SHARE - 1)).max(SHORTEST_PAUSE);
+        self.last_end.is_none_or(|end| end.elapsed() >= pause)
+    }
+}
+
+/// By the oid of each such table.
+pub(crate) type Counts = BTreeMap<u32, Writes>;
+
+pub(crate) async fn counts(
+    connection: &mut Connection,
+    survey: &Survey,
+    selection: &Selection,
+) -> Result<Counts> {
+    #[derive(Deserialize)]
+    struct Row {
+        root: u32,
+        writes: Writes,
+    }
+    let gaps: Vec<_> = survey.captured().flat_map(|family| selection.gaps(family)).collect();
+    if gaps.is_empty() || selection.unlogged == Unlogged::Ignore {
+        return Ok(Counts::new());
+    }
+    let sql = format!(
+        "SELECT root::int8, json_build_object(
+           'count', sum(pg_stat_get_tuples_updated(leaf) + pg_stat_get_tuples_deleted(leaf)
+             + CASE WHEN lacks_inserts THEN pg_stat_get_tuples_inserted(leaf) ELSE 0 END),
+           'since', concat_ws(' ', (SELECT stats_reset FROM pg_stat_archiver),
+             (SELECT stats_reset FROM pg_stat_database WHERE datname = current_database()))) AS writes
+         FROM unnest({}, {}, {}) gap (root, leaf, lacks_inserts) GROUP BY root",
+        array(gaps.iter().map(|gap| gap.root.oid), "oid"),
+        array(gaps.iter().map(|gap| gap.leaf.oid), "oid"),
+        array(gaps.iter().map(|gap| gap.lacks_inserts), "bool"),
+    );
+    let rows: Vec<Row> = connection.select(&sql).await?;
+    Ok(rows.into_iter().map(|row| (row.root, row.writes)).collect())
+}
+
+/// The error for such a change, in a pipeline that cannot read the table again.
+pub(crate) fn missed(
+    [earlier, now]: [&Counts; 2],
+    survey: &Survey,
+    selection: &Selection,
+) -> Option<Finding> {
+    let has_grown =
+        |oid| earlier.get(oid).zip(now.get(oid)).is_some_and(|(old, new)| old.count < new.count);
+    let changed = survey.captured().filter(|family| has_grown(&family.root.oid));
+    let gap = changed.flat_map(|family| selection.gaps(family)).next()?;
+    Some(check::refusal(&gap, "it has had changes that the log lacks, and snapshots are off"))
+}
+
+/// Waits until the counts have every change that was committed before this call.
+pub(crate) async fn until_reported(connection: &mut Connection) -> Result<()> {
+    let (started, now) = (Instant::now(), connection.text("SELECT now()").await?);
+    // Another role's session shows no times.
+    let may_owe = format!(
+        "SELECT FROM pg_stat_activity WHERE datname = current_database()
+           AND application_name <> current_setting('application_name') AND usesysid IS NOT NULL
+           AND coalesce(backend_type = 'client backend' AND backend_start < '{now}'
+             AND state_change > now() - interval '{} seconds', true)",
+        REPORTING_DELAY.as_secs()
+    );
+    while started.elapsed() < REPORTING_DELAY && !connection.query(&may_owe).await?.is_empty() {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    // Up to 14, a collector has the counts, and its answers can be half a second old.
+    if connection.version < 15 {
+        tokio::time::sleep(Duration::from_millis(600)).await;
+    }
+    Ok(())
+}

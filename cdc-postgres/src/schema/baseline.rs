@@ -1,0 +1,209 @@
+//! Heals the changes of rows that the log does not have.
+//!
+//! DDL can change what a SELECT shows, and the log says nothing of it. Where it stands among the
+//! rows cannot be known either, since the catalog shows only today. So that is never asked.
+//!
+//! **The rule.** Each table has a *baseline*, stored with the checkpoint: its [`Fingerprint`] at
+//! the last time that it was compared. A newer fingerprint is taken together with the end of the
+//! log. Only when the stream has passed that place does it become the baseline, and whatever
+//! differs between the two is then read again. A read goes ahead only if, under its lock, the
+//! table's fingerprint is the baseline.
+//!
+//! **Why that is enough.** All the DDL behind a difference committed before that end of the log. So
+//! every row that was logged before the DDL has been delivered when the read begins, and the read
+//! replaces it, however far behind the stream is. DDL after the fingerprint makes the next
+//! difference. A read cannot bring in a state that no baseline has, since it checks. And a crash
+//! cannot part the two, since the new baseline and the read that is owed are saved together.
+//!
+//! That leaves what comes and goes between two fingerprints: a partition, a column or an enum
+//! label. Only the stream can have delivered rows of it, and the stream notes that in the baseline.
+//!
+//! **What is read.** A partition that brings rows is read by itself. Rows that must leave a copy
+//! take the whole table. A partition that the copy has no row of, and that has none, costs nothing.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Fingerprint, Observed,
+    fingerprint::Leaf,
+    probe::{Probe, Probes},
+};
+use crate::poll::Writes;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Baseline {
+    pub(crate) fingerprint: Fingerprint,
+    /// Every transaction before this had ended when the fingerprint was taken.
+    pub(super) horizon: u64,
+    /// The oid of the constraint or index behind the key.
+    pub(super) key: u32,
+    /// The server's count of the changes that it does not publish.
+    pub(crate) writes: Option<Writes>,
+    /// The leaves that a copy may have rows of.
+    pub(super) filled: BTreeSet<u32>,
+    /// The partitions that only the stream has shown, each with the first transaction that did.
+    pub(super) streamed: BTreeMap<u32, u32>,
+    /// The stream has shown that the table must be read again.
+    pub(super) is_stale: bool,
+    /// The rows that the stream delivers until the next baseline may be wrong, and are read again.
+    pub(super) is_uncertain: bool,
+}
+
+/// What must be read on the way from one baseline to the next.
+#[derive(Default)]
+pub(super) struct Healing {
+    pub(super) needs_table: bool,
+    /// Those that have brought rows.
+    pub(super) partitions: Vec<u32>,
+}
+
+fn has_gained(old: &[u32], new: &[u32]) -> bool {
+    new.iter().any(|entry| !old.contains(entry))
+}
+
+/// Transaction ids wrap around.
+fn is_at_or_after(xid: u32, other: u32) -> bool {
+    xid.wrapping_sub(other) as i32 >= 0
+}
+
+impl Baseline {
+    /// For a table that is read whole, or whose existing rows are not wanted.
+    pub(super) fn first(now: &Observed, key: u32, writes: Option<Writes>, probes: &Probes) -> Self {
+        let is_filled = |leaf: &u32| {
+            *leaf == now.oid || probes.get(leaf).is_some_and(|it| it.may_have_rows || !it.is_logged)
+        };
+        let (fingerprint, filled) =
+            (now.fingerprint.clone(), now.fingerprint.leaves().filter(is_filled).collect());
+        Self { fingerprint, horizon: now.horizon, key, writes, filled, ..Self::default() }
+    }
+
+    /// Whether a read may go ahead.
+    pub(crate) fn admits(&self, now: &Fingerprint) -> bool {
+        self.fingerprint == *now && !self.is_uncertain && !self.is_stale
+    }
+
+    pub(super) fn is_current(&self, now: &Observed, key: u32, writes: Option<&Writes>) -> bool {
+        self.admits(&now.fingerprint)
+            && self.streamed.is_empty()
+            && (self.key, self.writes.as_ref()) == (key, writes)
+    }
+
+    /// The stream has announced a row of this partition. Returns whether that is news.
+    pub(super) fn note_partition(&mut self, leaf: u32, xid: u32) -> bool {
+        // A truncate in the transaction that made the file keeps the file, and shows only so.
+        let may_be_truncated = self.streamed.get(&leaf) == Some(&xid);
+        self.is_stale |= may_be_truncated;
+        if !self.fingerprint.leaves.contains_key(&leaf) {
+            self.streamed.entry(leaf).or_insert(xid);
+        }
+        self.filled.insert(leaf) || may_be_truncated
+    }
+
+    /// The same for a row that has gone by another table's name.
+    pub(super) fn note_foreign_row(&mut self, leaf: u32) -> bool {
+        self.filled.contains(&leaf) && !std::mem::replace(&mut self.is_stale, true)
+    }
+
+    /// Takes in the types as they are `now`. `has_column` tells the columns of which rows have been
+    /// delivered. A type that is new here and has been altered can have had any text before.
+    pub(super) fn note_types(&mut self, now: &Observed, has_column: impl Fn(i16) -> bool) {
+        let known = &mut self.fingerprint.types;
+        let new: Vec<_> =
+            now.altered_types.iter().filter(|it| !known.contains_key(&it.oid)).collect();
+        self.is_stale |= new.iter().any(|it| it.is_opaque && has_column(it.column));
+        // The decoder notices a label that is gone, unless another has taken its name.
+        self.is_uncertain |= new.iter().any(|it| it.is_opaque || it.oid != new[0].oid);
+        for (oid, version) in &now.fingerprint.types {
+            self.is_stale |= known.insert(*oid, *version).is_some_and(|old| old != *version);
+        }
+    }
+
+    /// The leaves of which [`next`](Self::next) needs a probe.
+    pub(super) fn changed_leaves(&self, now: &Fingerprint) -> impl Iterator<Item = u32> {
+        let changed = |(oid, leaf): &(&u32, &Leaf)| self.fingerprint.leaves.get(oid) != Some(leaf);
+        now.leaves.iter().filter(changed).map(|(oid, _)| *oid)
+    }
+
+    /// Whether it matters why this leaf has another file.
+    pub(super) fn has_new_file(&self, leaf: u32, now: &Fingerprint) -> bool {
+        let files = [&self.fingerprint, now].map(|it| it.leaves.get(&leaf).map(|leaf| leaf.file));
+        self.filled.contains(&leaf) && matches!(files, [Some(old), Some(new)] if old != new)
+    }
+
+    /// Call [`note_types`](Self::note_types) first.
+    pub(super) fn next(
+        &self,
+        now: &Observed,
+        key: u32,
+        writes: Option<Writes>,
+        probes: &Probes,
+    ) -> (Self, Healing) {
+        let (old, new) = (&self.fingerprint, &now.fingerprint);
+        let mut next = Self::first(now, key, writes, probes);
+        let mut healing = Healing {
+            needs_table: self.is_stale
+                || has_gained(&old.memberships, &new.memberships)
+                || has_gained(&old.publications, &new.publications)
+                || self.filled.iter().any(|leaf| !new.leaves.contains_key(leaf)),
+            partitions: Vec::new(),
+        };
+        let dropped_since = Probe::default();
+        for (oid, leaf) in &new.leaves {
+            let (before, was_filled) = (old.leaves.get(oid), self.filled.contains(oid));
+            let probe = probes.get(oid).unwrap_or(&dropped_since);
+            if before != Some(leaf) {
+                let is_all_logged = before.is_none()
+                    && probe.is_born_in_place
+                    && leaf.file == *oid
+                    && leaf.memberships.is_empty();
+                if *oid != now.oid
+                    && probe.may_have_rows
+                    && !is_all_logged
+                    && (before.is_none() || !was_filled)
+                {
+                    healing.partitions.push(*oid);
+                }
+                healing.needs_table |= was_filled
+                    && match before {
+                        Some(before) => self.is_outdated(*oid, before, now, probe),
+                        None => self.is_streamed_in_vain(*oid, leaf, key, probe),
+                    };
+            }
+            next.filled.extend(
+                (was_filled && (before == Some(leaf) || !healing.needs_table)).then_some(oid),
+            );
+        }
+        // The value of an added column in old rows may have been taken from such a partition.
+        healing.needs_table |= !healing.partitions.is_empty() && old.last_column != new.last_column;
+        (next, healing)
+    }
+
+    /// For a leaf that both fingerprints have, and that a copy has rows of.
+    fn is_outdated(&self, oid: u32, before: &Leaf, now: &Observed, probe: &Probe) -> bool {
+        let (old, new) = (&self.fingerprint, &now.fingerprint);
+        let leaf = &new.leaves[&oid];
+        // The log has the truncates of a listed table, which cannot be made unlogged either.
+        let is_logged = oid == now.oid && !new.memberships.is_empty() && old.columns == new.columns;
+        // A new file forgets what an added column's old rows hold.
+        let is_compacted = probe.has_old_rows && old.last_column == new.last_column;
+        before.links != leaf.links
+            || has_gained(&before.memberships, &leaf.memberships)
+            || (before.file != leaf.file && !is_logged && !is_compacted)
+    }
+
+    /// For a partition that the stream showed first: whether its rows may have changed unlogged
+    /// since the stream began to deliver them.
+    fn is_streamed_in_vain(&self, oid: u32, leaf: &Leaf, key: u32, probe: &Probe) -> bool {
+        let is_not_before_rows =
+            |xid: &u32| self.streamed.get(&oid).is_none_or(|first| is_at_or_after(*xid, *first));
+        // With no index, a truncate in the transaction that created it leaves no trace at all.
+        let may_be_truncated =
+            is_not_before_rows(&probe.created_by) && (key == 0 || !probe.may_have_rows);
+        leaf.file != oid
+            || !leaf.memberships.is_empty()
+            || may_be_truncated
+            || (!probe.is_born_in_place && leaf.links.iter().any(is_not_before_rows))
+    }
+}

@@ -1,0 +1,157 @@
+//! Tables as the catalog has them now, and what it takes to bring a copy there.
+
+use std::collections::HashMap;
+
+use cdc_core::Result;
+
+use super::{
+    Baseline, Catalog, Definition, Evolution, Observed, Read, Table,
+    probe::{self, Probes},
+};
+use crate::{
+    client::Connection,
+    cursor::Lsn,
+    poll::Writes,
+    selection::{Selection, Unlogged},
+    watch::{Stamp, Stamps},
+};
+
+/// It holds from `head` on, except for a table that the stream announces before that.
+pub(super) struct Sighting {
+    pub(super) head: Lsn,
+    pub(super) tables: Vec<Sighted>,
+}
+
+pub(super) struct Sighted {
+    pub(super) oid: u32,
+    pub(super) stamp: Option<Stamp>,
+    /// It has none if it is no longer captured.
+    pub(super) new: Option<Evolution>,
+}
+
+impl Sighted {
+    pub(super) async fn load(
+        connection: &mut Connection,
+        oids: &[u32],
+        stamps: &Stamps,
+        catalog: &Catalog,
+        (publications, selection): (&[String], &Selection),
+    ) -> Result<Vec<Self>> {
+        // Fingerprints come first, so that DDL in between makes a difference to the next ones.
+        let observed = Observed::load(connection, oids, publications).await?;
+        let observed: HashMap<_, _> = observed.into_iter().map(|it| (it.oid, it)).collect();
+        let old_types: Vec<_> =
+            oids.iter().filter_map(|oid| catalog.get(*oid)).flat_map(Table::type_ids).collect();
+        let (found, types) =
+            Definition::load(connection, oids, publications, None, &old_types).await?;
+        let found: HashMap<_, _> =
+            found.into_iter().filter(|it| it.is_in(selection)).map(|it| (it.oid, it)).collect();
+
+        let mut sighted = Vec::new();
+        for oid in oids.iter().copied() {
+            let (stamp, old) = (stamps.get(&oid), catalog.get(oid));
+            let Some((definition, now)) = found.get(&oid).zip(observed.get(&oid)) else {
+                sighted.push(Self { oid, stamp: None, new: None });
+                continue;
+            };
+            let mut new = Evolution::new(old, &definition.relation(), Some(definition), &types);
+            let baseline = old.and_then(|old| old.baseline.as_ref());
+            let writes =
+                stamp.map_or(baseline.and_then(|it| it.writes.as_ref()), |it| it.writes.as_ref());
+            if baseline.is_some_and(|it| it.is_current(now, definition.key_id, writes)) {
+                new.table.baseline = baseline.cloned();
+            } else {
+                let probes = probes(connection, baseline, now, catalog.since).await?;
+                let today = Today { now, key: definition.key_id, writes, probes, selection };
+                match old.zip(baseline) {
+                    Some((old, baseline)) => today.heal(&mut new, old, baseline),
+                    None => today.take_in(&mut new, old.is_some_and(|old| old.is_stale)),
+                }
+            }
+            let stamp = stamp.map(|stamp| Stamp { digest: now.digest(), ..stamp.clone() });
+            sighted.push(Self { oid, stamp, new: Some(new) });
+        }
+        Ok(sighted)
+    }
+}
+
+async fn probes(
+    connection: &mut Connection,
+    baseline: Option<&Baseline>,
+    now: &Observed,
+    since: u64,
+) -> Result<Probes> {
+    let none = Baseline::default();
+    let baseline = baseline.unwrap_or(&none);
+    let oids: Vec<_> = baseline.changed_leaves(&now.fingerprint).chain([now.oid]).collect();
+    let mut probes = probe::load(connection, &oids, since).await?;
+    for (leaf, probe) in &mut probes {
+        if baseline.has_new_file(*leaf, &now.fingerprint) {
+            probe.look_for_rows_before(baseline.horizon, connection).await?;
+        }
+    }
+    Ok(probes)
+}
+
+struct Today<'a> {
+    now: &'a Observed,
+    key: u32,
+    writes: Option<&'a Writes>,
+    probes: Probes,
+    selection: &'a Selection,
+}
+
+impl Today<'_> {
+    /// The event that created it has had it read, if snapshots are on. That read has waited for this.
+    fn take_in(&self, new: &mut Evolution, is_stale: bool) {
+        let baseline = Baseline::first(self.now, self.key, self.writes.cloned(), &self.probes);
+        let fingerprint = &self.now.fingerprint;
+        // A publication of all tables, or of a schema, has one from its creation.
+        let was_unpublished = !fingerprint.memberships.is_empty()
+            || fingerprint.leaves.iter().any(|(oid, leaf)| leaf.file != *oid);
+        let has_rows = fingerprint
+            .leaves()
+            .any(|leaf| self.probes.get(&leaf).is_some_and(|it| it.may_have_rows));
+        if was_unpublished && has_rows && self.has_seed_rows(self.now.oid) {
+            new.reads.push(Read::Table);
+        }
+        new.is_rewritten |= is_stale;
+        (new.table.baseline, new.table.is_stale) = (Some(baseline), false);
+    }
+
+    fn heal(&self, new: &mut Evolution, old: &Table, baseline: &Baseline) {
+        let mut baseline = baseline.clone();
+        baseline.note_types(self.now, |number| old.field(number).is_some());
+        let (next, healing) = baseline.next(self.now, self.key, self.writes.cloned(), &self.probes);
+        new.is_rewritten |= healing.needs_table;
+        for partition in healing.partitions {
+            match self.selection.takes_snapshots || self.has_seed_rows(partition) {
+                true => new.reads.push(Read::Partition(partition)),
+                false => new.is_rewritten = true,
+            }
+        }
+        let has_unlogged_writes = match (&baseline.writes, self.writes) {
+            (Some(old), Some(new)) => old != new,
+            (old, new) => old.as_ref().or(new).is_some_and(|it| it.count > 0),
+        };
+        let is_published_late = baseline.fingerprint.publications.is_empty()
+            && !self.now.fingerprint.publications.is_empty();
+        if (has_unlogged_writes && self.selection.unlogged == Unlogged::Poll)
+            || (is_published_late && self.has_seed_rows(self.now.oid))
+        {
+            new.reads.push(Read::Table);
+        }
+        new.table.baseline = Some(next);
+    }
+
+    /// With snapshots off, existing rows are not wanted. Those of a table that was created after
+    /// the first start are not existing rows. Another's publication can come with no right to read.
+    fn has_seed_rows(&self, oid: u32) -> bool {
+        let Selection { takes_snapshots, owns_publications, unlogged, .. } = self.selection;
+        !takes_snapshots
+            && *unlogged != Unlogged::Ignore
+            && self.probes.get(&oid).is_some_and(|it| it.is_new)
+            && (*owns_publications
+                || self.probes.get(&self.now.oid).is_some_and(|it| it.is_readable))
+    }
+}
