@@ -90,7 +90,10 @@ pub(crate) async fn setup(
     findings.extend(publications(&existing, &facts, names, &survey, is_first));
     if names.publication_origin != Origin::Given || !existing.is_empty() {
         findings.extend(tables(&survey, selection, names, is_first));
-        findings.extend(gaps(&survey, selection, true).chain(unseen(&survey, selection)));
+        // A first start is refused for a table that it cannot publish, which says enough.
+        let is_said = |gap: &Finding| findings.iter().any(|it| gap.problem().starts_with(it.problem()));
+        let gaps: Vec<_> = gaps(&survey, selection, true).filter(|gap| !is_said(gap)).collect();
+        findings.extend(gaps.into_iter().chain(unseen(&survey, selection)));
     }
     Ok(findings)
 }

@@ -29,8 +29,8 @@ async fn every_problem_is_reported_at_once_and_its_statement_fixes_it() {
             "error: role \"o'k\" lacks REPLICATION",
             "error: role \"o'k\" cannot create publications",
             "error: only the owner of shop.\"Foreign\"",
-            "warning: shop.keyless has no replica identity",
             "warning: shop.scratch is not in the log",
+            "warning: shop.keyless has no replica identity",
         ],
     );
     let refusal = Pipeline::builder("test").source(source.clone()).stream().await.err().unwrap();

@@ -49,8 +49,8 @@ async fn a_slot_or_publication_that_was_tampered_with_stops_it_until_it_is_remov
         let expected = expected.replace('@', &name);
         let delivered = capture.stops_with(&expected).await;
         // Only reading the log shows that a publication was missing for a while.
-        let before_the_gap = ["alter t [] unlogged", "insert t [Int(1)]"];
-        assert_eq!(delivered, before_the_gap[..if case == 5 { 2 } else { 0 }]);
+        let before_the_gap = ["insert t [Int(1)]"];
+        assert_eq!(delivered, before_the_gap[..usize::from(case == 5)]);
         let findings = capture.builder().check().await.unwrap();
         assert_eq!(
             findings.iter().any(|it| it.is_error() && it.problem().contains(&expected)),

@@ -6,7 +6,7 @@ use cdc_core::{MemoryOffsetStore, Pipeline, sink_fn};
 use cdc_postgres::PostgresSource;
 use cdc_testkit::{
     Capture, Postgres, Proxy, Server,
-    capture::{assert_fatal, assert_found, next_lines},
+    capture::{assert_fatal, assert_found, check, next_lines},
     eventually, soon,
 };
 
@@ -154,7 +154,7 @@ async fn a_table_that_loses_or_gains_its_identity_is_moved_and_reported() {
         ["alter t [] unlogged", "delete t [Int(2), Null]"]
     );
     let expected =
-        [("postgres_not_captured", 1), ("postgres_rows_missed", 1), ("postgres_rows_rewritten", 1)]
+        [("postgres_rows_missed", 1), ("postgres_rows_rewritten", 1)]
             .map(|(name, count)| (name.into(), count))
             .into();
     eventually("all are counted", async || *stream.status().warnings() == expected).await;
@@ -321,11 +321,9 @@ async fn a_table_is_taken_out_whoever_owns_it_and_a_partition_needs_the_roots_ke
         ))
         .await;
     let source = PostgresSource::new(&format!("postgres://reader@{}/owners", server.address()));
-    let capture = Capture::start(source.unwrap()).await;
-    assert_found(
-        &capture.builder().check().await.unwrap(),
-        &["warning: owners.p has no replica identity"],
-    );
+    let source = source.unwrap();
+    assert_found(&check(source.clone()).await.unwrap(), &["warning: owners.p has no replica identity"]);
+    let capture = Capture::start(source.insert_only_tables(["*"])).await;
     session.execute("ALTER TABLE t OWNER TO postgres, DROP CONSTRAINT t_pkey").await;
     capture.batches().await;
     session

@@ -157,13 +157,13 @@ async fn partitions_appear_under_their_root_whatever_their_columns_order() {
     assert_eq!(
         capture.lines().await,
         [
-            // Its partitions have new files, which is all that truncating one of them would show.
-            "alter t [] unlogged",
             r#"insert t [Int(1), Text("a")]"#,
             "delete t [Int(1), Absent]",
             r#"insert t [Int(11), Text("a")]"#,
             r#"update t [Int(11), Text("b")]"#,
             "truncate t",
+            // Its partitions have new files, which is all that truncating one of them would show.
+            "alter t [] unlogged",
         ]
     );
 }

@@ -67,7 +67,8 @@ async fn each_row_has_the_schema_of_its_time() {
     // The rewrite for `x` hides when `c` got its default and its NOT NULL.
     let found: Vec<_> =
         all_lines(&batches).iter().map(|line| line.replace(r#", AlterColumn("c")"#, "")).collect();
-    assert_eq!(found, expected[..11]);
+    // It also shows only once the stream has reached the catalog's time.
+    assert_eq!(found, [&expected[..11], &["alter u [] unlogged"]].concat());
     let added = &schema_changes(&batches)[0].after().unwrap().columns()[3];
     assert_eq!(
         (added.source_type(), added.default_value()),
@@ -209,8 +210,6 @@ async fn ddl_inside_a_transaction_is_a_barrier_that_a_restart_resumes_from() {
         .await;
     let whole = capture.run(false).await.0;
     let expected = [
-        // A new file beside altered columns is all that a rewrite would show.
-        "alter t [] unlogged",
         "insert t [Int(1), Null, Null]",
         "insert t [Int(2), Null, Null]",
         r#"alter t [DropColumn("a")]"#,
@@ -218,6 +217,8 @@ async fn ddl_inside_a_transaction_is_a_barrier_that_a_restart_resumes_from() {
         r#"alter t [RenameColumn("b", "c")]"#,
         "truncate t",
         "insert t [Int(4), Null]",
+        // A new file beside altered columns is all that a rewrite would show.
+        "alter t [] unlogged",
     ];
     assert_eq!(all_lines(&whole), expected);
 
@@ -363,10 +364,12 @@ async fn ddl_that_changes_rows_unlogged_is_reported() {
             "CREATE TABLE one PARTITION OF parted FOR VALUES IN (1); CREATE TABLE public.two (LIKE parted)",
             false,
         ),
-        ("ALTER TABLE parted ATTACH PARTITION public.two DEFAULT", true),
+        ("ALTER TABLE parted ATTACH PARTITION public.two DEFAULT", false),
+        ("TRUNCATE one", false),
+        ("INSERT INTO parted VALUES (1), (2)", false),
         ("TRUNCATE one", true),
         ("ALTER TABLE parted DETACH PARTITION public.two", true),
-        ("DROP TABLE one", true),
+        ("INSERT INTO one VALUES (1); DROP TABLE one", true),
     ];
     let setup = format!("{TABLE}; CREATE TABLE parted (id int PRIMARY KEY) PARTITION BY LIST (id)");
     let (capture, mut session) = capture_of(Postgres::shared(), "rewrites", &setup).await;

@@ -62,6 +62,8 @@ impl Drop for Running {
 
 pub(super) struct Trial {
     url: String,
+    /// The URL of another database.
+    elsewhere: String,
     name: String,
     source: PostgresSource,
     store: MemoryOffsetStore,
@@ -104,6 +106,7 @@ impl Trial {
         }
         let mut trial = Self {
             url,
+            elsewhere: server.url_of("postgres"),
             name,
             source,
             store: MemoryOffsetStore::new(),
@@ -200,8 +203,8 @@ impl Trial {
     }
 
     async fn compare(&mut self) -> Result<(), String> {
-        // A session reports its statistics when it ends.
-        (self.session, self.is_in_transaction) = (connect(&self.url).await, false);
+        // A session reports its statistics when it ends, and catching up waits for those that have not.
+        (self.session, self.is_in_transaction) = (Session::to(&self.elsewhere).await, false);
         self.allowance.send_replace(usize::MAX);
         let (started, patience) = (Instant::now(), PATIENCE / 4);
         if self.running.is_none() {
@@ -211,6 +214,7 @@ impl Trial {
                 .map_err(|_| format!("it did not catch up: {:?}", running.0.status().warnings()))?
                 .map_err(|error| error.to_string())?;
         }
+        self.session = connect(&self.url).await;
         loop {
             let copy = self.copy.lock().map_err(|_| "the copy refused an event")?.clone();
             let Some(difference) = copy.difference(&mut self.session).await else { return Ok(()) };
