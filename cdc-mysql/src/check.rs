@@ -4,12 +4,12 @@
 
 use std::collections::BTreeSet;
 
-use cdc_core::{Error, Finding, Result, TableFilter};
+use cdc_core::{AdminContext, Error, Finding, Result, TableFilter};
 
 use crate::{
     binlog::file_created,
     client::{Connection, Options, code, error_code, identifier},
-    schema::{Patterns, TableName, filter_of, visible_tables, wait_for_table},
+    schema::{Access, Patterns, TableName, filter_of, visible_tables, wait_for_table},
     server::{Head, Settings, is_replicating},
 };
 
@@ -187,6 +187,7 @@ pub(crate) async fn run(
     options: &Options,
     patterns: &Patterns,
     is_one_of_several: bool,
+    cx: &AdminContext,
 ) -> Result<Vec<Finding>> {
     let mut connection = Connection::open(options).await?;
     let settings = Settings::read(&mut connection).await?;
@@ -195,7 +196,8 @@ pub(crate) async fn run(
     let (user, host) = account.rsplit_once('@').unwrap_or((account, "%"));
     let account = format!("{}@{}", identifier(user), identifier(host));
 
-    let mut check = Check { connection, account, filter, findings: setting_findings(&settings) };
+    let (findings, may_lack_columns) = (setting_findings(&settings), cx.has_transforms());
+    let mut check = Check { connection, account, filter, may_lack_columns, findings };
     let visible = visible_tables(&mut check.connection, &settings).await?;
     check.log_access(options, &settings, &visible, is_one_of_several).await?;
     check.table_access(&visible).await?;
@@ -208,6 +210,7 @@ struct Check<'a> {
     connection: Connection,
     account: String,
     filter: &'a TableFilter,
+    may_lack_columns: bool,
     findings: Vec<Finding>,
 }
 
@@ -305,7 +308,7 @@ impl Check<'_> {
     async fn may_read(&mut self, name: &TableName) -> Result<bool> {
         match wait_for_table(&mut self.connection, name).await {
             Err(error) if is_denied(&error) => Ok(false),
-            other => other.map(|_exists| true),
+            other => other.map(|access| access != Access::SomeColumns || self.may_lack_columns),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Chooses among the URL's hosts.
 
-use cdc_core::{Error, ErrorKind, Finding, Result};
+use cdc_core::{AdminContext, Error, ErrorKind, Finding, Result};
 
 use crate::{
     check,
@@ -18,15 +18,19 @@ pub(crate) fn combined(mut errors: Vec<Error>) -> Error {
 }
 
 /// Each host must be fit to take over, so each is checked. Capture can run while some are down.
-pub(crate) async fn check(options: &Options, patterns: &Patterns) -> Result<Vec<Finding>> {
+pub(crate) async fn check(
+    options: &Options,
+    patterns: &Patterns,
+    cx: &AdminContext,
+) -> Result<Vec<Finding>> {
     if options.addresses.len() == 1 {
-        return check::run(options, patterns, false)
+        return check::run(options, patterns, false, cx)
             .await
             .map_err(|error| error.context(options.name()));
     }
     let (mut findings, mut unreachable) = (Vec::new(), Vec::new());
     for options in (0..options.addresses.len()).map(|host| options.at(host)) {
-        let found = check::run(&options, patterns, true).await.unwrap_or_else(|error| {
+        let found = check::run(&options, patterns, true, cx).await.unwrap_or_else(|error| {
             let is_down = error.kind() == ErrorKind::Transient;
             unreachable.extend(is_down.then(|| error.clone().context(options.name())));
             let finding = if is_down { Finding::warning } else { Finding::error };

@@ -240,7 +240,7 @@ impl Source for MySqlSource {
     }
 
     async fn check(&mut self, cx: &AdminContext) -> Result<Vec<Finding>> {
-        let mut findings = hosts::check(&self.options, &self.selection()?.patterns).await?;
+        let mut findings = hosts::check(&self.options, &self.selection()?.patterns, cx).await?;
         if !findings.iter().any(Finding::is_error) {
             match cx.resume_from() {
                 Some(saved) => findings

@@ -79,20 +79,7 @@ impl<S: Source + Clone> Capture<S> {
 
     /// Runs until it is caught up. Even a transient error ends it.
     pub async fn run(&self, commit: bool) -> (Vec<Batch>, Result<()>) {
-        let mut batches = Vec::new();
-        let outcome = soon(async {
-            let mut stream =
-                self.builder().until_caught_up().retry_for(Duration::ZERO).stream().await?;
-            while let Some(batch) = stream.try_next().await? {
-                if commit {
-                    stream.commit(&batch);
-                }
-                batches.push(batch);
-            }
-            stream.close().await
-        });
-        let outcome = outcome.await;
-        (batches, outcome)
+        read_to_end(self.builder(), commit).await
     }
 
     /// Runs until it is caught up, and commits.
@@ -121,6 +108,27 @@ impl<S: Source + Clone> Capture<S> {
     pub async fn position(&self) -> String {
         self.store.peek(&StoreContext::new(&self.name)).await.unwrap().unwrap().summary().into()
     }
+}
+
+/// Runs a pipeline with no sink until it is caught up, and commits. Even a transient error ends it.
+pub async fn catch_up(builder: PipelineBuilder) -> (Vec<Batch>, Result<()>) {
+    read_to_end(builder, true).await
+}
+
+async fn read_to_end(builder: PipelineBuilder, commit: bool) -> (Vec<Batch>, Result<()>) {
+    let mut batches = Vec::new();
+    let outcome = soon(async {
+        let mut stream = builder.until_caught_up().retry_for(Duration::ZERO).stream().await?;
+        while let Some(batch) = stream.try_next().await? {
+            if commit {
+                stream.commit(&batch);
+            }
+            batches.push(batch);
+        }
+        stream.close().await
+    });
+    let outcome = outcome.await;
+    (batches, outcome)
 }
 
 /// What a check of an ephemeral pipeline finds.

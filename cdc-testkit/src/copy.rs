@@ -102,6 +102,11 @@ impl TableCopy {
         names
     }
 
+    /// The names of a table's columns.
+    pub fn columns(&self, table: &str) -> Vec<&str> {
+        self.tables[table].schema.columns().iter().map(|column| column.name()).collect()
+    }
+
     /// Asserts that it has the rows that the server has in a table.
     pub async fn assert_equals(&self, session: &mut Session, table: &str) {
         self.assert_has(session, table, table).await;

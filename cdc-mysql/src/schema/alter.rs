@@ -46,6 +46,16 @@ fn by_name(slots: &[Slot], name: &str) -> Option<usize> {
 
 impl Alteration<'_> {
     pub(super) fn apply(&self, old: &Definition) -> Applied<Definition> {
+        if !old.has_placeholders() {
+            return self.altered(old);
+        }
+        let clauses = &old.described_clauses(self.clauses)?;
+        let mut new = Alteration { clauses, ..*self }.altered(old)?;
+        new.mark_denied_index_parts();
+        Ok(new)
+    }
+
+    fn altered(&self, old: &Definition) -> Applied<Definition> {
         let (mut charset, mut conversion) = (None, None);
         for clause in self.clauses {
             match clause {

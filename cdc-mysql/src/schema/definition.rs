@@ -27,6 +27,8 @@ pub(crate) struct Column {
     pub(super) fill: Fill,
     #[serde(default, skip_serializing_if = "is_default")]
     pub(super) lineage: Lineage,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) is_placeholder: bool,
     /// Until the server has evaluated them.
     #[serde(skip)]
     pub(super) written_labels: Vec<Literal>,
@@ -97,7 +99,7 @@ pub(super) fn is_same_name(left: &str, right: &str) -> bool {
 impl Column {
     pub(super) fn new(name: String, column_type: ColumnType, nullable: bool) -> Self {
         let (fill, lineage, written_labels) = Default::default();
-        Self { name, column_type, nullable, fill, lineage, written_labels }
+        Self { name, column_type, nullable, fill, lineage, is_placeholder: false, written_labels }
     }
 
     pub(super) fn former_name(&self) -> Option<&str> {
@@ -109,6 +111,9 @@ impl Column {
     }
 
     fn public(&self) -> cdc_core::Column {
+        if self.is_placeholder {
+            return cdc_core::Column::placeholder(&self.name);
+        }
         let column_type = &self.column_type;
         let column =
             cdc_core::Column::new(&self.name, column_type.data_type(), column_type.to_string())

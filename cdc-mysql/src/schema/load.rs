@@ -12,7 +12,7 @@ use super::{
     labels,
 };
 use crate::{
-    client::{Connection, Line, Row, code, error_code, literal},
+    client::{Connection, Line, Row, code, error_code, identifier, literal},
     server::Settings,
     sql::{Literal, Parser, canonical_charset},
     values::Encodings,
@@ -45,26 +45,49 @@ pub(super) async fn databases(
     connection.query(sql).await?.iter().map(entry).collect()
 }
 
-/// Returns whether the table exists, once no statement is redefining it.
+/// What the account can read of a table.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Access {
+    NoSuchTable,
+    SomeColumns,
+    AllColumns,
+}
+
+/// Returns once no statement is redefining the table.
 ///
 /// DDL reaches the log before it shows in `information_schema`, but holds its lock until then.
-/// This also fails without SELECT on every column, which `information_schema` would just hide.
-pub(crate) async fn wait_for_table(connection: &mut Connection, name: &TableName) -> Result<bool> {
-    match connection.query(&format!("SELECT * FROM {} LIMIT 0", name.quoted())).await {
-        Ok(_) => Ok(true),
-        Err(error) => match error_code(&error) {
-            Some(code::NO_SUCH_TABLE | code::NO_SUCH_DATABASE) => Ok(false),
-            _ => Err(with_grant(error, name).context(name)),
-        },
-    }
+/// This also shows whether the account lacks some columns, which `information_schema` just hides.
+pub(crate) async fn wait_for_table(
+    connection: &mut Connection,
+    name: &TableName,
+) -> Result<Access> {
+    let select = |what| format!("SELECT {what} FROM {} LIMIT 0", name.quoted());
+    let access = match connection.query(&select("*")).await {
+        Err(error) if is_select_denied(&error) => {
+            connection.query(&select("1")).await.map(|_| Access::SomeColumns)
+        }
+        answer => answer.map(|_| Access::AllColumns),
+    };
+    access.or_else(|error| match error_code(&error) {
+        Some(code::NO_SUCH_TABLE | code::NO_SUCH_DATABASE) => Ok(Access::NoSuchTable),
+        _ => Err(with_grant(error, name).context(name)),
+    })
+}
+
+fn is_select_denied(error: &Error) -> bool {
+    matches!(
+        error_code(error),
+        Some(code::TABLE_DENIED | code::COLUMN_DENIED | code::DATABASE_DENIED)
+    )
 }
 
 pub(crate) fn with_grant(error: Error, name: &TableName) -> Error {
-    match error_code(&error) {
-        Some(code::TABLE_DENIED | code::COLUMN_DENIED | code::DATABASE_DENIED) => error.with_hint(
-            format!("GRANT SELECT ON {} to the account, or exclude the table", name.quoted()),
-        ),
-        _ => error,
+    match is_select_denied(&error) {
+        true => error.with_hint(format!(
+            "GRANT SELECT ON {} to the account, or exclude the table",
+            name.quoted()
+        )),
+        false => error,
     }
 }
 
@@ -78,13 +101,28 @@ fn unsupported(problem: String) -> Error {
     Error::fatal(problem).with_hint("exclude the table")
 }
 
+/// For a table of which the account may not read every column.
+fn complete(definition: &mut Definition, name: &TableName) -> Result<()> {
+    if let Some(column) = definition.denied_key_column() {
+        let grant = format!("GRANT SELECT ({}) ON {}", identifier(column), name.quoted());
+        return Err(Error::fatal(format!("the account may not read its key column {column}"))
+            .with_hint(grant + " to the account"));
+    }
+    if !definition.has_placeholders() {
+        definition.pad(definition.columns.len() + 1);
+    }
+    definition.mark_denied_index_parts();
+    Ok(())
+}
+
 impl Loader<'_> {
     /// `None` if there is no such table.
     pub(super) async fn entry(&mut self, name: &TableName) -> Result<Option<Entry>> {
-        if !wait_for_table(self.line.open().await?, name).await? {
+        let access = wait_for_table(self.line.open().await?, name).await?;
+        if access == Access::NoSuchTable {
             return Ok(None);
         }
-        match self.read(name).await {
+        match self.read(name, access).await {
             Err(error)
                 if matches!(
                     error_code(&error),
@@ -105,7 +143,7 @@ impl Loader<'_> {
         self.line.open().await?.query(&sql).await
     }
 
-    async fn read(&mut self, name: &TableName) -> Result<Option<Entry>> {
+    async fn read(&mut self, name: &TableName, access: Access) -> Result<Option<Entry>> {
         let tables = self
             .select("table_type, table_collation FROM information_schema.tables", name, "")
             .await?;
@@ -119,13 +157,19 @@ impl Loader<'_> {
             }
         }
         let what = "column_name, column_type, is_nullable, character_set_name, column_default, \
-                    extra FROM information_schema.columns";
+                    extra, ordinal_position, privileges FROM information_schema.columns";
         let mut definition = Definition {
             columns: Vec::new(),
             indexes: self.indexes(name).await?,
             charset: table.text(1)?.split('_').next().map(canonical_charset),
         };
         for row in self.select(what, name, "ORDER BY ordinal_position").await? {
+            if access == Access::SomeColumns {
+                if !row.text(7)?.contains("select") {
+                    continue;
+                }
+                definition.pad(row.number::<u16>(6)?.unwrap_or(0).saturating_sub(1).into());
+            }
             let mut column = self.column(&row)?;
             let connection = self.line.open().await?;
             labels::make_exact(
@@ -137,6 +181,9 @@ impl Loader<'_> {
             )
             .await?;
             definition.columns.push(column);
+        }
+        if access == Access::SomeColumns {
+            complete(&mut definition, name)?;
         }
         Locale::OWN.evaluate(&mut definition, self.line).await?;
         Ok(Some(Entry::Known(definition)))

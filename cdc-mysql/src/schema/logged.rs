@@ -33,6 +33,13 @@ impl Logged<'_> {
         self.layout.columns.iter().rev().take_while(is_hash).count()
     }
 
+    /// The definition with as many trailing placeholders as the map needs, if it then agrees.
+    pub(super) fn fitted(&self, definition: &Definition) -> Option<Definition> {
+        let width = self.layout.columns.len() - if self.is_full() { self.hashes() } else { 0 };
+        let resized = definition.has_placeholders().then(|| definition.resized(width));
+        resized.filter(|it| self.difference(it).is_none())
+    }
+
     /// The first way in which it disagrees with a definition.
     pub(super) fn difference(&self, definition: &Definition) -> Option<String> {
         let (logged, stored) = (&self.layout.columns, &definition.columns);
@@ -47,7 +54,8 @@ impl Logged<'_> {
                 stored.len()
             ));
         }
-        let different = stored.iter().zip(logged).find_map(|(column, logged)| {
+        let mut described = stored.iter().zip(logged).filter(|(it, _)| !it.is_placeholder);
+        let different = described.find_map(|(column, logged)| {
             let (Column { name, column_type, .. }, found) =
                 (column, self.column_difference(column, logged)?);
             Some(format!("column {name} is stored as {column_type}, and has {found} in the log"))

@@ -22,6 +22,7 @@ mod load;
 mod logged;
 mod lookahead;
 mod patterns;
+mod placeholders;
 mod reading;
 mod steps;
 mod tracker;
@@ -31,7 +32,7 @@ pub(crate) use self::{
     column_type::{ColumnType, Kind, SHAPES},
     definition::{Index, IndexKind, Part},
     inventory::inventory,
-    load::{visible_tables, wait_for_table, with_grant},
+    load::{Access, visible_tables, wait_for_table, with_grant},
     patterns::{Patterns, filter_of},
     tracker::{Notice, Revision, Selection, Tracker},
 };

@@ -73,7 +73,7 @@ impl Open {
         };
         let mut answer = Answer::new((1..).zip(&types).map(column).collect())?;
         let types: Vec<_> = types.iter().collect();
-        let plan = Plan::new(answer.schema().clone(), &types, types.len(), &self.encodings);
+        let plan = Plan::new(answer.schema().clone(), &types, &self.encodings);
         while let Some(packet) = connection.next_row().await? {
             answer.push(|row| plan.read_selected(&headings, packet, &mut scratch, row))?;
             if answer.bytes() > most_bytes {

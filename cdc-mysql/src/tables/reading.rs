@@ -9,7 +9,6 @@ use super::{
 use crate::{
     client::{A_YEAR_IN_SECONDS, Line, Options},
     cursor::{Cursor, FORMAT},
-    schema::Catalog,
     server::{Head, Settings},
     values::{Encodings, Plan, Scratch},
 };
@@ -50,15 +49,14 @@ impl Open {
     pub(super) async fn read(
         &mut self,
         chunk: &mut Chunk,
-        catalog: &Catalog,
+        select: &Select<'_>,
         mut scratch: Scratch,
     ) -> Result<Outcome> {
         let (schema, mut scope) = (chunk.table().clone(), chunk.scope().clone());
-        let select = Select::new(catalog, &schema)?;
         for charset in select.types.iter().flat_map(|it| &it.charset) {
             self.encodings.load(charset, &mut self.line).await?;
         }
-        let plan = Plan::new(schema.clone(), &select.types, select.types.len(), &self.encodings);
+        let plan = Plan::new(schema.clone(), &select.types, &self.encodings);
         let cursor: Cursor = FORMAT.read(chunk.position().cursor())?;
         let patience = cdc_wire::patience(self.line.options.read_timeout, chunk);
         [&mut self.line, &mut self.side].into_iter().for_each(|line| line.patience = patience);
@@ -83,7 +81,7 @@ impl Open {
             }
             Some(Low::Logged(at)) => {
                 chunk.warnings().raise("mysql_snapshot_locks", LOCKING);
-                outcome = self.wait_for_writers(&select, &mut scope).await?;
+                outcome = self.wait_for_writers(select, &mut scope).await?;
                 Some(Low::At(at))
             }
             low => low,

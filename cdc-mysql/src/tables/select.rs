@@ -12,6 +12,8 @@ use crate::{
 pub(super) struct Select<'a> {
     pub(super) schema: &'a TableSchema,
     pub(super) types: Vec<&'a ColumnType>,
+    /// The columns that are selected as NULL.
+    omitted: Vec<usize>,
 }
 
 pub(super) fn store(literals: impl Iterator<Item = Result<String>>) -> Result<String> {
@@ -45,7 +47,14 @@ impl<'a> Select<'a> {
         Ok(Self {
             schema,
             types: catalog.column_types(&TableName::of(schema)).ok_or_else(unknown)?,
+            omitted: Vec::new(),
         })
+    }
+
+    pub(super) fn omitting(self, is_omitted: impl Fn(usize) -> bool) -> Self {
+        let is_omitted =
+            |at: &usize| self.schema.columns()[*at].is_placeholder() || is_omitted(*at);
+        Self { omitted: (0..self.types.len()).filter(is_omitted).collect(), ..self }
     }
 
     pub(super) fn table(&self) -> String {
@@ -59,6 +68,7 @@ impl<'a> Select<'a> {
     /// An ENUM and a SET are ordered by their numbers, which also tell labels that look alike apart.
     fn value(&self, index: usize) -> String {
         match self.types[index].kind {
+            _ if self.omitted.contains(&index) => "NULL".into(),
             Kind::Enum | Kind::Set => format!("CAST({} AS UNSIGNED)", self.column(index)),
             _ => self.sortable(index),
         }
@@ -88,8 +98,9 @@ impl<'a> Select<'a> {
     /// With fewer columns it could go by a secondary index, and miss the writers of the others.
     pub(super) fn waiting(&self, scope: &Scope) -> Result<String> {
         let (values, table, filter) = (self.values(), self.table(), self.filter(scope)?);
+        let indexes = if self.schema.key().is_empty() { "USE INDEX ()" } else { "" };
         Ok(format!(
-            "SELECT {values} FROM {table} WHERE ({filter}) AND RAND() < 0 LOCK IN SHARE MODE"
+            "SELECT {values} FROM {table} {indexes} WHERE ({filter}) AND RAND() < 0 LOCK IN SHARE MODE"
         ))
     }
 

@@ -43,11 +43,16 @@ impl TableSession for Session {
     async fn read(&mut self, chunk: &mut Chunk) -> Result<Outcome> {
         let catalog = self.tables.catalog(chunk.position())?;
         let replacements = self.tables.replacements();
-        let open = self.open().await?;
-        let error = match open.read(chunk, &catalog, Scratch::new(replacements)).await {
-            Err(error) => error,
-            outcome => return outcome,
-        };
+        let (open, table) = (self.open().await?, chunk.table().clone());
+        let select = Select::new(&catalog, &table)?.omitting(|_| false);
+        let mut outcome = open.read(chunk, &select, Scratch::new(replacements.clone())).await;
+        // A column that is known from the log's DDL may not be granted.
+        if outcome.as_ref().is_err_and(|it| error_code(it) == Some(code::COLUMN_DENIED)) {
+            open.side.abandon();
+            let select = select.omitting(|column| !chunk.needs_column(column));
+            outcome = open.read(chunk, &select, Scratch::new(replacements)).await;
+        }
+        let Err(error) = outcome else { return outcome };
         open.line.abandon();
         open.side.abandon();
         match error_code(&error) {
@@ -81,7 +86,7 @@ impl TableSession for Session {
         let open = self.open().await?;
         // The figure in `information_schema` can be a day old.
         let table = TableName::of(chunk.table()).quoted();
-        let sql = format!("EXPLAIN FORMAT=TRADITIONAL SELECT * FROM {table}");
+        let sql = format!("EXPLAIN FORMAT=TRADITIONAL SELECT 1 FROM {table}");
         let rows = match open.line.open().await?.query(&sql).await {
             Err(error) if error_code(&error) == Some(code::LOCK_TIMEOUT) => Vec::new(),
             rows => rows?,

@@ -6,7 +6,7 @@ use cdc_core::{Array, Error, Result, RowWriter, TableSchema, Value, Warnings};
 
 use super::{Charset, Encodings, decimal::Digits, json, json_diff, mariadb, temporal};
 use crate::{
-    binlog::Storage,
+    binlog::{Layout, Storage},
     schema::{ColumnType, Kind},
     wire::{Reader, bit, malformed, utf8},
 };
@@ -23,6 +23,7 @@ pub(crate) struct Plan {
 pub(super) struct ColumnPlan {
     pub(super) storage: Storage,
     pub(super) kind: Kind,
+    is_skipped: bool,
     unsigned: bool,
     /// `None` for bytes, and for whatever is not text.
     charset: Option<Arc<Charset>>,
@@ -59,22 +60,33 @@ impl Scratch {
 }
 
 impl Plan {
-    /// The log has `width` columns. The character sets must be loaded.
+    /// The character sets must be loaded.
     pub(crate) fn new(
         schema: Arc<TableSchema>,
         types: &[&ColumnType],
-        width: usize,
         encodings: &Encodings,
     ) -> Self {
         let column = |of: &&ColumnType| ColumnPlan {
             storage: of.storage(encodings),
             kind: of.kind,
+            is_skipped: false,
             unsigned: of.unsigned,
             charset: of.charset.as_ref().and_then(|name| encodings.get(name)),
             labels: of.labels.clone(),
             unsure_labels: of.unsure_labels.clone(),
         };
-        Self { schema, columns: types.iter().map(column).collect(), width }
+        Self { schema, columns: types.iter().map(column).collect(), width: types.len() }
+    }
+
+    /// For the rows of a table map, which alone knows the hidden hashes and the placeholders.
+    pub(crate) fn for_log(mut self, layout: &Layout) -> Self {
+        let logged = self.schema.columns().iter().zip(&layout.columns);
+        for (plan, (column, logged)) in self.columns.iter_mut().zip(logged) {
+            if column.is_placeholder() {
+                (plan.is_skipped, plan.storage) = (true, logged.storage);
+            }
+        }
+        Self { width: layout.columns.len(), ..self }
     }
 
     #[inline]
@@ -144,6 +156,9 @@ impl Plan {
                 continue;
             }
             if bit(nulls, sent) {
+                row.push(Value::Null);
+            } else if column.is_skipped {
+                skip(column.storage, image)?;
                 row.push(Value::Null);
             } else {
                 read(index, column, image, row).map_err(|error| error.context(self.name(index)))?;
@@ -297,6 +312,34 @@ impl ColumnPlan {
         scratch.extend(labels.chars().map(|byte| byte as u8));
         row.push(Value::Bytes(scratch));
     }
+}
+
+/// Moves past a value with no look at what it holds.
+#[cold]
+fn skip(storage: Storage, image: &mut Reader<'_>) -> Result<()> {
+    use Storage::*;
+    let length = match storage {
+        Integer { bytes } | Enum { bytes } | Set { bytes } => bytes,
+        Float => 4,
+        Double => 8,
+        Bit { bits } => bits.div_ceil(8),
+        Year => 1,
+        Date => 3,
+        Time { digits } => 3 + digits.div_ceil(2),
+        DateTime { digits } => 5 + digits.div_ceil(2),
+        Timestamp { digits } => 4 + digits.div_ceil(2),
+        Decimal { precision, scale } => {
+            return Digits::new().read(image, precision, scale).map(drop);
+        }
+        Char { max_bytes } | VarChar { max_bytes } | CompressedVarChar { max_bytes } => {
+            return image.counted(if max_bytes > 255 { 2 } else { 1 }).map(drop);
+        }
+        Blob { length_bytes } | CompressedBlob { length_bytes } => {
+            return image.counted(length_bytes.into()).map(drop);
+        }
+        Json | Geometry | Vector => return image.counted(4).map(drop),
+    };
+    image.take(length.into()).map(drop)
 }
 
 pub(super) fn push_vector(bytes: &[u8], row: &mut RowWriter<'_>) -> Result<()> {

@@ -51,7 +51,7 @@ fn noise_in_any_column() {
     {
         let (charset, labels) = (charset.map(String::from), vec!["a".into()]);
         let column = ColumnType { length, scale, charset, labels, ..ColumnType::of(kind) };
-        let plan = Plan::new(schema.clone(), &[&column], 1, &Encodings::default());
+        let plan = Plan::new(schema.clone(), &[&column], &Encodings::default());
         for _ in 0..500 {
             let image = [vec![0], noise(&mut random)].concat();
             let read = builder.change(&schema, Op::Insert, Place::new(0), |row| {

@@ -2,6 +2,7 @@
 
 mod capture;
 mod check;
+mod column_grants;
 mod connection;
 mod continuity;
 mod ddl;

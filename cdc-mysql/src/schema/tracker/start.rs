@@ -22,6 +22,7 @@ impl Tracker<'_> {
                 tracing::warn!("{pattern} matches no table that this account can see");
             }
         }
+        self.admit_granted_columns(visible, cursor).await?;
         if self.catalog.patterns == self.selection.patterns {
             return Ok(true);
         }
@@ -58,6 +59,39 @@ impl Tracker<'_> {
         self.catalog.patterns_ignore_case = self.settings.lowercases_names();
         self.catalog.has_changed = true;
         Ok(doubtful.is_empty())
+    }
+
+    /// Replaces the placeholders of columns that have been granted since their table was read.
+    async fn admit_granted_columns(
+        &mut self,
+        visible: &[TableName],
+        cursor: &Cursor,
+    ) -> Result<()> {
+        let mut granted = Vec::new();
+        for name in visible {
+            let stored = self.catalog.get(name).and_then(Entry::known);
+            let stored = stored.filter(|it| it.has_placeholders() && captures(&self.filter, name));
+            let Some(stored) = stored.cloned() else { continue };
+            let Some(Entry::Known(now)) = self.loader().entry(name).await? else { continue };
+            if now
+                .columns
+                .iter()
+                .any(|it| !it.is_placeholder && stored.position(&it.name).is_none())
+            {
+                granted.push((name, now));
+            }
+        }
+        if granted.is_empty() {
+            return Ok(());
+        }
+        let mut later = Lookahead::default();
+        later.read(cursor.start(), &mut self.line, &self.settings, &mut self.encodings).await?;
+        for (name, definition) in granted {
+            if later.is_unchanged(name, &FilePosition::default()) {
+                self.catalog.insert(name.clone(), Entry::Known(definition));
+            }
+        }
+        Ok(())
     }
 
     /// Also the shadow tables beside them, in case an online schema change is under way.

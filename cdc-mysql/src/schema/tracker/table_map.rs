@@ -50,6 +50,10 @@ impl Tracker<'_> {
             |why: &str| Error::fatal(format!("cannot decode {name}: {why}")).with_hint(WAY_FORWARD);
         if let Some(known) = self.catalog.get(name).and_then(Entry::known) {
             let Some(difference) = self.logged(layout).difference(known) else { return Ok(None) };
+            if let Some(fitted) = self.logged(layout).fitted(known) {
+                let fate = Fate::new(Some(name), Some(name), Entry::Known(fitted));
+                return self.corrected(fate, at).map(Some);
+            }
             if !self.logged(layout).is_full() {
                 return Err(stop(&difference));
             }
@@ -61,6 +65,8 @@ impl Tracker<'_> {
 
         let found = self.look_up(name, at).await?;
         let logged = self.logged(layout);
+        let fitted = found.as_ref().and_then(|entry| logged.fitted(entry.known()?));
+        let found = fitted.map(Entry::Known).or(found);
         let difference = found.as_ref().and_then(|entry| logged.difference(entry.known()?));
         let last = self.catalog.get(name).and_then(Entry::latest);
         let entry = found
@@ -69,11 +75,15 @@ impl Tracker<'_> {
         let unknown = "it has been redefined or dropped since, so its schema here is unknown";
         let entry = entry.ok_or_else(|| stop(difference.as_deref().unwrap_or(unknown)))?;
 
-        let mut fates =
-            vec![Fate { has_unlogged_rows: true, ..Fate::new(Some(name), Some(name), entry) }];
+        let fate = Fate { has_unlogged_rows: true, ..Fate::new(Some(name), Some(name), entry) };
+        self.corrected(fate, at).map(Some)
+    }
+
+    fn corrected(&self, fate: Fate, at: &FilePosition) -> Result<Revision> {
+        let mut fates = vec![fate];
         let notices =
             self.changes(&mut fates, false, at)?.into_iter().map(Notice::Schema).collect();
-        Ok(Some(Revision { notices, fates, ..Revision::default() }))
+        Ok(Revision { notices, fates, ..Revision::default() })
     }
 
     /// The catalog must agree with the layout.
@@ -85,6 +95,6 @@ impl Tracker<'_> {
         for charset in types.iter().flat_map(|it| &it.charset) {
             self.encodings.load(charset, &mut self.line).await?;
         }
-        Ok(Some(Plan::new(definition.schema(name)?, &types, layout.columns.len(), &self.encodings)))
+        Ok(Some(Plan::new(definition.schema(name)?, &types, &self.encodings).for_log(layout)))
     }
 }
