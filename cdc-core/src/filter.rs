@@ -166,6 +166,7 @@ pub struct TableFilter {
     exclude: Vec<TablePattern>,
     also: Vec<TablePattern>,
     ignores_case: bool,
+    is_outside_wildcards: fn(&str) -> bool,
 }
 
 impl TableFilter {
@@ -191,7 +192,14 @@ impl TableFilter {
             exclude: parse(exclude)?,
             also: Vec::new(),
             ignores_case,
+            is_outside_wildcards: |_| false,
         })
+    }
+
+    /// Lets a table whose name meets this test pass only by a pattern that spells that name out.
+    #[must_use]
+    pub fn outside_wildcards(self, test: fn(&str) -> bool) -> Self {
+        Self { is_outside_wildcards: test, ..self }
     }
 
     /// Lets these tables pass too, by namespace and name, whatever the patterns say.
@@ -216,7 +224,11 @@ impl TableFilter {
     /// Whether it would without [`with_tables`](Self::with_tables).
     pub fn lists(&self, namespace: &str, table: &str) -> bool {
         let covers = |pattern: &TablePattern| pattern.matches(namespace, table);
-        self.include.iter().any(covers) && !self.exclude.iter().any(covers)
+        let admits = |pattern: &TablePattern| {
+            covers(pattern)
+                && (pattern.exact_parts().1.is_some() || !(self.is_outside_wildcards)(table))
+        };
+        self.include.iter().any(admits) && !self.exclude.iter().any(covers)
     }
 
     /// The patterns that let tables in.

@@ -75,7 +75,8 @@ impl MySqlSource {
     /// Captures the tables that match one of these [patterns](cdc_core::TablePattern).
     ///
     /// The default is the URL's database, or else every database. With a [view](cdc_core::View) it
-    /// is none. The server's own databases are captured only by a pattern that spells out their name.
+    /// is none. The server's own databases are captured only by a pattern that spells out their name,
+    /// and so are the shadow tables of online schema change tools, such as `_orders_gho`.
     pub fn tables(self, patterns: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         Self { include: Some(patterns.into_iter().map(|it| it.as_ref().into()).collect()), ..self }
     }

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use cdc_core::{Result, SchemaChange, TableSchema};
 
 use super::{
-    Catalog, TableName, catalog::Entry, definition::Definition, fate::Fate, steps::Comparison,
+    Catalog, TableName, catalog::Entry, definition::Definition, fate::Fate, shadow::is_shadow,
+    steps::Comparison,
 };
 
 pub(super) struct Changes<'a> {
@@ -61,15 +62,27 @@ impl Changes<'_> {
             });
             let replaced = swapped.and_then(|at| leaving.remove(at).1);
             let has_unlogged_rows = fate.has_unlogged_rows || fate.from.is_some();
+            let was_shadow = fate.from.as_ref().is_some_and(|from| is_shadow(&from.table));
             match (&mut fate.entry, replaced) {
                 (Entry::Known(new), Some(old)) => {
+                    if was_shadow {
+                        new.infer_renames(old);
+                    }
                     arrivals.extend(self.comparison.changes((&name, old), (&name, new), true)?);
                 }
                 (Entry::Known(new), None) => {
-                    arrivals.push(
-                        SchemaChange::create(new.schema(&name)?)
-                            .with_unlogged_rows(has_unlogged_rows),
-                    );
+                    // A swap in two statements must still show its renames to the transforms.
+                    let before = new.before_renames().filter(|_| was_shadow);
+                    let schema = before.as_ref().unwrap_or(new).schema(&name)?;
+                    arrivals
+                        .push(SchemaChange::create(schema).with_unlogged_rows(has_unlogged_rows));
+                    if let Some(before) = &before {
+                        arrivals.extend(self.comparison.changes(
+                            (&name, before),
+                            (&name, new),
+                            true,
+                        )?);
+                    }
                 }
                 (Entry::Unknown(last), replaced) => *last = replaced.cloned(),
                 (Entry::Sequence, _) => {}

@@ -24,6 +24,7 @@ mod lookahead;
 mod patterns;
 mod placeholders;
 mod reading;
+mod shadow;
 mod steps;
 mod tracker;
 

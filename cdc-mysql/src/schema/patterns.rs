@@ -2,6 +2,8 @@ use cdc_core::{Result, TableFilter};
 use cdc_wire::offsets::STORE_TABLES;
 use serde::{Deserialize, Serialize};
 
+use super::shadow::is_shadow;
+
 /// Which tables are captured. It is stored, to tell the tables that a new filter adds.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Patterns {
@@ -14,5 +16,5 @@ pub(crate) struct Patterns {
 pub(crate) fn filter_of(patterns: &Patterns, ignores_case: bool) -> Result<TableFilter> {
     let parse = if ignores_case { TableFilter::ignoring_case } else { TableFilter::new };
     let exclude = [&patterns.exclude[..], &STORE_TABLES.map(String::from)].concat();
-    Ok(parse(&patterns.include, &exclude)?.with_tables(&patterns.also))
+    Ok(parse(&patterns.include, &exclude)?.outside_wildcards(is_shadow).with_tables(&patterns.also))
 }

@@ -7,7 +7,7 @@ use cdc_core::{ErrorKind, Result};
 use super::{Tracker, captures, filter_of};
 use crate::{
     cursor::{Cursor, FilePosition},
-    schema::{TableName, catalog::Entry, load, lookahead::Lookahead},
+    schema::{TableName, catalog::Entry, load, lookahead::Lookahead, shadow::is_shadow},
 };
 
 impl Tracker<'_> {
@@ -20,6 +20,15 @@ impl Tracker<'_> {
         for pattern in self.filter.included() {
             if !visible.iter().any(|name| pattern.matches(&name.database, &name.table)) {
                 tracing::warn!("{pattern} matches no table that this account can see");
+            }
+        }
+        for name in visible.iter().filter(|it| is_shadow(&it.table) && !captures(&self.filter, it))
+        {
+            if self.filter.included().iter().any(|it| it.matches(&name.database, &name.table)) {
+                tracing::info!(
+                    "{name} is left out, since online schema change tools use such names; to \
+                     capture it, list it by its full name"
+                );
             }
         }
         self.admit_granted_columns(visible, cursor).await?;
@@ -104,10 +113,10 @@ impl Tracker<'_> {
             visible.iter().filter(|it| is_new(it)).map(|it| &it.database).collect();
         let mut found = Vec::new();
         for name in visible {
-            let is_shadow = name.table.starts_with('_')
+            let may_be_shadow = (name.table.starts_with('_') || is_shadow(&name.table))
                 && databases.contains(&name.database)
                 && self.catalog.get(name).is_none();
-            if is_new(name) || is_shadow {
+            if is_new(name) || may_be_shadow {
                 match self.loader().entry(name).await {
                     Err(error) if !is_new(name) && error.kind() == ErrorKind::Fatal => {}
                     entry => found.extend(entry?.map(|entry| (name.clone(), entry))),
