@@ -28,11 +28,24 @@ const TRANSIENT: &[u16] = &[
     1040, 1135, 1203, 1226, 1461, // too many connections, threads, queries or statements
     1043, 1129, // a broken handshake; the host is blocked after several
     1053, 3032, // shutting down; offline mode
+    1047, // a Galera node has lost its cluster, or has yet to join it
+    1021, 1637, // the disk is full; too many transactions
     1152, 1154, 1155, 1156, 1157, 1158, 1159, 1160, 1161, 1184, 4031, // network
     1205, 1213, // lock wait timeout, deadlock
-    1317, 1927, 3024, 3169, // killed or interrupted
-    2002, 2003, 2006, 2013, // a proxy lost the server
+    1317, 1927, 1969, 3024, 3169, // killed or interrupted
+    2002, 2003, 2006, 2013, 9001, 9002, // a proxy lost the server
 ];
+
+/// Aurora gives this number to what its patching, restarting and scaling interrupt, and tells those
+/// from lasting errors only by its text.
+const UNKNOWN: u16 = 1105;
+const TRANSIENT_TEXTS: [&str; 3] = ["please retry", "zero downtime", "seamless scaling"];
+
+fn is_transient(ServerError { code, message }: &ServerError) -> bool {
+    let message = message.to_lowercase();
+    TRANSIENT.contains(code)
+        || (*code == UNKNOWN && TRANSIENT_TEXTS.iter().any(|text| message.contains(text)))
+}
 
 #[derive(Debug)]
 struct ServerError {
@@ -62,7 +75,7 @@ pub(crate) fn server_error(packet: &[u8]) -> Error {
     };
     let cause = ServerError { code, message };
     match code {
-        _ if TRANSIENT.contains(&code) => Error::transient(cause),
+        _ if is_transient(&cause) => Error::transient(cause),
         code::LOGIN_DENIED => {
             Error::fatal(cause).with_hint("check the user and the password in the URL")
         }
