@@ -4,7 +4,7 @@
 
 use std::collections::BTreeSet;
 
-use cdc_core::{AdminContext, Error, Finding, Result, TableFilter};
+use cdc_core::{AdminContext, Error, ErrorKind, Finding, Result, TableFilter};
 
 use crate::{
     binlog::file_created,
@@ -200,6 +200,7 @@ pub(crate) async fn run(
     let mut check = Check { connection, account, filter, may_lack_columns, findings };
     let visible = visible_tables(&mut check.connection, &settings).await?;
     check.log_access(options, &settings, &visible, is_one_of_several).await?;
+    check.rds_retention(&settings).await?;
     check.table_access(&visible).await?;
     check.findings.extend(cascades(&mut check.connection, filter).await?);
     check.connection.close().await;
@@ -262,6 +263,43 @@ impl Check<'_> {
                 fix,
             ));
         }
+        Ok(())
+    }
+
+    /// RDS and Aurora purge the log by a setting of their own.
+    async fn rds_retention(&mut self, settings: &Settings) -> Result<()> {
+        const SETTING: &str = "'binlog retention hours'";
+        let sql = format!("SELECT value FROM mysql.rds_configuration WHERE name = {SETTING}");
+        let set = format!("CALL mysql.rds_set_configuration({SETTING}, 168);");
+        let finding = match self.connection.query(&sql).await {
+            Err(error) if is_denied(&error) && settings.is_on_rds() => Finding::warning(
+                format!(
+                    "RDS may purge the binlog at once unless {SETTING} is set, and {} may not \
+                     read that setting",
+                    self.account
+                ),
+                self.grant("SELECT", "mysql.rds_configuration"),
+            ),
+            Err(error) if error.kind() == ErrorKind::Fatal => return Ok(()),
+            rows => match rows?.first().and_then(|row| row.number::<u64>(0).ok()?) {
+                None => Finding::warning(
+                    format!(
+                        "{SETTING} is not set in mysql.rds_configuration, so RDS may purge the \
+                         binlog at once, and any stop can lose changes"
+                    ),
+                    set,
+                ),
+                Some(hours @ ..24) => Finding::warning(
+                    format!(
+                        "{SETTING} is {hours} in mysql.rds_configuration, so a longer stop loses \
+                         changes"
+                    ),
+                    set,
+                ),
+                Some(_) => return Ok(()),
+            },
+        };
+        self.findings.push(finding);
         Ok(())
     }
 

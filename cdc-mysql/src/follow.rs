@@ -167,7 +167,12 @@ impl<'a> Follower<'a> {
 
     async fn statement(&mut self, event: &Event<'_>, query: &Query<'_>) -> Result<()> {
         let is_explicit = self.decoder.is_explicit();
-        let revision = self.tracker.revision(query, is_explicit, event.end).await?;
+        // A read that follows the prepare of an XA transaction does not see its rows.
+        let can_read_again = self.cx.takes_snapshots() && !self.decoder.is_xa();
+        let revision = self.tracker.revision(query, is_explicit, can_read_again, event.end).await?;
+        for table in &revision.stale {
+            self.cx.reread(table, cdc_core::Reread::Table);
+        }
         for held in self.decoder.prepared.values_mut() {
             held.redefined.extend(revision.redefined.iter().cloned());
         }

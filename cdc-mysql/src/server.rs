@@ -20,7 +20,8 @@ impl Settings {
         let sql = "SHOW GLOBAL VARIABLES WHERE Variable_name LIKE 'binlog%' OR Variable_name IN \
                    ('log_bin', 'log_replica_updates', 'log_slave_updates', 'gtid_mode', \
                    'version', 'server_id', 'server_uuid', 'lower_case_table_names', 'read_only', \
-                   'expire_logs_days', 'explicit_defaults_for_timestamp', 'gtid_domain_id')";
+                   'expire_logs_days', 'explicit_defaults_for_timestamp', 'gtid_domain_id', \
+                   'basedir', 'aurora_version')";
         let rows = connection.query(sql).await?;
         let pairs = rows.iter().map(|row| Ok((row.text(0)?.into(), row.text(1)?.into())));
         pairs.collect::<Result<_>>().map(Self)
@@ -51,6 +52,11 @@ impl Settings {
 
     pub(crate) fn is_mysql_8_or_later(&self) -> bool {
         !self.is_mariadb() && self.version() >= [8, 0]
+    }
+
+    pub(crate) fn is_on_rds(&self) -> bool {
+        self.get("aurora_version").is_some()
+            || self.get("basedir").is_some_and(|folder| folder.contains("/rdsdbbin/"))
     }
 
     pub(crate) fn has_gtids(&self) -> bool {

@@ -40,6 +40,8 @@ pub(crate) struct Session {
     pub(crate) server_collation: Option<u16>,
     pub(crate) time_zone: Option<String>,
     pub(crate) explicit_timestamps: Option<bool>,
+    /// The databases of the tables that it, its triggers and its functions used. Only MySQL logs them.
+    pub(crate) databases: Option<Vec<String>>,
     /// MariaDB can log an ALTER when it starts, and again when it fails.
     pub(crate) is_provisional: bool,
 }
@@ -110,9 +112,8 @@ impl<'a> Query<'a> {
                 Some(11) => drop(variables.counted(1).and_then(|_user| variables.counted(1))?),
                 Some(12) => {
                     let count = Some(variables.u8()?).filter(|count| *count != TOO_MANY_DATABASES);
-                    for _ in 0..count.unwrap_or(0) {
-                        variables.until_nul();
-                    }
+                    let mut name = || String::from_utf8_lossy(variables.until_nul()).into_owned();
+                    session.databases = count.map(|count| (0..count).map(|_| name()).collect());
                 }
                 Some(131) => {
                     let pairs = variables.u8()?;

@@ -126,7 +126,7 @@ async fn replay(tracker: &mut Tracker<'_>, log: impl Iterator<Item = &Vec<u8>>) 
                 }
                 Step::Statement(query) => {
                     let is_explicit = decoder.is_explicit();
-                    let revision = tracker.revision(&query, is_explicit, event.end).await?;
+                    let revision = tracker.revision(&query, is_explicit, false, event.end).await?;
                     decoder.notify(&event, tracker.apply(revision))?;
                     if !is_explicit {
                         decoder.commit(&event)?;

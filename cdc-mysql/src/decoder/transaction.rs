@@ -25,6 +25,7 @@ pub(super) struct Transaction {
     thread: Option<u32>,
     /// It has a BEGIN and lasts until its commit. Otherwise it is one statement.
     is_explicit: bool,
+    is_xa: bool,
     has_identity: bool,
     /// It is under way in the builder, which waits for its first captured event.
     is_building: bool,
@@ -93,6 +94,10 @@ impl Decoder {
         self.transaction.as_ref().is_some_and(|transaction| transaction.is_explicit)
     }
 
+    pub(crate) fn is_xa(&self) -> bool {
+        self.transaction.as_ref().is_some_and(|transaction| transaction.is_xa)
+    }
+
     pub(crate) fn is_holding(&self) -> bool {
         self.transaction.as_ref().is_some_and(|transaction| transaction.held.is_some())
     }
@@ -106,6 +111,7 @@ impl Decoder {
             server_id: event.server_id,
             thread: None,
             is_explicit: gtid.begins,
+            is_xa: gtid.starts_xa,
             has_identity: false,
             is_building: false,
             has_left_builder: false,
@@ -139,7 +145,7 @@ impl Decoder {
         match control {
             Control::Begin => (transaction.is_explicit, transaction.thread) = (true, Some(thread)),
             Control::XaStart => {
-                transaction.is_explicit = true;
+                (transaction.is_explicit, transaction.is_xa) = (true, true);
                 transaction.hold(&self.file);
             }
             Control::XaEnd => {}

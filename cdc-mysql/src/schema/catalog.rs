@@ -75,12 +75,11 @@ impl Catalog {
     pub(crate) fn captured(&self, patterns: &Patterns) -> Result<Vec<Arc<TableSchema>>> {
         let filter = |patterns| filter_of(patterns, self.patterns_ignore_case);
         let filters = [filter(&self.patterns)?, filter(patterns)?];
-        let names = self.tables.keys().flat_map(|database| self.names_in(database));
         let schema = |name: TableName| match self.get(&name)? {
             Entry::Sequence => None,
             entry => Some(schema_of(&name, entry.latest())),
         };
-        names
+        self.names()
             .filter(|name| filters.iter().all(|it| it.matches(&name.database, &name.table)))
             .filter_map(schema)
             .collect()
@@ -92,6 +91,10 @@ impl Catalog {
 
     pub(super) fn get(&self, name: &TableName) -> Option<&Entry> {
         self.tables.get(&name.database)?.get(&name.table)
+    }
+
+    pub(super) fn names(&self) -> impl Iterator<Item = TableName> {
+        self.tables.keys().flat_map(|database| self.names_in(database))
     }
 
     pub(super) fn names_in(&self, database: &str) -> impl Iterator<Item = TableName> {

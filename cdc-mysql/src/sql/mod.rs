@@ -13,6 +13,7 @@ mod statement;
 #[cfg(test)]
 mod tests;
 mod tokens;
+mod write;
 
 pub(crate) use self::{
     clause::{Clause, Placement},
@@ -22,6 +23,7 @@ pub(crate) use self::{
     mode::NO_BACKSLASH_ESCAPES,
     parser::{Parser, Unreadable},
     statement::{Creation, Effect},
+    write::Write,
 };
 
 /// The settings that change what a statement means.

@@ -1,6 +1,6 @@
 //! Works out what kind of statement the log holds, and which tables it is about.
 
-use super::{Clause, Parser, Unreadable, parser::Parsed, tokens::Token};
+use super::{Clause, Parser, Unreadable, Write, parser::Parsed, tokens::Token};
 use crate::schema::TableName;
 
 #[derive(Debug, PartialEq)]
@@ -34,11 +34,7 @@ pub(crate) enum Effect {
     /// It is about users, roles or privileges.
     Account,
     /// Rows may have been written and not logged.
-    Write {
-        target: Option<TableName>,
-        /// Every other name in the statement, table or not.
-        mentioned: Vec<TableName>,
-    },
+    Write(Write),
     /// It is about statistics, tablespaces, temporary tables and the like.
     Nothing,
 }
@@ -83,6 +79,9 @@ impl Effect {
             }
             Self::Rename(pairs) => pairs.iter().flat_map(|(old, new)| [old, new]).collect(),
             Self::Drop(names) => names.iter().collect(),
+            Self::Write(Write { creates: true, targets, .. }) => {
+                targets.iter().map(|it| &it.table).collect()
+            }
             _ => Vec::new(),
         }
     }
@@ -93,7 +92,7 @@ impl Parser<'_> {
         if self.accept("SET STATEMENT") {
             self.skip_past("FOR");
         }
-        self.attempt(Self::known_effect).unwrap_or_else(|| self.write(None))
+        self.attempt(Self::known_effect).unwrap_or_else(|| Effect::Write(self.write()))
     }
 
     fn known_effect(&mut self) -> Option<Effect> {
@@ -114,14 +113,6 @@ impl Parser<'_> {
             self.table().map(Effect::Truncate)
         } else if let Some(name) = self.attempt(Self::emptied_table) {
             Some(Effect::Truncate(name))
-        } else if self.accept("INSERT|REPLACE|UPDATE")
-// Without the FROM, an alias may come next.
-|| self.accept("DELETE FROM")
-            || (self.accept("LOAD") && self.skip_past("TABLE"))
-        {
-            while self.accept("LOW_PRIORITY|HIGH_PRIORITY|DELAYED|IGNORE|INTO") {}
-            let target = self.table();
-            Some(self.write(target))
         } else if self.accept("GRANT|REVOKE|RENAME") || self.accept("SET PASSWORD|DEFAULT") {
             Some(Effect::Account)
         } else {
@@ -135,17 +126,6 @@ impl Parser<'_> {
         self.accept("DELETE FROM").then(|| self.table())?.filter(|_| self.is_at_end())
     }
 
-    fn write(&mut self, target: Option<TableName>) -> Effect {
-        let mut mentioned = std::collections::BTreeSet::new();
-        while let Some(token) = { self.tokens }.next() {
-            match token {
-                Token::Word(_) | Token::Name(_) => mentioned.extend(self.table()),
-                Token::Text(_) | Token::Symbol(_) => drop(self.tokens.next()),
-            }
-        }
-        Effect::Write { target, mentioned: mentioned.into_iter().collect() }
-    }
-
     fn create(&mut self) -> Option<Effect> {
         self.accept("ONLINE|OFFLINE");
         if self.sees("TABLE|SEQUENCE") {
@@ -155,7 +135,8 @@ impl Parser<'_> {
                 |token| matches!(token, Token::Word(word) if word.eq_ignore_ascii_case("SELECT"));
             // With row logging, the server rewrites it as the columns and then the rows.
             if { self.tokens }.any(is_select) {
-                return Some(self.write(Some(name)));
+                let targets = vec![name.into()];
+                return Some(Effect::Write(Write { targets, creates: true, ..self.write() }));
             }
             let creation = if is_sequence {
                 Ok(Creation::Sequence)
@@ -254,7 +235,10 @@ impl Parser<'_> {
         charset
     }
 
-    fn several<T>(&mut self, mut item: impl FnMut(&mut Self) -> Option<T>) -> Option<Vec<T>> {
+    pub(super) fn several<T>(
+        &mut self,
+        mut item: impl FnMut(&mut Self) -> Option<T>,
+    ) -> Option<Vec<T>> {
         let mut items = vec![item(self)?];
         while self.accept(",") {
             items.push(item(self)?);

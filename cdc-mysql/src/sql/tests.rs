@@ -26,7 +26,8 @@ fn unknown_syntax_is_charged_to_the_one_table_that_it_is_about() {
 
 #[test]
 fn an_unknown_statement_may_write_to_any_table_that_it_names() {
-    let Effect::Write { mentioned, .. } = effect("MERGE `e`.u USING 'd.text' /* d.comment */")
+    let Effect::Write(Write { mentioned, .. }) =
+        effect("MERGE `e`.u USING 'd.text' /* d.comment */")
     else {
         panic!()
     };

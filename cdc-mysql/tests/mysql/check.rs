@@ -150,3 +150,30 @@ async fn the_documented_grants_are_enough(version: Version) {
 }
 
 crate::on_each_version!(the_documented_grants_are_enough);
+
+/// The table, the procedure and the folder are those of RDS.
+#[tokio::test]
+async fn a_short_retention_on_rds_is_reported() {
+    let server = MySql::start(&["--basedir=/rdsdbbin/mysql"]);
+    let mut session = server.database("shop").await;
+    session
+        .execute(
+            "CREATE TABLE t (id int); CREATE USER cdc; GRANT SELECT ON shop.* TO cdc;
+             GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO cdc;
+             CREATE TABLE mysql.rds_configuration (name varchar(100), value varchar(100));
+             INSERT INTO mysql.rds_configuration VALUES ('binlog retention hours', NULL);
+             CREATE PROCEDURE mysql.rds_set_configuration(setting text, hours int)
+                 UPDATE mysql.rds_configuration SET value = hours WHERE name = setting",
+        )
+        .await;
+    let findings =
+        async || check(source(&server.url().replace("root", "cdc"), "shop")).await.unwrap();
+    for expected in ["warning: RDS may purge", "warning: 'binlog retention hours' is not set"] {
+        let found = findings().await;
+        assert_found(&found, &[expected]);
+        session.execute(found[0].fix()).await;
+    }
+    assert_found(&findings().await, &[]);
+    session.execute("UPDATE mysql.rds_configuration SET value = 2").await;
+    assert_found(&findings().await, &["warning: 'binlog retention hours' is 2"]);
+}

@@ -14,8 +14,11 @@ mod log;
 mod mirror;
 mod printed;
 mod schema;
+mod seeding;
+mod shadows;
 mod snapshots;
 mod starting;
+mod statements;
 mod transactions;
 mod values;
 

@@ -3,6 +3,7 @@
 mod start;
 mod statement;
 mod table_map;
+mod write;
 
 use std::sync::Arc;
 
@@ -52,6 +53,8 @@ pub(crate) struct Revision {
     fates: Vec<Fate>,
     /// The names that may stand for other tables or columns afterwards.
     pub(crate) redefined: Vec<TableName>,
+    /// The tables to read again, since a statement has changed rows that the log does not have.
+    pub(crate) stale: Vec<Arc<TableSchema>>,
     /// A database, and its default character set unless it is dropped.
     database: Option<(String, Option<Option<String>>)>,
 }

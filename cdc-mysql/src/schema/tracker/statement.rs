@@ -1,11 +1,14 @@
 //! What a logged statement means for the catalog and for the stream.
 
-use cdc_core::{Error, ErrorKind, Result};
+use std::sync::Arc;
 
-use super::{Notice, Revision, Tracker, WAY_FORWARD, captures};
+use cdc_core::{Error, ErrorKind, Result, TableSchema};
+
+use super::{Notice, Revision, Tracker, WAY_FORWARD, captures, write::Written};
 use crate::{
     binlog::{Query, Session},
     cursor::FilePosition,
+    decoder::SKIP_IT,
     schema::{
         TableName,
         catalog::Entry,
@@ -14,18 +17,19 @@ use crate::{
         fate::{Fate, Fates},
         reading::{self, Statement},
     },
-    sql::{Effect, Unreadable},
+    sql::{Effect, Unreadable, Write},
 };
 
 impl Tracker<'_> {
-    /// The statement ends `at`.
+    /// The statement ends `at`. Unless its tables `can_be_read_again`, an unlogged write is an error.
     pub(crate) async fn revision(
         &mut self,
         query: &Query<'_>,
         is_in_transaction: bool,
+        can_be_read_again: bool,
         at: &FilePosition,
     ) -> Result<Revision> {
-        let Statement { text, session, effect } = reading::read(
+        let Statement { text, session, mut effect } = reading::read(
             query,
             is_in_transaction,
             &self.settings,
@@ -33,6 +37,15 @@ impl Tracker<'_> {
             &mut self.line,
         )
         .await?;
+        let (mut stale, mut is_filled) = (Vec::new(), false);
+        if let Effect::Write(write) = &effect {
+            stale = self.unlogged_write(write, &session, can_be_read_again, at).await?;
+            if let (true, [target]) = (write.creates, &write.targets[..]) {
+                let creation = Err(Unreadable("the log has its SELECT and not its columns".into()));
+                effect = Effect::Create { name: target.table.clone(), if_missing: true, creation };
+                is_filled = true;
+            }
+        }
         let fates = Fates {
             catalog: &self.catalog,
             is_captured: &|name| captures(&self.filter, name),
@@ -42,6 +55,7 @@ impl Tracker<'_> {
         };
         let mut fates = fates.of(&effect);
         for fate in &mut fates {
+            fate.has_unlogged_rows |= is_filled;
             self.evaluate(fate, &session).await?;
             self.clear_doubt(fate, at).await?;
         }
@@ -52,10 +66,16 @@ impl Tracker<'_> {
             .map(|change| Notice::Schema(change.with_statement(&text)))
             .collect();
         if notices.is_empty() {
-            notices.extend(self.other_notice(&effect, text, at)?);
+            notices.extend(self.other_notice(&effect, text)?);
         }
         let redefined = effect.redefined().into_iter().cloned().collect();
-        Ok(Revision { notices, fates, redefined, database: self.database_after(effect, &session) })
+        Ok(Revision {
+            notices,
+            fates,
+            redefined,
+            stale,
+            database: self.database_after(effect, &session),
+        })
     }
 
     /// For a statement outside the stream, which leaves the catalog as it is.
@@ -111,20 +131,9 @@ impl Tracker<'_> {
     }
 
     /// For a statement that changes no delivered schema.
-    fn other_notice(
-        &self,
-        effect: &Effect,
-        text: String,
-        at: &FilePosition,
-    ) -> Result<Option<Notice>> {
+    fn other_notice(&self, effect: &Effect, text: String) -> Result<Option<Notice>> {
         let is_captured = |name: &&TableName| captures(&self.filter, name);
         let subject = match effect {
-            Effect::Write { target, mentioned } => {
-                let is_known = |name: &&TableName| self.catalog.get(name).is_some();
-                let written =
-                    target.iter().chain(mentioned.iter().filter(is_known)).find(is_captured);
-                return self.unlogged_write(written, at).map(|()| None);
-            }
             Effect::Truncate(name) if is_captured(&name) => {
                 let schema = schema_of(name, self.catalog.get(name).and_then(Entry::latest))?;
                 return Ok(Some(Notice::Truncate(schema)));
@@ -144,27 +153,50 @@ impl Tracker<'_> {
                 let has_tables = self.catalog.names_in(name).any(|name| is_captured(&&name));
                 (has_tables || is_captured(&&database)).then_some(database)
             }
-            Effect::Truncate(_) | Effect::Nothing => None,
+            Effect::Truncate(_) | Effect::Write(_) | Effect::Nothing => None,
         };
         subject.map(|name| Ok(Notice::Statement(schema_of(&name, None)?, text))).transpose()
     }
 
-    fn unlogged_write(&self, captured: Option<&TableName>, at: &FilePosition) -> Result<()> {
-        if let Some(name) = captured {
+    /// Returns the tables to read again.
+    async fn unlogged_write(
+        &mut self,
+        write: &Write,
+        session: &Session,
+        can_be_read_again: bool,
+        at: &FilePosition,
+    ) -> Result<Vec<Arc<TableSchema>>> {
+        let Written { named, presumed } = self.written_by(write, session).await?;
+        if !can_be_read_again {
+            let created = write.targets.iter().map(|it| &it.table);
+            let created = created.filter(|it| write.creates && captures(&self.filter, it));
+            let Some(name) = named.iter().chain(created).next() else { return Ok(Vec::new()) };
             return Err(Error::fatal(format!(
                 "a session whose binlog_format is not ROW logged a write that names {name} as a \
                  statement"
             ))
-            .with_hint(crate::decoder::SKIP_IT));
+            .with_hint(format!(
+                "with snapshots on, the table is read again unless the write is in an XA \
+                 transaction; or {SKIP_IT}"
+            )));
         }
-        self.warnings.raise(
-            "mysql_statement_write",
-            format_args!(
-                "the write at {at} is logged as a statement; what its triggers and functions \
-                 change is not captured"
-            ),
-        );
-        Ok(())
+        let mut stale = Vec::new();
+        for name in named.union(&presumed) {
+            let Some(definition) = self.catalog.get(name).and_then(Entry::latest) else { continue };
+            let cause = match named.contains(name) {
+                true => "a write to it",
+                false => "the account cannot see the triggers and functions of a write that",
+            };
+            self.warnings.raise(
+                "mysql_statement_write",
+                format_args!(
+                    "reading {name} again: {cause} was logged as a statement at {at}; set that \
+                     session's binlog_format to ROW"
+                ),
+            );
+            stale.push(definition.schema(name)?);
+        }
+        Ok(stale)
     }
 
     fn database_after(
