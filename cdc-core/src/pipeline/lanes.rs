@@ -11,7 +11,7 @@ use tokio::{sync::mpsc, task::JoinSet, time::Instant};
 
 use crate::{
     Chunk, Error, Result, Scope, TableReader, TableSession, Warnings,
-    snapshot::{Arrival, Merge, Name, Order, Report},
+    snapshot::{Arrival, Merge, Name, Order, Report, read_whole},
 };
 
 /// An open query holds up DDL, and everything that queues behind that.
@@ -74,7 +74,11 @@ impl Lanes {
         self.free_at = self.free_at.max(Instant::now()) + self.time_for(prepaid);
         let session = self.idle.pop().unwrap_or_else(|| self.reader.clone().session());
         let (id, (out, parts)) = (order.id.clone(), mpsc::channel(1));
-        let task = self.tasks.spawn(Chunk::read(order, session, self.warnings.clone(), out));
+        let warnings = self.warnings.clone();
+        let task = match order.scope {
+            Scope::Whole => self.tasks.spawn(read_whole(order, session, warnings, out)),
+            _ => self.tasks.spawn(Chunk::read(order, session, warnings, out)),
+        };
         self.busy.push(Lane { id, task, parts, prepaid, last_part: Instant::now() });
     }
 

@@ -30,6 +30,7 @@ mod reader;
 mod repair;
 mod request;
 mod reread;
+mod spill;
 
 pub(crate) use self::{
     chunk::{Arrival, Order, Report},
@@ -39,6 +40,7 @@ pub(crate) use self::{
     reader::NoTables,
     repair::Repair,
     request::{Request, Requests},
+    spill::read_whole,
 };
 pub use self::{
     chunk::{Chunk, Scope},
