@@ -9,6 +9,7 @@ mod reading;
 mod select;
 mod session;
 mod visibility;
+mod write_lock;
 
 use std::sync::{Arc, Mutex, PoisonError};
 

@@ -178,9 +178,7 @@ impl SqlSession for Queries {
         tables: &[Arc<TableSchema>],
     ) -> Result<Option<String>> {
         let Open { line, settings, sees_commits, .. } = self.open().await?;
-        match all_logged(FORMAT.read(at.cursor())?, line.open().await?, settings, *sees_commits)
-            .await?
-        {
+        match all_logged(FORMAT.read(at.cursor())?, line, settings, *sees_commits).await? {
             Shown::Yes => return Ok(None),
             Shown::NotYet => {
                 return Ok(Some("a commit is in the log, and does not show yet".into()));

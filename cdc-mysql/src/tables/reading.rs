@@ -1,15 +1,16 @@
 //! One chunk's query, between its watermarks.
 
-use cdc_core::{Chunk, ErrorKind, Outcome, Result, Scope, Value};
+use cdc_core::{Chunk, Outcome, Result, Scope, Value};
 
 use super::{
     select::Select,
     visibility::{LOOKS, Low, Seen, sees_commits},
+    write_lock::{self, WriteLock},
 };
 use crate::{
-    client::{A_YEAR_IN_SECONDS, Line, Options},
+    client::{Line, Options},
     cursor::{Cursor, FORMAT},
-    server::{Head, Settings},
+    server::Settings,
     values::{Encodings, Plan, Scratch},
 };
 
@@ -22,7 +23,6 @@ const SETTINGS: &[&str] = &[
      /*!50708 , max_execution_time = 0 */ /*M! , max_statement_time = 0 */",
     "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED",
 ];
-const ATTEMPTS_BEFORE_LOCKING: u32 = 10;
 const LOCKING: &str = "a snapshot has to lock each row for an instant, and so waits for the \
     transactions that write to it. To avoid that, turn GTIDs on. If there is no XA, it is enough \
     that performance_schema.events_transactions_current is on, and that the account can read it";
@@ -34,6 +34,7 @@ pub(super) struct Open {
     pub(super) settings: Settings,
     encodings: Encodings,
     sees_commits: bool,
+    write_lock: WriteLock,
 }
 
 impl Open {
@@ -43,7 +44,7 @@ impl Open {
         let settings = Settings::read(connection).await?;
         let encodings = Encodings::read(connection, &settings).await?;
         let sees_commits = !settings.is_mariadb() && sees_commits(connection).await?;
-        Ok(Self { line, side, settings, encodings, sees_commits })
+        Ok(Self { line, side, settings, encodings, sees_commits, write_lock: WriteLock::default() })
     }
 
     pub(super) async fn read(
@@ -61,18 +62,14 @@ impl Open {
         let patience = cdc_wire::patience(self.line.options.read_timeout, chunk);
         [&mut self.line, &mut self.side].into_iter().for_each(|line| line.patience = patience);
         let is_whole = scope == Scope::Whole;
-        let low = match is_whole && self.lock_if_needed(chunk, &select.table()).await? {
-            true => Some(Low::At(Head::read(self.side.open().await?, &self.settings).await?.at)),
-            false => {
-                Low::past(
-                    &cursor,
-                    self.line.open().await?,
-                    &self.settings,
-                    self.sees_commits,
-                    LOOKS,
-                )
-                .await?
-            }
+        let Self { line, side, settings, write_lock, .. } = self;
+        let locked_at = match is_whole {
+            true => write_lock.take_if_needed(chunk, select, side, settings).await?,
+            false => None,
+        };
+        let low = match locked_at {
+            Some(at) => Some(Low::At(at)),
+            None => Low::past(&cursor, line, settings, self.sees_commits, LOOKS).await?,
         };
         let mut outcome = Outcome::Done;
         let mut low = match low {
@@ -86,9 +83,8 @@ impl Open {
             }
             low => low,
         };
-        // If this side is lost, the read must not go on holding up DDL. But a table with no key is
-        // sent only as fast as the sinks take it.
-        let unread = if is_whole { A_YEAR_IN_SECONDS } else { self.line.options.timeout_seconds() };
+        // If this side is lost, the read must not go on holding up DDL.
+        let unread = self.line.options.timeout_seconds();
         let connection = self.line.open().await?;
         connection.query(&format!("SET net_write_timeout = {unread}")).await?;
         let statement = connection.prepare(&select.rows(&scope)?).await?;
@@ -142,37 +138,12 @@ impl Open {
         }
         self.line.open().await?.query(&select.waiting(scope)?).await.map(|_| outcome)
     }
-
-    /// The server does not say exactly which commits a read saw, so a table with no key needs a
-    /// moment in which none of its own is under way. If waiting for one fails, a lock makes one.
-    async fn lock_if_needed(&mut self, chunk: &Chunk, table: &str) -> Result<bool> {
-        let idle = self.side.options.timeout_seconds();
-        let side = self.side.open().await?;
-        if chunk.failed_attempts() < ATTEMPTS_BEFORE_LOCKING {
-            return Ok(false);
-        }
-        // The lock goes with the session, even if this side is lost.
-        side.query(&format!("SET wait_timeout = {idle}")).await?;
-        let (is_locked, outcome) = match side.query(&format!("LOCK TABLES {table} READ")).await {
-            Ok(_) => (true, "its writes are held up for a moment"),
-            Err(error) if error.kind() == ErrorKind::Fatal => {
-                (false, "GRANT LOCK TABLES would let its snapshot begin")
-            }
-            Err(error) => return Err(error),
-        };
-        if chunk.failed_attempts() == ATTEMPTS_BEFORE_LOCKING {
-            let message =
-                format!("{table} has no key and is always being written to, so {outcome}");
-            chunk.warnings().announce("mysql_snapshot_locks", message);
-        }
-        Ok(is_locked)
-    }
 }
 
 async fn whole_seen(low: Option<Low>, side: &mut Line, settings: &Settings) -> Result<Seen> {
     let side = side.open().await?;
     let seen = Seen::now(low, side, settings).await?;
-    side.query("UNLOCK TABLES").await.map(|_| seen)
+    write_lock::release(side).await.map(|()| seen)
 }
 
 pub(super) async fn first_bound(

@@ -1,13 +1,13 @@
 //! Which transactions a read sees. A commit is in the log before it shows, so the log's position
 //! says only what a read cannot have seen.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, pin::pin, sync::Arc, time::Duration};
 
 use cdc_core::{ErrorKind, Position, Result, Transaction, Value, Watermarks};
-use tokio::sync::Mutex;
+use tokio::{sync::Mutex, time::timeout};
 
 use crate::{
-    client::{Connection, Row},
+    client::{Connection, Line, Row},
     cursor::{Cursor, FORMAT, FilePosition},
     gtid::Gtids,
     server::{Head, Settings},
@@ -17,6 +17,8 @@ use crate::{
 pub(super) const LOOKS: u64 = 50;
 /// A view cannot do without. And to start afresh is to wait for later commits too.
 const LOOKS_FOR_A_VIEW: u64 = 500;
+
+const LONGEST_TURN: Duration = Duration::from_secs(2);
 
 async fn pause_after(look: u64) {
     tokio::time::sleep(Duration::from_millis(1 + look / LOOKS)).await;
@@ -52,11 +54,12 @@ impl Low {
     /// One that is past the cursor, unless a commit is slow to show.
     pub(super) async fn past(
         cursor: &Cursor,
-        connection: &mut Connection,
+        line: &mut Line,
         settings: &Settings,
         sees_commits: bool,
         looks: u64,
     ) -> Result<Option<Self>> {
+        let (server, connection) = (line.options.name(), line.open().await?);
         let (mut logged, mut committing) = (None, None);
         for look in 0..looks {
             if let (Some(sent @ Gtids::MySql(_)), None) = (&cursor.gtids, &cursor.split) {
@@ -77,7 +80,8 @@ impl Low {
                     }
                 };
                 if settings.is_mariadb() {
-                    if let Some(shown) = mariadb_shown(connection).await?.filter(|it| it >= logged)
+                    if let Some(shown) =
+                        mariadb_shown(connection, &server).await?.filter(|it| it >= logged)
                     {
                         return Ok(Some(Self::At(shown)));
                     }
@@ -110,20 +114,21 @@ pub(super) enum Shown {
 /// transaction is logged until it shows.
 pub(super) async fn all_logged(
     cursor: Cursor,
-    connection: &mut Connection,
+    line: &mut Line,
     settings: &Settings,
     sees_commits: bool,
 ) -> Result<Shown> {
     if settings.is_mariadb() || !settings.has_gtids() {
         let cursor = Cursor { gtids: None, ..cursor };
         return Ok(
-            match Low::past(&cursor, connection, settings, sees_commits, LOOKS_FOR_A_VIEW).await? {
+            match Low::past(&cursor, line, settings, sees_commits, LOOKS_FOR_A_VIEW).await? {
                 None => Shown::NotYet,
                 Some(Low::Logged(_)) => Shown::ToLockingReads,
                 Some(_) => Shown::Yes,
             },
         );
     }
+    let connection = line.open().await?;
     let mut earlier = owned_gtids(connection).await?;
     for look in 0..LOOKS_FOR_A_VIEW {
         if earlier.is_empty() {
@@ -161,9 +166,20 @@ async fn mysql_committing(connection: &mut Connection) -> Result<Vec<String>> {
 }
 
 /// Sessions that ask at once can get each other's answer, or half of it.
-async fn mariadb_shown(connection: &mut Connection) -> Result<Option<FilePosition>> {
-    static ONE_AT_A_TIME: Mutex<()> = Mutex::const_new(());
-    let _turn = ONE_AT_A_TIME.lock().await;
+async fn mariadb_shown(connection: &mut Connection, server: &str) -> Result<Option<FilePosition>> {
+    static TURNS: Mutex<BTreeMap<String, Arc<Mutex<()>>>> = Mutex::const_new(BTreeMap::new());
+    let turns = TURNS.lock().await.entry(server.into()).or_default().clone();
+    let turn = turns.lock().await;
+    let mut asking = pin!(snapshot_position(connection));
+    if let Ok(answer) = timeout(LONGEST_TURN, &mut asking).await {
+        return answer;
+    }
+    // A connection that hangs must not hold up the others. Its answer is no longer to be trusted.
+    drop(turn);
+    asking.await.map(|_| None)
+}
+
+async fn snapshot_position(connection: &mut Connection) -> Result<Option<FilePosition>> {
     let mut answers = Vec::new();
     for _ in 0..2 {
         let rows = connection.query("SHOW STATUS LIKE 'binlog_snapshot_%'").await?;

@@ -9,7 +9,8 @@ use cdc_testkit::{
     capture::{assert_fatal, check, next_lines},
     eventually, soon, write_certificates,
 };
-use futures::TryStreamExt;
+use futures::{FutureExt, TryStreamExt};
+use tokio::{io::AsyncWriteExt, net::TcpListener};
 
 use crate::capture::{capture_of, source};
 
@@ -190,3 +191,48 @@ async fn two_readers_with_one_server_id_are_told_so(version: Version) {
 }
 
 crate::on_each_version!(two_readers_with_one_server_id_are_told_so);
+
+/// A server that greets each client with this error.
+async fn failing_server(code: u16, message: &'static str) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    let error = [&[0xff][..], &code.to_le_bytes(), b"#HY000", message.as_bytes()].concat();
+    let packet = [&(error.len() as u32).to_le_bytes()[..], &error].concat();
+    tokio::spawn(async move {
+        while let Ok((mut client, _)) = listener.accept().await {
+            let _may_be_gone = client.write_all(&packet).await;
+        }
+    });
+    address
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn errors_that_pass_by_themselves_are_retried() {
+    let (server, proxy) = (MySql::shared(), Proxy::to(MySql::shared().address()).await);
+    let (mut capture, mut session) = capture_of(server, "patched", TABLE).await;
+    capture.source = source(&proxy.url_for(server.url()), "patched");
+    let mut stream = capture.live().await;
+    for (code, message) in [
+        (1105, "The last transaction was aborted due to Zero Downtime Patch. Please retry."),
+        (1105, "The last transaction was aborted due to Seamless Scaling. Please retry."),
+        (1047, "WSREP has not yet prepared node for application use"),
+        (9001, "Max connect timeout reached while reaching hostgroup 1 after 10000ms"),
+    ] {
+        proxy.redirect(&failing_server(code, message).await);
+        proxy.cut();
+        eventually(message, async || {
+            // The pipeline reconnects only while its stream is read.
+            assert!(stream.try_next().now_or_never().is_none_or(|it| it.is_ok()));
+            stream.status().last_error().is_some_and(|it| it.to_string().contains(message))
+        })
+        .await;
+        proxy.redirect(server.address());
+        session.execute(&format!("INSERT INTO t VALUES ('{message}')")).await;
+        while next_lines(&mut stream, 1).await.last()
+            != Some(&format!("insert t [Text({message:?})]"))
+        {}
+    }
+    proxy.redirect(&failing_server(1105, "Unknown error").await);
+    stream.close().await.unwrap();
+    assert_fatal(capture.run(true).await.1.unwrap_err(), "Unknown error");
+}

@@ -9,6 +9,7 @@ mod ddl;
 mod every_type;
 mod failover;
 mod images;
+mod keyless;
 mod large_files;
 mod log;
 mod mirror;

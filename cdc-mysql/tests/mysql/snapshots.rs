@@ -398,3 +398,18 @@ async fn a_reset_under_a_running_pipeline_is_noticed_before_the_new_log_is_as_lo
     copy_until(&mut stream, &mut copy, |copy| copy.ends.len() == 2).await;
     copy.assert_equals(&mut session, "t").await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_hung_mariadb_holds_up_no_other_pipelines_snapshot() {
+    let server = MySql::shared_of(Version::MariaDb);
+    let proxy = Proxy::to(server.address()).await;
+    let (mut hung, _) = loading(server, "hung", PLAIN).await;
+    let url = proxy.url_for(server.url()) + "?ssl-mode=disabled";
+    hung.source = source(&url, "hung").read_timeout(Duration::from_secs(3600));
+    proxy.freeze_at("Binlog_snapshot_file").await;
+    let _waiting = hung.live().await;
+    eventually("its question hangs", async || proxy.has_found_marker()).await;
+
+    let (capture, mut session) = loading(server, "not_hung", PLAIN).await;
+    copied(&capture).await.assert_equals(&mut session, "t").await;
+}
