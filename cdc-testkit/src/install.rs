@@ -91,29 +91,48 @@ pub fn maven_jars(name: &str, pom: &str, property: &str) -> PathBuf {
 
 /// Unpacks Debian packages and whatever they need that is not installed. It needs no root.
 pub fn debian_packages(name: &str, packages: &[&str]) -> PathBuf {
-    cached(name, |root| {
-        assert!(find("apt-get").is_some(), "install MySQL or MariaDB, or put micromamba on PATH");
-        let downloads = root.join("downloads");
-        ["lists/partial", "archives/partial"]
-            .iter()
-            .for_each(|folder| fs::create_dir_all(downloads.join(folder)).unwrap());
-        let apt = || {
-            let mut apt = Command::new("apt-get");
-            apt.arg(format!("-oDir::Cache={}", downloads.display()));
-            apt.arg(format!("-oDir::State::Lists={}", downloads.join("lists").display()));
-            apt.args(["-oDebug::NoLocking=1", "--yes"]);
-            apt
-        };
-        run(apt().arg("update"));
-        run(apt()
-            .args(["install", "--download-only", "--reinstall", "--no-install-recommends"])
-            .args(packages));
-        for entry in fs::read_dir(downloads.join("archives")).unwrap() {
-            let path = entry.unwrap().path();
-            if path.extension().is_some_and(|extension| extension == "deb") {
-                run(Command::new("dpkg").arg("-x").arg(path).arg(root));
-            }
+    cached(name, |root| unpack(root, packages, &[]))
+}
+
+/// The same from another suite of this machine's Debian mirror, with all that they need, down to
+/// the C library.
+pub(crate) fn unpack_from_suite(root: &Path, suite: &str, packages: &[&str]) {
+    let listing = ["indextargets", "--no-release-info", "--format", "$(REPO_URI)"];
+    let mirrors = run(Command::new("apt-get").args(listing));
+    let mirror = mirrors.lines().find(|url| url.ends_with("/debian/")).expect("this needs Debian");
+    let (scratch, keys) = (Scratch::new(), "/usr/share/keyrings/debian-archive-keyring.gpg");
+    let sources =
+        scratch.write("sources.list", format!("deb [signed-by={keys}] {mirror} {suite} main"));
+    let options = [
+        format!("-oDir::Etc::SourceList={}", sources.display()),
+        "-oDir::Etc::SourceParts=-".into(),
+        format!("-oDir::State::status={}", scratch.write("status", "").display()),
+    ];
+    unpack(root, packages, &options);
+}
+
+fn unpack(root: &Path, packages: &[&str], options: &[String]) {
+    assert!(find("apt-get").is_some(), "install MySQL or MariaDB, or put micromamba on PATH");
+    let downloads = root.join("downloads");
+    ["lists/partial", "archives/partial"]
+        .iter()
+        .for_each(|folder| fs::create_dir_all(downloads.join(folder)).unwrap());
+    let apt = || {
+        let mut apt = Command::new("apt-get");
+        apt.arg(format!("-oDir::Cache={}", downloads.display()));
+        apt.arg(format!("-oDir::State::Lists={}", downloads.join("lists").display()));
+        apt.args(["-oDebug::NoLocking=1", "--yes"]).args(options);
+        apt
+    };
+    run(apt().arg("update"));
+    run(apt()
+        .args(["install", "--download-only", "--reinstall", "--no-install-recommends"])
+        .args(packages));
+    for entry in fs::read_dir(downloads.join("archives")).unwrap() {
+        let path = entry.unwrap().path();
+        if path.extension().is_some_and(|extension| extension == "deb") {
+            run(Command::new("dpkg").arg("-x").arg(path).arg(root));
         }
-        fs::remove_dir_all(downloads).unwrap();
-    })
+    }
+    fs::remove_dir_all(downloads).unwrap();
 }

@@ -1,5 +1,6 @@
 use std::{
-    fs,
+    fs::{self, Permissions},
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     process::Command,
 };
@@ -48,6 +49,35 @@ impl Release {
         let packages: Vec<_> = packages.iter().map(|name| format!("{name}={number}")).collect();
         let packages: Vec<_> = packages.iter().map(String::as_str).collect();
         Self::at(&install::conda_packages(&format!("mysql-{number}"), &packages).join("mysqld"))
+    }
+
+    /// MariaDB 11.8, from Debian 13. Its programs run under that release's own loader.
+    pub fn mariadb_11() -> Self {
+        let root = install::cached("mariadb-11", |root| {
+            let debian = root.join("debian");
+            install::unpack_from_suite(
+                &debian,
+                "trixie",
+                &["mariadb-server-core", "mariadb-client-core"],
+            );
+            let libraries = debian.join(format!("usr/lib/{}-linux-gnu", std::env::consts::ARCH));
+            let files = fs::read_dir(&libraries).unwrap().map(|file| file.unwrap().path());
+            let loader = { files }.find(|it| it.to_string_lossy().contains("/ld-linux")).unwrap();
+            for program in ["sbin/mariadbd", "bin/my_print_defaults", "bin/resolveip"] {
+                let (script, real) =
+                    (root.join("usr").join(program), debian.join("usr").join(program));
+                fs::create_dir_all(script.parent().unwrap()).unwrap();
+                let text = format!(
+                    "#!/bin/sh\nexec {loader:?} --library-path {libraries:?} {real:?} \"$@\"\n"
+                );
+                fs::write(&script, text).unwrap();
+                fs::set_permissions(&script, Permissions::from_mode(0o755)).unwrap();
+            }
+            for path in ["usr/bin/mariadb-install-db", "usr/share"] {
+                fs::rename(debian.join(path), root.join(path)).unwrap();
+            }
+        });
+        Self::at(&root.join("usr/sbin/mariadbd"))
     }
 
     fn at(server: &Path) -> Self {

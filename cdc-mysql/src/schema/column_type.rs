@@ -84,7 +84,8 @@ pub(crate) struct ColumnType {
     /// In a binary column, each character stands for one byte.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) labels: Vec<String>,
-    /// The indexes of labels in which a `?` may stand for a character that the server hides.
+    /// The indexes of labels that have U+FFFD for bytes that are not text, or in which a `?` may
+    /// stand for a character that the server hides.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) unsure_labels: Vec<usize>,
 }

@@ -12,6 +12,7 @@ use super::{
 use crate::{
     client::{Line, identifier, literal},
     sql::Literal,
+    values::Encodings,
 };
 
 /// Well inside the server's limit on a SELECT's columns.
@@ -34,9 +35,10 @@ impl Locale<'_> {
         &self,
         definition: &mut Definition,
         line: &mut Line,
+        encodings: &mut Encodings,
     ) -> Result<bool> {
         for column in &mut definition.columns {
-            if !self.labels(column, line).await? {
+            if !self.labels(column, line, encodings).await? {
                 return Ok(false);
             }
         }
@@ -53,16 +55,57 @@ impl Locale<'_> {
         Ok(true)
     }
 
-    async fn labels(&self, column: &mut Column, line: &mut Line) -> Result<bool> {
+    async fn labels(
+        &self,
+        column: &mut Column,
+        line: &mut Line,
+        encodings: &mut Encodings,
+    ) -> Result<bool> {
         let written = std::mem::take(&mut column.written_labels);
         let wanted = written.iter().map(|literal| (literal, &column.column_type));
-        for label in self.values(wanted.collect(), line).await? {
+        for (literal, label) in written.iter().zip(self.values(wanted.collect(), line).await?) {
+            let of = &mut column.column_type;
+            if let Some(replaced) = self.invalid_label(literal, of, line, encodings).await? {
+                of.unsure_labels.push(of.labels.len());
+                of.labels.push(replaced);
+                continue;
+            }
             let Some(label) = label else { return Ok(false) };
             let is_text = column.column_type.charset.is_some();
             let label = if is_text { label.trim_end_matches(' ').into() } else { label };
             column.column_type.labels.push(label);
         }
         Ok(true)
+    }
+
+    /// A label that is given as bytes is stored as it is, although a conversion would cut it short.
+    /// If they are not text, returns it with U+FFFD in their place.
+    async fn invalid_label(
+        &self,
+        literal: &Literal,
+        of: &ColumnType,
+        line: &mut Line,
+        encodings: &mut Encodings,
+    ) -> Result<Option<String>> {
+        let Some(charset) = &of.charset else { return Ok(None) };
+        match literal {
+            Literal::Bare { introducer: None, .. } => {}
+            Literal::Bare { introducer: Some(given), .. }
+            | Literal::Text { introducer: Some(given), .. }
+                if given == "binary" || given == charset => {}
+            _ => return Ok(None),
+        }
+        let binary = ColumnType::of(Kind::VarChar);
+        let Some(Some(bytes)) = self.values(vec![(literal, &binary)], line).await?.pop() else {
+            return Ok(None);
+        };
+        let mut bytes: Vec<_> = bytes.chars().map(|byte| byte as u8).collect();
+        let (charset, mut replaced) = (encodings.load(charset, line).await?, String::new());
+        // The server pads them to whole characters.
+        while !bytes.len().is_multiple_of(charset.shortest()) {
+            bytes.insert(0, 0);
+        }
+        Ok(charset.decode(&bytes, &mut replaced).is_none().then_some(replaced))
     }
 
     async fn values(

@@ -21,13 +21,12 @@ pub(crate) async fn inventory(options: Options, patterns: &Patterns) -> Result<I
     let mut line = Line::new(options.clone());
     let settings = Settings::read(line.open().await?).await?;
     let filter = filter_of(patterns, settings.lowercases_names())?;
-    let encodings = Encodings::read(line.open().await?, &settings).await?;
     let mut names = visible_tables(line.open().await?, &settings).await?;
     line.close().await;
     names.retain(|name| filter.matches(&name.database, &name.table));
 
     let shares = names.chunks(names.len().div_ceil(MOST_CONNECTIONS).max(LEAST_SHARE));
-    let shares = shares.map(|names| schemas(options.clone(), &settings, &encodings, names));
+    let shares = shares.map(|names| schemas(options.clone(), &settings, names));
     let mut inventory = Inventory::default();
     for table in try_join_all(shares).await?.into_iter().flatten() {
         if !filter.lists(table.namespace(), table.name()) {
@@ -41,10 +40,10 @@ pub(crate) async fn inventory(options: Options, patterns: &Patterns) -> Result<I
 async fn schemas(
     options: Options,
     settings: &Settings,
-    encodings: &Encodings,
     names: &[TableName],
 ) -> Result<Vec<Arc<TableSchema>>> {
     let (mut line, mut tables) = (Line::new(options), Vec::new());
+    let encodings = &mut Encodings::read(line.open().await?, settings).await?;
     let mut loader = Loader { line: &mut line, settings, encodings };
     for name in names {
         if let Some(definition) = loader.entry(name).await?.as_ref().and_then(|it| it.known()) {

@@ -94,7 +94,7 @@ pub(crate) fn with_grant(error: Error, name: &TableName) -> Error {
 pub(super) struct Loader<'a> {
     pub(super) line: &'a mut Line,
     pub(super) settings: &'a Settings,
-    pub(super) encodings: &'a Encodings,
+    pub(super) encodings: &'a mut Encodings,
 }
 
 fn unsupported(problem: String) -> Error {
@@ -171,21 +171,14 @@ impl Loader<'_> {
                 definition.pad(row.number::<u16>(6)?.unwrap_or(0).saturating_sub(1).into());
             }
             let mut column = self.column(&row)?;
-            let connection = self.line.open().await?;
-            labels::make_exact(
-                connection,
-                self.settings,
-                name,
-                &column.name,
-                &mut column.column_type,
-            )
-            .await?;
+            let (server, of) = ((self.settings, &mut *self.encodings), &mut column.column_type);
+            labels::make_exact(self.line, server, name, &column.name, of).await?;
             definition.columns.push(column);
         }
         if access == Access::SomeColumns {
             complete(&mut definition, name)?;
         }
-        Locale::OWN.evaluate(&mut definition, self.line).await?;
+        Locale::OWN.evaluate(&mut definition, self.line, self.encodings).await?;
         Ok(Some(Entry::Known(definition)))
     }
 

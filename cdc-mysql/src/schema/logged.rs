@@ -82,7 +82,7 @@ impl Logged<'_> {
             LoggedColumn { name: Some(name), .. } if *name != column.name => {
                 format!("the name {name}")
             }
-            _ if logged.storage != stored.storage(self.encodings) => {
+            _ if logged.storage != self.storage_of(stored) => {
                 format!("another type, {:?}", logged.storage)
             }
             _ if logged.nullable != column.nullable => "another nullability".into(),
@@ -100,6 +100,17 @@ impl Logged<'_> {
             }
             _ => return None,
         })
+    }
+
+    /// MariaDB stores a vector as a VARBINARY of its floats.
+    fn storage_of(&self, stored: &ColumnType) -> Storage {
+        match stored.kind {
+            Kind::Vector if self.is_mariadb => {
+                let bytes = u64::from(stored.length) * size_of::<f32>() as u64;
+                Storage::VarChar { max_bytes: bytes.try_into().unwrap_or(u16::MAX) }
+            }
+            _ => stored.storage(self.encodings),
+        }
     }
 
     fn labels(&self, logged: &LoggedColumn) -> Option<Vec<String>> {

@@ -51,6 +51,15 @@ impl Charset {
         self.convert(bytes, scratch).then_some(scratch)
     }
 
+    /// The fewest bytes that a character takes.
+    pub(crate) fn shortest(&self) -> usize {
+        match self {
+            Self::Utf16 { .. } => 2,
+            Self::Fixed(width) => *width,
+            Self::Utf8 | Self::Mapped(_) => 1,
+        }
+    }
+
     fn convert(&self, mut bytes: &[u8], out: &mut String) -> bool {
         out.clear();
         let mut exact = true;

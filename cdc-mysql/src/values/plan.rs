@@ -11,6 +11,7 @@ use crate::{
     wire::{Reader, bit, malformed, utf8},
 };
 
+const INVALID_TEXT: &str = "the text has bytes that stand for no Unicode character";
 const HIDDEN_LABEL: &str =
     "MySQL 5.7 shows a ? in the label, which may stand for another character";
 
@@ -78,13 +79,12 @@ impl Plan {
         Self { schema, columns: types.iter().map(column).collect(), width: types.len() }
     }
 
-    /// For the rows of a table map, which alone knows the hidden hashes and the placeholders.
+    /// For the rows of a table map, which alone knows the hidden hashes, the types of
+    /// placeholders and how a vector is stored.
     pub(crate) fn for_log(mut self, layout: &Layout) -> Self {
         let logged = self.schema.columns().iter().zip(&layout.columns);
         for (plan, (column, logged)) in self.columns.iter_mut().zip(logged) {
-            if column.is_placeholder() {
-                (plan.is_skipped, plan.storage) = (true, logged.storage);
-            }
+            (plan.is_skipped, plan.storage) = (column.is_placeholder(), logged.storage);
         }
         Self { width: layout.columns.len(), ..self }
     }
@@ -241,8 +241,8 @@ impl ColumnPlan {
             }
             Storage::Enum { bytes } => {
                 let index = (image.little(bytes.into())? as usize).checked_sub(1);
-                if index.is_some_and(|index| self.unsure_labels.contains(&index)) {
-                    scratch.replace(HIDDEN_LABEL, name)?;
+                if let Some(index) = index.filter(|index| self.unsure_labels.contains(index)) {
+                    scratch.replace(self.flaw_of_label(index), name)?;
                 }
                 let label = match index {
                     Some(index) => self.labels.get(index).ok_or_else(unknown_member)?,
@@ -252,8 +252,10 @@ impl ColumnPlan {
             }
             Storage::Set { bytes } => {
                 let members = image.little(bytes.into())?;
-                if self.unsure_labels.iter().any(|index| bit(&members.to_le_bytes(), *index)) {
-                    scratch.replace(HIDDEN_LABEL, name)?;
+                if let Some(index) =
+                    self.unsure_labels.iter().find(|at| bit(&members.to_le_bytes(), **at))
+                {
+                    scratch.replace(self.flaw_of_label(*index), name)?;
                 }
                 self.join_labels(members, &mut scratch.text)?;
                 self.push_labels(&scratch.text, &mut scratch.bytes, row);
@@ -277,6 +279,9 @@ impl ColumnPlan {
         name: impl Fn() -> String,
     ) -> Result<()> {
         let Some(charset) = &self.charset else {
+            if self.kind == Kind::Vector {
+                return push_vector(bytes, row);
+            }
             row.push(Value::Bytes(bytes));
             return Ok(());
         };
@@ -284,9 +289,17 @@ impl ColumnPlan {
             row.push(Value::Text(text));
             return Ok(());
         }
-        scratch.replace("the text has bytes that stand for no Unicode character", name)?;
+        scratch.replace(INVALID_TEXT, name)?;
         row.push(Value::Text(&scratch.text));
         Ok(())
+    }
+
+    #[cold]
+    fn flaw_of_label(&self, index: usize) -> &'static str {
+        match self.labels.get(index) {
+            Some(label) if label.contains(char::REPLACEMENT_CHARACTER) => INVALID_TEXT,
+            _ => HIDDEN_LABEL,
+        }
     }
 
     /// Like the server, it writes no comma after an empty first member.

@@ -1,7 +1,7 @@
 //! Values that other tools get wrong, spelled out, and every character set.
 
 use cdc_core::Value;
-use cdc_testkit::{MySql, Server, Version, capture::next_lines};
+use cdc_testkit::{Capture, MySql, Release, Scratch, Server, Version, capture::next_lines};
 
 use crate::capture::capture_of;
 
@@ -174,4 +174,57 @@ async fn rows_around_and_over_the_size_of_a_protocol_frame_arrive_whole() {
         .flat_map(|batch| batch.changes())
         .map(|change| change.after().unwrap().get("body").unwrap());
     assert!(bodies.eq(sizes.iter().map(|size| Value::Bytes(&longest[..*size]))));
+}
+
+async fn a_label_that_is_not_text_is_invalid_text(version: Version) {
+    let create = "CREATE TABLE t (id int, e enum('fine', x'62ff63') CHARSET utf8mb4, \
+                  w enum('fine', x'628163') CHARSET cp1250)";
+    let rows = "INSERT INTO t VALUES (1, 1, 1); INSERT INTO t VALUES (2, 2, 2)";
+    let server = MySql::shared_of(version);
+    let (from_log, mut session) = capture_of(server, "bad_label", "DO 0").await;
+    session.each(&[create, rows]).await;
+    assert_eq!(session.text("SELECT HEX(e) FROM t WHERE id = 2").await, "62FF63");
+    let from_server = Capture::with_snapshots("test", from_log.source.clone());
+    for mut capture in [from_log, from_server] {
+        capture.stops_with("bad_label.t.e: the text has bytes that stand for no Unicode").await;
+        capture.source = capture.source.replace_invalid_text(true);
+        let last = capture.lines().await.pop().unwrap();
+        assert!(last.ends_with("[Int(2), Text(\"b\u{fffd}c\"), Text(\"b\u{fffd}c\")]"), "{last}");
+    }
+}
+
+crate::on_each_version!(a_label_that_is_not_text_is_invalid_text);
+
+#[tokio::test]
+async fn mariadbs_vectors_are_arrays() {
+    let server = MySql::start_in(Scratch::new(), Release::mariadb_11(), &[]);
+    let columns = "(id int PRIMARY KEY, small vector(2) NOT NULL, large vector(70), VECTOR INDEX (small) M = 4)";
+    let (capture, mut session) =
+        capture_of(&server, "d", &format!("CREATE TABLE t {columns}")).await;
+    let large: Vec<_> = (0..70u8).map(f32::from).collect();
+    let row = format!("(1, VEC_FromText('[1.5,-2]'), VEC_FromText('{large:?}'))");
+    session
+        .execute(&format!(
+            "INSERT INTO t VALUES {row}; SET GLOBAL binlog_row_metadata = FULL;
+             CREATE TABLE u {columns}; INSERT INTO u VALUES {row}"
+        ))
+        .await;
+    let printed = session
+        .text("SELECT CONCAT('[', VEC_ToText(small), ',', VEC_ToText(large), ']') FROM t")
+        .await;
+    let expected: Vec<Vec<f32>> = serde_json::from_str(&printed).unwrap();
+
+    let read = Capture::with_snapshots("test", capture.source.clone()).batches().await;
+    let batches = [capture.batches().await, read].concat();
+    let floats = |value| match value {
+        Value::Array(array) => array.iter().collect::<Vec<_>>(),
+        other => panic!("{other:?} is no vector"),
+    };
+    let expected: Vec<Vec<_>> =
+        expected.into_iter().map(|it| it.into_iter().map(Value::Float32).collect()).collect();
+    let rows = batches
+        .iter()
+        .flat_map(|batch| batch.changes())
+        .map(|change| change.after().unwrap().values().skip(1).map(floats).collect::<Vec<_>>());
+    assert_eq!(rows.collect::<Vec<_>>(), vec![expected; 4]);
 }

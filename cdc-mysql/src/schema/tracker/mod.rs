@@ -147,7 +147,7 @@ impl<'a> Tracker<'a> {
     }
 
     fn loader(&mut self) -> Loader<'_> {
-        Loader { line: &mut self.line, settings: &self.settings, encodings: &self.encodings }
+        Loader { line: &mut self.line, settings: &self.settings, encodings: &mut self.encodings }
     }
 
     /// The server's definition, if no statement has changed it since `at`.

@@ -86,13 +86,14 @@ impl Tracker<'_> {
 
     async fn evaluate(&mut self, fate: &mut Fate, session: &Session) -> Result<()> {
         let Entry::Known(definition) = &mut fate.entry else { return Ok(()) };
-        let charset = |collation| self.encodings.text_charset(collation);
+        let [client, connection] = [session.client_collation, session.connection_collation]
+            .map(|collation| self.encodings.text_charset(collation).to_string());
         let locale = Locale {
-            client_charset: charset(session.client_collation),
-            connection_charset: charset(session.connection_collation),
+            client_charset: &client,
+            connection_charset: &connection,
             time_zone: session.time_zone.as_deref().unwrap_or("SYSTEM"),
         };
-        let problem = match locale.evaluate(definition, &mut self.line).await {
+        let problem = match locale.evaluate(definition, &mut self.line, &mut self.encodings).await {
             Ok(true) => return Ok(()),
             Ok(false) => "one of its labels is not text".into(),
             Err(error) if error.kind() == ErrorKind::Fatal => error.to_string(),
