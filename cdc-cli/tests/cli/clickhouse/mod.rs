@@ -5,6 +5,7 @@ mod crashes;
 mod ddl;
 pub(crate) mod mirror;
 pub(crate) mod mix;
+mod mysql_migrations;
 mod offsets;
 mod oracle;
 mod overrides;
