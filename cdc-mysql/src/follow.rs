@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use cdc_core::{Batch, Error, ErrorKind, Position, Result, SourceContext};
+use cdc_core::{Batch, Error, ErrorKind, Position, Reread, Result, SourceContext};
 
 use crate::{
     binlog::{Dump, Event, Query, Start, TableMap, kind},
@@ -170,9 +170,6 @@ impl<'a> Follower<'a> {
         // A read that follows the prepare of an XA transaction does not see its rows.
         let can_read_again = self.cx.takes_snapshots() && !self.decoder.is_xa();
         let revision = self.tracker.revision(query, is_explicit, can_read_again, event.end).await?;
-        for table in &revision.stale {
-            self.cx.reread(table, cdc_core::Reread::Table);
-        }
         for held in self.decoder.prepared.values_mut() {
             held.redefined.extend(revision.redefined.iter().cloned());
         }
@@ -190,6 +187,9 @@ impl<'a> Follower<'a> {
         let is_barrier = revision.has_schema_change();
         if is_barrier {
             self.advance().await?;
+        }
+        for table in revision.stale.iter().filter(|_| !self.cx.is_bystander()) {
+            self.cx.reread(table, Reread::Table);
         }
         self.decoder.notify(event, self.tracker.apply(revision))?;
         if commits {

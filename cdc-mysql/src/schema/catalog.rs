@@ -1,4 +1,8 @@
-use std::{collections::BTreeMap, fmt, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    sync::Arc,
+};
 
 use cdc_core::{Result, TableSchema};
 use serde::{Deserialize, Serialize};
@@ -57,6 +61,9 @@ pub(crate) struct Catalog {
     /// Each one's default character set, if that is known.
     pub(super) databases: BTreeMap<String, Option<String>>,
     tables: BTreeMap<String, BTreeMap<String, Entry>>,
+    /// The tables that the log has created outside the filter. None of their rows is an existing one.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(super) created: BTreeSet<TableName>,
     #[serde(skip)]
     pub(super) has_changed: bool,
 }

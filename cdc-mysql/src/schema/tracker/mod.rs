@@ -53,7 +53,9 @@ pub(crate) struct Revision {
     fates: Vec<Fate>,
     /// The names that may stand for other tables or columns afterwards.
     pub(crate) redefined: Vec<TableName>,
-    /// The tables to read again, since a statement has changed rows that the log does not have.
+    /// A table that it creates outside the filter.
+    created: Option<TableName>,
+    /// The tables to read, since the stream lacks rows that have been written to them.
     pub(crate) stale: Vec<Arc<TableSchema>>,
     /// A database, and its default character set unless it is dropped.
     database: Option<(String, Option<Option<String>>)>,
@@ -97,7 +99,14 @@ impl<'a> Tracker<'a> {
 
     /// Returns the events to deliver.
     pub(crate) fn apply(&mut self, revision: Revision) -> Vec<Notice> {
-        let Revision { notices, fates, database, .. } = revision;
+        let Revision { notices, fates, created, database, .. } = revision;
+        let count = self.catalog.created.len();
+        let moved =
+            fates.iter().filter(|it| it.from.iter().any(|it| self.catalog.created.remove(it)));
+        let moved = moved.filter_map(Fate::to).filter(|name| !captures(&self.filter, name));
+        let created: Vec<_> = moved.cloned().chain(created).collect();
+        self.catalog.has_changed |= !created.is_empty() || self.catalog.created.len() != count;
+        self.catalog.created.extend(created);
         fates.iter().flat_map(|fate| &fate.from).for_each(|name| self.catalog.remove(name));
         for fate in fates {
             let Some(name) = fate.to().cloned() else { continue };

@@ -16,6 +16,7 @@ use crate::{
         evaluate::Locale,
         fate::{Fate, Fates},
         reading::{self, Statement},
+        shadow::is_shadow,
     },
     sql::{Effect, Unreadable, Write},
 };
@@ -68,14 +69,39 @@ impl Tracker<'_> {
         if notices.is_empty() {
             notices.extend(self.other_notice(&effect, text)?);
         }
+        if !can_be_read_again {
+            stale.extend(self.seeded(&fates)?);
+        }
+        let created = match &effect {
+            Effect::Create { name, if_missing, .. }
+                if !(captures(&self.filter, name)
+                    || *if_missing && self.catalog.get(name).is_some()) =>
+            {
+                Some(name.clone())
+            }
+            _ => None,
+        };
         let redefined = effect.redefined().into_iter().cloned().collect();
         Ok(Revision {
             notices,
             fates,
             redefined,
+            created,
             stale,
             database: self.database_after(effect, &session),
         })
+    }
+
+    /// The tables that were filled outside the filter, and now enter it. Even with snapshots off
+    /// their rows are owed, unless they are a tool's copy of the table that they replace.
+    fn seeded(&self, fates: &[Fate]) -> Result<Vec<Arc<TableSchema>>> {
+        let seeded = fates.iter().filter_map(|fate| {
+            let from = fate.from.as_ref().filter(|name| self.catalog.created.contains(name))?;
+            let to = fate.to().filter(|name| captures(&self.filter, name))?;
+            let is_copy = is_shadow(&from.table) && self.catalog.get(to).is_some();
+            (!is_copy && !captures(&self.filter, from)).then_some((to, fate.entry.known()?))
+        });
+        seeded.map(|(name, definition)| definition.schema(name)).collect()
     }
 
     /// For a statement outside the stream, which leaves the catalog as it is.
