@@ -4,12 +4,12 @@
 
 use std::collections::BTreeSet;
 
-use cdc_core::{Error, Finding, Result, TableFilter};
+use cdc_core::{AdminContext, Error, ErrorKind, Finding, Result, TableFilter};
 
 use crate::{
     binlog::file_created,
     client::{Connection, Options, code, error_code, identifier},
-    schema::{Patterns, TableName, filter_of, visible_tables, wait_for_table},
+    schema::{Access, Patterns, TableName, filter_of, visible_tables, wait_for_table},
     server::{Head, Settings, is_replicating},
 };
 
@@ -187,6 +187,7 @@ pub(crate) async fn run(
     options: &Options,
     patterns: &Patterns,
     is_one_of_several: bool,
+    cx: &AdminContext,
 ) -> Result<Vec<Finding>> {
     let mut connection = Connection::open(options).await?;
     let settings = Settings::read(&mut connection).await?;
@@ -195,9 +196,11 @@ pub(crate) async fn run(
     let (user, host) = account.rsplit_once('@').unwrap_or((account, "%"));
     let account = format!("{}@{}", identifier(user), identifier(host));
 
-    let mut check = Check { connection, account, filter, findings: setting_findings(&settings) };
+    let (findings, may_lack_columns) = (setting_findings(&settings), cx.has_transforms());
+    let mut check = Check { connection, account, filter, may_lack_columns, findings };
     let visible = visible_tables(&mut check.connection, &settings).await?;
     check.log_access(options, &settings, &visible, is_one_of_several).await?;
+    check.rds_retention(&settings).await?;
     check.table_access(&visible).await?;
     check.findings.extend(cascades(&mut check.connection, filter).await?);
     check.connection.close().await;
@@ -208,6 +211,7 @@ struct Check<'a> {
     connection: Connection,
     account: String,
     filter: &'a TableFilter,
+    may_lack_columns: bool,
     findings: Vec<Finding>,
 }
 
@@ -262,6 +266,43 @@ impl Check<'_> {
         Ok(())
     }
 
+    /// RDS and Aurora purge the log by a setting of their own.
+    async fn rds_retention(&mut self, settings: &Settings) -> Result<()> {
+        const SETTING: &str = "'binlog retention hours'";
+        let sql = format!("SELECT value FROM mysql.rds_configuration WHERE name = {SETTING}");
+        let set = format!("CALL mysql.rds_set_configuration({SETTING}, 168);");
+        let finding = match self.connection.query(&sql).await {
+            Err(error) if is_denied(&error) && settings.is_on_rds() => Finding::warning(
+                format!(
+                    "RDS may purge the binlog at once unless {SETTING} is set, and {} may not \
+                     read that setting",
+                    self.account
+                ),
+                self.grant("SELECT", "mysql.rds_configuration"),
+            ),
+            Err(error) if error.kind() == ErrorKind::Fatal => return Ok(()),
+            rows => match rows?.first().and_then(|row| row.number::<u64>(0).ok()?) {
+                None => Finding::warning(
+                    format!(
+                        "{SETTING} is not set in mysql.rds_configuration, so RDS may purge the \
+                         binlog at once, and any stop can lose changes"
+                    ),
+                    set,
+                ),
+                Some(hours @ ..24) => Finding::warning(
+                    format!(
+                        "{SETTING} is {hours} in mysql.rds_configuration, so a longer stop loses \
+                         changes"
+                    ),
+                    set,
+                ),
+                Some(_) => return Ok(()),
+            },
+        };
+        self.findings.push(finding);
+        Ok(())
+    }
+
     async fn table_access(&mut self, visible: &[TableName]) -> Result<()> {
         for name in visible.iter().filter(|name| self.filter.matches(&name.database, &name.table)) {
             if !self.may_read(name).await? {
@@ -305,7 +346,7 @@ impl Check<'_> {
     async fn may_read(&mut self, name: &TableName) -> Result<bool> {
         match wait_for_table(&mut self.connection, name).await {
             Err(error) if is_denied(&error) => Ok(false),
-            other => other.map(|_exists| true),
+            other => other.map(|access| access != Access::SomeColumns || self.may_lack_columns),
         }
     }
 }

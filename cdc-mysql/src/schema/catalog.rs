@@ -1,4 +1,8 @@
-use std::{collections::BTreeMap, fmt, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    sync::Arc,
+};
 
 use cdc_core::{Result, TableSchema};
 use serde::{Deserialize, Serialize};
@@ -57,6 +61,9 @@ pub(crate) struct Catalog {
     /// Each one's default character set, if that is known.
     pub(super) databases: BTreeMap<String, Option<String>>,
     tables: BTreeMap<String, BTreeMap<String, Entry>>,
+    /// The tables that the log has created outside the filter. None of their rows is an existing one.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(super) created: BTreeSet<TableName>,
     #[serde(skip)]
     pub(super) has_changed: bool,
 }
@@ -75,12 +82,11 @@ impl Catalog {
     pub(crate) fn captured(&self, patterns: &Patterns) -> Result<Vec<Arc<TableSchema>>> {
         let filter = |patterns| filter_of(patterns, self.patterns_ignore_case);
         let filters = [filter(&self.patterns)?, filter(patterns)?];
-        let names = self.tables.keys().flat_map(|database| self.names_in(database));
         let schema = |name: TableName| match self.get(&name)? {
             Entry::Sequence => None,
             entry => Some(schema_of(&name, entry.latest())),
         };
-        names
+        self.names()
             .filter(|name| filters.iter().all(|it| it.matches(&name.database, &name.table)))
             .filter_map(schema)
             .collect()
@@ -92,6 +98,10 @@ impl Catalog {
 
     pub(super) fn get(&self, name: &TableName) -> Option<&Entry> {
         self.tables.get(&name.database)?.get(&name.table)
+    }
+
+    pub(super) fn names(&self) -> impl Iterator<Item = TableName> {
+        self.tables.keys().flat_map(|database| self.names_in(database))
     }
 
     pub(super) fn names_in(&self, database: &str) -> impl Iterator<Item = TableName> {

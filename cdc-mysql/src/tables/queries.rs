@@ -73,7 +73,7 @@ impl Open {
         };
         let mut answer = Answer::new((1..).zip(&types).map(column).collect())?;
         let types: Vec<_> = types.iter().collect();
-        let plan = Plan::new(answer.schema().clone(), &types, types.len(), &self.encodings);
+        let plan = Plan::new(answer.schema().clone(), &types, &self.encodings);
         while let Some(packet) = connection.next_row().await? {
             answer.push(|row| plan.read_selected(&headings, packet, &mut scratch, row))?;
             if answer.bytes() > most_bytes {
@@ -178,9 +178,7 @@ impl SqlSession for Queries {
         tables: &[Arc<TableSchema>],
     ) -> Result<Option<String>> {
         let Open { line, settings, sees_commits, .. } = self.open().await?;
-        match all_logged(FORMAT.read(at.cursor())?, line.open().await?, settings, *sees_commits)
-            .await?
-        {
+        match all_logged(FORMAT.read(at.cursor())?, line, settings, *sees_commits).await? {
             Shown::Yes => return Ok(None),
             Shown::NotYet => {
                 return Ok(Some("a commit is in the log, and does not show yet".into()));

@@ -6,11 +6,12 @@ use cdc_core::{Array, Error, Result, RowWriter, TableSchema, Value, Warnings};
 
 use super::{Charset, Encodings, decimal::Digits, json, json_diff, mariadb, temporal};
 use crate::{
-    binlog::Storage,
+    binlog::{Layout, Storage},
     schema::{ColumnType, Kind},
     wire::{Reader, bit, malformed, utf8},
 };
 
+const INVALID_TEXT: &str = "the text has bytes that stand for no Unicode character";
 const HIDDEN_LABEL: &str =
     "MySQL 5.7 shows a ? in the label, which may stand for another character";
 
@@ -23,6 +24,7 @@ pub(crate) struct Plan {
 pub(super) struct ColumnPlan {
     pub(super) storage: Storage,
     pub(super) kind: Kind,
+    is_skipped: bool,
     unsigned: bool,
     /// `None` for bytes, and for whatever is not text.
     charset: Option<Arc<Charset>>,
@@ -59,22 +61,32 @@ impl Scratch {
 }
 
 impl Plan {
-    /// The log has `width` columns. The character sets must be loaded.
+    /// The character sets must be loaded.
     pub(crate) fn new(
         schema: Arc<TableSchema>,
         types: &[&ColumnType],
-        width: usize,
         encodings: &Encodings,
     ) -> Self {
         let column = |of: &&ColumnType| ColumnPlan {
             storage: of.storage(encodings),
             kind: of.kind,
+            is_skipped: false,
             unsigned: of.unsigned,
             charset: of.charset.as_ref().and_then(|name| encodings.get(name)),
             labels: of.labels.clone(),
             unsure_labels: of.unsure_labels.clone(),
         };
-        Self { schema, columns: types.iter().map(column).collect(), width }
+        Self { schema, columns: types.iter().map(column).collect(), width: types.len() }
+    }
+
+    /// For the rows of a table map, which alone knows the hidden hashes, the types of
+    /// placeholders and how a vector is stored.
+    pub(crate) fn for_log(mut self, layout: &Layout) -> Self {
+        let logged = self.schema.columns().iter().zip(&layout.columns);
+        for (plan, (column, logged)) in self.columns.iter_mut().zip(logged) {
+            (plan.is_skipped, plan.storage) = (column.is_placeholder(), logged.storage);
+        }
+        Self { width: layout.columns.len(), ..self }
     }
 
     #[inline]
@@ -144,6 +156,9 @@ impl Plan {
                 continue;
             }
             if bit(nulls, sent) {
+                row.push(Value::Null);
+            } else if column.is_skipped {
+                skip(column.storage, image)?;
                 row.push(Value::Null);
             } else {
                 read(index, column, image, row).map_err(|error| error.context(self.name(index)))?;
@@ -226,8 +241,8 @@ impl ColumnPlan {
             }
             Storage::Enum { bytes } => {
                 let index = (image.little(bytes.into())? as usize).checked_sub(1);
-                if index.is_some_and(|index| self.unsure_labels.contains(&index)) {
-                    scratch.replace(HIDDEN_LABEL, name)?;
+                if let Some(index) = index.filter(|index| self.unsure_labels.contains(index)) {
+                    scratch.replace(self.flaw_of_label(index), name)?;
                 }
                 let label = match index {
                     Some(index) => self.labels.get(index).ok_or_else(unknown_member)?,
@@ -237,8 +252,10 @@ impl ColumnPlan {
             }
             Storage::Set { bytes } => {
                 let members = image.little(bytes.into())?;
-                if self.unsure_labels.iter().any(|index| bit(&members.to_le_bytes(), *index)) {
-                    scratch.replace(HIDDEN_LABEL, name)?;
+                if let Some(index) =
+                    self.unsure_labels.iter().find(|at| bit(&members.to_le_bytes(), **at))
+                {
+                    scratch.replace(self.flaw_of_label(*index), name)?;
                 }
                 self.join_labels(members, &mut scratch.text)?;
                 self.push_labels(&scratch.text, &mut scratch.bytes, row);
@@ -262,6 +279,9 @@ impl ColumnPlan {
         name: impl Fn() -> String,
     ) -> Result<()> {
         let Some(charset) = &self.charset else {
+            if self.kind == Kind::Vector {
+                return push_vector(bytes, row);
+            }
             row.push(Value::Bytes(bytes));
             return Ok(());
         };
@@ -269,9 +289,17 @@ impl ColumnPlan {
             row.push(Value::Text(text));
             return Ok(());
         }
-        scratch.replace("the text has bytes that stand for no Unicode character", name)?;
+        scratch.replace(INVALID_TEXT, name)?;
         row.push(Value::Text(&scratch.text));
         Ok(())
+    }
+
+    #[cold]
+    fn flaw_of_label(&self, index: usize) -> &'static str {
+        match self.labels.get(index) {
+            Some(label) if label.contains(char::REPLACEMENT_CHARACTER) => INVALID_TEXT,
+            _ => HIDDEN_LABEL,
+        }
     }
 
     /// Like the server, it writes no comma after an empty first member.
@@ -297,6 +325,34 @@ impl ColumnPlan {
         scratch.extend(labels.chars().map(|byte| byte as u8));
         row.push(Value::Bytes(scratch));
     }
+}
+
+/// Moves past a value with no look at what it holds.
+#[cold]
+fn skip(storage: Storage, image: &mut Reader<'_>) -> Result<()> {
+    use Storage::*;
+    let length = match storage {
+        Integer { bytes } | Enum { bytes } | Set { bytes } => bytes,
+        Float => 4,
+        Double => 8,
+        Bit { bits } => bits.div_ceil(8),
+        Year => 1,
+        Date => 3,
+        Time { digits } => 3 + digits.div_ceil(2),
+        DateTime { digits } => 5 + digits.div_ceil(2),
+        Timestamp { digits } => 4 + digits.div_ceil(2),
+        Decimal { precision, scale } => {
+            return Digits::new().read(image, precision, scale).map(drop);
+        }
+        Char { max_bytes } | VarChar { max_bytes } | CompressedVarChar { max_bytes } => {
+            return image.counted(if max_bytes > 255 { 2 } else { 1 }).map(drop);
+        }
+        Blob { length_bytes } | CompressedBlob { length_bytes } => {
+            return image.counted(length_bytes.into()).map(drop);
+        }
+        Json | Geometry | Vector => return image.counted(4).map(drop),
+    };
+    image.take(length.into()).map(drop)
 }
 
 pub(super) fn push_vector(bytes: &[u8], row: &mut RowWriter<'_>) -> Result<()> {

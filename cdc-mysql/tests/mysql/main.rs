@@ -2,19 +2,24 @@
 
 mod capture;
 mod check;
+mod column_grants;
 mod connection;
 mod continuity;
 mod ddl;
 mod every_type;
 mod failover;
 mod images;
+mod keyless;
 mod large_files;
 mod log;
 mod mirror;
 mod printed;
 mod schema;
+mod seeding;
+mod shadows;
 mod snapshots;
 mod starting;
+mod statements;
 mod transactions;
 mod values;
 

@@ -7,7 +7,7 @@ use cdc_core::{ErrorKind, Result};
 use super::{Tracker, captures, filter_of};
 use crate::{
     cursor::{Cursor, FilePosition},
-    schema::{TableName, catalog::Entry, load, lookahead::Lookahead},
+    schema::{TableName, catalog::Entry, load, lookahead::Lookahead, shadow::is_shadow},
 };
 
 impl Tracker<'_> {
@@ -22,6 +22,16 @@ impl Tracker<'_> {
                 tracing::warn!("{pattern} matches no table that this account can see");
             }
         }
+        for name in visible.iter().filter(|it| is_shadow(&it.table) && !captures(&self.filter, it))
+        {
+            if self.filter.included().iter().any(|it| it.matches(&name.database, &name.table)) {
+                tracing::info!(
+                    "{name} is left out, since online schema change tools use such names; to \
+                     capture it, list it by its full name"
+                );
+            }
+        }
+        self.admit_granted_columns(visible, cursor).await?;
         if self.catalog.patterns == self.selection.patterns {
             return Ok(true);
         }
@@ -60,6 +70,39 @@ impl Tracker<'_> {
         Ok(doubtful.is_empty())
     }
 
+    /// Replaces the placeholders of columns that have been granted since their table was read.
+    async fn admit_granted_columns(
+        &mut self,
+        visible: &[TableName],
+        cursor: &Cursor,
+    ) -> Result<()> {
+        let mut granted = Vec::new();
+        for name in visible {
+            let stored = self.catalog.get(name).and_then(Entry::known);
+            let stored = stored.filter(|it| it.has_placeholders() && captures(&self.filter, name));
+            let Some(stored) = stored.cloned() else { continue };
+            let Some(Entry::Known(now)) = self.loader().entry(name).await? else { continue };
+            if now
+                .columns
+                .iter()
+                .any(|it| !it.is_placeholder && stored.position(&it.name).is_none())
+            {
+                granted.push((name, now));
+            }
+        }
+        if granted.is_empty() {
+            return Ok(());
+        }
+        let mut later = Lookahead::default();
+        later.read(cursor.start(), &mut self.line, &self.settings, &mut self.encodings).await?;
+        for (name, definition) in granted {
+            if later.is_unchanged(name, &FilePosition::default()) {
+                self.catalog.insert(name.clone(), Entry::Known(definition));
+            }
+        }
+        Ok(())
+    }
+
     /// Also the shadow tables beside them, in case an online schema change is under way.
     async fn load(
         &mut self,
@@ -70,10 +113,10 @@ impl Tracker<'_> {
             visible.iter().filter(|it| is_new(it)).map(|it| &it.database).collect();
         let mut found = Vec::new();
         for name in visible {
-            let is_shadow = name.table.starts_with('_')
+            let may_be_shadow = (name.table.starts_with('_') || is_shadow(&name.table))
                 && databases.contains(&name.database)
                 && self.catalog.get(name).is_none();
-            if is_new(name) || is_shadow {
+            if is_new(name) || may_be_shadow {
                 match self.loader().entry(name).await {
                     Err(error) if !is_new(name) && error.kind() == ErrorKind::Fatal => {}
                     entry => found.extend(entry?.map(|entry| (name.clone(), entry))),
