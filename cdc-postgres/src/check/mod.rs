@@ -91,7 +91,8 @@ pub(crate) async fn setup(
     if names.publication_origin != Origin::Given || !existing.is_empty() {
         findings.extend(tables(&survey, selection, names, is_first));
         // A first start is refused for a table that it cannot publish, which says enough.
-        let is_said = |gap: &Finding| findings.iter().any(|it| gap.problem().starts_with(it.problem()));
+        let is_said =
+            |gap: &Finding| findings.iter().any(|it| gap.problem().starts_with(it.problem()));
         let gaps: Vec<_> = gaps(&survey, selection, true).filter(|gap| !is_said(gap)).collect();
         findings.extend(gaps.into_iter().chain(unseen(&survey, selection)));
     }

@@ -106,3 +106,16 @@ async fn it_refuses_to_count_as_a_synchronous_standby() {
         "commits could wait",
     );
 }
+
+#[tokio::test]
+async fn a_log_that_a_slot_can_keep_without_limit_is_reported_with_its_statement() {
+    let server = Postgres::start(Postgres::usual(), &["max_slot_wal_keep_size = -1"]);
+    let mut session = server.database("unlimited").await;
+    session.execute("CREATE TABLE t (n int PRIMARY KEY)").await;
+    let capture = Capture::unstarted(source(&server, "unlimited"));
+    let findings = capture.builder().check().await.unwrap();
+    assert_found(&findings, &["warning: max_slot_wal_keep_size is unlimited"]);
+    session.each(&findings[0].fix().split(';').take(2).collect::<Vec<_>>()).await;
+    session.until("SELECT WHERE current_setting('max_slot_wal_keep_size') <> '-1'").await;
+    assert_found(&capture.builder().check().await.unwrap(), &[]);
+}

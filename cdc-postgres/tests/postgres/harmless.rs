@@ -153,10 +153,9 @@ async fn a_table_that_loses_or_gains_its_identity_is_moved_and_reported() {
         next_lines(&mut stream, 2).await,
         ["alter t [] unlogged", "delete t [Int(2), Null]"]
     );
-    let expected =
-        [("postgres_rows_missed", 1), ("postgres_rows_rewritten", 1)]
-            .map(|(name, count)| (name.into(), count))
-            .into();
+    let expected = [("postgres_rows_missed", 1), ("postgres_rows_rewritten", 1)]
+        .map(|(name, count)| (name.into(), count))
+        .into();
     eventually("all are counted", async || *stream.status().warnings() == expected).await;
 }
 
@@ -322,7 +321,10 @@ async fn a_table_is_taken_out_whoever_owns_it_and_a_partition_needs_the_roots_ke
         .await;
     let source = PostgresSource::new(&format!("postgres://reader@{}/owners", server.address()));
     let source = source.unwrap();
-    assert_found(&check(source.clone()).await.unwrap(), &["warning: owners.p has no replica identity"]);
+    assert_found(
+        &check(source.clone()).await.unwrap(),
+        &["warning: owners.p has no replica identity"],
+    );
     let capture = Capture::start(source.insert_only_tables(["*"])).await;
     session.execute("ALTER TABLE t OWNER TO postgres, DROP CONSTRAINT t_pkey").await;
     capture.batches().await;

@@ -2,13 +2,19 @@
 
 mod capture;
 mod check;
+mod column_grants;
 mod connection;
 mod continuity;
 mod copy;
 mod every_type;
 mod generated;
 mod harmless;
+mod healing;
 mod log;
 mod mirror;
+mod mirrored;
 mod schema;
 mod snapshots;
+mod standby;
+mod text;
+mod unpublished;

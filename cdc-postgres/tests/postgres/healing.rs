@@ -1,0 +1,260 @@
+//! DDL that changes rows with nothing in the log, and what healing it costs.
+
+use cdc_testkit::{Postgres, Server};
+
+use crate::{capture::source, mirrored::Mirrored};
+
+/// With 100 rows in `filled`, and none in `empty`.
+const PARTED: &str = "CREATE TABLE t (id int PRIMARY KEY, a int) PARTITION BY RANGE (id); \
+    CREATE TABLE filled PARTITION OF t FOR VALUES FROM (0) TO (100); \
+    CREATE TABLE empty PARTITION OF t FOR VALUES FROM (100) TO (200); \
+    INSERT INTO t SELECT n, n FROM generate_series(0, 99) n";
+const PLAIN: &str = "CREATE TYPE mood AS ENUM ('sad', 'glad'); CREATE TYPE place AS (town text, zip int, m mood[]); \
+    CREATE TABLE t (id int PRIMARY KEY, a int, b int, p place, net cidr, name varchar(9), at timestamp); \
+    INSERT INTO t SELECT n, n, n, ('x', n, '{sad}')::place, '10.0.0.1/32', 'x', '2020-01-01' FROM generate_series(0, 99) n";
+const NEW: &str = "CREATE TABLE public.p (LIKE t INCLUDING ALL)";
+const SEED: &str = "INSERT INTO public.p SELECT generate_series(200, 209)";
+const ATTACH: &str = "ALTER TABLE t ATTACH PARTITION public.p FOR VALUES FROM (200) TO (300)";
+const CREATE: &str = "CREATE TABLE p PARTITION OF t FOR VALUES FROM (200) TO (300)";
+
+/// Each case has transactions that run while the pipeline is stopped, and how many rows it then reads.
+async fn assert_reads(name: &str, setup: &str, cases: &[(&[&str], usize)]) {
+    for (case, (statements, expected)) in cases.iter().enumerate() {
+        let mut mirrored =
+            Mirrored::new(Postgres::shared(), &format!("{name}_{case}"), setup).await;
+        assert_eq!(mirrored.reads_after(statements).await, *expected, "{statements:?}");
+        assert_eq!(mirrored.catch_up().await, [""; 0], "{statements:?}");
+    }
+}
+
+#[tokio::test]
+async fn an_attached_partition_costs_its_own_rows() {
+    let at_once = format!("{NEW}; {SEED}; {ATTACH}");
+    let nested = "CREATE TABLE public.p (LIKE t INCLUDING ALL) PARTITION BY HASH (id); \
+        CREATE TABLE public.even PARTITION OF public.p FOR VALUES WITH (MODULUS 2, REMAINDER 0); \
+        CREATE TABLE public.odd PARTITION OF public.p FOR VALUES WITH (MODULUS 2, REMAINDER 1)";
+    let large = "INSERT INTO public.p SELECT generate_series(200, 5199)";
+    let cases: [(&[&str], _); 5] = [
+        (&[&at_once], 10),
+        (&[&at_once, "UPDATE t SET a = 1 WHERE id = 200", "DELETE FROM t WHERE id = 201"], 9),
+        (&[nested, SEED, ATTACH], 10),
+        (&[NEW, large, "ALTER TABLE t ATTACH PARTITION public.p DEFAULT"], 5000),
+        (&[CREATE, "INSERT INTO t VALUES (200)"], 0),
+    ];
+    assert_reads("attached", PARTED, &cases).await;
+}
+
+#[tokio::test]
+async fn an_empty_partition_costs_nothing() {
+    let mut mirrored = Mirrored::new(Postgres::shared(), "empties", PARTED).await;
+    for statement in [
+        NEW,
+        ATTACH,
+        "VACUUM FULL public.p",
+        "TRUNCATE empty",
+        "ALTER TABLE t DETACH PARTITION public.p CONCURRENTLY",
+        "DROP TABLE empty",
+        CREATE,
+        "DROP TABLE p",
+        // Nor does a full one that only moves to another file.
+        "VACUUM FULL t",
+        "CLUSTER filled USING filled_pkey",
+        "REINDEX TABLE CONCURRENTLY t",
+    ] {
+        mirrored.session.execute(statement).await;
+        assert_eq!(mirrored.catch_up().await, [""; 0], "{statement}");
+    }
+}
+
+#[tokio::test]
+async fn the_rows_of_a_partition_go_with_it_however_far_behind_the_reader_is() {
+    let write = "INSERT INTO t VALUES (100), (101)";
+    let detach = "ALTER TABLE t DETACH PARTITION empty";
+    let cases: [(&[&str], _); 7] = [
+        (&[write, "DROP TABLE empty"], 100),
+        (&[write, "TRUNCATE empty", "INSERT INTO t VALUES (102)"], 101),
+        (&[write, detach], 102),
+        (
+            &[
+                write,
+                detach,
+                "DELETE FROM empty WHERE id = 100",
+                "ALTER TABLE t ATTACH PARTITION empty DEFAULT",
+            ],
+            101,
+        ),
+        (&[CREATE, "INSERT INTO t VALUES (200)", "DROP TABLE p"], 100),
+        (
+            &[&format!(
+                "{CREATE}; INSERT INTO t VALUES (200); TRUNCATE p; INSERT INTO t VALUES (201)"
+            )],
+            101,
+        ),
+        (
+            &[
+                "ALTER TABLE filled SET UNLOGGED",
+                "UPDATE t SET a = 0",
+                "ALTER TABLE filled SET LOGGED",
+            ],
+            100,
+        ),
+    ];
+    assert_reads("leaving", PARTED, &cases).await;
+}
+
+#[tokio::test]
+async fn ddl_that_changes_what_select_shows_has_the_table_read_once() {
+    let after_update = |ddl: &str| format!("UPDATE t SET a = 7 WHERE id < 10; {ddl}");
+    let cases: [(&[&str], _); 8] = [
+        (&[&after_update("ALTER TABLE t ALTER b TYPE int USING b * 100")], 100),
+        (&[&after_update("ALTER TABLE t DROP b; ALTER TABLE t ADD b int")], 100),
+        (&[&after_update("ALTER TYPE place DROP ATTRIBUTE zip, ADD ATTRIBUTE floor int")], 100),
+        (&[&after_update("ALTER TYPE mood RENAME VALUE 'sad' TO 'blue'")], 100),
+        (
+            &[
+                "ALTER TYPE mood RENAME VALUE 'sad' TO 'blue'",
+                "UPDATE t SET a = 0",
+                "ALTER TYPE mood RENAME VALUE 'blue' TO 'sad'",
+            ],
+            100,
+        ),
+        (&["ALTER TABLE t ALTER net TYPE inet"], 100),
+        (&["SET TimeZone = UTC; ALTER TABLE t ALTER at TYPE timestamptz"], 100),
+        (
+            &[
+                "ALTER TABLE t ADD g int GENERATED ALWAYS AS (a + 1) STORED",
+                "ALTER TABLE t ALTER g DROP EXPRESSION",
+            ],
+            100,
+        ),
+    ];
+    assert_reads("converted", PLAIN, &cases).await;
+}
+
+#[tokio::test]
+async fn ddl_that_leaves_the_rows_alone_has_none_read() {
+    let mut mirrored = Mirrored::new(Postgres::shared(), "untouched", PLAIN).await;
+    let write = "UPDATE t SET a = a + 1 WHERE id < 3";
+    for statement in [
+        "ALTER TABLE t ADD c int NOT NULL DEFAULT 5",
+        "CREATE TYPE state AS ENUM ('new', 'paid'); ALTER TABLE t ADD s state DEFAULT 'new'",
+        "ALTER TYPE state ADD VALUE 'sent'; ALTER TYPE state ADD VALUE 'lost'",
+        "ALTER TYPE place RENAME ATTRIBUTE zip TO code",
+        "ALTER TABLE t ALTER name TYPE varchar(99)",
+        "ALTER TABLE t ALTER name TYPE text",
+        "ALTER TABLE t RENAME b TO x",
+        "ALTER TABLE t DROP x",
+        "CREATE INDEX CONCURRENTLY ON t (a)",
+        "VACUUM FULL t",
+        "ANALYZE t",
+    ] {
+        let statements = if statement.contains("ADD VALUE") {
+            &[statement][..]
+        } else {
+            &[write, statement, write]
+        };
+        assert_eq!(mirrored.reads_after(statements).await, 0, "{statement}");
+    }
+}
+
+#[tokio::test]
+async fn rows_that_could_be_of_either_of_two_columns_are_read_again_by_key() {
+    let swap = "SAVEPOINT s; ALTER TABLE t DROP at, ADD at timestamp; RELEASE s; \
+        UPDATE t SET at = '2021-01-01' WHERE id < 3; ALTER TABLE t RENAME at TO later";
+    assert_reads("either", PLAIN, &[(&[&format!("BEGIN; {swap}; COMMIT")], 3)]).await;
+}
+
+#[tokio::test]
+async fn a_table_that_becomes_a_partition_is_dropped_and_one_that_comes_back_is_healed() {
+    let setup =
+        format!("{PARTED}; CREATE TABLE p (LIKE t INCLUDING ALL); INSERT INTO p VALUES (200)");
+    let mut mirrored = Mirrored::new(Postgres::shared(), "absorbed", &setup).await;
+    let attach = ATTACH.replace("public.", "");
+    mirrored
+        .reads_after(&[&attach, "INSERT INTO t VALUES (201)", "ALTER TABLE t DETACH PARTITION p"])
+        .await;
+    mirrored.session.execute(&attach).await;
+    assert!(mirrored.catch_up().await.contains(&"drop p".into()));
+}
+
+#[tokio::test]
+async fn a_table_that_leaves_anothers_publication_for_a_while_is_healed() {
+    let server = Postgres::shared();
+    let mut session = server.database("churned").await;
+    session.each(&[PLAIN, "CREATE PUBLICATION theirs FOR TABLE t"]).await;
+    let mut mirrored =
+        Mirrored::unstarted("churned", source(server, "churned").publication("theirs"), session);
+    mirrored.catch_up().await;
+    for [off, on] in [
+        ["DROP TABLE t", "ADD TABLE t"],
+        ["SET (publish = 'insert')", "SET (publish = 'insert, update, delete, truncate')"],
+    ] {
+        let [off, on] = [off, on].map(|it| format!("ALTER PUBLICATION theirs {it}"));
+        assert_eq!(mirrored.reads_after(&[&off, "UPDATE t SET a = a + 1", &on]).await, 100);
+    }
+}
+
+#[tokio::test]
+async fn with_snapshots_off_seed_rows_come_and_existing_rows_do_not() {
+    let server = Postgres::shared();
+    let mut session = server.database("seeded").await;
+    session
+        .execute(
+            "CREATE TABLE t (id int PRIMARY KEY) PARTITION BY RANGE (id); \
+             CREATE TABLE public.old (id int PRIMARY KEY); INSERT INTO public.old VALUES (1)",
+        )
+        .await;
+    let mut mirrored =
+        Mirrored::unstarted("seeded", source(server, "seeded"), session).without_snapshots();
+    mirrored.capture.batches().await;
+    let migration = "CREATE TABLE roles (id int PRIMARY KEY); INSERT INTO roles VALUES (1), (2)";
+    assert_eq!(mirrored.reads_after(&[migration, &format!("{NEW}; {SEED}; {ATTACH}")]).await, 12);
+
+    let mut stream = mirrored.capture.live().await;
+    mirrored.session.execute(&migration.replace("roles", "plans")).await;
+    mirrored.converge(&mut stream).await;
+    stream.close().await.unwrap();
+
+    mirrored.capture.source = mirrored.capture.source.clone().tables(["*"]);
+    let delivered = mirrored.capture.lines().await;
+    assert!(
+        delivered.contains(&"create old unlogged".into())
+            && !delivered.concat().contains("read old"),
+        "{delivered:?}"
+    );
+}
+
+#[tokio::test]
+async fn a_slot_that_is_taken_over_delivers_a_partitions_rows_under_the_root() {
+    let server = Postgres::shared();
+    for (database, tables) in [("takeover_root", "t"), ("takeover_all", "*")] {
+        let mut session = server.database(database).await;
+        session
+            .each(&[
+                "CREATE TABLE t (id int PRIMARY KEY, a text) PARTITION BY RANGE (id); \
+                 CREATE TABLE p (a text, id int NOT NULL); ALTER TABLE t ATTACH PARTITION p DEFAULT; \
+                 CREATE PUBLICATION dbz FOR ALL TABLES",
+                &format!("SELECT pg_create_logical_replication_slot('{database}', 'pgoutput')"),
+                "INSERT INTO t VALUES (1, 'a'), (2, 'b'); UPDATE t SET a = 'c' WHERE id = 1; DELETE FROM t WHERE id = 2",
+                "ALTER PUBLICATION dbz SET (publish_via_partition_root = true)",
+                "INSERT INTO t VALUES (3, 'd')",
+            ])
+            .await;
+        let source = source(server, database)
+            .tables([format!("{database}.{tables}")])
+            .slot(database)
+            .publication("dbz");
+        let expected = [
+            "create t unlogged",
+            r#"insert t [Int(1), Text("a")]"#,
+            r#"insert t [Int(2), Text("b")]"#,
+            r#"update t [Int(1), Text("c")]"#,
+            "delete t [Int(2), Absent]",
+            r#"insert t [Int(3), Text("d")]"#,
+        ];
+        assert_eq!(
+            Mirrored::unstarted(database, source, session).without_snapshots().catch_up().await,
+            expected
+        );
+    }
+}
