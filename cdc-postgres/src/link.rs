@@ -21,6 +21,15 @@ use crate::{
     pgoutput::{EPOCH_MICROS, sent_at},
 };
 
+/// The server's functions that report a publication as missing at a place in the log. Recovery from
+/// a lost log drops the slot, so a SQLSTATE is not proof enough: a standby that is down has the same.
+const PUBLICATION_ROUTINES: [&str; 3] =
+    ["get_publication_oid", "GetPublicationByName", "LoadPublications"];
+/// Those that refuse a slot, whether or not it is lost. The next connect asks the catalog which.
+const SLOT_ROUTINES: [&str; 4] =
+    ["ReplicationSlotAcquire", "StartLogicalReplication", "CreateDecodingContext", "xlog_decode"];
+const QUIET_PERIOD: Duration = Duration::from_secs(60);
+
 pub(crate) struct Link {
     inbox: OwnedMutexGuard<Inbox>,
     reporter: AbortHandle,
@@ -28,6 +37,7 @@ pub(crate) struct Link {
     is_nearby: bool,
     pace: Pace,
     opened: Instant,
+    asides: Asides,
 }
 
 impl Link {
@@ -46,10 +56,11 @@ impl Link {
             literal(&publications.join(","))
         );
         connection.submit(&command).await?;
+        let mut asides = Asides::default();
         loop {
             match connection.inbox.next().await? {
                 (b'W', _) => break,
-                (tag, body) => aside(tag, body)?,
+                (tag, body) => asides.handle(tag, body)?,
             }
         }
         let shared = Arc::new(Mutex::new(connection.inbox));
@@ -62,6 +73,7 @@ impl Link {
             is_nearby: connection.is_nearby,
             pace: Pace::new(),
             opened: Instant::now(),
+            asides,
         })
     }
 
@@ -79,7 +91,7 @@ impl Link {
                     sent_at(body).into_iter().for_each(|at| self.pace.saw(at));
                     return Ok(true);
                 }
-                (tag, body) => aside(tag, body)?,
+                (tag, body) => self.asides.handle(tag, body)?,
             }
         }
         Ok(false)
@@ -108,23 +120,47 @@ impl Link {
     }
 }
 
-/// A message that is not part of the stream.
-#[cold]
-fn aside(tag: u8, body: &[u8]) -> Result<()> {
-    let said = server_error(body);
-    let is_about_publication =
-        matches!(error_code(&said), Some(code::UNDEFINED_OBJECT | code::NOT_IN_STATE));
-    match tag {
-        // From 18 on, the server skips the changes of a missing publication with only a warning.
-        b'E' | b'N' if is_about_publication => Err(lost(said)),
-        b'E' => Err(said),
-        b'N' => {
-            tracing::warn!("the server says: {said}");
-            Ok(())
+/// Handles the messages that are not part of the stream.
+#[derive(Default)]
+struct Asides {
+    /// A server that waits for a standby says so again each time that it wakes.
+    last_logged: Option<(String, Instant)>,
+}
+
+impl Asides {
+    #[cold]
+    fn handle(&mut self, tag: u8, body: &[u8]) -> Result<()> {
+        match tag {
+            b'E' | b'N' => {}
+            b'S' => return Ok(()),
+            b'c' | b'C' => return Err(Error::transient("the server is shutting down")),
+            _ => return Err(malformed("a message has no place in replication")),
         }
-        b'S' => Ok(()),
-        b'c' | b'C' => Err(Error::transient("the server is shutting down")),
-        _ => Err(malformed("a message has no place in replication")),
+        let said = server_error(body);
+        let routine = body.split(|byte| *byte == 0).find_map(|field| field.strip_prefix(b"R"));
+        let is_from = |routines: &[&str]| {
+            matches!(error_code(&said), Some(code::UNDEFINED_OBJECT | code::NOT_IN_STATE))
+                && routines.iter().any(|name| routine == Some(name.as_bytes()))
+        };
+        match tag {
+            // From 18 on, the server skips the changes of a missing publication with only a warning.
+            _ if is_from(&PUBLICATION_ROUTINES) => Err(lost(said)),
+            b'E' if is_from(&SLOT_ROUTINES) => Err(Error::transient(said)),
+            b'E' => Err(said),
+            _ => {
+                self.log(said.to_string());
+                Ok(())
+            }
+        }
+    }
+
+    fn log(&mut self, notice: String) {
+        let is_repeat =
+            |(last, at): &(String, Instant)| *last == notice && at.elapsed() < QUIET_PERIOD;
+        if !self.last_logged.as_ref().is_some_and(is_repeat) {
+            tracing::warn!("the server says: {notice}");
+            self.last_logged = Some((notice, Instant::now()));
+        }
     }
 }
 

@@ -23,10 +23,59 @@ pub(crate) mod code {
     /// As when `pg_hba.conf` has no line for the connection.
     pub(crate) const NOT_AUTHORIZED: &str = "28000";
     pub(crate) const WRONG_PASSWORD: &str = "28P01";
+    pub(super) const INVALID_PARAMETER: &str = "22023";
+    pub(super) const NO_FILE: &str = "58P01";
+    pub(super) const INTERNAL: &str = "XX000";
+    pub(super) const CORRUPT: &str = "XX001";
 }
 
 /// A broken connection, an idle transaction, a conflict, a shortage, something busy, and a shutdown.
-const PASSING: [&str; 8] = ["080", "25P03", "40", "53", code::IN_USE, code::LOCKED, "57", "58030"];
+/// The limit of a setting, 53400, is no such shortage.
+const PASSING: [&str; 11] =
+    ["080", "25P03", "40", "530", "531", "532", "533", code::IN_USE, code::LOCKED, "57", "58030"];
+
+/// Failures that pass, though their SQLSTATEs do not say so, by the function that reports them.
+/// Unlike a message, that is the same in every language.
+const PASSING_ROUTINES: [(&str, &str); 8] = [
+    // The server is shutting down.
+    (code::NOT_IN_STATE, "exec_replication_command"),
+    (code::NOT_IN_STATE, "StandbySlotsHaveCaughtup"),
+    (code::INVALID_PARAMETER, "StandbySlotsHaveCaughtup"),
+    // Aurora and Neon can lose the scratch files of decoding, which a new session writes again.
+    (code::INTERNAL, "ReorderBufferRestoreChanges"),
+    (code::NO_FILE, "ReorderBufferRestoreChanges"),
+    (code::INTERNAL, "SnapBuildSerialize"),
+    (code::NO_FILE, "SnapBuildSerialize"),
+    (code::INTERNAL, "NeonWALPageRead"),
+];
+
+/// The same for Aurora and Neon, by part of the message, since they use XX000 for what passes and
+/// what does not.
+const PASSING_MESSAGES: [(&str, &str); 17] = [
+    // Aurora's storage, and its failovers.
+    (code::INTERNAL, "Internal error encountered during logical decoding"),
+    (code::INTERNAL, "could not find record while sending logically-decoded data"),
+    (code::INTERNAL, "reorderbuffer spill file"),
+    (code::INTERNAL, "Stale file handle"),
+    (code::INTERNAL, "requested WAL segment"),
+    (code::INTERNAL, "pfree called with invalid pointer"),
+    (code::INTERNAL, "unrecognized SI message ID"),
+    (code::NO_FILE, "Unable to restore changes for xid"),
+    (code::CORRUPT, ": read 0 of "),
+    (code::NOT_IN_STATE, "cannot be used on RO (Read Only) node"),
+    // Neon's storage, and its proxy.
+    (code::INTERNAL, "[NEON_SMGR]"),
+    (code::INTERNAL, "Couldn't connect to compute node"),
+    (code::INTERNAL, "Control plane request failed"),
+    (code::INTERNAL, "could not be authorized due to an internal error"),
+    (code::INTERNAL, "Failed to acquire permit to connect"),
+    (code::INTERNAL, "Too many connections"),
+    (code::INTERNAL, "limit of concurrently active endpoints"),
+];
+
+/// One of those messages needs a person after all if it, or its hint, goes on to say this.
+const LASTING_CAUSES: [&str; 4] =
+    ["logical_decoding_work_mem", "quota", "endpoint is disabled", "endpoint cannot be found"];
 
 #[derive(Debug)]
 struct ServerError {
@@ -46,13 +95,23 @@ impl std::error::Error for ServerError {}
 pub(crate) fn server_error(body: &[u8]) -> Error {
     let fields = String::from_utf8_lossy(body);
     let field = |kind: char| fields.split('\0').find_map(|field| field.strip_prefix(kind));
-    let code = field('C').unwrap_or_default();
+    let [code, routine, hint] = ['C', 'R', 'H'].map(|kind| field(kind).unwrap_or_default());
     let message = [field('M'), field('D')].into_iter().flatten().collect::<Vec<_>>().join(". ");
+    let passes = PASSING.iter().any(|class| code.starts_with(class))
+        || PASSING_ROUTINES.contains(&(code, routine))
+        || is_passing_message(code, &message, hint);
     let cause = ServerError { code: code.into(), message };
-    match PASSING.iter().any(|class| code.starts_with(class)) {
+    match passes {
         true => Error::transient(cause),
+        // Only the server knows the fix for one of its own faults.
+        false if code == code::INTERNAL && !hint.is_empty() => Error::fatal(cause).with_hint(hint),
         false => Error::fatal(cause),
     }
+}
+
+fn is_passing_message(code: &str, message: &str, hint: &str) -> bool {
+    PASSING_MESSAGES.iter().any(|(known, part)| *known == code && message.contains(part))
+        && !LASTING_CAUSES.iter().any(|cause| message.contains(cause) || hint.contains(cause))
 }
 
 pub(crate) fn error_code(error: &Error) -> Option<&str> {

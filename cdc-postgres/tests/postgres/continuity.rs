@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cdc_core::Pipeline;
+use cdc_core::{ErrorKind, Pipeline, SnapshotMode};
 use cdc_postgres::PostgresSource;
 use cdc_testkit::{
     Capture, Postgres, Proxy, Server, Session,
@@ -10,6 +10,11 @@ use cdc_testkit::{
     soon,
 };
 use futures::TryStreamExt;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream},
+    task::JoinSet,
+};
 
 use crate::capture::{capture_of, source};
 
@@ -152,6 +157,120 @@ async fn a_standby_that_was_promoted_behind_the_checkpoint_stops_it() {
         &capture.builder().check().await.unwrap(),
         &["error: the server's log does not reach"],
     );
+}
+
+#[tokio::test]
+async fn it_waits_for_a_synchronized_standby_and_keeps_its_slot() {
+    let mut server = Postgres::start(Postgres::NEWEST, &[]);
+    let (mut capture, mut session) = capture_of(&server, "shop", TABLE).await;
+    let read_timeout = Duration::from_secs(2);
+    capture.source = source(&server, "shop").read_timeout(read_timeout);
+    capture.mode = SnapshotMode::WhenNeeded;
+    capture.batches().await;
+    let waiting = "SELECT FROM pg_stat_activity WHERE wait_event = 'WaitForStandbyConfirmation'";
+    session
+        .each(&[
+            "SELECT pg_create_physical_replication_slot('standby', true)",
+            "ALTER SYSTEM SET synchronized_standby_slots = 'standby'",
+            "SELECT pg_reload_conf()",
+        ])
+        .await;
+    session.until("SELECT WHERE current_setting('synchronized_standby_slots') <> ''").await;
+    session.execute("INSERT INTO t VALUES (1)").await;
+
+    let mut stream = capture.live().await;
+    let twice_the_timeout = format!("{waiting} AND now() - query_start > '{:?}'", 2 * read_timeout);
+    session.until(&twice_the_timeout).await;
+    assert_eq!(stream.status().retries(), 0);
+
+    // The warning becomes an error at a shutdown, and has another SQLSTATE for a missing slot.
+    let reset = "ALTER SYSTEM RESET synchronized_standby_slots";
+    let restarts = async {
+        for next in ["SELECT pg_drop_replication_slot('standby')", reset] {
+            server.restart(true).await;
+            session = Session::to(&server.url_of("shop")).await;
+            session.until(waiting).await;
+            session.execute(next).await;
+        }
+    };
+    tokio::select! {
+        lines = next_lines(&mut stream, 1) => panic!("it did not wait: {lines:?}"),
+        () = restarts => session.execute("SELECT pg_reload_conf()").await,
+    }
+    assert_eq!(next_lines(&mut stream, 1).await, ["insert t [Int(1)]"]);
+    assert!(!stream.status().warnings().contains_key("log_lost"));
+}
+
+/// Relays connections to `server`, and answers `START_REPLICATION` with an error of these fields.
+async fn refuse_replication(listener: &TcpListener, server: &str, fields: &str) {
+    let body = fields.replace('|', "\0") + "\0\0";
+    let error = [&b"E"[..], &(body.len() as u32 + 4).to_be_bytes(), body.as_bytes()].concat();
+    let mut connections = JoinSet::<std::io::Result<()>>::new();
+    while let Ok((client, _)) = listener.accept().await {
+        let (mut client, error) = (client, error.clone());
+        let mut server = TcpStream::connect(server).await.unwrap();
+        connections.spawn(async move {
+            let (mut request, mut answer) = (Vec::new(), Vec::new());
+            while tokio::select! {
+                length = client.read_buf(&mut request) => length? > 0,
+                length = server.read_buf(&mut answer) => length? > 0,
+            } {
+                match String::from_utf8_lossy(&request).contains("START_REPLICATION") {
+                    true => answer.extend(&error),
+                    false => server.write_all(&request).await?,
+                }
+                request.clear();
+                client.write_all(&std::mem::take(&mut answer)).await?;
+            }
+            Ok(())
+        });
+    }
+}
+
+#[tokio::test]
+async fn a_refusal_is_retried_if_it_can_pass_and_is_never_taken_for_a_lost_log() {
+    let passing = [
+        "C55000|MWAL-Sender im Stoppmodus|Rexec_replication_command",
+        "C55000|MSlot wird gerade synchronisiert|RCreateDecodingContext",
+        "C40001|MKonflikt mit der Wiederherstellung|RProcessRecoveryConflictInterrupt",
+        "C55000|Mreplication slots cannot be used on RO (Read Only) node",
+        "CXX000|MInternal error encountered during logical decoding: 131",
+        "CXX000|Mcould not read from reorderbuffer spill file: Bad address",
+        "C58P01|Mcould not open file|RSnapBuildSerialize",
+        "CXX000|Mserver closed the connection unexpectedly|RNeonWALPageRead",
+        "CXX000|MCouldn't connect to compute node",
+    ];
+    let lasting = [
+        "C55000|Mlogical decoding requires wal_level|RCheckLogicalDecodingRequirements",
+        "C53400|Mall replication slots are in use|RReplicationSlotCreate",
+        "C42704|Mtype does not exist|RtypenameType",
+        "CXX000|Minvalid memory alloc request size 1073741824|Rpalloc",
+        "CXX000|MInternal error encountered during logical decoding of aborted sub-transaction\
+         |Hincrease logical_decoding_work_mem",
+        "CXX000|MYour account or project has exceeded the compute time quota.",
+        "CXX000|MControl plane request failed: endpoint is disabled",
+    ];
+    let server = Postgres::shared();
+    let (mut capture, mut session) = capture_of(server, "refusals", TABLE).await;
+    capture.mode = SnapshotMode::WhenNeeded;
+    capture.batches().await;
+    session.execute("INSERT INTO t VALUES (1)").await;
+
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let relay = listener.local_addr().unwrap().to_string();
+    let url = server.url_of("refusals").replace(server.address(), &relay) + "?sslmode=disable";
+    capture.source = PostgresSource::new(&url).unwrap().tables(["refusals.*"]);
+    for (cases, kind) in [(&passing[..], ErrorKind::Transient), (&lasting, ErrorKind::Fatal)] {
+        for fields in cases {
+            let error = tokio::select! {
+                (_, outcome) = capture.run(true) => outcome.expect_err(fields),
+                () = refuse_replication(&listener, server.address(), fields) => panic!("no relay"),
+            };
+            assert!(error.kind() == kind && error.to_string().contains(&fields[1..6]), "{error}");
+        }
+    }
+    capture.source = source(server, "refusals");
+    assert_eq!(capture.lines().await, ["insert t [Int(1)]"]);
 }
 
 #[tokio::test]
