@@ -25,6 +25,7 @@ mod server;
 mod session;
 mod spark;
 mod tls_front;
+mod tls_relay;
 mod workload;
 
 use std::time::{Duration, Instant};
@@ -50,6 +51,7 @@ pub use crate::{
     session::Session,
     spark::{Answer, Spark},
     tls_front::{TlsFront, http_client},
+    tls_relay::TlsRelay,
     workload::Workload,
 };
 

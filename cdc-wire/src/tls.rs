@@ -18,7 +18,7 @@ use rustls::{
 };
 use tokio_rustls::TlsConnector;
 
-use crate::Socket;
+use crate::{Socket, pss_key};
 
 /// What to check of the server's certificate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -160,10 +160,14 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls13_signature(message, certificate, signature, &self.algorithms)
+        pss_key::verify(message, certificate, signature, &self.algorithms).unwrap_or_else(|| {
+            verify_tls13_signature(message, certificate, signature, &self.algorithms)
+        })
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
+        let mut schemes = self.algorithms.supported_schemes();
+        schemes.extend(pss_key::SCHEMES.map(|(scheme, _)| scheme));
+        schemes
     }
 }

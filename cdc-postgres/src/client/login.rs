@@ -1,12 +1,11 @@
 //! From an address to a session that is ready for a query.
 
 use cdc_core::{Error, Result};
-use cdc_wire::malformed;
+use cdc_wire::{malformed, server_end_point};
 use postgres_protocol::authentication::{
     md5_hash,
     sasl::{ChannelBinding, SCRAM_SHA_256, SCRAM_SHA_256_PLUS, ScramSha256},
 };
-use sha2::{Digest, Sha256, Sha384, Sha512};
 
 use super::{
     Connection, Purpose, code,
@@ -29,17 +28,27 @@ mod request {
     pub(super) const SASL_FINAL: u32 = 12;
 }
 
-/// With `allow` and `prefer`, a refusal is tried again the other way, as libpq does.
+/// A connection on which the server has made its first request, and has had no credentials.
+struct Greeted {
+    connection: Connection,
+    /// The server's, if the connection is encrypted.
+    certificate: Option<Vec<u8>>,
+    request: (u32, Vec<u8>),
+}
+
+/// With `allow` and `prefer`, a connection that `pg_hba.conf` refuses is tried again the other way.
+/// A login that fails later is not: a failed channel binding has the same SQLSTATE, and may mean
+/// that someone is listening.
 pub(super) async fn log_in(
     options: &Options,
     address: &Address,
     purpose: Purpose,
 ) -> Result<Connection> {
     let attempt =
-        async |encrypt| start(dial(options, address, encrypt).await?, options, purpose).await;
+        async |encrypt| greet(dial(options, address, encrypt).await?, options, purpose).await;
     let encrypt = matches!(options.encryption, Wish::Prefer | Wish::Require);
     let may_switch = matches!(options.encryption, Wish::Allow | Wish::Prefer);
-    match attempt(encrypt).await {
+    let greeted = match attempt(encrypt).await {
         Err(refusal) if may_switch && error_code(&refusal) == Some(code::NOT_AUTHORIZED) => {
             attempt(!encrypt).await.map_err(|second| match error_code(&second) {
                 Some(code::NOT_AUTHORIZED) => refusal,
@@ -47,10 +56,11 @@ pub(super) async fn log_in(
             })
         }
         outcome => outcome,
-    }
+    };
+    finish(greeted?, options).await
 }
 
-async fn start(dialled: Dialled, options: &Options, purpose: Purpose) -> Result<Connection> {
+async fn greet(dialled: Dialled, options: &Options, purpose: Purpose) -> Result<Greeted> {
     let (inbox, outbox) = messages::split(dialled.socket, options.read_timeout);
     let mut connection = Connection {
         inbox,
@@ -72,13 +82,17 @@ async fn start(dialled: Dialled, options: &Options, purpose: Purpose) -> Result<
     let parameters = parameters.map(|(name, value)| format!("{name}\0{value}\0")).concat();
     let body = [&PROTOCOL_3_0.to_be_bytes(), parameters.as_bytes(), b"\0"].concat();
     connection.outbox.send(b"", &body).await?;
+    let request = next_request(&mut connection).await?;
+    Ok(Greeted { connection, certificate: dialled.certificate, request })
+}
 
-    let certificate = dialled.certificate.filter(|_| options.channel_binding != Wish::Disable);
-    authenticate(&mut connection, options, certificate.as_deref()).await.map_err(|error| {
-        match error_code(&error) {
-            Some(code::WRONG_PASSWORD) => error.with_hint("check the URL's user and password"),
-            _ => error,
-        }
+async fn finish(greeted: Greeted, options: &Options) -> Result<Connection> {
+    let Greeted { mut connection, certificate, request } = greeted;
+    let certificate = certificate.filter(|_| options.channel_binding != Wish::Disable);
+    let outcome = authenticate(&mut connection, options, certificate.as_deref(), request).await;
+    outcome.map_err(|error| match error_code(&error) {
+        Some(code::WRONG_PASSWORD) => error.with_hint("check the URL's user and password"),
+        _ => error,
     })?;
     loop {
         match connection.inbox.next().await? {
@@ -104,6 +118,7 @@ async fn authenticate(
     connection: &mut Connection,
     options: &Options,
     certificate: Option<&[u8]>,
+    (kind, data): (u32, Vec<u8>),
 ) -> Result<()> {
     let password = || {
         options.password.as_deref().map(str::as_bytes).ok_or_else(|| {
@@ -111,12 +126,20 @@ async fn authenticate(
                 .with_hint("write postgres://user:password@host:5432/database")
         })
     };
-    let (kind, data) = next_request(connection).await?;
-    let can_bind = data.split(|byte| *byte == 0).any(|name| name == SCRAM_SHA_256_PLUS.as_bytes());
-    let bound = certificate.filter(|_| kind == request::SASL && can_bind);
-    if options.channel_binding == Wish::Require && bound.is_none() {
-        return Err(Error::fatal("the server does not offer channel binding")
-            .with_hint("it needs TLS and a SCRAM password; or drop channel_binding=require"));
+    let is_offered = kind == request::SASL
+        && data.split(|byte| *byte == 0).any(|name| name == SCRAM_SHA_256_PLUS.as_bytes());
+    let hash = certificate.and_then(server_end_point);
+    if options.channel_binding == Wish::Require {
+        if certificate.is_none() || !is_offered {
+            return Err(Error::fatal("the server does not offer channel binding")
+                .with_hint("it needs TLS and a SCRAM password; or drop channel_binding=require"));
+        }
+        if hash.is_none() {
+            return Err(Error::fatal(
+                "the signature of the server's certificate has no hash for channel binding",
+            )
+            .with_hint("have it signed with RSA or ECDSA; or drop channel_binding=require"));
+        }
     }
     match kind {
         request::NOTHING_MORE => return Ok(()),
@@ -128,12 +151,12 @@ async fn authenticate(
             connection.outbox.send(b"p", format!("{hash}\0").as_bytes()).await?;
         }
         request::SASL => {
-            let (mechanism, binding) = match (bound, certificate) {
-                (Some(certificate), _) => {
-                    (SCRAM_SHA_256_PLUS, ChannelBinding::tls_server_end_point(digest(certificate)))
+            let (mechanism, binding) = match hash {
+                Some(hash) if is_offered => {
+                    (SCRAM_SHA_256_PLUS, ChannelBinding::tls_server_end_point(hash))
                 }
-                (None, Some(_)) => (SCRAM_SHA_256, ChannelBinding::unrequested()),
-                (None, None) => (SCRAM_SHA_256, ChannelBinding::unsupported()),
+                Some(_) => (SCRAM_SHA_256, ChannelBinding::unrequested()),
+                None => (SCRAM_SHA_256, ChannelBinding::unsupported()),
             };
             scram(connection, mechanism, ScramSha256::new(password()?, binding)).await?;
         }
@@ -173,22 +196,5 @@ async fn expect(connection: &mut Connection, expected: u32) -> Result<Vec<u8>> {
     match next_request(connection).await? {
         (kind, data) if kind == expected => Ok(data),
         _ => Err(malformed("a step of the login is out of order")),
-    }
-}
-
-/// RFC 5929: by the hash that the certificate was signed with, or SHA-256 if that is weaker.
-fn digest(certificate: &[u8]) -> Vec<u8> {
-    const RSA: &[u8] = b"\x06\x09\x2a\x86\x48\x86\xf7\x0d\x01\x01";
-    const ECDSA: &[u8] = b"\x06\x08\x2a\x86\x48\xce\x3d\x04\x03";
-    let names = |family: &[u8], member: u8| {
-        let identifier = [family, &[member]].concat();
-        certificate.windows(identifier.len()).any(|window| window == identifier)
-    };
-    if names(RSA, 12) || names(ECDSA, 3) {
-        Sha384::digest(certificate).to_vec()
-    } else if names(RSA, 13) || names(ECDSA, 4) {
-        Sha512::digest(certificate).to_vec()
-    } else {
-        Sha256::digest(certificate).to_vec()
     }
 }

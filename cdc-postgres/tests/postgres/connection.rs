@@ -1,12 +1,12 @@
 //! URLs, logins, TLS, and connections that break.
 
-use std::time::Duration;
+use std::{process::Command, time::Duration};
 
 use cdc_postgres::PostgresSource;
 use cdc_testkit::{
-    Capture, Postgres, Proxy, Scratch, Server, Session,
+    Capture, Postgres, Proxy, Scratch, Server, Session, TlsRelay,
     capture::{assert_fatal, check, next_lines},
-    soon, write_certificates,
+    eventually, run, soon, write_certificates,
 };
 
 use crate::capture::capture_of;
@@ -115,6 +115,64 @@ async fn every_login_method_and_form_of_url_works() {
     ];
     // Its certificate is self-signed.
     try_each(&secured("ours").await, &cases).await;
+}
+
+/// Has the server show a new self-signed certificate, which `openssl req` makes with these options.
+async fn show_certificate(server: &Postgres, options: &str) {
+    let openssl = || Command::new(Postgres::program(Postgres::usual(), "openssl"));
+    let mut request = openssl();
+    request.current_dir(server.folder()).args(options.split(' '));
+    run(request.args("-x509 -nodes -subj /CN=a -keyout ours.key -out ours.pem".split(' ')));
+    let certificate = std::fs::read_to_string(server.folder().join("ours.pem")).unwrap();
+    server.session().await.execute("SELECT pg_reload_conf()").await;
+    eventually("the server shows it", async || {
+        let mut client = openssl();
+        client.args(["s_client", "-starttls", "postgres", "-connect", server.address()]);
+        String::from_utf8_lossy(&client.output().unwrap().stdout).contains(&certificate)
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn channel_binding_hashes_a_certificate_as_the_server_does() {
+    let server = secured("ours").await;
+    let login = async |binding: &str| {
+        let address = server.address();
+        let url = format!("postgres://scram:p@ss%2Fw:rd#é@{address}/d?channel_binding={binding}");
+        check(PostgresSource::new(&url).unwrap()).await
+    };
+    let rsa = "req -newkey rsa:2048";
+    let pss = "req -newkey rsa:2048 -sigopt rsa_padding_mode:pss";
+    let ecdsa = "req -newkey ec -pkeyopt ec_paramgen_curve:P-256";
+    let cases: [(_, &[_]); 4] = [
+        ("req -newkey rsa-pss", &["sha256", "sha384", "sha512"]),
+        (pss, &["sha224", "sha256", "sha384", "sha512", "sha512-256"]),
+        (rsa, &["sha224", "sha384", "sha512", "sha3-256", "sha3-512"]),
+        (ecdsa, &["sha224", "sha256", "sha512"]),
+    ];
+    for (algorithm, hashes) in cases {
+        for hash in hashes {
+            show_certificate(&server, &format!("{algorithm} -{hash}")).await;
+            login("require").await.unwrap_or_else(|error| panic!("{algorithm} {hash}: {error}"));
+        }
+    }
+
+    show_certificate(&server, "req -newkey ed25519").await;
+    assert_fatal(login("require").await.unwrap_err(), "has no hash for channel binding");
+    login("prefer").await.unwrap();
+}
+
+#[tokio::test]
+async fn a_failed_channel_binding_is_not_tried_again_in_plain_text() {
+    let server = secured("ours").await;
+    let scratch = Scratch::new();
+    write_certificates(&scratch, "relay");
+    let relay = TlsRelay::to(server.address(), &scratch).await;
+    let url = format!("postgres://scram:p@ss%2Fw:rd#é@127.0.0.1:{}/d", relay.port);
+    let login = async |url: &str| check(PostgresSource::new(url).unwrap()).await;
+    login(&format!("{url}?sslmode=disable")).await.unwrap();
+    login(&format!("{url}?channel_binding=disable")).await.unwrap();
+    assert_fatal(login(&url).await.unwrap_err(), "channel binding check failed");
 }
 
 #[test]
