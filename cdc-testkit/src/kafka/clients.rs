@@ -9,7 +9,7 @@ use rdkafka::{
     ClientConfig, Message as _, Offset, TopicPartitionList,
     admin::{AdminClient, AdminOptions, NewTopic, TopicReplication},
     client::DefaultClientContext,
-    consumer::{BaseConsumer, Consumer},
+    consumer::{BaseConsumer, CommitMode, Consumer},
     error::KafkaError,
     message::{Header, Headers, OwnedHeaders},
     producer::{BaseProducer, BaseRecord, Producer},
@@ -87,6 +87,28 @@ impl Kafka {
         let created = self.admin().create_topics([&topic], &AdminOptions::new()).await;
         created.unwrap().remove(0).unwrap();
         eventually("the topic shows", async || self.topics(name).contains_key(name)).await;
+    }
+
+    /// Deletes a topic, and creates it again with one partition.
+    pub async fn recreate(&self, name: &str) {
+        let deleted = self.admin().delete_topics(&[name], &AdminOptions::new()).await;
+        deleted.unwrap().remove(0).unwrap();
+        eventually("the topic is gone", async || !self.topics(name).contains_key(name)).await;
+        self.create(name, 1, &[]).await;
+    }
+
+    /// Removes a group's offsets, as the broker does when it has long been empty.
+    pub async fn forget_group(&self, group: &str) {
+        let deleted = self.admin().delete_groups(&[group], &AdminOptions::new()).await;
+        deleted.unwrap().remove(0).unwrap();
+    }
+
+    /// Commits an offset of partition 0 for a group with no members, as Kafka's own tool does.
+    pub fn reset_offset(&self, group: &str, topic: &str, offset: i64) {
+        let client: BaseConsumer = self.config().set("group.id", group).create().unwrap();
+        let mut list = TopicPartitionList::new();
+        list.add_partition_offset(topic, 0, Offset::Offset(offset)).unwrap();
+        client.commit(&list, CommitMode::Sync).unwrap();
     }
 
     /// Gives a topic more partitions.

@@ -72,6 +72,8 @@ impl Kafka {
             listener.name.secure.scram-sha-256.sasl.jaas.config=org.apache.kafka.common.security.scram.ScramLoginModule required;
             ssl.keystore.type=PEM
             ssl.keystore.location={identity}
+            authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer
+            super.users=User:ANONYMOUS;User:cdc
             log.dirs={data}
             log.index.size.max.bytes=1048576
             auto.create.topics.enable=false
@@ -89,6 +91,7 @@ impl Kafka {
         run(java()
             .args(install::QUICK_JVM)
             .args(["kafka.tools.StorageTool", "format", "--cluster-id", "Y2RjLXRlc3RraXQta2Fma2"])
+            .args(["--add-scram", "SCRAM-SHA-256=[name=reader,password=hunter2]"])
             .args(["--add-scram", "SCRAM-SHA-256=[name=cdc,password=hunter2]", "--config"])
             .arg(config));
         let mut broker = Self { port, secure_port, is_tuned, process: None, scratch };
@@ -109,6 +112,13 @@ impl Kafka {
     /// A URL that needs TLS and SCRAM-SHA-256, as `cdc` with `hunter2`, and the authority's file.
     pub fn secure_url(&self) -> (String, PathBuf) {
         (format!("kafka://localhost:{}", self.secure_port), self.scratch.join("authority.pem"))
+    }
+
+    /// Lets the account `reader`, which has no other rights, read the topics and use the groups
+    /// whose names start so. Its password is `hunter2`.
+    pub fn grant_reading(&self, prefix: &str) {
+        let source = self.scratch.write("Grant.java", include_str!("Grant.java"));
+        run(java().args(install::QUICK_JVM).arg(source).arg(self.address()).arg(prefix));
     }
 
     /// Kills it with SIGKILL, and leaves its files.

@@ -20,6 +20,8 @@ use rdkafka::{
 /// How long a request may take.
 pub const PATIENCE: Duration = Duration::from_secs(10);
 const QUIET_PERIOD: Duration = Duration::from_secs(10);
+/// The broker's words. librdkafka has one code for this and for a login that was cut off.
+const WRONG_ACCOUNT: &str = "Authentication failed";
 const LONGEST_TOPIC: usize = 249;
 
 /// Where a cluster is, and the user's properties for librdkafka.
@@ -133,17 +135,50 @@ fn refusal(error: KafkaError) -> Error {
 /// Logs a client's troubles. A request that fails says only that it timed out, and these say why.
 pub struct Reporter {
     servers: Arc<str>,
-    latest: Mutex<Option<(String, Instant)>>,
+    latest: Mutex<Option<Trouble>>,
+}
+
+struct Trouble {
+    code: Option<RDKafkaErrorCode>,
+    reason: String,
+    at: Instant,
 }
 
 impl Reporter {
-    /// A transient error.
+    /// A transient error, unless the cluster has refused the account.
     pub fn explain(&self, error: impl fmt::Display) -> Error {
-        let latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
-        let latest = latest.as_ref().filter(|(_, at)| at.elapsed() < 10 * PATIENCE);
-        let reason = latest.map(|(reason, _)| format!(", after: {reason}")).unwrap_or_default();
-        Error::transient(format!("Kafka at {}: {error}{reason}", self.servers))
+        self.explain_code(None, error)
     }
+
+    /// The same, unless the code is of a refusal too.
+    pub fn explain_code(&self, code: Option<RDKafkaErrorCode>, error: impl fmt::Display) -> Error {
+        let latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
+        let latest = latest.as_ref().filter(|it| it.at.elapsed() < 10 * PATIENCE);
+        let reason = latest.map(|it| format!(", after: {}", it.reason)).unwrap_or_default();
+        // A request for a group that may not be used only times out.
+        let is_group_denied =
+            latest.is_some_and(|it| it.code == Some(RDKafkaErrorCode::GroupAuthorizationFailed));
+        let problem = format!("Kafka at {}: {error}{reason}", self.servers);
+        if reason.contains(WRONG_ACCOUNT) {
+            Error::fatal(problem).with_hint("check the properties sasl.username and sasl.password")
+        } else if is_group_denied || code.is_some_and(is_denied) {
+            Error::fatal(problem).with_hint("grant the account that right in Kafka's ACLs")
+        } else {
+            Error::transient(problem)
+        }
+    }
+}
+
+/// Whether the account lacks a right.
+pub(super) fn is_denied(code: RDKafkaErrorCode) -> bool {
+    use RDKafkaErrorCode::*;
+    matches!(
+        code,
+        TopicAuthorizationFailed
+            | GroupAuthorizationFailed
+            | ClusterAuthorizationFailed
+            | TransactionalIdAuthorizationFailed
+    )
 }
 
 impl ClientContext for Reporter {
@@ -153,10 +188,11 @@ impl ClientContext for Reporter {
 
     fn error(&self, error: KafkaError, reason: &str) {
         let mut latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
-        let is_summary = error.rdkafka_error_code() == Some(RDKafkaErrorCode::AllBrokersDown);
-        if !is_summary && latest.as_ref().is_none_or(|(_, at)| at.elapsed() > QUIET_PERIOD) {
+        let code = error.rdkafka_error_code();
+        let is_summary = code == Some(RDKafkaErrorCode::AllBrokersDown);
+        if !is_summary && latest.as_ref().is_none_or(|it| it.at.elapsed() > QUIET_PERIOD) {
             tracing::warn!("Kafka at {}: {reason}", self.servers);
-            *latest = Some((reason.into(), Instant::now()));
+            *latest = Some(Trouble { code, reason: reason.into(), at: Instant::now() });
         }
     }
 }

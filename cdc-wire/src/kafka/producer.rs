@@ -17,7 +17,7 @@ use rdkafka::{
 };
 use tokio::sync::oneshot;
 
-use super::{Cluster, PATIENCE, Reporter, blocking, partitions_of};
+use super::{Cluster, PATIENCE, Reporter, blocking, cluster::is_denied, partitions_of};
 
 /// A longer queue falls out of the processor's cache, and is slower.
 const QUEUED_KIB: usize = 8 << 10;
@@ -112,7 +112,7 @@ impl ProducerContext for Deliveries {
             *failure = Some((Error::fatal(problem).with_hint(hint), usize::MAX));
         } else if code != Some(RDKafkaErrorCode::MessageSizeTooLarge) {
             failure.get_or_insert_with(|| {
-                (self.reporter.explain(format_args!("topic {topic}: {error}")), 0)
+                (self.reporter.explain_code(code, format_args!("topic {topic}: {error}")), 0)
             });
         } else if failure.as_ref().is_none_or(|(_, largest)| *largest < size) {
             // The broker refuses a whole batch, and does not say for which message.
@@ -286,16 +286,29 @@ impl Producer {
         tokio::task::spawn_blocking(|| drop(admin));
         match answer.map_err(|error| self.explain(error))?.pop() {
             Some(Err((_, code))) if code != RDKafkaErrorCode::TopicAlreadyExists => {
-                Err(Error::transient(format!("cannot create topic {name}: {code}"))
-                    .with_hint("see to the settings for new topics, or create it yourself"))
+                use RDKafkaErrorCode::{
+                    InvalidConfig, InvalidPartitions, InvalidTopic, PolicyViolation,
+                };
+                let problem = format!("cannot create topic {name}: {code}");
+                // Too few brokers for the replicas is not among these, since one may be restarting.
+                let lasts = is_denied(code)
+                    || matches!(
+                        code,
+                        InvalidConfig | InvalidPartitions | InvalidTopic | PolicyViolation
+                    );
+                let error = if lasts { Error::fatal(problem) } else { Error::transient(problem) };
+                Err(error.with_hint("see to the settings for new topics, or create it yourself"))
             }
             _ => Ok(()),
         }
     }
 
     fn explain(&self, error: KafkaError) -> Error {
-        let cause = self.client().client().fatal_error().map(|(_, cause)| cause);
-        self.client().context().reporter.explain(cause.unwrap_or_else(|| error.to_string()))
+        let (code, cause) = match self.client().client().fatal_error() {
+            Some((code, cause)) => (Some(code), cause),
+            None => (error.rdkafka_error_code(), error.to_string()),
+        };
+        self.client().context().reporter.explain_code(code, cause)
     }
 
     async fn call<T: Send + 'static>(
