@@ -144,10 +144,25 @@ impl Spread {
             Self::Fixed(partition) => return Ok(Some(*partition)),
             Self::Table(hash) => *hash,
             Self::Columns(database, columns) => {
-                let mut images = [change.after(), change.before()];
-                images.rotate_left(is_of_old_row.into());
-                let hashes = columns.iter().map(|index| hash_of(change, &images, *index));
-                hashes.into_iter().try_fold(*database, |all, hash| Result::<_>::Ok(all ^ hash?))?
+                let hash = |images: [Option<Row<'_>>; 2]| {
+                    let mut hashes = columns.iter().map(|index| hash_of(change, &images, *index));
+                    hashes.try_fold(*database, |all, hash| Result::<_>::Ok(all ^ hash?))
+                };
+                let (old, new) = (change.before(), change.after());
+                let own = hash(if is_of_old_row { [old, new] } else { [new, old] })?;
+                // A change of key that lacks values is made whole by reading its row again.
+                let is_partial = new
+                    .is_some_and(|row| row.values().any(|it| matches!(it, Value::Absent)))
+                    && change.old_key().is_none();
+                if is_partial && within(hash([old, new])?, partitions) != within(own, partitions) {
+                    return Err(Error::fatal(format!(
+                        "an update of {} lacks some values and moves to another partition, where \
+                         it could overtake its row",
+                        change.table()
+                    ))
+                    .with_hint("partition by the key, or have the source log whole rows"));
+                }
+                own
             }
         };
         Ok(Some(within(hash, partitions)))
