@@ -51,6 +51,11 @@ pub trait Sink: Send + 'static {
         None
     }
 
+    /// Whether it keeps a copy of each table, whether or not that can be [verified](Self::mirror).
+    fn is_mirror(&self) -> bool {
+        self.mirror().is_some()
+    }
+
     /// For a sink that can store a checkpoint atomically with its data: the store that reads those
     /// checkpoints back. See [`SinkContext::stores_checkpoint`].
     fn offset_store(&self) -> Option<Arc<dyn OffsetStore>> {

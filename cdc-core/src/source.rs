@@ -101,6 +101,7 @@ pub struct SourceContext {
     pub(crate) batch_bytes: usize,
     pub(crate) is_first_run: bool,
     pub(crate) may_evict: bool,
+    pub(crate) has_mirror: bool,
     pub(crate) is_ephemeral: bool,
     pub(crate) shared: Arc<Shared>,
     pub(crate) durable: DurablePositions,
@@ -122,6 +123,11 @@ impl SourceContext {
     /// start at the head of the log, and take nothing that the owner uses, such as a slot.
     pub fn is_bystander(&self) -> bool {
         self.shared.is_bystander
+    }
+
+    /// Whether any of the pipeline's sinks [is a mirror](crate::Sink::is_mirror).
+    pub fn has_mirror(&self) -> bool {
+        self.has_mirror
     }
 
     /// The saved position. With none, start at the head of the log.

@@ -25,6 +25,12 @@ pub trait Decoder: Send + 'static {
     /// Called whenever its source starts, with where to count lossy conversions.
     fn open(&mut self, _warnings: &Warnings) {}
 
+    /// Whether the format has schema changes. If not, a statement may stand for one, which a mirror
+    /// cannot apply.
+    fn has_schema_changes(&self) -> bool {
+        false
+    }
+
     /// [Begins](Received::begin) a transaction and adds the message's events, if it has any. The
     /// caller commits it, or rolls it back after an error, which means that it cannot be read.
     fn decode(&mut self, message: &Received<'_>, out: &mut BatchBuilder) -> Result<()>;
@@ -33,6 +39,10 @@ pub trait Decoder: Send + 'static {
 impl Decoder for Box<dyn Decoder> {
     fn open(&mut self, warnings: &Warnings) {
         (**self).open(warnings);
+    }
+
+    fn has_schema_changes(&self) -> bool {
+        (**self).has_schema_changes()
     }
 
     fn decode(&mut self, message: &Received<'_>, out: &mut BatchBuilder) -> Result<()> {

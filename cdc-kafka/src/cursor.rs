@@ -6,9 +6,13 @@ use cdc_core::{Position, Result};
 use cdc_wire::Format;
 use serde::{Deserialize, Serialize};
 
-const FORMAT: Format = Format { source: "Kafka", version: 1 };
+use crate::topics::Topics;
+
+const FORMAT: Format = Format { source: "Kafka", version: 2 };
+/// It has no topics.
+const FORMAT_1: Format = Format { version: 1, ..FORMAT };
 /// How the metadata of a committed offset starts.
-const METADATA: &str = "cdc v1 ";
+pub(crate) const METADATA: &str = "cdc v1 ";
 const SUMMARISED_PARTITIONS: usize = 8;
 
 /// A topic, and the number of one of its partitions.
@@ -46,12 +50,14 @@ impl Mark {
 pub(crate) type Marks = BTreeMap<Partition, Mark>;
 
 #[derive(Serialize, Deserialize)]
-struct Cursor<Name, List> {
+struct Cursor<Name, List, Map> {
     group: Name,
     partitions: List,
+    #[serde(default)]
+    topics: Map,
 }
 
-pub(crate) fn position(group: &str, marks: &Marks) -> Result<Position> {
+pub(crate) fn position(group: &str, marks: &Marks, topics: &Topics) -> Result<Position> {
     let partitions: Vec<_> = marks.iter().collect();
     let mut summary = format!("group {group}");
     for ((topic, number), mark) in marks.iter().take(SUMMARISED_PARTITIONS) {
@@ -60,11 +66,20 @@ pub(crate) fn position(group: &str, marks: &Marks) -> Result<Position> {
     if marks.len() > SUMMARISED_PARTITIONS {
         summary.push_str(", …");
     }
-    Ok(Position::new(&FORMAT.write(&Cursor { group, partitions })?, &summary, String::new()))
+    Ok(Position::new(
+        &FORMAT.write(&Cursor { group, partitions, topics })?,
+        &summary,
+        String::new(),
+    ))
 }
 
-/// Another group's position has none.
-pub(crate) fn marks(group: &str, position: &Position) -> Result<Marks> {
-    let cursor: Cursor<String, Vec<(Partition, Mark)>> = FORMAT.read(position.cursor())?;
-    Ok(cursor.partitions.into_iter().filter(|_| cursor.group == group).collect())
+/// The marks, and their topics as they were first seen. Another group's position has none.
+pub(crate) fn read(group: &str, position: &Position) -> Result<(Marks, Topics)> {
+    let text = position.cursor();
+    let cursor: Cursor<String, Vec<(Partition, Mark)>, Topics> =
+        FORMAT.read(text).or_else(|error| FORMAT_1.read(text).map_err(|_| error))?;
+    Ok(match cursor.group == group {
+        true => (cursor.partitions.into_iter().collect(), cursor.topics),
+        false => Default::default(),
+    })
 }

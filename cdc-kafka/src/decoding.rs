@@ -13,6 +13,8 @@ use cdc_wire::kafka::{self, BARRIER, Barrier, ID, Producer, Record, Sent, VERSIO
 use rdkafka::{Message, message::Headers};
 use tokio::runtime::Handle;
 
+use crate::ddl;
+
 /// A foreign message's version is its offset times 2^20, which leaves one for each of its rows.
 const ROW_BITS: u32 = 20;
 
@@ -65,24 +67,36 @@ impl<'a> Stamp<'a> {
     }
 }
 
+/// What a message turned out to hold.
+#[derive(Default)]
+pub(crate) struct Decoded {
+    pub(crate) has_rows: bool,
+    pub(crate) has_schema_change: bool,
+    /// A table in which a key changed, with nothing to order that among partitions.
+    pub(crate) unordered_key_in: Option<String>,
+}
+
 pub(crate) struct Decoding {
     pub(crate) decoder: Arc<Mutex<Box<dyn Decoder>>>,
     pub(crate) schemas: HashMap<String, Arc<TableSchema>>,
     pub(crate) dead_letters: Option<(String, Producer)>,
     pub(crate) warnings: Warnings,
     pub(crate) runtime: Handle,
+    pub(crate) group: String,
     pub(crate) foreign_id: String,
+    /// A mirror is fed from a format that has no schema changes.
+    pub(crate) stops_at_ddl: bool,
 }
 
 impl Decoding {
-    /// Leaves the message's transaction open, and returns whether it has a schema change.
+    /// Leaves the message's transaction open.
     pub(crate) fn decode(
         &mut self,
         message: &impl Message,
         (headers, stamp): (&[Header<'_>], &Stamp<'_>),
-        is_only_partition: bool,
+        has_whole_table: bool,
         out: &mut BatchBuilder,
-    ) -> Result<bool> {
+    ) -> Result<Decoded> {
         let (topic, number, offset) = (message.topic(), message.partition(), message.offset());
         let (transaction, sequence) = stamp.id.unwrap_or_else(|| {
             self.foreign_id.clear();
@@ -95,18 +109,18 @@ impl Decoding {
         });
         let by_offset = || u64::try_from(offset).ok()?.checked_mul(1 << ROW_BITS);
         let version = stamp.version.or_else(by_offset).unwrap_or(u64::MAX);
-        let is_ordered = stamp.version.is_some() || is_only_partition;
+        let is_ordered = stamp.version.is_some() || has_whole_table;
         let mut received = Received::new(message.key(), message.payload())
             .with_headers(headers)
             .with_schemas(&self.schemas)
             .at(transaction, sequence, version);
-        if !is_only_partition {
+        if !has_whole_table {
             received = received.among_partitions(is_ordered);
         }
         let earlier = out.events().len();
         self.decoder.lock().unwrap_or_else(PoisonError::into_inner).decode(&received, out)?;
 
-        let (count, mut has_schema_change) = (out.events().len() - earlier, false);
+        let (count, mut decoded) = (out.events().len() - earlier, Decoded::default());
         if count > 1 << ROW_BITS {
             return Err(Error::fatal(format!("it has over 2^{ROW_BITS} rows")));
         }
@@ -117,17 +131,35 @@ impl Decoding {
                         "it is about all of {}, and nothing says which rows of other partitions came before it",
                         meta.table()
                     ))
-                    .with_hint("give the topic one partition, or set dead_letter_topic to go on without it"));
+                    .with_hint(
+                        "if the writer keeps each table in one partition, set partition_by = \"table\" \
+                         on the source; or set dead_letter_topic to go on without it",
+                    ));
                 }
-                Event::Change(change) if !is_ordered && change.old_key().is_some() => self.warnings.raise(
-                    "kafka_key_unordered",
-                    format_args!("a row of {} has a new key, and its old one may be in another partition", change.table()),
-                ),
-                Event::Schema(..) => has_schema_change = true,
+                Event::Statement(_, sql) if self.stops_at_ddl && ddl::changes_rows(sql) => {
+                    let sql = sql.split_whitespace().collect::<Vec<_>>().join(" ");
+                    return Err(Error::fatal(format!(
+                        "it changes existing rows, which a mirror cannot follow in this format: {sql:.300}"
+                    ))
+                    .with_hint(format!(
+                        "stop the group, make the same change in the mirror or load it again, and run \
+                         `kafka-consumer-groups.sh --group {} --topic {topic}:{number} \
+                         --reset-offsets --to-offset {} --execute`",
+                        self.group,
+                        offset + 1
+                    )));
+                }
+                Event::Change(change) => {
+                    decoded.has_rows = true;
+                    if !is_ordered && change.old_key().is_some() {
+                        decoded.unordered_key_in = Some(change.table().to_string());
+                    }
+                }
+                Event::Schema(..) => decoded.has_schema_change = true,
                 _ => {}
             }
         }
-        Ok(has_schema_change)
+        Ok(decoded)
     }
 
     /// Returns once a message that cannot be read is in the dead-letter topic, if there is one.

@@ -1,7 +1,6 @@
 //! The calls to the cluster. All of them block.
 
 use std::{
-    collections::BTreeMap,
     sync::{Arc, Mutex, PoisonError},
     time::Duration,
 };
@@ -17,8 +16,9 @@ use rdkafka::{
 };
 
 use crate::{
-    cursor::{Mark, Marks, Partition},
-    topics::Filter,
+    cursor::{METADATA, Mark, Marks, Partition},
+    observer::Observer,
+    topics::{Topic, Topics},
 };
 
 const DEFAULTS: [(&str, &str); 7] = [
@@ -139,21 +139,18 @@ fn marks_of(list: &TopicPartitionList) -> KafkaResult<Marks> {
     Ok(marks)
 }
 
-/// Each topic's number of partitions.
-pub(crate) type Topics = BTreeMap<Arc<str>, i32>;
-
 pub(crate) fn partitions_in<'a>(
-    topics: impl IntoIterator<Item = (&'a Arc<str>, &'a i32)>,
+    topics: impl IntoIterator<Item = (&'a Arc<str>, &'a Topic)>,
 ) -> Vec<Partition> {
-    let each =
-        |(topic, count): (&'a Arc<str>, &i32)| (0..*count).map(|number| (topic.clone(), number));
+    let each = |(name, topic): (&'a Arc<str>, &Topic)| {
+        (0..topic.partitions).map(|number| (name.clone(), number))
+    };
     topics.into_iter().flat_map(each).collect()
 }
 
 pub(crate) struct Group {
     pub(crate) consumer: BaseConsumer<Member>,
-    /// It is no member, and sees where partitions end with open transactions counted.
-    observer: BaseConsumer<Reporter>,
+    pub(crate) observer: Observer,
     pub(crate) refresh_interval: Duration,
 }
 
@@ -161,7 +158,7 @@ impl Group {
     pub(crate) fn new(cluster: &Cluster, name: &str) -> Result<Self> {
         let is_classic = cluster.get("group.protocol").is_none_or(|it| it == "classic");
         let classic = if is_classic { &CLASSIC_DEFAULTS[..] } else { &[] };
-        let mut fixed = vec![
+        let fixed = [
             ("group.id", Some(name)),
             ("enable.auto.commit", Some("false")),
             ("enable.auto.offset.store", Some("false")),
@@ -170,25 +167,13 @@ impl Group {
         ];
         let member = Member { reporter: cluster.reporter(), rebalances: Some(Vec::new()).into() };
         let consumer = cluster.client(&[&DEFAULTS, classic].concat(), &fixed, member)?;
-        fixed.extend([("isolation.level", Some("read_uncommitted")), ("group.instance.id", None)]);
-        let observer = cluster.client(&[], &fixed, cluster.reporter())?;
+        let observer = Observer::new(cluster, &fixed)?;
         let millis = cluster.get(REFRESH).and_then(|it| it.parse().ok()).unwrap_or(5000);
         Ok(Self { consumer, observer, refresh_interval: Duration::from_millis(millis) })
     }
 
     pub(crate) fn explain(&self, error: KafkaError) -> Error {
-        self.consumer.context().reporter.explain(error)
-    }
-
-    fn observed<T>(&self, outcome: KafkaResult<T>) -> Result<T> {
-        while self.observer.poll(Duration::ZERO).is_some() {}
-        outcome.map_err(|error| self.observer.context().explain(error))
-    }
-
-    pub(crate) fn topics(&self, filter: &Filter) -> Result<Topics> {
-        let metadata = self.observed(self.observer.fetch_metadata(None, PATIENCE))?;
-        let found = metadata.topics().iter().filter(|topic| filter.matches(topic.name()));
-        Ok(found.map(|topic| (topic.name().into(), topic.partitions().len() as i32)).collect())
+        self.consumer.context().reporter.explain_code(error.rdkafka_error_code(), error)
     }
 
     pub(crate) fn subscribe(&self, topics: &Topics) -> Result<()> {
@@ -205,8 +190,17 @@ impl Group {
         partitions: impl IntoIterator<Item = &'a Partition>,
     ) -> Result<Marks> {
         self.ask(partitions, Offset::Invalid, |list| {
-            self.observer.committed_offsets(list, PATIENCE)
+            self.observer.client.committed_offsets(list, PATIENCE)
         })
+    }
+
+    /// Whether its offset was last committed by another client, such as Kafka's own tool.
+    pub(crate) fn was_reset(&self, partition: &Partition) -> Result<bool> {
+        let answer = list([partition], Offset::Invalid)
+            .and_then(|list| self.observer.client.committed_offsets(list, PATIENCE));
+        Ok(self.observer.explained(answer)?.elements().iter().any(|it| {
+            matches!(it.offset(), Offset::Offset(_)) && !it.metadata().starts_with(METADATA)
+        }))
     }
 
     /// `Beginning`, `End`, or a time in milliseconds. A partition with nothing so late is left out.
@@ -215,7 +209,7 @@ impl Group {
         partitions: impl IntoIterator<Item = &'a Partition>,
         at: Offset,
     ) -> Result<Marks> {
-        self.ask(partitions, at, |list| self.observer.offsets_for_times(list, PATIENCE))
+        self.ask(partitions, at, |list| self.observer.client.offsets_for_times(list, PATIENCE))
     }
 
     /// Where what can be read now ends.
@@ -233,7 +227,7 @@ impl Group {
             0 => Ok(Marks::new()),
             _ => marks_of(&request(list)?),
         });
-        self.observed(answer)
+        self.observer.explained(answer)
     }
 
     /// They pass the markers of transactions, and aborted messages, which are not delivered.
@@ -250,7 +244,7 @@ impl Group {
 
     /// The cluster takes it only while the group has no members.
     pub(crate) fn commit_from_outside(&self, marks: &Marks) -> KafkaResult<()> {
-        self.observer.commit(&list_of(marks)?, CommitMode::Sync)
+        self.observer.client.commit(&list_of(marks)?, CommitMode::Sync)
     }
 
     pub(crate) fn next_rebalance(&self) -> Option<Rebalance> {

@@ -10,10 +10,13 @@
 //! }
 //! ```
 
+mod backup;
 mod barriers;
 mod cursor;
+mod ddl;
 mod decoding;
 mod group;
+mod observer;
 mod reader;
 mod source;
 mod topics;

@@ -12,6 +12,7 @@ use cdc_wire::kafka::{Cluster, NewTopics, Producer, blocking, check_topic};
 use tokio::{runtime::Handle, sync::mpsc};
 
 use crate::{
+    backup::Backup,
     cursor,
     decoding::Decoding,
     group::Group,
@@ -30,7 +31,7 @@ const OWN_PROPERTIES: [(&str, &str); 4] = [
     ),
 ];
 
-/// Where a consumer group starts that has no offsets. A partition that appears later is read whole.
+/// Where a new consumer group starts. A partition that appears later is read whole.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Start {
@@ -60,16 +61,24 @@ pub struct KafkaSource {
     decoder: Arc<Mutex<Box<dyn Decoder>>>,
     schemas: HashMap<String, Arc<TableSchema>>,
     dead_letter_topic: Option<String>,
+    is_partitioned_by_table: bool,
 }
 
 impl KafkaSource {
     /// Takes `kafka://host:9092`, with commas between several hosts. Any parameter is a
     /// [property](Self::property). It connects when the pipeline starts.
     pub fn new(url: &str) -> Result<Self> {
-        let (group, filter, start, schemas, dead_letter_topic) = Default::default();
-        let (cluster, decoder) =
-            (Cluster::parse(url)?, Arc::new(Mutex::new(Box::new(Native::new()) as _)));
-        Self { cluster, group, filter, start, decoder, schemas, dead_letter_topic }.checked()
+        let source = Self {
+            cluster: Cluster::parse(url)?,
+            group: None,
+            filter: Filter::default(),
+            start: Start::default(),
+            decoder: Arc::new(Mutex::new(Box::new(Native::new()))),
+            schemas: HashMap::new(),
+            dead_letter_topic: None,
+            is_partitioned_by_table: false,
+        };
+        source.checked()
     }
 
     /// Sets one of librdkafka's properties, such as `security.protocol`.
@@ -115,6 +124,12 @@ impl KafkaSource {
         self
     }
 
+    /// Declares that another tool writes all of a table's messages to one partition. Its truncates
+    /// and changes of key are then in order, where they would otherwise stop the pipeline.
+    pub fn partitioned_by_table(self) -> Self {
+        Self { is_partitioned_by_table: true, ..self }
+    }
+
     /// Copies each message that cannot be read to this topic, and goes on. By default such a
     /// message stops the pipeline.
     pub fn dead_letter_topic(mut self, name: &str) -> Result<Self> {
@@ -156,22 +171,28 @@ impl Source for KafkaSource {
             producer.ensure_topic(topic, &NewTopics::default()).await?;
             dead_letters = Some((topic.clone(), producer));
         }
-        self.decoder.lock().unwrap_or_else(PoisonError::into_inner).open(cx.warnings());
+        let has_schema_changes = {
+            let mut decoder = self.decoder.lock().unwrap_or_else(PoisonError::into_inner);
+            decoder.open(cx.warnings());
+            decoder.has_schema_changes()
+        };
+        let (name, group, filter) = self.join(cx.pipeline())?;
         let decoding = Decoding {
             decoder: self.decoder.clone(),
             schemas: self.schemas.clone(),
             dead_letters,
             warnings: cx.warnings().clone(),
             runtime: Handle::current(),
+            group: name.clone(),
             foreign_id: String::new(),
+            stops_at_ddl: cx.has_mirror() && !has_schema_changes,
         };
-        let (name, group, filter) = self.join(cx.pipeline())?;
+        let saved = cx.resume_from().map(|it| cursor::read(&name, it)).transpose()?;
+        let backup = Backup::new(&self.cluster, &name)?;
         let settings = Settings {
-            saved: cx
-                .resume_from()
-                .map(|it| cursor::marks(&name, it))
-                .transpose()?
-                .unwrap_or_default(),
+            saved: saved.unwrap_or_default(),
+            is_partitioned_by_table: self.is_partitioned_by_table,
+            has_offset_store: !cx.is_ephemeral(),
             group: name,
             filter,
             start: self.start.clone(),
@@ -179,7 +200,7 @@ impl Source for KafkaSource {
             until_caught_up: cx.until_caught_up(),
         };
         let (out, mut reports) = mpsc::channel(1);
-        let reader = Reader::new(settings, group, decoding, out, cx.durable());
+        let reader = Reader::new(settings, group, backup, decoding, out, cx.durable());
         let thread = std::thread::Builder::new().name("cdc-kafka".into());
         thread.spawn(|| reader.run()).map_err(Error::transient)?;
         loop {
@@ -193,7 +214,7 @@ impl Source for KafkaSource {
     async fn check(&mut self, cx: &AdminContext) -> Result<Vec<Finding>> {
         let (_, group, filter) = self.join(cx.pipeline())?;
         blocking(move || {
-            let topics = group.topics(&filter)?;
+            let topics = group.observer.topics(&filter)?;
             group.committed(&crate::group::partitions_in(&topics))?;
             let finding = |pattern| {
                 let fix =

@@ -1,11 +1,30 @@
 //! Which topics are read.
 
+use std::{collections::BTreeMap, sync::Arc};
+
 use cdc_core::{Error, Result};
 use cdc_wire::kafka::check_topic;
 use regex::Regex;
+use serde::{Deserialize, Serialize};
 
 /// Those that only their exact names match.
 const INTERNAL_PREFIXES: [&str; 2] = ["__", "cdc-checkpoints-"];
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Topic {
+    /// Brokers before 2.8 have none.
+    pub(crate) id: Option<String>,
+    pub(crate) partitions: i32,
+}
+
+impl Topic {
+    pub(crate) fn is_replaced_by(&self, other: &Self) -> bool {
+        self.id.as_ref().zip(other.id.as_ref()).is_some_and(|(own, other)| own != other)
+    }
+}
+
+/// By name.
+pub(crate) type Topics = BTreeMap<Arc<str>, Topic>;
 
 #[derive(Clone)]
 pub(crate) struct Pattern {

@@ -28,7 +28,7 @@ const SINK_KEYS: [&str; 15] = [
     "tombstones",
     "dead_letter_topic",
 ];
-const SOURCE_KEYS: [&str; 9] = [
+const SOURCE_KEYS: [&str; 10] = [
     "url",
     "properties",
     "topics",
@@ -36,6 +36,7 @@ const SOURCE_KEYS: [&str; 9] = [
     "group",
     "start",
     "start_at_time",
+    "partition_by",
     "schemas",
     "dead_letter_topic",
 ];
@@ -116,6 +117,11 @@ pub(super) fn source(section: &Section<'_>) -> Result<KafkaSource> {
     }
     if let Some(entry) = section.get("dead_letter_topic") {
         source = entry.parsed(|name| source.dead_letter_topic(name))?;
+    }
+    if let Some(entry) = section.get("partition_by")
+        && entry.choice(&["key", "table"])? == "table"
+    {
+        source = source.partitioned_by_table();
     }
     for section in section.list("schemas")? {
         source = source.schema(schema(&section)?);

@@ -3,7 +3,7 @@ mod text;
 mod types;
 mod write;
 
-use cdc_core::{Error, Result, TableSchema, Value, Warnings};
+use cdc_core::{Error, Result, TableSchema, Value};
 use jiff::tz::{TimeZone, TimeZoneDatabase};
 
 use crate::{per_table::PerTable, reading::Cache};
@@ -21,13 +21,12 @@ pub struct Canal {
     batch: (u64, std::time::Duration),
     tables: PerTable<write::Table>,
     schemas: Cache<TableSchema>,
-    warnings: Warnings,
 }
 
 impl Default for Canal {
     fn default() -> Self {
-        let (batch, tables, schemas, warnings) = Default::default();
-        Self { zone: TimeZone::UTC, batch, tables, schemas, warnings }
+        let (batch, tables, schemas) = Default::default();
+        Self { zone: TimeZone::UTC, batch, tables, schemas }
     }
 }
 

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use cdc_core::{BatchBuilder, Column, DateTime, Error, Op, Result, TableSchema, Value, Warnings};
+use cdc_core::{BatchBuilder, Column, DateTime, Error, Op, Result, TableSchema, Value};
 use serde::Deserialize;
 
 use super::{Canal, PARTIAL, text, types};
@@ -34,10 +34,6 @@ struct Flat<'a> {
 }
 
 impl Decoder for Canal {
-    fn open(&mut self, warnings: &Warnings) {
-        self.warnings = warnings.clone();
-    }
-
     fn decode(&mut self, message: &Received<'_>, out: &mut BatchBuilder) -> Result<()> {
         let Some(json) = message.value() else { return Ok(()) };
         let flat: Flat<'_> = read(json, "a Canal flat message")?;
@@ -54,12 +50,7 @@ impl Decoder for Canal {
             "TRUNCATE" => {
                 return out.truncate(&subject()?, message.place(0)?);
             }
-            kind @ ("CREATE" | "ALTER" | "ERASE" | "RENAME" | "CINDEX" | "DINDEX" | "QUERY") => {
-                if matches!(kind, "ALTER" | "ERASE" | "RENAME") {
-                    let note =
-                        format_args!("no mirror follows this DDL on {database}.{name}: {sql:.300}");
-                    self.warnings.announce("canal_ddl_unapplied", note);
-                }
+            "CREATE" | "ALTER" | "ERASE" | "RENAME" | "CINDEX" | "DINDEX" | "QUERY" => {
                 return out.statement(&subject()?, sql, message.place(0)?);
             }
             other => return Err(Error::fatal(format!("there is no type {other:.100}"))),

@@ -42,6 +42,10 @@ struct JsonText<'a> {
 }
 
 impl Decoder for Native {
+    fn has_schema_changes(&self) -> bool {
+        true
+    }
+
     fn decode(&mut self, message: &Received<'_>, out: &mut BatchBuilder) -> Result<()> {
         let Some(json) = message.value() else { return self.tombstone(message, out) };
         let envelope: Envelope<'_> = read(json, "a native message")?;

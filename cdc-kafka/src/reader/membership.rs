@@ -21,7 +21,9 @@ const SAVE_POLL: Duration = Duration::from_millis(5);
 
 impl Reader {
     pub(super) fn start(&mut self) -> Result<()> {
-        self.topics = self.group.topics(&self.settings.filter)?;
+        let topics = self.group.observer.topics(&self.settings.filter)?;
+        self.recognize(&topics)?;
+        self.topics = topics;
         for pattern in self.settings.filter.unmatched(self.topics.keys().map(|name| &**name)) {
             let note = format_args!("no topic matches {pattern} yet");
             self.decoding.warnings.announce("kafka_topic_missing", note);
@@ -30,17 +32,21 @@ impl Reader {
         if self.settings.start != Start::Earliest && !partitions.is_empty() {
             self.place_new_group(&partitions)?;
         }
+        self.back_up_starts()?;
         if self.settings.until_caught_up {
             self.goal = Some(self.group.readable_ends(&partitions)?);
         }
         self.send()?;
-        self.group.subscribe(&self.topics)
+        self.group.subscribe(&self.topics)?;
+        self.is_started = true;
+        Ok(())
     }
 
     /// It is done for all partitions at once, so that one with no offset is known to be newer than
     /// the group, and is read whole.
-    fn place_new_group(&self, partitions: &[Partition]) -> Result<()> {
-        if !self.marks.is_empty() || !self.group.committed(partitions)?.is_empty() {
+    fn place_new_group(&mut self, partitions: &[Partition]) -> Result<()> {
+        let has_run = !self.marks.is_empty() || !self.backup.is_empty();
+        if has_run || !self.group.committed(partitions)?.is_empty() {
             return Ok(());
         }
         let mut starts = self.group.readable_ends(partitions)?;
@@ -49,6 +55,7 @@ impl Reader {
             let at = Offset::Offset(millis.try_into().unwrap_or(i64::MAX));
             starts.extend(self.group.offsets(partitions, at)?);
         }
+        self.back_up_new(starts.clone())?;
         self.group.commit_from_outside(&starts).or_else(|error| {
             // A member that has just joined has done the same.
             let is_placed = !self.group.committed(partitions)?.is_empty();
@@ -57,12 +64,17 @@ impl Reader {
     }
 
     pub(super) fn refresh(&mut self) -> Result<()> {
-        let topics = self.group.topics(&self.settings.filter)?;
+        let topics = self.group.observer.topics(&self.settings.filter)?;
+        self.refreshed_at = Instant::now();
+        if topics == self.topics {
+            return Ok(());
+        }
+        self.recognize(&topics)?;
         if topics.keys().ne(self.topics.keys()) {
             self.group.subscribe(&topics)?;
         }
-        (self.topics, self.refreshed_at) = (topics, Instant::now());
-        Ok(())
+        self.topics = topics;
+        self.back_up_starts()
     }
 
     pub(super) fn rebalance(&mut self, rebalance: Rebalance) -> Result<()> {
@@ -94,10 +106,13 @@ impl Reader {
         }
     }
 
-    fn starts(&mut self, partitions: &[Partition]) -> Result<Marks> {
+    pub(super) fn starts(&mut self, partitions: &[Partition]) -> Result<Marks> {
         let committed = self.group.committed(partitions)?;
+        self.check_forgotten(partitions.iter().filter(|it| !committed.contains_key(it)))?;
         let known = |partition: &Partition| {
-            committed.get(partition).max(self.marks.get(partition)).copied()
+            let backed_up = || self.backup.mark(partition, &self.topics);
+            let shared = committed.get(partition).copied().or_else(backed_up);
+            shared.max(self.marks.get(partition).copied())
         };
         let new = partitions.iter().filter(|partition| known(partition).is_none());
         let mut starts = self.group.offsets(new, Offset::Beginning)?;
@@ -128,7 +143,7 @@ impl Reader {
     /// Takes in the latest durable position, or else pauses. It fails once there will be no more.
     pub(super) fn await_save(&mut self, pause: Duration) -> Result<()> {
         match self.durable.next().now_or_never() {
-            Some(Some(position)) => self.saved = cursor::marks(&self.settings.group, &position)?,
+            Some(Some(position)) => self.saved = cursor::read(&self.settings.group, &position)?.0,
             Some(None) => return Err(stopping()),
             None => std::thread::sleep(pause.min(SAVE_POLL)),
         }
@@ -175,26 +190,5 @@ impl Reader {
             goal.retain(|partition, end| !is_reached(&committed, partition, end.offset));
         }
         Ok(goal.is_empty())
-    }
-
-    pub(super) fn lost_messages(&self) -> Error {
-        let bounds =
-            [Offset::Beginning, Offset::End].map(|at| self.group.offsets(&self.assigned, at));
-        let [Ok(firsts), Ok(ends)] = bounds else {
-            return Error::transient("an offset of the group is not in its partition");
-        };
-        let outside = self.assigned.iter().find_map(|it| {
-            let [own, first, end] =
-                [&self.marks, &firsts, &ends].map(|marks| Some(marks.get(it)?.offset));
-            (own < first || own > end).then_some((it, own?, first?, end?))
-        });
-        let Some(((topic, number), own, first, end)) = outside else {
-            return Error::transient("a partition has lost its latest messages");
-        };
-        Error::lost_log(format!(
-            "group {} is at offset {own} of {topic}[{number}], which now goes from {first} to {end}",
-            self.settings.group
-        ))
-        .with_hint("drop any mirrors, give the source a new group, and have the topic's writer take a snapshot")
     }
 }

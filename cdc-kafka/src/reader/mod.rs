@@ -3,6 +3,7 @@
 //! Nothing is lost because a partition's offset is committed only as part of a position that the
 //! pipeline has called durable. Whoever reads it next starts there, with the same versions.
 
+mod continuity;
 mod holding;
 mod membership;
 
@@ -21,12 +22,13 @@ use rdkafka::{
 use tokio::sync::mpsc;
 
 use crate::{
+    backup::Backup,
     barriers::Held,
     cursor::{self, Mark, Marks, Partition},
-    decoding::{Decoding, Stamp, headers},
-    group::{Group, Topics},
+    decoding::{Decoded, Decoding, Stamp, headers},
+    group::Group,
     source::Start,
-    topics::Filter,
+    topics::{Filter, Topics},
 };
 
 /// How often it looks at anything but messages.
@@ -40,8 +42,10 @@ pub(crate) struct Settings {
     pub(crate) start: Start,
     pub(crate) batch_bytes: usize,
     pub(crate) until_caught_up: bool,
-    /// Those of the pipeline's checkpoint, which an exactly-once sink has ahead of the group's.
-    pub(crate) saved: Marks,
+    pub(crate) is_partitioned_by_table: bool,
+    pub(crate) has_offset_store: bool,
+    /// The pipeline's checkpoint, which an exactly-once sink has ahead of the group's offsets.
+    pub(crate) saved: (Marks, Topics),
 }
 
 /// A batch and where it ends, or the source's outcome.
@@ -53,11 +57,16 @@ pub(crate) enum Report {
 pub(crate) struct Reader {
     settings: Settings,
     group: Arc<Group>,
+    backup: Backup,
+    next_backup: Instant,
+    is_started: bool,
     decoding: Decoding,
     out: mpsc::Sender<Report>,
     durable: DurablePositions,
     builder: BatchBuilder,
     topics: Topics,
+    /// Each topic that the group has read, with the id and the partitions that it had then.
+    first_seen: Topics,
     refreshed_at: Instant,
     /// How far each partition that it has ever had has been put in a batch.
     marks: Marks,
@@ -77,22 +86,28 @@ impl Reader {
     pub(crate) fn new(
         settings: Settings,
         group: Group,
+        backup: Backup,
         decoding: Decoding,
         out: mpsc::Sender<Report>,
         durable: DurablePositions,
     ) -> Self {
         let (builder, topics, committed, assigned, held) = Default::default();
-        let (marks, saved, now) = (settings.saved.clone(), settings.saved.clone(), Instant::now());
+        let (saved, first_seen) = settings.saved.clone();
+        let now = Instant::now();
         Self {
             settings,
             group: group.into(),
+            backup,
+            next_backup: now,
+            is_started: false,
             decoding,
             out,
             durable,
             builder,
             topics,
+            first_seen,
             refreshed_at: now,
-            marks,
+            marks: saved.clone(),
             has_news: true,
             saved,
             committed,
@@ -106,18 +121,17 @@ impl Reader {
 
     /// It outlives the source's `run`, to commit what the sinks make durable as they stop.
     pub(crate) fn run(mut self) {
-        let mut is_started = false;
-        let outcome = self.start().and_then(|()| {
-            is_started = true;
-            self.follow()
-        });
-        if is_started {
+        let outcome = self.start().and_then(|()| self.follow());
+        if self.is_started {
             let _ = self.send();
         }
         let _ = self.out.blocking_send(Report::Ended(outcome));
         while self.await_save(TICK).is_ok() {}
         self.next_commit = Instant::now();
         let _ = self.commit();
+        if self.is_started {
+            self.back_up_commits();
+        }
         // The pipeline waits for `durable` to go, and so for the group to be left.
         drop(self.group);
     }
@@ -168,37 +182,54 @@ impl Reader {
             self.hurry()?;
         }
         self.commit()?;
+        if self.next_backup <= Instant::now() {
+            self.back_up_commits();
+        }
         if self.refreshed_at.elapsed() >= self.group.refresh_interval {
             self.refresh()?;
         }
         self.release()?;
-        self.is_caught_up()
+        let is_caught_up = self.is_caught_up()?;
+        if is_caught_up {
+            // What it read since the last look may have been a new topic of the same name.
+            self.refresh()?;
+        }
+        Ok(is_caught_up)
     }
 
     fn take(&mut self, message: &BorrowedMessage<'_>) -> Result<()> {
         let topic = self.topics.get_key_value(message.topic());
-        let is_only_partition =
-            topic.is_some_and(|(_, count)| *count == 1) && message.partition() == 0;
+        let has_whole_table = self.settings.is_partitioned_by_table
+            || topic.is_some_and(|(_, topic)| topic.partitions == 1) && message.partition() == 0;
         let topic = topic.map_or_else(|| message.topic().into(), |(name, _)| name.clone());
         let partition = (topic, message.partition());
         if self.hold_first(&partition, message)? {
             return Ok(());
         }
-        let mut version = None;
+        let (mut version, mut decoded) = (None, Decoded::default());
         let mut read = || {
             let headers = headers(message)?;
             let mut stamp = Stamp::read(&headers)?;
             version = stamp.version;
             if stamp.barrier.is_none() {
                 let labels = (&headers[..], &stamp);
-                if !self.decoding.decode(message, labels, is_only_partition, &mut self.builder)? {
+                decoded =
+                    self.decoding.decode(message, labels, has_whole_table, &mut self.builder)?;
+                if !decoded.has_schema_change {
                     return Ok(None);
                 }
             }
             Ok(Some(stamp.barrier.take()))
         };
         match read() {
-            Ok(None) => _ = self.builder.commit(),
+            Ok(None) => {
+                if version.is_none() {
+                    self.check_foreign(&partition, &decoded)
+                        .inspect_err(|_| self.builder.rollback())?;
+                }
+                // A message with no events has begun no transaction.
+                _ = self.builder.commit();
+            }
             Ok(Some(barrier)) => {
                 self.builder.rollback();
                 return self.hold(partition, message, barrier, version);
@@ -225,7 +256,7 @@ impl Reader {
         if !std::mem::take(&mut self.has_news) {
             return Ok(());
         }
-        self.report(cursor::position(&self.settings.group, &self.marks)?)
+        self.report(self.position()?)
     }
 
     /// Has the sinks flush now, since one that writes files may otherwise wait for minutes.
@@ -234,7 +265,11 @@ impl Reader {
             return Ok(());
         }
         (self.has_news, self.next_hurry) = (false, Instant::now() + HURRY_INTERVAL);
-        self.report(cursor::position(&self.settings.group, &self.marks)?.awaited())
+        self.report(self.position()?.awaited())
+    }
+
+    fn position(&self) -> Result<Position> {
+        cursor::position(&self.settings.group, &self.marks, &self.first_seen)
     }
 
     fn report(&mut self, position: Position) -> Result<()> {
@@ -244,10 +279,13 @@ impl Reader {
     }
 
     /// librdkafka itself gets over the troubles of one connection.
-    fn judge(&self, error: KafkaError) -> Result<()> {
+    fn judge(&mut self, error: KafkaError) -> Result<()> {
         use RDKafkaErrorCode::*;
         match error {
-            KafkaError::MessageConsumption(AutoOffsetReset) => Err(self.lost_messages()),
+            KafkaError::MessageConsumption(AutoOffsetReset) => {
+                self.refresh()?;
+                Err(self.lost_messages())
+            }
             KafkaError::MessageConsumption(
                 BrokerTransportFailure
                 | Resolve

@@ -226,6 +226,10 @@ impl Sink for FilesSink {
         Some(Arc::new(Store::new(self.place.clone(), self.owner.clone(), self.claim.clone())))
     }
 
+    fn is_mirror(&self) -> bool {
+        true
+    }
+
     fn prefers_exactly_once(&self) -> bool {
         true
     }

@@ -236,4 +236,9 @@ impl Sink for Spool {
             .unwrap_or_else(|it| vec![Finding::from_error(&it)]);
         Ok(own.into_iter().chain(inner).collect())
     }
+
+    /// It is asked before the spool opens, when nothing else holds the sink.
+    fn is_mirror(&self) -> bool {
+        self.sink.try_lock().is_ok_and(|sink| sink.is_mirror())
+    }
 }

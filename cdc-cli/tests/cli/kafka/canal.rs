@@ -3,7 +3,7 @@
 use cdc_testkit::{ClickHouse, Kafka, Message};
 use serde_json::{Value, json};
 
-use super::{following, to_clickhouse};
+use super::{following, reader, source::stops_with, to_clickhouse};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn messages_have_canals_fields_and_the_servers_own_text() {
@@ -150,4 +150,32 @@ async fn canals_own_messages_are_mirrored_in_whatever_shapes_they_come() {
     assert!(
         crate::project::text(&log).contains("theirs.t[0] at offset 3: it is about all of theirs.t")
     );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn ddl_that_changes_existing_rows_stops_a_mirror_and_no_other_sink() {
+    let (kafka, clickhouse) = (Kafka::shared(), ClickHouse::shared());
+    let table = "CREATE TABLE t (id int PRIMARY KEY)";
+    let mut source = following("erased", table, "format = 'canal'").await;
+    source.each(&["INSERT INTO t VALUES (1)", "ALTER TABLE t ADD a int, ADD INDEX (a)"]).await;
+    source.each(&["INSERT INTO t VALUES (2, 2)", "DROP TABLE t", table]).await;
+    source.each(&["INSERT INTO t VALUES (3)"]).await;
+    source.catch_up();
+
+    let (name, topic) = (&source.name, format!("{}.t", source.name));
+    let settings = format!("topics = '{topic}'\nformat = 'canal'");
+    let messages = reader("erased", &settings);
+    messages.catch_up();
+    assert!(messages.folder.read("changes.jsonl").contains("DROP TABLE"));
+
+    let mirror = to_clickhouse(name, &kafka.url(), "format = 'canal'", clickhouse.url(), "");
+    stops_with(&mirror, "cannot follow in this format: DROP TABLE");
+    stops_with(&mirror, &format!("--topic {topic}:0 --reset-offsets --to-offset 5"));
+    let rows = format!("SELECT id FROM {topic} FINAL ORDER BY id");
+    assert_eq!(clickhouse.lines(&rows).await, ["1", "2"]);
+
+    clickhouse.lines(&format!("DROP TABLE {topic}")).await;
+    kafka.reset_offset(name, &topic, 5);
+    mirror.catch_up();
+    assert_eq!(clickhouse.lines(&rows).await, ["3"]);
 }

@@ -1,6 +1,7 @@
 //! The Kafka sink and source.
 
 mod canal;
+mod continuity;
 mod exactly_once;
 mod library;
 mod round_trip;

@@ -3,7 +3,7 @@
 use cdc_testkit::{Kafka, Message, MySql};
 use serde_json::json;
 
-use super::{capture, configure, following, reader};
+use super::{capture, configure, following, reader, source::stops_with};
 use crate::project::text;
 
 const TABLE: &str = "CREATE TABLE t (id int PRIMARY KEY, name varchar(20))";
@@ -102,6 +102,19 @@ async fn partitions_can_go_by_columns_by_table_or_be_fixed() {
             assert_eq!(message.partition, hash.abs() % 7, "{topic}");
         }
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_update_that_lacks_values_may_not_move_to_another_partition() {
+    let table = "CREATE TABLE t (id int PRIMARY KEY, shop int, n int, note text)";
+    let mut source =
+        following("moving", table, "partitions = 2\npartition_hash = '$db.t:shop'").await;
+    source.each(&["INSERT INTO t VALUES (1, 1, 0, 'a')", "UPDATE t SET shop = 2"]).await;
+    source.each(&["SET binlog_row_image = NOBLOB", "UPDATE t SET n = 1"]).await;
+    source.catch_up();
+    source.each(&["UPDATE t SET shop = 1", "SET binlog_row_image = FULL"]).await;
+    stops_with(&source.project, "an update of moving_mysql.t lacks some values and moves");
+    assert_eq!(rows("moving_mysql.t").len(), 3);
 }
 
 #[tokio::test(flavor = "multi_thread")]

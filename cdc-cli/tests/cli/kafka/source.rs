@@ -12,14 +12,14 @@ pub(super) fn insert(id: u32) -> Message {
     foreign("db", "INSERT", json!([{"id": id.to_string()}]), Value::Null, 0)
 }
 
-fn ids(reader: &Project) -> Vec<u64> {
+pub(super) fn ids(reader: &Project) -> Vec<u64> {
     let mut ids: Vec<_> =
         reader.changes().iter().map(|it| it["key"]["id"].as_u64().unwrap()).collect();
     ids.sort();
     ids
 }
 
-fn stops_with(reader: &Project, expected: &str) {
+pub(super) fn stops_with(reader: &Project, expected: &str) {
     let output = reader.try_catch_up();
     assert!(
         !output.status.success() && text(&output.stderr).contains(expected),

@@ -217,6 +217,7 @@ impl PipelineBuilder {
         let source = self.source.ok_or_else(no_source)?;
 
         let mirrors = self.sinks.iter().map(|sink| sink.mirror()).collect();
+        let has_mirror = self.sinks.iter().chain(&self.exactly_once).any(|sink| sink.is_mirror());
         let sinks = (1..)
             .zip(self.sinks)
             .map(|(number, sink)| Labelled::new(format!("sink {number}"), sink));
@@ -250,6 +251,7 @@ impl PipelineBuilder {
             transforms: Arc::new(Mutex::new(self.transforms)),
             consumers,
             mirrors,
+            has_mirror,
             is_ephemeral: is_ephemeral || self.is_bystander,
             requests,
             snapshots: Snapshots { mode, limits, rows_per_second: self.snapshot_rows_per_second },
