@@ -124,6 +124,11 @@ impl Progress {
         self.waiting.contains(table) || self.reading(table).is_some_and(|it| it.is_owed_again)
     }
 
+    /// Whether it has been started, and no chunk of it has been delivered.
+    pub(super) fn has_read_nothing(&self, table: &Name) -> bool {
+        self.reading(table).is_some_and(|it| it.order.is_none())
+    }
+
     /// Whether some of its rows have been delivered, and others are owed.
     pub(super) fn is_under_way(&self, table: &Name) -> bool {
         self.reading(table).is_some()

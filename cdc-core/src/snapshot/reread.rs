@@ -2,7 +2,7 @@
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Reread {
-    /// All of them, after any snapshot of the table that is under way.
+    /// All of them, after any snapshot of the table that has begun to deliver rows.
     Table,
     /// Those of one [part](crate::Chunk::part), such as a partition, under a name that only the
     /// source's reader understands. They are added to a copy, and none is removed from it. A table

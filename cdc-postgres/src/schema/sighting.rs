@@ -65,7 +65,7 @@ impl Sighted {
                 let today = Today { now, key: definition.key_id, writes, probes, selection };
                 match old.zip(baseline) {
                     Some((old, baseline)) => today.heal(&mut new, old, baseline),
-                    None => today.take_in(&mut new, old.is_some_and(|old| old.is_stale)),
+                    None => today.take_in(&mut new, old),
                 }
             }
             let stamp = stamp.map(|stamp| Stamp { digest: now.digest(), ..stamp.clone() });
@@ -102,8 +102,8 @@ struct Today<'a> {
 }
 
 impl Today<'_> {
-    /// The event that created it has had it read, if snapshots are on. That read has waited for this.
-    fn take_in(&self, new: &mut Evolution, is_stale: bool) {
+    /// `announced` is the table as the stream has delivered it so far, with no baseline.
+    fn take_in(&self, new: &mut Evolution, announced: Option<&Table>) {
         let baseline = Baseline::first(self.now, self.key, self.writes.cloned(), &self.probes);
         let fingerprint = &self.now.fingerprint;
         // A publication of all tables, or of a schema, has one from its creation.
@@ -112,10 +112,12 @@ impl Today<'_> {
         let has_rows = fingerprint
             .leaves()
             .any(|leaf| self.probes.get(&leaf).is_some_and(|it| it.may_have_rows));
-        if was_unpublished && has_rows && self.has_seed_rows(self.now.oid) {
+        // Its snapshot has waited for this, and starts again so as to replace what was delivered.
+        let restarts = announced.is_some() && self.selection.takes_snapshots;
+        if restarts || (was_unpublished && has_rows && self.has_seed_rows(self.now.oid)) {
             new.reads.push(Read::Table);
         }
-        new.is_rewritten |= is_stale;
+        new.is_rewritten |= announced.is_some_and(|it| it.is_stale);
         (new.table.baseline, new.table.is_stale) = (Some(baseline), false);
     }
 

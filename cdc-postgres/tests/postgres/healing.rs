@@ -178,6 +178,20 @@ async fn a_table_that_becomes_a_partition_is_dropped_and_one_that_comes_back_is_
 }
 
 #[tokio::test]
+async fn a_table_that_the_stream_shows_first_keeps_no_row_of_a_partition_that_is_gone() {
+    let server = Postgres::shared();
+    let mut session = server.database("early").await;
+    session
+        .execute("CREATE PUBLICATION theirs FOR ALL TABLES WITH (publish_via_partition_root)")
+        .await;
+    let mut mirrored =
+        Mirrored::unstarted("early", source(server, "early").publication("theirs"), session);
+    mirrored.catch_up().await;
+    let backlog = "INSERT INTO t SELECT generate_series(100, 199); UPDATE t SET a = 0";
+    assert_eq!(mirrored.reads_after(&[PARTED, backlog, "DROP TABLE empty"]).await, 100);
+}
+
+#[tokio::test]
 async fn a_table_that_leaves_anothers_publication_for_a_while_is_healed() {
     let server = Postgres::shared();
     let mut session = server.database("churned").await;

@@ -18,3 +18,4 @@ mod snapshots;
 mod standby;
 mod text;
 mod unpublished;
+mod upgrade;

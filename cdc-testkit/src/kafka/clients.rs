@@ -89,11 +89,16 @@ impl Kafka {
         eventually("the topic shows", async || self.topics(name).contains_key(name)).await;
     }
 
-    /// Deletes a topic, and creates it again with one partition.
-    pub async fn recreate(&self, name: &str) {
+    /// Deletes a topic.
+    pub async fn delete(&self, name: &str) {
         let deleted = self.admin().delete_topics(&[name], &AdminOptions::new()).await;
         deleted.unwrap().remove(0).unwrap();
         eventually("the topic is gone", async || !self.topics(name).contains_key(name)).await;
+    }
+
+    /// Deletes a topic, and creates it again with one partition.
+    pub async fn recreate(&self, name: &str) {
+        self.delete(name).await;
         self.create(name, 1, &[]).await;
     }
 

@@ -9,5 +9,6 @@ mod mysql_migrations;
 mod offsets;
 mod oracle;
 mod overrides;
+mod postgres_migrations;
 mod rows;
 mod values;

@@ -20,9 +20,12 @@ pub(super) async fn difference(
     clickhouse: &ClickHouse,
     database: &str,
 ) -> Result<(), String> {
-    let sql = format!(
+    let mut sql = format!(
         "SELECT table_name FROM information_schema.tables WHERE table_schema = '{database}'"
     );
+    if dialect == Dialect::Postgres {
+        sql += " AND format('%I.%I', table_schema, table_name)::regclass NOT IN (SELECT oid FROM pg_class WHERE relispartition)";
+    }
     let mut tables = session.texts(&sql).await;
     let sql = format!("SELECT hex(name) FROM system.tables WHERE database = '{database}'");
     let mut mirrored: Vec<_> = lines(clickhouse, &sql).await?.iter().map(|it| unhex(it)).collect();

@@ -1,7 +1,7 @@
 //! What an earlier release stored, from `tests/samples`, is put back and must be carried on with.
 //!
 //! A sample is never edited. When a format changes, record another under the next number:
-//! `CDC_TEST_SAMPLE=2 cargo test --workspace --test cli compatibility::record -- --ignored`.
+//! `CDC_TEST_SAMPLE=3 cargo test --workspace --test cli compatibility::record -- --ignored`.
 
 mod damage;
 mod record;
@@ -97,6 +97,16 @@ impl Setting {
         self.configure(pipeline, &rest);
     }
 
+    /// Configures a pipeline that reads what `kafka` wrote.
+    fn consume(&self, name: &str, offsets: &str) {
+        let config = format!(
+            "name = '{name}'\n[source]\nurl = '{}'\ntopics = '{DATABASE}.t'\n{offsets}\n{}",
+            Kafka::shared().url(),
+            jsonl("consumed")
+        );
+        self.source.project.folder.write("cdc.toml", config);
+    }
+
     fn catch_up(&self, pipeline: &str) -> String {
         self.choose(pipeline);
         self.source.catch_up()
@@ -146,8 +156,12 @@ async fn every_pipeline_goes_on_from_each_sample() {
         setting.commit(&["INSERT INTO t (id) VALUES (50)"]).await;
 
         stores_resume(&setting);
-        exactly_once_sinks_resume(&setting);
+        exactly_once_sinks_resume(&setting, &sample);
+        if sample.join("folder/state/sample_consumer").exists() {
+            a_consumer_knows_that_its_topic_is_another(&setting);
+        }
         unfinished_work_is_finished(&mut setting).await;
+        servers::clear().await;
     }
 }
 
@@ -170,7 +184,15 @@ fn stores_resume(setting: &Setting) {
     }
 }
 
-fn exactly_once_sinks_resume(setting: &Setting) {
+/// The restored topic has a new id, which the checkpoint shows, and with none the group's backup.
+fn a_consumer_knows_that_its_topic_is_another(setting: &Setting) {
+    for offsets in ["", "[offsets]\npath = 'state'"] {
+        setting.consume("sample_consumer", offsets);
+        setting.source.stops_with("was deleted and created again");
+    }
+}
+
+fn exactly_once_sinks_resume(setting: &Setting, sample: &Path) {
     setting.catch_up("files");
     let mut records = setting.file(&format!("lake/{DATABASE}/t"));
     records.sort_by_cached_key(|it| it["_cdc_version"].to_string());
@@ -181,12 +203,7 @@ fn exactly_once_sinks_resume(setting: &Setting) {
     );
 
     setting.catch_up("kafka");
-    let consumer = format!(
-        "name = 'sample'\n[source]\nurl = '{}'\ntopics = '{DATABASE}.t'\n{}",
-        Kafka::shared().url(),
-        jsonl("consumed")
-    );
-    setting.source.project.folder.write("cdc.toml", consumer);
+    setting.consume(&format!("sample_{}", sample.file_name().unwrap().display()), "");
     setting.source.project.catch_up();
     assert_eq!(operations(&setting.file("consumed.jsonl"), "op"), WHOLE);
 }

@@ -32,6 +32,8 @@ async fn a_sample() {
         );
         setting.source.stops_with("wait for the next run");
     }
+    setting.consume("sample_consumer", "[offsets]\npath = 'state'");
+    setting.source.catch_up();
     leave_a_repair(&setting).await;
     leave_a_snapshot(&setting).await;
     leave_a_postgres_checkpoint(&setting).await;
@@ -42,6 +44,7 @@ async fn a_sample() {
         "cdc.toml",
         "log",
         "postgres_source.jsonl",
+        "consumed.jsonl",
     ]) {
         let _ = std::fs::remove_file(folder.join(name));
     }

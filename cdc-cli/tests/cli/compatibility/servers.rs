@@ -10,7 +10,8 @@ use crate::{clickhouse::mirror::Mirror, project::text};
 
 const FILE: &str = "servers.json";
 const TABLES: [&str; 3] = ["cdc_checkpoints", "cdc_checkpoint_schemas", "cdc_checkpoint_requests"];
-const TOPICS: [&str; 2] = ["cdc-checkpoints-sample_kafka", "sample_mysql.t"];
+const TOPICS: [&str; 3] =
+    ["cdc-checkpoints-sample_kafka", "sample_mysql.t", "cdc-checkpoints-group.sample_consumer"];
 
 pub(super) async fn dump(setting: &mut Setting, sample: &Path) {
     let [mysql, postgres] = &mut setting.keepers;
@@ -87,7 +88,7 @@ pub(super) async fn restore(setting: &mut Setting, sample: &Path) {
     for statement in statements("clickhouse") {
         ClickHouse::shared().lines(statement).await;
     }
-    for topic in TOPICS {
+    for topic in all["kafka"].as_object().unwrap().keys() {
         let message = |it: &Value| Message {
             partition: 0,
             key: it["key"].as_str().map(Into::into),
@@ -118,4 +119,15 @@ pub(super) async fn restore(setting: &mut Setting, sample: &Path) {
         );
         search.ask(&request, hit["_source"].clone()).await;
     }
+}
+
+/// Makes room for the next sample.
+pub(super) async fn clear() {
+    for database in [DATABASE, "sample_offsets"] {
+        ClickHouse::shared().lines(&format!("DROP DATABASE {database} SYNC")).await;
+    }
+    for topic in TOPICS.into_iter().filter(|it| Kafka::shared().topics(it).contains_key(*it)) {
+        Kafka::shared().delete(topic).await;
+    }
+    OpenSearch::shared().ask(&format!("DELETE /{DATABASE}.t"), Value::Null).await;
 }

@@ -120,6 +120,10 @@ impl Merge {
         for (table, rows) in rereads {
             match rows {
                 _ if self.hidden.contains(table) || self.plan.progress.will_start(table) => {}
+                // A snapshot sweeps only what was delivered before its start.
+                Reread::Table if self.plan.progress.has_read_nothing(table) => {
+                    self.restart(vec![table.clone()])
+                }
                 Reread::Table => self.owe(table.clone()),
                 Reread::Part(part) => self.plan.edit().parts.push((table.clone(), part.clone())),
                 Reread::Changed => {

@@ -166,7 +166,8 @@ impl Trial {
     }
 
     async fn in_savepoint(&mut self, sql: &str, end: &str) -> bool {
-        let is_taken = self.session.try_execute(format!("SAVEPOINT s; {sql}")).await.is_ok();
+        self.session.execute("SAVEPOINT s").await;
+        let is_taken = self.session.try_execute(sql).await.is_ok();
         self.session.execute(if is_taken { end } else { "ROLLBACK TO s; RELEASE s" }).await;
         is_taken
     }
