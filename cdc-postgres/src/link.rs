@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant, SystemTime, UNIX_EPOCH},
 };
 
-use cdc_core::{DurablePositions, Error, Result};
+use cdc_core::{DurablePositions, Error, ErrorKind, Result};
 use cdc_wire::malformed;
 use tokio::{
     sync::{Mutex, OwnedMutexGuard},
@@ -146,6 +146,10 @@ impl Asides {
             // From 18 on, the server skips the changes of a missing publication with only a warning.
             _ if is_from(&PUBLICATION_ROUTINES) => Err(lost(said)),
             b'E' if is_from(&SLOT_ROUTINES) => Err(Error::transient(said)),
+            b'E' if said.kind() == ErrorKind::Fatal && said.hint().is_none() => Err(said.with_hint(
+                "if this comes again, the server cannot send this part of its log. Run `cdc remove` \
+                 (PipelineBuilder::remove), after which every table is read again",
+            )),
             b'E' => Err(said),
             _ => {
                 self.log(said.to_string());

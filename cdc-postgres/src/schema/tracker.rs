@@ -65,7 +65,14 @@ impl<'a> Tracker<'a> {
                 Hint::RowOf { root, leaf, xid } => self.catalog.note_partition(root, leaf, xid),
                 Hint::TruncatedPartitionOf(root) => self.catalog.note_stale(root),
             };
-            changed.into_iter().for_each(|oid| self.look_again(oid));
+            for oid in changed {
+                let baseline = self.catalog.get(oid).and_then(|it| it.baseline.as_ref());
+                // A known partition's first row is no reason to ask the server.
+                match baseline.is_some_and(|it| it.streamed.is_empty() && !it.is_stale) {
+                    true => self.withdraw(oid),
+                    false => self.look_again(oid),
+                }
+            }
         }
     }
 

@@ -122,7 +122,7 @@ fn listing(steps: &[Step]) -> String {
 
 async fn a_copy_equals_the_server(major: u32) {
     let server = Postgres::start(major, &["autovacuum_naptime = 5"]);
-    let (mut taken, first_seed) = (0, setting("CDC_TEST_SEED", 1));
+    let (mut taken, mut lost_seeds, first_seed) = (0, 0, setting("CDC_TEST_SEED", 1));
     for seed in first_seed.. {
         let has_publication = seed % 4 == 0;
         let mut script = Script {
@@ -136,7 +136,17 @@ async fn a_copy_equals_the_server(major: u32) {
         while outcome.is_ok() && script.taken < STATEMENTS_PER_SEED {
             outcome = script.round().await;
         }
+        let servers_fault = match outcome {
+            Ok(()) => None,
+            Err(_) => script.trial.decoding_error().await,
+        };
         script.trial.end(&server).await;
+        if let Some(error) = servers_fault {
+            eprintln!("seed {seed} does not count, since the server cannot decode it: {error}");
+            lost_seeds += 1;
+            assert!(lost_seeds <= 1 + (seed - first_seed) / 10, "that is too often");
+            continue;
+        }
         if let Err(problem) = outcome {
             eprintln!("seed {seed}: {problem}\n{}", listing(&script.steps));
             let fails =

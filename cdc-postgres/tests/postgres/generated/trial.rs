@@ -120,6 +120,19 @@ impl Trial {
         trial
     }
 
+    /// The server's error, if it cannot decode its own log for any reader. Its decoder has such a
+    /// fault after some DDL in a savepoint that is rolled back.
+    pub(super) async fn decoding_error(&mut self) -> Option<String> {
+        (self.running, self.session) = (None, connect(&self.url).await);
+        let slot = "FROM pg_replication_slots WHERE database = current_database()";
+        self.session.until(&format!("SELECT {slot} AND NOT active")).await;
+        let peek = format!(
+            "SELECT (SELECT count(*) FROM pg_logical_slot_peek_binary_changes(slot_name, NULL, NULL, 'proto_version', '1',
+               'publication_names', (SELECT string_agg(quote_ident(pubname), ',') FROM pg_publication))) {slot}"
+        );
+        self.session.try_execute(peek).await.err().map(|error| error.to_string())
+    }
+
     pub(super) async fn end(mut self, server: &Postgres) {
         self.running = None;
         let mut session = server.session().await;
