@@ -4,7 +4,8 @@ use async_trait::async_trait;
 use tokio::sync::{mpsc, watch};
 
 use crate::{
-    Batch, Dialect, Error, Finding, Position, Reread, Result, TableReader, TableSchema, Warnings,
+    Batch, Dialect, Error, Finding, Position, Reread, Result, SnapshotStatus, TableReader,
+    TableSchema, Warnings,
     pipeline::{Shared, Sourced, queue},
     snapshot::{Logged, Name},
 };
@@ -172,6 +173,11 @@ impl SourceContext {
     /// Whether the pipeline reads existing rows without being asked.
     pub fn takes_snapshots(&self) -> bool {
         self.takes_snapshots
+    }
+
+    /// The tables that are being read now.
+    pub fn snapshots(&self) -> Vec<SnapshotStatus> {
+        self.shared.status().snapshots().to_vec()
     }
 
     /// Has rows read that the log lacks or may have wrong, with no schema change. The request goes

@@ -3,7 +3,7 @@
 use cdc_core::{Batch, Position, Reread, Result, SourceContext};
 
 use crate::{
-    cursor::{FORMAT, Lsn},
+    cursor::{Cursor, FORMAT, Lsn},
     decoder::{Decoder, Step},
     link::{Link, unix_micros},
     schema::{Read, Redefinition, Tracker},
@@ -34,10 +34,19 @@ impl<'a> Follower<'a> {
         Self { cx, decoder, tracker, tables, position: cx.resume_from().cloned(), sent_part: false }
     }
 
-    pub(crate) async fn run(mut self, mut link: Link, finish: Option<Lsn>) -> Result<()> {
+    /// Delivers the change that is due, and the position at which the run starts.
+    pub(crate) async fn start(&mut self) -> Result<()> {
         let due = self.decoder.cursor.due.take();
         self.revise(due.into_iter().collect()).await?;
-        self.advance().await?;
+        self.advance().await
+    }
+
+    pub(crate) fn cursor(&self) -> &Cursor {
+        &self.decoder.cursor
+    }
+
+    /// Returns `Ok` when it needs a new link, which starts at its cursor.
+    pub(crate) async fn run(&mut self, mut link: Link, finish: &mut Option<Lsn>) -> Result<()> {
         let outcome = self.follow(&mut link, finish).await;
         // Whole transactions are delivered even if the next one cannot be.
         if !(self.sent_part && self.decoder.transaction().is_some()) {
@@ -47,7 +56,7 @@ impl<'a> Follower<'a> {
         outcome
     }
 
-    async fn follow(&mut self, link: &mut Link, mut finish: Option<Lsn>) -> Result<()> {
+    async fn follow(&mut self, link: &mut Link, finish: &mut Option<Lsn>) -> Result<()> {
         let batch_bytes = self.cx.batch_bytes();
         let mut is_behind = false;
         loop {
@@ -67,6 +76,9 @@ impl<'a> Follower<'a> {
                 self.tracker.take_hints(&mut self.decoder);
                 while let Some(changes) = self.tracker.notice(&mut self.decoder).await? {
                     self.revise(changes).await?;
+                }
+                if std::mem::take(&mut self.tracker.needs_new_link) {
+                    return Ok(());
                 }
                 if finish
                     .take_if(|it| *it <= self.decoder.cursor.lsn && self.tracker.is_settled())

@@ -41,6 +41,7 @@ mod source;
 mod start;
 mod survey;
 mod tables;
+mod transactions;
 mod values;
 mod watch;
 mod wire;

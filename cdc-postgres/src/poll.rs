@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     check,
-    client::{Connection, array},
+    client::{Connection, array, literal},
     selection::{Selection, Unlogged},
     survey::Survey,
 };
@@ -22,6 +22,8 @@ use crate::{
 /// Reading such tables takes at most one part in so many of the time.
 const READ_SHARE: u32 = 10;
 const SHORTEST_PAUSE: Duration = Duration::from_secs(2);
+/// No more of it counts, so that a sink's outage does not put the next read off for days.
+const LONGEST_DELIVERY: Duration = Duration::from_secs(600);
 /// A session that has gone idle reports its counts within ten seconds.
 const REPORTING_DELAY: Duration = Duration::from_secs(11);
 
@@ -35,17 +37,23 @@ pub(crate) struct Writes {
 /// The time that has gone into reading such tables since the counts were last passed on.
 #[derive(Default)]
 pub(crate) struct ReadTime {
-    spent: Duration,
+    in_queries: Duration,
+    in_delivery: Duration,
     last_end: Option<Instant>,
 }
 
 impl ReadTime {
-    pub(crate) fn add(&mut self, started: Instant) {
-        (self.spent, self.last_end) = (self.spent + started.elapsed(), Some(Instant::now()));
+    pub(crate) fn add_query(&mut self, time: Duration) {
+        (self.in_queries, self.last_end) = (self.in_queries + time, Some(Instant::now()));
+    }
+
+    pub(crate) fn add_delivery(&mut self, time: Duration) {
+        (self.in_delivery, self.last_end) = (self.in_delivery + time, Some(Instant::now()));
     }
 
     pub(crate) fn has_rested(&self) -> bool {
-        let pause = (self.spent * (READ_SHARE - 1)).max(SHORTEST_PAUSE);
+        let spent = self.in_queries.max(self.in_delivery.min(LONGEST_DELIVERY));
+        let pause = (spent * (READ_SHARE - 1)).max(SHORTEST_PAUSE);
         self.last_end.is_none_or(|end| end.elapsed() >= pause)
     }
 }
@@ -57,6 +65,7 @@ pub(crate) async fn counts(
     connection: &mut Connection,
     survey: &Survey,
     selection: &Selection,
+    doubted_at: Option<&str>,
 ) -> Result<Counts> {
     #[derive(Deserialize)]
     struct Row {
@@ -72,8 +81,9 @@ pub(crate) async fn counts(
            'count', sum(pg_stat_get_tuples_updated(leaf) + pg_stat_get_tuples_deleted(leaf)
              + CASE WHEN lacks_inserts THEN pg_stat_get_tuples_inserted(leaf) ELSE 0 END),
            'since', concat_ws(' ', (SELECT stats_reset FROM pg_stat_archiver),
-             (SELECT stats_reset FROM pg_stat_database WHERE datname = current_database()))) AS writes
+             (SELECT stats_reset FROM pg_stat_database WHERE datname = current_database()), {})) AS writes
          FROM unnest({}, {}, {}) gap (root, leaf, lacks_inserts) GROUP BY root",
+        doubted_at.map_or("NULL".into(), literal),
         array(gaps.iter().map(|gap| gap.root.oid), "oid"),
         array(gaps.iter().map(|gap| gap.leaf.oid), "oid"),
         array(gaps.iter().map(|gap| gap.lacks_inserts), "bool"),
@@ -95,15 +105,24 @@ pub(crate) fn missed(
     Some(check::refusal(&gap, "it has had changes that the log lacks, and snapshots are off"))
 }
 
-/// Waits until the counts have every change that was committed before this call.
-pub(crate) async fn until_reported(connection: &mut Connection) -> Result<()> {
+/// Waits until the counts have every change that was committed before this call. A session reports
+/// only between transactions, so if one stays in the same, this gives up and returns the time.
+pub(crate) async fn until_reported(connection: &mut Connection) -> Result<Option<String>> {
+    const OTHERS: &str = "pg_stat_activity WHERE datname = current_database() AND usesysid IS NOT NULL \
+        AND application_name <> current_setting('application_name') \
+        AND coalesce(backend_type = 'client backend', true)";
+    let transactions = format!(
+        "SELECT virtualxid FROM pg_locks WHERE locktype = 'virtualxid' AND granted AND pid IN (SELECT pid FROM {OTHERS})"
+    );
     let (started, now) = (Instant::now(), connection.text("SELECT now()").await?);
+    let open: Vec<_> =
+        connection.query(&transactions).await?.into_iter().flatten().flatten().collect();
+    let still_open = format!("{transactions} AND virtualxid = ANY({})", array(open, "text"));
     // Another role's session shows no times.
     let may_owe = format!(
-        "SELECT FROM pg_stat_activity WHERE datname = current_database()
-           AND application_name <> current_setting('application_name') AND usesysid IS NOT NULL
-           AND coalesce(backend_type = 'client backend' AND backend_start < '{now}'
-             AND state_change > now() - interval '{} seconds', true)",
+        "SELECT pid::text FROM {OTHERS}
+           AND coalesce(backend_start < '{now}' AND state_change > now() - interval '{} seconds', true)
+         UNION ALL {still_open}",
         REPORTING_DELAY.as_secs()
     );
     while started.elapsed() < REPORTING_DELAY && !connection.query(&may_owe).await?.is_empty() {
@@ -113,5 +132,5 @@ pub(crate) async fn until_reported(connection: &mut Connection) -> Result<()> {
     if connection.version < 15 {
         tokio::time::sleep(Duration::from_millis(600)).await;
     }
-    Ok(())
+    Ok((!connection.query(&still_open).await?.is_empty()).then_some(now))
 }

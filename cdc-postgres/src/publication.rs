@@ -148,11 +148,17 @@ impl<'a> Amendment<'a> {
     }
 
     /// Returns whether the table may have had changes that were not published. Its lock does not
-    /// hold up reads or writes.
-    pub(crate) async fn apply(&self, connection: &mut Connection) -> Result<bool> {
+    /// hold up reads or writes. Unless it `is_patient`, it does not wait for that lock.
+    pub(crate) async fn apply(
+        &self,
+        connection: &mut Connection,
+        is_patient: bool,
+    ) -> Result<bool> {
         let leaves = array(self.family.leaves().map(|leaf| leaf.oid), "oid");
         let written = format!("SELECT FROM unnest({leaves}) leaf WHERE pg_relation_size(leaf) > 0");
-        let rows = connection.query(&format!("{}; {written}", self.statements.join("; "))).await;
+        let haste = if is_patient { "" } else { "SET LOCAL lock_timeout = 10; " };
+        let rows =
+            connection.query(&format!("{haste}{}; {written}", self.statements.join("; "))).await;
         // Most likely the table is locked, or has changed since the survey.
         let rows = rows.map_err(|error| {
             Error::transient(error)

@@ -1,6 +1,6 @@
 //! The replication slot, and the proof that it continues from the checkpoint.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cdc_core::{Error, Result};
 use cdc_wire::malformed;
@@ -75,6 +75,23 @@ pub(crate) async fn evict(connection: &mut Connection, name: &str) -> Result<()>
         Err(error) if error_code(&error) == Some(code::DENIED) => Ok(()),
         Err(error) => Err(error),
     }
+}
+
+/// Waits for the session that read it to end, though not for longer than `patience`.
+pub(crate) async fn until_free(
+    connection: &mut Connection,
+    name: &str,
+    patience: Duration,
+) -> Result<()> {
+    let sql = format!(
+        "SELECT FROM pg_replication_slots WHERE slot_name::text = {} AND active",
+        literal(name)
+    );
+    let started = Instant::now();
+    while started.elapsed() < patience && !connection.query(&sql).await?.is_empty() {
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
+    Ok(())
 }
 
 /// The server first waits for every transaction that is writing, which may take any time. `other`

@@ -1,13 +1,15 @@
 //! From a connection to a running stream.
 
+use std::{convert::Infallible, sync::PoisonError};
+
 use cdc_core::{Error, Result, SourceContext};
-use tokio::sync::Mutex;
+use tokio::{sync::Mutex, task::AbortHandle};
 
 use crate::{
     check,
-    client::{Connection, Purpose, Target, not_the_primary},
+    client::{Connection, Purpose, Target, code, error_code, not_the_primary},
     cursor::{Cursor, FORMAT, Lsn},
-    decoder::Decoder,
+    decoder::{Decoder, UNANNOUNCED},
     follow::Follower,
     link::Link,
     names::{Names, Origin},
@@ -37,6 +39,11 @@ pub(crate) fn require_same_role(server: &Server, saved: Option<&Cursor>) -> Resu
         true => Err(not_the_primary()),
         false => Ok(()),
     }
+}
+
+/// What Postgres 14 comes to when it takes a detached table for a partition still.
+fn is_of_stale_link(error: &Error) -> bool {
+    error_code(error) == Some(code::TYPE_MISMATCH) || error.to_string().contains(UNANNOUNCED)
 }
 
 impl Run<'_> {
@@ -75,18 +82,9 @@ impl Run<'_> {
             false => None,
         };
 
-        let link = Link::open(
-            replication,
-            &cursor,
-            &names.publications,
-            cx.durable(),
-            options.read_timeout,
-        )
-        .await?;
-        let cutter = link.cutter();
+        let link = self.open_link(replication, &mut connection, &cursor).await?;
+        let cutter = std::sync::Mutex::new(link.cutter());
         let outcome = async {
-            // Only now can nothing else move the slot.
-            slot::prove(Slot::read(&mut connection, &names.slot).await?.as_ref(), names, &cursor)?;
             watcher.measure(&mut connection).await?;
             let (connection, surveyed) = (Mutex::new(connection), watcher.stamps.subscribe());
             let tracker = Tracker::new(
@@ -98,13 +96,70 @@ impl Run<'_> {
                 surveyed,
             );
             let decoder = Decoder::new(cursor, options.database.clone(), self.invalid_text.clone());
+            let follower = Follower::new(cx, decoder, tracker, tables);
             tokio::select! {
                 biased;
                 Err(error) = watcher.run(server, &connection) => Err(error),
-                outcome = Follower::new(cx, decoder, tracker, tables).run(link, finish) => outcome,
+                Err(error) = self.follow(follower, (link, &cutter), &connection, finish) => Err(error),
             }
         };
-        outcome.await.inspect_err(|_| cutter.abort())
+        outcome.await.inspect_err(|_| cutter.lock().unwrap_or_else(PoisonError::into_inner).abort())
+    }
+
+    async fn open_link(
+        &self,
+        replication: Connection,
+        other: &mut Connection,
+        cursor: &Cursor,
+    ) -> Result<Link> {
+        let Self { cx, server, names, .. } = self;
+        let link = Link::open(
+            replication,
+            cursor,
+            &names.publications,
+            cx.durable(),
+            server.options.read_timeout,
+        )
+        .await?;
+        // Only now can nothing else move the slot.
+        let proof =
+            async { slot::prove(Slot::read(other, &names.slot).await?.as_ref(), names, cursor) };
+        proof.await.inspect_err(|_| link.cutter().abort())?;
+        Ok(link)
+    }
+
+    /// `cutter` is kept at that of the link in use.
+    async fn follow(
+        &self,
+        mut follower: Follower<'_>,
+        (mut link, cutter): (Link, &std::sync::Mutex<AbortHandle>),
+        shared: &Mutex<Connection>,
+        mut finish: Option<Lsn>,
+    ) -> Result<Infallible> {
+        let Self { server, names, .. } = self;
+        follower.start().await?;
+        loop {
+            let (old, opened_at) = (link.cutter(), follower.cursor().lsn);
+            match follower.run(link, &mut finish).await {
+                Err(error) if follower.cursor().lsn > opened_at && is_of_stale_link(&error) => {
+                    return Err(Error::transient(error));
+                }
+                Err(error) => return Err(error),
+                Ok(()) => old.abort(),
+            }
+            if matches!(names.slot_origin, Origin::Temporary(_)) {
+                return Err(Error::fatal(
+                    "a table with rows was attached or detached, which Postgres 14 notices only on a new connection",
+                )
+                .with_hint("start again, or give the pipeline an offset store, with which it reconnects"));
+            }
+            let mut connection = shared.lock().await;
+            slot::until_free(&mut connection, &names.slot, server.options.read_timeout).await?;
+            let mut replication = server.connect(Purpose::Replication).await?;
+            publication::claim(&mut replication, names, server.options.read_timeout).await?;
+            link = self.open_link(replication, &mut connection, follower.cursor()).await?;
+            *cutter.lock().unwrap_or_else(PoisonError::into_inner) = link.cutter();
+        }
     }
 
     fn saved_cursor(&self) -> Result<Option<Cursor>> {

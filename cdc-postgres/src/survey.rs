@@ -113,8 +113,8 @@ fn query(publications: &[String], version: u32) -> String {
          AND NOT EXISTS (SELECT FROM pg_attribute a WHERE a.attrelid = c.oid
            AND a.attnum = ANY((i.indkey::int2[])[:i.indnkeyatts - 1]) AND a.attgenerated = {unsent})
          AND coalesce((SELECT k.indexrelid = coalesce(pg_partition_root(i.indexrelid), 0) FROM pg_index k
-           WHERE k.indrelid = pg_partition_root(c.oid) AND k.indisunique AND k.indisvalid
-           ORDER BY k.indisreplident DESC, k.indisprimary DESC, k.indexrelid LIMIT 1), NOT c.relispartition)"
+           WHERE k.indrelid = pg_partition_root(c.oid) AND (k.indrelid <> c.oid OR NOT c.relispartition) AND k.indisunique AND k.indisvalid
+           ORDER BY k.indisreplident DESC, k.indisprimary DESC, k.indexrelid LIMIT 1), pg_partition_root(c.oid) IS NULL OR pg_partition_root(c.oid) = c.oid)"
     );
     format!(
         "SELECT c.oid::int8, coalesce(pg_partition_root(c.oid), c.oid)::oid::int8 AS root,

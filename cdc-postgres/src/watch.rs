@@ -20,7 +20,8 @@ use crate::{
     server::Server,
     slot::Slot,
     survey::Survey,
-    tables::{Tables, View},
+    tables::Tables,
+    transactions::View,
 };
 
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -46,6 +47,10 @@ pub(crate) struct Watcher<'a> {
     pub(crate) stamps: watch::Sender<Stamps>,
     /// Those that are in the stamps.
     counts: Counts,
+    /// Set if a session may have changes that it has not reported, so that no baseline's count holds.
+    doubted_at: Option<String>,
+    /// The names of the tables that have counts.
+    polled: HashSet<String>,
     reported: HashSet<String>,
     next_survey: Instant,
 }
@@ -64,6 +69,8 @@ impl<'a> Watcher<'a> {
             tables,
             stamps: Default::default(),
             counts: Counts::new(),
+            doubted_at: None,
+            polled: HashSet::new(),
             reported: HashSet::new(),
             next_survey: Instant::now(),
         }
@@ -97,6 +104,9 @@ impl<'a> Watcher<'a> {
             return Err(Error::transient("the standby was promoted"));
         }
         self.measure(connection).await?;
+        if self.cx.snapshots().iter().any(|it| self.polled.contains(it.table())) {
+            self.tables.note_delivery(INTERVAL);
+        }
         self.tables.forget_shown(&View::now(connection).await?);
         let mut findings = check::again(connection, &server.options, self.names).await?;
         if self.next_survey <= Instant::now() {
@@ -122,7 +132,7 @@ impl<'a> Watcher<'a> {
         check::require(&self.survey(connection, is_first).await?)?;
         let is_polling = self.selection.unlogged == Unlogged::Poll && !self.counts.is_empty();
         if is_polling && self.cx.until_caught_up() && !is_first {
-            poll::until_reported(connection).await?;
+            self.doubted_at = poll::until_reported(connection).await?;
             check::require(&self.survey(connection, false).await?)?;
         }
         Ok(())
@@ -170,8 +180,12 @@ impl<'a> Watcher<'a> {
             survey.0.iter().filter_map(|family| Amendment::of(family, self.names)).collect();
         // An application's writes may be failing until a table is taken out.
         amendments.sort_by_key(|amendment| amendment.publishes_more);
+        // The stream may be waiting for this connection. But only patience makes autovacuum give way.
+        let mut is_patient = true;
         for amendment in &amendments {
-            match amendment.apply(connection).await {
+            let outcome = amendment.apply(connection, is_patient).await;
+            is_patient &= outcome.is_ok();
+            match outcome {
                 Err(error) if is_first => return Err(error),
                 Err(error) => self.cx.warnings().raise(
                     "postgres_not_captured",
@@ -213,7 +227,13 @@ impl<'a> Watcher<'a> {
         connection: &mut Connection,
         survey: &Survey,
     ) -> Result<Option<Finding>> {
-        let mut counts = poll::counts(connection, survey, self.selection).await?;
+        let mut counts =
+            poll::counts(connection, survey, self.selection, self.doubted_at.as_deref()).await?;
+        let polled = survey
+            .captured()
+            .map(|family| &family.root)
+            .filter(|root| counts.contains_key(&root.oid));
+        self.polled = polled.map(|root| format!("{}.{}", root.namespace, root.name)).collect();
         let mut missed = None;
         if self.selection.unlogged != Unlogged::Poll {
             missed = poll::missed([&self.counts, &counts], survey, self.selection);

@@ -37,7 +37,7 @@ impl Shared {
         })
     }
 
-    pub(super) fn status(&self) -> Status {
+    pub(crate) fn status(&self) -> Status {
         let mut status = self.status.borrow().clone();
         if status.state == State::Standby {
             (status.owner, status.retained_log_bytes) = (None, None);

@@ -11,6 +11,7 @@ pub(crate) mod code {
     pub(crate) const UNDEFINED_OBJECT: &str = "42704";
     pub(crate) const LOCKED: &str = "55P03";
     pub(crate) const DEADLOCK: &str = "40P01";
+    pub(crate) const TYPE_MISMATCH: &str = "42804";
     pub(crate) const NO_TABLE: &str = "42P01";
     pub(crate) const NO_SCHEMA: &str = "3F000";
     pub(crate) const INVALID_TEXT: &str = "22P02";

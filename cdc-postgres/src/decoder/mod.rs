@@ -8,7 +8,7 @@ mod tests;
 use cdc_core::{BatchBuilder, DateTime, Error, Op, Place, Result, Value};
 use cdc_wire::malformed;
 
-pub(crate) use self::relations::Hint;
+pub(crate) use self::relations::{Hint, UNANNOUNCED};
 use self::{
     plan::Refusal,
     relations::{Relations, State},

@@ -8,6 +8,8 @@ use cdc_wire::malformed;
 use super::plan::Plan;
 use crate::{pgoutput::Relation, schema::Table};
 
+pub(crate) const UNANNOUNCED: &str = "a change is of a table that was not announced";
+
 #[derive(Default)]
 pub(crate) struct Relations {
     entries: HashMap<u32, Entry>,
@@ -152,5 +154,5 @@ impl Relations {
 }
 
 fn unannounced() -> cdc_core::Error {
-    malformed("a change is of a table that was not announced")
+    malformed(UNANNOUNCED)
 }

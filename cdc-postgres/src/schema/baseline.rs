@@ -15,8 +15,13 @@
 //! difference. A read cannot bring in a state that no baseline has, since it checks. And a crash
 //! cannot part the two, since the new baseline and the read that is owed are saved together.
 //!
+//! Some DDL does not lock writers out, so an open transaction can log rows in the old form later
+//! still. The end of the log is therefore taken only once the table's writers have ended.
+//!
 //! That leaves what comes and goes between two fingerprints: a partition, a column or an enum
 //! label. Only the stream can have delivered rows of it, and the stream notes that in the baseline.
+//! One thing there goes by the order of transaction ids: whether a partition that the stream showed
+//! first has been detached and attached again since.
 //!
 //! **What is read.** A partition that brings rows is read by itself. Rows that must leave a copy
 //! take the whole table. A partition that the copy has no row of, and that has none, costs nothing.
@@ -30,7 +35,7 @@ use super::{
     fingerprint::Leaf,
     probe::{Probe, Probes},
 };
-use crate::poll::Writes;
+use crate::{poll::Writes, transactions::precedes};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Baseline {
@@ -45,6 +50,8 @@ pub(crate) struct Baseline {
     pub(super) filled: BTreeSet<u32>,
     /// The partitions that only the stream has shown, each with the first transaction that did.
     pub(super) streamed: BTreeMap<u32, u32>,
+    /// Those of them that it has shown twice in that transaction, as it does after a truncate.
+    pub(super) repeated: BTreeSet<u32>,
     /// The stream has shown that the table must be read again.
     pub(super) is_stale: bool,
     /// The rows that the stream delivers until the next baseline may be wrong, and are read again.
@@ -61,11 +68,6 @@ pub(super) struct Healing {
 
 fn has_gained(old: &[u32], new: &[u32]) -> bool {
     new.iter().any(|entry| !old.contains(entry))
-}
-
-/// Transaction ids wrap around.
-fn is_at_or_after(xid: u32, other: u32) -> bool {
-    xid.wrapping_sub(other) as i32 >= 0
 }
 
 impl Baseline {
@@ -92,13 +94,11 @@ impl Baseline {
 
     /// The stream has announced a row of this partition. Returns whether that is news.
     pub(super) fn note_partition(&mut self, leaf: u32, xid: u32) -> bool {
-        // A truncate in the transaction that made the file keeps the file, and shows only so.
-        let may_be_truncated = self.streamed.get(&leaf) == Some(&xid);
-        self.is_stale |= may_be_truncated;
+        let is_repeated = self.streamed.get(&leaf) == Some(&xid) && self.repeated.insert(leaf);
         if !self.fingerprint.leaves.contains_key(&leaf) {
             self.streamed.entry(leaf).or_insert(xid);
         }
-        self.filled.insert(leaf) || may_be_truncated
+        self.filled.insert(leaf) || is_repeated
     }
 
     /// The same for a row that has gone by another table's name.
@@ -120,10 +120,26 @@ impl Baseline {
         }
     }
 
-    /// The leaves of which [`next`](Self::next) needs a probe.
-    pub(super) fn changed_leaves(&self, now: &Fingerprint) -> impl Iterator<Item = u32> {
-        let changed = |(oid, leaf): &(&u32, &Leaf)| self.fingerprint.leaves.get(oid) != Some(leaf);
-        now.leaves.iter().filter(changed).map(|(oid, _)| *oid)
+    /// The leaves of which [`next`](Self::next) needs a probe. One that was empty can have got rows
+    /// that were not published, which a read is about to deliver.
+    pub(super) fn leaves_to_probe(&self, now: &Fingerprint) -> impl Iterator<Item = u32> {
+        let is_known = |oid: &u32| {
+            self.filled.contains(oid) && self.fingerprint.leaves.get(oid) == now.leaves.get(oid)
+        };
+        now.leaves().chain(self.filled.iter().copied()).filter(move |oid| !is_known(oid))
+    }
+
+    /// Whether a table that may have been written has been attached or detached.
+    pub(super) fn is_relinked(&self, now: &Observed, probes: &Probes) -> bool {
+        probes.iter().filter(|(oid, _)| **oid != now.oid).any(|(oid, probe)| {
+            match [&self.fingerprint, &now.fingerprint].map(|it| it.leaves.get(oid)) {
+                [_, None] => true,
+                [Some(old), Some(new)] if old.links == new.links => false,
+                [_, Some(new)] => {
+                    !probe.is_born_in_place && (probe.may_have_rows || new.file != *oid)
+                }
+            }
+        })
     }
 
     /// Whether it matters why this leaf has another file.
@@ -197,10 +213,10 @@ impl Baseline {
     /// since the stream began to deliver them.
     fn is_streamed_in_vain(&self, oid: u32, leaf: &Leaf, key: u32, probe: &Probe) -> bool {
         let is_not_before_rows =
-            |xid: &u32| self.streamed.get(&oid).is_none_or(|first| is_at_or_after(*xid, *first));
-        // With no index, a truncate in the transaction that created it leaves no trace at all.
-        let may_be_truncated =
-            is_not_before_rows(&probe.created_by) && (key == 0 || !probe.may_have_rows);
+            |xid: &u32| self.streamed.get(&oid).is_none_or(|first| !precedes(*xid, *first));
+        // A truncate in the transaction that created it keeps the file. With no index it leaves no trace.
+        let may_be_truncated = is_not_before_rows(&probe.created_by)
+            && (key == 0 || !probe.may_have_rows || self.repeated.contains(&oid));
         leaf.file != oid
             || !leaf.memberships.is_empty()
             || may_be_truncated

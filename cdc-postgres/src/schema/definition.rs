@@ -22,7 +22,8 @@ pub(crate) struct Definition {
     pub(crate) name: String,
     pub(super) has_full_identity: bool,
     is_logged: bool,
-    /// The table under whose name its rows go, if it is a partition.
+    /// The table under whose name its rows go, if it is a partition. One that is being detached is
+    /// already a table of its own.
     pub(super) root: Option<u32>,
     /// Each leaf's oid and file.
     pub(super) files: Vec<(u32, u32)>,
@@ -53,20 +54,30 @@ pub(super) struct Attribute {
     pub(super) fill: Option<String>,
 }
 
+/// Where the stream is, when it asks for a table.
+#[derive(Clone, Copy)]
+pub(super) struct Reader {
+    /// The transaction being decoded.
+    pub(super) xid: u32,
+    /// The last that it has of the table. Partitions are looked at only for a later one's fill.
+    pub(super) last_column: i16,
+}
+
 impl Definition {
-    /// Leaves out the tables that are gone. `xid` is the transaction being decoded, if any.
-    pub(crate) async fn load(
+    /// Leaves out the tables that are gone.
+    pub(super) async fn load(
         connection: &mut Connection,
         oids: &[u32],
         publications: &[String],
-        xid: Option<u32>,
+        reader: Option<Reader>,
         other_types: &[TypeId],
     ) -> Result<(Vec<Self>, Types)> {
-        let xid = xid.map_or("NULL".into(), |xid| format!("'{xid}'"));
-        let arguments = [array(oids, "oid"), array(publications, "name"), xid];
+        let xid = reader.map_or("NULL".into(), |it| format!("'{}'", it.xid));
+        let last_column = reader.map_or(0, |it| it.last_column).to_string();
+        let arguments = [array(oids, "oid"), array(publications, "name"), xid, last_column];
         let sql = query(connection.version);
         let mut tables: Vec<Self> = connection
-            .select_prepared(("definitions", "oid[], name[], xid"), &sql, &arguments)
+            .select_prepared(("definitions", "oid[], name[], xid, int"), &sql, &arguments)
             .await?;
         let attributes = tables.iter().flat_map(|table| &table.attributes);
         let wanted: Vec<_> = attributes
@@ -138,7 +149,7 @@ fn query(version: u32) -> String {
            c.relreplident = 'f' AS has_full_identity,
            c.relpersistence = 'p' AS is_logged,
            (SELECT top.oid::int8 FROM pg_class top
-            WHERE c.relispartition AND top.oid = pg_partition_root(c.oid)
+            WHERE c.relispartition AND top.oid = nullif(pg_partition_root(c.oid), c.oid)
               AND (cardinality({publications}) > 1 OR EXISTS (
                 SELECT FROM pg_publication p WHERE p.pubname = ANY({publications}) AND {covers}))) AS root,
            ARRAY(SELECT json_build_array(oid::int8, relfilenode::int8) FROM pg_class
@@ -172,7 +183,9 @@ fn query(version: u32) -> String {
            WITH RECURSIVE member (oid) AS (
              SELECT c.oid
              UNION ALL
-             SELECT inhrelid FROM pg_inherits JOIN member ON inhparent = oid WHERE c.relkind = 'p')
+             SELECT inhrelid FROM pg_inherits JOIN member ON inhparent = oid
+             WHERE c.relkind = 'p' AND NOT inhdetachpending AND EXISTS (
+               SELECT FROM pg_attribute WHERE attrelid = c.oid AND attnum > $4 AND NOT attisdropped))
            SELECT array_agg(oid) AS oids FROM member) tree
          CROSS JOIN LATERAL (
            SELECT array_agg(number::int2) AS numbers

@@ -126,7 +126,8 @@ fn query(version: u32) -> String {
                  SELECT c.oid, ARRAY[]::int8[]
                  UNION ALL
                  SELECT inhrelid, links || link.xmin::text::int8
-                 FROM member JOIN pg_inherits link ON inhparent = member.oid WHERE c.relkind = 'p')
+                 FROM member JOIN pg_inherits link ON inhparent = member.oid
+                 WHERE c.relkind = 'p' AND NOT inhdetachpending)
                SELECT coalesce(json_object_agg(part.oid, json_build_object(
                  'file', part.relfilenode::int8, 'links', links, 'memberships', {of_leaf})), '{{}}')
                FROM member JOIN pg_class part USING (oid) WHERE part.relkind <> 'p'),

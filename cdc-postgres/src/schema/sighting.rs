@@ -16,6 +16,8 @@ use crate::{
     watch::{Stamp, Stamps},
 };
 
+const FIRST_TO_NOTICE_ATTACHMENT: u32 = 15;
+
 /// It holds from `head` on, except for a table that the stream announces before that.
 pub(super) struct Sighting {
     pub(super) head: Lsn,
@@ -27,6 +29,10 @@ pub(super) struct Sighted {
     pub(super) stamp: Option<Stamp>,
     /// It has none if it is no longer captured.
     pub(super) new: Option<Evolution>,
+    /// It must wait for the transactions that are writing to the table.
+    pub(super) awaits_writers: bool,
+    /// See [`Tracker::needs_new_link`](super::Tracker::needs_new_link).
+    pub(super) needs_new_link: bool,
 }
 
 impl Sighted {
@@ -51,25 +57,50 @@ impl Sighted {
         for oid in oids.iter().copied() {
             let (stamp, old) = (stamps.get(&oid), catalog.get(oid));
             let Some((definition, now)) = found.get(&oid).zip(observed.get(&oid)) else {
-                sighted.push(Self { oid, stamp: None, new: None });
+                sighted.push(Self {
+                    oid,
+                    stamp: None,
+                    new: None,
+                    awaits_writers: false,
+                    needs_new_link: false,
+                });
                 continue;
             };
             let mut new = Evolution::new(old, &definition.relation(), Some(definition), &types);
             let baseline = old.and_then(|old| old.baseline.as_ref());
             let writes =
                 stamp.map_or(baseline.and_then(|it| it.writes.as_ref()), |it| it.writes.as_ref());
+            let mut needs_new_link = false;
             if baseline.is_some_and(|it| it.is_current(now, definition.key_id, writes)) {
                 new.table.baseline = baseline.cloned();
             } else {
-                let probes = probes(connection, baseline, now, catalog.since).await?;
-                let today = Today { now, key: definition.key_id, writes, probes, selection };
+                let none = Baseline::default();
+                let known = baseline.unwrap_or(&none);
+                let mut probes = probes(connection, known, now, catalog.since).await?;
+                if connection.version < FIRST_TO_NOTICE_ATTACHMENT
+                    && known.is_relinked(now, &probes)
+                {
+                    needs_new_link = true;
+                    // Its rows are left out until then, also those that come after the probe.
+                    let refiled = now.fingerprint.leaves.iter().filter(|(oid, leaf)| {
+                        leaf.file != **oid && !known.fingerprint.leaves.contains_key(oid)
+                    });
+                    refiled
+                        .for_each(|(oid, _)| probes.entry(*oid).or_default().may_have_rows = true);
+                }
+                let today = Comparison { now, key: definition.key_id, writes, probes, selection };
                 match old.zip(baseline) {
                     Some((old, baseline)) => today.heal(&mut new, old, baseline),
                     None => today.take_in(&mut new, old),
                 }
             }
             let stamp = stamp.map(|stamp| Stamp { digest: now.digest(), ..stamp.clone() });
-            sighted.push(Self { oid, stamp, new: Some(new) });
+            let may_be_in_old_form = match baseline {
+                Some(baseline) => new.is_rewritten || baseline.is_uncertain,
+                None => !now.fingerprint.types.is_empty() || !selection.owns_publications,
+            };
+            let awaits_writers = may_be_in_old_form && selection.takes_snapshots;
+            sighted.push(Self { oid, stamp, new: Some(new), awaits_writers, needs_new_link });
         }
         Ok(sighted)
     }
@@ -77,13 +108,11 @@ impl Sighted {
 
 async fn probes(
     connection: &mut Connection,
-    baseline: Option<&Baseline>,
+    baseline: &Baseline,
     now: &Observed,
     since: u64,
 ) -> Result<Probes> {
-    let none = Baseline::default();
-    let baseline = baseline.unwrap_or(&none);
-    let oids: Vec<_> = baseline.changed_leaves(&now.fingerprint).chain([now.oid]).collect();
+    let oids: Vec<_> = baseline.leaves_to_probe(&now.fingerprint).chain([now.oid]).collect();
     let mut probes = probe::load(connection, &oids, since).await?;
     for (leaf, probe) in &mut probes {
         if baseline.has_new_file(*leaf, &now.fingerprint) {
@@ -93,7 +122,7 @@ async fn probes(
     Ok(probes)
 }
 
-struct Today<'a> {
+struct Comparison<'a> {
     now: &'a Observed,
     key: u32,
     writes: Option<&'a Writes>,
@@ -101,7 +130,7 @@ struct Today<'a> {
     selection: &'a Selection,
 }
 
-impl Today<'_> {
+impl Comparison<'_> {
     /// `announced` is the table as the stream has delivered it so far, with no baseline.
     fn take_in(&self, new: &mut Evolution, announced: Option<&Table>) {
         let baseline = Baseline::first(self.now, self.key, self.writes.cloned(), &self.probes);

@@ -7,7 +7,9 @@ use cdc_wire::malformed;
 use tokio::sync::{Mutex, watch};
 
 use super::{
-    Catalog, Definition, Evolution, Observed, Table, Types, probe,
+    Catalog, Definition, Evolution, Observed, Table, Types,
+    definition::Reader,
+    probe,
     sighting::{Sighted, Sighting},
 };
 use crate::{
@@ -16,6 +18,7 @@ use crate::{
     pgoutput::Relation,
     selection::Selection,
     server,
+    transactions::Open,
     values::{Kind, Misfit},
     watch::{Stamp, Stamps},
 };
@@ -34,6 +37,11 @@ pub(crate) struct Tracker<'a> {
     known: HashMap<u32, Option<Stamp>>,
     has_news: bool,
     pending: Option<Sighting>,
+    /// The writers that each table's sighting waits for, with the digest at which they were found.
+    writers: HashMap<u32, (Option<u64>, Open)>,
+    /// Up to 14, the server decides once on each connection under which name a table's rows go, if
+    /// at all. It keeps to that when the table is attached or detached.
+    pub(crate) needs_new_link: bool,
 }
 
 impl<'a> Tracker<'a> {
@@ -55,6 +63,8 @@ impl<'a> Tracker<'a> {
             known: HashMap::new(),
             has_news: true,
             pending: None,
+            writers: HashMap::new(),
+            needs_new_link: false,
         }
     }
 
@@ -153,10 +163,14 @@ impl<'a> Tracker<'a> {
         server::until_visible(self.connection, xid).await?;
         let old = self.catalog.get(oid).into_iter().flat_map(Table::type_ids);
         let sent = relation.iter().flat_map(|it| &it.columns).map(|column| column.type_id);
+        let last_field =
+            self.catalog.get(oid).map(|it| it.fields.last().map_or(0, |field| field.number));
+        let reader = Reader { xid, last_column: last_field.unwrap_or(i16::MAX) };
         let also: Vec<_> = old.chain(sent).collect();
         let mut connection = self.connection.lock().await;
         let (mut found, types) =
-            Definition::load(&mut connection, &[oid], self.publications, Some(xid), &also).await?;
+            Definition::load(&mut connection, &[oid], self.publications, Some(reader), &also)
+                .await?;
         Ok((found.pop(), types))
     }
 
@@ -223,7 +237,7 @@ impl<'a> Tracker<'a> {
 
     /// Whether everything that the surveys have shown has been taken in.
     pub(crate) fn is_settled(&self) -> bool {
-        self.pending.is_none() && !self.has_news
+        self.pending.is_none() && !self.has_news && self.writers.is_empty()
     }
 
     /// Between transactions: the next table whose sighting the stream has caught up with.
@@ -244,12 +258,13 @@ impl<'a> Tracker<'a> {
             if decoder.cursor.lsn < pending.head {
                 return Ok(None);
             }
-            let Some(Sighted { oid, stamp, new }) = pending.tables.pop() else {
+            let Some(Sighted { oid, stamp, new, needs_new_link, .. }) = pending.tables.pop() else {
                 // For the tables that were withdrawn from it.
                 (self.pending, self.has_news) = (None, true);
                 continue;
             };
             self.known.insert(oid, stamp);
+            self.needs_new_link |= needs_new_link;
             let Some(new) = new else {
                 decoder.relations.replan(oid);
                 return Ok(Some(vec![(oid, None)]));
@@ -269,6 +284,7 @@ impl<'a> Tracker<'a> {
         self.known.retain(|oid, _| all.contains(oid));
         let is_stale = |oid: &u32| self.known.get(oid).map(Option::as_ref) != Some(stamps.get(oid));
         let stale: Vec<u32> = all.into_iter().filter(is_stale).collect();
+        let mut writers = std::mem::take(&mut self.writers);
         if stale.is_empty() {
             return Ok(None);
         }
@@ -280,6 +296,21 @@ impl<'a> Tracker<'a> {
             |it: &Sighted| it.new.as_ref().map(|new| &new.table) == self.catalog.get(it.oid);
         let (same, mut tables): (Vec<_>, Vec<_>) = sighted.into_iter().partition(is_unchanged);
         self.known.extend(same.into_iter().map(|it| (it.oid, it.stamp)));
+        for Sighted { oid, stamp, new, .. } in tables.iter().filter(|it| it.awaits_writers) {
+            let Some(baseline) = new.as_ref().and_then(|it| it.table.baseline.as_ref()) else {
+                continue;
+            };
+            let digest = stamp.as_ref().map(|it| it.digest);
+            let mut open = match writers.remove(oid).filter(|(other, _)| *other == digest) {
+                Some((_, open)) => open,
+                None => Open::writing_to(&mut connection, *oid, &baseline.fingerprint).await?,
+            };
+            open.outwait(&mut connection).await?;
+            if !open.0.is_empty() {
+                self.writers.insert(*oid, (digest, open));
+            }
+        }
+        tables.retain(|it| !self.writers.contains_key(&it.oid));
         if tables.is_empty() {
             return Ok(None);
         }

@@ -11,6 +11,7 @@ mod visibility;
 use std::{
     collections::HashMap,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
 };
 
 use cdc_core::{
@@ -19,7 +20,6 @@ use cdc_core::{
 };
 use cdc_wire::Parsed;
 
-pub(crate) use self::visibility::View;
 use self::{queries::Queries, session::Session, visibility::Commits};
 use crate::{
     check,
@@ -31,6 +31,7 @@ use crate::{
     schema::{Catalog, Today},
     server::Server,
     survey::Survey,
+    transactions::View,
     values::InvalidText,
 };
 
@@ -125,6 +126,11 @@ impl Tables {
             true => xids.clear(),
             false => run.commits.sent.append(xids),
         }
+    }
+
+    /// A table that is polled has been under a snapshot for this long.
+    pub(crate) fn note_delivery(&self, time: Duration) {
+        self.run().polling.add_delivery(time);
     }
 
     /// Whether it is time for the tables that are [polled](crate::poll) to be read again.

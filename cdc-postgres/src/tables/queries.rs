@@ -9,7 +9,7 @@ use cdc_wire::malformed;
 
 use super::{
     Tables, literal,
-    visibility::{View, hidden, xid_of},
+    visibility::{hidden, xid_of},
 };
 use crate::{
     client::{self, Connection, Purpose, data, server_error},
@@ -17,6 +17,7 @@ use crate::{
     pgoutput::{Datum, TypeId},
     schema::{Type, Types},
     server::Server,
+    transactions::View,
     values::{InvalidText, Misfit, Scratch},
     wire::Reader,
 };

@@ -109,7 +109,7 @@ impl Session {
         let started = Instant::now();
         let (outcome, is_complete) = rows.receive(&mut connection, &sql, chunk).await?;
         if table.baseline.as_ref().is_some_and(|it| it.writes.is_some()) {
-            self.tables.run().polling.add(started);
+            self.tables.run().polling.add_query(started.elapsed());
         }
         if !is_complete {
             connection = self.take_connection().await?;

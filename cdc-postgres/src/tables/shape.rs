@@ -3,7 +3,6 @@
 use cdc_core::Result;
 use serde::Deserialize;
 
-use super::View;
 use crate::{
     client::{Connection, array},
     cursor::Lsn,
@@ -11,6 +10,7 @@ use crate::{
     schema::Table,
     server::WRITTEN,
     survey::FIRST_WITH_ROW_FILTERS,
+    transactions::View,
 };
 
 const BTREE: u32 = 403;

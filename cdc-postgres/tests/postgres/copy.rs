@@ -135,7 +135,7 @@ impl Copy {
     /// How it differs from the tables in the session's schema, if it does.
     pub(crate) async fn difference(&self, session: &mut Session) -> Option<String> {
         let tables = "SELECT current_schema() || '.' || relname FROM pg_class WHERE relkind IN ('r', 'p') \
-            AND relnamespace = current_schema()::regnamespace AND NOT relispartition";
+            AND relnamespace = current_schema()::regnamespace AND coalesce(pg_partition_root(oid), oid) = oid";
         let mut names = session.texts(tables).await;
         names.sort();
         if !self.tables.keys().eq(&names) {

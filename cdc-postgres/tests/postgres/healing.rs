@@ -39,7 +39,7 @@ async fn an_attached_partition_costs_its_own_rows() {
         (&[&at_once, "UPDATE t SET a = 1 WHERE id = 200", "DELETE FROM t WHERE id = 201"], 9),
         (&[nested, SEED, ATTACH], 10),
         (&[NEW, large, "ALTER TABLE t ATTACH PARTITION public.p DEFAULT"], 5000),
-        (&[CREATE, "INSERT INTO t VALUES (200)"], 0),
+        (&[CREATE, "INSERT INTO t VALUES (200); ANALYZE t; INSERT INTO t VALUES (201)"], 0),
     ];
     assert_reads("attached", PARTED, &cases).await;
 }

@@ -13,6 +13,7 @@ mod healing;
 mod log;
 mod mirror;
 mod mirrored;
+mod overlapping;
 mod schema;
 mod snapshots;
 mod standby;

@@ -1,0 +1,104 @@
+//! Which transactions have ended, in the 32 bits that the log has of their ids.
+
+use std::time::Duration;
+
+use cdc_core::{Error, Result};
+use cdc_wire::malformed;
+use serde::Deserialize;
+
+use crate::{
+    client::{Connection, array},
+    schema::Fingerprint,
+};
+
+/// How often to look, a millisecond apart, before going on with other work.
+const LOOKS: usize = 50;
+
+/// Ids wrap around.
+pub(crate) fn precedes(xid: u32, other: u32) -> bool {
+    (xid.wrapping_sub(other) as i32) < 0
+}
+
+/// A `pg_snapshot`.
+#[derive(Clone, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) struct View {
+    pub(crate) oldest: u32,
+    pub(crate) next: u32,
+    /// A standby lists none.
+    running: Vec<u32>,
+}
+
+impl TryFrom<String> for View {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        let numbers = text.split([':', ',']).filter(|it| !it.is_empty()).map(str::parse::<u64>);
+        match numbers.map(|xid| xid.map(|xid| xid as u32)).collect::<Result<Vec<_>, _>>().as_deref()
+        {
+            Ok([oldest, next, running @ ..]) => {
+                Ok(Self { oldest: *oldest, next: *next, running: running.into() })
+            }
+            _ => Err(malformed("a snapshot was expected")),
+        }
+    }
+}
+
+impl View {
+    pub(crate) async fn now(connection: &mut Connection) -> Result<Self> {
+        connection.text("SELECT pg_current_snapshot()").await?.try_into()
+    }
+
+    pub(crate) fn has_ended(&self, xid: u32) -> bool {
+        precedes(xid, self.next) && !self.running.contains(&xid)
+    }
+}
+
+/// Transactions that have not been seen to end.
+#[derive(Clone)]
+pub(crate) struct Open(pub(crate) Vec<u32>);
+
+impl Open {
+    /// A transaction keeps its locks until it shows. A standby does not know them, so there the
+    /// newest transaction stands for all.
+    pub(crate) async fn writing_to(
+        connection: &mut Connection,
+        oid: u32,
+        fingerprint: &Fingerprint,
+    ) -> Result<Self> {
+        const NEWEST: &str = "SELECT (next::text::int8 + age(next::xid) - 1) & 4294967295 \
+            FROM pg_snapshot_xmax(pg_current_snapshot()) next";
+        let oids = array(fingerprint.leaves().chain([oid]), "oid");
+        let sql = format!(
+            "WITH held AS (SELECT * FROM pg_locks WHERE granted)
+             SELECT DISTINCT own.transactionid::text FROM held own JOIN held other USING (virtualtransaction)
+             WHERE own.locktype = 'transactionid' AND own.mode = 'ExclusiveLock' AND other.relation = ANY({oids})
+               AND other.database = (SELECT oid FROM pg_database WHERE datname = current_database())
+               AND other.mode NOT IN ('AccessShareLock', 'RowShareLock', 'ShareUpdateExclusiveLock')"
+        );
+        let rows = connection.query(if connection.is_standby { NEWEST } else { &sql }).await?;
+        let xids = rows.into_iter().flatten().flatten().map(|xid| xid.parse());
+        xids.collect::<Result<_, _>>()
+            .map(Self)
+            .map_err(|_| malformed("a transaction id was expected"))
+    }
+
+    /// Forgets those that end within a moment. Returns the last view that it took.
+    pub(crate) async fn outwait(&mut self, connection: &mut Connection) -> Result<Option<View>> {
+        let mut last = None;
+        for look in 0..LOOKS {
+            if self.0.is_empty() {
+                break;
+            }
+            if look > 0 {
+                tokio::time::sleep(Duration::from_millis(1)).await;
+            }
+            let view = last.insert(View::now(connection).await?);
+            self.0.retain(|xid| match connection.is_standby {
+                true => !precedes(*xid, view.oldest),
+                false => !view.has_ended(*xid),
+            });
+        }
+        Ok(last)
+    }
+}
