@@ -35,6 +35,7 @@ mod packaging;
 mod postgres;
 mod project;
 mod snapshots;
+mod stalled_pass;
 mod standby;
 mod verify;
 mod views;

@@ -1,4 +1,4 @@
-//! The snapshot of a table with no key, beside the application that uses it.
+//! The snapshot of a table with no key that is always being written to.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -12,26 +12,6 @@ use cdc_testkit::{
 use futures::future::join_all;
 
 use crate::capture::source;
-
-#[tokio::test(flavor = "multi_thread")]
-async fn a_stalled_sink_does_not_hold_up_ddl() {
-    let server = MySql::shared();
-    let mut session = server.database("stalled_pass").await;
-    // It is more than the sockets between the two can hold.
-    let fill = "CREATE TABLE t (id int, pad text); INSERT INTO t WITH RECURSIVE ids (id) AS (SELECT 1 \
-                UNION ALL SELECT id + 1 FROM ids WHERE id < 1000) SELECT id, REPEAT(MD5(id), 1500) FROM ids";
-    session.execute(fill).await;
-    let capture = Capture::with_snapshots("test", source(server.url(), "stalled_pass"));
-    let (mut stream, mut copy) = (capture.live().await, TableCopy::default());
-    copy_until(&mut stream, &mut copy, |copy| copy.reads > 0).await;
-
-    soon(session.execute("ALTER TABLE t ADD later int DEFAULT 7")).await;
-    session.execute("INSERT INTO t (id) VALUES (0)").await;
-    copy_until(&mut stream, &mut copy, |copy| !copy.ends.is_empty()).await;
-    stream.close().await.unwrap();
-    copy.apply(&capture.batches().await);
-    copy.assert_equals(&mut session, "t").await;
-}
 
 const LOCKING_ROWS: &str = "SELECT id FROM information_schema.processlist \
     WHERE user = 'reader' AND info LIKE '%LOCK IN SHARE MODE'";
