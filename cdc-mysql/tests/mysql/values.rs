@@ -178,8 +178,9 @@ async fn rows_around_and_over_the_size_of_a_protocol_frame_arrive_whole() {
 
 async fn a_label_that_is_not_text_is_invalid_text(version: Version) {
     let create = "CREATE TABLE t (id int, e enum('fine', x'62ff63') CHARSET utf8mb4, \
+                  s set('fine', x'62ff63') CHARSET utf8mb4, \
                   w enum('fine', x'628163') CHARSET cp1250)";
-    let rows = "INSERT INTO t VALUES (1, 1, 1); INSERT INTO t VALUES (2, 2, 2)";
+    let rows = "INSERT INTO t VALUES (1, 1, 1, 1); INSERT INTO t VALUES (2, 2, 2, 2)";
     let server = MySql::shared_of(version);
     let (from_log, mut session) = capture_of(server, "bad_label", "DO 0").await;
     session.each(&[create, rows]).await;
@@ -189,7 +190,8 @@ async fn a_label_that_is_not_text_is_invalid_text(version: Version) {
         capture.stops_with("bad_label.t.e: the text has bytes that stand for no Unicode").await;
         capture.source = capture.source.replace_invalid_text(true);
         let last = capture.lines().await.pop().unwrap();
-        assert!(last.ends_with("[Int(2), Text(\"b\u{fffd}c\"), Text(\"b\u{fffd}c\")]"), "{last}");
+        let label = ", Text(\"b\u{fffd}c\")";
+        assert!(last.ends_with(&format!("[Int(2){}]", label.repeat(3))), "{last}");
     }
 }
 
