@@ -133,10 +133,8 @@ impl Session {
             let sql = format!("SELECT has_table_privilege({oid}::oid, 'SELECT') IS NOT FALSE");
             self.may_lock = Some((oid, connection.text(&sql).await? == "t"));
         }
-        // If this side is lost, the lock must not outlast it. But a table with no key is sent only
-        // as fast as the sinks take it.
+        // If this side is lost, the lock must not outlast it.
         let idle = millis(options.read_timeout.max(Duration::from_secs(1)));
-        let unread = if *chunk.scope() == Scope::Whole { 0 } else { idle };
         // A table that is rewritten after the view is taken reads as empty, so the lock is first.
         let name = sql_name(chunk.table());
         let lock = match self.may_lock {
@@ -145,7 +143,7 @@ impl Session {
         };
         let begin = format!(
             "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; \
-             SET idle_in_transaction_session_timeout = {idle}; SET tcp_user_timeout = {unread}; \
+             SET idle_in_transaction_session_timeout = {idle}; SET tcp_user_timeout = {idle}; \
              {lock}; EXECUTE shape({}, {}, {})",
             literal(&name),
             array(&table.key, "int2"),
