@@ -122,7 +122,7 @@ async fn on_postgres_a_table_whose_changes_lack_the_link_is_refused_before_there
     for (fault, expected, fix) in [
         (
             "ALTER TABLE roles REPLICA IDENTITY NOTHING",
-            "its updates and deletes are not captured",
+            "has no replica identity for its updates and deletes",
             "ALTER TABLE roles REPLICA IDENTITY DEFAULT",
         ),
         ("ALTER TABLE roles SET UNLOGGED", "is not in the log", "ALTER TABLE roles SET LOGGED"),

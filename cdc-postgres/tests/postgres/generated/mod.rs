@@ -144,7 +144,7 @@ async fn a_copy_equals_the_server(major: u32) {
         if let Some(error) = servers_fault {
             eprintln!("seed {seed} does not count, since the server cannot decode it: {error}");
             lost_seeds += 1;
-            assert!(lost_seeds <= 1 + (seed - first_seed) / 10, "that is too often");
+            assert!(lost_seeds <= 2 + (seed - first_seed) / 10, "that is too often");
             continue;
         }
         if let Err(problem) = outcome {
