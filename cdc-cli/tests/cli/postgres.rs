@@ -39,10 +39,13 @@ async fn check_creates_nothing_and_remove_takes_what_run_created() {
     let mut session = Postgres::shared().database("removed").await;
     session.execute("CREATE TABLE t (at timestamptz, cells int[])").await;
     let project = Project::new(&Postgres::shared().url_of("removed"), "removed", JSONL);
-    assert!(
-        run(&mut project.command("check"))
-            .contains("fix: ALTER TABLE removed.t REPLICA IDENTITY FULL;")
+    let (check, fix) = (
+        project.command("check").output().unwrap(),
+        "ALTER TABLE removed.t REPLICA IDENTITY FULL;",
     );
+    assert!(!check.status.success() && text(&check.stdout).contains(&format!("fix: {fix}")));
+    session.execute(fix).await;
+    run(&mut project.command("check"));
     assert_eq!(session.texts(CREATED).await, [""; 0]);
 
     let mut process = project.spawn(&mut project.command("run"));

@@ -28,7 +28,7 @@ async fn secured(certificate: &str) -> Postgres {
         &["ssl = on", "ssl_ca_file = '../ours.pem'", &files, &rules],
     );
     let mut session = server.database("d").await;
-    session.execute("CREATE TABLE t (n int PRIMARY KEY)").await;
+    session.execute("CREATE TABLE t (n int); ALTER TABLE t REPLICA IDENTITY FULL").await;
     for role in ["tls", "plain", "leaf", "scram", "clear", "md5"] {
         let hash = if role == "md5" { "md5" } else { "scram-sha-256" };
         let sql = format!(
@@ -230,7 +230,7 @@ async fn a_session_that_was_lost_before_it_began_to_stream_is_ended() {
     capture.source = source.read_timeout(Duration::from_secs(2));
     // The start waits for this lock to publish the table, with its claim made.
     let mut blocker = Session::to(&server.url_of("orphan")).await;
-    blocker.each(&["CREATE TABLE u (n int)", "BEGIN; LOCK TABLE u"]).await;
+    blocker.each(&["CREATE TABLE u (n int PRIMARY KEY)", "BEGIN; LOCK TABLE u"]).await;
     let freeze = async {
         let claims = "SELECT count(*) FROM pg_locks JOIN pg_stat_activity USING (pid) \
             WHERE locktype = 'advisory' AND datname = 'orphan' AND state = 'idle'";

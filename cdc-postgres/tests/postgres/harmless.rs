@@ -149,10 +149,10 @@ async fn a_table_that_loses_or_gains_its_identity_is_moved_and_reported() {
     session.execute("ALTER TABLE t REPLICA IDENTITY FULL").await;
     session.until(published).await;
     session.execute("DELETE FROM t").await;
-    assert_eq!(
-        next_lines(&mut stream, 2).await,
-        ["alter t [] unlogged", "delete t [Int(2), Null]"]
-    );
+    // The delete can come before the survey that shows the change.
+    let mut delivered = next_lines(&mut stream, 2).await;
+    delivered.sort();
+    assert_eq!(delivered, ["alter t [] unlogged", "delete t [Int(2), Null]"]);
     let expected = [("postgres_rows_missed", 1), ("postgres_rows_rewritten", 1)]
         .map(|(name, count)| (name.into(), count))
         .into();

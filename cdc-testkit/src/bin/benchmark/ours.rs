@@ -106,8 +106,13 @@ impl<'a, S: Subject> Ours<'a, S> {
     }
 
     fn run(&self, keys: &str, sink: &str) -> Command {
-        let config =
-            format!("name = 'bench'\n[source]\nurl = '{}'\n{keys}\n[[sinks]]\n{sink}\n", self.url);
+        // The tables with no key are only inserted into.
+        let declared =
+            if self.url.starts_with("postgres") { "insert_only_tables = ['*']" } else { "" };
+        let config = format!(
+            "name = 'bench'\n[source]\nurl = '{}'\n{declared}\n{keys}\n[[sinks]]\n{sink}\n",
+            self.url
+        );
         let mut command = Command::new(&self.setup.cdc);
         command
             .args(["--log", "error", "run"])

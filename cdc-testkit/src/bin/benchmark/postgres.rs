@@ -82,7 +82,7 @@ impl Subject for Postgres {
     }
 
     fn feeding(url: &str, pipeline: PipelineBuilder) -> PipelineBuilder {
-        pipeline.source(PostgresSource::new(url).unwrap())
+        pipeline.source(PostgresSource::new(url).unwrap().insert_only_tables(["*"]))
     }
 
     fn debezium_properties(tls: bool) -> String {
