@@ -7,6 +7,8 @@ use cdc_wire::{Socket, within};
 use futures::FutureExt;
 use tokio::io::{AsyncWriteExt, ReadHalf, WriteHalf};
 
+use super::code_page::CodePage;
+
 /// A tag, and a length that counts itself.
 const HEADER: usize = 5;
 /// The server cannot allocate more.
@@ -18,6 +20,9 @@ pub(crate) struct Inbox {
     buffer: Vec<u8>,
     /// The latest message, header included. The next starts at its end.
     current: Range<usize>,
+    pub(super) code_page: Option<CodePage>,
+    /// With a code page, the latest message's body in UTF-8.
+    converted: Vec<u8>,
 }
 
 pub(crate) struct Outbox {
@@ -28,7 +33,14 @@ pub(crate) struct Outbox {
 pub(super) fn split(socket: Box<dyn Socket>, timeout: Duration) -> (Inbox, Outbox) {
     let (read, write) = tokio::io::split(socket);
     (
-        Inbox { socket: read, timeout, buffer: Vec::new(), current: 0..0 },
+        Inbox {
+            socket: read,
+            timeout,
+            buffer: Vec::new(),
+            current: 0..0,
+            code_page: None,
+            converted: Vec::new(),
+        },
         Outbox { socket: write, timeout },
     )
 }
@@ -52,6 +64,10 @@ impl Inbox {
         let is_whole = self.buffer.len() > start + length;
         if is_whole {
             self.current = start..start + length + 1;
+            if let Some(code_page) = self.code_page {
+                let body = &self.buffer[start + HEADER..self.current.end];
+                code_page.decode(tag, body, &mut self.converted)?;
+            }
         }
         Ok(is_whole)
     }
@@ -60,7 +76,7 @@ impl Inbox {
     #[inline]
     pub(crate) fn current(&self) -> (u8, &[u8]) {
         let message = &self.buffer[self.current.clone()];
-        (message[0], &message[HEADER..])
+        (message[0], if self.code_page.is_some() { &self.converted } else { &message[HEADER..] })
     }
 
     /// Takes in whatever has arrived, and returns whether anything had.

@@ -2,6 +2,7 @@
 //!
 //! The general-purpose driver cannot start replication, and rejects half of libpq's `sslmode`s.
 
+mod code_page;
 mod dial;
 mod login;
 mod messages;
@@ -14,6 +15,7 @@ use cdc_core::{Error, Result};
 use cdc_wire::{malformed, within};
 use serde::de::DeserializeOwned;
 
+use self::code_page::CodePage;
 pub(crate) use self::{
     messages::{Inbox, Outbox},
     options::{Address, Options, Target},
@@ -31,9 +33,6 @@ const SETTINGS: &str = "SET DateStyle = ISO; SET IntervalStyle = iso_8601; SET T
     SET client_min_messages = warning; SET default_transaction_isolation = 'read committed'; \
     SET statement_timeout = 0; SET idle_session_timeout = 0; \
     SET client_connection_check_interval = 0";
-/// Such a database would refuse to send text that is not UTF-8, with no word of where it is.
-const RAW_TEXT: &str = "SELECT set_config('client_encoding', 'SQL_ASCII', false) \
-    WHERE current_setting('server_encoding') = 'SQL_ASCII'";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Purpose {
@@ -112,7 +111,14 @@ impl Connection {
                 format!("SET lock_timeout = 0; SET wal_sender_timeout = {millis}")
             }
         };
-        connection.query(&format!("{SETTINGS}; {limits}; {RAW_TEXT}")).await?;
+        let encoding =
+            connection.text(&format!("{SETTINGS}; {limits}; SHOW server_encoding")).await?;
+        let code_page = CodePage::of(&encoding);
+        // Such a database would refuse to send some of its text, with no word of where that is.
+        if code_page.is_some() || encoding == "SQL_ASCII" {
+            connection.query("SET client_encoding = SQL_ASCII").await?;
+            connection.inbox.code_page = code_page;
+        }
         Ok(connection)
     }
 
@@ -121,10 +127,12 @@ impl Connection {
         if sql.contains('\0') {
             return Err(Error::fatal("a name has a zero byte in it"));
         }
+        let mut body = self.inbox.code_page.map_or_else(|| Ok(sql.into()), |it| it.encode(sql))?;
+        body.push(0);
         if std::mem::replace(&mut self.is_busy, true) {
             return Err(Error::transient("an earlier query was never answered"));
         }
-        self.outbox.send(b"Q", format!("{sql}\0").as_bytes()).await
+        self.outbox.send(b"Q", &body).await
     }
 
     /// Call it when the server has said that it is ready again.
