@@ -183,10 +183,6 @@ impl SourceContext {
     /// Has rows read that the log lacks or may have wrong, with no schema change. The request goes
     /// with the next batch that is sent, and is saved with the position that follows.
     pub fn reread(&self, table: &TableSchema, rows: Reread) {
-        let rows = match rows {
-            Reread::Part(_) if table.key().is_empty() => Reread::Table,
-            rows => rows,
-        };
         self.rereads.lock().unwrap_or_else(PoisonError::into_inner).push((Name::of(table), rows));
     }
 

@@ -36,7 +36,13 @@ impl<'a> Follower<'a> {
 
     /// Delivers the change that is due, and the position at which the run starts.
     pub(crate) async fn start(&mut self) -> Result<()> {
-        let due = self.decoder.cursor.due.take();
+        let mut due = self.decoder.cursor.due.take();
+        // With no key, the partition's rows would come twice if the last run had got to them.
+        if let Some((_, Some(new))) = &mut due
+            && new.table.key.is_empty()
+        {
+            new.reads.fill(Read::Table);
+        }
         self.revise(due.into_iter().collect()).await?;
         self.advance().await
     }
@@ -184,6 +190,11 @@ impl<'a> Follower<'a> {
     /// Sends what has been built, which must end at the decoder's cursor.
     async fn send_position(&mut self, is_awaited: bool) -> Result<()> {
         self.tracker.take_hints(&mut self.decoder);
+        for (root, leaf) in std::mem::take(&mut self.tracker.written_partitions) {
+            if let Some(table) = self.tracker.catalog.get(root).filter(|it| it.key.is_empty()) {
+                self.cx.reread(&*table.schema()?, Reread::UnreadPart(leaf.to_string()));
+            }
+        }
         self.reread_uncertain_rows()?;
         let (cursor, summary) =
             (FORMAT.write(&self.decoder.cursor)?, self.decoder.cursor.to_string());

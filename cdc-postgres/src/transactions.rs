@@ -66,21 +66,24 @@ impl Open {
         oid: u32,
         fingerprint: &Fingerprint,
     ) -> Result<Self> {
-        const NEWEST: &str = "SELECT (next::text::int8 + age(next::xid) - 1) & 4294967295 \
+        const NEWEST: &str = "SELECT (next::text::int8 + age(next::xid) - 1) & 4294967295 AS xid \
             FROM pg_snapshot_xmax(pg_current_snapshot()) next";
-        let oids = array(fingerprint.leaves().chain([oid]), "oid");
-        let sql = format!(
-            "WITH held AS (SELECT * FROM pg_locks WHERE granted)
-             SELECT DISTINCT own.transactionid::text FROM held own JOIN held other USING (virtualtransaction)
-             WHERE own.locktype = 'transactionid' AND own.mode = 'ExclusiveLock' AND other.relation = ANY({oids})
-               AND other.database = (SELECT oid FROM pg_database WHERE datname = current_database())
-               AND other.mode NOT IN ('AccessShareLock', 'RowShareLock', 'ShareUpdateExclusiveLock')"
+        const WRITERS: &str = "SELECT unnest(array_agg(transactionid::text::int8) \
+              FILTER (WHERE locktype = 'transactionid' AND mode = 'ExclusiveLock')) AS xid \
+            FROM pg_locks WHERE granted GROUP BY virtualtransaction \
+            HAVING bool_or(relation = ANY($1) \
+              AND database = (SELECT oid FROM pg_database WHERE datname = current_database()) \
+              AND mode NOT IN ('AccessShareLock', 'RowShareLock', 'ShareUpdateExclusiveLock'))";
+        #[derive(Deserialize)]
+        struct Writer {
+            xid: u32,
+        }
+        let (sql, oids) = (
+            if connection.is_standby { NEWEST } else { WRITERS },
+            array(fingerprint.leaves().chain([oid]), "oid"),
         );
-        let rows = connection.query(if connection.is_standby { NEWEST } else { &sql }).await?;
-        let xids = rows.into_iter().flatten().flatten().map(|xid| xid.parse());
-        xids.collect::<Result<_, _>>()
-            .map(Self)
-            .map_err(|_| malformed("a transaction id was expected"))
+        let writers = connection.select_prepared(("writers", "oid[]"), sql, &[oids]).await?;
+        Ok(Self(writers.iter().map(|it: &Writer| it.xid).collect()))
     }
 
     /// Forgets those that end within a moment. Returns the last view that it took.

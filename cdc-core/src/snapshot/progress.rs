@@ -101,6 +101,12 @@ impl Progress {
         self.reading.iter().map(|reading| &reading.table).chain(&self.waiting).chain(parts)
     }
 
+    /// Those that are being read, or wait for that.
+    pub(super) fn parts(&self) -> impl Iterator<Item = (&Name, &String)> {
+        let reading = self.reading.iter().filter_map(|it| Some((&it.table, it.part.as_ref()?)));
+        reading.chain(self.parts.iter().map(|(table, part)| (table, part)))
+    }
+
     pub(crate) fn queued_keys(&self) -> impl Iterator<Item = (Name, String)> {
         self.keys
             .iter()

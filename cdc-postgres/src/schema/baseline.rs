@@ -21,7 +21,8 @@
 //! That leaves what comes and goes between two fingerprints: a partition, a column or an enum
 //! label. Only the stream can have delivered rows of it, and the stream notes that in the baseline.
 //! One thing there goes by the order of transaction ids: whether a partition that the stream showed
-//! first has been detached and attached again since.
+//! first has been detached and attached again since. That order is trusted only for a transaction
+//! that created the partition, or whose first write attached it.
 //!
 //! **What is read.** A partition that brings rows is read by itself. Rows that must leave a copy
 //! take the whole table. A partition that the copy has no row of, and that has none, costs nothing.
@@ -180,6 +181,8 @@ impl Baseline {
                     && (before.is_none() || !was_filled)
                 {
                     healing.partitions.push(*oid);
+                    // With no key, the rows that are read would repeat the logged ones.
+                    healing.needs_table |= was_filled && key == 0;
                 }
                 healing.needs_table |= was_filled
                     && match before {
@@ -214,12 +217,17 @@ impl Baseline {
     fn is_streamed_in_vain(&self, oid: u32, leaf: &Leaf, key: u32, probe: &Probe) -> bool {
         let is_not_before_rows =
             |xid: &u32| self.streamed.get(&oid).is_none_or(|first| !precedes(*xid, *first));
+        // A transaction's id is from its first write, which can be long before it attaches.
+        let may_be_late = |xid: &u32| {
+            is_not_before_rows(xid)
+                || (probe.late_links.contains(xid) && !precedes(*xid, self.horizon as u32))
+        };
         // A truncate in the transaction that created it keeps the file. With no index it leaves no trace.
         let may_be_truncated = is_not_before_rows(&probe.created_by)
             && (key == 0 || !probe.may_have_rows || self.repeated.contains(&oid));
         leaf.file != oid
             || !leaf.memberships.is_empty()
             || may_be_truncated
-            || (!probe.is_born_in_place && leaf.links.iter().any(is_not_before_rows))
+            || (!probe.is_born_in_place && leaf.links.iter().any(may_be_late))
     }
 }

@@ -71,6 +71,10 @@ impl Fingerprint {
     pub(crate) fn leaves(&self) -> impl Iterator<Item = u32> {
         self.leaves.keys().copied()
     }
+
+    pub(crate) fn has_leaf(&self, oid: u32) -> bool {
+        self.leaves.contains_key(&oid)
+    }
 }
 
 impl Observed {

@@ -42,6 +42,8 @@ pub(crate) struct Tracker<'a> {
     /// Up to 14, the server decides once on each connection under which name a table's rows go, if
     /// at all. It keeps to that when the table is attached or detached.
     pub(crate) needs_new_link: bool,
+    /// The roots and partitions of the latest hints of rows.
+    pub(crate) written_partitions: Vec<(u32, u32)>,
 }
 
 impl<'a> Tracker<'a> {
@@ -65,6 +67,7 @@ impl<'a> Tracker<'a> {
             pending: None,
             writers: HashMap::new(),
             needs_new_link: false,
+            written_partitions: Vec::new(),
         }
     }
 
@@ -72,7 +75,10 @@ impl<'a> Tracker<'a> {
     pub(crate) fn take_hints(&mut self, decoder: &mut Decoder) {
         for hint in std::mem::take(&mut decoder.relations.hints) {
             let changed = match hint {
-                Hint::RowOf { root, leaf, xid } => self.catalog.note_partition(root, leaf, xid),
+                Hint::RowOf { root, leaf, xid } => {
+                    self.written_partitions.push((root, leaf));
+                    self.catalog.note_partition(root, leaf, xid)
+                }
                 Hint::TruncatedPartitionOf(root) => self.catalog.note_stale(root),
             };
             for oid in changed {

@@ -1,6 +1,6 @@
 //! Turns the answer to a chunk's SELECT into its rows.
 
-use cdc_core::{Chunk, Outcome, Result, RowWriter, Scope, Value};
+use cdc_core::{Chunk, Error, Outcome, Result, RowWriter, Scope, Value};
 use cdc_wire::malformed;
 
 use crate::{
@@ -32,6 +32,7 @@ impl Rows<'_> {
             if let Scope::Range { limit, .. } = chunk.scope() { *limit } else { usize::MAX };
         let (mut count, mut outcome, mut scratch) = (0, Outcome::Done, Scratch::default());
         let schema = chunk.table().clone();
+        let mut partition = String::new();
         connection.submit(sql).await?;
         loop {
             let body = match connection.inbox.next().await? {
@@ -42,8 +43,8 @@ impl Rows<'_> {
             };
             let mut is_behind = false;
             let pushed = chunk.push(|row| {
-                for (index, (field, datum)) in self.table.fields.iter().zip(data(body)?).enumerate()
-                {
+                let mut data = data(body)?;
+                for (index, (field, datum)) in self.table.fields.iter().zip(&mut data).enumerate() {
                     let pushed = match datum? {
                         Datum::Text(text) => field.kind.push(text, row, &mut scratch),
                         Datum::Invalid(bytes) => {
@@ -58,6 +59,18 @@ impl Rows<'_> {
                         return Err(malformed(&format!(
                             "column {name} has a value that is no {type_name}"
                         )));
+                    }
+                }
+                // The read's lock does not keep a partition from being attached.
+                if let Some(Ok(Datum::Text(oid))) = data.next()
+                    && oid != partition
+                {
+                    oid.clone_into(&mut partition);
+                    let mut known = self.table.baseline.iter();
+                    is_behind =
+                        !known.any(|it| oid.parse().is_ok_and(|oid| it.fingerprint.has_leaf(oid)));
+                    if is_behind {
+                        return Err(Error::transient(BEHIND));
                     }
                 }
                 Ok(())

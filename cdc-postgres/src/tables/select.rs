@@ -4,15 +4,15 @@ use cdc_core::{Error, Result, Scope, TableSchema};
 
 use super::shape::Shape;
 use crate::{
-    client::{array, identifier, literal},
+    client::{identifier, literal},
     cursor::FORMAT,
 };
 
 pub(super) struct Select<'a> {
     pub(super) schema: &'a TableSchema,
     pub(super) shape: &'a Shape,
-    /// The partitions to read.
-    pub(super) partitions: Vec<u32>,
+    /// The only partition to read.
+    pub(super) partition: Option<u32>,
     /// The indexes of the columns to leave NULL.
     pub(super) omitted: &'a [usize],
 }
@@ -55,6 +55,7 @@ impl Select<'_> {
                 true => "NULL".into(),
                 false => self.column(index),
             });
+        let columns = columns.chain(self.shape.tells_partitions().then(|| "tableoid".into()));
         Ok(format!("SELECT {} {}", list(columns, ", "), self.from(scope, "")?))
     }
 
@@ -77,9 +78,8 @@ impl Select<'_> {
         let only = if self.shape.is_partitioned { "" } else { "ONLY " };
         let filter = self.shape.row_filter.as_deref().unwrap_or("true");
         let mut from = format!("FROM {only}{} WHERE ({filter})", sql_name(self.schema));
-        // The lock does not keep a partition from being attached. The column needs a table's grant.
-        if self.shape.is_partitioned && self.shape.denied.is_none() {
-            from += &format!(" AND tableoid = ANY({})", array(&self.partitions, "oid"));
+        if let Some(partition) = self.partition.filter(|_| self.shape.tells_partitions()) {
+            from += &format!(" AND tableoid = {partition}::oid");
         }
         // It lets the planner leave the other partitions out.
         if let Some(constraint) = &self.shape.partition_constraint {

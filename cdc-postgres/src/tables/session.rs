@@ -101,10 +101,13 @@ impl Session {
                 && !chunk.needs_column(*index)
         };
         let omitted: Vec<_> = (0..table.fields.len()).filter(is_omitted).collect();
-        let partitions = partitions(chunk, table);
-        let sql = Select { schema: &schema, shape: &shape, partitions, omitted: &omitted }
-            .rows(&scope)?
-            + "; COMMIT";
+        let select = Select {
+            schema: &schema,
+            shape: &shape,
+            partition: partition(chunk),
+            omitted: &omitted,
+        };
+        let sql = select.rows(&scope)? + "; COMMIT";
         let rows = Rows { table, omitted, invalid_text: self.tables.run().invalid_text.clone() };
         let started = Instant::now();
         let (outcome, is_complete) = rows.receive(&mut connection, &sql, chunk).await?;
@@ -147,7 +150,7 @@ impl Session {
              {lock}; EXECUTE shape({}, {}, {})",
             literal(&name),
             array(&table.key, "int2"),
-            partitions(chunk, table).first().filter(|_| chunk.part().is_some()).unwrap_or(&0),
+            partition(chunk).unwrap_or(0),
         );
         let shape: Shape = serde_json::from_str(&connection.text(&begin).await?)
             .map_err(|cause| malformed(&cause.to_string()))?;
@@ -178,10 +181,9 @@ fn is_passing(error: &Error) -> bool {
     error_code(error).is_some_and(|found| passing.contains(&found))
 }
 
-/// Those that the chunk is of. A partition that is owed may have left since.
-fn partitions(chunk: &Chunk, table: &Table) -> Vec<u32> {
-    let leaves = table.baseline.iter().flat_map(|it| it.fingerprint.leaves());
-    leaves.filter(|leaf| chunk.part().is_none_or(|part| part == leaf.to_string())).collect()
+/// The one that the chunk is of. It may have left the table since.
+fn partition(chunk: &Chunk) -> Option<u32> {
+    chunk.part()?.parse().ok()
 }
 
 #[async_trait]
@@ -211,13 +213,9 @@ impl TableSession for Session {
         // Halving a range of integers costs no scan.
         let is_integer = matches!(chunk.table().key(), [only] if matches!(table.fields[*only].kind, Kind::Int(_)));
         let offset = (!is_integer).then(|| limit * cdc_wire::CHUNKS_PER_SPLIT);
-        let sql = Select {
-            schema: chunk.table(),
-            shape,
-            partitions: partitions(chunk, table),
-            omitted: &[],
-        }
-        .key_at(chunk.scope(), offset)?;
+        let sql =
+            Select { schema: chunk.table(), shape, partition: partition(chunk), omitted: &[] }
+                .key_at(chunk.scope(), offset)?;
         let Some(key) = self.first_row(&sql).await? else { return Ok(None) };
         if !is_integer {
             return FORMAT.write(&key).map(Some);

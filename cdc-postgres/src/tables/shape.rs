@@ -99,6 +99,11 @@ impl Shape {
         connection.query(&sql).await.map(drop)
     }
 
+    /// Whether a read can tell which partition a row is in, which takes a grant on the whole table.
+    pub(super) fn tells_partitions(&self) -> bool {
+        self.is_partitioned && self.denied.is_none()
+    }
+
     /// Whether every column that is delivered is still the same one.
     pub(super) fn fits(&self, oid: u32, table: &Table) -> bool {
         self.oid == oid

@@ -1,6 +1,7 @@
 //! DDL that changes rows with nothing in the log, and what healing it costs.
 
-use cdc_testkit::{Postgres, Server};
+use cdc_testkit::{Postgres, Server, eventually, soon};
+use futures::FutureExt;
 
 use crate::{capture::source, mirrored::Mirrored};
 
@@ -34,7 +35,8 @@ async fn an_attached_partition_costs_its_own_rows() {
         CREATE TABLE public.even PARTITION OF public.p FOR VALUES WITH (MODULUS 2, REMAINDER 0); \
         CREATE TABLE public.odd PARTITION OF public.p FOR VALUES WITH (MODULUS 2, REMAINDER 1)";
     let large = "INSERT INTO public.p SELECT generate_series(200, 5199)";
-    let cases: [(&[&str], _); 5] = [
+    let cases: [(&[&str], _); 6] = [
+        (&[NEW, SEED, ATTACH, "INSERT INTO t VALUES (210)"], 11),
         (&[&at_once], 10),
         (&[&at_once, "UPDATE t SET a = 1 WHERE id = 200", "DELETE FROM t WHERE id = 201"], 9),
         (&[nested, SEED, ATTACH], 10),
@@ -42,6 +44,59 @@ async fn an_attached_partition_costs_its_own_rows() {
         (&[CREATE, "INSERT INTO t VALUES (200); ANALYZE t; INSERT INTO t VALUES (201)"], 0),
     ];
     assert_reads("attached", PARTED, &cases).await;
+}
+
+#[tokio::test]
+async fn an_attached_partition_with_no_key_costs_its_own_rows_unless_the_log_has_some() {
+    let setup = PARTED.replace(" PRIMARY KEY", "")
+        + "; ALTER TABLE filled REPLICA IDENTITY FULL; \
+        ALTER TABLE empty REPLICA IDENTITY FULL; ALTER TABLE t REPLICA IDENTITY FULL";
+    let new = format!("{NEW}; ALTER TABLE public.p REPLICA IDENTITY FULL; {SEED}; {ATTACH}");
+    let cases: [(&[&str], _); 3] = [
+        (&[&new], 10),
+        (&[&new, "DELETE FROM t WHERE id = 1; INSERT INTO t VALUES (100)"], 10),
+        (&[&new, "INSERT INTO t VALUES (200)"], 111),
+    ];
+    assert_reads("keyless", &setup, &cases).await;
+}
+
+#[tokio::test]
+async fn a_partition_with_no_key_is_not_repeated_after_a_crash_or_beside_a_write() {
+    let setup = PARTED.replace(" PRIMARY KEY", "");
+    let mut mirrored = Mirrored::new(Postgres::shared(), "keyless_again", &setup).await;
+    mirrored.session.execute(&format!("{NEW}; {SEED}; {ATTACH}")).await;
+    let mut stream = mirrored.capture.live().await;
+    while mirrored.copy.reads == 100 {
+        let batch = soon(stream.try_next()).await.unwrap().unwrap();
+        mirrored.copy.apply(&batch);
+        if mirrored.copy.reads == 100 {
+            stream.commit(&batch);
+        }
+    }
+    stream.close().await.unwrap();
+    assert_eq!(mirrored.reads_after(&[]).await, 110);
+
+    // The lock keeps the read from starting until the row is committed.
+    let mut stream = mirrored.capture.live().await;
+    let attach = "CREATE TABLE public.q (LIKE t); INSERT INTO public.q VALUES (300); \
+        ALTER TABLE t ATTACH PARTITION public.q DEFAULT";
+    mirrored.session.execute(&format!("BEGIN; {attach}; COMMIT; BEGIN; LOCK ONLY t")).await;
+    eventually("the read is owed", async || {
+        while let Some(batch) = stream.try_next().now_or_never() {
+            let batch = batch.unwrap().unwrap();
+            mirrored.copy.apply(&batch);
+            stream.commit(&batch);
+        }
+        !stream.status().snapshots().is_empty()
+    })
+    .await;
+    mirrored
+        .session
+        .execute("INSERT INTO t VALUES (301); COMMIT; INSERT INTO t VALUES (302)")
+        .await;
+    mirrored.converge(&mut stream).await;
+    stream.close().await.unwrap();
+    mirrored.catch_up().await;
 }
 
 #[tokio::test]

@@ -103,3 +103,16 @@ async fn catching_up_reads_a_table_whose_counts_a_session_in_a_transaction_may_h
     writer.execute("BEGIN; UPDATE t SET n = 2; COMMIT; BEGIN").await;
     assert_eq!(mirrored.reads_after(&[]).await, 1);
 }
+
+#[tokio::test]
+async fn a_new_partition_that_an_older_transaction_changes_while_it_is_detached_is_healed() {
+    let server = Postgres::start(Postgres::usual(), &[]);
+    let mut mirrored = Mirrored::new(&server, "reattached", PARTED).await;
+    mirrored.session.execute("CREATE TABLE high PARTITION OF t DEFAULT").await;
+    let mut older = Session::to(&server.url_of("reattached")).await;
+    older.execute("BEGIN; SELECT pg_current_xact_id()").await;
+    mirrored.session.execute("INSERT INTO t VALUES (10), (11)").await;
+    older.execute("ALTER TABLE t DETACH PARTITION high; DELETE FROM high WHERE id = 10").await;
+    older.execute("ALTER TABLE t ATTACH PARTITION high DEFAULT; COMMIT").await;
+    assert_eq!(mirrored.reads_after(&[]).await, 2);
+}

@@ -126,6 +126,14 @@ impl Merge {
                 }
                 Reread::Table => self.owe(table.clone()),
                 Reread::Part(part) => self.plan.edit().parts.push((table.clone(), part.clone())),
+                Reread::UnreadPart(part) => {
+                    let is_read = |it: &Read| it.name == *table && it.part.as_ref() == Some(part);
+                    if self.plan.progress.parts().any(|it| it == (table, part))
+                        || self.reads.iter().any(is_read)
+                    {
+                        self.restart(vec![table.clone()]);
+                    }
+                }
                 Reread::Changed => {
                     let changes = batch.changes().filter(|it| table.is(it.meta().schema()));
                     for change in changes {

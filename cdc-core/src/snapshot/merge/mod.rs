@@ -36,6 +36,7 @@ struct Read {
     name: Name,
     table: Arc<TableSchema>,
     task: Task,
+    part: Option<String>,
     stage: Stage,
 }
 
@@ -99,6 +100,14 @@ impl Merge {
             let known: HashSet<_> = known.iter().flatten().map(|it| Name::of(it)).collect();
             let tables = reader.tables(&start)?.into_iter().map(|it| Name::of(&it));
             plan.restart(tables.filter(|table| !known.contains(table)).collect());
+        }
+        // With no key, nothing tells which rows of a part were delivered before the restart.
+        let parted: HashSet<_> = plan.progress.parts().map(|(table, _)| table.clone()).collect();
+        if !parted.is_empty() {
+            let keyless = reader.tables(&start)?.into_iter().filter(|it| it.key().is_empty());
+            plan.restart(
+                keyless.map(|it| Name::of(&it)).filter(|it| parted.contains(it)).collect(),
+            );
         }
         Ok(Self {
             plan,

@@ -19,9 +19,9 @@ impl Merge {
         };
         // It cannot wait for the first rows, which lack those that the log delivers meanwhile.
         let reading = self.plan.progress.reading(&name);
-        let reading = reading.filter(|_| matches!(task, Task::Range(_)));
+        let reading = reading.filter(|_| !matches!(task, Task::Keys(_)));
         let part = reading.and_then(|it| it.part.clone());
-        if part.is_none() && reading.is_some_and(|it| it.since.is_none()) {
+        if task != Task::Whole && part.is_none() && reading.is_some_and(|it| it.since.is_none()) {
             self.start(&name, &table, version)?;
             self.mark();
         }
@@ -32,7 +32,7 @@ impl Merge {
             position: self.position.clone(),
             scope: self.plan.scope(&name, &task),
             needed_columns: Vec::new(),
-            part,
+            part: part.clone(),
             delays: self.plan.delays(&name),
             batch_bytes,
             most_bytes: chunk_bytes + chunk_bytes / 2,
@@ -40,7 +40,7 @@ impl Merge {
             wants_estimate: self.plan.progress.reading(&name).is_some_and(|it| it.order.is_none()),
         };
         let stage = Stage::Ordered(Vec::new());
-        self.reads.push(Read { id: order.id.clone(), name, table, task, stage });
+        self.reads.push(Read { id: order.id.clone(), name, table, task, part, stage });
         self.steps.push_back(Step::Read(order));
         Ok(true)
     }
@@ -100,17 +100,23 @@ impl Merge {
     }
 
     pub(super) fn begin_pass(&mut self, index: usize, version: u64) -> Result<()> {
-        let Read { name, table, stage, .. } = &mut self.reads[index];
-        let (name, table) = (name.clone(), table.clone());
+        let Read { name, table, part, stage, .. } = &mut self.reads[index];
+        let (name, table, is_part) = (name.clone(), table.clone(), part.is_some());
         let Stage::Arrived(mut first, _) = std::mem::replace(stage, Stage::Ordered(Vec::new()))
         else {
             return Ok(());
         };
         *stage =
             Stage::Passing(Arrival { watermarks: first.watermarks.take(), ..Arrival::default() });
-        self.start(&name, &table, version)?;
-        if !self.touched.as_mut().is_some_and(|touched| touched.insert(name)) {
-            self.announce(|builder| builder.truncate(&table, Place::new(0)))?;
+        let is_untouched = self.touched.as_mut().is_some_and(|it| it.insert(name.clone()));
+        if is_part {
+            // Its rows cannot be delivered twice, so any later attempt reads the whole table.
+            self.plan.edit().reading_mut(&name).into_iter().for_each(|it| it.part = None);
+        } else {
+            self.start(&name, &table, version)?;
+            if !is_untouched {
+                self.announce(|builder| builder.truncate(&table, Place::new(0)))?;
+            }
         }
         self.pass(index, first)
     }
