@@ -26,6 +26,12 @@ impl Scope {
         Ok(self.filter()?.matches(table.namespace(), table.name()))
     }
 
+    /// Whether a pattern with no wildcard is for this table.
+    pub(crate) fn names(&self, table: &TableSchema) -> bool {
+        let mut patterns = self.0.iter().flat_map(TableFilter::included);
+        patterns.any(|it| it.exact_parts() == (Some(table.namespace()), Some(table.name())))
+    }
+
     /// Doubts any table or namespace that it names outright and the plan lacks.
     pub(crate) fn tables<'a>(&self, plan: &'a mut Plan) -> Result<Vec<&'a mut PlannedTable>> {
         let filter = self.filter()?;

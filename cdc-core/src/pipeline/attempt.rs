@@ -173,6 +173,7 @@ pub(super) async fn attempt(
             views,
             reloads,
             shaped_for,
+            known_tables: Vec::new(),
             snapshots,
             requests,
             repairs: Default::default(),

@@ -13,7 +13,13 @@ use crate::{
 /// Where a [`Transform`] sends its batches.
 pub struct Output<'a> {
     later_transforms: &'a mut [Box<dyn Transform>],
-    dispatcher: &'a mut Dispatcher,
+    /// With none, what the last transform sends is discarded.
+    dispatcher: Option<&'a mut Dispatcher>,
+}
+
+/// Runs the transforms, and delivers nothing.
+pub(super) async fn dry_run(batch: Batch, transforms: &mut [Box<dyn Transform>]) -> Result<()> {
+    Output { later_transforms: transforms, dispatcher: None }.send(batch).await
 }
 
 impl Output<'_> {
@@ -22,12 +28,12 @@ impl Output<'_> {
         if batch.is_empty() {
             return Ok(());
         }
-        let dispatcher = &mut *self.dispatcher;
-        match self.later_transforms.split_first_mut() {
-            Some((next, later_transforms)) => {
+        match (self.later_transforms.split_first_mut(), self.dispatcher.as_deref_mut()) {
+            (Some((next, later_transforms)), dispatcher) => {
                 next.apply(batch, &mut Output { later_transforms, dispatcher }).await
             }
-            None => match dispatcher.held.replace(batch) {
+            (None, None) => Ok(()),
+            (None, Some(dispatcher)) => match dispatcher.held.replace(batch) {
                 Some(earlier) => {
                     dispatcher.hold_barrier(Some(&earlier), false).await?;
                     dispatcher.send(Some(earlier), None, false).await
@@ -99,7 +105,7 @@ impl Dispatcher {
         transforms: &mut [Box<dyn Transform>],
     ) -> Result<()> {
         let outdated_by_source = outdated(&batch).len();
-        Output { later_transforms: transforms, dispatcher: self }.send(batch).await?;
+        Output { later_transforms: transforms, dispatcher: Some(self) }.send(batch).await?;
         let batch = self.held.take();
         // The merge has seen only the source's events.
         let outdated = batch.as_ref().map(outdated).filter(|all| all.len() > outdated_by_source);

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     Batch, BatchBuilder, Checkpoint, Error, Event, Mirror, Position, Result, SnapshotMode,
-    TableFilter, TableReader, Transform,
+    TableFilter, TableReader, TableSchema, Transform,
     snapshot::{Limits, Logged, Merge, Repair, Request, Requests, Step, gap},
 };
 
@@ -42,6 +42,8 @@ pub(super) struct Feed<'a> {
     pub(super) reloads: &'a Reloads,
     /// The id of the source's schemas from which the dispatcher's shapes were made.
     pub(super) shaped_for: String,
+    /// The source's tables in those schemas.
+    pub(super) known_tables: Vec<Arc<TableSchema>>,
     pub(super) snapshots: Snapshots,
     pub(super) requests: &'a Requests,
     /// The requests that wait for their turn, each with what it says.
@@ -221,6 +223,7 @@ impl Feed<'_> {
                 lanes.start(order);
             }
             Step::PutOff(table, reason, is_first) => lanes.note_wait(table, &reason, is_first),
+            Step::Withhold(batch) => self.try_withheld(batch).await?,
             Step::Deliver(batch, position, mut progress) => {
                 self.require_whole(batch.tables())?;
                 let at = merge.position();

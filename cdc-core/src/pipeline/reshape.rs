@@ -2,9 +2,9 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use super::{feed::Feed, reload::Reload};
+use super::{dispatcher::dry_run, feed::Feed, reload::Reload};
 use crate::{
-    Checkpoint, Error, Plan, Position, Result, TableSchema, Transform,
+    Batch, Checkpoint, Error, Plan, Position, Result, TableSchema, Transform,
     snapshot::{Merge, Name},
     transform::{Reshaping, Shapes, refuse_placeholders},
 };
@@ -33,6 +33,13 @@ impl Feed<'_> {
         delivered.try_for_each(|table| refuse_placeholders(table, table))
     }
 
+    /// Call it before anything of the plan's new tables is delivered.
+    fn admit_tables(&mut self, plan: &Plan) -> Result<()> {
+        plan.refuse_copies(&self.known_tables, &self.views.outlines, self.transforms)?;
+        self.known_tables = plan.sources();
+        Ok(())
+    }
+
     fn adopt(&mut self, shapes: Shapes, at: &Position) -> Arc<Shapes> {
         for doubt in shapes.doubts().iter().filter(|it| !self.dispatcher.shapes.has_doubt(it)) {
             self.shared.warnings.announce("transform_unmatched", doubt);
@@ -55,8 +62,10 @@ impl Feed<'_> {
             return Ok(None);
         }
         let known = saved.map(|saved| self.reloads.reader().tables(&saved.position)).transpose()?;
-        let known: HashSet<_> = known.iter().flatten().map(|table| Name::of(table)).collect();
         let plan = self.plan(self.transforms, at)?;
+        self.known_tables = known.clone().unwrap_or_else(|| plan.sources());
+        self.admit_tables(&plan)?;
+        let known: HashSet<_> = known.iter().flatten().map(|table| Name::of(table)).collect();
         let shapes = self.dispatcher.shapes.moved_to(&plan, &known, at);
         self.dispatcher.shapes = self.adopt(shapes, at);
         let is_new = |name: &Name| is_reload && !known.contains(name);
@@ -70,7 +79,16 @@ impl Feed<'_> {
             return Ok(self.dispatcher.shapes.clone());
         };
         let plan = self.plan(self.transforms, at)?;
+        self.admit_tables(&plan)?;
         Ok(self.adopt(self.dispatcher.shapes.moved_to(&plan, &HashSet::new(), at), at))
+    }
+
+    /// Lets the transforms refuse schema changes that the sinks do not get.
+    pub(super) async fn try_withheld(&mut self, batch: Batch) -> Result<()> {
+        if batch.tables().any(|table| self.views.outlines.hides(table)) {
+            return Ok(());
+        }
+        dry_run(batch, self.transforms).await
     }
 
     /// Across a gap a rename looks like a new column, which a mask or a drop would let through.
@@ -122,6 +140,10 @@ impl Feed<'_> {
             return Ok(false);
         };
         let plan = self.plan(&transforms, &at);
+        if let Ok(plan) = &plan {
+            // They are not kept up while there are no transforms.
+            self.known_tables = plan.sources();
+        }
         match plan.and_then(|plan| self.dispatcher.shapes.change_to(&plan, |_| false, &at)) {
             Ok(reshaping) => {
                 *self.transforms = transforms;

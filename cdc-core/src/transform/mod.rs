@@ -1,3 +1,4 @@
+mod copies;
 mod plan;
 mod shapes;
 

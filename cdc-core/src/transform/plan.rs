@@ -31,6 +31,7 @@ pub struct PlannedTable {
     read: Vec<usize>,
     reader_of_old_values: Option<String>,
     pub(super) is_view: bool,
+    pub(super) is_approved: bool,
 }
 
 impl Plan {
@@ -109,6 +110,7 @@ impl PlannedTable {
             read: Vec::new(),
             reader_of_old_values: None,
             is_view: false,
+            is_approved: false,
         }
     }
 
@@ -138,6 +140,12 @@ impl PlannedTable {
         let name =
             origin.map_or(own, |origin| self.source.columns().get(origin)).map_or("", Column::name);
         self.recipe.push(format!("{name} as {recipe}"));
+    }
+
+    /// Says that the user has chosen the columns of this very table. It is then not refused for
+    /// looking like a copy of one whose columns are hidden.
+    pub fn approve_columns(&mut self) {
+        self.is_approved = true;
     }
 
     /// Says that it reads the column at this index. The source must then supply its values, even if
@@ -192,9 +200,9 @@ pub(crate) fn vet(
     cx: &AdminContext,
 ) -> Result<()> {
     views.present(&mut inventory);
-    let Plan { tables, mut doubts, .. } =
-        Plan::new(inventory.tables.clone(), views, transforms)?.deliverable()?;
-    for table @ PlannedTable { source, schema, reader_of_old_values, .. } in &tables {
+    let today = Plan::new(inventory.tables.clone(), views, transforms)?.deliverable()?;
+    let mut doubts = today.doubts.clone();
+    for table @ PlannedTable { source, schema, reader_of_old_values, .. } in &today.tables {
         let mut denied = inventory.denied_columns.get(&Name::of(source)).into_iter().flatten();
         if let Some((_, denial)) =
             denied.find(|(column, _)| table.needed_columns().get(*column) == Some(&true))
@@ -221,6 +229,7 @@ pub(crate) fn vet(
         let next = Plan::new(known.clone(), views, transforms)?;
         saved.shapes.change_to(&next, |_| false, &saved.position)?;
         refuse_reveals(saved.shapes.revealed_by(&next), &inventory)?;
+        today.refuse_copies(&known, views, transforms)?;
         let all = inventory.tables.into_iter().chain(known);
         let earlier: HashMap<_, _> = all.map(|table| (Name::of(&table), table)).collect();
         // A table that has been renamed is there twice, which is no mistake of the transforms.

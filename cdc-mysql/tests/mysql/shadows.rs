@@ -5,8 +5,10 @@ use cdc_mysql::MySqlSource;
 use cdc_testkit::{
     Capture, MySql, Server, Session, TableCopy, Version,
     capture::{assert_fatal, catch_up, lines},
+    soon,
 };
 use cdc_transforms::{Columns, Mask};
+use futures::TryStreamExt;
 
 use crate::capture::source;
 
@@ -109,4 +111,82 @@ async fn a_name_like_a_shadows_is_captured_where_it_is_spelt_out() {
     assert_eq!(copy.tables(), ["_migrations", "_new", "prices_new", "tp_x_del_y", "users"]);
     capture.source = capture.source.tables(["shadow_named.*", "shadow_named._prices_old"]);
     assert_eq!(capture.lines().await, ["truncate _prices_old", "read _prices_old [Int(1)]"]);
+}
+
+#[tokio::test]
+async fn a_copy_under_any_name_stops_it_until_the_mask_covers_that() {
+    let copies = [
+        "CREATE TABLE users_v2 LIKE users; INSERT INTO users_v2 SELECT * FROM users",
+        "CREATE TABLE users_v2 AS SELECT * FROM users",
+        "CREATE TABLE users_v2 (email text, ID bigint PRIMARY KEY); \
+         INSERT INTO users_v2 SELECT email, id FROM users",
+        "CREATE TABLE _users_gho AS SELECT * FROM users; RENAME TABLE _users_gho TO users_v2",
+    ];
+    for copying in copies {
+        let (capture, mut session) = users(Version::V8_4, "copied").await;
+        let run = async |table| masked(&capture, table, &["email"]).await;
+        let mut copy = TableCopy::default();
+        copy.apply(&run("copied.users").await.unwrap());
+
+        let mask = Columns::mask(["email"], Mask::text("masked")).tables(["copied.users"]);
+        let mut stream = soon(capture.builder().transform(mask).stream()).await.unwrap();
+        session.execute(copying).await;
+        let nothing_arrives = (&mut stream).try_for_each(async |batch| {
+            assert_eq!(lines(&batch), [""; 0]);
+            Ok(())
+        });
+        let expected = "copied.users.email is hidden, and a copy or a rename would deliver it as \
+                        copied.users_v2.email";
+        assert_fatal(soon(nothing_arrives).await.unwrap_err(), expected);
+        drop(stream);
+
+        // The log still has the copy when the server no longer does.
+        session.execute("DROP TABLE users; RENAME TABLE users_v2 TO users").await;
+        assert_fatal(run("copied.users").await.unwrap_err(), expected);
+        copy.apply(&run("copied.users*").await.unwrap());
+        let ids = session.texts("SELECT id FROM users").await;
+        assert_eq!((copy.tables(), ids.len()), (vec!["users"], 2));
+    }
+}
+
+#[tokio::test]
+async fn a_table_that_is_no_copy_is_delivered() {
+    let (mut capture, mut session) = users(Version::V8_4, "unrelated").await;
+    session.execute("CREATE TABLE twin LIKE users").await;
+    masked(&capture, "unrelated.users", &["email"]).await.unwrap();
+    let others = "CREATE TABLE letters (id int, email text, topic text); CREATE TABLE bounces \
+                  (email text); INSERT INTO bounces VALUES ('open'); ALTER TABLE twin FORCE";
+    session.execute(others).await;
+    let batches = masked(&capture, "unrelated.users", &["email"]).await.unwrap();
+    assert!(batches.iter().flat_map(lines).any(|it| it == r#"insert bounces [Text("open")]"#));
+
+    // One that looks like a copy can be excluded, or kept by its name.
+    session.execute("CREATE TABLE staff LIKE users; INSERT INTO staff VALUES (1, 'open')").await;
+    let run = async |capture: &Capture<MySqlSource>, kept| {
+        let mask = Columns::mask(["email"], Mask::null()).tables(["unrelated.users"]);
+        let keep = Columns::keep(["*"]).tables([kept]);
+        catch_up(capture.builder().transform(mask).transform(keep)).await
+    };
+    assert_fatal(run(&capture, "unrelated.*").await.1.unwrap_err(), "as unrelated.staff.email");
+    let whole = capture.source.clone();
+    capture.source = capture.source.exclude_tables(["unrelated.staff"]);
+    run(&capture, "unrelated.*").await.1.unwrap();
+    capture.source = whole;
+    assert_fatal(run(&capture, "unrelated.*").await.1.unwrap_err(), "as unrelated.staff.email");
+    let (batches, outcome) = run(&capture, "unrelated.staff").await;
+    outcome.unwrap();
+    assert!(batches.iter().flat_map(lines).any(|it| it == r#"read staff [Int(1), Text("open")]"#));
+}
+
+#[tokio::test]
+async fn a_rename_reveals_nothing_without_schema_events_either() {
+    for rename in ["RENAME TABLE users TO people", "ALTER TABLE users CHANGE email contact text"] {
+        let (mut capture, mut session) = users(Version::V8_4, "no_events").await;
+        capture.source = capture.source.ddl(false);
+        masked(&capture, "no_events.users", &["email"]).await.unwrap();
+        let table = if rename.ends_with("people") { "people" } else { "users" };
+        session.each(&[rename, &format!("INSERT INTO {table} VALUES (3, 'secret 3')")]).await;
+        let error = masked(&capture, "no_events.users", &["email"]).await.unwrap_err();
+        assert_fatal(error, "a rename would deliver it");
+    }
 }

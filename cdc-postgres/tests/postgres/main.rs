@@ -11,6 +11,7 @@ mod generated;
 mod harmless;
 mod healing;
 mod log;
+mod masks;
 mod mirror;
 mod mirrored;
 mod overlapping;

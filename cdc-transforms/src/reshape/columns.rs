@@ -10,7 +10,8 @@ use crate::scope::Scope;
 /// Keeps, drops, renames or masks columns, in rows and in schema changes.
 ///
 /// In a list of columns, `*` stands for any text, and case matters. DDL that would take a dropped
-/// or masked column out of the list, by renaming it or its table, stops the pipeline.
+/// or masked column out of the list, by renaming it or its table, stops the pipeline. So does a
+/// new table that looks like a copy of that one, unless [`keep`](Self::keep) is for it by name.
 ///
 /// ```
 /// use cdc_transforms::{Columns, Mask};
@@ -168,6 +169,9 @@ impl Transform for Columns {
                     Action::Drop(_) => unmatched.clear(),
                     _ => or_denied = ", or the account may not read it",
                 }
+            }
+            if matches!(self.0.edit.action, Action::Keep(_)) && self.0.scope.names(table.schema()) {
+                table.approve_columns();
             }
             self.0.plan(table)?;
         }

@@ -1,6 +1,6 @@
 //! What a batch from the log means for the reads under way.
 
-use super::{Logged, Merge, Read, Stage};
+use super::{Logged, Merge, Read, Stage, Step};
 use crate::{
     Batch, Change, Event, Op, Result, Row, TableSchema,
     snapshot::{
@@ -71,6 +71,7 @@ impl Merge {
         if let Some(position) = &position {
             self.position.clone_from(position);
         }
+        self.steps.extend(is_withheld.then(|| Step::Withhold(batch.clone())));
         self.deliver(if is_withheld { Batch::default() } else { batch }, position);
         Ok(true)
     }

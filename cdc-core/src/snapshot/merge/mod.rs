@@ -25,6 +25,8 @@ const MOST_ATTEMPTS: u32 = 20;
 pub(crate) enum Step {
     /// With a position, the batch ends there, and the progress holds there.
     Deliver(Batch, Option<Position>, Arc<Progress>),
+    /// Schema changes that the user does not want delivered.
+    Withhold(Batch),
     /// Answer with [`Merge::arrive`], for as long as it [wants](Merge::wants) that.
     Read(Order),
     /// With the reason, and whether the attempt before this one worked.

@@ -227,7 +227,7 @@ impl History {
                     self.checkpoints
                         .extend(position.map(|at| (checkpoint(at, progress), self.requests)));
                 }
-                Step::PutOff(..) => {}
+                Step::PutOff(..) | Step::Withhold(_) => {}
             }
         }
         Ok(())
