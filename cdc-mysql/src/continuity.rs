@@ -1,14 +1,17 @@
 //! Proves, on every connect, that the server's log continues from the checkpoint.
 //!
 //! File names and GTID numbers are not proof alone: `RESET BINARY LOGS AND GTIDS` reuses both. So
-//! on the same server, the file must also be the one that was created at the recorded time.
+//! on the same server, the file must also be the one that was created at the recorded time, and
+//! have the recorded commit. That time is in whole seconds, so a first run lets the second pass.
+
+use std::time::Duration;
 
 use cdc_core::{Error, Finding, Result};
 
 use crate::{
-    binlog::file_created,
+    binlog::{Dump, Start, file_created},
     client::{Line, Options},
-    cursor::{Cursor, FilePosition},
+    cursor::{Cursor, FilePosition, Landmark},
     server::{Head, Settings, is_replicating, log_files, purged_gtids},
 };
 
@@ -121,9 +124,47 @@ async fn has_same_file(line: &mut Line, head: &Head, saved: &Cursor) -> Result<b
     if let Some(end) =
         log_files(line.open().await?).await?.iter().find(|end| end.file == saved.at.file)
     {
-        let is_same =
-            *end >= saved.at && file_created(&line.options, &end.file).await? == saved.file_created;
+        let is_same = *end >= saved.at
+            && file_created(&line.options, &end.file).await? == saved.file_created
+            && has_landmark(&line.options, saved).await?;
         return if is_same { Ok(true) } else { Err(rewritten(saved)) };
     }
     if saved.at > head.at { Err(rewritten(saved)) } else { Ok(false) }
+}
+
+async fn has_landmark(options: &Options, saved: &Cursor) -> Result<bool> {
+    let Some(landmark) = saved.landmark else { return Ok(true) };
+    let search_from = async |start: FilePosition| {
+        let mut dump = Dump::open(options, Start::At(&start), None).await?;
+        loop {
+            let event = dump.next().await?;
+            if Landmark::of(&event) == Some(landmark) {
+                return Ok(true);
+            }
+            // A compressed transaction has several events in one place.
+            let is_past = event.end.file != start.file || event.end.offset >= landmark.end.into();
+            if is_past && !dump.has_more() {
+                return Ok(false);
+            }
+        }
+    };
+    let top = FilePosition::start_of(&saved.at.file);
+    match search_from(FilePosition { offset: landmark.offset.into(), ..top.clone() }).await {
+        // In another file that place can be inside an event, and the read then fails in any way.
+        Err(_) => search_from(top).await,
+        found => found,
+    }
+}
+
+/// Returns once a reset would give the newest file another creation time. Until a commit has been
+/// read from a file, nothing else tells the two apart.
+pub(crate) async fn outwait_creation(line: &mut Line, settings: &Settings) -> Result<()> {
+    let head = Head::read(line.open().await?, settings).await?;
+    let created = file_created(&line.options, &head.at.file).await?;
+    let now = line.open().await?.text("SELECT UNIX_TIMESTAMP(NOW(3))").await?;
+    let age = now.parse::<f64>().map_err(Error::fatal)? - f64::from(created);
+    if (0.0..1.0).contains(&age) {
+        tokio::time::sleep(Duration::from_secs_f64(1.0 - age)).await;
+    }
+    Ok(())
 }

@@ -5,7 +5,11 @@ use std::{cmp::Ordering, fmt};
 use cdc_wire::Format;
 use serde::{Deserialize, Serialize};
 
-use crate::{binlog::Start, gtid::Gtids, schema::TableName};
+use crate::{
+    binlog::{Event, Start},
+    gtid::Gtids,
+    schema::TableName,
+};
 
 /// The format of the cursor and of the schemas stored beside it.
 pub(crate) const FORMAT: Format = Format { source: "MySQL", version: 1 };
@@ -57,6 +61,9 @@ pub(crate) struct Cursor {
     pub(crate) at: FilePosition,
     /// When `at`'s file was created, which tells it from a later file of the same name.
     pub(crate) file_created: u32,
+    /// A late commit in `at`'s file, which tells it from one that was created in the same second.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) landmark: Option<Landmark>,
     /// Every transaction before this place, if the server numbers them.
     pub(crate) gtids: Option<Gtids>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -64,6 +71,28 @@ pub(crate) struct Cursor {
     /// Some XA transaction has committed before this place.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) has_xa: bool,
+}
+
+/// An event, as it can be found again in its file.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Landmark {
+    pub(crate) offset: u32,
+    pub(crate) end: u32,
+    checksum: u32,
+}
+
+impl Landmark {
+    /// `None` if it would be slow to read again. The server seeks only within the first 4 GiB.
+    #[inline]
+    pub(crate) fn of(event: &Event<'_>) -> Option<Self> {
+        const LARGEST: u32 = 1 << 20;
+        let (offset, end) = (event.offset.try_into().ok()?, u32::try_from(event.end.offset).ok()?);
+        (end.saturating_sub(offset) <= LARGEST).then(|| Self {
+            offset,
+            end,
+            checksum: crc32fast::hash(event.body) ^ event.timestamp,
+        })
+    }
 }
 
 /// What has been sent of a later transaction, which a schema change has split.

@@ -1,6 +1,6 @@
 //! Feeds the decoder from the dump, and decides when to send a batch.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use cdc_core::{Batch, Error, ErrorKind, Position, Reread, Result, SourceContext};
 
@@ -14,6 +14,9 @@ use crate::{
     server::Head,
 };
 
+/// A comparison of definitions is followed by a pause at least so many times as long as it took.
+const COMPARISON_PAUSE: u32 = 100;
+
 pub(crate) struct Follower<'a> {
     cx: &'a SourceContext,
     tracker: Tracker<'a>,
@@ -24,12 +27,17 @@ pub(crate) struct Follower<'a> {
     sent_part: bool,
     /// The offset at which the stream last waited, and since when it has been unconfirmed there.
     still: (u64, Instant),
+    /// When the definitions were last compared with the server's, and how long until the next time.
+    compared: (Instant, Duration),
 }
 
 impl<'a> Follower<'a> {
     pub(crate) fn new(cx: &'a SourceContext, tracker: Tracker<'a>, decoder: Decoder) -> Self {
+        // A first run has just read them.
+        let pause = cx.resume_from().map_or(tracker.line.options.read_timeout, |_| Duration::ZERO);
         Self {
             cx,
+            compared: (Instant::now(), pause),
             tracker,
             decoder,
             position: cx.resume_from().cloned(),
@@ -40,6 +48,7 @@ impl<'a> Follower<'a> {
 
     pub(crate) async fn run(mut self, mut dump: Dump, finish: Option<Head>) -> Result<()> {
         self.advance().await?;
+        self.correct_definitions().await?;
         let outcome = self.follow(&mut dump, finish).await;
         // Whole transactions are delivered even if the next one cannot be.
         if !(self.sent_part && self.decoder.in_transaction()) {
@@ -55,7 +64,13 @@ impl<'a> Follower<'a> {
             // A batch ends with a transaction where it can, so that a checkpoint can follow it.
             let between_transactions = !self.decoder.in_transaction();
             if between_transactions {
-                if finish.take_if(|head| head.is_reached(&self.decoder.cursor)).is_some() {
+                let is_finished =
+                    finish.as_ref().is_some_and(|head| head.is_reached(&self.decoder.cursor));
+                if is_finished || self.tracker.has_suspects() {
+                    self.check_definitions().await?;
+                }
+                if is_finished && !self.tracker.has_suspects() {
+                    finish = None;
                     self.advance().await?;
                     self.cx.caught_up().await?;
                 }
@@ -73,6 +88,10 @@ impl<'a> Follower<'a> {
                     self.advance().await?;
                 }
                 if !arrived {
+                    // A run that ends compares them once it has caught up.
+                    if between_transactions && finish.is_none() {
+                        self.check_definitions().await?;
+                    }
                     self.confirm_if_still().await?;
                     self.tracker.line.close().await;
                     dump.packets().receive().await?;
@@ -86,6 +105,38 @@ impl<'a> Follower<'a> {
             };
             outcome.map_err(|error| error.context(format_args!("at {}", event.end)))?;
         }
+    }
+
+    /// Looks for DDL that is not in the log, if that is due. Call it between transactions.
+    async fn check_definitions(&mut self) -> Result<()> {
+        let is_due = self.compared.0.elapsed() >= self.compared.1;
+        if is_due && !self.tracker.has_suspects() && !self.cx.is_bystander() {
+            let started = Instant::now();
+            match self.tracker.compare_definitions().await {
+                // The stream itself is well, and this is asked again.
+                Err(error) if error.kind() == ErrorKind::Transient => self.tracker.line.abandon(),
+                outcome => outcome?,
+            }
+            let pause = started.elapsed() * COMPARISON_PAUSE;
+            self.compared = (Instant::now(), pause.max(self.tracker.line.options.read_timeout));
+        }
+        if self.tracker.confirm_suspects(&self.decoder.cursor) {
+            self.advance().await?;
+            self.correct_definitions().await?;
+        }
+        Ok(())
+    }
+
+    async fn correct_definitions(&mut self) -> Result<()> {
+        let Some((id, changes)) = self.tracker.correct(&self.decoder.cursor)? else {
+            return Ok(());
+        };
+        if changes.is_empty() {
+            return Ok(());
+        }
+        self.decoder.forget_tables();
+        self.decoder.notify_unlogged(&id, changes)?;
+        self.advance_past_schema_change().await
     }
 
     async fn confirm_if_still(&mut self) -> Result<()> {
@@ -197,13 +248,14 @@ impl<'a> Follower<'a> {
         } else if is_barrier {
             self.decoder.split_notices()?;
         }
-        match (is_barrier, self.tracker.selection.ddl) {
-            (false, _) => Ok(()),
-            (true, true) => self.advance().await,
-            (true, false) => {
-                let (batch, position) = self.take()?;
-                self.cx.advance_silently(batch, position).await
-            }
+        if is_barrier { self.advance_past_schema_change().await } else { Ok(()) }
+    }
+
+    async fn advance_past_schema_change(&mut self) -> Result<()> {
+        let (batch, position) = self.take()?;
+        match self.tracker.selection.ddl {
+            true => self.cx.advance(batch, position).await,
+            false => self.cx.advance_silently(batch, position).await,
         }
     }
 

@@ -153,7 +153,8 @@ impl MySqlSource {
         let exclude = system.chain(self.exclude.clone()).collect();
         let patterns = Patterns { include, exclude, also: self.also.clone() };
         filter_of(&patterns, false)?;
-        Ok(Selection { patterns, ddl: self.ddl, account_statements: self.account_statements })
+        let Self { ddl, account_statements, .. } = *self;
+        Ok(Selection { patterns, ddl, account_statements, is_bystander: false })
     }
 
     async fn follow(&mut self, cx: &SourceContext, started: Started<'_>) -> Result<()> {
@@ -202,8 +203,8 @@ impl Source for MySqlSource {
         }
         // Keeping the id makes the server end what is left of this source's last connection.
         let server_id = *self.server_id.get_or_insert_with(|| fastrand::u32(1 << 24..));
-        let (selection, count, mut errors) =
-            (self.selection()?, self.options.addresses.len(), Vec::new());
+        let selection = Selection { is_bystander: cx.is_bystander(), ..self.selection()? };
+        let (count, mut errors) = (self.options.addresses.len(), Vec::new());
         for host in (self.host..count).chain(0..self.host) {
             let options = self.options.at(host);
             match start(cx, options.clone(), &selection, &self.first_start, server_id).await {

@@ -34,6 +34,9 @@ pub(crate) async fn start<'a>(
     let settings = Settings::read(line.open().await?).await?;
     line.options.pinned_server = Some(settings.identity().into());
     check::require_row_log(line.open().await?, &settings).await?;
+    if cx.resume_from().is_none() {
+        continuity::outwait_creation(&mut line, &settings).await?;
+    }
     let mut tracker = Tracker::new(line, settings, selection, cx.warnings()).await?;
 
     let mut attempt = 0;

@@ -225,7 +225,10 @@ impl Decoder {
     /// A dump by GTID starts at the top of a file, which can be behind the cursor.
     fn move_past(&mut self, event: &Event<'_>) {
         if *event.end > self.cursor.at {
-            self.cursor.at.file.clone_from(&event.end.file);
+            if self.cursor.at.file != event.end.file {
+                self.cursor.at.file.clone_from(&event.end.file);
+                self.cursor.landmark = None;
+            }
             (self.cursor.at.offset, self.cursor.file_created) =
                 (event.end.offset, self.file_created);
         }

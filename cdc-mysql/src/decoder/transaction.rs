@@ -1,6 +1,8 @@
 //! Where transactions start and end, and what becomes of their rows.
 
-use cdc_core::{Batch, BatchBuilder, DateTime, Error, Place, Result, Value};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use cdc_core::{Batch, BatchBuilder, DateTime, Error, Place, Result, SchemaChange, Value};
 
 use super::{
     Decoder, Held, SKIP_IT, Step,
@@ -8,7 +10,7 @@ use super::{
 };
 use crate::{
     binlog::{Control, Event, Gtid, Prepare},
-    cursor::{FilePosition, Split},
+    cursor::{FilePosition, Landmark, Split},
     schema::{Notice, TableName},
     wire::malformed,
 };
@@ -208,6 +210,9 @@ impl Decoder {
         self.cursor.split.take_if(|split| split.transaction == self.identity.transaction);
         self.transaction = None;
         self.move_past(event);
+        if self.cursor.at == *event.end {
+            self.cursor.landmark = Landmark::of(event).or(self.cursor.landmark);
+        }
         if self.tables.len() > MAX_REMEMBERED_TABLES {
             self.tables.clear();
         }
@@ -268,6 +273,25 @@ impl Decoder {
             .cursor
             .split
             .get_or_insert_with(|| Split { transaction: transaction.clone(), ..Split::default() }))
+    }
+
+    /// For schema changes that are in no transaction of the log. Call it between transactions.
+    pub(crate) fn notify_unlogged(&mut self, id: &str, changes: Vec<SchemaChange>) -> Result<()> {
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros();
+        let now = DateTime::from_unix_micros(now.try_into().unwrap_or(i64::MAX));
+        let details = [
+            ("connector", Value::Text("mysql")),
+            ("server_id", Value::UInt(0)),
+            ("gtid", Value::Null),
+            ("file", Value::Text(&self.cursor.at.file)),
+            ("offset", Value::UInt(self.cursor.at.offset)),
+            ("thread", Value::Null),
+        ];
+        self.builder.begin(id, now, details)?;
+        for (sequence, change) in (0..).zip(changes) {
+            self.builder.schema_change(change, Place::new(sequence))?;
+        }
+        self.builder.commit()
     }
 
     pub(crate) fn notify(&mut self, event: &Event<'_>, notices: Vec<Notice>) -> Result<()> {

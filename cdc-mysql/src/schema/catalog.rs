@@ -64,8 +64,18 @@ pub(crate) struct Catalog {
     /// The tables that the log has created outside the filter. None of their rows is an existing one.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub(super) created: BTreeSet<TableName>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) correction: Option<Correction>,
     #[serde(skip)]
     pub(super) has_changed: bool,
+}
+
+/// Definitions from the server that take effect at this place. The log does not have them, so they
+/// are stored first, and a replay then makes the same schema change.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Correction {
+    pub(super) id: String,
+    pub(super) tables: Vec<(TableName, Definition)>,
 }
 
 impl Catalog {

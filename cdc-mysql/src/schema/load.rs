@@ -97,6 +97,12 @@ pub(super) struct Loader<'a> {
     pub(super) encodings: &'a mut Encodings,
 }
 
+/// A column as `information_schema` lists it. Its labels may be inexact.
+pub(super) struct ListedColumn {
+    pub(super) column: Column,
+    pub(super) is_in_key: bool,
+}
+
 fn unsupported(problem: String) -> Error {
     Error::fatal(problem).with_hint("exclude the table")
 }
@@ -133,6 +139,26 @@ impl Loader<'_> {
             }
             other => other.map_err(|error| error.context(name)),
         }
+    }
+
+    /// By table, the columns that the account can see, less those of an unsupported type.
+    pub(super) async fn columns_in(
+        &mut self,
+        database: &str,
+    ) -> Result<BTreeMap<String, Vec<ListedColumn>>> {
+        let sql = format!(
+            "SELECT column_name, column_type, is_nullable, character_set_name, NULL, '', \
+             column_key, table_name FROM information_schema.columns WHERE table_schema = {} \
+             ORDER BY ordinal_position",
+            literal(database)
+        );
+        let mut tables = BTreeMap::<_, Vec<_>>::new();
+        for row in self.line.open().await?.query(&sql).await? {
+            let Ok(column) = self.column(&row) else { continue };
+            let listed = ListedColumn { column, is_in_key: row.text(6)? == "PRI" };
+            tables.entry(self.settings.folded(row.text(7)?)).or_default().push(listed);
+        }
+        Ok(tables)
     }
 
     async fn select(&mut self, what: &str, name: &TableName, order: &str) -> Result<Vec<Row>> {

@@ -32,8 +32,8 @@ fn is_of_dms(table: &str) -> bool {
 }
 
 impl Definition {
-    /// A shadow that was altered before the pipeline started has no lineage. A column that is
-    /// new is then taken for a lost one of a like type, so that it cannot escape a mask.
+    /// A table that was altered before the pipeline started, or with the log off, has no lineage. A
+    /// column that is new is then taken for a lost one of a like type, so that it cannot escape a mask.
     pub(super) fn infer_renames(&mut self, replaced: &Self) {
         let is_gone = |name: &str| {
             !self.columns.iter().filter_map(|it| it.former_name()).any(|it| is_same_name(it, name))

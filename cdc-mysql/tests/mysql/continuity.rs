@@ -52,8 +52,7 @@ async fn a_reset_stops_it_even_once_the_log_has_grown_past_the_checkpoint(versio
     let reset = if version == Version::V8_4 { "BINARY LOGS AND GTIDS" } else { "MASTER" };
     for (server, _) in in_each_mode(version) {
         let (capture, mut session) = capture_of(&server, "d", TABLE).await;
-        // Files are told apart by the second in which they were created.
-        session.execute(&format!("DO SLEEP(1); RESET {reset}")).await;
+        session.execute(&format!("RESET {reset}")).await;
         assert!(capture.stops_with("reset").await.is_empty());
         session.execute(&"INSERT INTO t VALUES (1);".repeat(50)).await;
         assert!(capture.stops_with("reset").await.is_empty());
@@ -61,6 +60,33 @@ async fn a_reset_stops_it_even_once_the_log_has_grown_past_the_checkpoint(versio
 }
 
 crate::on_each_version!(a_reset_stops_it_even_once_the_log_has_grown_past_the_checkpoint: V5_7, V8_4, MariaDb);
+
+async fn so_does_one_in_the_second_in_which_the_file_was_created(version: Version) {
+    let reset = if version == Version::V8_4 { "BINARY LOGS AND GTIDS" } else { "MASTER" };
+    let reset = format!("RESET {reset}");
+    for (server, _) in in_each_mode(version) {
+        let mut session = server.database("d").await;
+        // The checkpoint is at the top of the file, where the two logs are the same.
+        session.each(&[TABLE, &reset]).await;
+        let capture = Capture::start(source(server.url(), "d")).await;
+        session.each(&["INSERT INTO t VALUES (1)", &reset]).await;
+        assert!(capture.stops_with("reset").await.is_empty());
+
+        // With the clock stopped, both have a commit of the same time and GTID at the checkpoint.
+        session.each(&["SET timestamp = 1700000000", &reset]).await;
+        let capture = Capture::start(source(server.url(), "d")).await;
+        session.execute("INSERT INTO t VALUES (2)").await;
+        assert_eq!(capture.lines().await, inserts([2]));
+        session.each(&[&reset, "INSERT INTO t VALUES (3)", "INSERT INTO t VALUES (4)"]).await;
+        assert!(capture.stops_with("reset").await.is_empty());
+        // The checkpoint is in the middle of an event.
+        let long = format!("INSERT INTO t VALUES (5){}", ", (5)".repeat(500));
+        session.each(&[&reset, &long]).await;
+        assert!(capture.stops_with("reset").await.is_empty());
+    }
+}
+
+crate::on_each_version!(so_does_one_in_the_second_in_which_the_file_was_created: V5_7, V8_4, MariaDb);
 
 #[tokio::test]
 async fn another_servers_history_stops_it() {

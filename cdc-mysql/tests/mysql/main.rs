@@ -21,6 +21,7 @@ mod snapshots;
 mod starting;
 mod statements;
 mod transactions;
+mod unlogged_ddl;
 mod values;
 
 /// Makes a module of tests from a function that takes a version.

@@ -60,10 +60,16 @@ async fn one_that_only_reads_captured_tables_changes_nothing(version: Version) {
         "DELETE FROM percona.checksums WHERE id NOT IN (SELECT id FROM t)",
         "USE percona; DELETE c FROM d.t JOIN checksums c ON c.id = t.id + 5; USE d",
         "DELETE FROM percona.checksums USING percona.checksums JOIN t USING (id)",
+        // The tool's own statements, with `--replicate d.sums`.
+        "DELETE FROM `d`.`sums` WHERE db = 'd' AND tbl = 't'",
+        "REPLACE INTO `d`.`sums` (db, tbl, this_crc) SELECT 'd', 't', COUNT(*) FROM `d`.`t`",
+        "UPDATE `d`.`sums` SET master_crc = '0' WHERE db = 'd' AND tbl = 't'",
         "INSERT INTO mysql.rds_heartbeat2(id, value) values (1,1483041015005) ON DUPLICATE KEY \
          UPDATE value = 1483041015005",
     ];
     session.execute("CREATE TABLE mysql.rds_heartbeat2 (id int PRIMARY KEY, value bigint)").await;
+    capture.source = capture.source.exclude_tables(["d.sums"]);
+    session.execute("CREATE TABLE sums (db text, tbl text, this_crc text, master_crc text)").await;
     for (id, mode) in [(3, SnapshotMode::Initial), (4, SnapshotMode::Never)] {
         capture.mode = mode;
         let mut stream = capture.live().await;
@@ -113,13 +119,33 @@ async fn only_the_tables_that_one_wrote_are_read_again(version: Version) {
 }
 crate::on_each_version!(only_the_tables_that_one_wrote_are_read_again: V5_7, V8_4, MariaDb);
 
-#[tokio::test]
-async fn what_a_trigger_wrote_is_read_again_although_the_account_cannot_see_it() {
-    let mut statements = Statements::read_by("cdc", Version::V8_4).await;
-    let triggers = "CREATE TRIGGER own AFTER UPDATE ON t FOR EACH ROW UPDATE u SET a = a + 1;
-        CREATE TRIGGER percona.other AFTER INSERT ON percona.checksums FOR EACH ROW DELETE FROM d.u";
-    statements.session.execute(triggers).await;
-    for write in ["UPDATE t SET a = 9", "INSERT INTO percona.checksums VALUES (1, 1)"] {
+async fn what_hidden_code_wrote_is_read_again_or_stops_it(version: Version) {
+    let mut statements = Statements::read_by("cdc", version).await;
+    let code = "CREATE TRIGGER own AFTER UPDATE ON t FOR EACH ROW UPDATE u SET a = a + 1;
+        CREATE DATABASE other; CREATE TABLE other.jobs (a int); CREATE TABLE other.plain (a int);
+        CREATE TRIGGER other.run AFTER INSERT ON other.jobs FOR EACH ROW UPDATE d.u SET a = a + 1;
+        CREATE FUNCTION other.bump() RETURNS int BEGIN UPDATE d.u SET a = a + 1; RETURN 1; END";
+    statements.session.execute(code).await;
+    for write in [
+        "UPDATE t SET a = 9",
+        "INSERT INTO other.jobs VALUES (1)",
+        "INSERT INTO other.jobs SELECT a FROM t",
+        "GRANT TRIGGER ON *.* TO cdc@'127.0.0.1'; INSERT INTO other.plain VALUES (other.bump())",
+    ] {
         assert_eq!(statements.heal(write).await, "keyless, t, u", "{write}");
     }
+    if version != Version::MariaDb {
+        let write = "REVOKE TRIGGER ON *.* FROM cdc@'127.0.0.1'; CREATE TRIGGER percona.other AFTER \
+                     INSERT ON percona.checksums FOR EACH ROW DELETE FROM d.u; INSERT INTO \
+                     percona.checksums VALUES (1, 1)";
+        assert_eq!(statements.heal(write).await, "keyless, t, u");
+    }
+
+    statements.capture.mode = SnapshotMode::Never;
+    statements.session.execute("INSERT INTO other.plain SELECT a FROM t").await;
+    statements.capture.stops_with("may have changed d.keyless").await;
+    // The fix that the error gives.
+    let grant = "GRANT SELECT, TRIGGER, SHOW VIEW ON *.* TO cdc@'127.0.0.1'";
+    assert_eq!(statements.heal(grant).await, "");
 }
+crate::on_each_version!(what_hidden_code_wrote_is_read_again_or_stops_it: V5_7, V8_4, MariaDb);

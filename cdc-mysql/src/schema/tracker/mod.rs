@@ -1,5 +1,6 @@
 //! Keeps the catalog in step with the log, and asks the server for what the log leaves out.
 
+mod drift;
 mod start;
 mod statement;
 mod table_map;
@@ -9,6 +10,7 @@ use std::sync::Arc;
 
 use cdc_core::{Result, SchemaChange, TableFilter, TableSchema, Warnings};
 
+use self::drift::Suspects;
 use super::{
     Catalog, Patterns, TableName, catalog::Entry, changes::Changes, fate::Fate, filter_of,
     load::Loader, lookahead::Lookahead, steps::Comparison,
@@ -25,6 +27,8 @@ pub(crate) struct Selection {
     pub(crate) patterns: Patterns,
     pub(crate) ddl: bool,
     pub(crate) account_statements: bool,
+    /// It runs beside the pipeline's owner, which heals what the log lacks.
+    pub(crate) is_bystander: bool,
 }
 
 pub(crate) struct Tracker<'a> {
@@ -37,6 +41,7 @@ pub(crate) struct Tracker<'a> {
     warnings: &'a Warnings,
     encodings: Encodings,
     lookahead: Lookahead,
+    suspects: Option<Suspects>,
 }
 
 /// An event that is no row change.
@@ -93,13 +98,27 @@ impl<'a> Tracker<'a> {
     ) -> Result<Self> {
         let filter = filter_of(&selection.patterns, settings.lowercases_names())?;
         let encodings = Encodings::read(line.open().await?, &settings).await?;
-        let (catalog, lookahead) = Default::default();
-        Ok(Self { catalog, line, settings, filter, selection, warnings, encodings, lookahead })
+        Ok(Self {
+            catalog: Catalog::default(),
+            line,
+            settings,
+            filter,
+            selection,
+            warnings,
+            encodings,
+            lookahead: Lookahead::default(),
+            suspects: None,
+        })
     }
 
     /// Returns the events to deliver.
     pub(crate) fn apply(&mut self, revision: Revision) -> Vec<Notice> {
         let Revision { notices, fates, created, database, .. } = revision;
+        if let Some(suspects) = &mut self.suspects {
+            for name in fates.iter().flat_map(|fate| fate.from.iter().chain(fate.to())) {
+                suspects.tables.remove(name);
+            }
+        }
         let count = self.catalog.created.len();
         let moved =
             fates.iter().filter(|it| it.from.iter().any(|it| self.catalog.created.remove(it)));

@@ -21,6 +21,19 @@ use crate::{
     sql::{Effect, Unreadable, Write},
 };
 
+const SHOW_CODE: &str = "GRANT SELECT, TRIGGER, SHOW VIEW ON *.* to the account";
+
+fn hidden_code(name: &TableName) -> Error {
+    Error::fatal(format!(
+        "a session whose binlog_format is not ROW logged a write as a statement, and triggers or \
+         functions that the account cannot see may have changed {name}"
+    ))
+    .with_hint(format!(
+        "{SHOW_CODE}; or turn snapshots on, and the table is read again unless the write is in an \
+         XA transaction"
+    ))
+}
+
 impl Tracker<'_> {
     /// The statement ends `at`. Unless its tables `can_be_read_again`, an unlogged write is an error.
     pub(crate) async fn revision(
@@ -197,7 +210,10 @@ impl Tracker<'_> {
         if !can_be_read_again {
             let created = write.targets.iter().map(|it| &it.table);
             let created = created.filter(|it| write.creates && captures(&self.filter, it));
-            let Some(name) = named.iter().chain(created).next() else { return Ok(Vec::new()) };
+            let Some(name) = named.iter().chain(created).next() else {
+                let name = presumed.first().filter(|_| !self.selection.is_bystander);
+                return name.map_or(Ok(Vec::new()), |name| Err(hidden_code(name)));
+            };
             return Err(Error::fatal(format!(
                 "a session whose binlog_format is not ROW logged a write that names {name} as a \
                  statement"
@@ -210,15 +226,18 @@ impl Tracker<'_> {
         let mut stale = Vec::new();
         for name in named.union(&presumed) {
             let Some(definition) = self.catalog.get(name).and_then(Entry::latest) else { continue };
-            let cause = match named.contains(name) {
-                true => "a write to it",
-                false => "the account cannot see the triggers and functions of a write that",
+            let (cause, or_grant) = match named.contains(name) {
+                true => ("a write to it", String::new()),
+                false => (
+                    "the account cannot see the triggers and functions of a write that",
+                    format!(", or {SHOW_CODE}"),
+                ),
             };
             self.warnings.raise(
                 "mysql_statement_write",
                 format_args!(
                     "reading {name} again: {cause} was logged as a statement at {at}; set that \
-                     session's binlog_format to ROW"
+                     session's binlog_format to ROW{or_grant}"
                 ),
             );
             stale.push(definition.schema(name)?);

@@ -77,16 +77,15 @@ impl Tracker<'_> {
             return Ok(Written { named: direct, presumed: candidates });
         };
         let named = &direct | &(&reached & &candidates);
-        if self.sees_triggers(&targets).await? {
-            return Ok(Written { named, ..Written::default() });
+        if self.sees_all_code().await? {
+            candidates.clear();
+        } else if is_of_table_checksum(write, &targets) {
+            // Only a database that the statement used, and has no use for itself, is in doubt.
+            let is_explained = used.is_none() || mentions(write, "this_crc");
+            let own = write.mentioned.intersection(&candidates).chain(&targets);
+            let own: BTreeSet<_> = own.map(|name| name.database.clone()).collect();
+            candidates.retain(|name| !is_explained && !own.contains(&name.database));
         }
-        // A database that the statement itself only reads, as a checksum does, is taken as unchanged.
-        let read: BTreeSet<_> =
-            write.mentioned.intersection(&candidates).map(|it| it.database.clone()).collect();
-        candidates.retain(|TableName { database, .. }| {
-            targets.iter().any(|target| target.database == *database)
-                || (used.is_some() && !read.contains(database))
-        });
         Ok(Written { named, presumed: candidates })
     }
 
@@ -133,21 +132,25 @@ impl Tracker<'_> {
         Ok(code)
     }
 
-    /// A privilege that comes through a role is not listed, which errs towards reading again.
-    async fn sees_triggers(&mut self, tables: &Names) -> Result<bool> {
-        let own = "privilege_type = 'TRIGGER' AND REPLACE(grantee, CHAR(39), '') = CURRENT_USER()";
-        let connection = self.line.open().await?;
-        let sql = format!("SELECT 1 FROM information_schema.user_privileges WHERE {own}");
-        if !connection.query(&sql).await?.is_empty() {
-            return Ok(true);
-        }
-        let sql =
-            format!("SELECT table_schema FROM information_schema.schema_privileges WHERE {own}");
-        let granted = connection.query(&sql).await?;
-        Ok(tables
-            .iter()
-            .all(|it| granted.iter().any(|row| row.bytes(0) == Some(it.database.as_bytes()))))
+    /// `TRIGGER` shows triggers, and `SELECT` routines. Code can call code in any database, so both
+    /// must be global. One that comes through a role is not listed, which errs towards reading again.
+    async fn sees_all_code(&mut self) -> Result<bool> {
+        let sql = "SELECT DISTINCT privilege_type FROM information_schema.user_privileges WHERE \
+                   privilege_type IN ('TRIGGER', 'SELECT') AND REPLACE(grantee, CHAR(39), '') = \
+                   CURRENT_USER()";
+        Ok(self.line.open().await?.query(sql).await?.len() == 2)
     }
+}
+
+/// pt-table-checksum logs a statement for each chunk, and its own table has no triggers. That table
+/// can have any name, and is then known by its columns.
+fn is_of_table_checksum(write: &Write, targets: &Names) -> bool {
+    targets.iter().all(|it| it.database == "percona" && it.table == "checksums")
+        || (targets.len() == 1 && mentions(write, "db") && mentions(write, "tbl"))
+}
+
+fn mentions(write: &Write, column: &str) -> bool {
+    write.mentioned.iter().any(|name| name.table == column)
 }
 
 /// The dictionary holds no four-byte character, and refuses to be compared with one.
