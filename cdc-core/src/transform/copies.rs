@@ -23,7 +23,9 @@ impl Plan {
         views: &Outlines,
         transforms: &[Box<dyn Transform>],
     ) -> Result<()> {
-        let known_names: HashSet<_> = known.iter().map(|table| Name::of(table)).collect();
+        // A source can list a table before it knows the columns.
+        let described = known.iter().filter(|table| !table.columns().is_empty());
+        let known_names: HashSet<_> = described.map(|table| Name::of(table)).collect();
         let newcomers = self.tables.iter().filter(|table| {
             !(table.is_view || table.is_approved || known_names.contains(&Name::of(&table.source)))
         });

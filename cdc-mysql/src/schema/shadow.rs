@@ -32,8 +32,8 @@ fn is_of_dms(table: &str) -> bool {
 }
 
 impl Definition {
-    /// A table that was altered before the pipeline started, or with the log off, has no lineage. A
-    /// column that is new is then taken for a lost one of a like type, so that it cannot escape a mask.
+    /// A definition that does not come from the log's DDL has no lineage. A column that is new is
+    /// then taken for a lost one of a like type, so that it cannot escape a mask.
     pub(super) fn infer_renames(&mut self, replaced: &Self) {
         let is_gone = |name: &str| {
             !self.columns.iter().filter_map(|it| it.former_name()).any(|it| is_same_name(it, name))
@@ -45,7 +45,10 @@ impl Definition {
                 column.lineage == Lineage::Same && replaced.position(&column.name).is_none();
             let kind = column.column_type.kind;
             let alike = gone.iter().position(|it| {
-                it.column_type.kind == kind || (it.column_type.kind.is_string() && kind.is_string())
+                let was = it.column_type.kind;
+                was == kind
+                    || (was.is_string() && kind.is_string())
+                    || (was.is_number() && kind.is_number())
             });
             if let Some(at) = alike.filter(|_| is_new && !column.is_placeholder) {
                 column.lineage = Lineage::Was(gone.remove(at).name.clone());

@@ -66,9 +66,10 @@ async fn with_full_metadata_it_follows_the_table_map_even_within_a_transaction()
         resumed_after_each_change_of_schema(&capture).await,
         [
             "insert u [Int(1)]",
-            r#"alter t [DropColumn("b"), AddColumn("c")] unlogged"#,
+            r#"alter t [RenameColumn("b", "c")] unlogged"#,
             "insert t [Int(2), Int(3)]",
             "insert u [Int(4)]",
+            r#"alter t [DropColumn("a")] unlogged"#,
         ]
     );
 }

@@ -144,8 +144,12 @@ async fn a_copy_under_any_name_stops_it_until_the_mask_covers_that() {
         session.execute("DROP TABLE users; RENAME TABLE users_v2 TO users").await;
         assert_fatal(run("copied.users").await.unwrap_err(), expected);
         copy.apply(&run("copied.users*").await.unwrap());
-        let ids = session.texts("SELECT id FROM users").await;
-        assert_eq!((copy.tables(), ids.len()), (vec!["users"], 2));
+        let masked = |name: &&str| {
+            if *name == "email" { "'masked' AS email".into() } else { name.to_string() }
+        };
+        let columns: Vec<_> = copy.columns("users").iter().map(masked).collect();
+        let expected = format!("(SELECT {} FROM users) AS u", columns.join(", "));
+        copy.assert_has(&mut session, "users", &expected).await;
     }
 }
 

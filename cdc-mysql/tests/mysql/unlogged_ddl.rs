@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use cdc_core::Batch;
 use cdc_testkit::{
     Capture, MySql, Server, Session, TableCopy, Version,
     capture::{assert_fatal, catch_up, lines, next_lines},
+    soon,
 };
 use cdc_transforms::{Columns, Mask};
 
@@ -56,7 +58,7 @@ async fn a_running_pipeline_notices_it_and_a_replay_has_the_same_place_and_id() 
     next_lines(&mut stream, 1).await;
     alter_unlogged(&mut session, "RENAME COLUMN a TO c").await;
     let batch = loop {
-        let batch = cdc_testkit::soon(stream.try_next()).await.unwrap().unwrap();
+        let batch = soon(stream.try_next()).await.unwrap().unwrap();
         if !lines(&batch).is_empty() {
             break batch;
         }
@@ -68,18 +70,21 @@ async fn a_running_pipeline_notices_it_and_a_replay_has_the_same_place_and_id() 
     session.execute("INSERT INTO t VALUES (4, 5, 6, 'y')").await;
     let replay = capture.batches().await;
     let replay: Vec<_> = replay.iter().filter(|it| !lines(it).is_empty()).collect();
-    let id =
-        |batch: &cdc_core::Batch| Some(batch.events().find_map(|it| it.meta())?.id().to_string());
+    let id = |batch: &Batch| Some(batch.events().find_map(|it| it.meta())?.id().to_string());
     assert_eq!((lines(replay[0]), id(replay[0])), (lines(&batch), id(&batch)));
     assert_eq!(replay.len(), 2);
 }
 
-#[tokio::test]
-async fn it_cannot_take_a_column_out_of_its_mask() {
-    let (capture, mut session) = capture_of(MySql::shared(), "drifted_mask", SETUP).await;
+/// On 9 the next row's table map has the names.
+async fn it_cannot_take_a_column_out_of_its_mask(version: Version) {
+    let (capture, mut session) = capture_of(MySql::shared_of(version), "drifted_mask", SETUP).await;
     let run =
         async || catch_up(capture.builder().transform(Columns::mask(["a"], Mask::null()))).await;
     run().await.1.unwrap();
     alter_unlogged(&mut session, "RENAME COLUMN a TO c").await;
-    assert_fatal(run().await.1.unwrap_err(), "a rename would deliver it as drifted_mask.t.c");
+    session.execute("INSERT INTO t VALUES (4, 777, 6, 'y')").await;
+    let (batches, outcome) = run().await;
+    assert_eq!(batches.iter().flat_map(lines).find(|line| line.contains("777")), None);
+    assert_fatal(outcome.unwrap_err(), "a rename would deliver it as drifted_mask.t.c");
 }
+crate::on_each_version!(it_cannot_take_a_column_out_of_its_mask: V8_4, V9);

@@ -163,7 +163,10 @@ impl Tracker<'_> {
             }
             self.warnings.announce("mysql_ddl_unreadable", problem);
         }
-        if let Some(entry) = found {
+        if let Some(mut entry) = found {
+            if let (Entry::Known(now), Some(last)) = (&mut entry, fate.entry.latest()) {
+                now.infer_renames(last);
+            }
             fate.entry = entry;
             fate.has_unlogged_rows |= fate.from.is_some();
         }

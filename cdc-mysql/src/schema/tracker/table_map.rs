@@ -73,7 +73,10 @@ impl Tracker<'_> {
             .filter(|_| difference.is_none())
             .or_else(|| logged.definition(last).map(Entry::Known));
         let unknown = "it has been redefined or dropped since, so its schema here is unknown";
-        let entry = entry.ok_or_else(|| stop(difference.as_deref().unwrap_or(unknown)))?;
+        let mut entry = entry.ok_or_else(|| stop(difference.as_deref().unwrap_or(unknown)))?;
+        if let (Entry::Known(now), Some(last)) = (&mut entry, last) {
+            now.infer_renames(last);
+        }
 
         let fate = Fate { has_unlogged_rows: true, ..Fate::new(Some(name), Some(name), entry) };
         self.corrected(fate, at).map(Some)
