@@ -184,7 +184,12 @@ async fn a_table_that_is_no_copy_is_delivered() {
 
 #[tokio::test]
 async fn a_rename_reveals_nothing_without_schema_events_either() {
-    for rename in ["RENAME TABLE users TO people", "ALTER TABLE users CHANGE email contact text"] {
+    for rename in [
+        "RENAME TABLE users TO people",
+        "ALTER TABLE users CHANGE email contact text",
+        // Only the server knows the result of this one.
+        "ALTER TABLE users CHANGE email contact text, CONVERT TO CHARACTER SET latin1",
+    ] {
         let (mut capture, mut session) = users(Version::V8_4, "no_events").await;
         capture.source = capture.source.ddl(false);
         masked(&capture, "no_events.users", &["email"]).await.unwrap();
