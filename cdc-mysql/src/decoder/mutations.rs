@@ -146,8 +146,10 @@ fn survives(version: Version, options: &[&str], own_statements: &[&str]) {
     let options = [options, &["--binlog-checksum=NONE", "--binlog-row-metadata=FULL"]].concat();
     let server = MySql::start_of(version, &options);
     let patterns = crate::schema::Patterns { include: vec!["d.*".into()], ..Default::default() };
-    let (selection, warnings) =
-        (Selection { patterns, ddl: true, account_statements: true }, Warnings::default());
+    let (selection, warnings) = (
+        Selection { patterns, ddl: true, account_statements: true, is_bystander: false },
+        Warnings::default(),
+    );
     let (mut tracker, log) = runtime.block_on(async {
         let mut session = server.database("d").await;
         session.each(&[COMMON, own_statements].concat()).await;
