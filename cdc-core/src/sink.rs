@@ -80,6 +80,7 @@ pub struct SinkContext {
     pub(crate) failure: watch::Sender<Option<Error>>,
     pub(crate) requests: Arc<Requests>,
     pub(crate) tenure: Option<Tenure>,
+    pub(crate) source_tenure: Tenure,
     pub(crate) warnings: Warnings,
 }
 
@@ -110,6 +111,7 @@ impl SinkContext {
     /// The pipeline asks before each call of the sink. A sink that works in the background, or in
     /// several steps, should ask before each request that would do harm if it came late.
     pub async fn confirm_ownership(&self) -> Result<()> {
+        self.source_tenure.confirm().await?;
         match &self.tenure {
             Some(tenure) => tenure.confirm().await,
             None => Ok(()),

@@ -5,7 +5,7 @@ use tokio::sync::{mpsc, watch};
 
 use crate::{
     Batch, Dialect, Error, Finding, Position, Reread, Result, SnapshotStatus, TableReader,
-    TableSchema, Warnings,
+    TableSchema, Tenure, Warnings,
     pipeline::{Shared, Sourced, queue},
     snapshot::{Logged, Name},
 };
@@ -121,6 +121,7 @@ pub struct SourceContext {
     pub(crate) rereads: Mutex<Vec<(Name, Reread)>>,
     pub(crate) has_mirror: bool,
     pub(crate) is_ephemeral: bool,
+    pub(crate) tenure: Tenure,
     pub(crate) shared: Arc<Shared>,
     pub(crate) durable: DurablePositions,
     pub(crate) out: queue::Sender<Sourced>,
@@ -146,6 +147,12 @@ impl SourceContext {
     /// Whether any of the pipeline's sinks [is a mirror](crate::Sink::is_mirror).
     pub fn has_mirror(&self) -> bool {
         self.has_mirror
+    }
+
+    /// For a source whose share of the log can pass to another process. The sinks
+    /// [write](crate::SinkContext::confirm_ownership) only while this holds. At first it has no deadline.
+    pub fn tenure(&self) -> &Tenure {
+        &self.tenure
     }
 
     /// The saved position. With none, start at the head of the log.

@@ -31,6 +31,12 @@ pub trait Decoder: Send + 'static {
         false
     }
 
+    /// Whether a change of a table may show only in the schemas of its rows. Each of those must
+    /// then have all the table's columns, since a source compares them for a mirror's sake.
+    fn omits_ddl(&self) -> bool {
+        false
+    }
+
     /// [Begins](Received::begin) a transaction and adds the message's events, if it has any. The
     /// caller commits it, or rolls it back after an error, which means that it cannot be read.
     fn decode(&mut self, message: &Received<'_>, out: &mut BatchBuilder) -> Result<()>;
@@ -43,6 +49,10 @@ impl Decoder for Box<dyn Decoder> {
 
     fn has_schema_changes(&self) -> bool {
         (**self).has_schema_changes()
+    }
+
+    fn omits_ddl(&self) -> bool {
+        (**self).omits_ddl()
     }
 
     fn decode(&mut self, message: &Received<'_>, out: &mut BatchBuilder) -> Result<()> {
@@ -62,6 +72,7 @@ pub struct Received<'a> {
     version: u64,
     has_own_version: bool,
     is_in_only_partition: bool,
+    is_for_mirror: bool,
     schemas: Option<&'a HashMap<String, Arc<TableSchema>>>,
 }
 
@@ -77,6 +88,7 @@ impl<'a> Received<'a> {
             version: 0,
             has_own_version: true,
             is_in_only_partition: true,
+            is_for_mirror: false,
             schemas: None,
         }
     }
@@ -95,6 +107,11 @@ impl<'a> Received<'a> {
     /// so can be compared with theirs.
     pub fn among_partitions(self, has_own_version: bool) -> Self {
         Self { is_in_only_partition: false, has_own_version, ..self }
+    }
+
+    /// Says whether it feeds a mirror, which must tell a snapshot's rows from new ones.
+    pub fn for_mirror(self, is_for_mirror: bool) -> Self {
+        Self { is_for_mirror, ..self }
     }
 
     /// Sets the schemas that the user gave, by their tables' full names.
@@ -126,6 +143,10 @@ impl<'a> Received<'a> {
     /// is in order with the key's other changes.
     pub(crate) fn is_in_only_partition(&self) -> bool {
         self.is_in_only_partition
+    }
+
+    pub(crate) fn is_for_mirror(&self) -> bool {
+        self.is_for_mirror
     }
 
     /// For that delete, which needs an id of its own.

@@ -37,6 +37,7 @@ struct Entry {
     headers: Range<usize>,
     is_of_old_row: bool,
     is_for_every_partition: bool,
+    needs_earlier_rows: bool,
 }
 
 impl Messages {
@@ -213,6 +214,11 @@ impl Draft<'_> {
         self.change(|entry| entry.is_for_every_partition = true)
     }
 
+    /// Has a mirror take it only after the earlier rows of every partition.
+    pub fn after_earlier_rows(self) -> Self {
+        self.change(|entry| entry.needs_earlier_rows = true)
+    }
+
     #[inline]
     fn change(mut self, change: impl FnOnce(&mut Entry)) -> Self {
         if let Some(entry) = self.0.as_mut().and_then(|all| all.entries.last_mut()) {
@@ -265,6 +271,11 @@ impl<'a> Message<'a> {
     /// See [`Draft::for_every_partition`].
     pub fn is_for_every_partition(&self) -> bool {
         self.entry.is_for_every_partition
+    }
+
+    /// See [`Draft::after_earlier_rows`].
+    pub fn needs_earlier_rows(&self) -> bool {
+        self.entry.needs_earlier_rows
     }
 
     fn part(&self, range: &Option<Range<usize>>) -> Option<&'a [u8]> {

@@ -3,6 +3,8 @@
 //! The broker forgets a group's offsets when their topic is deleted, and when the group has long
 //! been empty. With nothing else to go by, the group would then pass for a new one. The copy may be
 //! behind and is never ahead, so a reader that resumes from it repeats messages and skips none.
+//!
+//! The members also tell each other there what [shapes](crate::shapes) they have seen.
 
 use std::collections::BTreeMap;
 
@@ -17,6 +19,7 @@ use tokio::runtime::Handle;
 use crate::{
     cursor::{Mark, Marks, Partition},
     observer::Observer,
+    shapes::History,
     topics::{Topic, Topics},
 };
 
@@ -29,6 +32,13 @@ struct Entry {
     /// As the group first saw it.
     topic: Topic,
     mark: Mark,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Stored {
+    Entry(Entry),
+    History(History),
 }
 
 pub(crate) struct Backup {
@@ -52,6 +62,10 @@ fn topic_of(group: &str) -> String {
     }
 }
 
+fn key_of((topic, number): &Partition) -> String {
+    format!("{topic}[{number}]")
+}
+
 impl Backup {
     pub(crate) fn new(cluster: &Cluster, group: &str) -> Result<Self> {
         let mut cluster = cluster.clone();
@@ -68,23 +82,29 @@ impl Backup {
         })
     }
 
-    pub(crate) fn load(&mut self, observer: &Observer) -> Result<()> {
+    /// Returns the histories, from the oldest.
+    pub(crate) fn load(&mut self, observer: &Observer) -> Result<Vec<History>> {
         let in_topic = |error: Error| error.context(format_args!("topic {}", self.name));
         let values = match observer.values_in(&self.name) {
             Err(error) if error.kind() == ErrorKind::Fatal => {
                 self.refusal = Some(error);
-                return Ok(());
+                return Ok(Vec::new());
             }
             values => values.map_err(in_topic)?,
         };
         self.refusal = None;
+        let mut histories = Vec::new();
         for value in values {
-            let entry: Option<Entry> =
-                FORMAT.read(&String::from_utf8_lossy(&value)).map_err(in_topic)?;
-            self.entries.extend(entry.map(|entry| (entry.partition.clone(), entry)));
+            match FORMAT.read(&String::from_utf8_lossy(&value)).map_err(in_topic)? {
+                Some(Stored::Entry(entry)) => {
+                    _ = self.entries.insert(entry.partition.clone(), entry)
+                }
+                Some(Stored::History(history)) => histories.push(history),
+                None => {}
+            }
             self.has_records = true;
         }
-        Ok(())
+        Ok(histories)
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -118,29 +138,41 @@ impl Backup {
         if entries.is_empty() && self.has_records {
             return Ok(());
         }
-        let outcome = match &self.refusal {
-            Some(refusal) => Err(refusal.clone()),
-            None => self.runtime.clone().block_on(self.write(&entries)),
+        let record = |entry: Option<&Entry>| {
+            let key = entry.map_or("group".into(), |it| key_of(&it.partition));
+            Ok((key, FORMAT.write(&entry)?))
         };
-        outcome.map_err(|error| {
-            error.context(format_args!("cannot back up the group's offsets in topic {}", self.name))
-        })?;
+        let records = entries.iter().map(Some).chain(self.is_empty().then_some(None)).map(record);
+        self.store(&records.collect::<Result<Vec<_>>>()?)?;
         self.entries.extend(entries.into_iter().map(|it| (it.partition.clone(), it)));
         self.has_records = true;
         Ok(())
     }
 
-    async fn write(&mut self, entries: &[Entry]) -> Result<()> {
+    pub(crate) fn save_histories(&mut self, histories: &[History]) -> Result<()> {
+        let record = |it: &History| {
+            Ok((format!("{} {}", key_of(&it.partition), it.table), FORMAT.write(it)?))
+        };
+        self.store(&histories.iter().map(record).collect::<Result<Vec<_>>>()?)
+    }
+
+    /// Each record is a key and a value.
+    fn store(&mut self, records: &[(String, String)]) -> Result<()> {
+        let outcome = match &self.refusal {
+            Some(refusal) => Err(refusal.clone()),
+            None => self.runtime.clone().block_on(self.write(records)),
+        };
+        outcome.map_err(|error| {
+            error.context(format_args!("cannot back up the group's offsets in topic {}", self.name))
+        })
+    }
+
+    async fn write(&mut self, records: &[(String, String)]) -> Result<()> {
         let mut producer = match self.producer.take() {
             Some(producer) => producer,
             None => self.connect().await?,
         };
-        for entry in entries.iter().map(Some).chain(self.is_empty().then_some(None)) {
-            let key = entry
-                .map_or("group".into(), |Entry { partition: (topic, number), .. }| {
-                    format!("{topic}[{number}]")
-                });
-            let value = FORMAT.write(&entry)?;
+        for (key, value) in records {
             let record = Record {
                 topic: &self.name,
                 partition: Some(0),

@@ -5,6 +5,8 @@
 //! reader of the lead partition delivers the event when every partition of the table's topics has
 //! come that far. The other partitions skip their copies when the lead has committed past it.
 //!
+//! A row can wait in the same way, as its own lead, for rows that it needs from other partitions.
+//!
 //! A partition may have no copy to stop at, since the format has none or the producer crashed. It
 //! counts as having come that far once it commits a later version, or all that it held when the
 //! event was seen. No wait can be mutual, since each is for an event with a lower version.
@@ -25,6 +27,8 @@ pub(crate) struct Held {
     /// None if this partition is the lead.
     pub(crate) lead: Option<Partition>,
     pub(crate) messages: Vec<OwnedMessage>,
+    /// It holds a row, and no event about a whole table.
+    pub(crate) is_row: bool,
     /// The end of each partition that it waits for, taken after the barrier was seen.
     pub(crate) ends: Option<BTreeMap<Partition, i64>>,
 }

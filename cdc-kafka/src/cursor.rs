@@ -55,7 +55,13 @@ struct Cursor<Name, List, Map> {
     topics: Map,
 }
 
-pub(crate) fn position(group: &str, marks: &Marks, topics: &Topics) -> Result<Position> {
+/// It has the schemas of `earlier`.
+pub(crate) fn position(
+    group: &str,
+    marks: &Marks,
+    topics: &Topics,
+    earlier: &Position,
+) -> Result<Position> {
     let partitions: Vec<_> = marks.iter().collect();
     let mut summary = format!("group {group}");
     for ((topic, number), mark) in marks.iter().take(SUMMARISED_PARTITIONS) {
@@ -64,11 +70,7 @@ pub(crate) fn position(group: &str, marks: &Marks, topics: &Topics) -> Result<Po
     if marks.len() > SUMMARISED_PARTITIONS {
         summary.push_str(", …");
     }
-    Ok(Position::new(
-        &FORMAT.write(&Cursor { group, partitions, topics })?,
-        &summary,
-        String::new(),
-    ))
+    Ok(earlier.moved_to(&FORMAT.write(&Cursor { group, partitions, topics })?, &summary))
 }
 
 /// The marks, and their topics as they were first seen. Another group's position has none.

@@ -9,7 +9,9 @@ use std::{
 
 use cdc_core::{BatchBuilder, Error, Event, Result, TableSchema, Warnings};
 use cdc_formats::{Decoder, Received};
-use cdc_wire::kafka::{self, BARRIER, Barrier, ID, Producer, Record, Sent, VERSION};
+use cdc_wire::kafka::{
+    self, BARRIER, Barrier, ID, PARTITIONS, Producer, Record, Sent, VERSION, WAITS,
+};
 use rdkafka::{Message, message::Headers};
 use tokio::runtime::Handle;
 
@@ -35,6 +37,9 @@ pub(crate) struct Stamp<'a> {
     pub(crate) id: Option<(&'a str, u64)>,
     pub(crate) version: Option<u64>,
     pub(crate) barrier: Option<Barrier>,
+    /// How many partitions its topic's rows were spread over, or 0.
+    pub(crate) partitions: i32,
+    pub(crate) needs_earlier_rows: bool,
 }
 
 impl<'a> Stamp<'a> {
@@ -57,6 +62,14 @@ impl<'a> Stamp<'a> {
                     stamp.barrier = Barrier::parse(value);
                     stamp.barrier.is_some()
                 }
+                PARTITIONS => {
+                    stamp.partitions = text().and_then(|it| it.parse().ok()).unwrap_or(0);
+                    stamp.partitions > 0
+                }
+                WAITS => {
+                    stamp.needs_earlier_rows = true;
+                    true
+                }
                 _ => true,
             };
             if !is_read {
@@ -70,6 +83,7 @@ impl<'a> Stamp<'a> {
 /// What a message turned out to hold.
 #[derive(Default)]
 pub(crate) struct Decoded {
+    pub(crate) events: usize,
     pub(crate) has_rows: bool,
     pub(crate) has_schema_change: bool,
     /// A table in which a key changed, with nothing to order that among partitions.
@@ -86,6 +100,8 @@ pub(crate) struct Decoding {
     pub(crate) foreign_id: String,
     /// A mirror is fed from a format that has no schema changes.
     pub(crate) stops_at_ddl: bool,
+    pub(crate) has_mirror: bool,
+    pub(crate) omits_ddl: bool,
 }
 
 impl Decoding {
@@ -113,6 +129,7 @@ impl Decoding {
         let mut received = Received::new(message.key(), message.payload())
             .with_headers(headers)
             .with_schemas(&self.schemas)
+            .for_mirror(self.has_mirror)
             .at(transaction, sequence, version);
         if !has_whole_table {
             received = received.among_partitions(is_ordered);
@@ -120,7 +137,8 @@ impl Decoding {
         let earlier = out.events().len();
         self.decoder.lock().unwrap_or_else(PoisonError::into_inner).decode(&received, out)?;
 
-        let (count, mut decoded) = (out.events().len() - earlier, Decoded::default());
+        let count = out.events().len() - earlier;
+        let mut decoded = Decoded { events: count, ..Decoded::default() };
         if count > 1 << ROW_BITS {
             return Err(Error::fatal(format!("it has over 2^{ROW_BITS} rows")));
         }

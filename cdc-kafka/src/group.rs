@@ -35,9 +35,10 @@ const DEFAULTS: [(&str, &str); 7] = [
 const CLASSIC_DEFAULTS: [(&str, &str); 3] = [
     // By ranges, one member would get every topic that has a single partition.
     ("partition.assignment.strategy", "roundrobin"),
-    ("session.timeout.ms", "10000"),
+    (SESSION, "10000"),
     ("heartbeat.interval.ms", "1000"),
 ];
+const SESSION: &str = "session.timeout.ms";
 const REFRESH: &str = "topic.metadata.refresh.interval.ms";
 
 pub(crate) enum Rebalance {
@@ -152,6 +153,8 @@ pub(crate) struct Group {
     pub(crate) consumer: BaseConsumer<Member>,
     pub(crate) observer: Observer,
     pub(crate) refresh_interval: Duration,
+    /// The newer protocol has it at the broker, where it is longer.
+    pub(crate) session_timeout: Duration,
 }
 
 impl Group {
@@ -168,8 +171,14 @@ impl Group {
         let member = Member { reporter: cluster.reporter(), rebalances: Some(Vec::new()).into() };
         let consumer = cluster.client(&[&DEFAULTS, classic].concat(), &fixed, member)?;
         let observer = Observer::new(cluster, &fixed)?;
-        let millis = cluster.get(REFRESH).and_then(|it| it.parse().ok()).unwrap_or(5000);
-        Ok(Self { consumer, observer, refresh_interval: Duration::from_millis(millis) })
+        let duration = |name, default| {
+            Duration::from_millis(
+                cluster.get(name).and_then(|it| it.parse().ok()).unwrap_or(default),
+            )
+        };
+        let (refresh_interval, session_timeout) =
+            (duration(REFRESH, 5000), duration(SESSION, 10_000));
+        Ok(Self { consumer, observer, refresh_interval, session_timeout })
     }
 
     pub(crate) fn explain(&self, error: KafkaError) -> Error {
@@ -194,13 +203,20 @@ impl Group {
         })
     }
 
-    /// Whether its offset was last committed by another client, such as Kafka's own tool.
-    pub(crate) fn was_reset(&self, partition: &Partition) -> Result<bool> {
-        let answer = list([partition], Offset::Invalid)
-            .and_then(|list| self.observer.client.committed_offsets(list, PATIENCE));
-        Ok(self.observer.explained(answer)?.elements().iter().any(|it| {
-            matches!(it.offset(), Offset::Offset(_)) && !it.metadata().starts_with(METADATA)
-        }))
+    /// Those whose offsets were last committed by another client, such as Kafka's own tool.
+    pub(crate) fn reset_among<'a>(
+        &self,
+        partitions: impl IntoIterator<Item = &'a Partition>,
+    ) -> Result<Marks> {
+        self.ask(partitions, Offset::Invalid, |list| {
+            let committed = self.observer.client.committed_offsets(list, PATIENCE)?;
+            let mut reset = TopicPartitionList::new();
+            for it in committed.elements().iter().filter(|it| !it.metadata().starts_with(METADATA))
+            {
+                reset.add_partition(it.topic(), it.partition()).set_offset(it.offset())?;
+            }
+            Ok(reset)
+        })
     }
 
     /// `Beginning`, `End`, or a time in milliseconds. A partition with nothing so late is left out.

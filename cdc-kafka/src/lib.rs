@@ -18,7 +18,9 @@ mod decoding;
 mod group;
 mod observer;
 mod reader;
+mod shapes;
 mod source;
 mod topics;
+mod watchdog;
 
 pub use crate::source::{KafkaSource, Start};

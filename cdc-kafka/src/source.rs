@@ -5,7 +5,7 @@ use std::{
 };
 
 use cdc_core::{
-    AdminContext, Error, Finding, Result, Source, SourceContext, TableSchema, async_trait,
+    AdminContext, Error, Finding, Position, Result, Source, SourceContext, TableSchema, async_trait,
 };
 use cdc_formats::{Decoder, Native};
 use cdc_wire::kafka::{Cluster, NewTopics, Producer, blocking, check_topic};
@@ -17,6 +17,7 @@ use crate::{
     decoding::Decoding,
     group::Group,
     reader::{Reader, Report, Settings},
+    shapes::Shapes,
     topics::{Filter, Pattern},
 };
 
@@ -171,10 +172,10 @@ impl Source for KafkaSource {
             producer.ensure_topic(topic, &NewTopics::default()).await?;
             dead_letters = Some((topic.clone(), producer));
         }
-        let has_schema_changes = {
+        let (has_schema_changes, omits_ddl) = {
             let mut decoder = self.decoder.lock().unwrap_or_else(PoisonError::into_inner);
             decoder.open(cx.warnings());
-            decoder.has_schema_changes()
+            (decoder.has_schema_changes(), decoder.omits_ddl())
         };
         let (name, group, filter) = self.join(cx.pipeline())?;
         let decoding = Decoding {
@@ -186,11 +187,18 @@ impl Source for KafkaSource {
             group: name.clone(),
             foreign_id: String::new(),
             stops_at_ddl: cx.has_mirror() && !has_schema_changes,
+            has_mirror: cx.has_mirror(),
+            omits_ddl,
         };
         let saved = cx.resume_from().map(|it| cursor::read(&name, it)).transpose()?;
+        let saved = saved.unwrap_or_default();
+        // Another group's position has no topics.
+        let own = cx.resume_from().filter(|_| !saved.1.is_empty());
+        let shapes = Shapes::read(own.map_or("", Position::schemas))?;
         let backup = Backup::new(&self.cluster, &name)?;
         let settings = Settings {
-            saved: saved.unwrap_or_default(),
+            saved,
+            tenure: cx.has_mirror().then(|| cx.tenure().clone()),
             is_partitioned_by_table: self.is_partitioned_by_table,
             has_offset_store: !cx.is_ephemeral(),
             group: name,
@@ -200,7 +208,7 @@ impl Source for KafkaSource {
             until_caught_up: cx.until_caught_up(),
         };
         let (out, mut reports) = mpsc::channel(1);
-        let reader = Reader::new(settings, group, backup, decoding, out, cx.durable());
+        let reader = Reader::new(settings, group, backup, shapes, decoding, out, cx.durable());
         let thread = std::thread::Builder::new().name("cdc-kafka".into());
         thread.spawn(|| reader.run()).map_err(Error::transient)?;
         loop {

@@ -15,6 +15,11 @@ impl Tenure {
         Self(watch::Sender::new(Some(deadline.into())))
     }
 
+    pub(crate) fn unlimited() -> Self {
+        const DECADE: std::time::Duration = std::time::Duration::from_secs(3650 * 86_400);
+        Self::until(std::time::Instant::now() + DECADE)
+    }
+
     /// Moves the deadline, unless it has ended. Count from before the renewal was sent.
     pub fn extend(&self, deadline: std::time::Instant) {
         self.0.send_modify(|end| *end = end.map(|_| deadline.into()));

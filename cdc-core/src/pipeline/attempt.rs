@@ -116,7 +116,9 @@ pub(super) async fn attempt(
     let mut deliveries = queue::Sender::new(shared.sink_budget.clone());
     let (finished, on_finish) = oneshot::channel();
     let acks = Acks::default();
-    start_consumers(parts, (shared, lease.tenure()), &mut deliveries, &acks, on_finish, &mut tasks);
+    let source_tenure = Tenure::unlimited();
+    let tenures = (&**shared, lease.tenure(), &source_tenure);
+    start_consumers(parts, tenures, &mut deliveries, &acks, on_finish, &mut tasks);
 
     let progress = acks.progress();
     let (confirm, durable) = watch::channel(None);
@@ -145,6 +147,7 @@ pub(super) async fn attempt(
         may_evict: store.fences(),
         takes_snapshots: parts.snapshots.mode != SnapshotMode::Never,
         rereads: Default::default(),
+        tenure: source_tenure,
         shared: shared.clone(),
         durable: DurablePositions { saved: durable.clone(), _awaited: awaited },
         out: sourced,
@@ -250,7 +253,7 @@ pub(super) async fn attempt(
 
 fn start_consumers(
     parts: &Parts,
-    (shared, tenure): (&Shared, Option<Tenure>),
+    (shared, tenure, source_tenure): (&Shared, Option<Tenure>, &Tenure),
     deliveries: &mut queue::Sender<Delivery>,
     acks: &Acks,
     on_finish: oneshot::Receiver<()>,
@@ -281,6 +284,7 @@ fn start_consumers(
             failure: shared.sink_failure.clone(),
             requests: parts.requests.clone(),
             tenure: tenure.clone(),
+            source_tenure: source_tenure.clone(),
             warnings: shared.warnings.clone(),
         };
         tasks.spawn(async move {

@@ -10,6 +10,8 @@ use crate::{per_table::PerTable, reading::Cache};
 
 /// It marks an update whose `old` lacks columns that may have changed.
 const PARTIAL: &str = "cdc.partial";
+/// It marks an insert that is a snapshot's, and so may replace a row.
+const READ: &str = "cdc.read";
 
 /// Canal's flat messages: one for each rows event or statement, with every value as a string.
 ///

@@ -3,7 +3,7 @@ use std::sync::Arc;
 use cdc_core::{BatchBuilder, Column, DateTime, Error, Op, Result, TableSchema, Value};
 use serde::Deserialize;
 
-use super::{Canal, PARTIAL, text, types};
+use super::{Canal, PARTIAL, READ, text, types};
 use crate::{
     Decoder, Received,
     reading::{Members, Raw, Text, check_rows, key_of, push_row, read, scalar, string},
@@ -44,6 +44,7 @@ impl Decoder for Canal {
         message.begin(out, committed_at, [("gtid", gtid)])?;
         let subject = || TableSchema::new(database, name, Vec::new(), Vec::new());
         let op = match &*flat.kind.0 {
+            "INSERT" if message.is_for_mirror() && message.header(READ).is_some() => Op::Read,
             "INSERT" => Op::Insert,
             "UPDATE" => Op::Update,
             "DELETE" => Op::Delete,

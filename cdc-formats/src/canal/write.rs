@@ -1,6 +1,6 @@
 use cdc_core::{Change, Column, Event, Meta, Op, Result, Row, SchemaChange, TableSchema, Value};
 
-use super::{Canal, PARTIAL, text, types};
+use super::{Canal, PARTIAL, READ, text, types};
 use crate::{
     Encoder, Messages,
     json::{Json, fragment, unknown},
@@ -111,7 +111,13 @@ impl Encoder for Canal {
         })?;
         let is_whole = |row: Row<'_>| row.values().all(|value| !matches!(value, Value::Absent));
         if kind == "UPDATE" && !rows.iter().all(|change| change.before().is_some_and(is_whole)) {
-            message.header(PARTIAL, |_| Ok(()))?;
+            let message = message.header(PARTIAL, |_| Ok(()))?;
+            // The old key's partition gets no delete, and only its rows say where a mirror has it.
+            if rows.iter().any(|change| change.old_key().is_some()) {
+                message.after_earlier_rows();
+            }
+        } else if first.op() == Op::Read && !meta.schema().key().is_empty() {
+            message.header(READ, |_| Ok(()))?;
         }
         Ok(true)
     }

@@ -52,6 +52,10 @@ struct Source<'a> {
 }
 
 impl Decoder for Debezium {
+    fn omits_ddl(&self) -> bool {
+        true
+    }
+
     fn decode(&mut self, message: &Received<'_>, out: &mut BatchBuilder) -> Result<()> {
         let Some(json) = message.value() else { return Ok(()) };
         let Some(mut envelope) = read::<Option<Envelope<'_>>>(json, WHAT)? else { return Ok(()) };

@@ -26,7 +26,7 @@ const BACKUP_INTERVAL: Duration = Duration::from_secs(3600);
 impl Reader {
     /// Fails if one of these is not the topic that the group has read under its name.
     pub(super) fn recognize(&mut self, topics: &Topics) -> Result<()> {
-        self.backup.load(&self.group.observer)?;
+        self.load_backup()?;
         for (name, now) in topics {
             let first = self.first_sight_of(name, now)?;
             if first.is_replaced_by(now) {
@@ -56,7 +56,11 @@ impl Reader {
         let first = match self.is_started {
             true => own.or(shared),
             false => match shared.or(own) {
-                Some(first) if first != now && self.group.was_reset(&partition)? => None,
+                Some(first)
+                    if first != now && !self.group.reset_among([&partition])?.is_empty() =>
+                {
+                    None
+                }
                 first => first,
             },
         };
@@ -177,7 +181,7 @@ impl Reader {
     }
 
     /// It is no lost log to the pipeline, which would try to recover by a snapshot.
-    fn needs_reload(&self, problem: String, topic: &str, to: &str) -> Error {
+    pub(super) fn needs_reload(&self, problem: String, topic: &str, to: &str) -> Error {
         Error::fatal(problem).with_hint(format!(
             "stop the group, drop the mirrors of the topic's tables, run `kafka-consumer-groups.sh \
              --group {} --topic {topic} --reset-offsets --to-{to} --execute`, and have the topic's \

@@ -37,8 +37,8 @@ impl Reader {
         let (first, mut messages) =
             earlier.map_or((offset, Vec::new()), |it| (it.offsets.0, it.messages));
         messages.extend(lead.is_none().then(|| message.detach()));
-        let held =
-            Held { barrier, version, offsets: (first, offset + 1), lead, messages, ends: None };
+        let offsets = (first, offset + 1);
+        let held = Held { barrier, version, offsets, lead, messages, is_row: false, ends: None };
         if held.is_complete() {
             self.advance(partition.clone(), Mark { offset: first, progress: before(version) });
             self.group.set_paused(&partition, true)?;
@@ -47,24 +47,31 @@ impl Reader {
         Ok(())
     }
 
-    /// A partition that was added later, or has expired further, lacks the copies of earlier
-    /// barriers. So its first row waits until partition 0 has come as far. Returns whether it does.
-    pub(super) fn hold_first(
+    /// Returns whether the message is a row that must wait, which it does in these cases.
+    ///
+    /// - More partitions move keys, so a mirror's first update or delete under each count of them
+    ///   waits until every partition has come as far. So does a row that asks for that.
+    /// - A partition that was added later, or has expired further, lacks the copies of earlier
+    ///   barriers. So its first row waits until partition 0 has come as far.
+    pub(super) fn hold_row(
         &mut self,
         partition: &Partition,
         message: &BorrowedMessage<'_>,
+        stamp: &Stamp<'_>,
     ) -> Result<bool> {
         let has_passed_one = self.marks.get(partition).is_some_and(|it| it.progress % 2 == 1);
-        if partition.1 == 0 || has_passed_one {
-            return Ok(false);
-        }
-        let headers = headers(message).unwrap_or_default();
-        let Ok(Stamp { version: Some(version), barrier: None, .. }) = Stamp::read(&headers) else {
-            return Ok(false);
+        let Stamp { version: Some(version), barrier: None, .. } = *stamp else { return Ok(false) };
+        let is_settled = stamp.partitions <= self.settled.get(&partition.0).copied().unwrap_or(0);
+        let (lead, version) = match self.decoding.has_mirror {
+            true if stamp.needs_earlier_rows || !is_settled => (partition.1, version),
+            _ if partition.1 == 0 || has_passed_one => return Ok(false),
+            _ => (0, version.saturating_sub(1)),
         };
-        let barrier = Barrier { part: 1, parts: 1, lead: 0, topics: Vec::new() };
-        self.hold(partition.clone(), message, Some(barrier), Some(version.saturating_sub(1)))?;
-        self.held.get_mut(partition).into_iter().for_each(|it| it.messages.push(message.detach()));
+        let barrier = Barrier { part: 1, parts: 1, lead, topics: Vec::new() };
+        self.hold(partition.clone(), message, Some(barrier), Some(version))?;
+        if let Some(held) = self.held.get_mut(partition) {
+            (held.messages, held.is_row) = (vec![message.detach()], true);
+        }
         Ok(true)
     }
 
@@ -111,11 +118,21 @@ impl Reader {
         self.send()?;
         for message in &held.messages {
             let outcome = headers(message).and_then(|headers| {
-                let labels = (&headers[..], &Stamp::read(&headers)?);
-                self.decoding.decode(message, labels, held.lead.is_none(), &mut self.builder)
+                let stamp = Stamp::read(&headers)?;
+                let (labels, out) = ((&headers[..], &stamp), &mut self.builder);
+                let has_whole_table = !held.is_row || self.settings.is_partitioned_by_table;
+                let decoded = self.decoding.decode(message, labels, has_whole_table, out)?;
+                Ok((decoded, stamp.version, stamp.partitions))
             });
             match outcome {
-                Ok(_) => _ = self.builder.commit(),
+                Ok((decoded, version, partitions)) => {
+                    self.check_shapes(partition, message.offset(), version, &decoded)?;
+                    _ = self.builder.commit();
+                    if held.lead.is_none() {
+                        let settled = self.settled.entry(partition.0.clone()).or_default();
+                        *settled = partitions.max(*settled);
+                    }
+                }
                 Err(error) => {
                     self.builder.rollback();
                     self.decoding.set_aside(message, error)?;

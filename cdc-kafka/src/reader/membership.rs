@@ -24,6 +24,7 @@ impl Reader {
         let topics = self.group.observer.topics(&self.settings.filter)?;
         self.recognize(&topics)?;
         self.topics = topics;
+        self.forget_reset_shapes()?;
         for pattern in self.settings.filter.unmatched(self.topics.keys().map(|name| &**name)) {
             let note = format_args!("no topic matches {pattern} yet");
             self.decoding.warnings.announce("kafka_topic_missing", note);
@@ -85,6 +86,9 @@ impl Reader {
                 self.group.assign(starts.as_ref().unwrap_or(&Marks::new()))?;
                 self.marks.extend(starts?);
                 self.assigned.extend(partitions);
+                if self.decoding.stops_at_ddl {
+                    self.load_backup()?;
+                }
                 tracing::info!(
                     group = self.settings.group,
                     "reading {} partitions",
@@ -126,6 +130,11 @@ impl Reader {
 
     fn hand_over(&mut self, partitions: &[Partition]) -> Result<()> {
         if self.group.consumer.assignment_lost() {
+            // What the sinks still hold may be from before a truncate that others have applied.
+            if let Some(tenure) = &self.settings.tenure {
+                tenure.end();
+                return Err(Error::transient("the group has dropped this member"));
+            }
             return Ok(());
         }
         self.send()?;

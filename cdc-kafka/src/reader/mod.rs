@@ -6,6 +6,7 @@
 mod continuity;
 mod holding;
 mod membership;
+mod reshaping;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -13,7 +14,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use cdc_core::{Batch, BatchBuilder, DurablePositions, Error, Position, Result};
+use cdc_core::{Batch, BatchBuilder, DurablePositions, Error, Position, Result, Tenure};
 use rdkafka::{
     Message,
     error::{KafkaError, RDKafkaErrorCode},
@@ -27,8 +28,10 @@ use crate::{
     cursor::{self, Mark, Marks, Partition},
     decoding::{Decoded, Decoding, Stamp, headers},
     group::Group,
+    shapes::Shapes,
     source::Start,
     topics::{Filter, Topics},
+    watchdog,
 };
 
 /// How often it looks at anything but messages.
@@ -46,6 +49,8 @@ pub(crate) struct Settings {
     pub(crate) has_offset_store: bool,
     /// The pipeline's checkpoint, which an exactly-once sink has ahead of the group's offsets.
     pub(crate) saved: (Marks, Topics),
+    /// It is kept only for a mirror's sake.
+    pub(crate) tenure: Option<Tenure>,
 }
 
 /// A batch and where it ends, or the source's outcome.
@@ -59,6 +64,10 @@ pub(crate) struct Reader {
     group: Arc<Group>,
     backup: Backup,
     next_backup: Instant,
+    loaded_at: Instant,
+    shapes: Shapes,
+    /// It has the shapes as its schemas, unless they have changed since.
+    with_shapes: Option<Position>,
     is_started: bool,
     decoding: Decoding,
     out: mpsc::Sender<Report>,
@@ -78,6 +87,8 @@ pub(crate) struct Reader {
     next_hurry: Instant,
     assigned: BTreeSet<Partition>,
     held: BTreeMap<Partition, Held>,
+    /// By topic. Every row that was spread over fewer partitions than this is durable.
+    settled: BTreeMap<Arc<str>, i32>,
     /// Where each partition ended at the start, for a run that ends there.
     goal: Option<Marks>,
 }
@@ -87,6 +98,7 @@ impl Reader {
         settings: Settings,
         group: Group,
         backup: Backup,
+        shapes: Shapes,
         decoding: Decoding,
         out: mpsc::Sender<Report>,
         durable: DurablePositions,
@@ -99,6 +111,10 @@ impl Reader {
             group: group.into(),
             backup,
             next_backup: now,
+            loaded_at: now,
+            shapes,
+            with_shapes: None,
+            settled: BTreeMap::new(),
             is_started: false,
             decoding,
             out,
@@ -121,6 +137,21 @@ impl Reader {
 
     /// It outlives the source's `run`, to commit what the sinks make durable as they stop.
     pub(crate) fn run(mut self) {
+        let (group, tenure) = (self.group.clone(), self.settings.tenure.clone());
+        std::thread::scope(|scope| {
+            let (_running, stop) = std::sync::mpsc::channel();
+            if let Some(tenure) = tenure {
+                scope.spawn(move || watchdog::watch(&group, &tenure, stop));
+            } else {
+                drop(group);
+            }
+            self.read();
+        });
+        // The pipeline waits for `durable` to go, and so for the group to be left.
+        drop(self.group);
+    }
+
+    fn read(&mut self) {
         let outcome = self.start().and_then(|()| self.follow());
         if self.is_started {
             let _ = self.send();
@@ -132,8 +163,6 @@ impl Reader {
         if self.is_started {
             self.back_up_commits();
         }
-        // The pipeline waits for `durable` to go, and so for the group to be left.
-        drop(self.group);
     }
 
     fn follow(&mut self) -> Result<()> {
@@ -203,16 +232,19 @@ impl Reader {
             || topic.is_some_and(|(_, topic)| topic.partitions == 1) && message.partition() == 0;
         let topic = topic.map_or_else(|| message.topic().into(), |(name, _)| name.clone());
         let partition = (topic, message.partition());
-        if self.hold_first(&partition, message)? {
+        let headers = headers(message);
+        let stamp = headers.as_deref().map_err(Error::clone).and_then(Stamp::read);
+        if let Ok(stamp) = &stamp
+            && self.hold_row(&partition, message, stamp)?
+        {
             return Ok(());
         }
         let (mut version, mut decoded) = (None, Decoded::default());
-        let mut read = || {
-            let headers = headers(message)?;
-            let mut stamp = Stamp::read(&headers)?;
+        let read = || {
+            let mut stamp = stamp?;
             version = stamp.version;
             if stamp.barrier.is_none() {
-                let labels = (&headers[..], &stamp);
+                let labels = (headers.as_deref().unwrap_or_default(), &stamp);
                 decoded =
                     self.decoding.decode(message, labels, has_whole_table, &mut self.builder)?;
                 if !decoded.has_schema_change {
@@ -227,6 +259,8 @@ impl Reader {
                     self.check_foreign(&partition, &decoded)
                         .inspect_err(|_| self.builder.rollback())?;
                 }
+                self.check_shapes(&partition, message.offset(), version, &decoded)
+                    .inspect_err(|_| self.builder.rollback())?;
                 // A message with no events has begun no transaction.
                 _ = self.builder.commit();
             }
@@ -256,7 +290,8 @@ impl Reader {
         if !std::mem::take(&mut self.has_news) {
             return Ok(());
         }
-        self.report(self.position()?)
+        let position = self.position()?;
+        self.report(position)
     }
 
     /// Has the sinks flush now, since one that writes files may otherwise wait for minutes.
@@ -265,11 +300,13 @@ impl Reader {
             return Ok(());
         }
         (self.has_news, self.next_hurry) = (false, Instant::now() + HURRY_INTERVAL);
-        self.report(self.position()?.awaited())
+        let position = self.position()?;
+        self.report(position.awaited())
     }
 
-    fn position(&self) -> Result<Position> {
-        cursor::position(&self.settings.group, &self.marks, &self.first_seen)
+    fn position(&mut self) -> Result<Position> {
+        let earlier = self.save_shapes()?;
+        cursor::position(&self.settings.group, &self.marks, &self.first_seen, &earlier)
     }
 
     fn report(&mut self, position: Position) -> Result<()> {

@@ -14,7 +14,7 @@ use super::{
     client::Client,
     document::Shape,
     mapping,
-    mark::{Found, Mark, Owner},
+    mark::{Found, Mark, Owner, defaulted},
     options::Overrides,
 };
 
@@ -63,7 +63,8 @@ impl Indexes {
         if self.cx.takes_snapshots() && found.iter().all(|it| it.mark.owner.is_none()) {
             self.cx.snapshot(table).await?;
         }
-        let found = self.prepare(&shape, found, meta.version()).await?;
+        let is_unannounced = !self.cx.can_snapshot();
+        let found = self.prepare_for(&shape, found, meta.version(), is_unannounced).await?;
         for field in &mut shape.fields {
             field.may_be_hidden = found.may_hide(table.columns()[field.column].name());
         }
@@ -85,8 +86,19 @@ impl Indexes {
     pub(super) async fn prepare(
         &mut self,
         shape: &Shape,
+        found: Option<Found>,
+        version: u64,
+    ) -> Result<Found> {
+        self.prepare_for(shape, found, version, false).await
+    }
+
+    /// An unannounced shape is that of a message, which may be older or newer than the index.
+    async fn prepare_for(
+        &mut self,
+        shape: &Shape,
         mut found: Option<Found>,
         version: u64,
+        is_unannounced: bool,
     ) -> Result<Found> {
         let (table, index) = (&shape.schema, &*shape.index);
         let overrides = Overrides::of(table, &self.tables);
@@ -103,8 +115,9 @@ impl Indexes {
         }
         let own = Owner::new(table, &self.cx);
         if found.is_none() {
-            let (meta, properties) =
-                (json!({"cdc": Mark::new(Some(own.clone()))}), properties(shape, |_| true));
+            let mut mark = Mark::new(Some(own.clone()));
+            mark.defaulted.extend(defaulted(table).into_iter().filter(|_| is_unannounced));
+            let (meta, properties) = (json!({"cdc": mark}), properties(shape, |_| true));
             let mappings =
                 json!({"_meta": meta, "date_detection": false, "properties": properties});
             let body = json!({"settings": settings(overrides.settings), "mappings": mappings});
@@ -115,9 +128,14 @@ impl Indexes {
             }
             found = Found::at(&self.client, index).await?;
         }
-        let found =
+        let mut found =
             found.ok_or_else(|| Error::transient(format!("the index {index} came and went")))?;
         found.check_owner(index, &own)?;
+        if !is_unannounced {
+            found.mark.defaulted.clear();
+        } else if found.mark.owner.is_some() {
+            found.check_defaults(shape)?;
+        }
         if let Some(field) = found.conflict(shape) {
             let (name, wanted) = (shape.name(field), &field.mapping);
             return Err(Error::fatal(format!(

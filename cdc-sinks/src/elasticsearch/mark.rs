@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use cdc_core::{Error, Result, SinkContext, TableSchema};
+use cdc_core::{Column, Error, Result, SinkContext, TableSchema};
 use reqwest::Method;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -23,7 +23,7 @@ pub(super) struct Owner {
     pipeline: Option<String>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Mark {
     format: u32,
     /// None once the table has gone.
@@ -32,6 +32,9 @@ pub(super) struct Mark {
     pub(super) is_created: bool,
     /// The index's own, since people copy mappings to a new one. It is unknown at the creation.
     uuid: Option<String>,
+    /// The columns with a default in the message that it was made for, until a schema change comes.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) defaulted: Vec<String>,
 }
 
 pub(super) struct Found {
@@ -60,7 +63,13 @@ impl fmt::Display for Owner {
 impl Mark {
     /// With an owner, for an index that is about to be created.
     pub(super) fn new(owner: Option<Owner>) -> Self {
-        Self { format: FORMAT, is_created: owner.is_some(), owner, uuid: None }
+        Self {
+            format: FORMAT,
+            is_created: owner.is_some(),
+            owner,
+            uuid: None,
+            defaulted: Vec::new(),
+        }
     }
 }
 
@@ -122,6 +131,25 @@ impl Found {
         fields.find(|field| mapping::conflicts(&self.mappings, shape.name(field), &field.mapping))
     }
 
+    /// For rows that come in several shapes with no schema change between. A document has no
+    /// default, so the rows from before such a column would lack it, whichever come first.
+    pub(super) fn check_defaults(&self, shape: &Shape) -> Result<()> {
+        let columns = shape.schema.columns();
+        let mut defaulted = defaulted(&shape.schema).into_iter();
+        let added = defaulted.find(|name| mapping::find(&self.mappings, name).is_none());
+        let lacking =
+            self.mark.defaulted.iter().find(|name| columns.iter().all(|it| it.name() != *name));
+        let Some(name) = added.as_ref().or(lacking) else { return Ok(()) };
+        Err(Error::fatal(format!(
+            "older documents in the index {} would lack the default of the new column {name}",
+            shape.index
+        ))
+        .with_hint(
+            "stop the group, delete the index, reset the group's offsets for the topic to the \
+             latest, and have the topic's writer take a snapshot",
+        ))
+    }
+
     /// Whether a stored document may lack it. Elasticsearch leaves vectors out since 9.2.
     pub(super) fn may_hide(&self, name: &str) -> bool {
         let is_vector = |it| mapping::kind(it).ends_with("vector");
@@ -132,9 +160,15 @@ impl Found {
     /// What to put in place of its `_meta`.
     pub(super) fn meta_for(&self, owner: Option<Owner>) -> Value {
         let mut meta = self.mappings["_meta"].clone();
-        meta["cdc"] = json!(Mark { owner, uuid: self.mark.uuid.clone(), ..self.mark });
+        meta["cdc"] = json!(Mark { owner, ..self.mark.clone() });
         meta
     }
+}
+
+pub(super) fn defaulted(table: &TableSchema) -> Vec<String> {
+    let has_default =
+        |it: &&Column| it.default_value().is_some_and(|it| it != cdc_core::Value::Null);
+    table.columns().iter().filter(has_default).map(|it| it.name().into()).collect()
 }
 
 /// The error is transient, since the next run takes the index in and has it loaded.

@@ -60,9 +60,8 @@ impl Placement {
         *is_changed |= table.fields.len() > known || new != old;
         table.shaped_at = table.shaped_at.max(at);
         // It may be a rename, or a column whose old rows have a default that nothing reports.
-        let is_unexplained = !is_announced
-            && (is_whole || new.key.is_empty())
-            && !table.lacking(&new, &old).is_empty();
+        // A source of messages stops at those itself.
+        let is_unexplained = !is_announced && is_whole && !table.lacking(&new, &old).is_empty();
         let reason = (new != old).then(|| table.reshape(new)).flatten();
         let reason = reason.or(is_unexplained.then(|| "it has a new column".into()));
         let placement = Self {

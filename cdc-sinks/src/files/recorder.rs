@@ -89,7 +89,7 @@ impl Recorder {
     fn take(&mut self, event: Event<'_>, meta: Meta<'_>) -> Result<()> {
         match event {
             Event::Change(change) => {
-                let placement = self.placement(meta);
+                let placement = self.placement(meta)?;
                 for image in record::images(change) {
                     self.row(event, meta, &placement, image)?;
                 }
@@ -100,13 +100,13 @@ impl Recorder {
                 self.cut(event, meta, table, record::TRUNCATE)?;
             }
             Event::Truncate(_) => {
-                let table = self.placement(meta).table;
+                let table = self.placement(meta)?.table;
                 self.cut(event, meta, table, record::TRUNCATE)?;
             }
             Event::Schema(_, change) => self.alter(event, meta, change)?,
-            Event::SnapshotStart(_) => drop(self.placement(meta)),
+            Event::SnapshotStart(_) => drop(self.placement(meta)?),
             Event::SnapshotEnd(_, since) => {
-                let index = self.placement(meta).table;
+                let index = self.placement(meta)?.table;
                 let table = &mut self.catalog.tables[index];
                 self.catalog.is_changed |= table.outdated_at.take_if(|at| *at <= since).is_some();
                 if table.first_version.is_some_and(|first| first < since) {
@@ -123,7 +123,7 @@ impl Recorder {
     }
 
     #[inline]
-    fn placement(&mut self, meta: Meta<'_>) -> Arc<Placement> {
+    fn placement(&mut self, meta: Meta<'_>) -> Result<Arc<Placement>> {
         let address = Arc::as_ptr(meta.schema()) as usize;
         if let Some(known) = self.placements.get(&address) {
             let table = &mut self.catalog.tables[known.table];
@@ -131,15 +131,15 @@ impl Recorder {
             let at = if self.is_in_order { table.shaped_at } else { moment(meta) };
             if known.generation == table.generation && (known.is_latest || at < table.shaped_at) {
                 table.shaped_at = table.shaped_at.max(at);
-                return known.clone();
+                return Ok(known.clone());
             }
         }
         if self.placements.len() >= MOST_PLACEMENTS {
             self.placements.clear();
         }
-        let placement = Arc::new(self.place(meta.schema(), meta, false));
+        let placement = Arc::new(self.place(meta.schema(), meta, false)?);
         self.placements.insert(address, placement.clone());
-        placement
+        Ok(placement)
     }
 
     fn place(
@@ -147,7 +147,7 @@ impl Recorder {
         schema: &Arc<TableSchema>,
         meta: Meta<'_>,
         is_announced: bool,
-    ) -> Placement {
+    ) -> Result<Placement> {
         let index = self.catalog.find_or_add(schema);
         let table = (&mut self.catalog, index);
         let (placement, reason) =
@@ -156,20 +156,31 @@ impl Recorder {
         // A request that is still waiting names the table as it was then.
         let is_owed = is_announced && outdated_at.is_some();
         match reason {
-            Some(reason) if !self.cx.can_snapshot() => self.cx.warnings().announce(
-                "files_need_snapshot",
-                format_args!(
-                    "a merge of {} may be wrong until its capture takes a snapshot: {reason}",
-                    schema.full_name()
-                ),
-            ),
-            None if !is_owed => {}
+            // A format with no schema changes has no end of a snapshot either, to void old records.
+            Some(reason) if !self.cx.can_snapshot() && !is_announced => {
+                return Err(Error::fatal(format!("its records no longer add up to it: {reason}"))
+                    .with_hint(
+                        "write to a new folder under a new group that starts at the latest, and \
+                         have the topic's writer take a snapshot",
+                    ));
+            }
+            Some(reason) if !self.cx.can_snapshot() => {
+                *outdated_at = Some(meta.version());
+                self.cx.warnings().announce(
+                    "files_need_snapshot",
+                    format_args!(
+                        "{} is not merged until you run `cdc snapshot` for it on the capture: {reason}",
+                        schema.full_name()
+                    ),
+                );
+            }
+            None if !is_owed || !self.cx.can_snapshot() => {}
             _ => {
                 *outdated_at = Some(meta.version());
                 self.outdated.push(schema.clone());
             }
         }
-        placement
+        Ok(placement)
     }
 
     fn alter(&mut self, event: Event<'_>, meta: Meta<'_>, change: &SchemaChange) -> Result<()> {
@@ -197,7 +208,7 @@ impl Recorder {
                 }
                 self.catalog.tables[table].apply(change.steps());
             }
-            self.place(after, meta, true);
+            self.place(after, meta, true)?;
         }
         Ok(())
     }

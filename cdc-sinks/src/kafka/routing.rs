@@ -130,7 +130,16 @@ pub(super) enum Spread {
 }
 
 impl Spread {
-    /// With none, the producer's partitioner goes by the message's key.
+    /// Whether more partitions would move a message's row to another.
+    pub(super) fn depends_on_count(&self, has_key: bool) -> bool {
+        match self {
+            Self::Key => has_key,
+            Self::Fixed(_) => false,
+            Self::Table(_) | Self::Columns(..) => true,
+        }
+    }
+
+    /// With none, it goes by the message's key.
     #[inline]
     pub(super) fn partition(
         &self,
@@ -171,6 +180,23 @@ impl Spread {
 
 pub(super) fn within(hash: i32, partitions: i32) -> i32 {
     (hash % partitions).abs()
+}
+
+/// Where the Java client puts a key: by its MurmurHash2.
+pub(super) fn partition_of_key(key: &[u8], partitions: i32) -> i32 {
+    const SEED: u32 = 0x9747_b28c;
+    const FACTOR: u32 = 0x5bd1_e995;
+    let (words, tail) = key.as_chunks::<4>();
+    let mut hash = words.iter().fold(SEED ^ key.len() as u32, |hash, word| {
+        let word = u32::from_le_bytes(*word).wrapping_mul(FACTOR);
+        hash.wrapping_mul(FACTOR) ^ (word ^ (word >> 24)).wrapping_mul(FACTOR)
+    });
+    if !tail.is_empty() {
+        let word = tail.iter().rfold(0, |word, byte| (word << 8) | u32::from(*byte));
+        hash = (hash ^ word).wrapping_mul(FACTOR);
+    }
+    hash = (hash ^ (hash >> 13)).wrapping_mul(FACTOR);
+    ((hash ^ (hash >> 15)) & 0x7fff_ffff) as i32 % partitions
 }
 
 fn hash_of(change: Change<'_>, images: &[Option<Row<'_>>], index: usize) -> Result<i32> {

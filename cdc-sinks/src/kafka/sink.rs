@@ -168,7 +168,8 @@ impl Sink for KafkaSink {
         };
         policy = policy.flush_after_bytes(usize::MAX).allow_skipped_events();
         producer.reach().await?;
-        let writer = Writer::new(producer, self.options.clone(), cx.clone());
+        let has_partitioner = self.cluster.get("partitioner").is_some();
+        let writer = Writer::new(producer, self.options.clone(), has_partitioner, cx.clone());
         self.run = Some(Run { writer, journal });
         Ok(policy)
     }

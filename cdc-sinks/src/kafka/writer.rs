@@ -4,15 +4,20 @@ use std::{
     collections::{HashMap, HashSet},
     io::Write,
     sync::Arc,
+    time::{Duration, Instant},
 };
 
-use cdc_core::{Error, Event, Meta, Result, SinkContext, TableSchema};
+use cdc_core::{Change, Error, Event, Meta, Op, Result, SinkContext, TableSchema};
 use cdc_formats::{Message, Messages};
 use cdc_wire::kafka::{
-    BARRIER, Barrier, ID, NewTopics, Producer, Record, Sent, VERSION, check_topic, headers,
+    BARRIER, Barrier, ID, NewTopics, PARTITIONS, Producer, Record, Sent, VERSION, WAITS,
+    check_topic, headers,
 };
 
-use super::routing::{Partitioning, Routing, Spread, legal, within};
+use super::routing::{Partitioning, Routing, Spread, legal, partition_of_key, within};
+
+/// How soon it uses partitions that were added. It is librdkafka's own interval.
+const RECOUNT_INTERVAL: Duration = Duration::from_secs(300);
 
 #[derive(Clone)]
 pub(super) struct Options {
@@ -27,6 +32,8 @@ struct Route {
     label: Option<usize>,
     topic: String,
     partitions: i32,
+    /// The same in decimal.
+    partitions_header: String,
     spread: Spread,
 }
 
@@ -38,6 +45,9 @@ pub(super) struct Writer {
     /// By the label's index, and then by the table's full name.
     routes: HashMap<Option<usize>, HashMap<String, Arc<Route>>>,
     partitions: HashMap<String, i32>,
+    counted_at: Instant,
+    /// The user has chosen librdkafka's, whose count of partitions may be ahead of this one.
+    has_partitioner: bool,
     id: Vec<u8>,
 }
 
@@ -52,13 +62,32 @@ struct Letter<'a> {
 }
 
 impl Writer {
-    pub(super) fn new(producer: Producer, options: Options, cx: SinkContext) -> Self {
+    pub(super) fn new(
+        producer: Producer,
+        options: Options,
+        has_partitioner: bool,
+        cx: SinkContext,
+    ) -> Self {
         let (routes, partitions, id) = Default::default();
-        Self { producer, options, cx, routes, partitions, id }
+        Self {
+            producer,
+            options,
+            cx,
+            routes,
+            partitions,
+            counted_at: Instant::now(),
+            has_partitioner,
+            id,
+        }
     }
 
     pub(super) async fn write(&mut self, events: &[Event<'_>], messages: &Messages) -> Result<()> {
         self.producer.check()?;
+        if self.counted_at.elapsed() >= RECOUNT_INTERVAL {
+            self.producer.delivered().await?;
+            (self.routes, self.partitions) = Default::default();
+            self.counted_at = Instant::now();
+        }
         let (mut latest, mut previous) = (None::<Arc<Route>>, None::<Letter<'_>>);
         let mut schema_changes = Vec::new();
         for message in messages.iter() {
@@ -89,17 +118,16 @@ impl Writer {
                         Some(route) => route,
                         None => self.route(meta.schema(), label).await?,
                     };
-                    let (is_old, has_key) = (message.is_of_old_row(), message.key().is_some());
-                    let partition =
-                        route.spread.partition(change, is_old, has_key, route.partitions)?;
-                    self.send(letter, &route.topic, partition, None).await?;
+                    self.send_row(letter, change, &route).await?;
                     latest = Some(route);
                 }
                 Event::Schema(..) if message.is_for_every_partition() => {
                     schema_changes.push(letter)
                 }
-                Event::Truncate(_) => self.send_as_barrier(&[letter]).await?,
-                _ if message.is_for_every_partition() => self.send_as_barrier(&[letter]).await?,
+                _ if matches!(event, Event::Truncate(_)) || message.is_for_every_partition() => {
+                    self.send_as_barrier(&[letter]).await?;
+                    latest = None;
+                }
                 _ => {
                     if let Some(topic) =
                         self.options.routing.topic(self.cx.pipeline(), meta.schema(), None)?
@@ -126,6 +154,33 @@ impl Writer {
         Ok(())
     }
 
+    #[inline]
+    async fn send_row(
+        &mut self,
+        letter: Letter<'_>,
+        change: Change<'_>,
+        route: &Route,
+    ) -> Result<()> {
+        let Route { spread, partitions, .. } = route;
+        let (message, key) = (letter.message, letter.message.key());
+        let partition =
+            spread.partition(change, message.is_of_old_row(), key.is_some(), *partitions)?;
+        // The producer would take up new partitions at a moment that no message shows.
+        let by_key = || Some(partition_of_key(key.filter(|_| !self.has_partitioner)?, *partitions));
+        let partition = partition.or_else(by_key);
+        let needs_its_row = matches!(change.op(), Op::Update | Op::Delete);
+        let order = if *partitions == 1 || !needs_its_row || !spread.depends_on_count(key.is_some())
+        {
+            None
+        } else if message.needs_earlier_rows() && !matches!(spread, Spread::Table(_)) {
+            self.producer.delivered().await?;
+            Some((WAITS, ""))
+        } else {
+            Some((PARTITIONS, &*route.partitions_header))
+        };
+        self.send(letter, &route.topic, partition, order).await
+    }
+
     async fn route(
         &mut self,
         schema: &Arc<TableSchema>,
@@ -138,7 +193,15 @@ impl Writer {
         let topic = self.topic(schema, label)?;
         let spread = self.options.routing.spread(schema, self.cx.warnings())?;
         let partitions = self.partitions(&topic).await?;
-        let route = Arc::new(Route { schema: schema.clone(), label, topic, partitions, spread });
+        let partitions_header = partitions.to_string();
+        let route = Arc::new(Route {
+            schema: schema.clone(),
+            label,
+            topic,
+            partitions,
+            partitions_header,
+            spread,
+        });
         self.routes.entry(label).or_default().insert(schema.full_name().into(), route.clone());
         Ok(route)
     }
@@ -178,8 +241,11 @@ impl Writer {
         let mut counts = Vec::new();
         for topic in &topics {
             // Partitions may have been added.
-            self.partitions.remove(topic);
-            counts.push(self.partitions(topic).await?);
+            let (before, now) = (self.partitions.remove(topic), self.partitions(topic).await?);
+            if before.is_some_and(|before| before != now) {
+                self.routes.clear();
+            }
+            counts.push(now);
         }
 
         let Options { routing, .. } = &self.options;
@@ -208,7 +274,7 @@ impl Writer {
                 let parts = letters.len() as u32;
                 let header = Barrier { part, parts, lead, topics: topics.clone() }.to_string();
                 for (topic, partition) in round {
-                    self.send(*letter, topic, Some(*partition), Some(&header)).await?;
+                    self.send(*letter, topic, Some(*partition), Some((BARRIER, &header))).await?;
                 }
             }
         }
@@ -221,7 +287,7 @@ impl Writer {
         Letter { message, event, meta, turn }: Letter<'_>,
         topic: &str,
         partition: Option<i32>,
-        barrier: Option<&str>,
+        order: Option<(&str, &str)>,
     ) -> Result<()> {
         self.id.clear();
         match turn {
@@ -231,8 +297,8 @@ impl Writer {
         .map_err(Error::fatal)?;
         let mut version = itoa::Buffer::new();
         let own = [(ID, &self.id[..]), (VERSION, version.format(meta.version()).as_bytes())];
-        let barrier = barrier.map(|it| (BARRIER, it.as_bytes()));
-        let headers = headers(message.headers().chain(own).chain(barrier));
+        let order = order.map(|(name, value)| (name, value.as_bytes()));
+        let headers = headers(message.headers().chain(own).chain(order));
         let (key, value) = (message.key(), message.value());
         match self.producer.send(Record { topic, partition, key, value, headers }).await? {
             Sent::Queued => Ok(()),

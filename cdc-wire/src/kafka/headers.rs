@@ -8,6 +8,12 @@ pub const ID: &str = "cdc.id";
 pub const VERSION: &str = "cdc.version";
 /// A [`Barrier`].
 pub const BARRIER: &str = "cdc.barrier";
+/// On an update or a delete: how many partitions the rows were spread over, if several. All messages
+/// that were spread over fewer are in Kafka before it.
+pub const PARTITIONS: &str = "cdc.partitions";
+/// It has no value, and marks a row that needs earlier rows of other partitions. Those are in Kafka
+/// before it.
+pub const WAITS: &str = "cdc.waits";
 
 const FORMAT: &str = "v1";
 

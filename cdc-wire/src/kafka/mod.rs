@@ -6,6 +6,6 @@ mod producer;
 
 pub use self::{
     cluster::{Cluster, PATIENCE, Reporter, blocking, check_topic, is_topic_letter, partitions_of},
-    headers::{BARRIER, Barrier, ID, VERSION},
+    headers::{BARRIER, Barrier, ID, PARTITIONS, VERSION, WAITS},
     producer::{NewTopics, Producer, Record, Sent, headers},
 };

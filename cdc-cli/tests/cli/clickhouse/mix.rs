@@ -32,13 +32,11 @@ pub(crate) enum Ddl {
 pub(crate) struct Mix {
     random: Rng,
     names: u32,
-    /// The values of MySQL's `binlog_row_image` with which `placed` is written.
-    pub(crate) images_of_placed: [&'static str; 2],
 }
 
 impl Mix {
     pub(crate) async fn create(mirror: &mut Mirror, seed: u64) -> Self {
-        let mut mix = Self { random: Rng::with_seed(seed), names: 0, images_of_placed: IMAGES };
+        let mut mix = Self { random: Rng::with_seed(seed), names: 0 };
         for table in ["a", "b", "placed"] {
             create(mirror, table).await;
         }
@@ -75,8 +73,7 @@ impl Mix {
         for _ in 0..transactions {
             let table = self.random.choice(["a", "b", "placed"]).unwrap();
             let columns = spare_columns(mirror, table).await;
-            let images = if table == "placed" { self.images_of_placed } else { IMAGES };
-            let image = self.random.choice(images).unwrap();
+            let image = self.random.choice(IMAGES).unwrap();
             let mut sql =
                 mirror.either(&format!("SET binlog_row_image = {image};"), "").to_string()
                     + "BEGIN;";

@@ -59,14 +59,16 @@ async fn partial_and_late_rows_take_no_column_and_no_default_away() {
         ("t", "id c", 10, Op::Update, &[9, 92]),
         ("t", "id", 11, Op::Delete, &[2]),
         ("bag", "a", 3, Op::Insert, &[1]),
-        ("bag", "a b", 4, Op::Insert, &[2, 2]),
+        ("bag", "a", 4, Op::Insert, &[3]),
+        ("bag", "a c", 5, Op::Insert, &[2, 2]),
+        ("bag", "a c", 6, Op::Delete, &[1, 5]),
     ]);
     let (scratch, spark) = (Scratch::new(), Spark::shared());
     let sink = FilesSink::new(scratch.path().to_str().unwrap()).unwrap();
-    let script = sink.hive().tables(["messages.t"]);
+    let script = sink.hive().tables(["messages.t", "messages.bag"]);
     let pipeline = Pipeline::builder("messages").source(messages).sink(sink).spawn();
     pipeline.join().await.unwrap();
-    assert_eq!(pipeline.status().warnings()["files_need_snapshot"], 1);
     spark.run(&script.incremental_merge(HiveEngine::Spark).await.unwrap().join(";")).await;
     assert_eq!(spark.lines("SELECT * FROM messages.t ORDER BY id").await, ["1 5 11", "9 92 91"]);
+    assert_eq!(spark.lines("SELECT * FROM messages.bag ORDER BY a").await, ["2 2", "3 5"]);
 }

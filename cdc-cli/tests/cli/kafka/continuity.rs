@@ -26,7 +26,7 @@ fn read_first_row(reader: &Project, topic: &str) {
 }
 
 /// Has a reader log in with this account from now on.
-fn log_in(reader: &Project, user: &str, password: &str) {
+pub(super) fn log_in(reader: &Project, user: &str, password: &str) {
     let kafka = Kafka::shared();
     let (url, authority) = kafka.secure_url();
     let url = format!(

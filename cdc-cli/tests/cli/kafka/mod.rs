@@ -4,8 +4,10 @@ mod canal;
 mod continuity;
 mod exactly_once;
 mod library;
+mod order;
 mod round_trip;
 mod scale_out;
+mod shapes;
 mod sink;
 mod source;
 

@@ -14,7 +14,7 @@ use crate::{
     project::Project,
 };
 
-const QUICK_GROUP: &str = "properties = { session.timeout.ms = 2000, heartbeat.interval.ms = 200, \
+pub(super) const QUICK_GROUP: &str = "properties = { session.timeout.ms = 2000, heartbeat.interval.ms = 200, \
     topic.metadata.refresh.interval.ms = 500 }";
 
 struct Consumer {
@@ -104,10 +104,6 @@ async fn a_backlog_is_applied_in_order(name: &str, format: &str, writing: &str, 
     let settings = format!("partitions = 4\n{format}\n{writing}");
     let mut source = capture(MySql::shared(), name, "DO 0", &kafka, &settings).await;
     let mut mix = Mix::create(&mut source, 3).await;
-    // Nothing in Canal's format says where a partial row was before its key changed.
-    if format.contains("canal") {
-        mix.images_of_placed = ["FULL"; 2];
-    }
     source.catch_up();
     for ddl in ddl {
         mix.write(&mut source, 30).await;
@@ -240,4 +236,32 @@ async fn a_change_of_key_that_overtakes_its_row_deletes_it_from_a_mirror_with_it
         consumer.catch_up();
     }
     assert_eq!(source.query("SELECT id FROM $db.placed FINAL").await, ["2"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_alter_that_was_cut_short_stops_a_consumer_only_if_clickhouse_has_restarted() {
+    let (kafka, mut clickhouse) = (Kafka::shared().url(), ClickHouse::start());
+    let mut source = following("cut_short", "CREATE TABLE t (id int PRIMARY KEY)", "").await;
+    let name = source.name.clone();
+    let consumer = to_clickhouse(&name, &kafka, "", clickhouse.url(), "flush_interval = '50ms'");
+    source.catch_up();
+    consumer.catch_up();
+    // Times are in whole seconds.
+    clickhouse.until("SELECT uptime() > 2").await;
+    for is_restarted in [false, true] {
+        let sql = format!("SELECT comment FROM system.tables WHERE database = '{name}' FORMAT Raw");
+        let comment = clickhouse.lines(&sql).await.concat();
+        let comment = comment.replace("\"owes_snapshot\":false", "\"owes_snapshot\":true");
+        clickhouse.lines(&format!("ALTER TABLE {name}.t MODIFY COMMENT '{comment}'")).await;
+        source.each(&[&format!("INSERT INTO t VALUES ({is_restarted})")]).await;
+        source.catch_up();
+        if is_restarted {
+            clickhouse.kill();
+            clickhouse.launch();
+            super::source::stops_with(&consumer, "ClickHouse has restarted since");
+        } else {
+            consumer.catch_up();
+            assert_eq!(source.difference(&clickhouse).await, None);
+        }
+    }
 }

@@ -67,6 +67,13 @@ impl Policy {
         Err(Error::fatal(problem.to_string()).with_hint(hint))
     }
 
+    /// Gives none for a value that does not fit.
+    pub(crate) fn exact_as_sql(&self, field: &Field, value: Value<'_>) -> Option<String> {
+        let mut bytes = Vec::new();
+        let is_exact = matches!(self.write(field, value, &mut bytes), Fit::Exact);
+        is_exact.then(|| field.data_type.take_as_sql(&mut &bytes[..]))?
+    }
+
     pub(crate) fn default_as_sql(
         &self,
         table: &TableSchema,

@@ -16,6 +16,9 @@ use crate::clickhouse::{
     sql::Target,
 };
 
+const RELOAD: &str =
+    "drop the mirror, start again, and run `cdc snapshot` for the table where it is captured";
+
 pub(crate) struct Catalog {
     client: Client,
     options: Arc<Options>,
@@ -194,27 +197,38 @@ impl Catalog {
         let mut wanted = Design::of(table, &self.options)?;
         let stored = found.as_ref().and_then(|found| found.design.clone());
         let mut design = stored.clone().unwrap_or_else(|| wanted.clone());
-        if self.is_shared() && std::mem::take(&mut design.owes_snapshot) {
-            self.cx.warnings().announce(
-                "clickhouse_alter_unconfirmed",
-                format_args!("an ALTER of {target} was cut short; if ClickHouse crashed then, have the table read again"),
-            );
+        // The server finishes an ALTER whose client has died, unless it dies too.
+        if self.is_shared()
+            && std::mem::take(&mut design.owes_snapshot)
+            && found.as_ref().is_some_and(|found| found.has_outlived_server)
+        {
+            return Err(Error::fatal(format!(
+                "an ALTER of {target} was cut short and ClickHouse has restarted since, so a column \
+                 may have lost its values"
+            ))
+            .with_hint(RELOAD));
         }
+        let policy = Policy::new(self.options.unfit_values, self.cx.warnings().clone());
         relabel(&mut design, &mut wanted, found.as_ref().map_or(&[], |found| &found.columns));
         let Some(found) = found else {
             self.request_if_owed(&design, table).await?;
             self.create_database(target).await?;
             let unless_there = if self.is_shared() { "IF NOT EXISTS " } else { "" };
-            self.client
-                .execute(&format!("CREATE TABLE {unless_there}{}", design.table(target)))
-                .await?;
+            // Another partition may still have rows from before a column was added.
+            let default_of = |column: &Mirrored| {
+                let own = table.columns().iter().find(|it| column.is_of(it) && self.is_shared())?;
+                let field =
+                    Field { name: column.name.clone(), data_type: column.data_type().ok()? };
+                policy.exact_as_sql(&field, own.default_value()?)
+            };
+            let definition = design.table_with_defaults(target, default_of);
+            self.client.execute(&format!("CREATE TABLE {unless_there}{definition}")).await?;
             return Ok(design);
         };
         if stored.is_none() {
             found.check_engine(&wanted.layout, target)?;
         }
 
-        let policy = Policy::new(self.options.unfit_values, self.cx.warnings().clone());
         let default_of = |column: &Mirrored, field: &Field| {
             let index = table.columns().iter().position(|it| column.is_of(it));
             index.map_or(Ok(None), |index| policy.default_as_sql(table, index, field))
@@ -318,8 +332,10 @@ impl Catalog {
     /// It comes before the DDL, so that nothing is dropped that the source cannot give again.
     async fn request(&mut self, table: &TableSchema) -> Result<()> {
         if self.is_shared() {
-            return Err(Error::fatal("its mirror needs its rows again, which this source cannot read")
-                .with_hint("drop the mirror, start again, and run `cdc snapshot` for the table where it is captured"));
+            return Err(Error::fatal(
+                "its mirror needs its rows again, which this source cannot read",
+            )
+            .with_hint(RELOAD));
         }
         self.cx.snapshot(table).await?;
         self.note_snapshot(table);

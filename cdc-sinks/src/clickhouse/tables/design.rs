@@ -160,9 +160,21 @@ impl Design {
 
     /// What follows `CREATE TABLE`.
     pub(super) fn table(&self, target: &Target) -> String {
+        self.table_with_defaults(target, |_| None)
+    }
+
+    pub(super) fn table_with_defaults(
+        &self,
+        target: &Target,
+        default_of: impl Fn(&Mirrored) -> Option<String>,
+    ) -> String {
         let Layout { engine, order_by, partition_by, .. } = &self.layout;
-        let mirrored = self.columns.iter().map(|column| (&*column.name, &*column.type_name));
-        let columns = mirrored.chain(self.layout.own_columns());
+        let mirrored = self.columns.iter().map(|column| {
+            let default = default_of(column).filter(|sql| sql != "NULL");
+            let default = default.map(|sql| format!(" DEFAULT {sql}")).unwrap_or_default();
+            (&*column.name, format!("{}{default}", column.type_name))
+        });
+        let columns = mirrored.chain(self.layout.own_columns().map(|(name, it)| (name, it.into())));
         let columns = list(columns.map(|(name, kind)| format!("{} {kind}", identifier(name))));
         let partition = partition_by.as_ref().map(|by| format!("PARTITION BY ({by})"));
         let flat = if self.layout.has_dotted_names { ", share_nested_offsets = 0" } else { "" };

@@ -29,6 +29,8 @@ pub(crate) struct Found {
     pub(super) columns: Vec<Actual>,
     engine: String,
     is_empty: bool,
+    /// The server has started since it was last altered.
+    pub(super) has_outlived_server: bool,
     server_zone: String,
 }
 
@@ -44,13 +46,14 @@ impl Found {
     pub(crate) async fn at(client: &Client, target: &Target) -> Result<Option<Self>> {
         let (database, name) = (literal(&target.database), literal(&target.name));
         let sql = format!(
-            "SELECT comment, engine_full, total_rows, timezone(), (\
+            "SELECT comment, engine_full, total_rows, timezone(), \
+             metadata_modification_time <= now() - uptime() + 1, (\
                SELECT groupArray((name, type, is_in_sorting_key + is_in_partition_key)) \
                FROM system.columns WHERE database = {database} AND table = {name}) \
              FROM system.tables WHERE database = {database} AND name = {name}"
         );
-        type Row = (String, String, Option<u64>, String, Vec<(String, String, u8)>);
-        let Some((comment, engine, rows, server_zone, columns)) =
+        type Row = (String, String, Option<u64>, String, u8, Vec<(String, String, u8)>);
+        let Some((comment, engine, rows, server_zone, is_older, columns)) =
             client.rows::<Row>(&sql).await?.pop()
         else {
             return Ok(None);
@@ -61,6 +64,7 @@ impl Found {
             columns: columns.into_iter().map(actual).collect(),
             engine,
             is_empty: rows == Some(0),
+            has_outlived_server: is_older == 1,
             server_zone,
         }))
     }

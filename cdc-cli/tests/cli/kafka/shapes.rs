@@ -1,0 +1,157 @@
+//! Debezium's rows change their shape with no DDL. A mirror follows that, or stops.
+
+use cdc_testkit::{ClickHouse, Kafka, Message, OpenSearch};
+use serde_json::{Value, json};
+
+use super::{following, reader, source::stops_with, to_clickhouse};
+use crate::project::Project;
+
+const DEBEZIUM: &str = "format = 'debezium'";
+
+fn nullable(name: &str) -> Value {
+    json!({"field": name, "type": "int32", "optional": true})
+}
+
+fn with_default(name: &str) -> Value {
+    json!({"field": name, "type": "int32", "default": 5})
+}
+
+/// As Debezium itself writes it. The id is also the minute of its commit, and every other value.
+fn insert(database: &str, columns: &[Value], id: i64, partition: i32) -> Message {
+    let fields = [&[json!({"field": "id", "type": "int32"})], columns].concat();
+    let row = fields.iter().map(|it| (it["field"].as_str().unwrap().to_string(), json!(id)));
+    let source = json!({"connector": "mysql", "db": database, "table": "t", "ts_ms": id * 60_000});
+    let envelope = json!({
+        "schema": {"type": "struct", "fields": [{"type": "struct", "field": "after", "fields": fields}]},
+        "payload": {"op": "c", "after": Value::Object(row.collect()), "source": source},
+    });
+    Message { key: Some(json!({"id": id}).to_string()), partition, ..Message::of(envelope) }
+}
+
+async fn mirror_of(name: &str, rest: &str) -> Project {
+    Kafka::shared().create(&format!("{name}.t"), 2, &[]).await;
+    let (kafka, clickhouse) = (Kafka::shared().url(), ClickHouse::shared().url());
+    let settings = format!("{DEBEZIUM}\n{rest}");
+    to_clickhouse(name, &kafka, &settings, clickhouse, "flush_interval = '50ms'")
+}
+
+async fn to_other_mirror(name: &str, sink: &str) -> Project {
+    Kafka::shared().create(name, 2, &[]).await;
+    let url = Kafka::shared().url();
+    Project::with_config(format!(
+        "name = '{name}'\n[source]\nurl = '{url}'\ntopics = '{name}'\n{DEBEZIUM}\n[[sinks]]\n{sink}"
+    ))
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn added_columns_are_followed_and_a_renamed_one_stops_a_mirror_and_no_other_sink() {
+    let (kafka, clickhouse) = (Kafka::shared(), ClickHouse::shared());
+    let table = "CREATE TABLE t (id int PRIMARY KEY, a int)";
+    let settings = format!("{DEBEZIUM}\ninclude_schemas = true");
+    let mut source = following("reshaped", table, &settings).await;
+    let (name, topic) = (source.name.clone(), format!("{}.t", source.name));
+    let mirror = to_clickhouse(&name, &kafka.url(), DEBEZIUM, clickhouse.url(), "");
+    let alter = "ALTER TABLE t ADD b int, ADD c int NOT NULL DEFAULT 5, MODIFY a bigint";
+    source.each(&["INSERT INTO t VALUES (1, 1)", alter, "INSERT INTO t VALUES (2, 2, 2, 2)"]).await;
+    source.catch_up();
+    mirror.catch_up();
+    assert_eq!(source.difference(clickhouse).await, None);
+
+    source.each(&["ALTER TABLE t RENAME COLUMN a TO z", "INSERT INTO t VALUES (3, 3, 3, 3)"]).await;
+    source.catch_up();
+    for _ in 0..2 {
+        stops_with(&mirror, "its column a was dropped or renamed");
+    }
+    let messages = reader("reshaped", &format!("topics = '{topic}'\n{DEBEZIUM}"));
+    messages.catch_up();
+    assert_eq!(messages.changes().len(), 3);
+
+    source.query("DROP TABLE $db.t").await;
+    kafka.reset_offset(&name, &topic, 3);
+    cdc_testkit::run(&mut source.project.command("snapshot"));
+    source.catch_up();
+    mirror.catch_up();
+    assert_eq!(source.difference(clickhouse).await, None);
+    source.each(&["INSERT INTO t VALUES (4, 4, 4, 4)"]).await;
+    source.catch_up();
+    mirror.catch_up();
+    assert_eq!(source.difference(clickhouse).await, None);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_late_row_gets_the_default_of_an_added_column_and_shows_a_dropped_one() {
+    let mirror = mirror_of("belated", "").await;
+    let send = |columns: &[Value], id, partition| {
+        Kafka::shared().send("belated.t", &[insert("belated", columns, id, partition)]);
+    };
+    send(&[nullable("a"), with_default("b")], 20, 0);
+    mirror.catch_up();
+    send(&[], 10, 1);
+    mirror.catch_up();
+    let rows = ClickHouse::shared().lines("SELECT id, a, b FROM belated.t FINAL ORDER BY id").await;
+    assert_eq!(rows, ["10\t\\N\t5", "20\t20\t20"]);
+
+    send(&[nullable("a"), with_default("b"), nullable("c")], 15, 1);
+    stops_with(&mirror, "its column c was dropped or renamed");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn shapes_are_remembered_by_an_account_that_may_only_read() {
+    let mirror = mirror_of("recalled", "[offsets]\npath = 'state'").await;
+    Kafka::shared().grant_reading("recalled");
+    super::continuity::log_in(&mirror, "reader", "hunter2");
+    Kafka::shared().send("recalled.t", &[insert("recalled", &[], 1, 0)]);
+    mirror.catch_up();
+    let required = json!({"field": "a", "type": "int32"});
+    Kafka::shared().send("recalled.t", &[insert("recalled", &[required], 2, 0)]);
+    stops_with(&mirror, "nothing says what its existing rows have in the new column a");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_column_of_a_given_schema_that_is_no_longer_sent_stops_a_mirror() {
+    let given = "[[source.schemas]]\ntable = 'given.t'\nkey = ['id']\n\
+        columns = { id = 'i32', a = 'i32', b = 'i32' }";
+    let mirror = mirror_of("given", given).await;
+    let send = |columns: &[Value], id| {
+        let message = insert("given", columns, id, 0);
+        Kafka::shared().send("given.t", &[Message::of(&message.json()["payload"])]);
+    };
+    send(&[nullable("a")], 1);
+    send(&[nullable("a"), nullable("b")], 2);
+    mirror.catch_up();
+    send(&[nullable("b")], 3);
+    stops_with(&mirror, "its column a was dropped or renamed");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_index_stops_where_documents_would_lack_a_default() {
+    let sink = format!("type = 'elasticsearch'\nurl = '{}'", OpenSearch::shared().url());
+    for (name, first) in [("undefaulted0", 0), ("undefaulted1", 1)] {
+        let mirror = to_other_mirror(name, &sink).await;
+        let rows = [insert(name, &[], 10, 0), insert(name, &[with_default("a")], 20, 1)];
+        Kafka::shared().send(name, &rows[first..=first]);
+        mirror.catch_up();
+        Kafka::shared().send(name, &rows[1 - first..=1 - first]);
+        stops_with(&mirror, "would lack the default of the new column a");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn files_stop_at_a_type_that_their_records_do_not_fit() {
+    let mirror = to_other_mirror("narrowed", "type = 'files'\nurl = 'lake'").await;
+    let wide = json!({"field": "a", "type": "int64", "optional": true});
+    let rows = [insert("narrowed", &[wide], 1, 0), insert("narrowed", &[nullable("a")], 2, 0)];
+    Kafka::shared().send("narrowed", &rows);
+    stops_with(&mirror, "the column a has a type that is not wider");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_table_that_another_tool_moves_to_another_topic_stops_a_mirror() {
+    let (kafka, mirror) = (Kafka::shared(), mirror_of("rerouted", "").await);
+    kafka.send("rerouted.t", &[1, 2].map(|id| insert("rerouted", &[], id, 0)));
+    mirror.catch_up();
+    kafka.delete("rerouted.t").await;
+    kafka.create("rerouted.new", 1, &[]).await;
+    kafka.send("rerouted.new", &[insert("rerouted", &[], 2, 0)]);
+    stops_with(&mirror, "rerouted.t has rows in the topics rerouted.t and rerouted.new");
+}
