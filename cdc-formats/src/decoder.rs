@@ -73,6 +73,7 @@ pub struct Received<'a> {
     has_own_version: bool,
     is_in_only_partition: bool,
     is_for_mirror: bool,
+    origin: Option<&'a str>,
     schemas: Option<&'a HashMap<String, Arc<TableSchema>>>,
 }
 
@@ -89,6 +90,7 @@ impl<'a> Received<'a> {
             has_own_version: true,
             is_in_only_partition: true,
             is_for_mirror: false,
+            origin: None,
             schemas: None,
         }
     }
@@ -112,6 +114,12 @@ impl<'a> Received<'a> {
     /// Says whether it feeds a mirror, which must tell a snapshot's rows from new ones.
     pub fn for_mirror(self, is_for_mirror: bool) -> Self {
         Self { is_for_mirror, ..self }
+    }
+
+    /// Names what its version is an offset in. That becomes its transaction's detail
+    /// `version_origin`, by which a mirror refuses versions that do not compare with its own.
+    pub fn with_origin(self, origin: Option<&'a str>) -> Self {
+        Self { origin, ..self }
     }
 
     /// Sets the schemas that the user gave, by their tables' full names.
@@ -169,7 +177,10 @@ impl<'a> Received<'a> {
         committed_at: DateTime,
         details: impl IntoIterator<Item = (&'static str, Value<'v>)>,
     ) -> Result<()> {
-        out.begin(self.transaction, committed_at, details)
+        let origin = self.origin.map(|origin| ("version_origin", Value::Text(origin)));
+        // The closure shortens each value's lifetime to one that both have.
+        let details = details.into_iter().map(|(name, value)| -> (_, Value<'_>) { (name, value) });
+        out.begin(self.transaction, committed_at, details.chain(origin))
     }
 
     /// The place of its event with this index, which gives that an id and a version.

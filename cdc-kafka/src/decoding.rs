@@ -102,6 +102,8 @@ pub(crate) struct Decoding {
     pub(crate) stops_at_ddl: bool,
     pub(crate) has_mirror: bool,
     pub(crate) omits_ddl: bool,
+    /// For a mirror: by each topic's name, that with its id.
+    pub(crate) origins: HashMap<Arc<str>, String>,
 }
 
 impl Decoding {
@@ -126,10 +128,12 @@ impl Decoding {
         let by_offset = || u64::try_from(offset).ok()?.checked_mul(1 << ROW_BITS);
         let version = stamp.version.or_else(by_offset).unwrap_or(u64::MAX);
         let is_ordered = stamp.version.is_some() || has_whole_table;
+        let origin = stamp.version.is_none().then(|| self.origins.get(topic)).flatten();
         let mut received = Received::new(message.key(), message.payload())
             .with_headers(headers)
             .with_schemas(&self.schemas)
             .for_mirror(self.has_mirror)
+            .with_origin(origin.map(String::as_str))
             .at(transaction, sequence, version);
         if !has_whole_table {
             received = received.among_partitions(is_ordered);

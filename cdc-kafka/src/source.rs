@@ -189,6 +189,7 @@ impl Source for KafkaSource {
             stops_at_ddl: cx.has_mirror() && !has_schema_changes,
             has_mirror: cx.has_mirror(),
             omits_ddl,
+            origins: HashMap::new(),
         };
         let saved = cx.resume_from().map(|it| cursor::read(&name, it)).transpose()?;
         let saved = saved.unwrap_or_default();

@@ -23,3 +23,26 @@ pub(crate) fn template(text: &str, placeholders: &[&str]) -> cdc_core::Result<St
     }
     Ok(text.into())
 }
+
+/// Versions that are offsets compare only within one topic. Takes the origin that a mirror has
+/// stored, and returns the one to store.
+#[cfg(any(feature = "clickhouse", feature = "elasticsearch", feature = "files"))]
+pub(crate) fn version_origin(
+    stored: Option<&str>,
+    meta: cdc_core::Meta<'_>,
+) -> cdc_core::Result<Option<String>> {
+    let own = meta.transaction().details().find_map(|detail| match detail {
+        ("version_origin", cdc_core::Value::Text(origin)) => Some(origin),
+        _ => None,
+    });
+    match (stored, own) {
+        (Some(stored), Some(own)) if stored != own => Err(cdc_core::Error::fatal(format!(
+            "its mirror has versions from the offsets of {stored}, which do not compare with those \
+             of {own}"
+        ))
+        .with_hint(
+            "drop the mirror, or for files use a new folder, and have the topic's writer take a snapshot",
+        )),
+        _ => Ok(stored.or(own).map(String::from)),
+    }
+}

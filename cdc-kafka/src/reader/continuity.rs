@@ -38,6 +38,11 @@ impl Reader {
                 );
                 return Err(self.needs_reload(problem, name, "earliest"));
             }
+            if let Some(id) = now.id.as_ref().filter(|_| self.decoding.has_mirror) {
+                self.decoding
+                    .origins
+                    .insert(name.clone(), format!("topic {name} with the id {id}"));
+            }
             let first = Topic { id: now.id.clone().or(first.id), partitions: first.partitions };
             if self.first_seen.insert(name.clone(), first).is_some_and(|it| it.is_replaced_by(now))
             {

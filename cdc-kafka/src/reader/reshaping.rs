@@ -66,8 +66,8 @@ impl Reader {
                 ))
                 .with_hint(
                     "drop its mirrors, read only the topic that is written now under a new group, \
-                     and have the writer take a snapshot. For shards with different keys, give each \
-                     topic a group of its own",
+                     and have the writer take a snapshot. For shards, give each topic a group and \
+                     mirrors of its own",
                 ),
             });
         }

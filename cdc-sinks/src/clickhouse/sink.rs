@@ -284,7 +284,7 @@ impl Run {
     async fn prepare(&mut self, meta: Meta<'_>) -> Result<&mut Buffer> {
         let schema = meta.schema();
         self.retire(schema).await?;
-        let mirror = self.catalog.prepare(schema, meta.version()).await;
+        let mirror = self.catalog.prepare(meta).await;
         let mirror = mirror.map_err(|error| error.context(schema.full_name()))?;
         let has_rows = !mirror.is_empty;
         let policy = Policy::new(self.unfit_values, self.warnings.clone());

@@ -17,6 +17,7 @@ use super::{
     mark::{Found, Mark, Owner, defaulted},
     options::Overrides,
 };
+use crate::shared::version_origin;
 
 /// The server's own are 1,000 fields, of which a text takes two, 20 levels, where MySQL's JSON has
 /// 100, and 10,000 nested objects.
@@ -63,8 +64,8 @@ impl Indexes {
         if self.cx.takes_snapshots() && found.iter().all(|it| it.mark.owner.is_none()) {
             self.cx.snapshot(table).await?;
         }
-        let is_unannounced = !self.cx.can_snapshot();
-        let found = self.prepare_for(&shape, found, meta.version(), is_unannounced).await?;
+        let message = Some(meta).filter(|_| !self.cx.can_snapshot());
+        let found = self.prepare_for(&shape, found, meta.version(), message).await?;
         for field in &mut shape.fields {
             field.may_be_hidden = found.may_hide(table.columns()[field.column].name());
         }
@@ -89,16 +90,16 @@ impl Indexes {
         found: Option<Found>,
         version: u64,
     ) -> Result<Found> {
-        self.prepare_for(shape, found, version, false).await
+        self.prepare_for(shape, found, version, None).await
     }
 
-    /// An unannounced shape is that of a message, which may be older or newer than the index.
+    /// The shape of a `message`, which no event has announced, may be older or newer than the index.
     async fn prepare_for(
         &mut self,
         shape: &Shape,
         mut found: Option<Found>,
         version: u64,
-        is_unannounced: bool,
+        message: Option<Meta<'_>>,
     ) -> Result<Found> {
         let (table, index) = (&shape.schema, &*shape.index);
         let overrides = Overrides::of(table, &self.tables);
@@ -116,7 +117,7 @@ impl Indexes {
         let own = Owner::new(table, &self.cx);
         if found.is_none() {
             let mut mark = Mark::new(Some(own.clone()));
-            mark.defaulted.extend(defaulted(table).into_iter().filter(|_| is_unannounced));
+            mark.defaulted.extend(defaulted(table).into_iter().filter(|_| message.is_some()));
             let (meta, properties) = (json!({"cdc": mark}), properties(shape, |_| true));
             let mappings =
                 json!({"_meta": meta, "date_detection": false, "properties": properties});
@@ -131,10 +132,12 @@ impl Indexes {
         let mut found =
             found.ok_or_else(|| Error::transient(format!("the index {index} came and went")))?;
         found.check_owner(index, &own)?;
-        if !is_unannounced {
-            found.mark.defaulted.clear();
-        } else if found.mark.owner.is_some() {
-            found.check_defaults(shape)?;
+        match message {
+            Some(meta) => {
+                found.mark.origin = version_origin(found.mark.origin.as_deref(), meta)?;
+                found.check_defaults(shape)?;
+            }
+            None => found.mark.defaulted.clear(),
         }
         if let Some(field) = found.conflict(shape) {
             let (name, wanted) = (shape.name(field), &field.mapping);

@@ -35,6 +35,9 @@ pub(super) struct Mark {
     /// The columns with a default in the message that it was made for, until a schema change comes.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) defaulted: Vec<String>,
+    /// The topic whose offsets its versions are.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) origin: Option<String>,
 }
 
 pub(super) struct Found {
@@ -69,6 +72,7 @@ impl Mark {
             owner,
             uuid: None,
             defaulted: Vec::new(),
+            origin: None,
         }
     }
 }
@@ -134,6 +138,9 @@ impl Found {
     /// For rows that come in several shapes with no schema change between. A document has no
     /// default, so the rows from before such a column would lack it, whichever come first.
     pub(super) fn check_defaults(&self, shape: &Shape) -> Result<()> {
+        if self.mark.owner.is_none() {
+            return Ok(());
+        }
         let columns = shape.schema.columns();
         let mut defaulted = defaulted(&shape.schema).into_iter();
         let added = defaulted.find(|name| mapping::find(&self.mappings, name).is_none());

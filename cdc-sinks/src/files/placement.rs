@@ -27,10 +27,11 @@ pub(super) fn moment(meta: Meta<'_>) -> Moment {
 }
 
 /// A message may have only some columns, or be older than one from another partition. So it can add
-/// columns to its table, and take none away.
+/// columns to its table, and take none away. Nor does it narrow a type.
 fn widened(table: &Table, own: &Shape, is_latest: bool) -> Shape {
     let current = table.shape();
-    let (first, second) = match is_latest && table.lacking(&current, own).is_empty() {
+    let is_news = is_latest && !table.holds(&current, own);
+    let (first, second) = match is_news && table.lacking(&current, own).is_empty() {
         true => (own, &current),
         false => (&current, own),
     };

@@ -18,6 +18,7 @@ use super::{
     placement::{Placement, moment},
     record::{self, Gaps, Image, OWN_COLUMNS},
 };
+use crate::shared::version_origin;
 
 /// Beyond this, a source is making a new schema for each batch.
 const MOST_PLACEMENTS: usize = 20_000;
@@ -149,6 +150,10 @@ impl Recorder {
         is_announced: bool,
     ) -> Result<Placement> {
         let index = self.catalog.find_or_add(schema);
+        let stored = &mut self.catalog.tables[index].origin;
+        let origin = version_origin(stored.as_deref(), meta)?;
+        self.catalog.is_changed |= *stored != origin;
+        *stored = origin;
         let table = (&mut self.catalog, index);
         let (placement, reason) =
             Placement::new(table, schema, (moment(meta), is_announced), &self.cx);

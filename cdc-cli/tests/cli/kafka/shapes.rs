@@ -137,11 +137,20 @@ async fn an_index_stops_where_documents_would_lack_a_default() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn files_stop_at_a_type_that_their_records_do_not_fit() {
+async fn files_keep_a_wider_type_and_stop_at_one_of_another_kind() {
     let mirror = to_other_mirror("narrowed", "type = 'files'\nurl = 'lake'").await;
     let wide = json!({"field": "a", "type": "int64", "optional": true});
     let rows = [insert("narrowed", &[wide], 1, 0), insert("narrowed", &[nullable("a")], 2, 0)];
     Kafka::shared().send("narrowed", &rows);
+    mirror.catch_up();
+    let mut hive = mirror.command("hive");
+    let sql = cdc_testkit::run(hive.args(["--engine", "spark", "--merge", "full"]));
+    assert!(sql.contains("CAST(`a_2` AS BIGINT)"), "{sql}");
+
+    let flag = json!({"field": "a", "type": "boolean", "optional": true});
+    let row = insert("narrowed", &[flag], 3, 0);
+    let value = row.value.as_ref().map(|it| it.replace("\"a\":3", "\"a\":true"));
+    Kafka::shared().send("narrowed", &[Message { value, ..row }]);
     stops_with(&mirror, "the column a has a type that is not wider");
 }
 
@@ -154,4 +163,52 @@ async fn a_table_that_another_tool_moves_to_another_topic_stops_a_mirror() {
     kafka.create("rerouted.new", 1, &[]).await;
     kafka.send("rerouted.new", &[insert("rerouted", &[], 2, 0)]);
     stops_with(&mirror, "rerouted.t has rows in the topics rerouted.t and rerouted.new");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_mirror_refuses_another_topics_offsets_under_a_new_group_too() {
+    let sinks = [
+        format!("type = 'clickhouse'\nurl = '{}'", ClickHouse::shared().url()),
+        format!("type = 'elasticsearch'\nurl = '{}'", OpenSearch::shared().url()),
+        "type = 'files'\nurl = 'lake'".into(),
+    ];
+    for (case, sink) in sinks.iter().enumerate() {
+        let (kafka, name) = (Kafka::shared(), &format!("relocated{case}"));
+        let mirror = to_other_mirror(name, sink).await;
+        kafka.send(name, &[1, 2].map(|id| insert(name, &[], id, 0)));
+        mirror.catch_up();
+        // As on another cluster, it has the same name and the group has no past.
+        kafka.recreate(name).await;
+        kafka.send(name, &[insert(name, &[], 2, 0)]);
+        let config = mirror.folder.read("cdc.toml");
+        let group = format!("group = '{name}_new'\n[[sinks]]");
+        mirror.folder.write("cdc.toml", config.replace("[[sinks]]", &group));
+        stops_with(&mirror, &format!("its mirror has versions from the offsets of topic {name}"));
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn in_the_native_format_a_table_with_a_new_key_is_not_merged_until_its_snapshot() {
+    let mut source =
+        following("unmerged", "CREATE TABLE t (a int PRIMARY KEY, b int NOT NULL)", "").await;
+    let (name, url) = (source.name.clone(), Kafka::shared().url());
+    let files = Project::with_config(format!(
+        "name = '{name}'\n[source]\nurl = '{url}'\ntopics = '{name}.t'\n\
+         [[sinks]]\ntype = 'files'\nurl = 'lake'"
+    ));
+    let is_merged = || {
+        files.catch_up();
+        let mut hive = files.command("hive");
+        let sql = cdc_testkit::run(hive.args(["--engine", "spark", "--merge", "full"]));
+        sql.contains(&format!("`{name}`.`t`"))
+    };
+    source.each(&["INSERT INTO t VALUES (1, 1)"]).await;
+    source.catch_up();
+    assert!(is_merged());
+    source.each(&["ALTER TABLE t DROP PRIMARY KEY, ADD PRIMARY KEY (b)"]).await;
+    source.catch_up();
+    assert!(!is_merged());
+    cdc_testkit::run(&mut source.project.command("snapshot"));
+    source.catch_up();
+    assert!(is_merged());
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use cdc_core::{Batch, Error, Event, Result, SchemaChange, SinkContext, TableSchema};
+use cdc_core::{Batch, Error, Event, Meta, Result, SchemaChange, SinkContext, TableSchema};
 
 use super::{
     design::{Design, Layout, Mirrored, name_of},
@@ -15,6 +15,7 @@ use crate::clickhouse::{
     rows::{Field, Policy},
     sql::Target,
 };
+use crate::shared::version_origin;
 
 const RELOAD: &str =
     "drop the mirror, start again, and run `cdc snapshot` for the table where it is captured";
@@ -55,7 +56,8 @@ impl Catalog {
     }
 
     /// Makes or alters the mirror of a table whose rows have begun to come.
-    pub(crate) async fn prepare(&mut self, table: &TableSchema, version: u64) -> Result<Mirror> {
+    pub(crate) async fn prepare(&mut self, meta: Meta<'_>) -> Result<Mirror> {
+        let (table, version) = (&**meta.schema(), meta.version());
         let target = self.options.target(table);
         self.options.warn_of_unknown_columns(table, self.cx.warnings());
         let is_being_read = self.awaited.remove(&target);
@@ -66,10 +68,14 @@ impl Catalog {
             self.request(table).await?;
         }
         let is_shared = self.is_shared();
-        let relabel = |design: &mut Design, wanted: &mut Design, actual: &[Actual]| match is_shared
-        {
-            true => design.cover(wanted, actual),
-            false => _ = design.expect(table),
+        let stored = found.as_ref().and_then(|found| found.design.as_ref()?.origin.as_deref());
+        let origin = version_origin(stored, meta)?;
+        let relabel = |design: &mut Design, wanted: &mut Design, actual: &[Actual]| {
+            design.origin = origin;
+            match is_shared {
+                true => design.cover(wanted, actual),
+                false => _ = design.expect(table),
+            }
         };
         let mut design = self.converge(&target, found, table, relabel).await?;
         // Rows follow the checkpoint after a schema change, so the request is past being lost.

@@ -26,6 +26,9 @@ pub(super) struct Design {
     pub(super) version: u64,
     /// Its rows are not to be trusted, and a snapshot may not have been asked for.
     pub(super) owes_snapshot: bool,
+    /// The topic whose offsets its versions are.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) origin: Option<String>,
     pub(super) layout: Layout,
     pub(super) columns: Vec<Mirrored>,
 }
@@ -132,6 +135,7 @@ impl Design {
             change: None,
             version: 0,
             owes_snapshot: false,
+            origin: None,
             layout,
             columns,
         })

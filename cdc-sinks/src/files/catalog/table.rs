@@ -26,6 +26,9 @@ pub(in crate::files) struct Table {
     pub(in crate::files) first_version: Option<u64>,
     /// Since this version, the log adds up to the table only once it has been read again.
     pub(in crate::files) outdated_at: Option<u64>,
+    /// The topic whose offsets its versions are.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(in crate::files) origin: Option<String>,
     /// It grows when the current columns change.
     #[serde(skip)]
     pub(in crate::files) generation: u64,
@@ -165,6 +168,19 @@ impl Table {
     pub(in crate::files) fn lacking(&self, one: &Shape, other: &Shape) -> Vec<usize> {
         let origins: Vec<_> = other.fields.iter().map(|field| self.origin(*field)).collect();
         one.fields.iter().copied().filter(|it| !origins.contains(&self.origin(*it))).collect()
+    }
+
+    /// Whether `wide` has the key of `narrow`, and a type for each of its columns that holds it.
+    pub(in crate::files) fn holds(&self, wide: &Shape, narrow: &Shape) -> bool {
+        let holds = |wide: usize, narrow: usize| {
+            self.origin(wide) == self.origin(narrow)
+                && fields::casts_exactly(
+                    &self.fields[narrow].data_type,
+                    &self.fields[wide].data_type,
+                )
+        };
+        wide.key == narrow.key
+            && narrow.fields.iter().all(|narrow| wide.fields.iter().any(|it| holds(*it, *narrow)))
     }
 
     /// Makes these the current columns. Returns why the older records no longer add up to the
