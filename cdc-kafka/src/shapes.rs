@@ -390,4 +390,14 @@ mod tests {
         followed.iter().for_each(|rows| assert_eq!(refused(rows), None, "{rows:?}"));
         stopped.iter().for_each(|rows| assert_eq!(refused(rows), Some(1), "{rows:?}"));
     }
+
+    #[test]
+    fn the_stored_form_stays_the_same() {
+        let stored = concat!(
+            r#"{"source":"Kafka","format":1,"value":[{"table":"db.t","partition":["t",0],"#,
+            r#""sightings":[{"shape":{"columns":[{"name":"a","type":"i32","has_initial_value":false}],"#,
+            r#""key":["a"]},"at":{"offset":3,"micros":5,"version":7}}]}]}"#,
+        );
+        assert_eq!(Shapes::read(stored).unwrap().text().unwrap(), stored);
+    }
 }

@@ -145,7 +145,7 @@ async fn files_keep_a_wider_type_and_stop_at_one_of_another_kind() {
     mirror.catch_up();
     let mut hive = mirror.command("hive");
     let sql = cdc_testkit::run(hive.args(["--engine", "spark", "--merge", "full"]));
-    assert!(sql.contains("CAST(`a_2` AS BIGINT)"), "{sql}");
+    assert!(sql.contains("try_cast(`a_2` AS BIGINT)"), "{sql}");
 
     let flag = json!({"field": "a", "type": "boolean", "optional": true});
     let row = insert("narrowed", &[flag], 3, 0);
