@@ -178,7 +178,7 @@ impl<'a> Received<'a> {
         details: impl IntoIterator<Item = (&'static str, Value<'v>)>,
     ) -> Result<()> {
         let origin = self.origin.map(|origin| ("version_origin", Value::Text(origin)));
-        // The closure shortens each value's lifetime to one that both have.
+        #[expect(clippy::map_identity, reason = "it shortens the lifetime to one that both have")]
         let details = details.into_iter().map(|(name, value)| -> (_, Value<'_>) { (name, value) });
         out.begin(self.transaction, committed_at, details.chain(origin))
     }
