@@ -246,8 +246,10 @@ async fn an_alter_that_was_cut_short_stops_a_consumer_only_if_clickhouse_has_res
     let consumer = to_clickhouse(&name, &kafka, "", clickhouse.url(), "flush_interval = '50ms'");
     source.catch_up();
     consumer.catch_up();
-    // Times are in whole seconds.
-    clickhouse.until("SELECT uptime() > 2").await;
+    // An earlier restart does not count. Times are in whole seconds.
+    clickhouse.kill();
+    clickhouse.launch();
+    clickhouse.until("SELECT 1 WHERE uptime() > 2").await;
     for is_restarted in [false, true] {
         let sql = format!("SELECT comment FROM system.tables WHERE database = '{name}' FORMAT Raw");
         let comment = clickhouse.lines(&sql).await.concat();
