@@ -31,6 +31,12 @@ pub trait Decoder: Send + 'static {
         false
     }
 
+    /// Whether a change of a table may show only in the schemas of its rows. Each of those must
+    /// then have all the table's columns, since a source compares them for a mirror's sake.
+    fn omits_ddl(&self) -> bool {
+        false
+    }
+
     /// [Begins](Received::begin) a transaction and adds the message's events, if it has any. The
     /// caller commits it, or rolls it back after an error, which means that it cannot be read.
     fn decode(&mut self, message: &Received<'_>, out: &mut BatchBuilder) -> Result<()>;
@@ -43,6 +49,10 @@ impl Decoder for Box<dyn Decoder> {
 
     fn has_schema_changes(&self) -> bool {
         (**self).has_schema_changes()
+    }
+
+    fn omits_ddl(&self) -> bool {
+        (**self).omits_ddl()
     }
 
     fn decode(&mut self, message: &Received<'_>, out: &mut BatchBuilder) -> Result<()> {
@@ -62,6 +72,8 @@ pub struct Received<'a> {
     version: u64,
     has_own_version: bool,
     is_in_only_partition: bool,
+    is_for_mirror: bool,
+    origin: Option<&'a str>,
     schemas: Option<&'a HashMap<String, Arc<TableSchema>>>,
 }
 
@@ -77,6 +89,8 @@ impl<'a> Received<'a> {
             version: 0,
             has_own_version: true,
             is_in_only_partition: true,
+            is_for_mirror: false,
+            origin: None,
             schemas: None,
         }
     }
@@ -95,6 +109,17 @@ impl<'a> Received<'a> {
     /// so can be compared with theirs.
     pub fn among_partitions(self, has_own_version: bool) -> Self {
         Self { is_in_only_partition: false, has_own_version, ..self }
+    }
+
+    /// Says whether it feeds a mirror, which must tell a snapshot's rows from new ones.
+    pub fn for_mirror(self, is_for_mirror: bool) -> Self {
+        Self { is_for_mirror, ..self }
+    }
+
+    /// Names what its version is an offset in. That becomes its transaction's detail
+    /// `version_origin`, by which a mirror refuses versions that do not compare with its own.
+    pub fn with_origin(self, origin: Option<&'a str>) -> Self {
+        Self { origin, ..self }
     }
 
     /// Sets the schemas that the user gave, by their tables' full names.
@@ -128,6 +153,10 @@ impl<'a> Received<'a> {
         self.is_in_only_partition
     }
 
+    pub(crate) fn is_for_mirror(&self) -> bool {
+        self.is_for_mirror
+    }
+
     /// For that delete, which needs an id of its own.
     pub(crate) fn place_of_old_key(&self) -> Result<Place> {
         Place::new(!self.sequence).with_version(self.version)
@@ -148,7 +177,10 @@ impl<'a> Received<'a> {
         committed_at: DateTime,
         details: impl IntoIterator<Item = (&'static str, Value<'v>)>,
     ) -> Result<()> {
-        out.begin(self.transaction, committed_at, details)
+        let origin = self.origin.map(|origin| ("version_origin", Value::Text(origin)));
+        #[expect(clippy::map_identity, reason = "it shortens the lifetime to one that both have")]
+        let details = details.into_iter().map(|(name, value)| -> (_, Value<'_>) { (name, value) });
+        out.begin(self.transaction, committed_at, details.chain(origin))
     }
 
     /// The place of its event with this index, which gives that an id and a version.

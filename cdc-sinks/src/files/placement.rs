@@ -27,10 +27,11 @@ pub(super) fn moment(meta: Meta<'_>) -> Moment {
 }
 
 /// A message may have only some columns, or be older than one from another partition. So it can add
-/// columns to its table, and take none away.
+/// columns to its table, and take none away. Nor does it narrow a type.
 fn widened(table: &Table, own: &Shape, is_latest: bool) -> Shape {
     let current = table.shape();
-    let (first, second) = match is_latest && table.lacking(&current, own).is_empty() {
+    let is_news = is_latest && !table.holds(&current, own);
+    let (first, second) = match is_news && table.lacking(&current, own).is_empty() {
         true => (own, &current),
         false => (&current, own),
     };
@@ -60,9 +61,8 @@ impl Placement {
         *is_changed |= table.fields.len() > known || new != old;
         table.shaped_at = table.shaped_at.max(at);
         // It may be a rename, or a column whose old rows have a default that nothing reports.
-        let is_unexplained = !is_announced
-            && (is_whole || new.key.is_empty())
-            && !table.lacking(&new, &old).is_empty();
+        // A source of messages stops at those itself.
+        let is_unexplained = !is_announced && is_whole && !table.lacking(&new, &old).is_empty();
         let reason = (new != old).then(|| table.reshape(new)).flatten();
         let reason = reason.or(is_unexplained.then(|| "it has a new column".into()));
         let placement = Self {

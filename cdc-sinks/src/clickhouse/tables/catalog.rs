@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use cdc_core::{Batch, Error, Event, Result, SchemaChange, SinkContext, TableSchema};
+use cdc_core::{Batch, Error, Event, Meta, Result, SchemaChange, SinkContext, TableSchema};
 
 use super::{
     design::{Design, Layout, Mirrored, name_of},
@@ -15,6 +15,10 @@ use crate::clickhouse::{
     rows::{Field, Policy},
     sql::Target,
 };
+use crate::shared::version_origin;
+
+const RELOAD: &str =
+    "drop the mirror, start again, and run `cdc snapshot` for the table where it is captured";
 
 pub(crate) struct Catalog {
     client: Client,
@@ -52,7 +56,8 @@ impl Catalog {
     }
 
     /// Makes or alters the mirror of a table whose rows have begun to come.
-    pub(crate) async fn prepare(&mut self, table: &TableSchema, version: u64) -> Result<Mirror> {
+    pub(crate) async fn prepare(&mut self, meta: Meta<'_>) -> Result<Mirror> {
+        let (table, version) = (&**meta.schema(), meta.version());
         let target = self.options.target(table);
         self.options.warn_of_unknown_columns(table, self.cx.warnings());
         let is_being_read = self.awaited.remove(&target);
@@ -63,10 +68,14 @@ impl Catalog {
             self.request(table).await?;
         }
         let is_shared = self.is_shared();
-        let relabel = |design: &mut Design, wanted: &mut Design, actual: &[Actual]| match is_shared
-        {
-            true => design.cover(wanted, actual),
-            false => _ = design.expect(table),
+        let stored = found.as_ref().and_then(|found| found.design.as_ref()?.origin.as_deref());
+        let origin = version_origin(stored, meta)?;
+        let relabel = |design: &mut Design, wanted: &mut Design, actual: &[Actual]| {
+            design.origin = origin;
+            match is_shared {
+                true => design.cover(wanted, actual),
+                false => _ = design.expect(table),
+            }
         };
         let mut design = self.converge(&target, found, table, relabel).await?;
         // Rows follow the checkpoint after a schema change, so the request is past being lost.
@@ -194,27 +203,38 @@ impl Catalog {
         let mut wanted = Design::of(table, &self.options)?;
         let stored = found.as_ref().and_then(|found| found.design.clone());
         let mut design = stored.clone().unwrap_or_else(|| wanted.clone());
-        if self.is_shared() && std::mem::take(&mut design.owes_snapshot) {
-            self.cx.warnings().announce(
-                "clickhouse_alter_unconfirmed",
-                format_args!("an ALTER of {target} was cut short; if ClickHouse crashed then, have the table read again"),
-            );
+        // The server finishes an ALTER whose client has died, unless it dies too.
+        if self.is_shared()
+            && std::mem::take(&mut design.owes_snapshot)
+            && found.as_ref().is_some_and(|found| found.has_outlived_server)
+        {
+            return Err(Error::fatal(format!(
+                "an ALTER of {target} was cut short and ClickHouse has restarted since, so a column \
+                 may have lost its values"
+            ))
+            .with_hint(RELOAD));
         }
+        let policy = Policy::new(self.options.unfit_values, self.cx.warnings().clone());
         relabel(&mut design, &mut wanted, found.as_ref().map_or(&[], |found| &found.columns));
         let Some(found) = found else {
             self.request_if_owed(&design, table).await?;
             self.create_database(target).await?;
             let unless_there = if self.is_shared() { "IF NOT EXISTS " } else { "" };
-            self.client
-                .execute(&format!("CREATE TABLE {unless_there}{}", design.table(target)))
-                .await?;
+            // Another partition may still have rows from before a column was added.
+            let default_of = |column: &Mirrored| {
+                let own = table.columns().iter().find(|it| column.is_of(it) && self.is_shared())?;
+                let field =
+                    Field { name: column.name.clone(), data_type: column.data_type().ok()? };
+                policy.exact_as_sql(&field, own.default_value()?)
+            };
+            let definition = design.table_with_defaults(target, default_of);
+            self.client.execute(&format!("CREATE TABLE {unless_there}{definition}")).await?;
             return Ok(design);
         };
         if stored.is_none() {
             found.check_engine(&wanted.layout, target)?;
         }
 
-        let policy = Policy::new(self.options.unfit_values, self.cx.warnings().clone());
         let default_of = |column: &Mirrored, field: &Field| {
             let index = table.columns().iter().position(|it| column.is_of(it));
             index.map_or(Ok(None), |index| policy.default_as_sql(table, index, field))
@@ -318,8 +338,10 @@ impl Catalog {
     /// It comes before the DDL, so that nothing is dropped that the source cannot give again.
     async fn request(&mut self, table: &TableSchema) -> Result<()> {
         if self.is_shared() {
-            return Err(Error::fatal("its mirror needs its rows again, which this source cannot read")
-                .with_hint("drop the mirror, start again, and run `cdc snapshot` for the table where it is captured"));
+            return Err(Error::fatal(
+                "its mirror needs its rows again, which this source cannot read",
+            )
+            .with_hint(RELOAD));
         }
         self.cx.snapshot(table).await?;
         self.note_snapshot(table);
