@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// The format of the cursor and of the schemas stored beside it.
-pub(crate) const FORMAT: Format = Format { source: "MySQL", version: 1 };
+pub(crate) const FORMAT: Format = Format { source: "MySQL", version: 2 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct FilePosition {

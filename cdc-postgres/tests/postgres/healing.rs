@@ -76,6 +76,12 @@ async fn a_partition_with_no_key_is_not_repeated_after_a_crash_or_beside_a_write
     stream.close().await.unwrap();
     assert_eq!(mirrored.reads_after(&[]).await, 110);
 
+    // A read of all of it has to wait until the stream has seen the partition.
+    mirrored.capture.request_snapshot().await;
+    let attach = "CREATE TABLE public.r (LIKE t); INSERT INTO public.r VALUES (-1); \
+        ALTER TABLE t ATTACH PARTITION public.r FOR VALUES FROM (-9) TO (0)";
+    assert_eq!(mirrored.reads_after(&[attach]).await, 111);
+
     // The lock keeps the read from starting until the row is committed.
     let mut stream = mirrored.capture.live().await;
     let attach = "CREATE TABLE public.q (LIKE t); INSERT INTO public.q VALUES (300); \

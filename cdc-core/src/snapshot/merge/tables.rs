@@ -21,6 +21,14 @@ impl Merge {
         let reading = self.plan.progress.reading(&name);
         let reading = reading.filter(|_| !matches!(task, Task::Keys(_)));
         let part = reading.and_then(|it| it.part.clone());
+        // With no key, the rows of a part would come twice if it were read after all of its table.
+        if task == Task::Whole
+            && part.is_none()
+            && self.plan.progress.parts().any(|it| *it.0 == name)
+        {
+            self.restart(vec![name]);
+            return Ok(true);
+        }
         if task != Task::Whole && part.is_none() && reading.is_some_and(|it| it.since.is_none()) {
             self.start(&name, &table, version)?;
             self.mark();
