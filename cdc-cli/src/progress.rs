@@ -14,6 +14,8 @@ use indicatif::{
 };
 
 const REDRAW: Duration = Duration::from_millis(200);
+/// Many small tables can have been read, and wait for one flush.
+const MOST_TABLES: usize = 16;
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
 /// It is hidden unless standard error is a terminal.
@@ -38,7 +40,7 @@ pub(crate) async fn show(pipeline: &Pipeline) -> Infallible {
         tokio::time::sleep(if BARS.is_hidden() { LOG_INTERVAL } else { REDRAW }).await;
         let status = pipeline.status();
         if BARS.is_hidden() {
-            for table in status.snapshots() {
+            for table in status.snapshots().iter().take(MOST_TABLES) {
                 tracing::info!("reading {}: {}", table.table().escape_debug(), figures(table));
             }
         } else {
@@ -57,7 +59,7 @@ fn draw(status: &Status, bars: &mut HashMap<String, ProgressBar>) {
         });
         bars.entry(name.into()).or_insert(bar).clone()
     };
-    for table in status.snapshots() {
+    for table in status.snapshots().iter().take(MOST_TABLES) {
         let bar = bar(table.table(), "{prefix:24} {wide_bar} {msg}");
         bar.set_length(table.estimated_rows().unwrap_or(u64::MAX));
         bar.set_position(table.rows());

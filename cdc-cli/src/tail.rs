@@ -1,4 +1,4 @@
-use std::{error::Error as _, io};
+use std::io;
 
 use cdc_core::{Error, Pipeline, Result, SnapshotMode};
 use cdc_sinks::StdoutSink;
@@ -41,6 +41,6 @@ pub(crate) async fn tail(
 
 /// As after `cdc tail … | head`.
 fn reader_left(error: &Error) -> bool {
-    let cause = error.source().and_then(|cause| cause.downcast_ref::<io::Error>());
+    let cause = error.downcast_ref::<io::Error>();
     cause.is_some_and(|cause| cause.kind() == io::ErrorKind::BrokenPipe)
 }

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use cdc_core::{
-    BatchBuilder, Chunk, Column, DataType, DateTime, Error, Op, Outcome, Place, Position, Result,
-    RowWriter, SchemaChange, SchemaStep, Source, SourceContext, TableReader, TableSchema,
-    TableSession, Transaction, Value, Watermarks, async_trait,
+    BatchBuilder, Column, DataType, DateTime, Error, Op, Position, Result, RowWriter, SchemaChange,
+    SchemaStep, Source, SourceContext, TableSchema, Transaction, Value, async_trait,
+    model::Place,
+    source::{Chunk, ReadOutcome, TableReader, TableSession, Watermarks},
 };
 use tokio::sync::watch;
 
@@ -159,7 +160,7 @@ impl Watermarks for Exact {
 
 #[async_trait]
 impl TableSession for Player {
-    async fn read(&mut self, chunk: &mut Chunk) -> Result<Outcome> {
+    async fn read(&mut self, chunk: &mut Chunk) -> Result<ReadOutcome> {
         let rows = self.script.borrow().rows_at(index_of(chunk.position().cursor())?);
         let table = chunk.table().clone();
         chunk.begin(String::new(), [], 0)?;
@@ -167,6 +168,6 @@ impl TableSession for Player {
         for (id, note) in rows {
             chunk.push(|row| write_row(&table, id, &note, row)).await?;
         }
-        Ok(Outcome::Done)
+        Ok(ReadOutcome::Done)
     }
 }

@@ -1,4 +1,4 @@
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// Runs file I/O off the executor.
 pub(crate) async fn unblock<T: Send + 'static>(

@@ -39,7 +39,7 @@ impl Error {
         Self::new(ErrorKind::Transient, cause.into())
     }
 
-    /// A failure that needs a person. Name the table, setting or row, and never a password.
+    /// A failure that needs a person. TableName the table, setting or row, and never a password.
     pub fn fatal(cause: impl Into<Box<Cause>>) -> Self {
         Self::new(ErrorKind::Fatal, cause.into())
     }
@@ -90,11 +90,28 @@ impl Error {
     pub fn hint(&self) -> Option<&str> {
         self.0.hint.as_deref()
     }
+
+    /// The first of its causes that has this type.
+    pub fn downcast_ref<T: std::error::Error + 'static>(&self) -> Option<&T> {
+        self.causes().find_map(|cause| cause.downcast_ref())
+    }
+
+    fn causes(&self) -> impl Iterator<Item = &(dyn std::error::Error + 'static)> {
+        let first: &(dyn std::error::Error + 'static) = &*self.0.cause;
+        std::iter::successors(Some(first), |cause| (*cause).source())
+    }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}", self.0.context, self.0.cause)?;
+        let mut message = self.0.cause.to_string();
+        for cause in self.causes().skip(1).map(ToString::to_string) {
+            // Some errors print their source themselves.
+            if !message.contains(&cause) {
+                message = format!("{message}: {cause}");
+            }
+        }
+        write!(f, "{}{message}", self.0.context)?;
         self.hint().map_or(Ok(()), |hint| write!(f, "\nhint: {hint}"))
     }
 }
@@ -106,9 +123,5 @@ impl fmt::Debug for Error {
     }
 }
 
-/// The source is the cause that it was made of, for downcasting.
-impl std::error::Error for Error {
-    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        Some(&*self.0.cause)
-    }
-}
+/// It has no `source`, since it prints the whole chain. See [`Error::downcast_ref`].
+impl std::error::Error for Error {}

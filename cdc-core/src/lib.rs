@@ -62,47 +62,49 @@
 //! # Write your own part
 //!
 //! Implement [`Sink`], [`Mirror`], [`Transform`], [`View`], [`OffsetStore`] or [`Source`]. Each trait's
-//! documentation is its contract. The built-in parts use nothing but this public API.
+//! documentation is its contract, and its module has what else it needs. The built-in parts use
+//! nothing but this public API.
+
+#[macro_use]
+mod opaque;
 
 mod blocking;
+mod check;
 mod checkpoint;
 mod error;
-mod filter;
-mod finding;
-mod model;
-mod offsets;
-mod pipeline;
-mod sink;
+pub mod model;
+pub mod offsets;
+mod queue;
+mod repair;
+mod requests;
+pub mod retry;
+mod runtime;
+pub mod sink;
 mod snapshot;
-mod source;
-mod transform;
-mod verify;
-mod view;
+pub mod source;
+pub mod transform;
+pub mod verify;
+pub mod view;
 mod warnings;
 
 pub use async_trait::async_trait;
 
-pub use checkpoint::{Checkpoint, Position};
-pub use error::{Error, ErrorKind, Result};
-pub use filter::{TableFilter, TablePattern};
-pub use finding::Finding;
-pub use model::{
-    Array, Batch, BatchBuilder, Change, ChangeId, Column, DataType, Date, DateTime, Event, Maybe,
-    Meta, Op, Place, Row, RowWriter, SchemaChange, SchemaStep, TableSchema, Time, Transaction,
-    Value,
+pub use crate::{
+    check::{AdminContext, Finding},
+    checkpoint::{Checkpoint, Position},
+    error::{Error, ErrorKind, Result},
+    model::{
+        Array, Batch, BatchBuilder, Change, ChangeId, Column, DataType, Date, DateTime, Event,
+        Maybe, Meta, Op, Row, RowWriter, SchemaChange, SchemaStep, TableFilter, TablePattern,
+        TableSchema, Time, Transaction, Value,
+    },
+    offsets::{FileOffsetStore, Lease, MemoryOffsetStore, OffsetStore, StoreContext},
+    runtime::{ChangeStream, Pipeline, PipelineBuilder, Reloader, Route, State, Status},
+    sink::{Flushed, Mirror, MirrorTable, Opened, Scan, Sink, SinkContext, sink_fn},
+    snapshot::SnapshotMode,
+    source::{SnapshotStatus, Source, SourceContext},
+    transform::{Output, Plan, Transform},
+    verify::{Difference, DifferenceKind, Verification},
+    view::View,
+    warnings::Warnings,
 };
-pub use offsets::{FileOffsetStore, Lease, MemoryOffsetStore, OffsetStore, StoreContext, Tenure};
-pub use pipeline::{
-    ChangeStream, Output, Pipeline, PipelineBuilder, Reloader, SnapshotStatus, State, Status,
-    ViewOutput,
-};
-pub use sink::{Flushed, Opened, Sink, SinkContext, sink_fn};
-pub use snapshot::{
-    Chunk, Inventory, LogEnd, Outcome, Reread, Scope, SnapshotMode, TableReader, TableSession,
-    Watermarks,
-};
-pub use source::{AdminContext, DurablePositions, Source, SourceContext};
-pub use transform::{Plan, PlannedTable, Transform};
-pub use verify::{Difference, DifferenceKind, Mirror, MirrorTable, Scan, Verification};
-pub use view::{Answer, Dialect, SqlSession, View, ViewContext};
-pub use warnings::Warnings;

@@ -1,6 +1,6 @@
 use std::{collections::HashMap, sync::Arc};
 
-use cdc_core::{BatchBuilder, DateTime, Error, Place, Result, TableSchema, Value, Warnings};
+use cdc_core::{BatchBuilder, DateTime, Error, Result, TableSchema, Value, Warnings, model::Place};
 
 /// Turns messages into events.
 ///

@@ -4,8 +4,8 @@ use std::{borrow::Cow, collections::HashMap, fmt, sync::Arc};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use cdc_core::{
-    BatchBuilder, Column, DataType, DateTime, Error, Op, Place, Result, RowWriter, TableSchema,
-    Value,
+    BatchBuilder, Column, DataType, DateTime, Error, Op, Result, RowWriter, TableSchema, Value,
+    model::Place,
 };
 use serde::{
     Deserialize, Deserializer,

@@ -8,11 +8,8 @@
 
 use std::collections::BTreeMap;
 
-use cdc_core::{Error, ErrorKind, Result};
-use cdc_wire::{
-    Format,
-    kafka::{Cluster, NewTopics, Producer, Record, Sent, headers},
-};
+use cdc_core::{Error, ErrorKind, Result, source::CursorFormat};
+use cdc_net::kafka::{Cluster, NewTopics, Producer, Record, Sent, headers};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 
@@ -23,7 +20,7 @@ use crate::{
     topics::{Topic, Topics},
 };
 
-const FORMAT: Format = Format { source: "Kafka", version: 1 };
+const FORMAT: CursorFormat = CursorFormat { source: "Kafka", version: 1 };
 const LONGEST_GROUP: usize = 200;
 
 #[derive(PartialEq, Serialize, Deserialize)]

@@ -13,7 +13,7 @@
 
 use std::collections::BTreeMap;
 
-use cdc_wire::kafka::Barrier;
+use cdc_net::kafka::Barrier;
 use rdkafka::message::OwnedMessage;
 
 use crate::cursor::{Marks, Partition, after, before};

@@ -2,13 +2,12 @@
 
 use std::{collections::BTreeMap, fmt::Write, sync::Arc};
 
-use cdc_core::{Position, Result};
-use cdc_wire::Format;
+use cdc_core::{Position, Result, source::CursorFormat};
 use serde::{Deserialize, Serialize};
 
 use crate::topics::Topics;
 
-const FORMAT: Format = Format { source: "Kafka", version: 2 };
+const FORMAT: CursorFormat = CursorFormat { source: "Kafka", version: 2 };
 /// How the metadata of a committed offset starts.
 pub(crate) const METADATA: &str = "cdc v1 ";
 const SUMMARISED_PARTITIONS: usize = 8;

@@ -9,7 +9,7 @@ use std::{
 
 use cdc_core::{BatchBuilder, Error, Event, Result, TableSchema, Warnings};
 use cdc_formats::{Decoder, Received};
-use cdc_wire::kafka::{
+use cdc_net::kafka::{
     self, BARRIER, Barrier, ID, PARTITIONS, Producer, Record, Sent, VERSION, WAITS,
 };
 use rdkafka::{Message, message::Headers};

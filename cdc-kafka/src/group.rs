@@ -6,7 +6,7 @@ use std::{
 };
 
 use cdc_core::{Error, Result};
-use cdc_wire::kafka::{Cluster, PATIENCE, Reporter};
+use cdc_net::kafka::{Cluster, PATIENCE, Reporter};
 use rdkafka::{
     ClientContext, Offset, TopicPartitionList,
     config::RDKafkaLogLevel,

@@ -10,7 +10,7 @@ use std::{
 };
 
 use cdc_core::Result;
-use cdc_wire::kafka::{Cluster, PATIENCE, Reporter, partitions_of};
+use cdc_net::kafka::{Cluster, PATIENCE, Reporter, partitions_of};
 use rdkafka::{
     ClientContext, Message, Offset, TopicPartitionList,
     config::RDKafkaLogLevel,

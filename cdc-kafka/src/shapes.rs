@@ -11,13 +11,12 @@ use std::{
     sync::Arc,
 };
 
-use cdc_core::{Change, Column, DataType, Result, TableSchema, Value};
-use cdc_wire::Format;
+use cdc_core::{Change, Column, DataType, Result, TableSchema, Value, source::CursorFormat};
 use serde::{Deserialize, Serialize};
 
 use crate::cursor::Partition;
 
-const FORMAT: Format = Format { source: "Kafka", version: 1 };
+const FORMAT: CursorFormat = CursorFormat { source: "Kafka", version: 1 };
 /// MySQL can give a row the time at which its statement began to wait for the ALTER.
 const CLOCK_MARGIN_MICROS: i64 = 60_000_000;
 /// Beyond this, a decoder is making a new schema for each message.
@@ -327,7 +326,7 @@ fn may_round(old: &str, new: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use cdc_core::{BatchBuilder, DateTime, Op, Place};
+    use cdc_core::{BatchBuilder, DateTime, Op, model::Place};
 
     use super::*;
 

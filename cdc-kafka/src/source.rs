@@ -8,7 +8,7 @@ use cdc_core::{
     AdminContext, Error, Finding, Position, Result, Source, SourceContext, TableSchema, async_trait,
 };
 use cdc_formats::{Decoder, Native};
-use cdc_wire::kafka::{Cluster, NewTopics, Producer, blocking, check_topic};
+use cdc_net::kafka::{Cluster, NewTopics, Producer, blocking, check_topic};
 use tokio::{runtime::Handle, sync::mpsc};
 
 use crate::{
@@ -199,7 +199,7 @@ impl Source for KafkaSource {
         let backup = Backup::new(&self.cluster, &name)?;
         let settings = Settings {
             saved,
-            tenure: cx.has_mirror().then(|| cx.tenure().clone()),
+            deadline: cx.has_mirror().then(|| cx.deadline().clone()),
             is_partitioned_by_table: self.is_partitioned_by_table,
             has_offset_store: !cx.is_ephemeral(),
             group: name,

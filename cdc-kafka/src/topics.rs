@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use cdc_core::{Error, Result};
-use cdc_wire::kafka::check_topic;
+use cdc_net::kafka::check_topic;
 use regex::Regex;
 use serde::{Deserialize, Serialize};
 

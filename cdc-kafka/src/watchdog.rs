@@ -9,29 +9,29 @@ use std::{
     time::Instant,
 };
 
-use cdc_core::Tenure;
+use cdc_core::offsets::LeaseDeadline;
 use rdkafka::consumer::Consumer;
 
 use crate::group::Group;
 
 const CHECKS_PER_LEASE: u32 = 20;
 
-/// Ends the tenure, and so has the pipeline start again, when in doubt. Returns then, or once the
+/// Ends the deadline, and so has the pipeline start again, when in doubt. Returns then, or once the
 /// sender of `stop` is gone.
-pub(crate) fn watch(group: &Group, tenure: &Tenure, stop: Receiver<()>) {
+pub(crate) fn watch(group: &Group, deadline: &LeaseDeadline, stop: Receiver<()>) {
     // The last heartbeat can be a third of the session's timeout old.
     let lease = group.session_timeout / 2;
-    let mut deadline = Instant::now() + lease;
+    let mut until = Instant::now() + lease;
     loop {
-        tenure.extend(deadline);
+        deadline.extend(until);
         if stop.recv_timeout(lease / CHECKS_PER_LEASE) != Err(RecvTimeoutError::Timeout) {
             break;
         }
         let now = Instant::now();
-        if now >= deadline || group.consumer.assignment_lost() {
+        if now >= until || group.consumer.assignment_lost() {
             break;
         }
-        deadline = now + lease;
+        until = now + lease;
     }
-    tenure.end();
+    deadline.end();
 }

@@ -2,7 +2,7 @@
 
 use std::{cmp::Ordering, fmt};
 
-use cdc_wire::Format;
+use cdc_core::source::CursorFormat;
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// The format of the cursor and of the schemas stored beside it.
-pub(crate) const FORMAT: Format = Format { source: "MySQL", version: 2 };
+pub(crate) const FORMAT: CursorFormat = CursorFormat { source: "MySQL", version: 2 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct FilePosition {

@@ -2,7 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use cdc_core::{Batch, Error, ErrorKind, Position, Reread, Result, SourceContext};
+use cdc_core::{
+    Batch, Error, ErrorKind, Position, Result, SourceContext,
+    source::{Batcher, Reread},
+};
 
 use crate::{
     binlog::{Dump, Event, Query, Start, TableMap, kind},
@@ -21,10 +24,7 @@ pub(crate) struct Follower<'a> {
     cx: &'a SourceContext,
     tracker: Tracker<'a>,
     decoder: Decoder,
-    /// The last position that was sent.
-    position: Option<Position>,
-    /// Part of the transaction under way has been sent.
-    sent_part: bool,
+    batcher: Batcher<'a>,
     /// The offset at which the stream last waited, and since when it has been unconfirmed there.
     still: (u64, Instant),
     /// When the definitions were last compared with the server's, and how long until the next time.
@@ -40,8 +40,7 @@ impl<'a> Follower<'a> {
             compared: (Instant::now(), pause),
             tracker,
             decoder,
-            position: cx.resume_from().cloned(),
-            sent_part: false,
+            batcher: Batcher::new(cx),
             still: (0, Instant::now()),
         }
     }
@@ -51,7 +50,7 @@ impl<'a> Follower<'a> {
         self.correct_definitions().await?;
         let outcome = self.follow(&mut dump, finish).await;
         // Whole transactions are delivered even if the next one cannot be.
-        if !(self.sent_part && self.decoder.in_transaction()) {
+        if !(self.batcher.has_sent_part() && self.decoder.in_transaction()) {
             self.decoder.builder.rollback();
             self.advance().await?;
         }
@@ -59,9 +58,7 @@ impl<'a> Follower<'a> {
     }
 
     async fn follow(&mut self, dump: &mut Dump, mut finish: Option<Head>) -> Result<()> {
-        let batch_bytes = self.cx.batch_bytes();
         loop {
-            // A batch ends with a transaction where it can, so that a checkpoint can follow it.
             let between_transactions = !self.decoder.in_transaction();
             if between_transactions {
                 let is_finished =
@@ -74,10 +71,10 @@ impl<'a> Follower<'a> {
                     self.advance().await?;
                     self.cx.caught_up().await?;
                 }
-                if self.sent_part || self.decoder.builder.bytes() >= batch_bytes / 2 {
+                if self.batcher.is_due(&self.decoder.builder) {
                     self.advance().await?;
                 }
-            } else if self.decoder.builder.bytes() >= batch_bytes && !self.await_outcome()? {
+            } else if self.batcher.is_full(&self.decoder.builder) && !self.await_outcome()? {
                 self.send_part().await?;
             }
 
@@ -110,7 +107,7 @@ impl<'a> Follower<'a> {
     /// Looks for DDL that is not in the log, if that is due. Call it between transactions.
     async fn check_definitions(&mut self) -> Result<()> {
         let is_due = self.compared.0.elapsed() >= self.compared.1;
-        if is_due && !self.tracker.has_suspects() && !self.cx.is_bystander() {
+        if is_due && !self.tracker.has_suspects() && !self.tracker.selection.is_observer {
             let started = Instant::now();
             match self.tracker.compare_definitions().await {
                 // The stream itself is well, and this is asked again.
@@ -239,7 +236,7 @@ impl<'a> Follower<'a> {
         if is_barrier {
             self.advance().await?;
         }
-        for table in revision.stale.iter().filter(|_| !self.cx.is_bystander()) {
+        for table in revision.stale.iter().filter(|_| !self.tracker.selection.is_observer) {
             self.cx.reread(table, Reread::Table);
         }
         self.decoder.notify(event, self.tracker.apply(revision))?;
@@ -296,7 +293,7 @@ impl<'a> Follower<'a> {
                 return Err(Error::fatal(problem).with_hint(SKIP_IT));
             }
         }
-        if self.decoder.builder.bytes() >= self.cx.batch_bytes() {
+        if self.batcher.is_full(&self.decoder.builder) {
             self.send_part().await?;
         }
         match self.decoder.event(event)? {
@@ -307,8 +304,7 @@ impl<'a> Follower<'a> {
 
     async fn send_part(&mut self) -> Result<()> {
         let part = self.decoder.take_part()?;
-        self.sent_part = true;
-        self.cx.send(part).await
+        self.batcher.send_part(part).await
     }
 
     /// Sends what has been built, which must end at the decoder's cursor.
@@ -320,15 +316,7 @@ impl<'a> Follower<'a> {
     fn take(&mut self) -> Result<(Batch, Position)> {
         let (cursor, summary) =
             (FORMAT.write(&self.decoder.cursor)?, self.decoder.cursor.to_string());
-        let position = match (self.tracker.catalog.take_changed()?, &self.position) {
-            (None, Some(last)) => last.moved_to(&cursor, &summary),
-            (schemas, _) => Position::new(&cursor, &summary, schemas.unwrap_or_default()),
-        };
-        let batch = match self.decoder.builder.bytes() {
-            0 => Batch::default(),
-            _ => self.decoder.builder.finish(),
-        };
-        (self.position, self.sent_part) = (Some(position.clone()), false);
-        Ok((batch, position))
+        let schemas = self.tracker.catalog.take_changed()?;
+        Ok(self.batcher.finish(&mut self.decoder.builder, &cursor, &summary, schemas))
     }
 }

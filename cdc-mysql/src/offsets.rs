@@ -1,7 +1,9 @@
 use std::time::Duration;
 
-use cdc_core::{Checkpoint, Error, Finding, Lease, OffsetStore, Result, StoreContext, async_trait};
-use cdc_wire::offsets::{Database, SqlStore, Syntax};
+use cdc_core::{
+    Checkpoint, Error, Finding, Lease, OffsetStore, Result, StoreContext, async_trait,
+    offsets::sql::{SqlConnection, SqlStore, SqlSyntax},
+};
 
 use crate::{
     client::{Connection, Options, code, error_code, identifier, literal},
@@ -24,7 +26,7 @@ impl MySqlOffsetStore {
     pub fn new(url: &str) -> Result<Self> {
         let mut options = Options::parse(url)?;
         let database = options.database.take().unwrap_or_else(|| "cdc".into());
-        let syntax = Syntax {
+        let syntax = SqlSyntax {
             namespace: identifier(&database),
             create_namespace: format!("CREATE DATABASE IF NOT EXISTS {}", identifier(&database)),
             find_namespace: format!(
@@ -75,7 +77,7 @@ impl Primary {
 }
 
 #[async_trait]
-impl Database for Primary {
+impl SqlConnection for Primary {
     async fn query(&mut self, sql: &str) -> Result<Option<Vec<Vec<String>>>> {
         let mut connection = match self.open.take() {
             Some(connection) => connection,

@@ -4,7 +4,8 @@ use std::{
 };
 
 use cdc_core::{
-    AdminContext, Dialect, Error, Finding, Result, Source, SourceContext, TableReader, async_trait,
+    AdminContext, Error, Finding, Result, Source, SourceContext, async_trait,
+    source::{Dialect, TableReader},
 };
 
 use crate::{
@@ -40,6 +41,8 @@ pub struct MySqlSource {
     ddl: bool,
     account_statements: bool,
     first_start: FirstStart,
+    /// It reads beside the pipeline's owner.
+    is_observer: bool,
     /// The one to try first.
     host: usize,
     reader: Arc<Tables>,
@@ -68,6 +71,7 @@ impl MySqlSource {
             ddl: true,
             account_statements: false,
             first_start: FirstStart::Head,
+            is_observer: false,
             host: 0,
         })
     }
@@ -154,7 +158,7 @@ impl MySqlSource {
         let patterns = Patterns { include, exclude, also: self.also.clone() };
         filter_of(&patterns, false)?;
         let Self { ddl, account_statements, .. } = *self;
-        Ok(Selection { patterns, ddl, account_statements, is_bystander: false })
+        Ok(Selection { patterns, ddl, account_statements, is_observer: self.is_observer })
     }
 
     async fn follow(&mut self, cx: &SourceContext, started: Started<'_>) -> Result<()> {
@@ -184,7 +188,7 @@ fn without_wildcards(name: &str) -> String {
 #[async_trait]
 impl Source for MySqlSource {
     async fn run(&mut self, cx: &SourceContext) -> Result<()> {
-        if cx.is_bystander() {
+        if self.is_observer {
             (self.server_id, self.first_start) = (None, FirstStart::Head);
         }
         if self.server_id == Some(0) {
@@ -203,7 +207,7 @@ impl Source for MySqlSource {
         }
         // Keeping the id makes the server end what is left of this source's last connection.
         let server_id = *self.server_id.get_or_insert_with(|| fastrand::u32(1 << 24..));
-        let selection = Selection { is_bystander: cx.is_bystander(), ..self.selection()? };
+        let selection = self.selection()?;
         let (count, mut errors) = (self.options.addresses.len(), Vec::new());
         for host in (self.host..count).chain(0..self.host) {
             let options = self.options.at(host);
@@ -231,6 +235,10 @@ impl Source for MySqlSource {
         self.reader =
             Arc::new(Tables::new(self.options.clone(), patterns, self.replace_invalid_text));
         Some(self.reader.clone())
+    }
+
+    fn observe_only(&mut self) {
+        self.is_observer = true;
     }
 
     fn dialect(&self) -> Option<Dialect> {

@@ -1,7 +1,7 @@
 //! Reads the protocol's integers and strings. Running out of bytes is an error, never a panic.
 
 use cdc_core::Result;
-pub(crate) use cdc_wire::malformed;
+pub(crate) use cdc_net::malformed;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Reader<'a>(&'a [u8]);

@@ -2,14 +2,17 @@
 
 use std::{fmt, str::FromStr};
 
-use cdc_core::{Error, LogEnd, Position, Result};
-use cdc_wire::{Format, malformed};
+use cdc_core::{
+    Error, Position, Result,
+    source::{CursorFormat, LogEnd},
+};
+use cdc_net::malformed;
 use serde::{Deserialize, Serialize};
 
 use crate::schema::Redefinition;
 
 /// The format of the cursor and of the schemas stored beside it.
-pub(crate) const FORMAT: Format = Format { source: "Postgres", version: 2 };
+pub(crate) const FORMAT: CursorFormat = CursorFormat { source: "Postgres", version: 2 };
 
 /// A byte's offset in the log.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -1,6 +1,9 @@
 //! Feeds the decoder from the link, and decides when to send a batch.
 
-use cdc_core::{Batch, Position, Reread, Result, SourceContext};
+use cdc_core::{
+    Result, SourceContext,
+    source::{Batcher, Reread},
+};
 
 use crate::{
     cursor::{Cursor, FORMAT, Lsn},
@@ -18,10 +21,7 @@ pub(crate) struct Follower<'a> {
     decoder: Decoder,
     tracker: Tracker<'a>,
     tables: &'a Tables,
-    /// The last position that was sent.
-    position: Option<Position>,
-    /// Part of the transaction under way has been sent.
-    sent_part: bool,
+    batcher: Batcher<'a>,
 }
 
 impl<'a> Follower<'a> {
@@ -31,7 +31,7 @@ impl<'a> Follower<'a> {
         tracker: Tracker<'a>,
         tables: &'a Tables,
     ) -> Self {
-        Self { cx, decoder, tracker, tables, position: cx.resume_from().cloned(), sent_part: false }
+        Self { cx, decoder, tracker, tables, batcher: Batcher::new(cx) }
     }
 
     /// Delivers the change that is due, and the position at which the run starts.
@@ -55,7 +55,7 @@ impl<'a> Follower<'a> {
     pub(crate) async fn run(&mut self, mut link: Link, finish: &mut Option<Lsn>) -> Result<()> {
         let outcome = self.follow(&mut link, finish).await;
         // Whole transactions are delivered even if the next one cannot be.
-        if !(self.sent_part && self.decoder.transaction().is_some()) {
+        if !(self.batcher.has_sent_part() && self.decoder.transaction().is_some()) {
             self.decoder.builder.rollback();
             self.advance().await?;
         }
@@ -63,20 +63,17 @@ impl<'a> Follower<'a> {
     }
 
     async fn follow(&mut self, link: &mut Link, finish: &mut Option<Lsn>) -> Result<()> {
-        let batch_bytes = self.cx.batch_bytes();
         let mut is_behind = false;
         loop {
-            // A batch ends with a transaction where it can, so that a checkpoint can follow it.
             let transaction = self.decoder.transaction().copied();
             if let Some(begin) = transaction {
-                is_behind = self.sent_part || begin.delay_micros > BEHIND_MICROS;
-                if self.decoder.builder.bytes() >= batch_bytes {
-                    self.sent_part = true;
+                is_behind = self.batcher.has_sent_part() || begin.delay_micros > BEHIND_MICROS;
+                if self.batcher.is_full(&self.decoder.builder) {
                     self.reread_uncertain_rows()?;
-                    self.cx.send(self.decoder.builder.finish()).await?;
+                    self.batcher.send_part(self.decoder.builder.finish()).await?;
                 }
             } else {
-                if self.sent_part || self.decoder.builder.bytes() >= batch_bytes / 2 {
+                if self.batcher.is_due(&self.decoder.builder) {
                     self.advance().await?;
                 }
                 self.tracker.take_hints(&mut self.decoder);
@@ -198,15 +195,9 @@ impl<'a> Follower<'a> {
         self.reread_uncertain_rows()?;
         let (cursor, summary) =
             (FORMAT.write(&self.decoder.cursor)?, self.decoder.cursor.to_string());
-        let position = match (self.tracker.catalog.take_changed()?, &self.position) {
-            (None, Some(last)) => last.moved_to(&cursor, &summary),
-            (schemas, _) => Position::new(&cursor, &summary, schemas.unwrap_or_default()),
-        };
-        let batch = match self.decoder.builder.bytes() {
-            0 => Batch::default(),
-            _ => self.decoder.builder.finish(),
-        };
-        (self.position, self.sent_part) = (Some(position.clone()), false);
+        let schemas = self.tracker.catalog.take_changed()?;
+        let (batch, position) =
+            self.batcher.finish(&mut self.decoder.builder, &cursor, &summary, schemas);
         self.tables.note_sent(&mut self.decoder.xids);
         self.cx.advance(batch, if is_awaited { position.awaited() } else { position }).await
     }

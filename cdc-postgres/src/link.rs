@@ -5,8 +5,8 @@ use std::{
     time::{Duration, Instant, SystemTime, UNIX_EPOCH},
 };
 
-use cdc_core::{DurablePositions, Error, ErrorKind, Result};
-use cdc_wire::malformed;
+use cdc_core::{Error, ErrorKind, Result, source::DurablePositions};
+use cdc_net::malformed;
 use tokio::{
     sync::{Mutex, OwnedMutexGuard},
     task::AbortHandle,

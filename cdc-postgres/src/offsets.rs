@@ -1,7 +1,9 @@
 use std::time::Duration;
 
-use cdc_core::{Checkpoint, Error, Finding, Lease, OffsetStore, Result, StoreContext, async_trait};
-use cdc_wire::offsets::{Database, SqlStore, Syntax};
+use cdc_core::{
+    Checkpoint, Error, Finding, Lease, OffsetStore, Result, StoreContext, async_trait,
+    offsets::sql::{SqlConnection, SqlStore, SqlSyntax},
+};
 
 use crate::client::{Connection, Options, Target, code, error_code};
 
@@ -20,7 +22,7 @@ impl PostgresOffsetStore {
     /// `cdc` of the URL's database. Of several hosts, it uses the primary.
     pub fn new(url: &str) -> Result<Self> {
         let options = Options::parse(url)?;
-        let syntax = Syntax {
+        let syntax = SqlSyntax {
             namespace: "cdc".into(),
             create_namespace: "CREATE SCHEMA IF NOT EXISTS cdc".into(),
             find_namespace: "SELECT 1 FROM pg_namespace WHERE nspname = 'cdc'".into(),
@@ -47,7 +49,7 @@ struct Primary {
 }
 
 #[async_trait]
-impl Database for Primary {
+impl SqlConnection for Primary {
     async fn query(&mut self, sql: &str) -> Result<Option<Vec<Vec<String>>>> {
         let at_server =
             |error: Error| error.context(format_args!("Postgres at {}", self.options.place()));

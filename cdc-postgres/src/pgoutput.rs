@@ -6,7 +6,7 @@
 use std::borrow::Cow;
 
 use cdc_core::Result;
-use cdc_wire::malformed;
+use cdc_net::malformed;
 
 use crate::{cursor::Lsn, wire::Reader};
 

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use cdc_core::{Error, Result};
-use cdc_wire::malformed;
+use cdc_net::malformed;
 use serde::Deserialize;
 
 use crate::{

@@ -1,8 +1,8 @@
 use std::{sync::Arc, time::Duration};
 
 use cdc_core::{
-    AdminContext, Dialect, Error, Finding, Result, Source, SourceContext, TableFilter, TableReader,
-    async_trait,
+    AdminContext, Error, Finding, Result, Source, SourceContext, TableFilter, async_trait,
+    source::{Dialect, TableReader},
 };
 
 use crate::{
@@ -39,6 +39,8 @@ pub struct PostgresSource {
     exclude: Vec<String>,
     insert_only: Vec<String>,
     replaces_invalid_text: bool,
+    /// It reads beside the pipeline's owner, through that one's publications.
+    is_observer: bool,
     also: Vec<(String, String)>,
     slot: Option<String>,
     publication: Option<String>,
@@ -61,12 +63,13 @@ impl PostgresSource {
     pub fn new(url: &str) -> Result<Self> {
         let options = Options::parse(url)?;
         Ok(Self {
-            reader: Arc::new(Tables::new(options.clone(), None, None)),
+            reader: Arc::new(Tables::new(options.clone(), None, None, false)),
             options,
             include: None,
             exclude: Vec::new(),
             insert_only: Vec::new(),
             replaces_invalid_text: false,
+            is_observer: false,
             also: Vec::new(),
             slot: None,
             publication: None,
@@ -123,7 +126,7 @@ impl PostgresSource {
             return Err(Error::fatal("the list of tables to capture is empty"));
         }
         let exclude =
-            [&self.exclude[..], &cdc_wire::offsets::STORE_TABLES.map(String::from)].concat();
+            [&self.exclude[..], &cdc_core::offsets::sql::STORE_TABLES.map(String::from)].concat();
         Ok(TableFilter::new(include, &exclude)?.with_tables(&self.also))
     }
 
@@ -147,7 +150,7 @@ impl PostgresSource {
     }
 
     async fn follow(&self, cx: &SourceContext, names: &Names) -> Result<()> {
-        let unlogged = match cx.is_bystander() {
+        let unlogged = match self.is_observer {
             true => Unlogged::Ignore,
             false => Unlogged::of(cx.takes_snapshots(), cx.is_ephemeral()),
         };
@@ -232,7 +235,7 @@ impl PostgresSource {
 #[async_trait]
 impl Source for PostgresSource {
     async fn run(&mut self, cx: &SourceContext) -> Result<()> {
-        let names = match cx.is_bystander() {
+        let names = match self.is_observer {
             true => self.names(cx.pipeline(), false)?.borrowed()?,
             false => self.names(cx.pipeline(), cx.is_ephemeral())?,
         };
@@ -244,8 +247,13 @@ impl Source for PostgresSource {
     fn tables(&mut self) -> Option<Arc<dyn TableReader>> {
         // A mistake in it is the run's error.
         let (options, publication) = (self.options.clone(), self.publication.clone());
-        self.reader = Arc::new(Tables::new(options, publication, self.filter().ok()));
+        self.reader =
+            Arc::new(Tables::new(options, publication, self.filter().ok(), self.is_observer));
         Some(self.reader.clone())
+    }
+
+    fn observe_only(&mut self) {
+        self.is_observer = true;
     }
 
     fn dialect(&self) -> Option<Dialect> {

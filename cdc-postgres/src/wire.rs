@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use cdc_core::Result;
-use cdc_wire::malformed;
+use cdc_net::malformed;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Reader<'a>(&'a [u8]);

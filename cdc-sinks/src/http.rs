@@ -4,7 +4,7 @@
 use std::{error::Error as _, path::PathBuf, time::Duration};
 
 use cdc_core::{Error, Result};
-use cdc_wire::{Tls, Verify};
+use cdc_net::{Tls, Verify};
 use percent_encoding::percent_decode_str;
 use reqwest::{Url, redirect::Policy};
 

@@ -1,6 +1,6 @@
 use std::{io, sync::Arc};
 
-use cdc_wire::{Tls, Verify};
+use cdc_net::{Tls, Verify};
 use rustls::{
     ServerConfig,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},

@@ -1,6 +1,6 @@
 //! The tables that a transform acts on.
 
-use cdc_core::{Error, Plan, PlannedTable, Result, TableFilter, TableSchema};
+use cdc_core::{Error, Plan, Result, TableFilter, TableSchema, transform::PlannedTable};
 
 /// A mistake in the patterns is the error of the plan.
 pub(crate) struct Scope(Result<TableFilter>);
@@ -41,7 +41,9 @@ impl Scope {
             if !tables
                 .any(|it| it.namespace() == namespace && name.is_none_or(|name| it.name() == name))
             {
-                plan.doubt(format!("a transform is for {pattern}, which is not captured"));
+                plan.report_unmatched(format!(
+                    "a transform is for {pattern}, which is not captured"
+                ));
             }
         }
         let is_covered =

@@ -1,11 +1,18 @@
 use std::sync::Arc;
 
 use super::{
-    Batch, Change, DateTime, Event, Op, Place, SchemaChange, TableSchema, Transaction, Value,
-    batch::{Contents, Entry, Kind, StoredChange, StoredTransaction},
+    batch::Batch,
     cells::{Cell, Heap, Span},
+    contents::{Contents, Entry, Kind, StoredChange, StoredTransaction},
+    event::{Change, Event, Transaction},
+    op::Op,
+    place::Place,
+    schema::TableSchema,
+    schema_change::SchemaChange,
+    time::DateTime,
+    value::Value,
 };
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// With a hyphen and 16 digits of sequence, this makes a change's id at most 64 characters.
 const MAX_TRANSACTION_ID: usize = 47;
@@ -15,7 +22,7 @@ const TABLE_LOOKBACK: usize = 8;
 /// Builds batches, for sources and transforms.
 ///
 /// ```
-/// use cdc_core::{BatchBuilder, Column, DataType, DateTime, Op, Place, TableSchema, Value};
+/// use cdc_core::{BatchBuilder, Column, DataType, DateTime, Op, TableSchema, Value, model::Place};
 ///
 /// let id = Column::new("id", DataType::Int(32), "int");
 /// let sku = TableSchema::new("shop", "sku", vec![id], vec![0])?;
@@ -335,3 +342,6 @@ fn room_for_as_much(last: &Contents) -> Contents {
         ..Contents::default()
     }
 }
+
+opaque_debug!(BatchBuilder);
+opaque_debug!(RowWriter<'_>);

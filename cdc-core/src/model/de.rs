@@ -11,7 +11,8 @@ use serde::{
     forward_to_deserialize_any,
 };
 
-use super::{Column, Row, Value};
+use super::{row::Row, schema::Column, value::Value};
+use crate::error::Result;
 
 /// The newtype name by which [`Maybe`] says that it accepts an absent value.
 const MAYBE: &str = "cdc_core::Maybe";
@@ -52,7 +53,29 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for Maybe<T> {
     }
 }
 
-pub(super) fn from_row<'de, T: Deserialize<'de>>(row: Row<'de>) -> Result<T, Error> {
+impl<'a> Row<'a> {
+    /// Converts it with serde, by column name. Columns that `T` does not have are skipped.
+    ///
+    /// | Value | Converts to |
+    /// |---|---|
+    /// | `Null` | `None` |
+    /// | `Absent` | An error, unless the field is a [`Maybe`](crate::Maybe) |
+    /// | Integers | Any number that holds them; 0 and 1 also to `bool` |
+    /// | `Decimal` | A string; a float or an integer if the field is one |
+    /// | `Text` | A string, or an enum's variant of that name |
+    /// | `Bytes` | `Vec<u8>` or `&[u8]` |
+    /// | `Json` | The document's text if the field is a string, or else what the document converts to |
+    /// | Dates and times | ISO 8601 strings, which date libraries' types accept; or `infinity` or `-infinity` |
+    /// | `Array` | A sequence, whatever its lower bound |
+    pub fn deserialize<T: Deserialize<'a>>(&self) -> crate::Result<T> {
+        from_row(*self).map_err(|cause| {
+            crate::Error::fatal(cause)
+                .context(format_args!("converting a row of {}", self.schema.full_name()))
+        })
+    }
+}
+
+fn from_row<'de, T: Deserialize<'de>>(row: Row<'de>) -> Result<T, Error> {
     T::deserialize(MapAccessDeserializer::new(Columns { rest: row.iter(), current: None }))
 }
 

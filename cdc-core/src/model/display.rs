@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 
-use super::{Row, Value};
+use super::{row::Row, value::Value};
 
 /// Longer text and bytes are cut short.
 const SHOWN_LENGTH: usize = 200;
@@ -50,7 +50,7 @@ impl Display for Value<'_> {
     }
 }
 
-/// It is for people, as in `id=7, name="pen"`.
+/// It is for people, as in `id=7, name="writer"`.
 impl Display for Row<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.iter().enumerate().try_for_each(|(turn, (column, value))| {

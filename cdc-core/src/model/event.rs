@@ -1,12 +1,18 @@
-use std::{fmt, num::NonZeroU64, sync::Arc};
+use std::{fmt, sync::Arc};
 
 use serde::Deserialize;
 
 use super::{
-    DateTime, Row, SchemaChange, TableSchema, Value,
-    batch::{Contents, Entry, StoredChange, StoredTransaction},
+    contents::{Contents, Entry, Kind, StoredChange, StoredTransaction},
+    op::Op,
+    place::Place,
+    row::Row,
+    schema::TableSchema,
+    schema_change::SchemaChange,
+    time::DateTime,
+    value::Value,
 };
-use crate::{Error, Result};
+use crate::error::Result;
 
 /// One thing that happened at the source.
 #[derive(Clone, Copy, Debug)]
@@ -52,28 +58,24 @@ impl<'a> Event<'a> {
     }
 }
 
-/// What happened to a row.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Op {
-    /// A snapshot found it.
-    Read,
-    /// It was inserted.
-    Insert,
-    /// It was updated, perhaps to another key.
-    Update,
-    /// It was deleted.
-    Delete,
-}
-
-/// `read`, `insert`, `update` or `delete`.
-impl fmt::Display for Op {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Read => "read",
-            Self::Insert => "insert",
-            Self::Update => "update",
-            Self::Delete => "delete",
+impl Contents {
+    #[inline]
+    pub(super) fn events(
+        &self,
+        first_version: u64,
+    ) -> impl DoubleEndedIterator<Item = Event<'_>> + ExactSizeIterator {
+        self.entries.iter().enumerate().map(move |(index, entry)| {
+            let meta = Meta { contents: self, entry, version: first_version + index as u64 };
+            match entry.kind {
+                Kind::Change(stored) => Event::Change(Change { meta, stored }),
+                Kind::Truncate => Event::Truncate(meta),
+                Kind::Schema(index) => Event::Schema(meta, &self.schema_changes[index as usize]),
+                Kind::Statement(text) => Event::Statement(meta, self.heap.read_text(text)),
+                Kind::Commit => Event::Commit(Transaction::at(self, entry.transaction)),
+                Kind::SnapshotStart => Event::SnapshotStart(meta),
+                Kind::SnapshotEnd(since) => Event::SnapshotEnd(meta, since),
+                Kind::Restart => Event::Restart,
+            }
         })
     }
 }
@@ -194,7 +196,7 @@ impl<'a> Meta<'a> {
     /// Identifies the event by its place in the log, so a replay has the same id. Deduplicate by it.
     #[inline]
     pub fn id(&self) -> ChangeId<'a> {
-        ChangeId { transaction: self.transaction().id(), sequence: self.entry.place.sequence }
+        ChangeId { transaction: self.transaction().id(), sequence: self.entry.place.sequence() }
     }
 
     /// A number below 2^63 that grows in delivery order, also across restarts: a replay has a
@@ -237,59 +239,6 @@ impl fmt::Display for ChangeId<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.transaction)?;
         write!(f, "-{:x}", self.sequence)
-    }
-}
-
-/// Where an event is in its transaction and in the log.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Place {
-    sequence: u64,
-    offset: u64,
-    row: u32,
-    /// One more than the version that the source supplied.
-    next_version: Option<NonZeroU64>,
-}
-
-impl Place {
-    /// `sequence` tells the event from the others of its transaction, and is the same on a replay.
-    #[inline]
-    pub fn new(sequence: u64) -> Self {
-        Self { sequence, offset: 0, row: 0, next_version: None }
-    }
-
-    /// Adds the offset of the log record, and the row's index within that record.
-    #[inline]
-    #[must_use]
-    pub fn in_record(self, offset: u64, row: u32) -> Self {
-        Self { offset, row, ..self }
-    }
-
-    /// Gives the event this [version](Meta::version), in place of one from the pipeline. It is for
-    /// a source that several processes read together, and fails unless the version is below 2^63.
-    #[inline]
-    pub fn with_version(self, version: u64) -> Result<Self> {
-        match i64::try_from(version) {
-            Ok(_) => Ok(Self { next_version: NonZeroU64::new(version + 1), ..self }),
-            Err(_) => Err(Error::fatal(format!("the version {version} is not below 2^63"))),
-        }
-    }
-
-    /// What tells the event from the others of its transaction.
-    #[inline]
-    pub fn sequence(self) -> u64 {
-        self.sequence
-    }
-
-    /// The offset of the log record.
-    #[inline]
-    pub fn offset(self) -> u64 {
-        self.offset
-    }
-
-    /// The row's index within the log record.
-    #[inline]
-    pub fn row(self) -> u32 {
-        self.row
     }
 }
 

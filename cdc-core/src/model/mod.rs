@@ -1,24 +1,42 @@
+//! Rows, events, batches and schemas.
+
 mod batch;
 mod builder;
 mod cells;
+mod contents;
 mod de;
 mod display;
+mod downstream;
 mod event;
+mod filter;
+mod gap;
+mod name;
+mod op;
+mod place;
 mod row;
 mod schema;
-mod steps;
+mod schema_change;
 mod time;
 mod type_names;
 mod value;
 
-pub(crate) use self::row::OwnedRow;
 pub use self::{
     batch::Batch,
     builder::{BatchBuilder, RowWriter},
     de::Maybe,
-    event::{Change, ChangeId, Event, Meta, Op, Place, Transaction},
+    event::{Change, ChangeId, Event, Meta, Transaction},
+    filter::{TableFilter, TablePattern},
+    op::Op,
+    place::Place,
     row::Row,
-    schema::{Column, DataType, SchemaChange, SchemaStep, TableSchema},
+    schema::{Column, DataType, TableSchema},
+    schema_change::{SchemaChange, SchemaStep},
     time::{Date, DateTime, Time},
     value::{Array, Value},
+};
+pub(crate) use self::{
+    downstream::Downstream,
+    gap::{batch_of_changes, changes_across_gap},
+    name::TableName,
+    row::OwnedRow,
 };

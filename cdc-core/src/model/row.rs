@@ -1,18 +1,15 @@
 use std::{fmt, ops::Range};
 
-use serde::Deserialize;
-
 use super::{
-    Column, TableSchema, Value,
     cells::{Cell, Heap},
-    de,
+    schema::{Column, TableSchema},
+    value::Value,
 };
-use crate::{Error, Result};
 
 /// The values of one row, or of its key.
 #[derive(Clone, Copy)]
 pub struct Row<'a> {
-    schema: &'a TableSchema,
+    pub(super) schema: &'a TableSchema,
     heap: &'a Heap,
     cells: &'a [Cell],
     /// Set for a key: the row's other image, which has the key columns that this one left out.
@@ -61,26 +58,6 @@ impl<'a> Row<'a> {
     #[inline]
     pub fn values(&self) -> impl ExactSizeIterator<Item = Value<'a>> + use<'a> {
         self.iter().map(|(_, value)| value)
-    }
-
-    /// Converts it with serde, by column name. Columns that `T` does not have are skipped.
-    ///
-    /// | Value | Converts to |
-    /// |---|---|
-    /// | `Null` | `None` |
-    /// | `Absent` | An error, unless the field is a [`Maybe`](crate::Maybe) |
-    /// | Integers | Any number that holds them; 0 and 1 also to `bool` |
-    /// | `Decimal` | A string; a float or an integer if the field is one |
-    /// | `Text` | A string, or an enum's variant of that name |
-    /// | `Bytes` | `Vec<u8>` or `&[u8]` |
-    /// | `Json` | The document's text if the field is a string, or else what the document converts to |
-    /// | Dates and times | ISO 8601 strings, which date libraries' types accept; or `infinity` or `-infinity` |
-    /// | `Array` | A sequence, whatever its lower bound |
-    pub fn deserialize<T: Deserialize<'a>>(&self) -> Result<T> {
-        de::from_row(*self).map_err(|cause| {
-            Error::fatal(cause)
-                .context(format_args!("converting a row of {}", self.schema.full_name()))
-        })
     }
 }
 

@@ -1,10 +1,10 @@
 use std::sync::Arc;
 
 use super::{
-    Value,
     cells::{Cell, Heap},
+    value::Value,
 };
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// What a column holds, in terms that do not depend on the database.
 ///
@@ -235,111 +235,5 @@ impl TableSchema {
     #[inline]
     pub fn key(&self) -> &[usize] {
         &self.key
-    }
-}
-
-/// A table was created, altered, renamed or dropped.
-#[derive(Clone, Debug, PartialEq)]
-pub struct SchemaChange {
-    before: Option<Arc<TableSchema>>,
-    after: Option<Arc<TableSchema>>,
-    steps: Vec<SchemaStep>,
-    statement: Option<String>,
-    has_unlogged_rows: bool,
-}
-
-/// One step from a table's old columns to its new ones. Details are in the two schemas.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub enum SchemaStep {
-    /// The column of this name was added. Existing rows hold its default, or else NULL.
-    AddColumn(String),
-    /// The column of this name was dropped.
-    DropColumn(String),
-    /// The column of the first name now has the second.
-    RenameColumn(String, String),
-    /// The column of this name has a new type, nullability or default.
-    AlterColumn(String),
-}
-
-impl SchemaChange {
-    /// A new table.
-    pub fn create(table: Arc<TableSchema>) -> Self {
-        Self {
-            before: None,
-            after: Some(table),
-            steps: Vec::new(),
-            statement: None,
-            has_unlogged_rows: false,
-        }
-    }
-
-    /// A table with a new name, key or columns.
-    pub fn alter(
-        before: Arc<TableSchema>,
-        after: Arc<TableSchema>,
-        steps: Vec<SchemaStep>,
-    ) -> Self {
-        Self {
-            before: Some(before),
-            after: Some(after),
-            steps,
-            statement: None,
-            has_unlogged_rows: false,
-        }
-    }
-
-    /// A table that is gone.
-    pub fn drop(table: Arc<TableSchema>) -> Self {
-        Self {
-            before: Some(table),
-            after: None,
-            steps: Vec::new(),
-            statement: None,
-            has_unlogged_rows: false,
-        }
-    }
-
-    /// Adds the statement that made the change.
-    #[must_use]
-    pub fn with_statement(self, statement: impl Into<String>) -> Self {
-        Self { statement: Some(statement.into()), ..self }
-    }
-
-    /// Sets [`has_unlogged_rows`](Self::has_unlogged_rows).
-    #[must_use]
-    pub fn with_unlogged_rows(self, has_unlogged_rows: bool) -> Self {
-        Self { has_unlogged_rows, ..self }
-    }
-
-    /// The old schema, unless the table is new.
-    pub fn before(&self) -> Option<&Arc<TableSchema>> {
-        self.before.as_ref()
-    }
-
-    /// The new schema, unless the table is gone.
-    pub fn after(&self) -> Option<&Arc<TableSchema>> {
-        self.after.as_ref()
-    }
-
-    /// The steps from the old columns to the new, in order.
-    pub fn steps(&self) -> &[SchemaStep] {
-        &self.steps
-    }
-
-    /// The statement, where the log has it.
-    pub fn statement(&self) -> Option<&str> {
-        self.statement.as_deref()
-    }
-
-    /// Whether the source knows that rows may have come, gone or changed in ways that neither the
-    /// steps nor the log describe, as when a partition is dropped. A copy then needs reloading.
-    pub fn has_unlogged_rows(&self) -> bool {
-        self.has_unlogged_rows
-    }
-
-    /// The new schema, or else the old one.
-    pub fn table(&self) -> &Arc<TableSchema> {
-        self.after().or(self.before()).expect("every constructor sets a schema")
     }
 }

@@ -1,6 +1,9 @@
 //! Dates and times that hold whatever a database can, which includes dates that no calendar has.
 
-use std::fmt;
+use std::{
+    fmt,
+    time::{SystemTime, UNIX_EPOCH},
+};
 
 const MICROS_PER_SECOND: i64 = 1_000_000;
 const MICROS_PER_DAY: i64 = 86_400 * MICROS_PER_SECOND;
@@ -100,6 +103,11 @@ pub struct DateTime {
 }
 
 impl DateTime {
+    pub(crate) fn now() -> Self {
+        let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        Self::from_unix_micros(since_epoch.as_micros() as i64)
+    }
+
     /// Takes the parts as they are.
     #[inline]
     pub const fn new(date: Date, time: Time) -> Self {

@@ -2,8 +2,8 @@
 
 use std::{fmt, str::FromStr};
 
-use super::DataType;
-use crate::{Error, Result};
+use super::schema::DataType;
+use crate::error::{Error, Result};
 
 const PLAIN: [(&str, DataType); 15] = [
     ("bool", DataType::Bool),

@@ -5,7 +5,7 @@
 use std::{
     fs::{self, File, TryLockError},
     io::{self, Write},
-    os::unix::fs::MetadataExt,
+    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt},
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -14,7 +14,12 @@ use std::{
 use async_trait::async_trait;
 
 use super::{Lease, OffsetStore, StoreContext};
-use crate::{Checkpoint, Error, Finding, Result, blocking::unblock, checkpoint::digest};
+use crate::{
+    blocking::unblock,
+    check::Finding,
+    checkpoint::{Checkpoint, digest},
+    error::{Error, Result},
+};
 
 const STATE: &str = "checkpoint.json";
 const REPORT: &str = "report.json";
@@ -26,7 +31,7 @@ const LOCK_POLL: Duration = Duration::from_millis(100);
 /// Keeps each pipeline's checkpoint in a folder named after it.
 ///
 /// Ownership is a file lock, so it excludes other processes on the same machine and ends with the
-/// process that holds it.
+/// process that holds it. Only their owner can read the files and folders that it makes.
 #[derive(Clone, Debug)]
 pub struct FileOffsetStore {
     root: PathBuf,
@@ -62,7 +67,7 @@ impl OffsetStore for FileOffsetStore {
     async fn acquire(&self, cx: &StoreContext) -> Result<Box<dyn Lease>> {
         let mut announced = false;
         loop {
-            if let Some(owned) = self.in_folder(cx, Owned::try_lock).await? {
+            if let Some(owned) = self.in_folder(cx, LockedFolder::try_lock).await? {
                 return Ok(Box::new(FileLease(Arc::new(owned))));
             }
             if !std::mem::replace(&mut announced, true) {
@@ -108,7 +113,8 @@ impl OffsetStore for FileOffsetStore {
         let report = report.to_string();
         self.in_folder(cx, move |folder| {
             let staged = folder.join(format!("staged-{REPORT}"));
-            fs::write(&staged, report).and_then(|()| fs::rename(staged, folder.join(REPORT)))
+            create_private(&staged)?.write_all(report.as_bytes())?;
+            fs::rename(staged, folder.join(REPORT))
         })
         .await
     }
@@ -124,7 +130,7 @@ impl OffsetStore for FileOffsetStore {
 }
 
 /// A save in progress holds a clone, so the lock outlives a lease that is dropped during one.
-struct FileLease(Arc<Owned>);
+struct FileLease(Arc<LockedFolder>);
 
 #[async_trait]
 impl Lease for FileLease {
@@ -144,15 +150,15 @@ impl Lease for FileLease {
     }
 }
 
-struct Owned {
+struct LockedFolder {
     folder: PathBuf,
     lock: File,
 }
 
-impl Owned {
+impl LockedFolder {
     fn try_lock(folder: &Path) -> io::Result<Option<Self>> {
         create_durable_folder(&std::path::absolute(folder)?)?;
-        let lock = File::options().create(true).append(true).open(folder.join(LOCK))?;
+        let lock = File::options().create(true).append(true).mode(0o600).open(folder.join(LOCK))?;
         match lock.try_lock() {
             Ok(()) => Ok(Some(Self { folder: folder.into(), lock })),
             Err(TryLockError::WouldBlock) => Ok(None),
@@ -203,11 +209,16 @@ fn files(folder: &Path, is_wanted: impl Fn(&str) -> bool) -> io::Result<Vec<Path
 }
 
 fn replace(folder: &Path, staged: &str, name: &str, text: &str) -> io::Result<()> {
-    let mut file = File::create(folder.join(staged))?;
+    let mut file = create_private(&folder.join(staged))?;
     file.write_all(text.as_bytes())?;
     file.sync_data()?;
     fs::rename(folder.join(staged), folder.join(name))?;
     File::open(folder)?.sync_all()
+}
+
+/// A checkpoint has keys of rows in it, and a report may quote a value.
+fn create_private(path: &Path) -> io::Result<File> {
+    File::options().write(true).create(true).truncate(true).mode(0o600).open(path)
 }
 
 fn if_found<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
@@ -225,7 +236,7 @@ fn request_name(request: &str) -> String {
 fn create_durable_folder(folder: &Path) -> io::Result<()> {
     let Some(parent) = folder.parent().filter(|_| !folder.is_dir()) else { return Ok(()) };
     create_durable_folder(parent)?;
-    fs::create_dir_all(folder)?;
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
     File::open(parent)?.sync_all()
 }
 

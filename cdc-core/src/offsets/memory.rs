@@ -4,7 +4,7 @@ use async_trait::async_trait;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use super::{Lease, OffsetStore, StoreContext};
-use crate::{Checkpoint, Result};
+use crate::{checkpoint::Checkpoint, error::Result};
 
 /// Keeps checkpoints for as long as the process lives. Clones share them.
 #[derive(Clone, Debug, Default)]

@@ -1,13 +1,25 @@
+//! Where checkpoints are kept, and the leases by which one process owns a pipeline.
+
+mod claimant;
+mod deadline;
 mod file;
 mod memory;
-mod tenure;
+mod renewal;
+pub mod sql;
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
 
-pub use self::{file::FileOffsetStore, memory::MemoryOffsetStore, tenure::Tenure};
-use crate::{Checkpoint, Error, Finding, Result};
+pub use self::{
+    claimant::Claimant, deadline::LeaseDeadline, file::FileOffsetStore, memory::MemoryOffsetStore,
+    renewal::Renewer,
+};
+use crate::{
+    check::Finding,
+    checkpoint::Checkpoint,
+    error::{Error, Result},
+};
 
 /// Keeps one checkpoint for each pipeline name, and lets one process at a time own it.
 #[async_trait]
@@ -56,44 +68,51 @@ pub trait OffsetStore: Send + Sync + 'static {
     }
 }
 
-#[async_trait]
-impl<S: OffsetStore + ?Sized> OffsetStore for Arc<S> {
-    async fn acquire(&self, cx: &StoreContext) -> Result<Box<dyn Lease>> {
-        (**self).acquire(cx).await
-    }
+macro_rules! forward_offset_store {
+    ($pointer:ident) => {
+        #[async_trait]
+        impl<S: OffsetStore + ?Sized> OffsetStore for $pointer<S> {
+            async fn acquire(&self, cx: &StoreContext) -> Result<Box<dyn Lease>> {
+                (**self).acquire(cx).await
+            }
 
-    async fn peek(&self, cx: &StoreContext) -> Result<Option<Checkpoint>> {
-        (**self).peek(cx).await
-    }
+            async fn peek(&self, cx: &StoreContext) -> Result<Option<Checkpoint>> {
+                (**self).peek(cx).await
+            }
 
-    async fn add_request(&self, cx: &StoreContext, request: &str) -> Result<()> {
-        (**self).add_request(cx, request).await
-    }
+            async fn add_request(&self, cx: &StoreContext, request: &str) -> Result<()> {
+                (**self).add_request(cx, request).await
+            }
 
-    async fn requests(&self, cx: &StoreContext) -> Result<Vec<String>> {
-        (**self).requests(cx).await
-    }
+            async fn requests(&self, cx: &StoreContext) -> Result<Vec<String>> {
+                (**self).requests(cx).await
+            }
 
-    async fn remove_request(&self, cx: &StoreContext, request: &str) -> Result<()> {
-        (**self).remove_request(cx, request).await
-    }
+            async fn remove_request(&self, cx: &StoreContext, request: &str) -> Result<()> {
+                (**self).remove_request(cx, request).await
+            }
 
-    async fn save_report(&self, cx: &StoreContext, report: &str) -> Result<()> {
-        (**self).save_report(cx, report).await
-    }
+            async fn save_report(&self, cx: &StoreContext, report: &str) -> Result<()> {
+                (**self).save_report(cx, report).await
+            }
 
-    async fn report(&self, cx: &StoreContext) -> Result<Option<String>> {
-        (**self).report(cx).await
-    }
+            async fn report(&self, cx: &StoreContext) -> Result<Option<String>> {
+                (**self).report(cx).await
+            }
 
-    async fn check(&self, cx: &StoreContext) -> Result<Vec<Finding>> {
-        (**self).check(cx).await
-    }
+            async fn check(&self, cx: &StoreContext) -> Result<Vec<Finding>> {
+                (**self).check(cx).await
+            }
 
-    fn fences(&self) -> bool {
-        (**self).fences()
-    }
+            fn fences(&self) -> bool {
+                (**self).fences()
+            }
+        }
+    };
 }
+
+forward_offset_store!(Arc);
+forward_offset_store!(Box);
 
 /// Ownership of one pipeline's checkpoint.
 #[async_trait]
@@ -109,7 +128,7 @@ pub trait Lease: Send {
     async fn clear(&mut self) -> Result<()>;
 
     /// For a lease that runs out unless it is renewed. End it when the lease is closed or dropped.
-    fn tenure(&self) -> Option<Tenure> {
+    fn deadline(&self) -> Option<LeaseDeadline> {
         None
     }
 

@@ -2,17 +2,19 @@
 
 use std::{collections::HashMap, io::Write};
 
-use super::Name;
-use crate::{Batch, BatchBuilder, Event, Op, Result, Row, Value, model::OwnedRow};
+use crate::{
+    error::Result,
+    model::{Batch, BatchBuilder, Event, Op, OwnedRow, Row, TableName, Value},
+};
 
-enum Fate {
+enum RowState {
     Unchanged,
     /// Its absent columns are as they were read.
     Changed(OwnedRow),
     Gone,
 }
 
-impl Fate {
+impl RowState {
     fn bytes(&self) -> usize {
         if let Self::Changed(row) = self { row.bytes() } else { 0 }
     }
@@ -22,7 +24,7 @@ impl Fate {
 #[derive(Default)]
 pub(super) struct Fold {
     /// Made at the first change of the table.
-    fates: Option<HashMap<Vec<u8>, Fate>>,
+    states: Option<HashMap<Vec<u8>, RowState>>,
     has_changes: bool,
     /// What the newer rows take.
     pub(super) bytes: usize,
@@ -49,38 +51,40 @@ fn encode<'a>(key: Row<'_>, out: &'a mut Vec<u8>) -> &'a Vec<u8> {
 }
 
 impl Fold {
-    pub(super) fn apply(&mut self, rows: &[Batch], table: &Name, logged: &Batch) {
-        let Self { fates, has_changes, bytes, key } = self;
-        let mut set = |fate: &mut Fate, new: Fate| {
-            *bytes = *bytes + new.bytes() - fate.bytes();
-            (*fate, *has_changes) = (new, true);
+    pub(super) fn apply(&mut self, rows: &[Batch], table: &TableName, logged: &Batch) {
+        let Self { states, has_changes, bytes, key } = self;
+        let mut set = |state: &mut RowState, new: RowState| {
+            *bytes = *bytes + new.bytes() - state.bytes();
+            (*state, *has_changes) = (new, true);
         };
-        let fates = fates.get_or_insert_with(|| {
+        let states = states.get_or_insert_with(|| {
             let rows = rows.iter().flat_map(Batch::changes);
-            rows.map(|row| (encode(row.key(), key).clone(), Fate::Unchanged)).collect()
+            rows.map(|row| (encode(row.key(), key).clone(), RowState::Unchanged)).collect()
         });
 
         for change in logged.changes().filter(|change| table.is(change.meta().schema())) {
-            if let Some(fate) = change.old_key().and_then(|old| fates.get_mut(encode(old, key))) {
-                set(fate, Fate::Gone);
+            if let Some(state) = change.old_key().and_then(|old| states.get_mut(encode(old, key))) {
+                set(state, RowState::Gone);
             }
-            let Some(fate) = fates.get_mut(encode(change.key(), key)) else { continue };
-            let new = match (change.after(), &*fate) {
-                (None, _) => Fate::Gone,
-                (Some(row), _) if !is_partial(row) => Fate::Changed(OwnedRow::new(row.values())),
+            let Some(state) = states.get_mut(encode(change.key(), key)) else { continue };
+            let new = match (change.after(), &*state) {
+                (None, _) => RowState::Gone,
+                (Some(row), _) if !is_partial(row) => {
+                    RowState::Changed(OwnedRow::new(row.values()))
+                }
                 // Another row has taken its key, and the log has delivered that.
-                (_, Fate::Gone) => Fate::Gone,
-                (Some(row), Fate::Unchanged) => Fate::Changed(OwnedRow::new(row.values())),
-                (Some(row), Fate::Changed(earlier)) => {
-                    Fate::Changed(OwnedRow::new(over(row.values(), earlier.values())))
+                (_, RowState::Gone) => RowState::Gone,
+                (Some(row), RowState::Unchanged) => RowState::Changed(OwnedRow::new(row.values())),
+                (Some(row), RowState::Changed(earlier)) => {
+                    RowState::Changed(OwnedRow::new(over(row.values(), earlier.values())))
                 }
             };
-            set(fate, new);
+            set(state, new);
         }
     }
 
     pub(super) fn finish(mut self, rows: Vec<Batch>) -> Result<Vec<Batch>> {
-        let Some(fates) = self.fates.filter(|_| self.has_changes) else { return Ok(rows) };
+        let Some(states) = self.states.filter(|_| self.has_changes) else { return Ok(rows) };
         let mut builder = BatchBuilder::new();
         let mut rewrite = |batch: Batch| {
             for event in batch.events() {
@@ -88,9 +92,9 @@ impl Fold {
                     builder.copy(event)?;
                     continue;
                 };
-                match (fates.get(encode(read.key(), &mut self.key)), read.after()) {
-                    (Some(Fate::Gone), _) => {}
-                    (Some(Fate::Changed(newer)), Some(older)) => {
+                match (states.get(encode(read.key(), &mut self.key)), read.after()) {
+                    (Some(RowState::Gone), _) => {}
+                    (Some(RowState::Changed(newer)), Some(older)) => {
                         let meta = read.meta();
                         builder.join(meta.transaction())?;
                         builder.change(meta.schema(), Op::Read, meta.place(), |row| {

@@ -17,35 +17,20 @@
 //!
 //! [`Merge`] makes every decision, with no I/O and no clock.
 
-mod chunk;
 mod fold;
-pub(crate) mod gap;
 mod merge;
 #[cfg(test)]
 mod model;
 mod pass;
-mod plan;
-mod progress;
-mod reader;
-mod repair;
-mod request;
-mod reread;
+mod read;
+mod schedule;
 mod spill;
 
 pub(crate) use self::{
-    chunk::{Arrival, Order, Report},
-    merge::{Logged, Merge, Step},
-    plan::Limits,
-    progress::{Name, Progress},
-    reader::NoTables,
-    repair::Repair,
-    request::{Request, Requests},
+    merge::{Merge, MergeStep},
+    read::read_chunk,
+    schedule::SnapshotLimits,
     spill::read_whole,
-};
-pub use self::{
-    chunk::{Chunk, Scope},
-    reader::{Inventory, LogEnd, Outcome, TableReader, TableSession, Watermarks},
-    reread::Reread,
 };
 
 /// When a pipeline reads existing rows without being [asked](crate::Pipeline::snapshot).

@@ -6,8 +6,11 @@
 
 use std::ops::Range;
 
-use super::{Name, Watermarks};
-use crate::{Batch, BatchBuilder, Event, Result};
+use crate::{
+    error::Result,
+    model::{Batch, BatchBuilder, Event, TableName},
+    source::Watermarks,
+};
 
 pub(super) enum Verdict {
     /// The batch says nothing about the place.
@@ -21,7 +24,7 @@ pub(super) enum Verdict {
 pub(super) fn place(
     batch: &Batch,
     starts_transaction: bool,
-    table: &Name,
+    table: &TableName,
     watermarks: &dyn Watermarks,
 ) -> Verdict {
     let mut start = starts_transaction.then_some(0);
@@ -43,7 +46,11 @@ pub(super) fn place(
 }
 
 /// For rows that have been delivered. Commits need not show in the order of the log.
-pub(super) fn is_repeated_by(batch: &Batch, table: &Name, watermarks: &dyn Watermarks) -> bool {
+pub(super) fn is_repeated_by(
+    batch: &Batch,
+    table: &TableName,
+    watermarks: &dyn Watermarks,
+) -> bool {
     let mut changes = batch.changes().map(|it| it.meta()).filter(|it| table.is(it.schema()));
     changes.any(|meta| watermarks.saw(meta.transaction()) != Some(false))
 }

@@ -4,39 +4,42 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use super::{Plan, PlannedTable, Transform};
-use crate::{Error, Result, TableSchema, snapshot::Name, view::Outlines};
+use super::{
+    plan::{Plan, PlannedTable},
+    planner::Planner,
+};
+use crate::{
+    error::{Error, Result},
+    model::{TableName, TableSchema},
+};
 
 /// Fewer columns than this, such as `id` and `email`, are part of many unrelated tables.
 const DISTINCTIVE_COLUMNS: usize = 3;
 
 impl Plan {
-    /// The tables as the source has them.
-    pub(crate) fn sources(&self) -> Vec<Arc<TableSchema>> {
-        self.tables.iter().map(|table| table.source.clone()).collect()
-    }
-
     /// Fails if a table that is not among the `known` would deliver what its original hides.
     pub(crate) fn refuse_copies(
         &self,
         known: &[Arc<TableSchema>],
-        views: &Outlines,
-        transforms: &[Box<dyn Transform>],
+        planner: Planner<'_>,
     ) -> Result<()> {
         // A source can list a table before it knows the columns.
         let described = known.iter().filter(|table| !table.columns().is_empty());
-        let known_names: HashSet<_> = described.map(|table| Name::of(table)).collect();
+        let known_names: HashSet<_> = described.map(|table| TableName::of(table)).collect();
         let newcomers = self.tables.iter().filter(|table| {
-            !(table.is_view || table.is_approved || known_names.contains(&Name::of(&table.source)))
+            !(table.is_view
+                || table.is_approved
+                || known_names.contains(&TableName::of(&table.source)))
         });
         let newcomers: Vec<_> = newcomers.collect();
         if newcomers.is_empty() {
             return Ok(());
         }
         // The original may have been dropped or renamed in the same step.
-        let names: HashSet<_> = self.tables.iter().map(|table| Name::of(&table.source)).collect();
-        let gone = known.iter().filter(|table| !names.contains(&Name::of(table))).cloned();
-        let gone = Plan::new(gone.collect(), views, transforms).map_or(Vec::new(), |it| it.tables);
+        let names: HashSet<_> =
+            self.tables.iter().map(|table| TableName::of(&table.source)).collect();
+        let gone = known.iter().filter(|table| !names.contains(&TableName::of(table))).cloned();
+        let gone = planner.plan(gone.collect()).map_or(Vec::new(), |it| it.tables);
 
         for original in self.tables.iter().chain(&gone).filter(|table| !table.is_view) {
             let Some(hiding) = Hiding::of(original) else { continue };

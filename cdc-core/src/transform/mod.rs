@@ -1,15 +1,27 @@
+//! For writing a transform.
+
+mod chain;
+mod contract;
 mod copies;
+mod difference;
 mod plan;
-mod shapes;
+mod planner;
+mod sink_filter;
+mod validate;
 
 use async_trait::async_trait;
 
 pub use self::plan::{Plan, PlannedTable};
 pub(crate) use self::{
-    plan::{needs_vetting, refuse_placeholders, vet},
-    shapes::{Reshaping, Shapes},
+    chain::Chain,
+    difference::PlanChange,
+    planner::{Planner, RouteChain, refuse_placeholders},
+    validate::Trial,
 };
-use crate::{Batch, Output, Result};
+use crate::{
+    error::Result,
+    model::{Batch, Downstream},
+};
 
 /// Rewrites batches on their way from the source to the sinks.
 #[async_trait]
@@ -26,13 +38,14 @@ pub trait Transform: Send + 'static {
     /// Sends to `out` whatever `batch` becomes: nothing, itself, or any number of new batches.
     ///
     /// Send all of it before returning, because the checkpoint that follows `batch` then moves on.
-    /// A transform that changes columns rewrites schema changes too, and leaves them in a batch of
-    /// their own. [`Event::Restart`](crate::Event::Restart) says that earlier input may repeat.
+    /// A transform that changes columns must [plan](Self::plan) that. It rewrites schema changes
+    /// too, and leaves them in a batch of their own. One that passes on part of a transaction must
+    /// pass on its commit. [`Event::Restart`](crate::Event::Restart) says that earlier input may repeat.
     async fn apply(&mut self, batch: Batch, out: &mut Output<'_>) -> Result<()>;
 }
 
 #[async_trait]
-impl Transform for Box<dyn Transform> {
+impl<T: Transform + ?Sized> Transform for Box<T> {
     fn plan(&self, plan: &mut Plan) -> Result<()> {
         (**self).plan(plan)
     }
@@ -41,3 +54,15 @@ impl Transform for Box<dyn Transform> {
         (**self).apply(batch, out).await
     }
 }
+
+/// Where a [`Transform`] sends its batches.
+pub struct Output<'a>(&'a mut dyn Downstream);
+
+impl Output<'_> {
+    /// Passes a batch on. Waits while the pipeline is full.
+    pub async fn send(&mut self, batch: Batch) -> Result<()> {
+        self.0.send(batch).await
+    }
+}
+
+opaque_debug!(Output<'_>);

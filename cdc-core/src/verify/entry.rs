@@ -8,7 +8,7 @@ pub(super) const UNKNOWN: [u8; CELL_BYTES] = [0; CELL_BYTES];
 const LONGEST_NAME: usize = 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Kind {
+pub(super) enum EntryKind {
     /// The mirror has it.
     Stored,
     /// The source has it, whatever that key had before.
@@ -22,17 +22,17 @@ pub(super) enum Kind {
     LateGone,
 }
 
-const KINDS: [Kind; 7] = {
-    use Kind::*;
+const KINDS: [EntryKind; 7] = {
+    use EntryKind::*;
     [Stored, Put, Patched, Gone, LatePut, LatePatched, LateGone]
 };
 
 #[derive(Clone, Copy)]
-pub(super) struct Entry<'a> {
+pub(super) struct LedgerEntry<'a> {
     pub(super) key: u128,
     /// Which table, in which mirror.
     pub(super) copy: u32,
-    pub(super) kind: Kind,
+    pub(super) kind: EntryKind,
     pub(super) version: u64,
     pub(super) cells: &'a [u8],
     pub(super) name: &'a [u8],
@@ -55,7 +55,7 @@ fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
     bytes.split_off(..N)?.try_into().ok()
 }
 
-impl<'a> Entry<'a> {
+impl<'a> LedgerEntry<'a> {
     /// The key comes first, for the ledger to sort by.
     pub(super) fn write(&self, out: &mut Vec<u8>) {
         out.extend(self.key.to_le_bytes());

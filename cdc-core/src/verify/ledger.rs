@@ -11,10 +11,10 @@ use std::{
 use tokio::{sync::mpsc, task::JoinHandle};
 
 use super::{
-    entry::{Entry, frame, unframe},
-    tally::{Counts, Flaw, Rules, Tallies},
+    entry::{LedgerEntry, frame, unframe},
+    tally::{Counts, Rules, Tallies, WrongRow},
 };
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 const PARTS: usize = 32;
 const BUFFER_BYTES: usize = if cfg!(test) { 256 } else { 128 << 10 };
@@ -25,25 +25,25 @@ const DEEPEST: usize = 4;
 enum Message {
     Entries(Vec<u8>),
     /// With the rules of each copy that is to be compared.
-    Close(Vec<Option<Rules>>, mpsc::Sender<Flaw>),
+    Close(Vec<Option<Rules>>, mpsc::Sender<WrongRow>),
 }
 
 /// Writes to the ledger.
 #[derive(Clone)]
-pub(super) struct Pen {
+pub(super) struct LedgerWriter {
     page: Vec<u8>,
     entry: Vec<u8>,
     out: mpsc::Sender<Message>,
 }
 
-/// Its work ends when every pen is dropped.
+/// Its work ends when every writer is dropped.
 pub(super) struct Ledger(JoinHandle<io::Result<Counts>>);
 
 impl Ledger {
-    pub(super) fn open() -> (Self, Pen) {
+    pub(super) fn open() -> (Self, LedgerWriter) {
         let (out, messages) = mpsc::channel(4);
         let task = tokio::task::spawn_blocking(|| keep(messages));
-        (Self(task), Pen { page: Vec::new(), entry: Vec::new(), out })
+        (Self(task), LedgerWriter { page: Vec::new(), entry: Vec::new(), out })
     }
 
     pub(super) async fn outcome(self) -> Result<Counts> {
@@ -55,30 +55,30 @@ impl Ledger {
     }
 }
 
-impl Pen {
-    pub(super) fn write(&mut self, entry: Entry<'_>) {
+impl LedgerWriter {
+    pub(super) fn write(&mut self, entry: LedgerEntry<'_>) {
         self.entry.clear();
         entry.write(&mut self.entry);
         frame(&self.entry, &mut self.page);
     }
 
-    pub(super) async fn hand_in_if_full(&mut self) -> Result<()> {
-        if self.page.len() < BUFFER_BYTES { Ok(()) } else { self.hand_in().await }
+    pub(super) fn is_full(&self) -> bool {
+        self.page.len() >= BUFFER_BYTES
     }
 
-    pub(super) async fn hand_in(&mut self) -> Result<()> {
+    pub(super) async fn flush(&mut self) -> Result<()> {
         let page = std::mem::take(&mut self.page);
         self.send(Message::Entries(page)).await
     }
 
-    /// Has the ledger compare what it holds, and send the flaws.
+    /// Has the ledger compare what it holds, and send the wrong_rows.
     pub(super) async fn close(
         &mut self,
         rules: Vec<Option<Rules>>,
-    ) -> Result<mpsc::Receiver<Flaw>> {
-        let (out, flaws) = mpsc::channel(256);
-        self.hand_in().await?;
-        self.send(Message::Close(rules, out)).await.map(|()| flaws)
+    ) -> Result<mpsc::Receiver<WrongRow>> {
+        let (out, wrong_rows) = mpsc::channel(256);
+        self.flush().await?;
+        self.send(Message::Close(rules, out)).await.map(|()| wrong_rows)
     }
 
     /// The ledger's own outcome says why it has ended.
@@ -99,7 +99,7 @@ fn keep(mut messages: mpsc::Receiver<Message>) -> io::Result<Counts> {
                 parts.drain(&mut |part| {
                     let mut tallies = Tallies::new(&rules);
                     part.each(|entry| tallies.add(entry).ok_or(io::ErrorKind::InvalidData.into()))?;
-                    tallies.judge(&mut counts, |flaw| drop(out.blocking_send(flaw)));
+                    tallies.judge(&mut counts, |wrong_row| drop(out.blocking_send(wrong_row)));
                     if out.is_closed() { Err(io::ErrorKind::Interrupted.into()) } else { Ok(()) }
                 })?;
                 break;

@@ -5,9 +5,12 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    Checkpoint, Error, LogEnd, Result, State, TableFilter,
-    pipeline::{Report, SILENCE},
-    snapshot::Requests,
+    checkpoint::Checkpoint,
+    error::{Error, Result},
+    model::TableFilter,
+    requests::Requests,
+    runtime::{OwnerReport, SILENCE, State},
+    source::LogEnd,
 };
 
 const POLL: Duration = Duration::from_millis(100);
@@ -74,8 +77,12 @@ impl Owner {
                 return Ok(false);
             }
             if logged.elapsed() >= LOG_INTERVAL {
-                let error =
-                    self.report.0.as_deref().and_then(Report::read).and_then(|it| it.last_error);
+                let error = self
+                    .report
+                    .0
+                    .as_deref()
+                    .and_then(OwnerReport::read)
+                    .and_then(|it| it.last_error);
                 let error = error.map(|(_, cause)| format!("; its last error: {cause}"));
                 tracing::info!(
                     "waiting for the pipeline to {awaited}{}",
@@ -89,15 +96,17 @@ impl Owner {
 
     async fn is_running(&mut self) -> Result<bool> {
         let text = self.requests.store.report(&self.requests.cx).await?;
-        let report = text.as_deref().and_then(Report::read);
+        let report = text.as_deref().and_then(OwnerReport::read);
         if text != self.report.0 {
             self.report = (text, Instant::now());
         }
         let (unheard, unmoved) = (self.report.1.elapsed(), self.saved.1.elapsed());
         match report {
             _ if unheard.min(unmoved) > SILENCE => Ok(false),
-            Some(Report { state: State::Stopped | State::Failed, .. }) => Ok(unheard < HANDOVER),
-            Some(Report { state: State::Retrying, last_error: Some((_, cause)), .. })
+            Some(OwnerReport { state: State::Stopped | State::Failed, .. }) => {
+                Ok(unheard < HANDOVER)
+            }
+            Some(OwnerReport { state: State::Retrying, last_error: Some((_, cause)), .. })
                 if unmoved > LONGEST_FAILURE =>
             {
                 Err(Error::transient(cause).context("the pipeline is not getting on"))

@@ -1,4 +1,4 @@
-//! Two transforms around the user's, which turn the stream into the ledger's entries.
+//! Transforms around the user's, which turn the stream into the ledger's entries.
 
 use std::{io::Write, sync::Arc};
 
@@ -6,25 +6,25 @@ use async_trait::async_trait;
 use tokio::sync::{Mutex, watch};
 
 use super::{
-    Book,
-    entry::{Entry, Kind},
-    tables::{ALTERED, Copy},
+    comparison::{ALTERED, ComparedCopy, Comparison, CopyName, copy_name},
+    entry::{EntryKind, LedgerEntry},
 };
 use crate::{
-    Batch, Change, Error, Event, Op, Output, Result, Row, TableReader, Transform, Value,
-    snapshot::Name,
+    error::{Error, Result},
+    model::{Batch, Change, Event, Op, Row, TableName, Value},
+    source::TableReader,
+    transform::{Output, Transform},
 };
 
-/// The first sees each row's key as the source knows it, and the second what a sink would get.
-pub(crate) fn recorders(
-    book: Arc<Mutex<Book>>,
-    reader: Arc<dyn TableReader>,
-) -> [Box<dyn Transform>; 2] {
-    let (latest, original) = watch::channel(Batch::default());
-    [Box::new(Original(latest)), Box::new(Recorder { book, reader, original })]
-}
+/// The first transform. It keeps each batch for the recorders, who need the source's keys.
+pub(super) struct Original(watch::Sender<Batch>);
 
-struct Original(watch::Sender<Batch>);
+impl Original {
+    pub(super) fn new() -> (Self, watch::Receiver<Batch>) {
+        let (latest, originals) = watch::channel(Batch::default());
+        (Self(latest), originals)
+    }
+}
 
 #[async_trait]
 impl Transform for Original {
@@ -34,10 +34,12 @@ impl Transform for Original {
     }
 }
 
-struct Recorder {
-    book: Arc<Mutex<Book>>,
-    reader: Arc<dyn TableReader>,
-    original: watch::Receiver<Batch>,
+/// The last transform of a mirror's route. It sees what that sink would get.
+pub(super) struct Recorder {
+    pub(super) sink: usize,
+    pub(super) comparison: Arc<Mutex<Comparison>>,
+    pub(super) reader: Arc<dyn TableReader>,
+    pub(super) originals: watch::Receiver<Batch>,
 }
 
 #[async_trait]
@@ -46,8 +48,8 @@ impl Transform for Recorder {
         if batch.has_schema_change() {
             return out.send(batch).await;
         }
-        let original = self.original.borrow().clone();
-        let book = &mut *self.book.lock().await;
+        let original = self.originals.borrow().clone();
+        let comparison = &mut *self.comparison.lock().await;
         let (mut origins, mut scratch) = (original.changes().peekable(), Scratch::default());
         for event in batch.events() {
             match event {
@@ -55,25 +57,26 @@ impl Transform for Recorder {
                     // Transforms keep the ids of the rows that they pass on, and their order.
                     while origins.next_if(|it| it.meta().id() != change.meta().id()).is_some() {}
                     let key = || self.reader.key(origins.peek()?.key());
-                    if let Err(error) = record(book, change, key, &mut scratch) {
-                        book.spoil(change.meta().schema(), error.to_string());
+                    if let Err(error) = record(comparison, self.sink, change, key, &mut scratch) {
+                        comparison.skip(self.sink, change.meta().schema(), error.to_string());
                     }
                 }
                 Event::SnapshotStart(meta) => {
                     let source = original.tables().next().unwrap_or(meta.schema());
-                    book.start(Name::of(source), meta.schema()).await;
+                    comparison.start(self.sink, TableName::of(source), meta.schema()).await;
                 }
                 Event::SnapshotEnd(meta, since) => {
-                    book.tables
-                        .get_mut(meta.table())
+                    comparison
+                        .copies
+                        .get_mut(&copy_name(self.sink, meta.schema()))
                         .into_iter()
                         .for_each(|it| it.keeps_extras = since == 0);
                 }
-                Event::Truncate(meta) => book.empty(meta.schema()),
+                Event::Truncate(meta) => comparison.empty(self.sink, meta.schema()),
                 _ => {}
             }
         }
-        book.pen.hand_in_if_full().await
+        if comparison.writer.is_full() { comparison.writer.flush().await } else { Ok(()) }
     }
 }
 
@@ -81,16 +84,21 @@ impl Transform for Recorder {
 struct Scratch {
     bytes: Vec<u8>,
     name: Vec<u8>,
+    copy: CopyName,
 }
 
 fn record(
-    book: &mut Book,
+    comparison: &mut Comparison,
+    sink: usize,
     change: Change<'_>,
     source_key: impl FnOnce() -> Option<String>,
-    Scratch { bytes, name }: &mut Scratch,
+    Scratch { bytes, name, copy }: &mut Scratch,
 ) -> Result<()> {
-    let (Book { tables, digests, pen, is_late, .. }, schema) = (book, change.meta().schema());
-    let Some(table) = tables.get(schema.full_name()) else { return Ok(()) };
+    let (Comparison { copies, digests, writer, is_late, .. }, schema) =
+        (comparison, change.meta().schema());
+    copy.0 = sink;
+    schema.full_name().clone_into(&mut copy.1);
+    let Some(table) = copies.get(copy) else { return Ok(()) };
     if !Arc::ptr_eq(&table.schema, schema) && table.schema != *schema {
         return Err(Error::fatal(ALTERED));
     }
@@ -102,10 +110,10 @@ fn record(
         _ => None,
     };
     let (gone, put) = match (*is_late, change.op() == Op::Update && old.is_none()) {
-        (false, false) => (Kind::Gone, Kind::Put),
-        (false, true) => (Kind::Gone, Kind::Patched),
-        (true, false) => (Kind::LateGone, Kind::LatePut),
-        (true, true) => (Kind::LateGone, Kind::LatePatched),
+        (false, false) => (EntryKind::Gone, EntryKind::Put),
+        (false, true) => (EntryKind::Gone, EntryKind::Patched),
+        (true, false) => (EntryKind::LateGone, EntryKind::LatePut),
+        (true, true) => (EntryKind::LateGone, EntryKind::LatePatched),
     };
     name.clear();
     if let Some(after) = change.after() {
@@ -113,29 +121,28 @@ fn record(
     }
     let handle = has_key.then(source_key).flatten().unwrap_or_default();
 
-    for Copy { number: copy, access, .. } in &table.copies {
-        let mut write = |kind, key: Row<'_>, row: Option<Row<'_>>| {
-            digests.clear();
-            for (index, value) in row.iter().flat_map(Row::values).enumerate() {
-                let value = match value {
-                    Value::Absent if has_key => None,
-                    Value::Absent => Some(left_out(change, index, kind == gone)?),
-                    given => Some(given),
-                };
-                bytes.clear();
-                value.map(|value| access.write_value(index, value, bytes)).transpose()?;
-                digests.push(value.map(|_| &bytes[..]));
-            }
+    let ComparedCopy { number: copy, access, .. } = table;
+    let mut write = |kind, key: Row<'_>, row: Option<Row<'_>>| {
+        digests.clear();
+        for (index, value) in row.iter().flat_map(Row::values).enumerate() {
+            let value = match value {
+                Value::Absent if has_key => None,
+                Value::Absent => Some(left_out(change, index, kind == gone)?),
+                given => Some(given),
+            };
             bytes.clear();
-            has_key.then(|| access.write_id(key, bytes)).transpose()?;
-            let key = digests.key(*copy, has_key.then_some(bytes));
-            let (cells, handle) = (digests.cells(), handle.as_bytes());
-            pen.write(Entry { key, copy: *copy, kind, version: 0, cells, name, handle });
-            Ok::<_, Error>(())
-        };
-        old.map(|old| write(gone, old, (!has_key).then_some(old))).transpose()?;
-        change.after().map(|after| write(put, change.key(), Some(after))).transpose()?;
-    }
+            value.map(|value| access.write_value(index, value, bytes)).transpose()?;
+            digests.push(value.map(|_| &bytes[..]));
+        }
+        bytes.clear();
+        has_key.then(|| access.write_id(key, bytes)).transpose()?;
+        let key = digests.key(*copy, has_key.then_some(bytes));
+        let (cells, handle) = (digests.cells(), handle.as_bytes());
+        writer.write(LedgerEntry { key, copy: *copy, kind, version: 0, cells, name, handle });
+        Ok::<_, Error>(())
+    };
+    old.map(|old| write(gone, old, (!has_key).then_some(old))).transpose()?;
+    change.after().map(|after| write(put, change.key(), Some(after))).transpose()?;
     Ok(())
 }
 

@@ -1,12 +1,9 @@
-//! From flaws to requests for the pipeline's owner.
+//! From wrong rows to requests for the pipeline's owner.
 
 use std::collections::{HashMap, HashSet};
 
-use super::{DifferenceKind, tally::Flaw};
-use crate::{
-    Result,
-    snapshot::{Name, Repair, Requests},
-};
+use super::{outcome::DifferenceKind, tally::WrongRow};
+use crate::{error::Result, model::TableName, repair::Repair, requests::Requests};
 
 /// Keys are read a few at a time, and requests wait in the store. Past this a snapshot does better.
 const MOST_ROWS: usize = 20_000;
@@ -14,21 +11,28 @@ const MOST_BYTES: usize = 16 << 20;
 
 #[derive(Default)]
 pub(super) struct Repairs {
-    by_table: HashMap<Name, Vec<Repair>>,
+    /// By table and sink.
+    by_table: HashMap<(TableName, usize), Vec<Repair>>,
     /// These are read again in full.
-    whole: HashSet<Name>,
+    whole: HashSet<TableName>,
 }
 
 impl Repairs {
-    /// `blank` is for the flaw's table, unless that has no key.
-    pub(super) fn add(&mut self, table: &Name, blank: Option<&Repair>, sink: usize, flaw: Flaw) {
-        let is_known = flaw.key.is_some() || flaw.kind == DifferenceKind::Extra;
+    /// `blank` is for the row's table, unless that has no key.
+    pub(super) fn add(
+        &mut self,
+        table: &TableName,
+        blank: Option<&Repair>,
+        sink: usize,
+        wrong_row: WrongRow,
+    ) {
+        let is_known = wrong_row.key.is_some() || wrong_row.kind == DifferenceKind::Extra;
         let Some(blank) = blank.filter(|_| is_known && !self.whole.contains(table)) else {
             return self.give_up(table.clone());
         };
-        let repairs = self.by_table.entry(table.clone()).or_default();
+        let repairs = self.by_table.entry((table.clone(), sink)).or_default();
         let mut repair = repairs.pop_if(|it| !it.is_full()).unwrap_or_else(|| blank.clone());
-        repair.add(flaw.key, flaw.stored.map(|stored| (sink, stored)));
+        repair.add(wrong_row.key, wrong_row.stored.map(|stored| (sink, stored)));
         repairs.push(repair);
 
         let all = || self.by_table.values().flatten();
@@ -36,12 +40,12 @@ impl Repairs {
             || all().map(Repair::bytes).sum::<usize>() > MOST_BYTES
         {
             let worst = self.by_table.iter().max_by_key(|(_, repairs)| repairs.len());
-            self.give_up(worst.map_or(table, |(name, _)| name).clone());
+            self.give_up(worst.map_or(table, |((name, _), _)| name).clone());
         }
     }
 
-    fn give_up(&mut self, table: Name) {
-        self.by_table.remove(&table);
+    fn give_up(&mut self, table: TableName) {
+        self.by_table.retain(|(other, _), _| *other != table);
         self.whole.insert(table);
     }
 

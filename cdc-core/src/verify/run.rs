@@ -1,7 +1,7 @@
 //! The steps of a verification.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     sync::Arc,
     time::Duration,
 };
@@ -9,28 +9,34 @@ use std::{
 use tokio::{sync::Mutex, time::timeout};
 
 use super::{
-    Book, Difference, Owner, Scan, Verification,
+    comparison::{ComparedCopy, Comparison},
+    outcome::{Difference, Verification},
+    owner::Owner,
     repairs::Repairs,
-    tables::{Copy, Table},
+    scan::LedgerScan,
     tally::Rules,
 };
 use crate::{
-    Checkpoint, Error, LogEnd, Pipeline, Result, TableFilter, TableReader, TableSchema,
-    TableSession,
-    snapshot::{Name, Repair},
+    checkpoint::Checkpoint,
+    error::{Error, Result},
+    model::{TableFilter, TableName, TableSchema},
+    repair::Repair,
+    runtime::Pipeline,
+    sink::Scan,
+    source::{LogEnd, TableReader, TableSession},
 };
 
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(20);
 
 /// The pipeline that runs beside the owner.
-pub(crate) struct Watched {
-    pub(crate) pipeline: Pipeline,
-    pub(crate) reader: Arc<dyn TableReader>,
-    pub(crate) book: Arc<Mutex<Book>>,
+pub(super) struct Watched {
+    pub(super) pipeline: Pipeline,
+    pub(super) reader: Arc<dyn TableReader>,
+    pub(super) comparison: Arc<Mutex<Comparison>>,
 }
 
-pub(crate) struct Verifier {
+pub(super) struct Verifier {
     watched: Watched,
     owner: Owner,
     session: Box<dyn TableSession>,
@@ -39,21 +45,21 @@ pub(crate) struct Verifier {
     outcome: Verification,
 }
 
-type Sources = HashMap<Name, Arc<TableSchema>>;
+type Sources = HashMap<TableName, Arc<TableSchema>>;
 
 impl Verifier {
-    pub(crate) fn new(watched: Watched, owner: Owner, patterns: Vec<String>) -> Result<Self> {
+    pub(super) fn new(watched: Watched, owner: Owner, patterns: Vec<String>) -> Result<Self> {
         let (session, filter) =
             (watched.reader.clone().session(), TableFilter::new(&patterns, &[])?);
         Ok(Self { watched, owner, session, patterns, filter, outcome: Verification::default() })
     }
 
-    pub(crate) async fn run(
+    pub(super) async fn run(
         mut self,
         repairs: bool,
         report: &mut (dyn FnMut(Difference) + Send),
     ) -> Result<Verification> {
-        let ledger = self.watched.book.lock().await.ledger.take();
+        let ledger = self.watched.comparison.lock().await.ledger.take();
         let outcome = self.steps(repairs, report).await;
         let Self { watched, session, outcome: verification, .. } = self;
         session.close().await;
@@ -84,7 +90,7 @@ impl Verifier {
             return Ok(());
         }
         let sources = self.read_source().await?;
-        self.watched.book.lock().await.is_late = true;
+        self.watched.comparison.lock().await.is_late = true;
         self.await_owner().await?;
         self.read_mirrors().await?;
         // A view finds a change's rows by asking the server, so later changes can bear on that.
@@ -152,55 +158,55 @@ impl Verifier {
                 }),
             }
         };
-        let tables =
-            self.watched.reader.tables(&at.position)?.into_iter().map(|it| (Name::of(&it), it));
+        let tables = self
+            .watched
+            .reader
+            .tables(&at.position)?
+            .into_iter()
+            .map(|it| (TableName::of(&it), it));
         Ok(tables.filter(|(name, _)| name.matches(&self.filter)).collect())
     }
 
     async fn read_mirrors(&mut self) -> Result<()> {
-        let mut book = self.watched.book.lock().await;
-        book.pen.hand_in().await?;
-        let (tables, digests, pen) = (book.tables.clone(), book.digests.clone(), book.pen.clone());
-        drop(book);
+        let mut comparison = self.watched.comparison.lock().await;
+        comparison.writer.flush().await?;
+        let (copies, digests, writer) =
+            (comparison.copies.clone(), comparison.digests.clone(), comparison.writer.clone());
+        drop(comparison);
         tracing::info!("reading the mirrors");
-        for Table { schema, copies, .. } in tables.values() {
-            for Copy { number, sink, access } in copies {
-                let (table, digests, pen) = (schema.clone(), digests.clone(), pen.clone());
-                let mut scan = Scan { copy: *number, table, digests, pen };
-                let outcome = tokio::select! {
-                    outcome = access.scan(&mut scan) => outcome,
-                    error = failure(&self.watched.pipeline) => return Err(error),
-                };
-                scan.pen.hand_in().await?;
-                if let Err(error) = outcome {
-                    self.watched
-                        .book
-                        .lock()
-                        .await
-                        .spoil(schema, format!("sink {}: {error}", sink + 1));
-                }
+        for ComparedCopy { number, sink, schema, access, .. } in copies.values() {
+            let (table, digests, writer) = (schema.clone(), digests.clone(), writer.clone());
+            let mut scan = Scan(Box::new(LedgerScan { copy: *number, table, digests, writer }));
+            let outcome = tokio::select! {
+                outcome = access.scan(&mut scan) => outcome,
+                error = failure(&self.watched.pipeline) => return Err(error),
+            };
+            scan.0.flush().await?;
+            if let Err(error) = outcome {
+                self.watched.comparison.lock().await.fail(*sink, schema, &error);
             }
         }
         Ok(())
     }
 
     /// Notes the others as skipped.
-    async fn comparable(&mut self, sources: &Sources) -> Result<Vec<Table>> {
+    async fn comparable(&mut self, sources: &Sources) -> Result<Vec<ComparedCopy>> {
         let is_behind = self.outcome.is_pipeline_behind;
         let saved = self.owner.checkpoint().await?;
         let owned = self.watched.reader.tables(&saved.position)?;
-        let owned: Sources = owned.into_iter().map(|it| (Name::of(&it), it)).collect();
+        let owned: Sources = owned.into_iter().map(|it| (TableName::of(&it), it)).collect();
         let being_read: HashSet<_> = saved.snapshots.tables().filter(|_| !is_behind).collect();
         let names = |tables: &Sources, table| {
             tables
                 .get(table)
                 .map(|it| it.columns().iter().map(|it| it.name().to_string()).collect::<Vec<_>>())
         };
-        let book = self.watched.book.lock().await;
+        let comparison = self.watched.comparison.lock().await;
         let (mut tables, mut unread) = (Vec::new(), sources.keys().collect::<HashSet<_>>());
-        for (name, table) in &book.tables {
+        let mut skipped = BTreeSet::new();
+        for (name, table) in &comparison.copies {
             unread.remove(&table.source);
-            let reason = match book.spoilt.get(name) {
+            let reason = match comparison.skipped.get(name) {
                 Some(reason) => reason,
                 None if !owned.contains_key(&table.source) => "the pipeline has yet to capture it",
                 None if names(&owned, &table.source) != names(sources, &table.source) => {
@@ -212,53 +218,58 @@ impl Verifier {
                     continue;
                 }
             };
-            self.outcome.skipped.push(format!("{name}: {reason}"));
+            skipped.insert(format!("{}: {reason}", name.1));
+        }
+        if comparison.mirrors.values().all(|mirror| mirror.has_filter) {
+            unread.clear();
         }
         let unread = unread
             .into_iter()
             .map(|name| format!("{name}: it is new, or a transform skips its reads"));
-        self.outcome.skipped.extend(unread);
-        self.outcome.skipped.sort();
+        skipped.extend(unread);
+        self.outcome.skipped.extend(skipped);
         Ok(tables)
     }
 
     async fn compare(
         &mut self,
-        tables: &[Table],
+        tables: &[ComparedCopy],
         sources: &Sources,
         report: &mut (dyn FnMut(Difference) + Send),
     ) -> Result<Repairs> {
         // Nothing may be written to the ledger after it has been closed.
         self.watched.pipeline.shutdown().await?;
-        let mut book = self.watched.book.lock().await;
-        let mut copies = vec![None; book.copy_count as usize];
+        let mut comparison = self.watched.comparison.lock().await;
+        let mut copies = vec![None; comparison.copy_count as usize];
         for table in tables {
             let source = sources.get(&table.source).filter(|_| !table.schema.key().is_empty());
             let blank = source.map(|source| Repair::of_none(source, &table.schema));
-            for copy in &table.copies {
-                copies[copy.number as usize] = Some((table, copy.sink, blank.clone()));
-            }
+            copies[table.number as usize] = Some((table, blank));
         }
         let rules = copies.iter().map(|copy| {
-            let (Table { schema, keeps_extras, .. }, ..) = copy.as_ref()?;
+            let (ComparedCopy { schema, keeps_extras, .. }, ..) = copy.as_ref()?;
             Some(Rules { has_key: !schema.key().is_empty(), keeps_extras: *keeps_extras })
         });
-        let (mut flaws, mut repairs) = (book.pen.close(rules.collect()).await?, Repairs::default());
-        while let Some(flaw) = flaws.recv().await {
-            let Some((Table { source, schema, .. }, sink, blank)) = &copies[flaw.copy] else {
+        let (mut wrong_rows, mut repairs) =
+            (comparison.writer.close(rules.collect()).await?, Repairs::default());
+        while let Some(wrong_row) = wrong_rows.recv().await {
+            let Some((ComparedCopy { source, schema, sink, .. }, blank)) = &copies[wrong_row.copy]
+            else {
                 continue;
             };
-            let columns = flaw.columns.iter().map(|index| schema.columns()[*index].name().into());
-            let (table, row) = (schema.full_name().into(), flaw.name.clone());
+            let columns =
+                wrong_row.columns.iter().map(|index| schema.columns()[*index].name().into());
+            let (table, row) = (schema.full_name().into(), wrong_row.name.clone());
             report(Difference {
-                kind: flaw.kind,
+                kind: wrong_row.kind,
                 sink: sink + 1,
+                sink_name: comparison.mirrors[sink].name.clone(),
                 table,
                 row,
                 columns: columns.collect(),
             });
             self.outcome.differences += 1;
-            repairs.add(source, blank.as_ref(), *sink, flaw);
+            repairs.add(source, blank.as_ref(), *sink, wrong_row);
         }
         Ok(repairs)
     }

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use super::{
-    DifferenceKind,
-    entry::{CELL_BYTES, Entry, Kind, UNKNOWN},
+    entry::{CELL_BYTES, EntryKind, LedgerEntry, UNKNOWN},
+    outcome::DifferenceKind,
 };
 
 #[derive(Clone, Copy)]
@@ -21,7 +21,7 @@ pub(super) struct Counts {
 }
 
 #[derive(Clone)]
-pub(super) struct Flaw {
+pub(super) struct WrongRow {
     pub(super) copy: usize,
     pub(super) kind: DifferenceKind,
     pub(super) name: String,
@@ -64,7 +64,7 @@ fn cells(bytes: &[u8]) -> &[[u8; CELL_BYTES]] {
 }
 
 impl Kept {
-    fn of(Entry { cells, name, handle, version, .. }: Entry<'_>) -> Self {
+    fn of(LedgerEntry { cells, name, handle, version, .. }: LedgerEntry<'_>) -> Self {
         Self { cells: cells.into(), text: [name, handle].concat(), name_bytes: name.len(), version }
     }
 
@@ -96,25 +96,25 @@ impl<'a> Tallies<'a> {
 
     /// Gives `None` for bytes that are no entry.
     pub(super) fn add(&mut self, entry: &[u8]) -> Option<()> {
-        let entry = Entry::read(entry)?;
+        let entry = LedgerEntry::read(entry)?;
         if let Some(rules) = self.rules.get(entry.copy as usize)? {
             self.by_key.entry(entry.key).or_default().add(entry, rules.has_key);
         }
         Some(())
     }
 
-    pub(super) fn judge(self, counts: &mut Counts, mut report: impl FnMut(Flaw)) {
+    pub(super) fn judge(self, counts: &mut Counts, mut report: impl FnMut(WrongRow)) {
         for tally in self.by_key.into_values() {
             let Some(rules) = self.rules[tally.copy] else { continue };
             match tally.late_puts + tally.late_removals {
                 0 => counts.rows += tally.expected_count,
                 _ => counts.rows_in_flux += tally.expected_count,
             }
-            let mut report = |flaw: Flaw| match flaw.kind {
-                _ if !rules.keeps_extras => report(flaw),
+            let mut report = |wrong_row: WrongRow| match wrong_row.kind {
+                _ if !rules.keeps_extras => report(wrong_row),
                 DifferenceKind::Extra => {}
                 // If the source deletes it before it is read again, the mirror has the only copy.
-                _ => report(Flaw { stored: None, ..flaw }),
+                _ => report(WrongRow { stored: None, ..wrong_row }),
             };
             match rules.has_key {
                 true => tally.judge_keyed(&mut report),
@@ -125,40 +125,42 @@ impl<'a> Tallies<'a> {
 }
 
 impl Tally {
-    fn add(&mut self, entry: Entry<'_>, has_key: bool) {
+    fn add(&mut self, entry: LedgerEntry<'_>, has_key: bool) {
         self.copy = entry.copy as usize;
         match entry.kind {
-            Kind::Stored => {
+            EntryKind::Stored => {
                 self.stored.extend((has_key || self.stored.is_empty()).then(|| Kept::of(entry)));
                 self.stored_count += 1;
             }
-            Kind::Patched if self.expected_count > 0 => self.expected.patch(entry.cells, |it| it),
-            Kind::Put | Kind::Patched => {
+            EntryKind::Patched if self.expected_count > 0 => {
+                self.expected.patch(entry.cells, |it| it)
+            }
+            EntryKind::Put | EntryKind::Patched => {
                 self.expected = Kept::of(entry);
                 self.expected_count = if has_key { 1 } else { self.expected_count + 1 };
             }
-            Kind::Gone => self.expected_count = self.expected_count.saturating_sub(1),
+            EntryKind::Gone => self.expected_count = self.expected_count.saturating_sub(1),
             // A view's row can pass through values that were never seen here, so even a cell that is
             // given as it was is in doubt.
-            Kind::LatePatched => {
+            EntryKind::LatePatched => {
                 self.expected.patch(entry.cells, |_| UNKNOWN);
                 self.late_puts += 1;
             }
-            Kind::LatePut => {
+            EntryKind::LatePut => {
                 self.expected.cells.fill(0);
                 self.late_puts += 1;
             }
-            Kind::LateGone => {
+            EntryKind::LateGone => {
                 self.expected.cells.fill(0);
                 self.late_removals += 1;
             }
         }
     }
 
-    fn flaw(&self, kind: DifferenceKind, stored: Option<&Kept>) -> Flaw {
+    fn wrong_row(&self, kind: DifferenceKind, stored: Option<&Kept>) -> WrongRow {
         let is_extra = kind == DifferenceKind::Extra;
         let key = String::from_utf8(self.expected.handle()).ok();
-        Flaw {
+        WrongRow {
             copy: self.copy,
             kind,
             name: stored.filter(|_| is_extra).unwrap_or(&self.expected).name(),
@@ -170,7 +172,7 @@ impl Tally {
         }
     }
 
-    fn judge_keyed(mut self, report: &mut impl FnMut(Flaw)) {
+    fn judge_keyed(mut self, report: &mut impl FnMut(WrongRow)) {
         // As a row moves within a mirror, it can be there twice or not at all.
         let is_in_flux = self.late_puts + self.late_removals > 0;
         if is_in_flux && (self.expected_count, self.stored_count) != (1, 1) {
@@ -180,20 +182,21 @@ impl Tally {
         if self.expected_count > 0 {
             stored.sort_by_key(|it| std::cmp::Reverse(it.differences(&self.expected).len()));
             match stored.pop() {
-                None => report(self.flaw(DifferenceKind::Missing, None)),
+                None => report(self.wrong_row(DifferenceKind::Missing, None)),
                 Some(nearest) if nearest.differences(&self.expected).is_empty() => {}
-                Some(nearest) => report(self.flaw(DifferenceKind::Different, Some(&nearest))),
+                Some(nearest) => report(self.wrong_row(DifferenceKind::Different, Some(&nearest))),
             }
         }
-        stored.iter().for_each(|it| report(self.flaw(DifferenceKind::Extra, Some(it))));
+        stored.iter().for_each(|it| report(self.wrong_row(DifferenceKind::Extra, Some(it))));
     }
 
-    fn judge_keyless(self, report: &mut impl FnMut(Flaw)) {
+    fn judge_keyless(self, report: &mut impl FnMut(WrongRow)) {
         let least = self.expected_count.saturating_sub(self.late_removals);
         let most = self.expected_count + self.late_puts;
-        (self.stored_count..least).for_each(|_| report(self.flaw(DifferenceKind::Missing, None)));
+        (self.stored_count..least)
+            .for_each(|_| report(self.wrong_row(DifferenceKind::Missing, None)));
         for _ in most..self.stored_count {
-            report(self.flaw(DifferenceKind::Extra, self.stored.first()));
+            report(self.wrong_row(DifferenceKind::Extra, self.stored.first()));
         }
     }
 }
@@ -202,22 +205,27 @@ impl Tally {
 mod tests {
     use super::{
         DifferenceKind::{Different, Extra, Missing},
-        Kind::*,
+        EntryKind::*,
         *,
     };
 
     /// Each entry has two cells, of which 0 is unknown.
-    fn verdict(has_key: bool, entries: &[(Kind, [u32; 2])]) -> Vec<(DifferenceKind, Vec<usize>)> {
+    fn verdict(
+        has_key: bool,
+        entries: &[(EntryKind, [u32; 2])],
+    ) -> Vec<(DifferenceKind, Vec<usize>)> {
         let rules = [Some(Rules { has_key, keeps_extras: false })];
-        let (mut tallies, mut flaws) = (Tallies::new(&rules), Vec::new());
+        let (mut tallies, mut wrong_rows) = (Tallies::new(&rules), Vec::new());
         for &(kind, cells) in entries {
             let (cells, mut bytes) = (&cells.map(u32::to_le_bytes).concat(), Vec::new());
-            Entry { key: 1, copy: 0, kind, version: 0, cells, name: b"", handle: b"" }
+            LedgerEntry { key: 1, copy: 0, kind, version: 0, cells, name: b"", handle: b"" }
                 .write(&mut bytes);
             tallies.add(&bytes).unwrap();
         }
-        tallies.judge(&mut Counts::default(), |flaw| flaws.push((flaw.kind, flaw.columns)));
-        flaws
+        tallies.judge(&mut Counts::default(), |wrong_row| {
+            wrong_rows.push((wrong_row.kind, wrong_row.columns))
+        });
+        wrong_rows
     }
 
     #[test]
@@ -250,7 +258,7 @@ mod tests {
 
     #[test]
     fn equal_rows_with_no_key_are_counted() {
-        let with = |kinds: &[Kind]| {
+        let with = |kinds: &[EntryKind]| {
             let entries: Vec<_> =
                 [Put, Put].iter().chain(kinds).map(|kind| (*kind, [1, 2])).collect();
             verdict(false, &entries).into_iter().map(|(kind, _)| kind).collect::<Vec<_>>()

@@ -8,20 +8,27 @@
 //! them all, after the snapshot merge. To the merge a view is a table whose rows are those of the
 //! view's first input, and they too only say which of the view's rows to read.
 
-mod outlines;
+mod context;
+mod opened;
+mod output;
 mod reader;
-mod sql;
+mod set;
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
 
-pub(crate) use self::outlines::{Outline, Outlines, Views};
-pub use self::{
-    outlines::ViewContext,
-    sql::{Answer, Dialect, SqlSession},
+pub use self::{context::ViewContext, output::ViewOutput};
+pub(crate) use self::{
+    opened::{OpenedView, OpenedViews},
+    output::ViewQueries,
+    set::Views,
 };
-use crate::{Change, Event, Result, TableSchema, ViewOutput};
+use crate::{
+    error::Result,
+    model::{Change, Event, TableSchema},
+    source::Dialect,
+};
 
 /// A table that is made from others, its inputs. It has at most one row for each row of the first.
 ///
@@ -52,4 +59,27 @@ pub trait View: Send + 'static {
     /// name. A transient error leads to `open`. A fatal one has all of the view read again, and in
     /// that snapshot stops the pipeline.
     async fn apply(&mut self, changes: &[Change<'_>], out: &mut ViewOutput<'_>) -> Result<()>;
+}
+
+#[async_trait]
+impl<V: View + ?Sized> View for Box<V> {
+    fn name(&self) -> (&str, &str) {
+        (**self).name()
+    }
+
+    fn inputs(&mut self, dialect: Dialect) -> Result<Vec<(String, String)>> {
+        (**self).inputs(dialect)
+    }
+
+    async fn open(&mut self, cx: &mut ViewContext) -> Result<(Arc<TableSchema>, String)> {
+        (**self).open(cx).await
+    }
+
+    fn is_outdated_by(&mut self, event: Event<'_>) -> bool {
+        (**self).is_outdated_by(event)
+    }
+
+    async fn apply(&mut self, changes: &[Change<'_>], out: &mut ViewOutput<'_>) -> Result<()> {
+        (**self).apply(changes, out).await
+    }
 }

@@ -4,10 +4,15 @@ use std::sync::{Arc, Mutex, PoisonError, atomic::Ordering};
 
 use async_trait::async_trait;
 
-use super::{Outline, SqlSession, Views};
+use super::{opened::OpenedView, set::Views};
 use crate::{
-    AdminContext, Chunk, Inventory, LogEnd, Outcome, Position, Result, Row, TableReader,
-    TableSchema, TableSession,
+    check::AdminContext,
+    checkpoint::Position,
+    error::Result,
+    model::{Row, TableSchema},
+    source::{
+        Chunk, Inventory, LogEnd, ReadOutcome, Source, SqlSession, TableReader, TableSession,
+    },
 };
 
 pub(super) struct WithViews {
@@ -15,6 +20,20 @@ pub(super) struct WithViews {
     views: Arc<Views>,
     /// The source's tables, with the id of the schemas that they are from.
     captured: Mutex<(String, Vec<Arc<TableSchema>>)>,
+}
+
+impl Views {
+    /// Has the source capture the inputs. The reader shows the tables as the sinks get them.
+    pub(crate) fn attach(
+        self: &Arc<Self>,
+        source: &mut dyn Source,
+    ) -> Option<Arc<dyn TableReader>> {
+        if self.is_empty() {
+            return source.tables();
+        }
+        source.capture_also(&self.inputs.concat());
+        Some(Arc::new(WithViews::new(source.tables()?, self.clone())))
+    }
 }
 
 impl WithViews {
@@ -35,7 +54,7 @@ impl WithViews {
     }
 
     /// The read of the first input waits only for that one's writers.
-    async fn awaited(&self, view: &Outline, at: &Position) -> Result<Option<String>> {
+    async fn awaited(&self, view: &OpenedView, at: &Position) -> Result<Option<String>> {
         let session = self.source.clone().sql_session(true);
         let Some(mut session) = session.filter(|_| !view.is_settled.load(Ordering::Relaxed)) else {
             return Ok(None);
@@ -51,9 +70,9 @@ impl WithViews {
 #[async_trait]
 impl TableReader for WithViews {
     fn tables(&self, at: &Position) -> Result<Vec<Arc<TableSchema>>> {
-        let outlines = self.views.outlines();
-        let mut tables = self.captured(at, |table| !outlines.hides(table))?;
-        tables.extend(outlines.views.iter().map(|view| view.schema.clone()));
+        let opened = self.views.current();
+        let mut tables = self.captured(at, |table| !opened.hides(table))?;
+        tables.extend(opened.views.iter().map(|view| view.schema.clone()));
         Ok(tables)
     }
 
@@ -85,15 +104,17 @@ struct Session {
 
 #[async_trait]
 impl TableSession for Session {
-    async fn read(&mut self, chunk: &mut Chunk) -> Result<Outcome> {
-        let outlines = self.reader.views.outlines();
-        if let Some(view) = outlines.named(chunk.table()) {
+    async fn read(&mut self, chunk: &mut Chunk) -> Result<ReadOutcome> {
+        let opened = self.reader.views.current();
+        if let Some(view) = opened.named(chunk.table()) {
             let first = self.reader.captured(chunk.position(), |it| view.starts_with(it))?.pop();
             let Some(first) = first.filter(|table| !table.key().is_empty()) else {
-                return Ok(Outcome::Later("the stream has yet to get to its first table".into()));
+                return Ok(ReadOutcome::Later(
+                    "the stream has yet to get to its first table".into(),
+                ));
             };
             if let Some(reason) = self.reader.awaited(view, chunk.position()).await? {
-                return Ok(Outcome::Later(reason));
+                return Ok(ReadOutcome::Later(reason));
             }
             chunk.read_in_its_place(first)?;
         }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cdc_core::*;
+use cdc_core::{model::Place, *};
 
 use crate::fakes::{TABLE, World, settle};
 

@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use cdc_core::*;
+use cdc_core::{model::Place, *};
 use tokio::sync::watch;
 
 pub(crate) static TABLE: LazyLock<Arc<TableSchema>> = LazyLock::new(|| {

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use cdc_core::*;
+use cdc_core::{model::Place, *};
 
 pub(crate) fn table(names: &[&str], key: Vec<usize>) -> Arc<TableSchema> {
     TableSchema::new(

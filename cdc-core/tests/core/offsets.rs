@@ -1,6 +1,6 @@
 use std::{fs, path::Path, process::Command, time::Duration};
 
-use cdc_core::*;
+use cdc_core::{offsets::LeaseDeadline, *};
 
 use crate::fakes::{World, position_of};
 
@@ -223,15 +223,15 @@ async fn a_position_that_moves_with_no_event_is_saved_less_often() {
     }
 }
 
-/// The world's store, whose first lease has a tenure.
-struct Leasing(World, std::sync::Mutex<Option<Tenure>>);
-struct Leased(Box<dyn Lease>, Option<Tenure>);
+/// The world's store, whose first lease has a deadline.
+struct Leasing(World, std::sync::Mutex<Option<LeaseDeadline>>);
+struct Leased(Box<dyn Lease>, Option<LeaseDeadline>);
 
 #[async_trait]
 impl OffsetStore for Leasing {
     async fn acquire(&self, cx: &StoreContext) -> Result<Box<dyn Lease>> {
-        let tenure = self.1.lock().unwrap().take();
-        Ok(Box::new(Leased(self.0.acquire(cx).await?, tenure)))
+        let deadline = self.1.lock().unwrap().take();
+        Ok(Box::new(Leased(self.0.acquire(cx).await?, deadline)))
     }
 
     async fn peek(&self, cx: &StoreContext) -> Result<Option<Checkpoint>> {
@@ -253,7 +253,7 @@ impl Lease for Leased {
         self.0.clear().await
     }
 
-    fn tenure(&self) -> Option<Tenure> {
+    fn deadline(&self) -> Option<LeaseDeadline> {
         self.1.clone()
     }
 }
@@ -262,19 +262,19 @@ impl Lease for Leased {
 async fn a_sink_gets_nothing_while_the_lease_is_in_doubt_and_an_idle_owner_learns_of_its_end() {
     let soon = || tokio::time::Instant::now().into_std() + Duration::from_secs(1);
     let pause = || tokio::time::sleep(Duration::from_secs(5));
-    let (world, tenure) = (World::default(), Tenure::until(soon()));
+    let (world, deadline) = (World::default(), LeaseDeadline::until(soon()));
     let sink = world.sink("a").with_policy(Opened::default().flush_after(Duration::ZERO));
-    let store = Leasing(world.clone(), Some(tenure.clone()).into());
+    let store = Leasing(world.clone(), Some(deadline.clone()).into());
     let pipeline = world.pipeline().offsets(store).sink(sink.clone()).spawn();
     pause().await;
     world.commit(1);
     pause().await;
     assert_eq!(sink.rows(), [0; 0]);
-    tenure.extend(soon());
+    deadline.extend(soon());
     pause().await;
     assert_eq!((sink.rows(), pipeline.status().retries()), (vec![0], 0));
 
-    tenure.end();
+    deadline.end();
     pause().await;
     let status = pipeline.status();
     assert!(status.retries() == 1 && status.last_error().unwrap().to_string().contains("lease"));

@@ -8,7 +8,10 @@ use std::{
     time::Duration,
 };
 
-use cdc_core::*;
+use cdc_core::{
+    source::{Chunk, ReadOutcome, Scope, TableReader, TableSession, Watermarks},
+    *,
+};
 use tokio::time::{Instant, sleep};
 
 use crate::fakes::{TABLE, World, settle};
@@ -73,7 +76,7 @@ fn range(chunk: &Chunk) -> (i64, i64, usize) {
 
 #[async_trait]
 impl TableSession for Filled {
-    async fn read(&mut self, chunk: &mut Chunk) -> Result<Outcome> {
+    async fn read(&mut self, chunk: &mut Chunk) -> Result<ReadOutcome> {
         let (first, last, limit) = range(chunk);
         self.world.pass(format!("chunk {first};")).await?;
         self.most_reading.fetch_max(self.reading.fetch_add(1, SeqCst) + 1, SeqCst);
@@ -87,10 +90,10 @@ impl TableSession for Filled {
                 Ok(())
             });
             if !has_room.await? || count == limit {
-                return Ok(Outcome::More(id.to_string()));
+                return Ok(ReadOutcome::More(id.to_string()));
             }
         }
-        Ok(Outcome::Done)
+        Ok(ReadOutcome::Done)
     }
 
     async fn split(&mut self, chunk: &Chunk) -> Result<Option<String>> {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use cdc_core::{Meta, Place, Result, TableSchema, Transaction, Value};
+use cdc_core::{Meta, Result, TableSchema, Transaction, Value, model::Place};
 
 use super::Connector;
 use crate::{json::Json, native};

@@ -1,6 +1,6 @@
 use std::{collections::HashMap, sync::Arc};
 
-use cdc_core::*;
+use cdc_core::{model::Place, *};
 use cdc_formats::{
     BinaryMode, Canal, Debezium, DecimalMode, Decoder, Encoder, Messages, Native, Received,
 };

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use cdc_core::*;
+use cdc_core::{model::Place, *};
 use cdc_formats::{Debezium, Encoder, Native, write_lines};
 
 pub(crate) fn table(name: &str, columns: &[(&str, DataType)], key: Vec<usize>) -> Arc<TableSchema> {

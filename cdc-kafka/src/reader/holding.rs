@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use cdc_core::Result;
-use cdc_wire::kafka::Barrier;
+use cdc_net::kafka::Barrier;
 use rdkafka::{Message, Offset, message::BorrowedMessage};
 
 use super::Reader;

@@ -131,8 +131,8 @@ impl Reader {
     fn hand_over(&mut self, partitions: &[Partition]) -> Result<()> {
         if self.group.consumer.assignment_lost() {
             // What the sinks still hold may be from before a truncate that others have applied.
-            if let Some(tenure) = &self.settings.tenure {
-                tenure.end();
+            if let Some(deadline) = &self.settings.deadline {
+                deadline.end();
                 return Err(Error::transient("the group has dropped this member"));
             }
             return Ok(());

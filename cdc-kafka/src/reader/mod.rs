@@ -14,7 +14,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use cdc_core::{Batch, BatchBuilder, DurablePositions, Error, Position, Result, Tenure};
+use cdc_core::{
+    Batch, BatchBuilder, Error, Position, Result, offsets::LeaseDeadline, source::DurablePositions,
+};
 use rdkafka::{
     Message,
     error::{KafkaError, RDKafkaErrorCode},
@@ -50,7 +52,7 @@ pub(crate) struct Settings {
     /// The pipeline's checkpoint, which an exactly-once sink has ahead of the group's offsets.
     pub(crate) saved: (Marks, Topics),
     /// It is kept only for a mirror's sake.
-    pub(crate) tenure: Option<Tenure>,
+    pub(crate) deadline: Option<LeaseDeadline>,
 }
 
 /// A batch and where it ends, or the source's outcome.
@@ -137,11 +139,11 @@ impl Reader {
 
     /// It outlives the source's `run`, to commit what the sinks make durable as they stop.
     pub(crate) fn run(mut self) {
-        let (group, tenure) = (self.group.clone(), self.settings.tenure.clone());
+        let (group, deadline) = (self.group.clone(), self.settings.deadline.clone());
         std::thread::scope(|scope| {
             let (_running, stop) = std::sync::mpsc::channel();
-            if let Some(tenure) = tenure {
-                scope.spawn(move || watchdog::watch(&group, &tenure, stop));
+            if let Some(deadline) = deadline {
+                scope.spawn(move || watchdog::watch(&group, &deadline, stop));
             } else {
                 drop(group);
             }

@@ -1,7 +1,7 @@
 //! From an open socket to a logged-in session.
 
 use cdc_core::{Error, Result};
-use cdc_wire::within;
+use cdc_net::within;
 use mysql_common::{
     auth::plugins::{AuthProc, ChallengeResponsePlugin, Context},
     packets::AuthPlugin,

@@ -3,7 +3,7 @@
 use std::{path::PathBuf, time::Duration};
 
 use cdc_core::{Error, Result};
-use cdc_wire::{Tls, Verify};
+use cdc_net::{Tls, Verify};
 use percent_encoding::percent_decode_str;
 use url::{Host, Url};
 

@@ -1,4 +1,4 @@
-use std::{error::Error as _, fmt};
+use std::fmt;
 
 use cdc_core::Error;
 
@@ -87,5 +87,5 @@ pub(crate) fn server_error(packet: &[u8]) -> Error {
 
 /// The server's error number, if the server is what failed.
 pub(crate) fn error_code(error: &Error) -> Option<u16> {
-    error.source()?.downcast_ref::<ServerError>().map(|cause| cause.code)
+    error.downcast_ref::<ServerError>().map(|cause| cause.code)
 }

@@ -11,7 +11,7 @@ mod transaction;
 
 use std::collections::BTreeMap;
 
-use cdc_core::{BatchBuilder, Error, Place, Result};
+use cdc_core::{BatchBuilder, Error, Result, model::Place};
 
 pub(crate) use self::held::Held;
 use self::{

@@ -2,7 +2,7 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use cdc_core::{Batch, BatchBuilder, DateTime, Error, Place, Result, SchemaChange, Value};
+use cdc_core::{Batch, BatchBuilder, DateTime, Error, Result, SchemaChange, Value, model::Place};
 
 use super::{
     Decoder, Held, SKIP_IT, Step,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use cdc_core::{Inventory, Result, TableSchema};
+use cdc_core::{Result, TableSchema, source::Inventory};
 use futures::future::try_join_all;
 
 use super::{Patterns, TableName, filter_of, load::Loader, visible_tables};

@@ -1,5 +1,4 @@
-use cdc_core::{Result, TableFilter};
-use cdc_wire::offsets::STORE_TABLES;
+use cdc_core::{Result, TableFilter, offsets::sql::STORE_TABLES};
 use serde::{Deserialize, Serialize};
 
 use super::shadow::is_shadow;

@@ -1,6 +1,9 @@
 //! Where the binlog ends.
 
-use cdc_core::{LogEnd, Position, Result, Watermarks};
+use cdc_core::{
+    Position, Result,
+    source::{LogEnd, Watermarks},
+};
 
 use super::visibility::Seen;
 use crate::{

@@ -14,10 +14,9 @@ mod write_lock;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use cdc_core::{
-    AdminContext, Error, Inventory, Position, Result, Row, SqlSession, TableReader, TableSchema,
-    TableSession, Warnings, async_trait,
+    AdminContext, Error, Position, Result, Row, TableSchema, Warnings, async_trait,
+    source::{Inventory, SchemaCache, SqlSession, TableReader, TableSession},
 };
-use cdc_wire::Parsed;
 
 use self::{queries::Queries, session::Session};
 use crate::{
@@ -32,7 +31,7 @@ pub(crate) struct Tables {
     given: Options,
     /// Of the server whose log is being followed, and of its pipeline.
     options: Mutex<Option<(Options, Warnings)>>,
-    catalog: Parsed<Catalog>,
+    catalog: SchemaCache<Catalog>,
     patterns: Patterns,
     replaces_invalid_text: bool,
 }

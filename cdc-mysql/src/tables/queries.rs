@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use cdc_core::{
-    Answer, Change, Column, Error, ErrorKind, Position, Result, Scope, SqlSession, TableReader,
-    TableSchema, Value, async_trait,
+    Change, Column, Error, ErrorKind, Position, Result, TableSchema, Value, async_trait,
+    source::{QueryResult, Scope, SqlSession, TableReader},
 };
 
 use super::{
@@ -49,7 +49,7 @@ impl Open {
         let settings = Settings::read(connection).await?;
         let encodings = Encodings::read(connection, &settings).await?;
         let sees_commits = !settings.is_mariadb() && sees_commits(connection).await?;
-        line.patience = cdc_wire::patience_with_views(line.options.read_timeout);
+        line.patience = cdc_core::source::view_timeout(line.options.read_timeout);
         Ok(Self { line, settings, encodings, sees_commits })
     }
 
@@ -58,7 +58,7 @@ impl Open {
         sql: &str,
         most_bytes: usize,
         mut scratch: Scratch,
-    ) -> Result<Option<Answer>> {
+    ) -> Result<Option<QueryResult>> {
         let statement = self.line.open().await?.prepare(sql).await?;
         let statement = match self.load_charsets(&statement.headings).await? {
             // That may have taken so long that the connection is a new one.
@@ -71,7 +71,7 @@ impl Open {
         let column = |(number, of): (usize, &ColumnType)| {
             Column::new(format!("{number}"), of.data_type(), of.to_string())
         };
-        let mut answer = Answer::new((1..).zip(&types).map(column).collect())?;
+        let mut answer = QueryResult::new((1..).zip(&types).map(column).collect())?;
         let types: Vec<_> = types.iter().collect();
         let plan = Plan::new(answer.schema().clone(), &types, &self.encodings);
         while let Some(packet) = connection.next_row().await? {
@@ -203,7 +203,7 @@ impl SqlSession for Queries {
         Ok(None)
     }
 
-    async fn query(&mut self, sql: &str, most_bytes: usize) -> Result<Option<Answer>> {
+    async fn query(&mut self, sql: &str, most_bytes: usize) -> Result<Option<QueryResult>> {
         let scratch = Scratch::new(self.tables.replacements());
         let outcome = self.open().await?.query(sql, most_bytes, scratch).await;
         outcome.map_err(|error| match error_code(&error) {

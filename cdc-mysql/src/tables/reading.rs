@@ -1,6 +1,9 @@
 //! One chunk's query, between its watermarks.
 
-use cdc_core::{Chunk, Outcome, Result, Scope, Value};
+use cdc_core::{
+    Result, Value,
+    source::{Chunk, ReadOutcome, Scope},
+};
 
 use super::{
     select::Select,
@@ -52,14 +55,14 @@ impl Open {
         chunk: &mut Chunk,
         select: &Select<'_>,
         mut scratch: Scratch,
-    ) -> Result<Outcome> {
+    ) -> Result<ReadOutcome> {
         let (schema, mut scope) = (chunk.table().clone(), chunk.scope().clone());
         for charset in select.types.iter().flat_map(|it| &it.charset) {
             self.encodings.load(charset, &mut self.line).await?;
         }
         let plan = Plan::new(schema.clone(), &select.types, &self.encodings);
         let cursor: Cursor = FORMAT.read(chunk.position().cursor())?;
-        let patience = cdc_wire::patience(self.line.options.read_timeout, chunk);
+        let patience = chunk.timeout(self.line.options.read_timeout);
         [&mut self.line, &mut self.side].into_iter().for_each(|line| line.patience = patience);
         let is_whole = scope == Scope::Whole;
         let Self { line, side, settings, write_lock, .. } = self;
@@ -71,10 +74,12 @@ impl Open {
             Some(at) => Some(Low::At(at)),
             None => Low::past(&cursor, line, settings, self.sees_commits, LOOKS).await?,
         };
-        let mut outcome = Outcome::Done;
+        let mut outcome = ReadOutcome::Done;
         let mut low = match low {
             None => {
-                return Ok(Outcome::Later("a commit is in the log, and does not show yet".into()));
+                return Ok(ReadOutcome::Later(
+                    "a commit is in the log, and does not show yet".into(),
+                ));
             }
             Some(Low::Logged(at)) => {
                 chunk.warnings().raise("mysql_snapshot_locks", LOCKING);
@@ -107,7 +112,7 @@ impl Open {
                 chunk.push(|row| plan.read_selected(&headings, packet, &mut scratch, row)).await?;
             count += 1;
             if count == limit || !has_room {
-                outcome = Outcome::More(select.bound(&headings, packet, schema.key())?);
+                outcome = ReadOutcome::More(select.bound(&headings, packet, schema.key())?);
             }
         }
         match has_room {
@@ -127,13 +132,13 @@ impl Open {
         &mut self,
         select: &Select<'_>,
         scope: &mut Scope,
-    ) -> Result<Outcome> {
-        let mut outcome = Outcome::Done;
+    ) -> Result<ReadOutcome> {
+        let mut outcome = ReadOutcome::Done;
         if let Scope::Range { after, limit, .. } = scope.clone() {
             let sql = select.key_at(scope, Some(limit.saturating_sub(1)))?;
             if let Some(last) = first_bound(&mut self.line, select, &sql).await? {
                 *scope = Scope::Range { after, through: Some(last.clone()), limit };
-                outcome = Outcome::More(last);
+                outcome = ReadOutcome::More(last);
             }
         }
         self.line.open().await?.query(&select.waiting(scope)?).await.map(|_| outcome)

@@ -1,6 +1,6 @@
 //! The SQL for a chunk. A key or a bound is stored as a list of SQL literals.
 
-use cdc_core::{Error, Result, Scope, TableSchema, Value};
+use cdc_core::{Error, Result, TableSchema, Value, source::Scope};
 
 use crate::{
     client::{Heading, fields, identifier},

@@ -1,7 +1,8 @@
 use std::sync::Arc;
 
 use cdc_core::{
-    Chunk, Error, ErrorKind, LogEnd, Outcome, Result, Scope, TableSession, async_trait,
+    Error, ErrorKind, Result, async_trait,
+    source::{Chunk, LogEnd, ReadOutcome, Scope, TableSession},
 };
 
 use super::{
@@ -40,7 +41,7 @@ impl Session {
 
 #[async_trait]
 impl TableSession for Session {
-    async fn read(&mut self, chunk: &mut Chunk) -> Result<Outcome> {
+    async fn read(&mut self, chunk: &mut Chunk) -> Result<ReadOutcome> {
         let catalog = self.tables.catalog(chunk.position())?;
         let replacements = self.tables.replacements();
         let (open, table) = (self.open().await?, chunk.table().clone());
@@ -57,7 +58,7 @@ impl TableSession for Session {
         open.side.abandon();
         match error_code(&error) {
             Some(code::LOCK_TIMEOUT | code::DEADLOCK | code::TABLE_CHANGED | code::REPREPARE) => {
-                return Ok(Outcome::Later(error.to_string()));
+                return Ok(ReadOutcome::Later(error.to_string()));
             }
             _ if error.kind() != ErrorKind::Fatal => return Err(error),
             _ => chunk
@@ -72,13 +73,15 @@ impl TableSession for Session {
         let select = Select::new(&catalog, chunk.table())?;
         // Halving a range of integers costs no scan.
         let is_integer = matches!(chunk.table().key(), [only] if matches!(select.types[*only].kind, Kind::Integer(_)));
-        let sql = select
-            .key_at(chunk.scope(), (!is_integer).then(|| limit * cdc_wire::CHUNKS_PER_SPLIT))?;
+        let sql = select.key_at(
+            chunk.scope(),
+            (!is_integer).then(|| limit * cdc_core::source::CHUNKS_PER_SPLIT),
+        )?;
         let line = &mut self.open().await?.line;
         let found = first_bound(line, &select, &sql).await.inspect_err(|_| line.abandon())?;
         let Some(last) = found.as_ref().filter(|_| is_integer) else { return Ok(found) };
         let number = |bound| select.literals(bound)?[0].parse().map_err(Error::fatal);
-        let middle = cdc_wire::middle(number(after)?, number(last)?, *limit);
+        let middle = cdc_core::source::integer_split(number(after)?, number(last)?, *limit);
         middle.map(|middle| select::store([Ok(middle.to_string())].into_iter())).transpose()
     }
 

@@ -3,7 +3,7 @@
 
 use std::{collections::BTreeMap, pin::pin, sync::Arc, time::Duration};
 
-use cdc_core::{ErrorKind, Position, Result, Transaction, Value, Watermarks};
+use cdc_core::{ErrorKind, Position, Result, Transaction, Value, source::Watermarks};
 use tokio::{sync::Mutex, time::timeout};
 
 use crate::{

@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 
-use cdc_core::{Chunk, Error, ErrorKind, Result};
+use cdc_core::{Error, ErrorKind, Result, source::Chunk};
 
 use super::select::Select;
 use crate::{

@@ -1,6 +1,6 @@
 //! Bytes that no healthy server sends give an error or a value, and never a panic.
 
-use cdc_core::{BatchBuilder, Column, DataType, DateTime, Op, Place, TableSchema};
+use cdc_core::{BatchBuilder, Column, DataType, DateTime, Op, TableSchema, model::Place};
 use fastrand::Rng;
 
 use super::{Encodings, Plan, Scratch, json, json_diff};

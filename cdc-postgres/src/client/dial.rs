@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use cdc_core::{Error, Result};
-use cdc_wire::Socket;
+use cdc_net::Socket;
 use socket2::SockRef;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},

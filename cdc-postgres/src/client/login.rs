@@ -1,7 +1,7 @@
 //! From an address to a session that is ready for a query.
 
 use cdc_core::{Error, Result};
-use cdc_wire::{malformed, server_end_point};
+use cdc_net::{malformed, server_end_point};
 use postgres_protocol::authentication::{
     md5_hash,
     sasl::{ChannelBinding, SCRAM_SHA_256, SCRAM_SHA_256_PLUS, ScramSha256},

@@ -3,7 +3,7 @@
 use std::{ops::Range, time::Duration};
 
 use cdc_core::{Error, Result};
-use cdc_wire::{Socket, within};
+use cdc_net::{Socket, within};
 use futures::FutureExt;
 use tokio::io::{AsyncWriteExt, ReadHalf, WriteHalf};
 
@@ -91,7 +91,7 @@ impl Inbox {
 
     async fn read(&mut self) -> Result<()> {
         self.buffer.drain(..std::mem::take(&mut self.current).end);
-        cdc_wire::receive(&mut self.socket, &mut self.buffer).await.map(drop)
+        cdc_net::receive(&mut self.socket, &mut self.buffer).await.map(drop)
     }
 
     pub(crate) async fn next(&mut self) -> Result<(u8, &[u8])> {

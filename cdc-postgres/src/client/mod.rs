@@ -12,7 +12,7 @@ mod server_error;
 use std::time::Duration;
 
 use cdc_core::{Error, Result};
-use cdc_wire::{malformed, within};
+use cdc_net::{malformed, within};
 use serde::de::DeserializeOwned;
 
 use self::code_page::CodePage;

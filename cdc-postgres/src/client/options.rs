@@ -5,7 +5,7 @@
 use std::{fmt, path::PathBuf, time::Duration};
 
 use cdc_core::{Error, Result};
-use cdc_wire::{Tls, Verify};
+use cdc_net::{Tls, Verify};
 use percent_encoding::percent_decode_str;
 
 const FORM: &str = "write postgres://user:password@host:5432/database, and percent-encode any / ? & or % in the password";

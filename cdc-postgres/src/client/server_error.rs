@@ -1,6 +1,6 @@
 //! An error or a warning that the server sent.
 
-use std::{error::Error as _, fmt};
+use std::fmt;
 
 use cdc_core::Error;
 
@@ -116,5 +116,5 @@ fn is_passing_message(code: &str, message: &str, hint: &str) -> bool {
 }
 
 pub(crate) fn error_code(error: &Error) -> Option<&str> {
-    Some(&error.source()?.downcast_ref::<ServerError>()?.code)
+    Some(&error.downcast_ref::<ServerError>()?.code)
 }

@@ -5,8 +5,8 @@ mod relations;
 #[cfg(test)]
 mod tests;
 
-use cdc_core::{BatchBuilder, DateTime, Error, Op, Place, Result, Value};
-use cdc_wire::malformed;
+use cdc_core::{BatchBuilder, DateTime, Error, Op, Result, Value, model::Place};
+use cdc_net::malformed;
 
 pub(crate) use self::relations::{Hint, UNANNOUNCED};
 use self::{

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use cdc_core::{Error, Result, RowWriter, TableSchema, Value};
-use cdc_wire::malformed;
+use cdc_net::malformed;
 
 use crate::{
     pgoutput::{Datum, Images, Tuple},

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use cdc_core::Result;
-use cdc_wire::malformed;
+use cdc_net::malformed;
 
 use super::plan::Plan;
 use crate::{pgoutput::Relation, schema::Table};

@@ -5,8 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use cdc_core::{Result, SchemaChange, TableFilter, TableSchema};
-use cdc_wire::Format;
+use cdc_core::{Result, SchemaChange, TableFilter, TableSchema, source::CursorFormat};
 use serde::{Deserialize, Serialize};
 
 use super::{Evolution, Table, steps};
@@ -32,7 +31,7 @@ pub(crate) struct Catalog {
 }
 
 /// An event that is due keeps its id through an upgrade.
-const ID_FORMAT: Format = Format { version: 1, ..FORMAT };
+const ID_FORMAT: CursorFormat = CursorFormat { version: 1, ..FORMAT };
 
 /// Events that take effect together.
 pub(crate) struct Revision {

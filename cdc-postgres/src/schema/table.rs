@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use cdc_core::{
-    BatchBuilder, Column, DateTime, Error, Op, Place, Result, TableFilter, TableSchema,
+    BatchBuilder, Column, DateTime, Error, Op, Result, TableFilter, TableSchema, model::Place,
 };
 use serde::{Deserialize, Serialize};
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use cdc_core::{Result, Warnings};
-use cdc_wire::malformed;
+use cdc_net::malformed;
 use tokio::sync::{Mutex, watch};
 
 use super::{

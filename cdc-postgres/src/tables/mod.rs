@@ -15,10 +15,9 @@ use std::{
 };
 
 use cdc_core::{
-    AdminContext, Error, Inventory, Position, Result, Row, SqlSession, TableFilter, TableReader,
-    TableSchema, TableSession, async_trait,
+    AdminContext, Error, Position, Result, Row, TableFilter, TableSchema, async_trait,
+    source::{Inventory, SchemaCache, SqlSession, TableReader, TableSession},
 };
-use cdc_wire::Parsed;
 
 use self::{queries::Queries, session::Session, visibility::Commits};
 use crate::{
@@ -40,8 +39,9 @@ pub(crate) struct Tables {
     /// The one that the user named.
     publication: Option<String>,
     run: Mutex<Run>,
-    catalog: Parsed<Catalog>,
+    catalog: SchemaCache<Catalog>,
     filter: Option<TableFilter>,
+    is_observer: bool,
 }
 
 /// What the stream tells the readers.
@@ -59,9 +59,10 @@ impl Tables {
         options: Options,
         publication: Option<String>,
         filter: Option<TableFilter>,
+        is_observer: bool,
     ) -> Self {
         let (run, catalog) = Default::default();
-        Self { options, publication, run, catalog, filter }
+        Self { options, publication, run, catalog, filter, is_observer }
     }
 
     async fn survey(&self, filter: &TableFilter, names: &Names) -> Result<Inventory> {
@@ -152,8 +153,12 @@ impl Tables {
 impl TableReader for Tables {
     async fn inventory(&self, cx: &AdminContext) -> Result<Inventory> {
         let Some(filter) = &self.filter else { return Ok(Inventory::default()) };
-        let names =
-            Names::new(cx.pipeline(), cx.is_ephemeral(), None, self.publication.as_deref())?;
+        let names = Names::new(
+            cx.pipeline(),
+            cx.is_ephemeral() && !self.is_observer,
+            None,
+            self.publication.as_deref(),
+        )?;
         let place = format!("Postgres at {}", self.options.place());
         self.survey(filter, &names).await.map_err(|error| error.context(place))
     }

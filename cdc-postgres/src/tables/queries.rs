@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use cdc_core::{
-    Answer, Change, Column, Error, Position, Result, SqlSession, TableSchema, Value, async_trait,
+    Change, Column, Error, Position, Result, TableSchema, Value, async_trait,
+    source::{QueryResult, SqlSession},
 };
-use cdc_wire::malformed;
+use cdc_net::malformed;
 
 use super::{
     Tables, literal,
@@ -35,7 +36,7 @@ pub(super) struct Queries {
 }
 
 enum Received {
-    Rows(Box<Answer>),
+    Rows(Box<QueryResult>),
     TooMuch,
     /// The types of its columns, of which some have yet to be looked up.
     Unknown(Vec<TypeId>),
@@ -54,7 +55,7 @@ impl Queries {
             true => self.tables.server()?.0.connect(Purpose::Queries).await?,
             false => Server::find(&self.tables.options).await?.1,
         };
-        let patience = cdc_wire::patience_with_views(self.tables.options.read_timeout);
+        let patience = cdc_core::source::view_timeout(self.tables.options.read_timeout);
         // An answer that nobody is left to read would keep its tables locked.
         let unread = client::millis(patience);
         connection.query(&format!("{SETTINGS}; SET tcp_user_timeout = {unread}")).await?;
@@ -94,7 +95,7 @@ async fn receive(
                 };
                 received = Some(match columns.len() == ids.len() {
                     true => Received::Rows(
-                        Answer::new((1..).zip(&columns).map(column).collect())?.into(),
+                        QueryResult::new((1..).zip(&columns).map(column).collect())?.into(),
                     ),
                     false => Received::Unknown(ids),
                 });
@@ -159,7 +160,7 @@ impl SqlSession for Queries {
         Ok(xid.map(|xid| format!("transaction {xid} has not ended, or does not show yet")))
     }
 
-    async fn query(&mut self, sql: &str, most_bytes: usize) -> Result<Option<Answer>> {
+    async fn query(&mut self, sql: &str, most_bytes: usize) -> Result<Option<QueryResult>> {
         let mut connection = self.take_connection().await?;
         let invalid_text = self.tables.run().invalid_text.clone();
         for _ in 0..2 {

@@ -1,7 +1,10 @@
 //! Turns the answer to a chunk's SELECT into its rows.
 
-use cdc_core::{Chunk, Error, Outcome, Result, RowWriter, Scope, Value};
-use cdc_wire::malformed;
+use cdc_core::{
+    Error, Result, RowWriter, Value,
+    source::{Chunk, ReadOutcome, Scope},
+};
+use cdc_net::malformed;
 
 use crate::{
     client::{self, Connection, data, server_error},
@@ -27,10 +30,10 @@ impl Rows<'_> {
         connection: &mut Connection,
         sql: &str,
         chunk: &mut Chunk,
-    ) -> Result<(Outcome, bool)> {
+    ) -> Result<(ReadOutcome, bool)> {
         let limit =
             if let Scope::Range { limit, .. } = chunk.scope() { *limit } else { usize::MAX };
-        let (mut count, mut outcome, mut scratch) = (0, Outcome::Done, Scratch::default());
+        let (mut count, mut outcome, mut scratch) = (0, ReadOutcome::Done, Scratch::default());
         let schema = chunk.table().clone();
         let mut partition = String::new();
         connection.submit(sql).await?;
@@ -76,14 +79,14 @@ impl Rows<'_> {
                 Ok(())
             });
             let has_room = match pushed.await {
-                Err(_) if is_behind => return Ok((Outcome::Later(BEHIND.into()), false)),
+                Err(_) if is_behind => return Ok((ReadOutcome::Later(BEHIND.into()), false)),
                 has_room => has_room?,
             };
             count += 1;
             if count == limit || !has_room {
                 let texts = client::row(body)?;
                 let key: Vec<_> = schema.key().iter().map(|index| texts.get(*index)).collect();
-                outcome = Outcome::More(FORMAT.write(&key)?);
+                outcome = ReadOutcome::More(FORMAT.write(&key)?);
             }
             if !has_room {
                 return Ok((outcome, false));

@@ -1,6 +1,6 @@
 //! The SQL for a chunk. A key or a bound is stored as a list of its values' texts.
 
-use cdc_core::{Error, Result, Scope, TableSchema};
+use cdc_core::{Error, Result, TableSchema, source::Scope};
 
 use super::shape::Shape;
 use crate::{

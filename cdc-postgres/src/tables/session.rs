@@ -3,8 +3,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use cdc_core::{Chunk, Error, LogEnd, Outcome, Result, Scope, TableSession, Value, async_trait};
-use cdc_wire::malformed;
+use cdc_core::{
+    Error, Result, Value, async_trait,
+    source::{Chunk, LogEnd, ReadOutcome, Scope, TableSession},
+};
+use cdc_net::malformed;
 
 use super::{
     Tables,
@@ -58,7 +61,7 @@ impl Session {
         Ok(connection)
     }
 
-    async fn try_read(&mut self, chunk: &mut Chunk) -> Result<Outcome> {
+    async fn try_read(&mut self, chunk: &mut Chunk) -> Result<ReadOutcome> {
         let (schema, scope) = (chunk.table().clone(), chunk.scope().clone());
         let catalog = self.tables.catalog.at(chunk.position(), &FORMAT)?;
         let (oid, table) =
@@ -66,7 +69,7 @@ impl Session {
         let mut connection = self.take_connection().await?;
         if let Some(xid) = hidden(&self.tables, &mut connection, (oid, table)).await? {
             self.connection = Some(connection);
-            return Ok(Outcome::Later(format!(
+            return Ok(ReadOutcome::Later(format!(
                 "transaction {xid} has not ended, or does not show yet"
             )));
         }
@@ -78,10 +81,10 @@ impl Session {
         let Some(shape) = self.begin(&mut connection, chunk, (oid, table)).await? else {
             connection.query("ROLLBACK").await?;
             self.connection = Some(connection);
-            return Ok(Outcome::Later(BEHIND.into()));
+            return Ok(ReadOutcome::Later(BEHIND.into()));
         };
         let (Server { options, .. }, _) = self.tables.server()?;
-        connection.inbox.timeout = cdc_wire::patience(options.read_timeout, chunk);
+        connection.inbox.timeout = chunk.timeout(options.read_timeout);
         let details = [
             ("connector", Value::Text("postgresql")),
             ("database", Value::Text(&options.database)),
@@ -188,11 +191,11 @@ fn partition(chunk: &Chunk) -> Option<u32> {
 
 #[async_trait]
 impl TableSession for Session {
-    async fn read(&mut self, chunk: &mut Chunk) -> Result<Outcome> {
+    async fn read(&mut self, chunk: &mut Chunk) -> Result<ReadOutcome> {
         match self.try_read(chunk).await {
-            Err(error) if is_passing(&error) => Ok(Outcome::Later(error.to_string())),
+            Err(error) if is_passing(&error) => Ok(ReadOutcome::Later(error.to_string())),
             // A new table's GRANT may be the next statement.
-            Err(error) if error_code(&error) == Some(code::DENIED) && chunk.failed_attempts() < ATTEMPTS_WHILE_DENIED => Ok(Outcome::Later(error.to_string())),
+            Err(error) if error_code(&error) == Some(code::DENIED) && chunk.failed_attempts() < ATTEMPTS_WHILE_DENIED => Ok(ReadOutcome::Later(error.to_string())),
             Err(error) if error_code(&error) == Some(code::DENIED) => Err(error.with_hint(format!(
                 "GRANT SELECT ON {} to the role, with USAGE on its schema and BYPASSRLS if it has \
                  row security; or exclude the table",
@@ -212,7 +215,7 @@ impl TableSession for Session {
         let Some((_, table)) = catalog.find(chunk.table()) else { return Ok(None) };
         // Halving a range of integers costs no scan.
         let is_integer = matches!(chunk.table().key(), [only] if matches!(table.fields[*only].kind, Kind::Int(_)));
-        let offset = (!is_integer).then(|| limit * cdc_wire::CHUNKS_PER_SPLIT);
+        let offset = (!is_integer).then(|| limit * cdc_core::source::CHUNKS_PER_SPLIT);
         let sql =
             Select { schema: chunk.table(), shape, partition: partition(chunk), omitted: &[] }
                 .key_at(chunk.scope(), offset)?;
@@ -221,7 +224,8 @@ impl TableSession for Session {
             return FORMAT.write(&key).map(Some);
         }
         let number = |key| field(key, 0)?.parse().map_err(Error::fatal);
-        let middle = cdc_wire::middle(number(&FORMAT.read(after)?)?, number(&key)?, *limit);
+        let middle =
+            cdc_core::source::integer_split(number(&FORMAT.read(after)?)?, number(&key)?, *limit);
         middle.map(|middle| FORMAT.write(&[middle.to_string()])).transpose()
     }
 

@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 
-use cdc_core::{Position, Result, Transaction, Value, Watermarks};
+use cdc_core::{Position, Result, Transaction, Value, source::Watermarks};
 
 use super::Tables;
 use crate::{

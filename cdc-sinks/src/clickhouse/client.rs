@@ -3,10 +3,10 @@
 //! Whatever the server refuses is a transient error, since a person can mend it there: a grant, a
 //! full disk, too many parts.
 
-use std::{error::Error as _, fmt, io::Write, sync::Arc, time::Duration};
+use std::{fmt, io::Write, sync::Arc, time::Duration};
 
 use cdc_core::{Error, Result, SinkContext};
-use cdc_wire::within;
+use cdc_net::within;
 use futures::future::{BoxFuture, Shared};
 use lz4_flex::frame::{BlockSize, FrameEncoder, FrameInfo};
 use reqwest::{Body, Response, header::CONTENT_ENCODING};
@@ -75,7 +75,7 @@ impl fmt::Display for Refusal {
 impl std::error::Error for Refusal {}
 
 fn code_of(error: &Error) -> Option<u32> {
-    error.source()?.downcast_ref::<Refusal>()?.code
+    error.downcast_ref::<Refusal>()?.code
 }
 
 pub(super) fn is_missing_table(error: &Error) -> bool {

@@ -77,6 +77,14 @@ impl Sink for JsonlSink {
         self.lines.close().await
     }
 
+    fn kind(&self) -> Option<&'static str> {
+        Some("jsonl")
+    }
+
+    fn destination(&self) -> Option<String> {
+        Some(self.path.display().to_string())
+    }
+
     async fn check(&mut self, _: &AdminContext) -> Result<Vec<Finding>> {
         let path = self.path.clone();
         let opened = spawn_blocking(move || File::options().read(true).append(true).open(path));

@@ -2,7 +2,7 @@
 
 use cdc_core::{Change, DataType, Error, Result, Row, TableSchema, Value, Warnings};
 use cdc_formats::Canal;
-use cdc_wire::kafka::{check_topic, is_topic_letter};
+use cdc_net::kafka::{check_topic, is_topic_letter};
 
 use super::rules::{Hash, HashRules, TopicRules};
 

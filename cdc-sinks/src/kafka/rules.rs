@@ -1,7 +1,7 @@
 //! Canal's `dynamicTopic` and `partitionHash` rules.
 
 use cdc_core::{Error, Result, TableSchema};
-use cdc_wire::kafka::check_topic;
+use cdc_net::kafka::check_topic;
 use regex::{Regex, RegexBuilder};
 
 /// A name, or a regular expression over all of one. Case does not matter.

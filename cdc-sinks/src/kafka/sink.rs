@@ -5,7 +5,7 @@ use cdc_core::{
     SinkContext, async_trait,
 };
 use cdc_formats::{Encoder, Messages, Native};
-use cdc_wire::kafka::{Cluster, NewTopics, Producer, check_topic};
+use cdc_net::kafka::{Cluster, NewTopics, Producer, check_topic};
 
 use super::{
     offsets::{Handover, Journal, Store},

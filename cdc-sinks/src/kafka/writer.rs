@@ -9,7 +9,7 @@ use std::{
 
 use cdc_core::{Change, Error, Event, Meta, Op, Result, SinkContext, TableSchema};
 use cdc_formats::{Message, Messages};
-use cdc_wire::kafka::{
+use cdc_net::kafka::{
     BARRIER, Barrier, ID, NewTopics, PARTITIONS, Producer, Record, Sent, VERSION, WAITS,
     check_topic, headers,
 };

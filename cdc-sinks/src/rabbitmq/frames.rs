@@ -8,7 +8,7 @@ use amq_protocol::{
     types::ShortString,
 };
 use cdc_core::{Error, Result};
-use cdc_wire::{Socket, malformed, receive, within};
+use cdc_net::{Socket, malformed, receive, within};
 use tokio::io::ReadHalf;
 
 /// RabbitMQ's own default.

@@ -9,7 +9,7 @@ use amq_protocol::{
     types::{AMQPValue, FieldTable, ShortString},
 };
 use cdc_core::{Error, Result, Warnings};
-use cdc_wire::{Socket, malformed, within};
+use cdc_net::{Socket, malformed, within};
 use tokio::{
     io::{AsyncWriteExt, WriteHalf},
     net::TcpStream,

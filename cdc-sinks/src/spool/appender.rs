@@ -6,7 +6,7 @@ use cdc_core::{Batch, Error, Result};
 use tokio::sync::Mutex;
 
 use super::{
-    disk::{damaged, failed, sync_folder, unblock},
+    disk::{damaged, failed, private_file, sync_folder, unblock},
     events::Encoder,
     ledger::{LASTING_FAILURE, Ledger, State},
     records::{Record, Tally},
@@ -36,7 +36,7 @@ impl Appender {
         let (durable, owner) = (ledger.progress().durable, ledger.clone());
         let file = in_turn(&turn, move || {
             let last = owner.state.borrow().segments.last().copied().unwrap_or_default();
-            let file = File::options().create(true).append(true).open(last.segment(&owner.folder));
+            let file = private_file().append(true).open(last.segment(&owner.folder));
             let cut = |file: File| {
                 file.set_len(durable.bytes - last.bytes).and_then(|()| file.sync_all())
             };
@@ -138,11 +138,7 @@ impl Appender {
 }
 
 fn start_segment(ledger: &Ledger, start: Tally) -> Result<Arc<File>> {
-    let file = File::options()
-        .create(true)
-        .append(true)
-        .open(start.segment(&ledger.folder))
-        .map_err(failed)?;
+    let file = private_file().append(true).open(start.segment(&ledger.folder)).map_err(failed)?;
     // Once it is there, a restart takes it for the last, so this must too.
     ledger.state.send_modify(|State { segments, .. }| {
         segments.extend((segments.last() != Some(&start)).then_some(start))

@@ -1,8 +1,9 @@
 //! File operations that survive a power cut, off the executor.
 
 use std::{
-    fs::{self, File},
+    fs::{self, File, OpenOptions, Permissions},
     io::{self, Write},
+    os::unix::fs::{OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 
@@ -33,10 +34,17 @@ pub(super) fn sync_folder(folder: &Path) -> Result<()> {
     File::open(folder).and_then(|folder| folder.sync_all()).map_err(failed)
 }
 
+/// A spool holds rows, so only its owner may read it.
+pub(super) fn private_file() -> OpenOptions {
+    File::options().create(true).mode(0o600).clone()
+}
+
 pub(super) fn create_folder(folder: &Path) -> Result<()> {
     let folder = std::path::absolute(folder).map_err(failed)?;
     let missing = folder.ancestors().take_while(|it| !it.exists()).count();
     fs::create_dir_all(&folder).map_err(failed)?;
+    // A mounted volume may belong to another user. The files are private either way.
+    let _ = fs::set_permissions(&folder, Permissions::from_mode(0o700));
     folder.ancestors().skip(1).take(missing).try_for_each(sync_folder)
 }
 
@@ -44,7 +52,7 @@ pub(super) fn create_folder(folder: &Path) -> Result<()> {
 pub(super) fn replace(folder: &Path, name: &str, bytes: &[u8]) -> Result<()> {
     let staged = folder.join("staged.tmp");
     let write = || {
-        let mut file = File::create(&staged)?;
+        let mut file = private_file().write(true).truncate(true).open(&staged)?;
         file.write_all(bytes)?;
         file.sync_data()?;
         fs::rename(&staged, folder.join(name))

@@ -6,8 +6,8 @@ use std::{
 };
 
 use cdc_core::{
-    Batch, BatchBuilder, DateTime, Event, Meta, Op, Place, Result, SchemaChange, SchemaStep,
-    TableSchema, Transaction,
+    Batch, BatchBuilder, DateTime, Event, Meta, Op, Result, SchemaChange, SchemaStep, TableSchema,
+    Transaction, model::Place,
 };
 use serde::{Deserialize, Serialize};
 

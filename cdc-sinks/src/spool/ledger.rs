@@ -17,11 +17,12 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::{
-    disk::{create_folder, damaged, failed, if_found, replace, unblock},
+    disk::{create_folder, damaged, failed, if_found, private_file, replace, unblock},
     records::{FORMAT, Record, Tally, read_body},
 };
 
 const FILE: &str = "progress";
+const LOCATION: &str = "location";
 const SLOT: usize = 8192;
 /// So many failures in a row take six seconds. Whatever waits for delivery then gives up.
 pub(super) const LASTING_FAILURE: u64 = 8;
@@ -39,6 +40,12 @@ pub(super) struct Progress {
     /// The failures since the last success.
     pub(super) attempts: u64,
     pub(super) last_error: Option<(SystemTime, String)>,
+}
+
+impl Progress {
+    pub(super) fn is_pending(&self) -> bool {
+        self.delivered < self.durable
+    }
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -69,6 +76,8 @@ impl State {
 /// Holding it is owning the folder.
 pub(super) struct Ledger {
     pub(super) folder: PathBuf,
+    /// Tells it from every other spool, in words that say where to find it.
+    pub(super) location: String,
     pub(super) state: watch::Sender<State>,
     saved: Mutex<(File, Progress)>,
     _lock: File,
@@ -77,8 +86,7 @@ pub(super) struct Ledger {
 impl Ledger {
     pub(super) fn open(folder: PathBuf, pipeline: &str) -> Result<Self> {
         create_folder(&folder)?;
-        let lock =
-            File::options().create(true).append(true).open(folder.join("lock")).map_err(failed)?;
+        let lock = private_file().append(true).open(folder.join("lock")).map_err(failed)?;
         lock.try_lock().map_err(|cause| match cause {
             TryLockError::WouldBlock => Error::transient("another sink or process is using it"),
             TryLockError::Error(cause) => failed(cause),
@@ -103,7 +111,13 @@ impl Ledger {
         let progress = Progress { owner, durable, attempts: 0, ..saved.clone() };
         let file = File::options().write(true).open(folder.join(FILE)).map_err(failed)?;
         let state = watch::Sender::new(State { progress, segments, ..State::default() });
-        Ok(Self { folder, state, saved: Mutex::new((file, saved)), _lock: lock })
+        Ok(Self {
+            location: location(&folder)?,
+            folder,
+            state,
+            saved: Mutex::new((file, saved)),
+            _lock: lock,
+        })
     }
 
     pub(super) fn progress(&self) -> Progress {
@@ -153,6 +167,20 @@ impl Ledger {
             tokio::time::sleep(SAVE_INTERVAL).await;
         }
     }
+}
+
+fn location(folder: &Path) -> Result<String> {
+    if let Some(location) = if_found(fs::read_to_string(folder.join(LOCATION)))? {
+        return Ok(location);
+    }
+    let (path, host) = (std::path::absolute(folder).map_err(failed)?, gethostname::gethostname());
+    let location = format!(
+        "spool {:08x}, made at {} on {}",
+        fastrand::u32(..),
+        path.display(),
+        host.display()
+    );
+    replace(folder, LOCATION, location.as_bytes()).map(|()| location)
 }
 
 fn slot(progress: &Progress) -> Result<Vec<u8>> {

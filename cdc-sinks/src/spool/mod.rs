@@ -1,5 +1,5 @@
 //! ```text
-//! write ─► appender ─► segment files ─► reader ─► courier ─► the wrapped sink
+//! write ─► appender ─► segment files ─► reader ─► worker ─► the wrapped sink
 //! flush ─► a mark, and a sync          only as far as a synced mark
 //! ```
 //!
@@ -10,7 +10,6 @@
 
 mod appender;
 mod aside;
-mod courier;
 mod disk;
 mod events;
 mod ledger;
@@ -19,6 +18,7 @@ mod records;
 mod sink;
 mod status;
 mod values;
+mod worker;
 
 pub use self::{
     sink::Spool,

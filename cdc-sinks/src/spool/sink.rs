@@ -1,4 +1,5 @@
 use std::{
+    fmt,
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -8,20 +9,24 @@ use cdc_core::{
     AdminContext, Batch, Checkpoint, Error, Finding, Flushed, Opened, Result, Sink, SinkContext,
     async_trait,
 };
-use tokio::{sync::Mutex, task::JoinSet, time::timeout};
+use tokio::{
+    sync::{Mutex, OwnedMutexGuard, watch},
+    task::JoinSet,
+    time::timeout,
+};
 
 use super::{
     SpoolStatus,
     appender::{Appender, Turn},
     aside,
-    courier::Courier,
     disk::unblock,
     ledger::{LASTING_FAILURE, Ledger, State, Stop},
+    worker::DeliveryWorker,
 };
 use crate::shared::not_open;
 
 /// How long a stop waits for what is pending, and then for what is under way.
-const GRACE: Duration = Duration::from_secs(3);
+const GRACE: Duration = Duration::from_millis(1250);
 
 /// Keeps changes on local disk until another sink has taken them, so that an outage of that sink
 /// does not hold up the database's log.
@@ -48,6 +53,10 @@ const GRACE: Duration = Duration::from_secs(3);
 pub struct Spool {
     folder: PathBuf,
     sink: Arc<Mutex<Box<dyn Sink>>>,
+    /// These three are the wrapped sink's, which is locked while it delivers.
+    kind: Option<&'static str>,
+    destination: Option<String>,
+    is_mirror: bool,
     limit: u64,
     sets_aside: bool,
     turn: Turn,
@@ -58,6 +67,7 @@ pub struct Spool {
 /// It outlasts the pipeline's retries, so that a full disk can drain.
 struct Run {
     ledger: Arc<Ledger>,
+    contexts: watch::Sender<SinkContext>,
     tasks: JoinSet<()>,
     until_caught_up: bool,
 }
@@ -65,9 +75,18 @@ struct Run {
 impl Spool {
     /// A spool for `sink`, in a folder of its own, which is created when first needed.
     pub fn new(folder: impl Into<PathBuf>, sink: impl Sink) -> Self {
-        let (sink, (turn, appender, run)) =
-            (Arc::new(Mutex::new(Box::new(sink) as _)), Default::default());
-        Self { folder: folder.into(), sink, limit: 1 << 30, sets_aside: false, turn, appender, run }
+        Self {
+            folder: folder.into(),
+            kind: sink.kind(),
+            destination: sink.destination(),
+            is_mirror: sink.is_mirror(),
+            sink: Arc::new(Mutex::new(Box::new(sink))),
+            limit: 1 << 30,
+            sets_aside: false,
+            turn: Turn::default(),
+            appender: None,
+            run: None,
+        }
     }
 
     /// Limits the bytes on disk, beyond which the pipeline waits. The default is 1 GiB.
@@ -100,10 +119,15 @@ impl Spool {
         unblock(move || aside::ask_again(&folder).map_err(within(&folder))).await
     }
 
-    async fn start(&mut self, cx: &SinkContext) -> Result<()> {
+    async fn start(&mut self, cx: &SinkContext) -> Result<Arc<Ledger>> {
         self.appender = None;
-        if let Some(mut run) = self.run.take_if(|run| run.is_ending()) {
+        let is_superseded =
+            |ledger: &Ledger| cx.last_backlog().is_some_and(|it| it != ledger.location);
+        if let Some(mut run) = self.run.take_if(|run| run.is_ending() || is_superseded(&run.ledger))
+        {
             run.tasks.shutdown().await;
+            // The worker lets go of the sink as it ends, and of the folder with it.
+            drop(self.sink.lock().await);
         }
         let ledger = match &self.run {
             Some(run) => run.ledger.clone(),
@@ -112,18 +136,28 @@ impl Spool {
                 Arc::new(unblock(move || Ledger::open(folder, &pipeline)).await?)
             }
         };
+        if is_superseded(&ledger) {
+            // Another owner has sent later changes, which these would undo.
+            ledger
+                .state
+                .send_modify(|State { progress, .. }| progress.delivered = progress.durable);
+            ledger.save().await?;
+        }
         let appender = Appender::open(ledger.clone(), self.turn.clone(), self.limit).await;
-        if self.run.is_none() {
-            let (sink, aside_limit) =
-                (self.sink.clone().lock_owned().await, self.sets_aside.then_some(self.limit));
-            self.run = Some(Run::start(
-                Courier::new(sink, cx.for_replays(), ledger.clone(), aside_limit),
-                ledger,
-                cx,
-            ));
+        match &self.run {
+            Some(run) => drop(run.contexts.send_replace(cx.for_replays())),
+            None => {
+                let sink = self.sink.clone().lock_owned().await;
+                self.run = Some(Run::start(
+                    sink,
+                    ledger.clone(),
+                    self.sets_aside.then_some(self.limit),
+                    cx,
+                ));
+            }
         }
         self.appender = Some(appender?);
-        Ok(())
+        Ok(ledger)
     }
 
     fn appender(&mut self) -> Result<&mut Appender> {
@@ -134,10 +168,18 @@ impl Spool {
 }
 
 impl Run {
-    fn start(courier: Courier, ledger: Arc<Ledger>, cx: &SinkContext) -> Self {
+    fn start(
+        sink: OwnedMutexGuard<Box<dyn Sink>>,
+        ledger: Arc<Ledger>,
+        aside_limit: Option<u64>,
+        cx: &SinkContext,
+    ) -> Self {
         let (mut tasks, mut delivery, shared) = (JoinSet::new(), JoinSet::new(), ledger.clone());
         let pipeline = cx.clone();
-        delivery.spawn(courier.run());
+        let contexts = watch::Sender::new(cx.for_replays());
+        delivery.spawn(
+            DeliveryWorker::new(contexts.subscribe(), ledger.clone(), aside_limit).run(sink),
+        );
         tasks.spawn(ledger.clone().keep_saving());
         tasks.spawn(async move {
             let joined = delivery.join_next().await;
@@ -150,7 +192,7 @@ impl Run {
             shared.state.send_modify(|state| state.outcome = Some(outcome));
             failure.into_iter().for_each(|error| pipeline.fail(within(&shared.folder)(error)));
         });
-        Self { ledger, tasks, until_caught_up: cx.until_caught_up() }
+        Self { ledger, contexts, tasks, until_caught_up: cx.until_caught_up() }
     }
 
     fn is_ending(&self) -> bool {
@@ -172,7 +214,7 @@ impl Run {
         self.ledger.save().await?;
         let progress = self.ledger.progress();
         let pending = progress.durable.changes - progress.delivered.changes;
-        match progress.last_error.filter(|_| progress.delivered < progress.durable) {
+        match progress.last_error.clone().filter(|_| progress.is_pending()) {
             Some((_, cause)) if self.until_caught_up => Err(Error::fatal(cause)
                 .context(format_args!("{pending} changes wait for the next run"))),
             _ => {
@@ -196,8 +238,10 @@ fn within(folder: &Path) -> impl FnOnce(Error) -> Error + use<> {
 #[async_trait]
 impl Sink for Spool {
     async fn open(&mut self, cx: &SinkContext) -> Result<Opened> {
-        self.start(cx).await.map_err(within(&self.folder))?;
-        Ok(Opened::default().flush_after(Duration::ZERO))
+        let ledger = self.start(cx).await.map_err(within(&self.folder))?;
+        let state = ledger.state.subscribe();
+        let is_pending = move || state.borrow().progress.is_pending();
+        Ok(Opened::default().flush_after(Duration::ZERO).with_backlog(&ledger.location, is_pending))
     }
 
     async fn write(&mut self, batch: Batch) -> Result<()> {
@@ -219,7 +263,7 @@ impl Sink for Spool {
         let Some(run) = &mut self.run else { return Ok(()) };
         let outcome = run.finish().await;
         run.tasks.shutdown().await;
-        // The courier lets go of the sink as it ends, and of the folder with it.
+        // The worker lets go of the sink as it ends, and of the folder with it.
         drop(self.sink.lock().await);
         self.run = None;
         outcome.map_err(within(&self.folder))
@@ -237,8 +281,21 @@ impl Sink for Spool {
         Ok(own.into_iter().chain(inner).collect())
     }
 
-    /// It is asked before the spool opens, when nothing else holds the sink.
+    fn kind(&self) -> Option<&'static str> {
+        self.kind
+    }
+
+    fn destination(&self) -> Option<String> {
+        self.destination.clone()
+    }
+
     fn is_mirror(&self) -> bool {
-        self.sink.try_lock().is_ok_and(|sink| sink.is_mirror())
+        self.is_mirror
+    }
+}
+
+impl fmt::Debug for Spool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Spool").field("folder", &self.folder).finish_non_exhaustive()
     }
 }

@@ -3,8 +3,8 @@
 use std::{borrow::Cow, sync::Arc};
 
 use cdc_core::{
-    BatchBuilder, Column, Date, DateTime, Error, Op, Place, Result, RowWriter, TableSchema, Time,
-    Value,
+    BatchBuilder, Column, Date, DateTime, Error, Op, Result, RowWriter, TableSchema, Time, Value,
+    model::Place,
 };
 use serde::{Deserialize, Serialize};
 

@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path, time::Duration};
 
-use cdc_core::*;
+use cdc_core::{model::Place, *};
 use cdc_sinks::JsonlSink;
 
 /// Sends one row, and then ends if asked to.

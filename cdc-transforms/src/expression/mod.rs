@@ -8,7 +8,7 @@ mod evaluate;
 mod functions;
 mod kind;
 
-use cdc_core::{Error, Plan, PlannedTable, Result, TableSchema};
+use cdc_core::{Error, Plan, Result, TableSchema, transform::PlannedTable};
 use cel::{IdedExpr, common::ast::SourceInfo, parser::Parser};
 
 pub(crate) use self::evaluate::Condition;
@@ -113,7 +113,7 @@ impl Expression {
             condition.read.iter().for_each(|column| table.read_column(*column));
             note(table, &condition);
         }
-        doubts.into_iter().for_each(|doubt| plan.doubt(doubt));
+        doubts.into_iter().for_each(|doubt| plan.report_unmatched(doubt));
         Ok(())
     }
 }

@@ -176,7 +176,7 @@ impl Transform for Columns {
             self.0.plan(table)?;
         }
         for name in unmatched.into_iter().filter(|_| has_tables) {
-            plan.doubt(format!(
+            plan.report_unmatched(format!(
                 "there is no column {name} in {}{or_denied}",
                 self.0.scope.describe()
             ));

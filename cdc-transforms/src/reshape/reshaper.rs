@@ -3,8 +3,8 @@
 use std::{collections::HashSet, sync::Arc};
 
 use cdc_core::{
-    Batch, BatchBuilder, Change, Error, Event, Meta, PlannedTable, Result, SchemaChange,
-    SchemaStep, TableSchema, Value,
+    Batch, BatchBuilder, Change, Error, Event, Meta, Result, SchemaChange, SchemaStep, TableSchema,
+    Value, transform::PlannedTable,
 };
 
 use super::Mask;

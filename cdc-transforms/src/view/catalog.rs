@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use cdc_core::{Dialect, Error, Result, TableSchema, Value, ViewContext};
+use cdc_core::{Error, Result, TableSchema, Value, source::Dialect, view::ViewContext};
 use regex::Regex;
 
 use super::query::{literal, sql_name};

@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow;
 
-use cdc_core::{Dialect, Error, Result};
+use cdc_core::{Error, Result, source::Dialect};
 use sqlparser::ast::{
     AccessExpr, BinaryOperator, DataType, Expr, Function, FunctionArg, FunctionArgExpr,
     FunctionArguments, Ident, Query, Value, VisitMut, VisitorMut,

@@ -2,7 +2,7 @@
 
 use std::{ops::Range, sync::Arc};
 
-use cdc_core::{Column, DataType, Dialect, Error, Result, TableSchema};
+use cdc_core::{Column, DataType, Error, Result, TableSchema, source::Dialect};
 
 use super::{
     JoinView,

@@ -20,8 +20,9 @@ mod values;
 use std::sync::Arc;
 
 use cdc_core::{
-    Change, Dialect, Error, ErrorKind, Event, Result, TableSchema, View, ViewContext, ViewOutput,
-    async_trait,
+    Change, Error, ErrorKind, Event, Result, TableSchema, View, async_trait,
+    source::Dialect,
+    view::{ViewContext, ViewOutput},
 };
 
 use self::{layout::Layout, parse::Parsed, query::Query, sight::Sights, upkeep::Upkeep};

@@ -1,6 +1,6 @@
 //! Takes the SELECT apart, and refuses what could not be kept up to date.
 
-use cdc_core::{Dialect, Error, Result};
+use cdc_core::{Error, Result, source::Dialect};
 use sqlparser::{
     ast::{
         self, BinaryOperator, Distinct, Expr, GroupByExpr, JoinConstraint, JoinOperator,

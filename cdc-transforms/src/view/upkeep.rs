@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use cdc_core::{Answer, Change, Column, Error, Op, Result, Row, Value, ViewOutput};
+use cdc_core::{
+    Change, Column, Error, Op, Result, Row, Value, source::QueryResult, view::ViewOutput,
+};
 
 use super::{
     fold::cells,
@@ -83,7 +85,7 @@ impl Upkeep {
         }
 
         // A key that several changes lead to is read once, as far as memory allows.
-        let mut found = Vec::<Answer>::new();
+        let mut found = Vec::<QueryResult>::new();
         for (join, links) in links.into_iter().map(Vec::from_iter).enumerate() {
             let mut rest = &links[..];
             while !rest.is_empty() {
@@ -94,14 +96,18 @@ impl Upkeep {
                     (_, true) => self.rebuild_in_pages(&lookup, out).await?,
                     (all, false) => found.push(all),
                 }
-                if found.iter().map(Answer::bytes).sum::<usize>() > ANSWER_BYTES / 2 {
-                    self.rebuild(found.iter().flat_map(Answer::rows).collect(), Op::Update, out)
-                        .await?;
+                if found.iter().map(QueryResult::bytes).sum::<usize>() > ANSWER_BYTES / 2 {
+                    self.rebuild(
+                        found.iter().flat_map(QueryResult::rows).collect(),
+                        Op::Update,
+                        out,
+                    )
+                    .await?;
                     found.clear();
                 }
             }
         }
-        let keys = keys.into_iter().chain(found.iter().flat_map(Answer::rows)).collect();
+        let keys = keys.into_iter().chain(found.iter().flat_map(QueryResult::rows)).collect();
         self.rebuild(keys, Op::Update, out).await
     }
 
@@ -115,7 +121,11 @@ impl Upkeep {
     }
 
     /// Also returns whether there may be more.
-    async fn page(&mut self, lookup: &str, out: &mut ViewOutput<'_>) -> Result<(Answer, bool)> {
+    async fn page(
+        &mut self,
+        lookup: &str,
+        out: &mut ViewOutput<'_>,
+    ) -> Result<(QueryResult, bool)> {
         loop {
             let limit = self.keys_per_page;
             let room = if limit == 1 { LARGEST_ROW } else { ANSWER_BYTES };
@@ -197,7 +207,7 @@ impl Upkeep {
     async fn send(
         &mut self,
         keys: &[Row<'_>],
-        answer: &Answer,
+        answer: &QueryResult,
         op: Op,
         out: &mut ViewOutput<'_>,
     ) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use cdc_core::*;
+use cdc_core::{model::Place, *};
 
 /// Takes `name type` for each column. The first is the key.
 pub(crate) fn table(name: &str, columns: &[&str]) -> Arc<TableSchema> {

@@ -14,8 +14,8 @@ use axum::{
     http::{HeaderMap, Method, StatusCode, Uri},
 };
 use cdc_core::{
-    Checkpoint, Lease, MemoryOffsetStore, OffsetStore, Pipeline, Result, StoreContext, Tenure,
-    async_trait,
+    Checkpoint, Lease, MemoryOffsetStore, OffsetStore, Pipeline, Result, StoreContext, async_trait,
+    offsets::LeaseDeadline,
 };
 use cdc_testkit::{MySql, OpenSearch, TlsFront, eventually, write_certificates};
 use serde_json::{Value, json};
@@ -236,9 +236,9 @@ async fn tls_accounts_and_api_keys_are_used_and_no_log_has_them() {
 }
 
 /// Its lease is as sure as the test says.
-struct Doubtful(MemoryOffsetStore, Tenure);
+struct Doubtful(MemoryOffsetStore, LeaseDeadline);
 
-struct Held(Box<dyn Lease>, Tenure);
+struct Held(Box<dyn Lease>, LeaseDeadline);
 
 #[async_trait]
 impl OffsetStore for Doubtful {
@@ -269,7 +269,7 @@ impl Lease for Held {
         self.0.clear().await
     }
 
-    fn tenure(&self) -> Option<Tenure> {
+    fn deadline(&self) -> Option<LeaseDeadline> {
         Some(self.1.clone())
     }
 }
@@ -278,8 +278,8 @@ impl Lease for Held {
 async fn a_refused_write_is_not_sent_again_while_the_lease_is_in_doubt() {
     let mut source = indexing(MySql::shared(), "doubted", TABLE, "").await;
     let later = Instant::now() + Duration::from_secs(3600);
-    let (tenure, bulks) = (Tenure::until(later), Arc::new(AtomicUsize::new(0)));
-    let (lease, count) = (tenure.clone(), bulks.clone());
+    let (deadline, bulks) = (LeaseDeadline::until(later), Arc::new(AtomicUsize::new(0)));
+    let (lease, count) = (deadline.clone(), bulks.clone());
     let (address, _front) = front(move |request: Request| {
         let is_first = request.line.contains("_bulk") && count.fetch_add(1, Relaxed) == 0;
         is_first.then(|| lease.extend(Instant::now()));
@@ -294,7 +294,7 @@ async fn a_refused_write_is_not_sent_again_while_the_lease_is_in_doubt() {
     let pipeline = Pipeline::builder("doubted")
         .source(cdc_mysql::MySqlSource::new(&source.source_url).unwrap())
         .sink(cdc_sinks::ElasticsearchSink::new(&format!("http://{address}")).unwrap())
-        .offsets(Doubtful(MemoryOffsetStore::new(), tenure.clone()))
+        .offsets(Doubtful(MemoryOffsetStore::new(), deadline.clone()))
         .spawn();
     eventually("it is refused", async || {
         pipeline.status().warnings().contains_key("elasticsearch_busy")
@@ -303,6 +303,6 @@ async fn a_refused_write_is_not_sent_again_while_the_lease_is_in_doubt() {
     // Ten times the pause before its next try.
     tokio::time::sleep(Duration::from_millis(500)).await;
     assert_eq!(bulks.load(Relaxed), 1);
-    tenure.extend(later);
+    deadline.extend(later);
     converges(&mut source, async |source| difference(source, OpenSearch::shared()).await).await;
 }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use cdc_core::{
-    BatchBuilder, Column, DataType, DateTime, Op, Pipeline, Place, Position, Result, Source,
-    SourceContext, TableSchema, Value, async_trait,
+    BatchBuilder, Column, DataType, DateTime, Op, Pipeline, Position, Result, Source,
+    SourceContext, TableSchema, Value, async_trait, model::Place,
 };
 use cdc_sinks::{FilesSink, HiveEngine};
 use cdc_testkit::{Scratch, Spark};

@@ -1,14 +1,16 @@
 //! What a batch from the log means for the reads under way.
 
-use super::{Logged, Merge, Read, Stage, Step};
+use super::{Merge, MergeStep, Read, ReadStage};
 use crate::{
-    Batch, Change, Event, Op, Result, Row, TableSchema,
+    checkpoint::SinkSet,
+    error::Result,
+    model::{Batch, Change, Event, Op, Row, SchemaChange, TableName, TableSchema},
     snapshot::{
-        Arrival, Name, Reread,
         fold::is_partial,
         pass::{self, Verdict},
-        plan::{MOST_KEYS, Task},
+        schedule::{MOST_KEYS, Task},
     },
+    source::{LogBatch, ReadRows, Reread},
 };
 
 const BUSY_KEYLESS: &str = "it has no key, and a write to it committed just as the read began";
@@ -21,20 +23,19 @@ fn lacks_unknown_default(change: Change<'_>) -> bool {
 
 impl Merge {
     /// Returns false if the batch must wait.
-    pub(super) fn admit(&mut self, mut logged: Logged, version: u64) -> Result<bool> {
+    pub(super) fn admit(&mut self, mut logged: LogBatch, version: u64) -> Result<bool> {
         let batch = &logged.batch;
         let is_touched =
             |read: &Read| read.task == Task::Whole && batch.tables().any(|it| read.name.is(it));
         if let Some(index) = self.reads.iter().position(is_touched) {
             let Read { name, stage, .. } = &self.reads[index];
             let verdict = match stage {
-                Stage::Arrived(Arrival { outcome: Some(Err(_)), .. }, _) | Stage::Deferred(_) => {
-                    Verdict::Undecided
-                }
-                Stage::Arrived(Arrival { watermarks: Some(seen), .. }, _) => {
+                ReadStage::Arrived(ReadRows { outcome: Some(Err(_)), .. }, _)
+                | ReadStage::Deferred(_) => Verdict::Undecided,
+                ReadStage::Arrived(ReadRows { watermarks: Some(seen), .. }, _) => {
                     pass::place(batch, self.is_at_position, name, &**seen)
                 }
-                Stage::Passed(Arrival { watermarks: Some(seen), .. }) => {
+                ReadStage::Passed(ReadRows { watermarks: Some(seen), .. }) => {
                     match pass::is_repeated_by(batch, name, &**seen) {
                         true => Verdict::NoPlace,
                         false => Verdict::Undecided,
@@ -64,26 +65,26 @@ impl Merge {
                 }
             }
         }
-        let Logged { batch, position, is_withheld, rereads } = logged;
+        let LogBatch { batch, position, is_withheld, rereads } = logged;
         self.observe(&batch);
         self.reread(&batch, &rereads);
         self.is_at_position = position.is_some();
         if let Some(position) = &position {
             self.position.clone_from(position);
         }
-        self.steps.extend(is_withheld.then(|| Step::Withhold(batch.clone())));
+        self.steps.extend(is_withheld.then(|| MergeStep::Withhold(batch.clone())));
         self.deliver(if is_withheld { Batch::default() } else { batch }, position);
         Ok(true)
     }
 
     fn observe(&mut self, batch: &Batch) {
-        if !self.plan.progress.has_tables() {
+        if !self.schedule.progress.has_tables() {
             self.assume_touched();
         }
         if let Some(touched) = &mut self.touched {
-            touched.extend(batch.tables().filter(|it| it.key().is_empty()).map(Name::of));
+            touched.extend(batch.tables().filter(|it| it.key().is_empty()).map(TableName::of));
         }
-        let needs_inserts = !self.plan.reader.inserts_omit_defaults();
+        let needs_inserts = !self.schedule.reader.inserts_omit_defaults();
         let is_new_to_its_key = |change: Change<'_>| match change.op() {
             Op::Insert if change.meta().schema().key().is_empty() => false,
             Op::Insert => needs_inserts || lacks_unknown_default(change),
@@ -100,15 +101,12 @@ impl Merge {
                 Event::Schema(_, change) => {
                     let mut tables = change.before().into_iter().chain(change.after());
                     self.reads.retain(|read| !tables.clone().any(|it| read.name.is(it)));
-                    let is_outdated = self.plan.follow(change);
-                    let name = tables.next_back().map(|table| Name::of(table));
+                    let is_outdated = self.schedule.follow(change);
+                    let name = tables.next_back().map(|table| TableName::of(table));
                     let name = name.filter(|name| !self.hidden.contains(name));
-                    let is_owed = |name: &Name| {
-                        let is_stale = is_outdated || change.has_unlogged_rows();
-                        (is_stale && self.plan.progress.is_under_way(name))
-                            || (change.has_unlogged_rows() && self.is_automatic)
-                    };
-                    self.restart(name.filter(is_owed).into_iter().collect());
+                    if let Some(name) = name {
+                        self.restart_after(change, name, is_outdated);
+                    }
                     self.assume_touched();
                 }
                 _ => {}
@@ -117,22 +115,37 @@ impl Merge {
         self.fold(batch, |_| true);
     }
 
-    fn reread(&mut self, batch: &Batch, rereads: &[(Name, Reread)]) {
+    /// `is_outdated` says that the bounds and keys that are stored for the table mean nothing now.
+    fn restart_after(&mut self, change: &SchemaChange, table: TableName, is_outdated: bool) {
+        let progress = &self.schedule.progress;
+        let has_rows_for_all =
+            !progress.keys(&table).is_empty() || progress.parts().any(|(it, _)| *it == table);
+        if change.has_unlogged_rows() && self.is_automatic {
+            self.restart(vec![table], &SinkSet::All);
+        } else if (is_outdated || change.has_unlogged_rows()) && progress.is_under_way(&table) {
+            let sinks = if has_rows_for_all { SinkSet::All } else { progress.sinks_of(&table) };
+            self.restart(vec![table], &sinks);
+        }
+    }
+
+    fn reread(&mut self, batch: &Batch, rereads: &[(TableName, Reread)]) {
         for (table, rows) in rereads {
             match rows {
-                _ if self.hidden.contains(table) || self.plan.progress.will_start(table) => {}
+                _ if self.hidden.contains(table) || self.schedule.progress.will_start(table) => {}
                 // A snapshot sweeps only what was delivered before its start.
-                Reread::Table if self.plan.progress.has_read_nothing(table) => {
-                    self.restart(vec![table.clone()])
+                Reread::Table if self.schedule.progress.has_read_nothing(table) => {
+                    self.restart(vec![table.clone()], &SinkSet::All)
                 }
-                Reread::Table => self.owe(table.clone()),
-                Reread::Part(part) => self.plan.edit().parts.push((table.clone(), part.clone())),
+                Reread::Table => self.schedule_snapshot(table.clone()),
+                Reread::Part(part) => {
+                    self.schedule.edit().parts.push((table.clone(), part.clone()))
+                }
                 Reread::UnreadPart(part) => {
                     let is_read = |it: &Read| it.name == *table && it.part.as_ref() == Some(part);
-                    if self.plan.progress.parts().any(|it| it == (table, part))
+                    if self.schedule.progress.parts().any(|it| it == (table, part))
                         || self.reads.iter().any(is_read)
                     {
-                        self.restart(vec![table.clone()]);
+                        self.restart(vec![table.clone()], &SinkSet::All);
                     }
                 }
                 Reread::Changed => {
@@ -151,31 +164,31 @@ impl Merge {
         for Read { name, stage, .. } in keyed {
             match stage {
                 _ if !batch.tables().any(|table| name.is(table)) => {}
-                Stage::Ordered(logged) => logged.push(batch.clone()),
-                Stage::Arrived(arrival, fold) => fold.apply(&arrival.batches, name, batch),
+                ReadStage::Ordered(logged) => logged.push(batch.clone()),
+                ReadStage::Arrived(arrival, fold) => fold.apply(&arrival.batches, name, batch),
                 _ => {}
             }
         }
 
         // A backlog can pass rows through sizes that they did not have when they were read.
-        let room = self.plan.limits.chunk_bytes;
+        let room = self.schedule.limits.chunk_bytes;
         self.reads.retain(|read| match &read.stage {
-            Stage::Arrived(arrival, fold) => fold.bytes <= arrival.bytes + room,
+            ReadStage::Arrived(arrival, fold) => fold.bytes <= arrival.bytes + room,
             _ => true,
         });
     }
 
     fn read_again(&mut self, schema: &TableSchema, key: Row<'_>) {
-        let (table, progress) = (Name::of(schema), &self.plan.progress);
+        let (table, progress) = (TableName::of(schema), &self.schedule.progress);
         let is_owed = self.is_automatic || progress.is_under_way(&table);
         if !is_owed || progress.will_start(&table) || self.hidden.contains(&table) {
             return;
         }
-        match self.plan.reader.key(key).filter(|_| !schema.key().is_empty()) {
+        match self.schedule.reader.key(key).filter(|_| !schema.key().is_empty()) {
             Some(key) if progress.keys(&table).len() < MOST_KEYS => {
-                self.plan.edit().push_key(&table, key)
+                self.schedule.edit().push_key(&table, key)
             }
-            _ => self.owe(table),
+            _ => self.schedule_snapshot(table),
         }
     }
 }

@@ -5,8 +5,12 @@ use std::{collections::BTreeMap, sync::Arc};
 use fastrand::Rng;
 
 use crate::{
-    BatchBuilder, Column, DataType, DateTime, Op, Place, Position, SchemaChange, SchemaStep,
-    TableSchema, Value,
+    checkpoint::Position,
+    error::Result,
+    model::{
+        BatchBuilder, Column, DataType, DateTime, Op, Place, SchemaChange, SchemaStep, TableSchema,
+        Value,
+    },
 };
 
 pub(super) const KEYS: i64 = 14;
@@ -15,7 +19,7 @@ pub(super) const DEFAULT: i64 = -1;
 
 /// The keyed table is `t0`, then `t1` and so on. The other is `keyless`.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(super) struct State {
+pub(super) struct TableState {
     pub(super) renames: usize,
     pub(super) width: usize,
     /// As after a change of collation.
@@ -51,11 +55,11 @@ pub(super) struct Commit {
     pub(super) shows: bool,
 }
 
-pub(super) struct Database {
-    first: State,
+pub(super) struct ModelDatabase {
+    first: TableState,
     pub(super) log: Vec<Commit>,
     /// After each commit, and before the first.
-    pub(super) states: Vec<State>,
+    pub(super) states: Vec<TableState>,
     pub(super) random: Rng,
 }
 
@@ -68,7 +72,7 @@ pub(super) fn schemas(renames: usize, width: usize) -> [Arc<TableSchema>; 2] {
     .map(Result::unwrap)
 }
 
-impl State {
+impl TableState {
     pub(super) fn schemas(&self) -> [Arc<TableSchema>; 2] {
         schemas(self.renames, self.width)
     }
@@ -117,9 +121,9 @@ impl Action {
     }
 }
 
-impl Database {
+impl ModelDatabase {
     pub(super) fn new(mut random: Rng) -> Self {
-        let mut first = State { width: 3, ..State::default() };
+        let mut first = TableState { width: 3, ..TableState::default() };
         for key in 0..KEYS {
             if random.u8(..4) > 0 {
                 first.rows.insert(key, vec![key, random.i64(0..1000), random.i64(0..1000)]);
@@ -129,12 +133,12 @@ impl Database {
         Self { states: vec![first.clone()], first, log: Vec::new(), random }
     }
 
-    pub(super) fn latest(&self) -> &State {
+    pub(super) fn latest(&self) -> &TableState {
         self.states.last().unwrap()
     }
 
     /// What a read sees now.
-    pub(super) fn view(&self) -> State {
+    pub(super) fn view(&self) -> TableState {
         let mut state = self.first.clone();
         let shown = self.log.iter().filter(|commit| commit.shows);
         shown.flat_map(|commit| &commit.actions).for_each(|action| state.apply(action));
@@ -194,7 +198,7 @@ impl Database {
     }
 
     pub(super) fn position(&self, commits: usize) -> Position {
-        let State { renames, width, .. } = &self.states[commits];
+        let TableState { renames, width, .. } = &self.states[commits];
         Position::new(&commits.to_string(), "", format!("{renames} {width}"))
     }
 

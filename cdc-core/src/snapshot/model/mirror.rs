@@ -2,14 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use super::database::{DEFAULT, KEYS, State};
-use crate::{Change, Event, Op, Row, SchemaStep, Value};
+use super::database::{DEFAULT, KEYS, TableState};
+use crate::{
+    error::Result,
+    model::{Change, Event, Op, Row, SchemaStep, Value},
+};
 
 /// What it makes up for an absent column of a row that it lacks.
 const UNKNOWN: i64 = -999;
 
 /// Each row has its version.
-pub(super) struct Mirror {
+pub(super) struct ModelMirror {
     rows: BTreeMap<i64, (Vec<i64>, u64)>,
     /// By id.
     keyless: BTreeMap<String, (i64, u64)>,
@@ -21,7 +24,7 @@ pub(super) fn numbers(row: Row<'_>) -> Vec<Option<i64>> {
         .collect()
 }
 
-impl Mirror {
+impl ModelMirror {
     /// It starts with rows that the source does not have, as after a gap.
     pub(super) fn stale() -> Self {
         let rows = (0..KEYS).step_by(2).map(|key| (key, (vec![key, UNKNOWN, UNKNOWN], 0)));
@@ -62,7 +65,7 @@ impl Mirror {
         self.rows.insert(key(change.key()), (filled.collect(), version));
     }
 
-    pub(super) fn equals(&self, source: &State) -> Result<(), String> {
+    pub(super) fn equals(&self, source: &TableState) -> Result<(), String> {
         let sorted = |mut values: Vec<i64>| {
             values.sort();
             values

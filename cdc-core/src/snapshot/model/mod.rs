@@ -18,25 +18,35 @@ use futures::FutureExt;
 use tokio::sync::mpsc;
 
 use self::{
-    database::Database,
-    mirror::{Mirror, numbers},
-    reader::{Reader, commits_before},
+    database::ModelDatabase,
+    mirror::{ModelMirror, numbers},
+    reader::{ModelReader, commits_before},
 };
-use super::{Chunk, Limits, Logged, Merge, Progress, Report, Step};
-use crate::{Batch, BatchBuilder, Checkpoint, Event, Op, Position, TableFilter, Warnings};
+use super::{
+    merge::{Merge, MergeStep},
+    read::read_chunk,
+    schedule::SnapshotLimits,
+};
+use crate::{
+    checkpoint::{Checkpoint, Position, SinkSet, SnapshotProgress},
+    error::Result,
+    model::{Batch, BatchBuilder, Event, Op, TableName},
+    source::{LogBatch, ReadRows, TableReader},
+    warnings::Warnings,
+};
 
 type Verdict = Result<(), String>;
 
-struct Lane {
+struct ChunkReader {
     id: String,
     read: Option<Pin<Box<dyn Future<Output = ()>>>>,
-    parts: mpsc::Receiver<Report>,
+    parts: mpsc::Receiver<ReadRows>,
 }
 
 /// What a crash loses.
 struct Run {
     merge: Merge,
-    lanes: Vec<Lane>,
+    lanes: Vec<ChunkReader>,
     builder: BatchBuilder,
     /// The commit, and the action in it, that the source sends next.
     next: (usize, usize),
@@ -46,18 +56,23 @@ struct Run {
 
 struct History {
     random: Rng,
-    reader: Arc<Reader>,
-    limits: Limits,
+    reader: Arc<ModelReader>,
+    limits: SnapshotLimits,
     run: Run,
     /// The saved one, and those that could be saved after it, with the requests that each answers.
     checkpoints: Vec<(Checkpoint, usize)>,
     requests: usize,
-    mirror: Mirror,
+    mirror: ModelMirror,
     version: u64,
 }
 
 impl Run {
-    fn new(reader: &Arc<Reader>, limits: Limits, saved: Option<&Checkpoint>, version: u64) -> Self {
+    fn new(
+        reader: &Arc<ModelReader>,
+        limits: SnapshotLimits,
+        saved: Option<&Checkpoint>,
+        version: u64,
+    ) -> Self {
         let commits = saved.map_or(0, |saved| commits_before(&saved.position));
         let start = reader.database.lock().unwrap().position(commits);
         Self {
@@ -70,17 +85,18 @@ impl Run {
     }
 }
 
-fn checkpoint(position: Position, snapshots: Arc<Progress>) -> Checkpoint {
-    Checkpoint { shapes: Arc::default(), position, versions_end: 0, snapshots }
+fn checkpoint(position: Position, snapshots: Arc<SnapshotProgress>) -> Checkpoint {
+    Checkpoint { delivered: Arc::default(), sinks: None, position, versions_end: 0, snapshots }
 }
 
 impl History {
     fn new(seed: u64, is_careless: bool) -> Self {
         let mut random = Rng::with_seed(seed);
-        let database = Database::new(random.fork());
+        let database = ModelDatabase::new(random.fork());
         let start = database.position(0);
-        let reader = Arc::new(Reader { database: Arc::new(Mutex::new(database)), is_careless });
-        let limits = Limits {
+        let reader =
+            Arc::new(ModelReader { database: Arc::new(Mutex::new(database)), is_careless });
+        let limits = SnapshotLimits {
             parallelism: random.usize(1..5),
             chunk_rows: random.usize(1..6),
             chunk_bytes: random.usize(200..4000),
@@ -95,12 +111,12 @@ impl History {
             run,
             checkpoints,
             requests: 0,
-            mirror: Mirror::stale(),
+            mirror: ModelMirror::stale(),
             version: 1,
         }
     }
 
-    fn database(&self) -> MutexGuard<'_, Database> {
+    fn database(&self) -> MutexGuard<'_, ModelDatabase> {
         self.reader.database.lock().unwrap()
     }
 
@@ -135,7 +151,10 @@ impl History {
     }
 
     fn request(&mut self) {
-        self.run.merge.request(&TableFilter::new(&["*"], &[]).unwrap()).unwrap();
+        let tables = self.reader.tables(self.run.merge.position()).unwrap();
+        self.run
+            .merge
+            .read_tables(tables.iter().map(|it| TableName::of(it)).collect(), &SinkSet::All);
         self.run.merge.mark();
     }
 
@@ -180,7 +199,7 @@ impl History {
             }
         }
         let position = (*index == 0).then(|| database.position(*commit));
-        merge.log(Logged {
+        merge.log(LogBatch {
             batch: builder.finish(),
             position,
             is_withheld: false,
@@ -192,11 +211,13 @@ impl History {
     fn move_lane(&mut self) -> Verdict {
         let Run { merge, lanes, .. } = &mut self.run;
         lanes.retain(|lane| merge.wants(&lane.id).is_some());
-        let Some(Lane { id, read, parts }) = self.random.choice(lanes) else { return Ok(()) };
+        let Some(ChunkReader { id, read, parts }) = self.random.choice(lanes) else {
+            return Ok(());
+        };
         if self.random.bool() {
             read.take_if(|read| read.now_or_never().is_some());
         } else if merge.wants(id) == Some(true)
-            && let Ok((arrival, _)) = parts.try_recv()
+            && let Ok(arrival) = parts.try_recv()
         {
             merge.arrive(id, arrival).map_err(|error| error.to_string())?;
         }
@@ -209,13 +230,13 @@ impl History {
             self.run.merge.step(self.version, may_read).map_err(|it| it.to_string())?
         {
             match step {
-                Step::Read(order) => {
+                MergeStep::Read(order) => {
                     let (id, (out, parts)) = (order.id.clone(), mpsc::channel(1));
                     let session = Box::new((*self.reader).clone());
-                    let read = Chunk::read(order, session, Warnings::default(), out);
-                    self.run.lanes.push(Lane { id, read: Some(Box::pin(read)), parts });
+                    let read = read_chunk(order, session, Warnings::default(), out, drop);
+                    self.run.lanes.push(ChunkReader { id, read: Some(Box::pin(read)), parts });
                 }
-                Step::Deliver(batch, position, progress) => {
+                MergeStep::Deliver { batch, position, progress, .. } => {
                     self.deliver(&batch)?;
                     if batch.has_schema_change() {
                         self.checkpoints.clear();
@@ -227,7 +248,7 @@ impl History {
                     self.checkpoints
                         .extend(position.map(|at| (checkpoint(at, progress), self.requests)));
                 }
-                Step::PutOff(..) | Step::Withhold(_) => {}
+                MergeStep::PutOff(..) | MergeStep::Withhold(_) => {}
             }
         }
         Ok(())
@@ -280,3 +301,4 @@ fn every_history_gives_exact_rows_and_an_equal_mirror() {
 fn a_reader_that_ignores_the_low_watermark_is_caught() {
     assert!(failures(true).next().is_some());
 }
+// TRAITS: TableReader

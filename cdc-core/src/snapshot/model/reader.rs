@@ -2,15 +2,17 @@ use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
 
-use super::database::{Database, schemas};
+use super::database::{ModelDatabase, schemas};
 use crate::{
-    Chunk, Error, Outcome, Position, Result, Row, Scope, TableReader, TableSchema, TableSession,
-    Transaction, Value, Watermarks,
+    checkpoint::Position,
+    error::{Error, Result},
+    model::{Row, TableSchema, Transaction, Value},
+    source::{Chunk, ReadOutcome, Scope, TableReader, TableSession, Watermarks},
 };
 
 #[derive(Clone)]
-pub(super) struct Reader {
-    pub(super) database: Arc<Mutex<Database>>,
+pub(super) struct ModelReader {
+    pub(super) database: Arc<Mutex<ModelDatabase>>,
     /// It does not wait for what has been delivered to show.
     pub(super) is_careless: bool,
 }
@@ -32,7 +34,7 @@ impl Watermarks for Seen {
     }
 }
 
-impl TableReader for Reader {
+impl TableReader for ModelReader {
     fn tables(&self, at: &Position) -> Result<Vec<Arc<TableSchema>>> {
         let (renames, width) = at.schemas().split_once(' ').unwrap();
         Ok(schemas(renames.parse().unwrap(), width.parse().unwrap()).into())
@@ -51,7 +53,7 @@ impl TableReader for Reader {
     }
 }
 
-impl Reader {
+impl ModelReader {
     /// `None` if it must wait.
     fn select(&self, chunk: &mut Chunk) -> Result<Option<Vec<Vec<i64>>>> {
         let mut database = self.database.lock().unwrap();
@@ -86,9 +88,11 @@ impl Reader {
 }
 
 #[async_trait]
-impl TableSession for Reader {
-    async fn read(&mut self, chunk: &mut Chunk) -> Result<Outcome> {
-        let Some(rows) = self.select(chunk)? else { return Ok(Outcome::Later("hidden".into())) };
+impl TableSession for ModelReader {
+    async fn read(&mut self, chunk: &mut Chunk) -> Result<ReadOutcome> {
+        let Some(rows) = self.select(chunk)? else {
+            return Ok(ReadOutcome::Later("hidden".into()));
+        };
         let width = chunk.table().columns().len();
         for (count, values) in (1..).zip(rows) {
             let has_room = chunk.push(|row| {
@@ -98,10 +102,10 @@ impl TableSession for Reader {
             if !has_room.await?
                 || matches!(chunk.scope(), Scope::Range { limit, .. } if *limit == count)
             {
-                return Ok(Outcome::More(values[0].to_string()));
+                return Ok(ReadOutcome::More(values[0].to_string()));
             }
         }
-        Ok(Outcome::Done)
+        Ok(ReadOutcome::Done)
     }
 
     async fn split(&mut self, chunk: &Chunk) -> Result<Option<String>> {

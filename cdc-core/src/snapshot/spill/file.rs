@@ -9,7 +9,12 @@ use std::{
 };
 
 use super::values::{Decoder, encode};
-use crate::{Batch, BatchBuilder, Error, Op, Place, Result, blocking::unblock, snapshot::Arrival};
+use crate::{
+    blocking::unblock,
+    error::{Error, Result},
+    model::{Batch, BatchBuilder, Op, Place},
+    source::ReadRows,
+};
 
 /// It takes the parts between a read's first and its last, which have only rows.
 #[derive(Default)]
@@ -21,7 +26,7 @@ pub(super) struct SpillFile {
 }
 
 impl SpillFile {
-    pub(super) async fn push(&mut self, part: &Arrival) -> Result<()> {
+    pub(super) async fn push(&mut self, part: &ReadRows) -> Result<()> {
         let mut bytes = Vec::new();
         for change in part.batches.iter().flat_map(Batch::changes) {
             bytes.extend(change.meta().place().sequence().to_le_bytes());
@@ -45,7 +50,7 @@ impl SpillFile {
         Ok(())
     }
 
-    pub(super) async fn pop(&mut self) -> Result<Option<Arrival>> {
+    pub(super) async fn pop(&mut self) -> Result<Option<ReadRows>> {
         let Some(((file, sample), range)) = self.open.clone().zip(self.parts.pop_front()) else {
             return Ok(None);
         };
@@ -59,9 +64,9 @@ impl SpillFile {
     }
 }
 
-fn decode(bytes: &[u8], sample: &Batch) -> Result<Arrival> {
+fn decode(bytes: &[u8], sample: &Batch) -> Result<ReadRows> {
     let Some(meta) = sample.changes().next().map(|it| it.meta()) else {
-        return Ok(Arrival::default());
+        return Ok(ReadRows::default());
     };
     let (mut decoder, mut builder) = (Decoder(bytes), BatchBuilder::new());
     builder.join(meta.transaction())?;
@@ -75,5 +80,5 @@ fn decode(bytes: &[u8], sample: &Batch) -> Result<Arrival> {
         )?;
     }
     let (bytes, batch) = (builder.bytes(), builder.finish());
-    Ok(Arrival { rows: batch.change_count(), bytes, batches: vec![batch], ..Arrival::default() })
+    Ok(ReadRows { rows: batch.change_count(), bytes, batches: vec![batch], ..ReadRows::default() })
 }

@@ -15,33 +15,38 @@ use tokio::{
 };
 
 use self::file::SpillFile;
-use super::{Arrival, Chunk, Order, Report, TableSession};
-use crate::{Result, Warnings};
+use super::read::read_chunk;
+use crate::{
+    error::Result,
+    source::{ReadOrder, ReadRows, TableSession},
+    warnings::Warnings,
+};
 
 /// How long the sinks may hold a read up in all.
 const LONGEST_STALL: Duration = Duration::from_millis(500);
 
-/// As [`Chunk::read`].
+/// As [`read_chunk`].
 pub(crate) async fn read_whole(
-    order: Order,
+    order: ReadOrder,
     session: Box<dyn TableSession>,
     warnings: Warnings,
-    out: Sender<Report>,
+    out: Sender<ReadRows>,
+    idle: impl FnOnce(Box<dyn TableSession>),
 ) {
     let (table, (sender, mut parts)) = (order.table.full_name().to_string(), mpsc::channel(1));
     let relay = async move {
         let Some(held) = forward(&mut parts, &out).await else { return };
         if let Err(error) = spill(held, parts, &out, &table).await {
             let error = error.context(format_args!("reading {table} back from a temporary file"));
-            let failure = Arrival { outcome: Some(Err(error)), ..Arrival::default() };
-            let _ = out.send((failure, None)).await;
+            let failure = ReadRows { outcome: Some(Err(error)), ..ReadRows::default() };
+            let _ = out.send(failure).await;
         }
     };
-    tokio::join!(Chunk::read(order, session, warnings, sender), relay);
+    tokio::join!(read_chunk(order, session, warnings, sender, idle), relay);
 }
 
 /// Returns the part that was not taken in time, unless the read has ended.
-async fn forward(parts: &mut Receiver<Report>, out: &Sender<Report>) -> Option<Report> {
+async fn forward(parts: &mut Receiver<ReadRows>, out: &Sender<ReadRows>) -> Option<ReadRows> {
     let mut stalled = Duration::ZERO;
     loop {
         let (part, started) = (parts.recv().await?, Instant::now());
@@ -55,16 +60,16 @@ async fn forward(parts: &mut Receiver<Report>, out: &Sender<Report>) -> Option<R
 
 /// Parts leave in this order: `next`, those in the file, and then `after_file`.
 async fn spill(
-    held: Report,
-    mut parts: Receiver<Report>,
-    out: &Sender<Report>,
+    held: ReadRows,
+    mut parts: Receiver<ReadRows>,
+    out: &Sender<ReadRows>,
     table: &str,
 ) -> Result<()> {
     let (mut file, mut next, mut after_file) = (SpillFile::default(), Some(held), None);
     let (mut is_reading, mut is_writable) = (true, true);
     loop {
         if next.is_none() {
-            next = file.pop().await?.map(|part| (part, None)).or_else(|| after_file.take());
+            next = file.pop().await?.or_else(|| after_file.take());
         }
         tokio::select! {
             biased;
@@ -74,10 +79,10 @@ async fn spill(
             },
             part = parts.recv(), if is_reading && after_file.is_none() => match part {
                 None => is_reading = false,
-                Some(part) if next.is_none() || part.0.is_last() || !is_writable => {
+                Some(part) if next.is_none() || part.is_last() || !is_writable => {
                     after_file = Some(part);
                 }
-                Some(part) => if let Err(error) = file.push(&part.0).await {
+                Some(part) => if let Err(error) = file.push(&part).await {
                     tracing::warn!(
                         "the read of {table} waits for the sinks, and DDL on it waits too: cannot \
                          write a temporary file: {error}; set TMPDIR to a folder with room for it"

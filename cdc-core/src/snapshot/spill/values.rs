@@ -1,6 +1,9 @@
 //! Values as bytes: a tag, and then the content. Only the process that wrote them reads them.
 
-use crate::{Date, DateTime, Error, Result, RowWriter, Time, Value};
+use crate::{
+    error::{Error, Result},
+    model::{Date, DateTime, RowWriter, Time, Value},
+};
 
 mod tag {
     pub(super) const ABSENT: u8 = 0;
@@ -130,7 +133,7 @@ impl<'a> Decoder<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Array, BatchBuilder, Column, DataType, Op, Place, TableSchema};
+    use crate::{Array, BatchBuilder, Column, DataType, Op, TableSchema, model::Place};
 
     #[test]
     fn every_kind_of_value_comes_back() {

@@ -2,7 +2,11 @@
 
 use std::sync::{Arc, LazyLock};
 
-use cdc_core::*;
+use cdc_core::{
+    model::Place,
+    source::{Chunk, ReadOutcome, Scope, TableReader, TableSession, Watermarks},
+    *,
+};
 
 use super::world::{BUDGET, Entry, Process};
 
@@ -178,7 +182,7 @@ impl Watermarks for Head {
 
 #[async_trait]
 impl TableSession for SimulatedSource {
-    async fn read(&mut self, chunk: &mut Chunk) -> Result<Outcome> {
+    async fn read(&mut self, chunk: &mut Chunk) -> Result<ReadOutcome> {
         self.0.call("start a read".into()).await?;
         let (head, rows) = self.0.world.with(|it| (it.log.len(), it.rows_at(it.log.len())));
         self.0.call(format!("read at {head}")).await?;
@@ -189,10 +193,10 @@ impl TableSession for SimulatedSource {
         );
         chunk.begin(String::new(), [], 0)?;
         chunk.set_watermarks(Head(head));
-        let mut outcome = Outcome::Done;
+        let mut outcome = ReadOutcome::Done;
         for (key, value) in rows.range(first..).take(2) {
             chunk.push(|row| write_row(&table, (*key, *value), row)).await?;
-            outcome = Outcome::More(key.to_string());
+            outcome = ReadOutcome::More(key.to_string());
         }
         Ok(outcome)
     }

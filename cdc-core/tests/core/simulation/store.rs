@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use cdc_core::*;
+use cdc_core::{offsets::LeaseDeadline, *};
 
 use super::world::{Process, ProcessState, State};
 
@@ -11,7 +11,7 @@ pub(super) struct SimulatedStore(pub(super) Process);
 struct Held {
     process: Process,
     turn: u64,
-    tenure: Tenure,
+    deadline: LeaseDeadline,
 }
 
 pub(super) fn deposed(state: &mut State) -> Error {
@@ -23,7 +23,7 @@ pub(super) fn deposed(state: &mut State) -> Error {
 impl OffsetStore for SimulatedStore {
     async fn acquire(&self, _: &StoreContext) -> Result<Box<dyn Lease>> {
         self.0.call("acquire".into()).await?;
-        let tenure = Tenure::until(Instant::now() + Duration::from_secs(1 << 20));
+        let deadline = LeaseDeadline::until(Instant::now() + Duration::from_secs(1 << 20));
         let claim = |it: &mut State| {
             if let Some(old) = it.holder.take_if(|_| it.has_expired) {
                 it.count("takeovers");
@@ -31,7 +31,7 @@ impl OffsetStore for SimulatedStore {
                 it.random.bool().then(|| old.end());
             }
             it.holder.is_none().then(|| {
-                (it.turn, it.holder, it.has_expired) = (it.turn + 1, Some(tenure.clone()), false);
+                (it.turn, it.holder, it.has_expired) = (it.turn + 1, Some(deadline.clone()), false);
                 it.processes[self.0.id] = ProcessState { turn: it.turn, ..ProcessState::default() };
                 it.history.push(format!("{}: owns", self.0.id));
                 it.turn
@@ -39,7 +39,9 @@ impl OffsetStore for SimulatedStore {
         };
         loop {
             match self.0.world.with(claim) {
-                Some(turn) => return Ok(Box::new(Held { process: self.0.clone(), turn, tenure })),
+                Some(turn) => {
+                    return Ok(Box::new(Held { process: self.0.clone(), turn, deadline }));
+                }
                 None => tokio::time::sleep(Duration::from_millis(100)).await,
             }
         }
@@ -93,8 +95,8 @@ impl Lease for Held {
         Err(Error::fatal("a pipeline never clears its checkpoint"))
     }
 
-    fn tenure(&self) -> Option<Tenure> {
-        Some(self.tenure.clone())
+    fn deadline(&self) -> Option<LeaseDeadline> {
+        Some(self.deadline.clone())
     }
 }
 

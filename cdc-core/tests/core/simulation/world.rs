@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use cdc_core::{Checkpoint, Error, Result, Tenure};
+use cdc_core::{Checkpoint, Error, Result, offsets::LeaseDeadline};
 use fastrand::Rng;
 use tokio::{
     sync::watch,
@@ -46,7 +46,7 @@ pub(super) struct State {
     pub(super) requests: Vec<String>,
     /// It counts the leases, and the last one holds unless it has expired.
     pub(super) turn: u64,
-    pub(super) holder: Option<Tenure>,
+    pub(super) holder: Option<LeaseDeadline>,
     pub(super) has_expired: bool,
     /// By turn: the lowest and the highest version that any sink has seen.
     pub(super) versions: BTreeMap<u64, (u64, u64)>,

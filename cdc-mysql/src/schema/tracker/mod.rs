@@ -28,7 +28,7 @@ pub(crate) struct Selection {
     pub(crate) ddl: bool,
     pub(crate) account_statements: bool,
     /// It runs beside the pipeline's owner, which heals what the log lacks.
-    pub(crate) is_bystander: bool,
+    pub(crate) is_observer: bool,
 }
 
 pub(crate) struct Tracker<'a> {

@@ -214,7 +214,7 @@ impl Tracker<'_> {
             let created = write.targets.iter().map(|it| &it.table);
             let created = created.filter(|it| write.creates && captures(&self.filter, it));
             let Some(name) = named.iter().chain(created).next() else {
-                let name = presumed.first().filter(|_| !self.selection.is_bystander);
+                let name = presumed.first().filter(|_| !self.selection.is_observer);
                 return name.map_or(Ok(Vec::new()), |name| Err(hidden_code(name)));
             };
             return Err(Error::fatal(format!(

@@ -1,5 +1,7 @@
-use cdc_core::{Checkpoint, Error, Lease, Result, Tenure, async_trait};
-use cdc_wire::offsets::Renewer;
+use cdc_core::{
+    Checkpoint, Error, Lease, Result, async_trait,
+    offsets::{LeaseDeadline, Renewer},
+};
 
 use super::stored::Stored;
 use crate::clickhouse::{sql::literal, values::write_string};
@@ -78,8 +80,8 @@ impl Lease for Owned {
         self.write_schemas(1, "").await
     }
 
-    fn tenure(&self) -> Option<Tenure> {
-        self.renewer.as_ref().map(Renewer::tenure)
+    fn deadline(&self) -> Option<LeaseDeadline> {
+        self.renewer.as_ref().map(Renewer::deadline)
     }
 
     async fn close(&mut self) {

@@ -9,8 +9,10 @@ mod stored;
 
 use std::time::{Duration, Instant};
 
-use cdc_core::{Checkpoint, Finding, Lease, OffsetStore, Result, StoreContext, async_trait};
-use cdc_wire::offsets::{Claimant, Renewer};
+use cdc_core::{
+    Checkpoint, Finding, Lease, OffsetStore, Result, StoreContext, async_trait,
+    offsets::{Claimant, Renewer},
+};
 
 use self::{
     lease::Owned,

@@ -11,7 +11,7 @@ use std::{fs::File, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use cdc_core::{Result, async_trait};
-use cdc_wire::within;
+use cdc_net::within;
 
 pub(super) use self::place::Place;
 

@@ -2,7 +2,7 @@ use std::{path::PathBuf, time::Duration};
 
 use bytes::Bytes;
 use cdc_core::{Error, Result, async_trait};
-use cdc_wire::{Tls, Verify};
+use cdc_net::{Tls, Verify};
 use futures::TryStreamExt;
 use object_store::{
     ClientOptions, ObjectStore, ObjectStoreExt, PutMode, RetryConfig,

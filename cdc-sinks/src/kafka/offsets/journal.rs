@@ -1,7 +1,7 @@
 //! The records of a checkpoint, and the transactions that write them.
 
 use cdc_core::{Checkpoint, Error, Result};
-use cdc_wire::kafka::{Producer, Record, Sent, headers};
+use cdc_net::kafka::{Producer, Record, Sent, headers};
 use serde::{Deserialize, Serialize};
 
 use super::follower::Records;

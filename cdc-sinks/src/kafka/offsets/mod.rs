@@ -11,7 +11,7 @@ mod journal;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cdc_core::{Checkpoint, Error, Lease, OffsetStore, Result, StoreContext, async_trait};
-use cdc_wire::kafka::{Cluster, NewTopics, Producer, blocking};
+use cdc_net::kafka::{Cluster, NewTopics, Producer, blocking};
 
 pub(super) use self::journal::Journal;
 use self::{
@@ -104,7 +104,7 @@ impl Store {
 impl OffsetStore for Store {
     async fn acquire(&self, cx: &StoreContext) -> Result<Box<dyn Lease>> {
         let topic = topic_of(cx);
-        cdc_wire::kafka::check_topic(&topic)?;
+        cdc_net::kafka::check_topic(&topic)?;
         let mut producer = Producer::new(&self.cluster, Some(&format!("cdc-{}", cx.pipeline())))?;
         producer.ensure_topic(&topic, &self.new_topics).await?;
         if *lock(&self.has_owned) {

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use cdc_core::*;
+use cdc_core::{model::Place, *};
 use cdc_sinks::Spool;
 use tokio::sync::watch;
 

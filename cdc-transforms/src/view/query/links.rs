@@ -1,6 +1,6 @@
 //! Fits the joins to the server, so that a lookup by a logged value compares it as the join does.
 
-use cdc_core::{Column, DataType, Dialect, Error, Result, Value, ViewContext};
+use cdc_core::{Column, DataType, Error, Result, Value, source::Dialect, view::ViewContext};
 
 use super::{Field, Join, Query};
 use crate::view::{parse::Term, values::is_alike};

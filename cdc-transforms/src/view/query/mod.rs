@@ -9,7 +9,7 @@ use std::{
     sync::Arc,
 };
 
-use cdc_core::{Column, Dialect, TableSchema};
+use cdc_core::{Column, TableSchema, source::Dialect};
 
 pub(super) use self::sql::{literal, sql_name};
 use super::{fragment::Fragment, parse::Term};

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use cdc_core::{Dialect, Error, Result, TableSchema};
+use cdc_core::{Error, Result, TableSchema, source::Dialect};
 
 use super::{Field, Join, Query};
 use crate::view::{

@@ -1,6 +1,6 @@
 //! The queries that keep a view. A key or a row is given as one literal for each column.
 
-use cdc_core::{DataType, Dialect, TableSchema};
+use cdc_core::{DataType, TableSchema, source::Dialect};
 
 use super::{Field, Join, Query};
 use crate::view::parse::Term;

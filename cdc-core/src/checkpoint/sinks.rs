@@ -1,0 +1,98 @@
+//! What a checkpoint records of the sinks, so that a later run can tell which of its own are new.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    fmt,
+    sync::Arc,
+};
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct SinkRecord {
+    pub(crate) name: String,
+    /// A digest of where it writes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) destination: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) backlog: Option<BacklogRecord>,
+}
+
+/// See [`Opened::with_backlog`](crate::Opened::with_backlog).
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct BacklogRecord {
+    pub(crate) location: String,
+    pub(crate) is_pending: bool,
+}
+
+/// For each current sink, its saved record.
+///
+/// A default name depends on the order of the sinks, so the destination counts for more.
+pub(crate) fn match_sinks<'a>(
+    current: &[SinkRecord],
+    saved: &'a [SinkRecord],
+) -> Vec<Option<&'a SinkRecord>> {
+    let rules: [fn(&SinkRecord, &SinkRecord) -> bool; 3] = [
+        |new, old| new.name == old.name && new.destination == old.destination,
+        |new, old| new.destination.is_some() && new.destination == old.destination,
+        |new, old| new.name == old.name,
+    ];
+    let mut unmatched: Vec<_> = saved.iter().collect();
+    let mut matches = vec![None; current.len()];
+    for is_same in rules {
+        for (new, found) in current.iter().zip(&mut matches).filter(|(_, found)| found.is_none()) {
+            let index = unmatched.iter().position(|old| is_same(new, old));
+            *found = index.map(|index| unmatched.remove(index));
+        }
+    }
+    matches
+}
+
+/// Each saved sink's name now. It lacks the sinks that have been removed.
+pub(crate) type SinkRenames<'a> = HashMap<&'a str, &'a str>;
+
+/// The sinks that a snapshot is for.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub(crate) enum SinkSet {
+    #[default]
+    All,
+    Only(Arc<BTreeSet<String>>),
+}
+
+impl SinkSet {
+    pub(crate) fn only(names: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        Self::Only(Arc::new(names.into_iter().map(|name| name.as_ref().into()).collect()))
+    }
+
+    pub(crate) fn is_all(&self) -> bool {
+        *self == Self::All
+    }
+
+    /// There are none for all sinks.
+    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
+        let names = if let Self::Only(names) = self { Some(names.iter()) } else { None };
+        names.into_iter().flatten().map(String::as_str)
+    }
+
+    pub(crate) fn contains(&self, name: &str) -> bool {
+        self.is_all() || self.names().any(|it| it == name)
+    }
+
+    pub(crate) fn union(&self, other: &Self) -> Self {
+        match self.is_all() || other.is_all() {
+            true => Self::All,
+            false => Self::only(self.names().chain(other.names())),
+        }
+    }
+}
+
+impl fmt::Display for SinkSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.names().collect::<Vec<_>>()[..] {
+            [] => f.write_str("every sink"),
+            [only] => write!(f, "sink {only}"),
+            names => write!(f, "sinks {}", names.join(", ")),
+        }
+    }
+}

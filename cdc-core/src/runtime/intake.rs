@@ -1,0 +1,158 @@
+//! The owner's side of the requests in the offset store: snapshots and repairs.
+//!
+//! A repair removes wrong rows by their versions, so a newer write of one is safe whenever it comes.
+//! Their keys are then read as in a snapshot. A request stays in the store until what it has left to
+//! read is checkpointed.
+
+use std::{
+    collections::{HashSet, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+use tokio::{sync::mpsc, time::timeout};
+
+use super::{parts::Parts, router::Router, shared::Shared};
+use crate::{
+    checkpoint::{Position, SinkSet},
+    error::{Error, Result},
+    model::{TableFilter, TableName, TableSchema},
+    repair::Repair,
+    requests::{Request, Requests},
+    snapshot::Merge,
+};
+
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+
+pub(super) struct Intake<'a> {
+    parts: &'a Parts,
+    shared: &'a Shared,
+    taken: HashSet<String>,
+    /// The repairs that wait for their turn, each with its request.
+    repairs: VecDeque<(String, Repair)>,
+}
+
+impl<'a> Intake<'a> {
+    pub(super) fn new(parts: &'a Parts, shared: &'a Shared) -> Self {
+        Self { parts, shared, taken: HashSet::new(), repairs: VecDeque::new() }
+    }
+
+    /// Returns whether any was new.
+    pub(super) fn take(
+        &mut self,
+        mut requests: Vec<String>,
+        merge: &mut Merge,
+        router: &mut Router<'_>,
+    ) -> Result<bool> {
+        requests.retain(|request| self.taken.insert(request.clone()));
+        let (has_new, mut answered) = (!requests.is_empty(), Vec::new());
+        for text in requests {
+            let Request { tables, mut sinks, repair, .. } = Request::parse(&text)?;
+            if let Some(repair) = repair {
+                self.repairs.push_back((text, repair));
+                continue;
+            }
+            // A sink that is not there may have been renamed.
+            if !sinks.is_all() && self.shared.sinks.select(sinks.names()).is_err() {
+                sinks = SinkSet::All;
+            }
+            let filter = TableFilter::new(&tables, &[])?;
+            let mut tables = router.tables_for(&sinks, merge.position())?;
+            tables.retain(|table| table.matches(&filter));
+            self.shared.log(format_args!(
+                "reading {} again for {sinks}, as requested",
+                describe_tables(&tables)
+            ));
+            merge.read_tables(tables, &sinks);
+            answered.push(text);
+        }
+        answer(answered, merge, router);
+        Ok(has_new)
+    }
+
+    pub(super) fn has_repair_due(&self, merge: &Merge) -> bool {
+        self.repairs.front().is_some_and(|(_, repair)| merge.has_room_for(repair))
+    }
+
+    /// Call it between transactions.
+    pub(super) async fn repair(
+        &mut self,
+        merge: &mut Merge,
+        router: &mut Router<'_>,
+        at: &Position,
+    ) -> Result<()> {
+        let Some((request, repair)) = self.repairs.pop_front() else { return Ok(()) };
+        // Whoever damaged a row may have raised its version too.
+        router.dispatcher().skip_to_clock().await?;
+        let table = &repair.table;
+        let mut copies = router.deliveries_of(table, at)?;
+        copies.retain(|(_, [source, delivered])| repair.fits(source, delivered));
+        if copies.is_empty() {
+            let problem = format_args!("{table} is gone or has another key since it was verified");
+            self.shared.warnings.announce("repair_dropped", problem);
+        } else if repair.is_whole() {
+            merge.read_tables(vec![table.clone()], &SinkSet::All);
+        } else {
+            for (sink, [_, delivered]) in &copies {
+                // A removal that is always refused must not hold up the log, in this run and every later one.
+                let next_version = router.dispatcher().next_version();
+                if let Err(error) =
+                    remove(self.parts, &repair, *sink, delivered, next_version).await
+                {
+                    let sink = self.shared.sinks.name(*sink);
+                    let problem =
+                        format_args!("wrong rows of {table} stay in sink {sink}: {error}");
+                    self.shared.warnings.announce("repair_dropped", problem);
+                }
+            }
+            let (removed, read) = (repair.removals.len(), repair.keys.len());
+            tracing::info!(pipeline = %self.shared.name, removed, read, "repairing rows of {table}");
+            merge.read_keys(table, repair.keys);
+        }
+        answer(vec![request], merge, router);
+        Ok(())
+    }
+}
+
+async fn remove(
+    parts: &Parts,
+    repair: &Repair,
+    sink: usize,
+    table: &Arc<TableSchema>,
+    next_version: u64,
+) -> Result<()> {
+    let own = repair.removals.iter().filter(|(owner, _)| *owner == sink);
+    let rows: Vec<_> = own.map(|(_, row)| row.clone()).collect();
+    let mirror = parts.sinks.get(sink).and_then(|it| it.mirror.as_ref());
+    let Some(mirror) = mirror.filter(|_| !rows.is_empty()) else { return Ok(()) };
+    match mirror.table(&parts.reloads.cx, table).await? {
+        Some(copy) => copy.remove(&rows, next_version).await,
+        None => Ok(()),
+    }
+}
+
+fn answer(requests: Vec<String>, merge: &mut Merge, router: &mut Router<'_>) {
+    if !requests.is_empty() {
+        merge.answer_requests();
+        router.dispatcher().answer(requests);
+    }
+}
+
+pub(super) fn describe_tables(tables: &[TableName]) -> String {
+    match tables {
+        [only] => only.to_string(),
+        _ => format!("{} tables", tables.len()),
+    }
+}
+
+/// Sends what the store holds, every so often.
+pub(super) async fn poll_requests(
+    requests: &Requests,
+    found: mpsc::Sender<Vec<String>>,
+) -> Result<()> {
+    while requests.reader().is_some() {
+        let _ = timeout(POLL_INTERVAL, requests.added.notified()).await;
+        found.send(requests.stored().await?).await.map_err(Error::fatal)?;
+    }
+    Ok(())
+}

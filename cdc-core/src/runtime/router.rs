@@ -1,0 +1,231 @@
+//! Takes batches in the source's terms, and gives the dispatcher what each sink gets of them.
+
+use std::{collections::HashSet, sync::Arc};
+
+use async_trait::async_trait;
+
+use super::{
+    dispatcher::Dispatcher,
+    reload::Reloads,
+    resume::Resume,
+    routes::Routes,
+    schema_tracker::{SchemaTracker, SchemaUpdate},
+};
+use crate::{
+    checkpoint::{Position, SinkSet, SnapshotProgress},
+    error::Result,
+    model::{Batch, Downstream, Event, TableName, TableSchema},
+    snapshot::Merge,
+    transform::{Chain, PlanChange, PlannedTable, refuse_placeholders},
+};
+
+pub(super) struct Router<'a> {
+    routes: &'a mut Routes,
+    reloads: &'a Reloads,
+    schemas: SchemaTracker<'a>,
+    dispatcher: &'a mut Dispatcher,
+    /// As of the last batch.
+    snapshots: Arc<SnapshotProgress>,
+}
+
+impl<'a> Router<'a> {
+    pub(super) fn new(
+        routes: &'a mut Routes,
+        reloads: &'a Reloads,
+        schemas: SchemaTracker<'a>,
+        dispatcher: &'a mut Dispatcher,
+    ) -> Self {
+        Self { routes, reloads, schemas, dispatcher, snapshots: Arc::default() }
+    }
+
+    pub(super) fn dispatcher(&mut self) -> &mut Dispatcher {
+        self.dispatcher
+    }
+
+    /// With a position, the batch ends there. `snapshots` holds at its end.
+    pub(super) async fn pass(
+        &mut self,
+        batch: Batch,
+        sinks: &SinkSet,
+        position: Option<Position>,
+        snapshots: Arc<SnapshotProgress>,
+    ) -> Result<()> {
+        if let Some(at) = &position {
+            self.schemas.move_to(self.routes, at)?;
+        }
+        let seen_by_merge: Vec<_> = outdated(&batch).map(|(id, _)| id).collect();
+        self.routes.apply(batch, sinks, Some(self.dispatcher)).await?;
+        if self.reloads.cx.takes_snapshots {
+            self.request_outdated(&seen_by_merge).await?;
+        }
+        self.finish(position, snapshots).await
+    }
+
+    /// Saves a checkpoint, and with it the range of versions that this run gives out.
+    pub(super) async fn checkpoint(
+        &mut self,
+        at: Position,
+        snapshots: Arc<SnapshotProgress>,
+    ) -> Result<()> {
+        self.finish(Some(at.awaited()), snapshots).await
+    }
+
+    async fn finish(
+        &mut self,
+        position: Option<Position>,
+        snapshots: Arc<SnapshotProgress>,
+    ) -> Result<()> {
+        self.snapshots = snapshots;
+        self.dispatcher.finish(position, self.snapshots.clone(), self.schemas.current()).await
+    }
+
+    /// For the schema changes by which a transform or a filter says that a sink's rows are out of date.
+    async fn request_outdated(&mut self, seen_by_merge: &[String]) -> Result<()> {
+        let mut wanted = Vec::new();
+        for (sinks, batch) in self.dispatcher.held() {
+            let tables = outdated(batch).filter(|(id, _)| !seen_by_merge.contains(id));
+            wanted.extend(tables.map(|(_, table)| (table.clone(), self.routes.names(sinks))));
+        }
+        for (table, sinks) in wanted {
+            self.reloads.requests.add_table(&table, sinks).await?;
+        }
+        Ok(())
+    }
+
+    /// Lets the transforms refuse schema changes that the sinks do not get.
+    pub(super) async fn try_withheld(&mut self, batch: Batch) -> Result<()> {
+        let views = self.reloads.views.current();
+        if batch.tables().any(|table| views.hides(table)) {
+            return Ok(());
+        }
+        self.routes.apply(batch, &SinkSet::All, None).await
+    }
+
+    /// With no transforms, no plan is made that would refuse a table with placeholders.
+    pub(super) fn require_whole<'t>(
+        &self,
+        tables: impl Iterator<Item = &'t TableSchema>,
+    ) -> Result<()> {
+        if !self.routes.is_plain() {
+            return Ok(());
+        }
+        let views = self.reloads.views.current();
+        tables
+            .filter(|table| !views.hides(table))
+            .try_for_each(|table| refuse_placeholders(table, table))
+    }
+
+    /// Empty if all are. A plan that fails is reported when the schemas are next recorded.
+    pub(super) fn needed_columns(&self, table: &Arc<TableSchema>) -> Vec<bool> {
+        let (mut needed, views) =
+            (vec![false; table.columns().len()], self.reloads.views.current());
+        table.key().iter().for_each(|column| needed[*column] = true);
+        for (_, planner) in self.routes.planners(&views) {
+            let Ok(mut plan) = planner.plan(vec![table.clone()]) else { return Vec::new() };
+            let by_branch = plan.tables().iter().flat_map(PlannedTable::needed_columns);
+            needed.iter_mut().zip(by_branch).for_each(|(all, one)| *all |= one);
+        }
+        needed
+    }
+
+    /// The tables that at least one of these sinks gets, by the source's names.
+    pub(super) fn tables_for(&self, sinks: &SinkSet, at: &Position) -> Result<Vec<TableName>> {
+        let (tables, views) = (self.reloads.reader().tables(at)?, self.reloads.views.current());
+        let mut names: Vec<_> = tables.iter().map(|table| TableName::of(table)).collect();
+        let mut wanted = HashSet::new();
+        for (branch, planner) in self.routes.planners(&views) {
+            match (self.routes.among(branch, sinks).is_empty(), planner.has_filter()) {
+                (true, _) => {}
+                (false, false) => return Ok(names),
+                (false, true) => wanted.extend(planner.plan(tables.clone())?.source_names()),
+            }
+        }
+        names.retain(|name| wanted.contains(name));
+        Ok(names)
+    }
+
+    /// For each sink that gets this table: its index, and the table as the source and it have it.
+    pub(super) fn deliveries_of(
+        &self,
+        table: &TableName,
+        at: &Position,
+    ) -> Result<Vec<(usize, [Arc<TableSchema>; 2])>> {
+        let (mut tables, views) = (self.reloads.reader().tables(at)?, self.reloads.views.current());
+        tables.retain(|it| table.is(it));
+        let mut found = Vec::new();
+        for (branch, planner) in self.routes.planners(&views) {
+            if let Some((source, delivered)) = planner.deliverable(tables.clone())?.find(table) {
+                found.extend(
+                    branch.sinks.iter().map(|sink| (*sink, [source.clone(), delivered.clone()])),
+                );
+            }
+        }
+        Ok(found)
+    }
+
+    /// Call it before the first checkpoint, and [`update`](Self::update) after it.
+    pub(super) fn start(&mut self, resume: &Resume, at: &Position) -> Result<Option<SchemaUpdate>> {
+        self.schemas.start(self.routes, resume, at)
+    }
+
+    pub(super) fn refuse_newly_unmatched(&self, at: &Position) -> Result<()> {
+        self.schemas.refuse_newly_unmatched(self.routes, at)
+    }
+
+    /// For views that have been opened again.
+    pub(super) fn replan(&mut self, at: &Position) -> Result<SchemaUpdate> {
+        self.schemas.replan(self.routes, at)
+    }
+
+    /// The old transforms stay if it fails.
+    pub(super) fn replace_transforms(
+        &mut self,
+        transforms: Chain,
+        at: &Position,
+    ) -> Result<SchemaUpdate> {
+        let old = std::mem::replace(&mut self.routes.pipeline, transforms);
+        self.replan(at).inspect_err(|_| self.routes.pipeline = old)
+    }
+
+    /// Its schema changes are already in the sinks' terms, so they go past the transforms.
+    pub(super) async fn update(
+        &mut self,
+        update: SchemaUpdate,
+        at: Position,
+        merge: &mut Merge,
+    ) -> Result<()> {
+        let Some(changes) = self.schemas.commit(update, &at) else { return Ok(()) };
+        for (sinks, PlanChange { batch, stale }) in changes {
+            merge.outdate(stale, &self.routes.names(&sinks));
+            if !batch.is_empty() {
+                self.dispatcher.push(sinks, batch).await?;
+            }
+        }
+        self.finish(Some(at), merge.progress().clone()).await
+    }
+}
+
+/// Takes the parts of a batch that has grown too large to keep.
+pub(super) struct PartSender<'a, 'b> {
+    pub(super) router: &'a mut Router<'b>,
+    pub(super) sinks: &'a SinkSet,
+}
+
+#[async_trait]
+impl Downstream for PartSender<'_, '_> {
+    async fn send(&mut self, batch: Batch) -> Result<()> {
+        let snapshots = self.router.snapshots.clone();
+        self.router.pass(batch, self.sinks, None, snapshots).await
+    }
+}
+
+/// The tables whose rows its schema changes do not account for, each with the id of its event.
+fn outdated(batch: &Batch) -> impl Iterator<Item = (String, &Arc<TableSchema>)> {
+    let events = batch.has_schema_change().then(|| batch.events()).into_iter().flatten();
+    events.filter_map(|event| match event {
+        Event::Schema(meta, change) if change.has_unlogged_rows() => {
+            Some((meta.id().to_string(), change.after()?))
+        }
+        _ => None,
+    })
+}

@@ -1,0 +1,139 @@
+//! Takes deliveries from the queue to a sink's driver, and acknowledges what is durable.
+//!
+//! Each sink has a worker, unless one of them stores the checkpoint. That sink may commit only what
+//! the others have made durable. With a queue each, it would wait for sinks that can be inside a
+//! later transaction, whose end waits for room in its own queue. So one worker moves them all in step.
+
+use std::time::Duration;
+
+use futures::future::{join_all, try_join_all};
+use tokio::time::{Instant, timeout_at};
+
+use super::{
+    delivery::{Delivery, Mark},
+    parts::Parts,
+    saver::Acker,
+    shared::Shared,
+    tasks::Failure,
+};
+use crate::{
+    error::Result,
+    queue::QueueReceiver,
+    sink::{Sink, SinkContext, SinkDriver},
+};
+
+/// After a request to stop, how long a worker goes on with what is queued.
+const DRAIN_TIME: Duration = Duration::from_secs(2);
+
+/// `contexts` are those of its sinks, of which only the last may store the checkpoint.
+pub(super) async fn run_worker(
+    parts: &Parts,
+    shared: &Shared,
+    contexts: Vec<SinkContext>,
+    queue: QueueReceiver<Delivery>,
+    acker: Acker,
+) -> Result<(), Failure> {
+    let mut sinks = join_all(contexts.iter().map(|cx| parts.sinks[cx.index].sink.lock())).await;
+    let run = async {
+        let count = sinks.len();
+        let opening = (1..).zip(&mut sinks).zip(&contexts).map(|((number, sink), cx)| {
+            NamedDriver::open(&mut ***sink, cx, Some(&acker).filter(|_| number == count))
+        });
+        let mut others = try_join_all(opening).await?;
+        let Some(last) = others.pop() else { return Ok(()) };
+        Worker { others, last }.run(queue, shared).await
+    };
+    run.await.map_err(Failure::Downstream)?;
+    let closing =
+        sinks.iter_mut().zip(&contexts).map(|(sink, cx)| async { named(cx, sink.close().await) });
+    try_join_all(closing).await.map(drop).map_err(Failure::Upstream)
+}
+
+fn named<T>(cx: &SinkContext, outcome: Result<T>) -> Result<T> {
+    outcome.map_err(|error| error.context(format_args!("sink {}", cx.name())))
+}
+
+struct NamedDriver<'a> {
+    cx: &'a SinkContext,
+    driver: SinkDriver<'a, Mark>,
+}
+
+impl<'a> NamedDriver<'a> {
+    async fn open(
+        sink: &'a mut dyn Sink,
+        cx: &'a SinkContext,
+        acker: Option<&'a Acker>,
+    ) -> Result<Self> {
+        let acknowledge =
+            move |mark| acker.into_iter().zip([mark]).for_each(|(it, mark)| it.durable(mark));
+        let driver = named(cx, SinkDriver::open(sink, cx, acknowledge).await)?;
+        named(cx, cx.adopt_backlog(driver.policy().backlog.clone()).await)?;
+        Ok(Self { cx, driver })
+    }
+
+    async fn take(&mut self, delivery: &Delivery) -> Result<()> {
+        if let Some(batch) = &delivery.batches[self.cx.index] {
+            named(self.cx, self.driver.write(batch.clone()).await)?;
+        }
+        if let Some(mark) = &delivery.mark {
+            self.driver.mark(mark.checkpoint.clone(), mark.clone());
+        }
+        Ok(())
+    }
+}
+
+struct Worker<'a> {
+    others: Vec<NamedDriver<'a>>,
+    last: NamedDriver<'a>,
+}
+
+impl Worker<'_> {
+    async fn run(mut self, mut queue: QueueReceiver<Delivery>, shared: &Shared) -> Result<()> {
+        let mut is_at_barrier = false;
+        while self.is_in_transaction() || !shared.has_been_stopping_for(DRAIN_TIME) {
+            let deadline = self.flush_deadline();
+            if std::mem::take(&mut is_at_barrier) || deadline.is_some_and(|it| it <= Instant::now())
+            {
+                self.flush().await?;
+                continue;
+            }
+            let next = async {
+                match deadline {
+                    Some(deadline) => timeout_at(deadline, queue.recv()).await,
+                    None => Ok(queue.recv().await),
+                }
+            };
+            match named(self.last.cx, self.last.driver.wait(next).await)? {
+                Ok(Some((delivery, _charge))) => {
+                    is_at_barrier = delivery.mark.as_ref().is_some_and(|mark| mark.is_barrier);
+                    let all = self.others.iter_mut().chain([&mut self.last]);
+                    try_join_all(all.map(|sink| sink.take(&delivery))).await?;
+                }
+                Ok(None) => break,
+                Err(_elapsed) => {}
+            }
+        }
+        // Part of a transaction must not be committed under the checkpoint before it.
+        if !(self.is_in_transaction() && self.last.cx.stores_checkpoint()) {
+            self.flush().await?;
+        }
+        named(self.last.cx, self.last.driver.confirmed().await)
+    }
+
+    fn is_in_transaction(&self) -> bool {
+        self.others.iter().chain([&self.last]).any(|sink| sink.driver.is_in_transaction())
+    }
+
+    fn flush_deadline(&self) -> Option<Instant> {
+        let others = self.others.iter().filter(|sink| sink.driver.has_unflushed());
+        let deadlines = others.chain([&self.last]).filter_map(|sink| sink.driver.flush_deadline());
+        deadlines.min().filter(|_| !self.is_in_transaction())
+    }
+
+    async fn flush(&mut self) -> Result<()> {
+        let others =
+            self.others.iter_mut().map(|it| async { named(it.cx, it.driver.settle().await) });
+        named(self.last.cx, self.last.driver.wait(try_join_all(others)).await)??;
+        named(self.last.cx, self.last.driver.flush().await)
+    }
+}

@@ -1,0 +1,127 @@
+//! When a sink is flushed, and what it answers.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use futures::future::BoxFuture;
+
+use crate::{checkpoint::BacklogRecord, error::Result};
+
+/// A sink's flush policy. It is flushed at the first end of a transaction after any limit is met.
+///
+/// The defaults are 100,000 rows, 32 MiB and one second.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Opened {
+    pub(crate) rows: usize,
+    pub(crate) bytes: usize,
+    pub(crate) delay: Duration,
+    pub(crate) may_skip_events: bool,
+    pub(crate) backlog: Option<Backlog>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Backlog {
+    pub(super) location: String,
+    is_pending: Arc<dyn Fn() -> bool + Send + Sync>,
+}
+
+impl Backlog {
+    pub(super) fn record(&self) -> BacklogRecord {
+        BacklogRecord { location: self.location.clone(), is_pending: (self.is_pending)() }
+    }
+}
+
+impl fmt::Debug for Backlog {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.record().fmt(f)
+    }
+}
+
+impl Default for Opened {
+    fn default() -> Self {
+        Self {
+            rows: 100_000,
+            bytes: 32 << 20,
+            delay: Duration::from_secs(1),
+            may_skip_events: false,
+            backlog: None,
+        }
+    }
+}
+
+impl Opened {
+    /// SnapshotLimits the number of unflushed changes.
+    pub fn flush_after_rows(self, rows: usize) -> Self {
+        Self { rows, ..self }
+    }
+
+    /// SnapshotLimits the [size](Batch::memory_bytes) of the unflushed batches.
+    pub fn flush_after_bytes(self, bytes: usize) -> Self {
+        Self { bytes, ..self }
+    }
+
+    /// SnapshotLimits the time since the oldest unflushed write.
+    pub fn flush_after(self, delay: Duration) -> Self {
+        Self { delay, ..self }
+    }
+
+    /// Lets a spool set an event aside, or deliver it late. That suits a sink of messages, and
+    /// would skip a copy of a table.
+    pub fn allow_skipped_events(self) -> Self {
+        Self { may_skip_events: true, ..self }
+    }
+
+    /// For a sink that acknowledges changes which it has only stored, as a spool does. `location`
+    /// names the store for people, and differs from that of any other. `is_pending` says whether
+    /// some of what it has acknowledged is still to be delivered.
+    ///
+    /// While a checkpoint says so, the pipeline refuses to run without that store.
+    pub fn with_backlog(
+        self,
+        location: impl Into<String>,
+        is_pending: impl Fn() -> bool + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            backlog: Some(Backlog { location: location.into(), is_pending: Arc::new(is_pending) }),
+            ..self
+        }
+    }
+
+    /// Whether it [allows that](Self::allow_skipped_events).
+    pub fn may_skip_events(&self) -> bool {
+        self.may_skip_events
+    }
+
+    /// How long a write may stay unflushed, when so many rows and bytes are.
+    pub fn max_delay(&self, rows: usize, bytes: usize) -> Duration {
+        if rows >= self.rows || bytes >= self.bytes { Duration::ZERO } else { self.delay }
+    }
+}
+
+/// The outcome of [`Sink::flush`].
+#[must_use = "nothing is durable until it is confirmed"]
+pub struct Flushed(Option<BoxFuture<'static, Result<()>>>);
+
+impl Flushed {
+    /// Everything is durable now.
+    pub fn done() -> Self {
+        Self(None)
+    }
+
+    /// Everything is durable once `confirmation` succeeds. Writes go on meanwhile.
+    ///
+    /// Confirmations are awaited one at a time, in order, and at most four are outstanding.
+    pub fn later(confirmation: impl Future<Output = Result<()>> + Send + 'static) -> Self {
+        Self(Some(Box::pin(confirmation)))
+    }
+
+    /// Waits until everything is durable, for a sink that drives another.
+    pub async fn confirmed(self) -> Result<()> {
+        match self.0 {
+            Some(confirmation) => confirmation.await,
+            None => Ok(()),
+        }
+    }
+}
+
+opaque_debug!(Flushed);
