@@ -50,8 +50,7 @@ pub struct PipelineBuilder {
     snapshot_parallelism: usize,
     snapshot_rows_per_second: Option<u32>,
     pub(crate) is_monitored: bool,
-    /// A part that was set twice.
-    repeated: Option<&'static str>,
+    has_second_source: bool,
 }
 
 impl Pipeline {
@@ -71,7 +70,7 @@ impl Pipeline {
             snapshot_parallelism: 4,
             snapshot_rows_per_second: None,
             is_monitored: true,
-            repeated: None,
+            has_second_source: false,
         }
     }
 }
@@ -79,9 +78,7 @@ impl Pipeline {
 impl PipelineBuilder {
     /// Sets the source. A pipeline has one.
     pub fn source(mut self, source: impl Source) -> Self {
-        if self.source.replace(Box::new(source)).is_some() {
-            self.repeated = Some("source");
-        }
+        self.has_second_source |= self.source.replace(Box::new(source)).is_some();
         self
     }
 
@@ -117,11 +114,8 @@ impl PipelineBuilder {
 
     /// Sets where the checkpoint is kept. With no store, a pipeline starts at the head of the log
     /// and leaves nothing behind, unless its only sink [stores it](Sink::prefers_exactly_once).
-    pub fn offsets(mut self, store: impl OffsetStore) -> Self {
-        if self.store.replace(Arc::new(store)).is_some() {
-            self.repeated = Some("offset store");
-        }
-        self
+    pub fn offsets(self, store: impl OffsetStore) -> Self {
+        Self { store: Some(Arc::new(store)), ..self }
     }
 
     /// Sets when existing rows are read. The default is [`Initial`](SnapshotMode::Initial) with an
@@ -175,10 +169,9 @@ impl PipelineBuilder {
 
     /// Names the sinks, and puts the exactly-once one last. Call it once, before the rest of these.
     pub(crate) fn resolve(&mut self) -> Result<AdminContext> {
-        if let Some(part) = self.repeated {
-            return Err(Error::fatal(format!(
-                "the pipeline was given a second {part}, and can have one"
-            )));
+        if self.has_second_source {
+            return Err(Error::fatal("the pipeline was given two sources")
+                .with_hint("run a pipeline for each"));
         }
         name_routes(&mut self.routes)?;
         if let ([only], None) = (&mut self.routes[..], &self.store) {
