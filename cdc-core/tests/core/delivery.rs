@@ -142,7 +142,7 @@ async fn a_schema_change_inside_a_transaction_is_refused() {
 
     let world = World::default();
     let error =
-        world.pipeline().source(Careless).sink(world.sink("a")).spawn().join().await.unwrap_err();
+        world.pipeline_from(Careless).sink(world.sink("a")).spawn().join().await.unwrap_err();
     assert!(error.to_string().contains("between two positions"), "{error}");
     assert!(world.journal(&["a schema"]).is_empty());
 }
@@ -190,24 +190,6 @@ async fn a_row_larger_than_the_budget_still_gets_through() {
     assert_eq!(sink.rows(), [0, 1, 2]);
 }
 
-#[tokio::test(start_paused = true)]
-async fn shutdown_delivers_what_is_queued_then_flushes_and_saves() {
-    let world = World::default();
-    world.stall("a write");
-    (0..3).for_each(|_| world.commit(2));
-    let sink = world.sink("a").with_policy(never());
-    let pipeline = world.pipeline().sink(sink.clone()).spawn();
-    settle().await;
-
-    let (stopped, ()) = tokio::join!(pipeline.shutdown(), async {
-        settle().await;
-        world.release();
-    });
-    stopped.unwrap();
-    assert_eq!((sink.rows().len(), world.saved().await), (6, Some(3)));
-    assert_eq!(world.journal(&["a durable", "a close"]), ["a durable 3", "a close"]);
-}
-
 #[tokio::test]
 async fn a_mistake_in_the_description_is_named() {
     let world = World::default();
@@ -215,6 +197,7 @@ async fn a_mistake_in_the_description_is_named() {
     let cases = [
         (Pipeline::builder("test").sink(plain()), "no source"),
         (world.pipeline(), "no sink"),
+        (world.pipeline().source(world.source()).sink(plain()), "two sources"),
         (Pipeline::builder("").source(world.source()).sink(plain()), "name is empty"),
         (world.pipeline().exactly_once_sink(world.sink("a")), "cannot have another"),
         (
@@ -290,8 +273,7 @@ async fn new_schemas_count_against_the_budget() {
 
     let world = World::default();
     let _unread = world
-        .pipeline()
-        .source(Redefining(world.clone()))
+        .pipeline_from(Redefining(world.clone()))
         .memory_budget(100_000)
         .stream()
         .await

@@ -138,7 +138,11 @@ impl World {
 
     /// A pipeline with this log and this store.
     pub(crate) fn pipeline(&self) -> PipelineBuilder {
-        Pipeline::builder("test").source(self.source()).offsets(self.clone())
+        self.pipeline_from(self.source())
+    }
+
+    pub(crate) fn pipeline_from(&self, source: impl Source) -> PipelineBuilder {
+        Pipeline::builder("test").source(source).offsets(self.clone())
     }
 
     pub(crate) fn sink(&self, name: &'static str) -> FakeSink {

@@ -167,13 +167,13 @@ async fn a_stored_checkpoint_opens_and_its_versions_outrank_the_clock() {
 
 #[tokio::test]
 async fn a_damaged_or_newer_checkpoint_is_an_error_and_is_left_alone() {
-    let newer = STATE.replace("\"format\":1", "\"format\":2");
+    let newer = STATE.replace("\"format\":1", "\"format\":3");
     let cases = [
         ("", Some("0"), "damaged"),
         (&STATE[..40], Some("0"), "damaged"),
         (STATE, Some("1"), "damaged"),
         (STATE, None, "missing"),
-        (&newer, Some("0"), "format 2"),
+        (&newer, Some("0"), "format 3"),
     ];
     for (state, schemas, expected) in cases {
         let (world, root) = (World::default(), stored(state, schemas));
@@ -278,4 +278,26 @@ async fn a_sink_gets_nothing_while_the_lease_is_in_doubt_and_an_idle_owner_learn
     pause().await;
     let status = pipeline.status();
     assert!(status.retries() == 1 && status.last_error().unwrap().to_string().contains("lease"));
+}
+
+#[tokio::test]
+async fn only_their_owner_can_read_the_files() {
+    use std::os::unix::fs::PermissionsExt;
+    let (world, root) = (World::default(), tempfile::tempdir().unwrap());
+    let state = root.path().join("state");
+    with_files(&world, &state)
+        .sink(world.sink("a"))
+        .until_caught_up()
+        .spawn()
+        .join()
+        .await
+        .unwrap();
+    FileOffsetStore::new(&state).add_request(&StoreContext::new("test"), "a key").await.unwrap();
+    let mut paths: Vec<_> =
+        state.join("test").read_dir().unwrap().map(|it| it.unwrap().path()).collect();
+    assert_eq!(paths.len(), 5);
+    paths.extend([state.join("test"), state]);
+    for path in paths {
+        assert_eq!(path.metadata().unwrap().permissions().mode() & 0o077, 0, "{path:?}");
+    }
 }

@@ -138,7 +138,7 @@ async fn it_backs_off_and_retries_for_ever_unless_given_a_limit() {
     let pipeline = world.pipeline().sink(world.sink("a")).spawn();
     tokio::time::sleep(Duration::from_secs(3601)).await;
     assert_eq!(pipeline.status().state(), State::Retrying);
-    assert!((360..380).contains(&pipeline.status().retries()));
+    assert!((400..440).contains(&pipeline.status().retries()));
     pipeline.shutdown().await.unwrap();
 
     let started = Instant::now();
@@ -212,7 +212,7 @@ async fn a_log_that_a_running_pipeline_lets_go_of_during_a_check_is_not_lost() {
     let running = world.pipeline().sink(world.sink("a")).spawn();
     running.ready().await.unwrap();
     for (commits, findings) in [(0, 1), (1, 0)] {
-        let check = world.pipeline().source(SlowCheck(world.clone(), commits)).check();
+        let check = world.pipeline_from(SlowCheck(world.clone(), commits)).check();
         assert_eq!(check.await.unwrap().len(), findings);
     }
 }

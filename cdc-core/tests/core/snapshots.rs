@@ -14,7 +14,7 @@ use cdc_core::{
 };
 use tokio::time::{Instant, sleep};
 
-use crate::fakes::{TABLE, World, settle};
+use crate::fakes::{FakeSink, TABLE, World, settle};
 
 const ROWS: i64 = 3000;
 const READ_TIME: Duration = Duration::from_millis(10);
@@ -29,7 +29,7 @@ struct Filled {
 
 impl Filled {
     fn pipeline(&self) -> PipelineBuilder {
-        self.world.pipeline().source(self.clone()).memory_budget(64 << 10)
+        self.world.pipeline_from(self.clone()).memory_budget(64 << 10)
     }
 }
 
@@ -225,6 +225,7 @@ async fn turning_snapshots_off_ends_one_and_no_store_means_none() {
 
 /// It asks for a snapshot while it makes its first row durable.
 struct Asking {
+    sink: FakeSink,
     cx: Option<SinkContext>,
     has_asked: bool,
 }
@@ -234,18 +235,18 @@ impl Sink for Asking {
     async fn open(&mut self, cx: &SinkContext) -> Result<Opened> {
         assert!(!cx.takes_snapshots());
         self.cx = Some(cx.clone());
-        Ok(Opened::default())
+        self.sink.open(cx).await
     }
 
-    async fn write(&mut self, _batch: Batch) -> Result<()> {
-        Ok(())
+    async fn write(&mut self, batch: Batch) -> Result<()> {
+        self.sink.write(batch).await
     }
 
-    async fn flush(&mut self, _at: &Checkpoint) -> Result<Flushed> {
+    async fn flush(&mut self, at: &Checkpoint) -> Result<Flushed> {
         if !std::mem::replace(&mut self.has_asked, true) {
             self.cx.as_ref().unwrap().snapshot(&TABLE).await?;
         }
-        Ok(Flushed::done())
+        self.sink.flush(at).await
     }
 }
 
@@ -253,17 +254,31 @@ impl Sink for Asking {
 async fn catching_up_includes_a_snapshot_that_a_sink_asks_for_at_the_last_moment() {
     let (filled, store) = (Filled::default(), MemoryOffsetStore::new());
     let sink = filled.world.sink("a");
-    let builder = || {
-        let asking = Asking { cx: None, has_asked: false };
-        let pipeline = filled.pipeline().offsets(store.clone());
-        pipeline.snapshot_mode(SnapshotMode::Never).sink(asking).until_caught_up()
+    let run = async |builder: PipelineBuilder| {
+        let asking = Asking { sink: sink.clone(), cx: None, has_asked: false };
+        let builder = builder.offsets(store.clone()).snapshot_mode(SnapshotMode::Never);
+        builder.sink(asking).until_caught_up().spawn().join().await
     };
-    builder().spawn().join().await.unwrap();
+    run(filled.pipeline()).await.unwrap();
     filled.world.commit(1);
-    builder().sink(sink.clone()).spawn().join().await.unwrap();
+    run(filled.pipeline()).await.unwrap();
     assert_eq!(sorted(sink.rows()), (-ROWS..1).collect::<Vec<_>>());
 
     filled.world.commit(1);
-    let error = builder().source(filled.world.source()).spawn().join().await.unwrap_err();
-    assert!(error.to_string().contains("cannot read"), "{error}");
+    let error = run(filled.world.pipeline()).await.unwrap_err();
+    assert!(error.to_string().contains("cannot read existing rows"), "{error}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_status_has_a_snapshot_until_its_rows_are_durable() {
+    let filled = Filled::default();
+    filled.world.stall("a write -2000");
+    let pipeline = filled.pipeline().memory_budget(16 << 20).sink(filled.world.sink("a")).spawn();
+    settle().await;
+    assert_eq!(pipeline.status().changes(), ROWS as u64);
+    assert_eq!(pipeline.status().snapshots()[0].table(), "shop.sku");
+
+    filled.world.release();
+    settle().await;
+    assert!(pipeline.status().snapshots().is_empty());
 }

@@ -122,3 +122,22 @@ async fn a_schema_change_is_a_barrier_for_a_prompt_committer_and_does_not_block_
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_commit_of_another_streams_batch_is_an_error() {
+    let worlds = [World::default(), World::default()];
+    worlds.iter().for_each(|world| world.commit(1));
+    let foreign = next(&mut worlds[1].pipeline().stream().await.unwrap()).await;
+
+    let mut stream = worlds[0].pipeline().stream().await.unwrap();
+    next(&mut stream).await;
+    stream.commit(&foreign);
+    assert!(stream.try_next().await.unwrap_err().to_string().contains("did not yield it"));
+    assert!(stream.try_next().await.unwrap().is_none());
+    stream.close().await.unwrap();
+
+    let mut stream = worlds[0].pipeline().stream().await.unwrap();
+    stream.commit(&Batch::default());
+    assert!(stream.close().await.unwrap_err().to_string().contains("did not yield it"));
+    assert_eq!(remaining_rows(&worlds[0]).await, [0]);
+}

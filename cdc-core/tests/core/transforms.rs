@@ -15,6 +15,8 @@ impl Transform for DropMultiples {
             builder.copy(Event::Change(change))?;
             builder.label(&format!("{}/{}", change.label().unwrap_or_default(), self.0))?;
         }
+        let mut commits = batch.events().filter(|it| matches!(it, Event::Commit(_)));
+        commits.try_for_each(|commit| builder.copy(commit))?;
         out.send(builder.finish()).await
     }
 }
@@ -83,4 +85,30 @@ async fn a_transform_that_multiplies_its_input_is_held_back_and_so_is_the_checkp
         (1000, vec!["a flush 1".to_string()])
     );
     assert!(sink.received().is_sorted_by(|earlier, later| earlier.version < later.version));
+}
+
+/// Passes on the row changes alone.
+struct DropCommits;
+
+#[async_trait]
+impl Transform for DropCommits {
+    async fn apply(&mut self, batch: Batch, out: &mut Output<'_>) -> Result<()> {
+        let mut builder = BatchBuilder::new();
+        batch.changes().try_for_each(|change| builder.copy(Event::Change(change)))?;
+        out.send(builder.finish()).await
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_transform_that_drops_a_commit_is_named() {
+    let world = World::default();
+    world.commit(2);
+    let builder =
+        world.pipeline().transform(Repeat(1)).transform(DropCommits).sink(world.sink("a"));
+    let error = builder.spawn().join().await.unwrap_err();
+    assert!(
+        error.to_string().starts_with("transform 2: it passes on a transaction's events, and not"),
+        "{error}"
+    );
+    assert_eq!(world.saved().await, Some(0));
 }

@@ -142,7 +142,6 @@ impl DeliveryWorker {
         }
         if is_replay {
             driver.write(alone(Event::Restart)?).await?;
-            driver.mark(self.at.clone(), self.ledger.progress().delivered);
         }
         self.deliver(&mut driver).await?;
         driver.settle().await

@@ -40,12 +40,9 @@ impl Driver {
             .memory_budget(BUDGET);
         let (count, is_exact) = self.world.with(|it| (it.sinks.len(), it.is_exactly_once));
         for index in 0..count {
-            let sink = SimulatedSink::new(process.clone(), index);
-            builder = if is_exact && index == 0 {
-                builder.exactly_once_sink(sink)
-            } else {
-                builder.sink(sink)
-            };
+            let route = SimulatedSink::new(process.clone(), index).into_route();
+            builder =
+                builder.route(if is_exact && index == 0 { route.exactly_once() } else { route });
         }
         builder = if is_exact { builder } else { builder.offsets(SimulatedStore(process)) };
         if until_caught_up { builder.until_caught_up().spawn() } else { builder.spawn() }
@@ -63,7 +60,7 @@ impl Driver {
     }
 
     async fn act(&mut self) {
-        let (action, pause) = self.world.with(|it| (it.random.u8(..20), it.random.u64(..400)));
+        let (action, pause) = self.world.with(|it| (it.random.u8(..22), it.random.u64(..400)));
         let victim = self.world.with(|it| it.random.usize(..self.running.len()));
         match action {
             0..10 => self.world.commit_rows(),
@@ -82,7 +79,17 @@ impl Driver {
             15 if self.running.len() == 1 => self.running.push(self.spawn(false)),
             15 | 16 => self.world.expire_lease(),
             17 => self.world.stall_a_sink(),
-            18 => drop(self.running[victim].snapshot(["*"]).await),
+            18 => {
+                self.world.with(|it| it.sinks.iter_mut().for_each(|sink| sink.may_read = true));
+                let _ = self.running[victim].snapshot(["*"]).await;
+            }
+            19 => {
+                let sink = self.world.with(|it| it.random.usize(..it.sinks.len()));
+                self.world.with(|it| it.sinks[sink].may_read = true);
+                self.world.count("snapshots for one sink");
+                let _ = self.running[victim].snapshot_for([sink.to_string()], ["*"]).await;
+            }
+            20 if self.mode != SnapshotMode::Never => self.add_sink().await,
             _ if self.mode == SnapshotMode::WhenNeeded && !self.has_purged => {
                 self.has_purged = true;
                 self.world.purge();
@@ -91,6 +98,14 @@ impl Driver {
         }
         sleep(Duration::from_millis(pause)).await;
         self.assert_alive();
+    }
+
+    async fn add_sink(&mut self) {
+        self.running.clear();
+        // Their tasks end when they are next polled.
+        sleep(Duration::from_millis(1)).await;
+        self.world.add_sink();
+        self.running.push(self.spawn(false));
     }
 
     async fn catch_up(&self) -> cdc_core::Result<()> {
@@ -141,6 +156,8 @@ fn simulate(seed: u64) -> (u64, BTreeMap<&'static str, u64>) {
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     #[cfg(tokio_unstable)]
     runtime.rng_seed(tokio::runtime::RngSeed::from_bytes(&seed.to_le_bytes()));
+    // For the jitter of the pipeline's retries.
+    fastrand::seed(seed);
     let world = World::new(seed);
     let modes = [SnapshotMode::Initial, SnapshotMode::WhenNeeded, SnapshotMode::Never];
     let driver = Driver {
@@ -182,6 +199,9 @@ fn every_guarantee_holds_in_seeded_histories() {
         "replays",
         "lost logs",
         "sweeps",
+        "added sinks",
+        "snapshots for one sink",
+        "split batches",
     ];
     assert!(count < 1000 || kinds.iter().all(|kind| totals.contains_key(kind)), "{totals:?}");
 }

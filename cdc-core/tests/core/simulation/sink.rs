@@ -13,12 +13,17 @@ use tokio::time::Instant;
 use super::{
     source::{Cursor, ROW_BYTES},
     store::{SimulatedStore, deposed},
-    world::{Entry, Process, State},
+    world::{Entry, Process, State, World},
 };
 
 pub(super) struct Destination {
     policy: Opened,
     confirms_later: bool,
+    has_own_transform: bool,
+    /// The place in the log from which it is owed every change.
+    pub(super) added_at: usize,
+    /// A snapshot that is for this sink may be under way.
+    pub(super) may_read: bool,
     pub(super) stalled_until: Option<Instant>,
     pub(super) times: HashMap<(usize, u64), u32>,
     rows: BTreeMap<i64, (u64, Option<i64>)>,
@@ -41,6 +46,9 @@ impl Destination {
                 .flush_after(delay)
                 .flush_after_rows(random.choice([1, 5, 1000]).unwrap()),
             confirms_later: random.bool(),
+            has_own_transform: random.u8(..3) == 0,
+            added_at: 0,
+            may_read: true,
             stalled_until: None,
             times: HashMap::new(),
             rows: BTreeMap::new(),
@@ -99,6 +107,15 @@ impl SimulatedSink {
         Self { process, index, run: None }
     }
 
+    pub(super) fn into_route(self) -> Route {
+        let (world, index) = (self.process.world.clone(), self.index);
+        let route = Route::new(self).name(index.to_string());
+        match world.with(|it| it.sinks[index].has_own_transform) {
+            true => route.tables(["shop.*"]).transform(Splitter(world)),
+            false => route,
+        }
+    }
+
     /// One recovery path: after an error or a cancelled call, the next is `open`.
     async fn enter(&mut self, call: &str) -> Result<Run> {
         let run = self.process.world.with(|_| self.run.take().expect("the sink was not opened"));
@@ -129,6 +146,13 @@ impl SimulatedSink {
                     (number(Some(change.key()), 0).unwrap(), number(change.after(), 1));
                 // A schema change is a barrier: old shapes never replay into a new one.
                 assert!(!is_owner || width >= state.sinks[self.index].width);
+                // Routes: only a lost log has a table read for a sink that did not ask.
+                assert!(
+                    place.is_some()
+                        || !is_owner
+                        || state.sinks[self.index].may_read
+                        || state.oldest > 0
+                );
                 place
                     .into_iter()
                     .for_each(|place| self.take_logged(run, (place, (key, value)), meta, state));
@@ -236,5 +260,24 @@ impl Sink for SimulatedSink {
 
     fn offset_store(&self) -> Option<Arc<dyn OffsetStore>> {
         Some(Arc::new(SimulatedStore(self.process.clone())))
+    }
+}
+
+/// Sends each event by itself, so that its sink's batches and versions are not the others'.
+struct Splitter(World);
+
+#[async_trait]
+impl Transform for Splitter {
+    async fn apply(&mut self, batch: Batch, out: &mut Output<'_>) -> Result<()> {
+        if batch.events().any(|event| matches!(event, Event::Schema(..))) {
+            return out.send(batch).await;
+        }
+        self.0.count("split batches");
+        for event in batch.events() {
+            let mut builder = BatchBuilder::new();
+            builder.copy(event)?;
+            out.send(builder.finish()).await?;
+        }
+        Ok(())
     }
 }

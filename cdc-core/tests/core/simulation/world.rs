@@ -18,6 +18,7 @@ use tokio::{
 use super::{sink::Destination, source::Cursor};
 
 pub(super) const BUDGET: usize = 32 << 10;
+const MOST_SINKS: usize = 4;
 const KEYS: i64 = 6;
 
 #[derive(Clone)]
@@ -61,7 +62,7 @@ pub(super) struct ProcessState {
     pub(super) turn: u64,
     /// The sizes of the rows that its source has sent under that lease, and each sink has taken.
     pub(super) sent_bytes: usize,
-    pub(super) taken_bytes: [usize; 3],
+    pub(super) taken_bytes: [usize; MOST_SINKS],
 }
 
 #[derive(Clone)]
@@ -142,6 +143,18 @@ impl World {
         self.with(|it| {
             it.oldest = it.log.len();
             it.history.push(format!("purge to {}", it.oldest));
+        });
+    }
+
+    /// No process may be running.
+    pub(super) fn add_sink(&self) {
+        self.with(|it| {
+            if it.sinks.len() < MOST_SINKS {
+                let mut sink = Destination::new(&mut it.random);
+                sink.added_at = it.saved_at().map_or(0, |at| at.index);
+                it.sinks.push(sink);
+                it.count("added sinks");
+            }
         });
     }
 
@@ -230,11 +243,15 @@ impl State {
             "the checkpoint went back"
         );
         for (number, sink) in self.sinks.iter().enumerate() {
-            let lost =
-                self.changes(start..index).find(|(place, _)| !sink.times.contains_key(place));
+            let lost = self
+                .changes(start.max(sink.added_at)..index)
+                .find(|(place, _)| !sink.times.contains_key(place));
             assert_eq!(lost, None, "sink {number} lacks a change before the checkpoint");
         }
         self.saved = Some(checkpoint.clone());
+        if self.requests.is_empty() && checkpoint.state().contains(r#""waiting":[],"reading":[]"#) {
+            self.sinks.iter_mut().for_each(|sink| sink.may_read = false);
+        }
     }
 
     /// At least once, converging; exactly once where the sink can commit.

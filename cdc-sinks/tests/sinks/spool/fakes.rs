@@ -29,7 +29,7 @@ pub(crate) struct Destination {
 pub(crate) struct World {
     log: watch::Sender<Vec<i64>>,
     destination: Arc<Mutex<Destination>>,
-    store: MemoryOffsetStore,
+    pub(crate) store: MemoryOffsetStore,
     folder: Arc<tempfile::TempDir>,
 }
 
@@ -51,6 +51,11 @@ impl World {
             store: MemoryOffsetStore::new(),
             folder: tempfile::tempdir().unwrap().into(),
         }
+    }
+
+    /// The same log, store and destination, with a folder of its own.
+    pub(crate) fn on_another_machine(&self) -> Self {
+        Self { folder: tempfile::tempdir().unwrap().into(), ..self.clone() }
     }
 
     pub(crate) fn commit(&self, transactions: &[i64]) {

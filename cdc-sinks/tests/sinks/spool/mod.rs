@@ -1,4 +1,5 @@
 mod fakes;
+mod owners;
 
 use std::{collections::HashSet, fs};
 
@@ -254,4 +255,17 @@ async fn a_full_spool_whose_sink_stays_down_fails_as_the_sink_would() {
     world.destination().is_down = false;
     world.catch_up(world.spool().max_size(SMALL)).await.unwrap();
     assert_eq!(first_arrivals(world.rows()), upto(500));
+}
+
+#[tokio::test]
+async fn only_its_owner_can_read_a_spool() {
+    use std::os::unix::fs::PermissionsExt;
+    let world = World::new();
+    fs::set_permissions(world.folder(), fs::Permissions::from_mode(0o755)).unwrap();
+    world.commit(&[1]);
+    world.spool_all().await;
+    let files = world.folder().read_dir().unwrap().map(|it| it.unwrap().path());
+    for path in files.chain([world.folder()]) {
+        assert_eq!(path.metadata().unwrap().permissions().mode() & 0o077, 0, "{path:?}");
+    }
 }
