@@ -35,7 +35,8 @@ pub(crate) struct TableProgress {
     pub(crate) order: Option<String>,
     pub(crate) ranges: Vec<KeyRange>,
     /// Another snapshot of the table must follow this one.
-    pub(crate) is_owed_again: bool,
+    #[serde(rename = "is_owed_again")]
+    pub(crate) must_repeat: bool,
     pub(crate) rows: u64,
     pub(crate) estimate: Option<u64>,
 }
@@ -55,7 +56,7 @@ impl TableProgress {
             since: None,
             order: None,
             ranges,
-            is_owed_again: false,
+            must_repeat: false,
             rows: 0,
             estimate: None,
         }
@@ -108,7 +109,7 @@ impl SnapshotProgress {
     /// Whether a snapshot that has yet to start will read all of it, for every sink.
     pub(crate) fn will_start(&self, table: &TableName) -> bool {
         let is_waiting = self.waiting.contains(table) && !self.sinks.contains_key(table);
-        is_waiting || self.reading(table).is_some_and(|it| it.is_owed_again)
+        is_waiting || self.reading(table).is_some_and(|it| it.must_repeat)
     }
 
     /// Has these tables read from their start, for these sinks and for any that were waiting for them.
@@ -118,7 +119,7 @@ impl SnapshotProgress {
             self.waiting.iter().filter(|it| restarted.contains(it)).cloned().collect();
         self.waiting.retain(|table| !restarted.contains(table));
         for reading in self.reading.extract_if(.., |it| restarted.contains(&it.table)) {
-            match reading.part.filter(|_| !reading.is_owed_again) {
+            match reading.part.filter(|_| !reading.must_repeat) {
                 Some(part) => self.parts.push((reading.table, part)),
                 None => drop(was_whole.insert(reading.table)),
             }
@@ -141,9 +142,9 @@ impl SnapshotProgress {
     pub(crate) fn end(&mut self, table: &TableName) -> Option<Option<u64>> {
         let index =
             self.reading.iter().position(|it| it.table == *table && it.ranges.is_empty())?;
-        let TableProgress { since, is_owed_again, .. } = self.reading.remove(index);
+        let TableProgress { since, must_repeat, .. } = self.reading.remove(index);
         self.sinks.remove(table);
-        self.waiting.extend(is_owed_again.then(|| table.clone()));
+        self.waiting.extend(must_repeat.then(|| table.clone()));
         Some(since)
     }
 
@@ -163,7 +164,7 @@ impl SnapshotProgress {
         self.reading(table).is_some_and(|it| it.order.is_none())
     }
 
-    /// Whether some of its rows have been delivered, and others are owed.
+    /// Whether some of its rows have been delivered, and others are still to be read.
     pub(crate) fn is_under_way(&self, table: &TableName) -> bool {
         self.reading(table).is_some()
             || !self.keys(table).is_empty()

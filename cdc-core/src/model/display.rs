@@ -41,8 +41,8 @@ impl Display for Value<'_> {
             Self::NegativeInfinity => f.write_str("-infinity"),
             Self::Array(array) => {
                 f.write_str("[")?;
-                for (turn, element) in array.iter().enumerate() {
-                    write!(f, "{}{element}", if turn > 0 { ", " } else { "" })?;
+                for (index, element) in array.iter().enumerate() {
+                    write!(f, "{}{element}", if index > 0 { ", " } else { "" })?;
                 }
                 f.write_str("]")
             }
@@ -53,8 +53,8 @@ impl Display for Value<'_> {
 /// It is for people, as in `id=7, name="writer"`.
 impl Display for Row<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.iter().enumerate().try_for_each(|(turn, (column, value))| {
-            write!(f, "{}{}={value}", if turn > 0 { ", " } else { "" }, column.name())
+        self.iter().enumerate().try_for_each(|(index, (column, value))| {
+            write!(f, "{}{}={value}", if index > 0 { ", " } else { "" }, column.name())
         })
     }
 }

@@ -28,7 +28,7 @@ use crate::{
 };
 
 /// For a table that cannot be read yet.
-const REST: Backoff = Backoff::new(Duration::from_millis(10), Duration::from_millis(250));
+const READ_RETRY: Backoff = Backoff::new(Duration::from_millis(10), Duration::from_millis(250));
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) enum FeedEnd {
@@ -124,7 +124,9 @@ impl Feed<'_> {
                 return Ok(FeedEnd::CaughtUp);
             }
             let Self { parts, merge, readers, intake, views, router } = &mut self;
-            wake_at = wake_at.or_else(|| merge.delays().map(|it| Instant::now() + REST.delay(it)));
+            wake_at = wake_at.or_else(|| {
+                merge.failed_attempts().map(|it| Instant::now() + READ_RETRY.delay(it))
+            });
             let (free_at, wake) = (readers.free_at(), wake_at.unwrap_or(readers.free_at()));
             if merge.wants_log() {
                 _charge = None;
@@ -162,7 +164,7 @@ impl Feed<'_> {
                 order.needed_columns = self.router.needed_columns(&order.table);
                 self.readers.start(order);
             }
-            MergeStep::PutOff(table, reason, is_first) => {
+            MergeStep::Postponed(table, reason, is_first) => {
                 self.readers.note_wait(table, &reason, is_first)
             }
             MergeStep::Withhold(batch) => self.router.try_withheld(batch).await?,

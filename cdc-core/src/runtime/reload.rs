@@ -53,7 +53,8 @@ pub(super) struct Reloads {
     pub(super) views: Arc<Views>,
     pub(super) cx: AdminContext,
     pub(super) arrived: Notify,
-    turn: tokio::sync::Mutex<()>,
+    /// Held for the whole of one reload.
+    exclusive: tokio::sync::Mutex<()>,
     waiting: Mutex<Option<Reload>>,
     /// Those whose parts are in place, for an attempt that has yet to get under way.
     unanswered: Mutex<Vec<oneshot::Sender<Result<()>>>>,
@@ -85,7 +86,7 @@ impl Reloader {
         transforms: Vec<Box<dyn Transform>>,
     ) -> Result<()> {
         let reloads = self.reloads.clone()?;
-        let _turn = reloads.turn.lock().await;
+        let _exclusive = reloads.exclusive.lock().await;
         let source = match source {
             Some(source) => Some(reloads.try_source(source, !transforms.is_empty()).await?),
             None => None,
@@ -119,7 +120,7 @@ impl Reloads {
             views,
             cx,
             arrived: Notify::new(),
-            turn: tokio::sync::Mutex::default(),
+            exclusive: tokio::sync::Mutex::default(),
             waiting: Mutex::default(),
             unanswered: Mutex::default(),
             is_validated: AtomicBool::new(false),

@@ -26,7 +26,7 @@ pub(super) struct SchemaTracker<'a> {
 
 /// What takes the sinks from the record to the transforms as they are now.
 pub(super) struct SchemaUpdate {
-    /// For each branch, the indexes of its sinks and what they are owed.
+    /// For each branch, the indexes of its sinks and the changes that they need.
     pub(super) changes: Vec<(Vec<usize>, PlanChange)>,
     delivered: DeliveredSchemas,
 }
@@ -41,7 +41,7 @@ impl<'a> SchemaTracker<'a> {
         self.current.clone()
     }
 
-    /// Sets the record for a run's first checkpoint. Returns what the sinks are owed after it.
+    /// Sets the record for a run's first checkpoint. Returns the update that the sinks need after it.
     pub(super) fn start(
         &mut self,
         routes: &Routes,

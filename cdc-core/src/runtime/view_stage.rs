@@ -69,7 +69,8 @@ impl<'a> ViewStage<'a> {
         self.queries.close().await;
     }
 
-    /// Call it before the merge gets the batch, so that what is owed is saved with its position.
+    /// Call it before the merge gets the batch, so that the snapshots which it calls for are saved
+    /// with its position.
     pub(super) fn preview(
         &mut self,
         LogBatch { batch, rereads, .. }: &LogBatch,

@@ -45,7 +45,7 @@ pub(super) fn place(
     Verdict::Undecided
 }
 
-/// For rows that have been delivered. Commits need not show in the order of the log.
+/// For rows that have been delivered. Commits need not become visible in the order of the log.
 pub(super) fn is_repeated_by(
     batch: &Batch,
     table: &TableName,

@@ -1,4 +1,4 @@
-//! Which rows are owed, and which to read next.
+//! Which rows are left to read, and which come next.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -23,7 +23,7 @@ pub(crate) struct SnapshotLimits {
     pub(crate) batch_bytes: usize,
 }
 
-/// A part of what is owed.
+/// One read's share of what is left.
 #[derive(Clone, PartialEq)]
 pub(super) enum Task {
     Range(KeyRange),
@@ -34,11 +34,11 @@ pub(super) enum Task {
 
 /// What this run has learnt about a table.
 #[derive(Default)]
-struct Pace {
+struct TablePace {
     rows: Option<usize>,
-    /// How many times in a row it has been put off.
-    delays: u32,
-    is_resting: bool,
+    /// How many times in a row it has been postponed.
+    failed_attempts: u32,
+    is_backing_off: bool,
 }
 
 pub(super) struct Schedule {
@@ -47,7 +47,7 @@ pub(super) struct Schedule {
     pub(super) limits: SnapshotLimits,
     /// With the id of the schemas that they are from.
     tables: (String, HashMap<TableName, Arc<TableSchema>>),
-    paces: HashMap<TableName, Pace>,
+    paces: HashMap<TableName, TablePace>,
     pub(super) keys_read: usize,
 }
 
@@ -107,24 +107,28 @@ impl Schedule {
         key(before) != key(after) || change.steps().iter().any(is_in_key)
     }
 
-    /// Returns how many times in a row it has been put off.
-    pub(super) fn rest(&mut self, table: &TableName) -> u32 {
+    /// Returns how many times in a row it has been postponed.
+    pub(super) fn back_off(&mut self, table: &TableName) -> u32 {
         let pace = self.paces.entry(table.clone()).or_default();
-        (pace.is_resting, pace.delays) = (true, pace.delays + 1);
-        pace.delays
+        (pace.is_backing_off, pace.failed_attempts) = (true, pace.failed_attempts + 1);
+        pace.failed_attempts
     }
 
-    pub(super) fn delays(&self, table: &TableName) -> u32 {
-        self.paces.get(table).map_or(0, |pace| pace.delays)
+    pub(super) fn failed_attempts(&self, table: &TableName) -> u32 {
+        self.paces.get(table).map_or(0, |pace| pace.failed_attempts)
     }
 
-    /// The fewest times that any resting table has been put off.
-    pub(super) fn least_delays(&self) -> Option<u32> {
-        self.paces.values().filter(|pace| pace.is_resting).map(|pace| pace.delays).min()
+    /// The fewest times that any table that is backing off has been postponed.
+    pub(super) fn fewest_failed_attempts(&self) -> Option<u32> {
+        self.paces
+            .values()
+            .filter(|pace| pace.is_backing_off)
+            .map(|pace| pace.failed_attempts)
+            .min()
     }
 
     pub(super) fn wake(&mut self) {
-        self.paces.values_mut().for_each(|pace| pace.is_resting = false);
+        self.paces.values_mut().for_each(|pace| pace.is_backing_off = false);
     }
 
     /// Keys go first, then the tables under way, and then a new table.
@@ -146,7 +150,7 @@ impl Schedule {
             if let Some(found) = self.next_under_way(taken) {
                 return Ok(Some(found));
             }
-            // Some may be resting, but a server that puts off every read must not start them all.
+            // Some may be backing off, but a server that postpones every read must not start them all.
             if (self.progress.waiting.is_empty() && self.progress.next_part().is_none())
                 || self.progress.reading.len() >= 2 * self.limits.parallelism
             {
@@ -176,8 +180,8 @@ impl Schedule {
                 (Task::Keys(_), Task::Keys(_)) => *other == table,
                 _ => *other == table && **begun == task,
             });
-            let is_resting = self.paces.get(table).is_some_and(|pace| pace.is_resting);
-            (!is_taken && !is_resting).then(|| (table.clone(), schema.clone(), task))
+            let is_backing_off = self.paces.get(table).is_some_and(|pace| pace.is_backing_off);
+            (!is_taken && !is_backing_off).then(|| (table.clone(), schema.clone(), task))
         })
     }
 
@@ -204,10 +208,10 @@ impl Schedule {
         }
     }
 
-    /// Takes a delivered chunk off what is owed.
+    /// Takes a delivered chunk off what is left to read.
     pub(super) fn complete(&mut self, table: &TableName, task: &Task, arrival: &ReadRows) {
         let pace = self.paces.entry(table.clone()).or_default();
-        pace.delays = 0;
+        pace.failed_attempts = 0;
         let done = match task {
             Task::Keys(count) => {
                 self.keys_read += count;

@@ -53,7 +53,7 @@ pub(crate) struct ReadOrder {
     pub(crate) part: Option<String>,
     /// For each column, unless all are needed.
     pub(crate) needed_columns: Vec<bool>,
-    pub(crate) delays: u32,
+    pub(crate) failed_attempts: u32,
     pub(crate) batch_bytes: usize,
     pub(crate) most_bytes: usize,
     pub(crate) wants_split: bool,
@@ -136,7 +136,7 @@ impl Chunk {
 
     /// How many reads of the table in a row have come to nothing.
     pub fn failed_attempts(&self) -> u32 {
-        self.order.delays
+        self.order.failed_attempts
     }
 
     /// How long its query may be silent. It doubles with each failed attempt, so that a query which

@@ -82,7 +82,7 @@ impl Inventory {
         self.hidden.insert(TableName::of(table));
     }
 
-    /// Says why some of a table's changes do not reach the log, so that no view can rest on it.
+    /// Says why some of a table's changes do not reach the log, so that no view may use it.
     pub fn distrust(&mut self, table: &TableSchema, reason: Error) {
         self.unreliable.insert(TableName::of(table), reason);
     }
@@ -94,7 +94,7 @@ pub trait TableSession: Send {
     /// Reads the rows of the chunk's [scope](Chunk::scope), with the values that the log would give.
     ///
     /// It must see every transaction up to the chunk's [position](Chunk::position), which a server
-    /// may log before it shows. It need not guard against a logged change of the schema: the rows,
+    /// may log before it is visible. It need not guard against a logged change of the schema: the rows,
     /// or a fatal error that follows [`Chunk::set_watermarks`], are discarded if there was one.
     async fn read(&mut self, chunk: &mut Chunk) -> Result<ReadOutcome>;
 

@@ -89,7 +89,7 @@ impl DeliveredTables {
         revealed
     }
 
-    /// These at a later place. The tables in `settled` keep their shapes, and the rest follow the
+    /// These at a later place. The tables in `settled` stay as they are, and the rest follow the
     /// plan with no further word to the sinks.
     pub(crate) fn moved_to(&self, plan: &Plan, settled: &HashSet<TableName>) -> Self {
         let kept = self.tables.iter().filter(|(name, _)| settled.contains(name)).cloned();
@@ -148,8 +148,9 @@ impl DeliveredTables {
 }
 
 fn entry(table: &PlannedTable) -> Option<(TableName, DeliveredTable)> {
-    let shape = DeliveredTable::of(table);
-    (shape != DeliveredTable::untouched(table)).then(|| (TableName::of(&table.source), shape))
+    let delivered = DeliveredTable::of(table);
+    (delivered != DeliveredTable::untouched(table))
+        .then(|| (TableName::of(&table.source), delivered))
 }
 
 /// A table takes a name only once the one that had it has moved on.

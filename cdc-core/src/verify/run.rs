@@ -80,7 +80,7 @@ impl Verifier {
         report: &mut (dyn FnMut(Difference) + Send),
     ) -> Result<()> {
         self.watched.pipeline.ready().await?;
-        // Until then the mirrors may have the shapes from before some DDL that was never seen here.
+        // Until then the mirrors may have the schemas from before some DDL that was never seen here.
         self.await_owner().await?;
         // Its backlog may give a table's name to another, whose rows would all be taken for extra.
         if repairs && self.outcome.is_pipeline_behind {

@@ -1,7 +1,7 @@
 //! Tables that are made from other tables, by asking the source's server.
 //!
 //! A view's rows are never worked out from the log. A change only says which of them to read again,
-//! and they are read as they are by then, once that change shows. So a row can run ahead of the
+//! and they are read as they are by then, once that change is visible. So a row can run ahead of the
 //! stream, but the last read of it follows the last change that bears on it.
 //!
 //! That holds only if reads are delivered in the order in which they were made. So one task makes

@@ -22,7 +22,7 @@ pub(crate) struct OpenedView {
     pub(crate) schema: Arc<TableSchema>,
     pub(crate) recipe: String,
     pub(crate) inputs: Vec<Arc<TableSchema>>,
-    /// All that was written to the inputs before this run has been seen to show.
+    /// All that was written to the inputs before this run is known to be visible.
     pub(super) is_settled: AtomicBool,
 }
 

@@ -67,7 +67,7 @@ pub struct ViewOutput<'a> {
     pub(crate) schema: &'a Arc<TableSchema>,
     pub(crate) transaction: Transaction<'a>,
     pub(crate) at: &'a Position,
-    /// Those that are not yet known to show.
+    /// The changes that a query may not see yet.
     pub(crate) unseen: &'a [Change<'a>],
     pub(crate) queries: &'a mut ViewQueries,
     pub(crate) builder: &'a mut BatchBuilder,

@@ -1,4 +1,4 @@
-//! Shows snapshots the views, and not the inputs that are hidden.
+//! A table reader that lists the views as tables, and leaves out the inputs that are hidden.
 
 use std::sync::{Arc, Mutex, PoisonError, atomic::Ordering};
 
@@ -23,7 +23,7 @@ pub(super) struct WithViews {
 }
 
 impl Views {
-    /// Has the source capture the inputs. The reader shows the tables as the sinks get them.
+    /// Makes the source capture the inputs. The reader lists the tables as the sinks get them.
     pub(crate) fn attach(
         self: &Arc<Self>,
         source: &mut dyn Source,

@@ -48,7 +48,7 @@ impl Merge {
             };
             match verdict {
                 Verdict::Undecided => {}
-                Verdict::NoPlace => self.put_off(index, BUSY_KEYLESS),
+                Verdict::NoPlace => self.postpone(index, BUSY_KEYLESS),
                 Verdict::Before(0) => {
                     self.logged = Some(logged);
                     return self.begin_pass(index, version).map(|()| true);
@@ -180,8 +180,8 @@ impl Merge {
 
     fn read_again(&mut self, schema: &TableSchema, key: Row<'_>) {
         let (table, progress) = (TableName::of(schema), &self.schedule.progress);
-        let is_owed = self.is_automatic || progress.is_under_way(&table);
-        if !is_owed || progress.will_start(&table) || self.hidden.contains(&table) {
+        let is_needed = self.is_automatic || progress.is_under_way(&table);
+        if !is_needed || progress.will_start(&table) || self.hidden.contains(&table) {
             return;
         }
         match self.schedule.reader.key(key).filter(|_| !schema.key().is_empty()) {

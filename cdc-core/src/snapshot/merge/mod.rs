@@ -1,4 +1,4 @@
-//! Weaves chunks into the stream.
+//! Merges the chunks of a snapshot into the stream of the log.
 
 mod log;
 mod tables;
@@ -36,7 +36,7 @@ pub(crate) enum MergeStep {
     /// QueryResult with [`Merge::arrive`], for as long as it [wants](Merge::wants) that.
     Read(ReadOrder),
     /// With the reason, and whether the attempt before this one worked.
-    PutOff(TableName, String, bool),
+    Postponed(TableName, String, bool),
 }
 
 struct Read {
@@ -176,7 +176,7 @@ impl Merge {
         self.keys_to_read = None;
     }
 
-    /// Lets a checkpoint follow, which counts as new even if nothing differs.
+    /// Emits a checkpoint, even if nothing has changed, so that the requests can leave the store.
     pub(crate) fn answer_requests(&mut self) {
         self.schedule.edit();
         self.mark();
@@ -190,7 +190,7 @@ impl Merge {
         }
     }
 
-    /// Has all of a table read again, whatever the mode.
+    /// Schedules a snapshot of the table for every sink, whatever the mode.
     pub(crate) fn schedule_snapshot(&mut self, table: TableName) {
         if self.schedule.progress.will_start(&table) {
             return;
@@ -198,7 +198,7 @@ impl Merge {
         // To start again now could keep a long snapshot from ever ending.
         let is_for_all = self.schedule.progress.sinks_of(&table).is_all();
         match self.schedule.edit().reading_mut(&table).filter(|_| is_for_all) {
-            Some(reading) => reading.is_owed_again = true,
+            Some(reading) => reading.must_repeat = true,
             None => self.restart(vec![table], &SinkSet::All),
         }
     }
@@ -214,9 +214,9 @@ impl Merge {
         self.is_at_position && self.steps.is_empty() && self.takes_requests()
     }
 
-    /// While a table rests, how many times it has been put off. Call [`wake`](Self::wake) later.
-    pub(crate) fn delays(&self) -> Option<u32> {
-        self.schedule.least_delays()
+    /// While a table backs off, how many times it has been postponed. Call [`wake`](Self::wake) later.
+    pub(crate) fn failed_attempts(&self) -> Option<u32> {
+        self.schedule.fewest_failed_attempts()
     }
 
     pub(crate) fn wake(&mut self) {
@@ -280,15 +280,15 @@ impl Merge {
         };
         match (&arrival.outcome, &arrival.watermarks) {
             (Some(Ok(ReadOutcome::Later(reason))), _) => {
-                self.put_off(index, reason);
+                self.postpone(index, reason);
                 return Ok(());
             }
             // A connection that fails now and then is no reason to drop the stream.
             (Some(Err(error)), _)
                 if error.kind() != ErrorKind::Fatal
-                    && self.schedule.delays(&name) < MOST_ATTEMPTS =>
+                    && self.schedule.failed_attempts(&name) < MOST_ATTEMPTS =>
             {
-                self.put_off(index, &error.to_string());
+                self.postpone(index, &error.to_string());
                 return Ok(());
             }
             (Some(Err(error)), known) if known.is_none() || error.kind() != ErrorKind::Fatal => {
@@ -329,7 +329,7 @@ impl Merge {
         self.steps.push_back(MergeStep::Deliver { batch, sinks, position: None, progress });
     }
 
-    /// Lets a checkpoint follow what has been delivered.
+    /// Emits a checkpoint behind what has been delivered, if that ends with a transaction.
     pub(crate) fn mark(&mut self) {
         if self.is_at_position && self.logged.is_none() {
             self.deliver(Batch::default(), Some(self.position.clone()));
@@ -359,9 +359,9 @@ impl Merge {
         self.schedule.restart(tables, sinks);
     }
 
-    fn put_off(&mut self, index: usize, reason: &str) {
+    fn postpone(&mut self, index: usize, reason: &str) {
         let Read { name, .. } = self.reads.remove(index);
-        let is_first = self.schedule.rest(&name) == 1;
-        self.steps.push_back(MergeStep::PutOff(name, reason.into(), is_first));
+        let is_first = self.schedule.back_off(&name) == 1;
+        self.steps.push_back(MergeStep::Postponed(name, reason.into(), is_first));
     }
 }

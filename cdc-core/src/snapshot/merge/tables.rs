@@ -48,7 +48,7 @@ impl Merge {
             scope: self.schedule.scope(&name, &task),
             needed_columns: Vec::new(),
             part: part.clone(),
-            delays: self.schedule.delays(&name),
+            failed_attempts: self.schedule.failed_attempts(&name),
             batch_bytes,
             most_bytes: chunk_bytes + chunk_bytes / 2,
             wants_split: self.schedule.wants_split(),

@@ -248,7 +248,7 @@ impl History {
                     self.checkpoints
                         .extend(position.map(|at| (checkpoint(at, progress), self.requests)));
                 }
-                MergeStep::PutOff(..) | MergeStep::Withhold(_) => {}
+                MergeStep::Postponed(..) | MergeStep::Withhold(_) => {}
             }
         }
         Ok(())
