@@ -39,7 +39,7 @@ impl Error {
         Self::new(ErrorKind::Transient, cause.into())
     }
 
-    /// A failure that needs a person. TableName the table, setting or row, and never a password.
+    /// A failure that needs a person. Name the table, setting or row, and never a password.
     pub fn fatal(cause: impl Into<Box<Cause>>) -> Self {
         Self::new(ErrorKind::Fatal, cause.into())
     }

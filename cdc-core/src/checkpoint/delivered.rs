@@ -94,9 +94,9 @@ impl DeliveredSchemas {
         Ok((Self { record, stored: Some((stored, length)) }, rest))
     }
 
-    pub(super) fn renamed(&self, renames: &SinkRenames<'_>, at: &Position) -> Self {
+    pub(super) fn renamed(&self, renames: &SinkRenames, at: &Position) -> Self {
         let own = self.record.sinks.iter();
-        let own = own.filter_map(|(old, it)| Some((Some(*renames.get(&**old)?), it.clone())));
+        let own = own.filter_map(|(old, it)| Some((Some(&**renames.get(old)?), it.clone())));
         Self::new(own.chain([(None, self.record.shared.clone())]), at)
     }
 

@@ -12,13 +12,9 @@ use serde::{Deserialize, Serialize};
 pub use self::position::Position;
 pub(crate) use self::{
     delivered::{DeliveredColumn, DeliveredSchemas, DeliveredTable, DeliveredTables},
-    position::digest,
+    position::{SchemasText, digest},
     progress::{KeyRange, SnapshotProgress},
-    sinks::{BacklogRecord, SinkRecord, SinkSet},
-};
-use self::{
-    position::SchemasText,
-    sinks::{SinkRenames, match_sinks},
+    sinks::{BacklogRecord, SavedBacklogs, SinkRecord, SinkRenames, SinkSet, match_sinks},
 };
 use crate::error::{Error, Result};
 
@@ -146,24 +142,14 @@ impl Checkpoint {
         &self.stored_schemas().text
     }
 
-    /// The same with the sinks as they are named and ordered now, and the indexes of the new ones.
-    /// A checkpoint that records no sinks is taken to have had these.
-    pub(crate) fn for_sinks(mut self, current: &[SinkRecord]) -> (Self, Vec<usize>) {
-        let Some(saved) = self.sinks.take() else { return (self, Vec::new()) };
-        let matches = match_sinks(current, &saved);
-        let pairs = || current.iter().zip(matches.iter().copied());
-        let renames: SinkRenames<'_> =
-            pairs().filter_map(|(new, old)| Some((&*old?.name, &*new.name))).collect();
-        if saved.iter().any(|old| renames.get(&*old.name) != Some(&&*old.name)) {
-            Arc::make_mut(&mut self.snapshots).rename_sinks(&renames);
-            self.delivered = self.delivered.renamed(&renames, &self.position).into();
+    /// The same under the names that the sinks have now.
+    pub(crate) fn renamed(mut self, renames: &SinkRenames) -> Self {
+        let mut saved = self.sinks.iter().flat_map(|sinks| sinks.iter());
+        if saved.any(|old| renames.get(&old.name) != Some(&old.name)) {
+            Arc::make_mut(&mut self.snapshots).rename_sinks(renames);
+            self.delivered = self.delivered.renamed(renames, &self.position).into();
         }
-        let with_backlog = |(new, old): (&SinkRecord, Option<&SinkRecord>)| SinkRecord {
-            backlog: old.and_then(|old| old.backlog.clone()),
-            ..new.clone()
-        };
-        self.sinks = Some(pairs().map(with_backlog).collect());
-        (self, (0..current.len()).filter(|sink| matches[*sink].is_none()).collect())
+        self
     }
 
     pub(crate) fn has_pending_backlog(&self) -> bool {

@@ -149,7 +149,7 @@ impl SnapshotProgress {
     }
 
     /// A snapshot for sinks that are all gone is dropped.
-    pub(super) fn rename_sinks(&mut self, renames: &SinkRenames<'_>) {
+    pub(super) fn rename_sinks(&mut self, renames: &SinkRenames) {
         for sinks in self.sinks.values_mut() {
             *sinks = SinkSet::only(sinks.names().filter_map(|name| renames.get(name)));
         }

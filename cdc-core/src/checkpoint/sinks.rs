@@ -25,6 +25,16 @@ pub(crate) struct BacklogRecord {
     pub(crate) is_pending: bool,
 }
 
+/// The backlogs at a checkpoint, as they bear on one sink.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct SavedBacklogs {
+    /// The checkpoint has a record of this sink.
+    pub(crate) is_known: bool,
+    pub(crate) own: Option<BacklogRecord>,
+    /// Those of the other sinks, each with that sink's name unless it has been removed.
+    pub(crate) others: Vec<(Option<String>, BacklogRecord)>,
+}
+
 /// For each current sink, its saved record.
 ///
 /// A default name depends on the order of the sinks, so the destination counts for more.
@@ -49,7 +59,7 @@ pub(crate) fn match_sinks<'a>(
 }
 
 /// Each saved sink's name now. It lacks the sinks that have been removed.
-pub(crate) type SinkRenames<'a> = HashMap<&'a str, &'a str>;
+pub(crate) type SinkRenames = HashMap<String, String>;
 
 /// The sinks that a snapshot is for.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -50,7 +50,7 @@ impl Display for Value<'_> {
     }
 }
 
-/// It is for people, as in `id=7, name="writer"`.
+/// It is for people, as in `id=7, name="pen"`.
 impl Display for Row<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.iter().enumerate().try_for_each(|(index, (column, value))| {

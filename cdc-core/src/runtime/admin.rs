@@ -7,6 +7,7 @@ use super::{
     check::{check_source, check_store, findings_of},
     handle::patterns,
     monitor::look_up,
+    resume::Resume,
     route::roster_of,
     status::Status,
 };
@@ -65,7 +66,7 @@ impl PipelineBuilder {
         }
         let (reader, mut routes) =
             (reader.unwrap_or_else(|| Arc::new(NoTables)), self.take_routes(roster)?);
-        let saved = saved.map(|saved| saved.for_sinks(&roster.current()).0);
+        let saved = Resume::new(saved, roster, None).saved;
         routes.group(saved.as_ref());
         let planning = async move {
             views.open(&mut views.each.lock().await, reader.clone(), cx).await?;

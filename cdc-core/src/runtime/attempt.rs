@@ -50,7 +50,7 @@ pub(super) async fn attempt(
 ) -> Result<()> {
     let Some((lease, saved)) = acquire(parts, shared).await? else { return Ok(()) };
     let resume = Arc::new(Resume::new(saved, &shared.sinks, state.lost.as_ref()));
-    prepare_source(parts, &resume).await?;
+    prepare_parts(parts, &resume).await?;
 
     let mut stages = Stages {
         parts: parts.clone(),
@@ -119,15 +119,21 @@ async fn acquire(
     Ok(Some((lease, loaded)))
 }
 
-async fn prepare_source(parts: &Parts, resume: &Resume) -> Result<()> {
+async fn prepare_parts(parts: &Parts, resume: &Resume) -> Result<()> {
     let reloads = &parts.reloads;
-    if let Some(Reload { source: Some((source, reader)), transforms, answer }) =
+    let mut routes = parts.routes.lock().await;
+    routes.group(resume.saved.as_ref());
+    if let Some(Reload { source: Some((source, reader)), transforms, trial, answer }) =
         reloads.take_if(|it| it.source.is_some())
     {
-        *parts.source.lock().await = source;
-        reloads.requests.set_reader(reader);
-        parts.routes.lock().await.pipeline = transforms;
-        reloads.answer_later(answer);
+        match routes.replace(transforms, &trial, &reloads.views.current()) {
+            Ok(_) => {
+                *parts.source.lock().await = source;
+                reloads.requests.set_reader(reader);
+                reloads.answer_later(answer);
+            }
+            Err(error) => drop(answer.send(Err(error))),
+        }
     }
     // A sink may ask for a snapshot before the source has started.
     reloads

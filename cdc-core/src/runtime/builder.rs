@@ -124,17 +124,17 @@ impl PipelineBuilder {
         Self { snapshot_mode: Some(mode), ..self }
     }
 
-    /// SnapshotLimits how many chunks of existing rows are read at once, from 1 to 64. The default is 4.
+    /// Limits how many chunks of existing rows are read at once, from 1 to 64. The default is 4.
     pub fn snapshot_parallelism(self, chunks: usize) -> Self {
         Self { snapshot_parallelism: chunks, ..self }
     }
 
-    /// SnapshotLimits how fast existing rows are read, over all tables. By default there is no limit.
+    /// Limits how fast existing rows are read, over all tables. By default there is no limit.
     pub fn snapshot_rows_per_second(self, rows: u32) -> Self {
         Self { snapshot_rows_per_second: Some(rows), ..self }
     }
 
-    /// SnapshotLimits the memory of queued batches. The default is 16 MiB. A larger row travels alone.
+    /// Limits the memory of queued batches. The default is 16 MiB. A larger row travels alone.
     /// A snapshot's chunks take about half as much again.
     pub fn memory_budget(self, bytes: usize) -> Self {
         Self { memory_budget: bytes, ..self }
@@ -280,6 +280,7 @@ impl PipelineBuilder {
             rows_per_second: self.snapshot_rows_per_second,
         };
         let routes = self.take_routes(roster)?;
+        let has_own_chains = routes.has_own_chains();
         let store = self.store.unwrap_or_else(|| Arc::new(MemoryOffsetStore::new()));
         let requests = Arc::new(Requests::new(&self.name, reader, store));
         let part = |route: Route| SinkPart {
@@ -293,7 +294,7 @@ impl PipelineBuilder {
             has_mirror: self.routes.iter().any(|route| route.sink.is_mirror()),
             sinks: self.routes.into_iter().map(part).collect(),
             stream,
-            reloads: Arc::new(Reloads::new(requests, views, cx)),
+            reloads: Arc::new(Reloads::new(requests, views, cx, has_own_chains)),
             snapshots,
             source_budget,
             until_caught_up: self.until_caught_up,

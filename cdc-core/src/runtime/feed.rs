@@ -66,7 +66,7 @@ pub(super) async fn run_feed<'a>(
             shared.warnings.clone(),
             parts.snapshots.rows_per_second,
         );
-        let intake = Intake::new(parts, shared);
+        let intake = Intake::new(parts, shared, resume.renames.clone());
         Feed { parts, merge, readers, intake, views, router }.run(log, requests).await
     };
     // A look at the store must go on while the feed waits for a save, which may need its lock.
@@ -178,6 +178,10 @@ impl Feed<'_> {
                     progress = self.merge.progress().clone();
                 }
                 self.router.pass(batch, &sinks, position, progress).await?;
+                // The table may have another name after the next batch.
+                if self.router.has_requested() {
+                    self.take_stored_requests().await?;
+                }
             }
         }
         Ok(())
@@ -201,10 +205,10 @@ impl Feed<'_> {
             router.update(update, at, merge).await?;
         } else if !reloads.is_waiting() {
             intake.repair(merge, router, &at).await?;
-        } else if let Some(Reload { transforms, answer, .. }) =
+        } else if let Some(Reload { transforms, trial, answer, .. }) =
             reloads.take_if(|it| it.source.is_none())
         {
-            match router.replace_transforms(transforms, &at) {
+            match router.replace_transforms(transforms, &trial, &at) {
                 Ok(update) => {
                     // If this attempt fails, the next finds the same difference.
                     reloads.answer_later(answer);

@@ -14,7 +14,7 @@ use tokio::{sync::mpsc, time::timeout};
 
 use super::{parts::Parts, router::Router, shared::Shared};
 use crate::{
-    checkpoint::{Position, SinkSet},
+    checkpoint::{Position, SinkRenames, SinkSet},
     error::{Error, Result},
     model::{TableFilter, TableName, TableSchema},
     repair::Repair,
@@ -28,13 +28,15 @@ pub(super) struct Intake<'a> {
     parts: &'a Parts,
     shared: &'a Shared,
     taken: HashSet<String>,
+    /// For the requests that were waiting when the attempt began.
+    renames: SinkRenames,
     /// The repairs that wait for their turn, each with its request.
     repairs: VecDeque<(String, Repair)>,
 }
 
 impl<'a> Intake<'a> {
-    pub(super) fn new(parts: &'a Parts, shared: &'a Shared) -> Self {
-        Self { parts, shared, taken: HashSet::new(), repairs: VecDeque::new() }
+    pub(super) fn new(parts: &'a Parts, shared: &'a Shared, renames: SinkRenames) -> Self {
+        Self { parts, shared, taken: HashSet::new(), renames, repairs: VecDeque::new() }
     }
 
     /// Returns whether any was new.
@@ -45,6 +47,7 @@ impl<'a> Intake<'a> {
         router: &mut Router<'_>,
     ) -> Result<bool> {
         requests.retain(|request| self.taken.insert(request.clone()));
+        let renames = std::mem::take(&mut self.renames);
         let (has_new, mut answered) = (!requests.is_empty(), Vec::new());
         for text in requests {
             let Request { tables, mut sinks, repair, .. } = Request::parse(&text)?;
@@ -52,13 +55,19 @@ impl<'a> Intake<'a> {
                 self.repairs.push_back((text, repair));
                 continue;
             }
-            // A sink that is not there may have been renamed.
-            if !sinks.is_all() && self.shared.sinks.select(sinks.names()).is_err() {
-                sinks = SinkSet::All;
+            // It may be from before the sinks were renamed, or from after.
+            if !sinks.is_all() {
+                let renamed =
+                    sinks.names().filter_map(|name| renames.get(name)).map(String::as_str);
+                let known = renamed
+                    .chain(sinks.names())
+                    .filter(|name| self.shared.sinks.names().any(|it| it == *name));
+                sinks = self.shared.sinks.select(known).unwrap_or(SinkSet::All);
             }
             let filter = TableFilter::new(&tables, &[])?;
-            let mut tables = router.tables_for(&sinks, merge.position())?;
-            tables.retain(|table| table.matches(&filter));
+            let tables = router.tables_for(&sinks, merge.position(), |it| {
+                filter.matches(it.namespace(), it.name())
+            })?;
             self.shared.log(format_args!(
                 "reading {} again for {sinks}, as requested",
                 describe_tables(&tables)

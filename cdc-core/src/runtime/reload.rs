@@ -11,7 +11,7 @@ use std::sync::{
 
 use tokio::sync::{Notify, oneshot};
 
-use super::{check::check_source, routes::Routes, shared::Shared};
+use super::{check::check_source, resume::Resume, routes::Routes, shared::Shared};
 use crate::{
     check::{AdminContext, Finding},
     checkpoint::Checkpoint,
@@ -45,6 +45,7 @@ type NewSource = (Box<dyn Source>, Arc<dyn TableReader>);
 pub(super) struct Reload {
     pub(super) source: Option<NewSource>,
     pub(super) transforms: Chain,
+    pub(super) trial: Trial,
     pub(super) answer: oneshot::Sender<Result<()>>,
 }
 
@@ -52,6 +53,8 @@ pub(super) struct Reloads {
     pub(super) requests: Arc<Requests>,
     pub(super) views: Arc<Views>,
     pub(super) cx: AdminContext,
+    /// Some sink has a filter or transforms of its own.
+    has_own_chains: bool,
     pub(super) arrived: Notify,
     /// Held for the whole of one reload.
     exclusive: tokio::sync::Mutex<()>,
@@ -88,7 +91,11 @@ impl Reloader {
         let reloads = self.reloads.clone()?;
         let _exclusive = reloads.exclusive.lock().await;
         let source = match source {
-            Some(source) => Some(reloads.try_source(source, !transforms.is_empty()).await?),
+            Some(source) => Some(
+                reloads
+                    .try_source(source, reloads.has_own_chains || !transforms.is_empty())
+                    .await?,
+            ),
             None => None,
         };
         let reader = source.as_ref().map_or_else(|| reloads.reader(), |(_, it)| it.clone());
@@ -98,12 +105,16 @@ impl Reloader {
             ended = self.shared.ended() => return ended.and(Err(stopped())),
         }
         let saved = reloads.requests.store.peek(&reloads.requests.cx).await?;
+        let saved = Resume::new(saved, &self.shared.sinks, None).saved;
         let (views, transforms) = (reloads.views.current(), Chain::new(transforms, None));
         let trial = Trial::load(&*reader, &views, saved.as_ref(), &reloads.cx).await?;
-        trial.validate(Planner { views: &views, pipeline: &transforms, route: None })?;
+        // The sinks' own transforms are in use, so with those the answer must wait for the pipeline.
+        if !reloads.has_own_chains {
+            trial.validate(Planner { views: &views, pipeline: &transforms, route: None })?;
+        }
 
         let (answer, answered) = oneshot::channel();
-        *lock(&reloads.waiting) = Some(Reload { source, transforms, answer });
+        *lock(&reloads.waiting) = Some(Reload { source, transforms, trial, answer });
         reloads.arrived.notify_one();
         tokio::select! {
             biased;
@@ -114,11 +125,17 @@ impl Reloader {
 }
 
 impl Reloads {
-    pub(super) fn new(requests: Arc<Requests>, views: Arc<Views>, cx: AdminContext) -> Self {
+    pub(super) fn new(
+        requests: Arc<Requests>,
+        views: Arc<Views>,
+        cx: AdminContext,
+        has_own_chains: bool,
+    ) -> Self {
         Self {
             requests,
             views,
             cx,
+            has_own_chains,
             arrived: Notify::new(),
             exclusive: tokio::sync::Mutex::default(),
             waiting: Mutex::default(),
@@ -182,9 +199,7 @@ impl Reloads {
         if (had_any || !routes.is_plain()) && !self.is_validated.load(Ordering::Relaxed) {
             let views = self.views.current();
             let trial = Trial::load(&*self.reader(), &views, saved, &self.cx).await?;
-            routes
-                .planners(&views)
-                .try_for_each(|(_, planner)| trial.validate(planner).map(drop))?;
+            routes.validate(&trial, &views)?;
             self.is_validated.store(true, Ordering::Relaxed);
         }
         Ok(())

@@ -1,17 +1,22 @@
 //! Where an attempt starts.
 
+use std::sync::Arc;
+
 use crate::{
-    checkpoint::{BacklogRecord, Checkpoint, Position},
+    checkpoint::{Checkpoint, Position, SavedBacklogs, SinkRecord, SinkRenames, match_sinks},
     sink::SinkRoster,
 };
 
 pub(super) struct Resume {
-    /// It has the sinks under the names that they have now.
+    /// Its snapshots and schemas have the sinks under the names that they have now.
     pub(super) saved: Option<Checkpoint>,
     /// The log no longer reaches that checkpoint, so the attempt recovers by a snapshot.
     is_lost: bool,
-    /// The indexes of the sinks that the checkpoint does not know.
+    /// The indexes of the sinks that the checkpoint does not know. One of format 1 records no sinks,
+    /// and is taken to have had these.
     pub(super) added_sinks: Vec<usize>,
+    pub(super) renames: SinkRenames,
+    saved_sinks: Arc<[SinkRecord]>,
 }
 
 impl Resume {
@@ -20,9 +25,23 @@ impl Resume {
         sinks: &SinkRoster,
         lost: Option<&Position>,
     ) -> Self {
-        let (saved, added_sinks) = saved.map(|saved| saved.for_sinks(&sinks.current())).unzip();
-        let is_lost = saved.as_ref().is_some_and(|saved| Some(&saved.position) == lost);
-        Self { saved, is_lost, added_sinks: added_sinks.unwrap_or_default() }
+        let (current, recorded) = (sinks.current(), saved.as_ref().and_then(|it| it.sinks.clone()));
+        let saved_sinks = recorded.clone().unwrap_or_default();
+        let matches = match_sinks(&current, &saved_sinks);
+        let renames = current
+            .iter()
+            .zip(&matches)
+            .filter_map(|(new, old)| Some(((*old)?.name.clone(), new.name.clone())));
+        let renames = renames.collect();
+        Self {
+            is_lost: saved.as_ref().is_some_and(|saved| Some(&saved.position) == lost),
+            saved: saved.map(|saved| saved.renamed(&renames)),
+            added_sinks: (0..current.len())
+                .filter(|it| recorded.is_some() && matches[*it].is_none())
+                .collect(),
+            renames,
+            saved_sinks,
+        }
     }
 
     /// The checkpoint from which the log goes on.
@@ -34,7 +53,16 @@ impl Resume {
         self.saved.as_ref().filter(|_| self.is_lost).map(|saved| &saved.position)
     }
 
-    pub(super) fn backlog_of(&self, sink: usize) -> Option<BacklogRecord> {
-        self.saved.as_ref()?.sinks.as_ref()?[sink].backlog.clone()
+    pub(super) fn backlogs_for(&self, sink: &str) -> SavedBacklogs {
+        let mut backlogs = SavedBacklogs::default();
+        for SinkRecord { name, backlog, .. } in self.saved_sinks.iter() {
+            match self.renames.get(name) {
+                Some(now) if now == sink => {
+                    (backlogs.is_known, backlogs.own) = (true, backlog.clone())
+                }
+                now => backlogs.others.extend(backlog.clone().map(|it| (now.cloned(), it))),
+            }
+        }
+        backlogs
     }
 }

@@ -1,6 +1,9 @@
 //! Takes batches in the source's terms, and gives the dispatcher what each sink gets of them.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+};
 
 use async_trait::async_trait;
 
@@ -16,7 +19,7 @@ use crate::{
     error::Result,
     model::{Batch, Downstream, Event, TableName, TableSchema},
     snapshot::Merge,
-    transform::{Chain, PlanChange, PlannedTable, refuse_placeholders},
+    transform::{Chain, PlanChange, PlannedTable, Trial, refuse_placeholders},
 };
 
 pub(super) struct Router<'a> {
@@ -26,6 +29,7 @@ pub(super) struct Router<'a> {
     dispatcher: &'a mut Dispatcher,
     /// As of the last batch.
     snapshots: Arc<SnapshotProgress>,
+    has_requested: bool,
 }
 
 impl<'a> Router<'a> {
@@ -35,7 +39,14 @@ impl<'a> Router<'a> {
         schemas: SchemaTracker<'a>,
         dispatcher: &'a mut Dispatcher,
     ) -> Self {
-        Self { routes, reloads, schemas, dispatcher, snapshots: Arc::default() }
+        Self {
+            routes,
+            reloads,
+            schemas,
+            dispatcher,
+            snapshots: Arc::default(),
+            has_requested: false,
+        }
     }
 
     pub(super) fn dispatcher(&mut self) -> &mut Dispatcher {
@@ -53,7 +64,7 @@ impl<'a> Router<'a> {
         if let Some(at) = &position {
             self.schemas.move_to(self.routes, at)?;
         }
-        let seen_by_merge: Vec<_> = outdated(&batch).map(|(id, _)| id).collect();
+        let seen_by_merge = outdated(&batch).into_iter().map(|(id, _)| id).collect();
         self.routes.apply(batch, sinks, Some(self.dispatcher)).await?;
         if self.reloads.cx.takes_snapshots {
             self.request_outdated(&seen_by_merge).await?;
@@ -80,16 +91,22 @@ impl<'a> Router<'a> {
     }
 
     /// For the schema changes by which a transform or a filter says that a sink's rows are out of date.
-    async fn request_outdated(&mut self, seen_by_merge: &[String]) -> Result<()> {
+    async fn request_outdated(&mut self, seen_by_merge: &HashSet<String>) -> Result<()> {
         let mut wanted = Vec::new();
         for (sinks, batch) in self.dispatcher.held() {
-            let tables = outdated(batch).filter(|(id, _)| !seen_by_merge.contains(id));
+            let tables = outdated(batch).into_iter().filter(|(id, _)| !seen_by_merge.contains(id));
             wanted.extend(tables.map(|(_, table)| (table.clone(), self.routes.names(sinks))));
         }
+        self.has_requested |= !wanted.is_empty();
         for (table, sinks) in wanted {
             self.reloads.requests.add_table(&table, sinks).await?;
         }
         Ok(())
+    }
+
+    /// Whether it has stored a request for a snapshot since the last call.
+    pub(super) fn has_requested(&mut self) -> bool {
+        std::mem::take(&mut self.has_requested)
     }
 
     /// Lets the transforms refuse schema changes that the sinks do not get.
@@ -128,9 +145,15 @@ impl<'a> Router<'a> {
         needed
     }
 
-    /// The tables that at least one of these sinks gets, by the source's names.
-    pub(super) fn tables_for(&self, sinks: &SinkSet, at: &Position) -> Result<Vec<TableName>> {
-        let (tables, views) = (self.reloads.reader().tables(at)?, self.reloads.views.current());
+    /// The wanted tables that at least one of these sinks gets, by the source's names.
+    pub(super) fn tables_for(
+        &self,
+        sinks: &SinkSet,
+        at: &Position,
+        is_wanted: impl Fn(&TableSchema) -> bool,
+    ) -> Result<Vec<TableName>> {
+        let (mut tables, views) = (self.reloads.reader().tables(at)?, self.reloads.views.current());
+        tables.retain(|table| is_wanted(table));
         let mut names: Vec<_> = tables.iter().map(|table| TableName::of(table)).collect();
         let mut wanted = HashSet::new();
         for (branch, planner) in self.routes.planners(&views) {
@@ -181,9 +204,10 @@ impl<'a> Router<'a> {
     pub(super) fn replace_transforms(
         &mut self,
         transforms: Chain,
+        trial: &Trial,
         at: &Position,
     ) -> Result<SchemaUpdate> {
-        let old = std::mem::replace(&mut self.routes.pipeline, transforms);
+        let old = self.routes.replace(transforms, trial, &self.reloads.views.current())?;
         self.replan(at).inspect_err(|_| self.routes.pipeline = old)
     }
 
@@ -219,13 +243,16 @@ impl Downstream for PartSender<'_, '_> {
     }
 }
 
-/// The tables whose rows its schema changes do not account for, each with the id of its event.
-fn outdated(batch: &Batch) -> impl Iterator<Item = (String, &Arc<TableSchema>)> {
-    let events = batch.has_schema_change().then(|| batch.events()).into_iter().flatten();
-    events.filter_map(|event| match event {
-        Event::Schema(meta, change) if change.has_unlogged_rows() => {
-            Some((meta.id().to_string(), change.after()?))
-        }
-        _ => None,
-    })
+/// The tables whose rows its schema changes do not account for, as they are at its end. Each has the
+/// id of the event that says so.
+fn outdated(batch: &Batch) -> Vec<(String, &Arc<TableSchema>)> {
+    let mut tables = BTreeMap::new();
+    for event in batch.has_schema_change().then(|| batch.events()).into_iter().flatten() {
+        let Event::Schema(meta, change) = event else { continue };
+        let earlier = change.before().and_then(|table| tables.remove(table.full_name()));
+        let id =
+            change.has_unlogged_rows().then(|| meta.id().to_string()).or(earlier.map(|(id, _)| id));
+        tables.extend(id.zip(change.after()).map(|(id, table)| (table.full_name(), (id, table))));
+    }
+    tables.into_values().collect()
 }

@@ -7,7 +7,7 @@ use crate::{
     checkpoint::{Checkpoint, SinkSet},
     error::Result,
     model::{Batch, Downstream},
-    transform::{Chain, Planner, RouteChain},
+    transform::{Chain, Planner, RouteChain, Trial},
     view::OpenedViews,
 };
 
@@ -45,7 +45,32 @@ impl Routes {
 
     /// Whether every sink gets the tables as they are.
     pub(super) fn is_plain(&self) -> bool {
-        self.pipeline.is_empty() && self.chains.iter().all(RouteChain::is_empty)
+        self.pipeline.is_empty() && !self.has_own_chains()
+    }
+
+    pub(super) fn has_own_chains(&self) -> bool {
+        !self.chains.iter().all(RouteChain::is_empty)
+    }
+
+    pub(super) fn validate(&self, trial: &Trial, views: &OpenedViews) -> Result<()> {
+        self.planners(views).try_for_each(|(_, planner)| trial.validate(planner).map(drop))
+    }
+
+    /// Replaces the pipeline's transforms, unless they do not suit some sink. Returns the old ones.
+    pub(super) fn replace(
+        &mut self,
+        transforms: Chain,
+        trial: &Trial,
+        views: &OpenedViews,
+    ) -> Result<Chain> {
+        let old = std::mem::replace(&mut self.pipeline, transforms);
+        match self.validate(trial, views) {
+            Ok(()) => Ok(old),
+            Err(error) => {
+                self.pipeline = old;
+                Err(error)
+            }
+        }
     }
 
     /// Each with its sink's name, if it is one sink's own.

@@ -83,7 +83,7 @@ impl Stages {
             takes_snapshots: parts.snapshots.mode != SnapshotMode::Never,
             until_caught_up: parts.until_caught_up,
             repeats_versions: parts.reloads.requests.reader().is_none(),
-            saved_backlog: self.resume.backlog_of(index),
+            saved_backlogs: self.resume.backlogs_for(shared.sinks.name(index)).into(),
             failure: shared.sink_failure.clone(),
             requests: parts.reloads.requests.clone(),
             deadlines: deadlines.into(),
@@ -145,7 +145,6 @@ impl Stages {
             let SourceTask { start, log, outcome } = source;
             let (reloads, warnings) = (&*parts.reloads, &shared.warnings);
             let routes = &mut *parts.routes.lock().await;
-            routes.group(resume.saved.as_ref());
             let each = &mut *reloads.views.each.lock().await;
             let mut views =
                 ViewStage::new(each, reloads, parts.snapshots.limits.batch_bytes, warnings.clone());

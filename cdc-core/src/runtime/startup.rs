@@ -38,13 +38,14 @@ pub(super) async fn start_up(
     let first = resume.lost_position().unwrap_or(&start).clone();
     let update = router.start(resume, &first)?;
     if resume.saved.is_none() && is_automatic {
-        let wanted: HashSet<_> = router.tables_for(&SinkSet::All, &start)?.into_iter().collect();
+        let wanted: HashSet<_> =
+            router.tables_for(&SinkSet::All, &start, |_| true)?.into_iter().collect();
         merge.read_only(|table| wanted.contains(table));
     }
     if !resume.added_sinks.is_empty() {
         let added = SinkSet::only(resume.added_sinks.iter().map(|sink| shared.sinks.name(*sink)));
         if is_automatic {
-            let tables = router.tables_for(&added, &start)?;
+            let tables = router.tables_for(&added, &start, |_| true)?;
             shared.log(format_args!("reading {} for the new {added}", describe_tables(&tables)));
             merge.read_tables(tables, &added);
         } else {

@@ -17,6 +17,7 @@ use super::{
     tasks::Failure,
 };
 use crate::{
+    checkpoint::Checkpoint,
     error::Result,
     queue::QueueReceiver,
     sink::{Sink, SinkContext, SinkDriver},
@@ -40,13 +41,32 @@ pub(super) async fn run_worker(
             NamedDriver::open(&mut ***sink, cx, Some(&acker).filter(|_| number == count))
         });
         let mut others = try_join_all(opening).await?;
-        let Some(last) = others.pop() else { return Ok(()) };
+        let Some(last) = others.pop() else { return Ok(None) };
         Worker { others, last }.run(queue, shared).await
     };
-    run.await.map_err(Failure::Downstream)?;
-    let closing =
-        sinks.iter_mut().zip(&contexts).map(|(sink, cx)| async { named(cx, sink.close().await) });
-    try_join_all(closing).await.map(drop).map_err(Failure::Upstream)
+    let last_checkpoint = run.await.map_err(Failure::Downstream)?;
+    let close = async {
+        let mut all: Vec<_> = sinks.iter_mut().zip(&contexts).collect();
+        let Some((last, cx)) = all.pop() else { return Ok(()) };
+        try_join_all(all.into_iter().map(|(sink, cx)| async { named(cx, sink.close().await) }))
+            .await?;
+        if let Some(at) = last_checkpoint.filter(|_| cx.stores_checkpoint()) {
+            named(cx, save_backlogs(&mut ***last, cx, at).await)?;
+        }
+        named(cx, last.close().await)
+    };
+    close.await.map_err(Failure::Upstream)
+}
+
+/// The other sinks may have drained their backlogs as they closed, which the last flush did not know.
+async fn save_backlogs(sink: &mut dyn Sink, cx: &SinkContext, mut at: Checkpoint) -> Result<()> {
+    let sinks = cx.roster.current();
+    if sinks.iter().all(|sink| sink.backlog.is_none()) {
+        return Ok(());
+    }
+    at.sinks = Some(sinks);
+    cx.confirm_ownership().await?;
+    sink.flush(&at).await?.confirmed().await
 }
 
 fn named<T>(cx: &SinkContext, outcome: Result<T>) -> Result<T> {
@@ -88,8 +108,13 @@ struct Worker<'a> {
 }
 
 impl Worker<'_> {
-    async fn run(mut self, mut queue: QueueReceiver<Delivery>, shared: &Shared) -> Result<()> {
-        let mut is_at_barrier = false;
+    /// Returns the last checkpoint, unless it ends inside a transaction.
+    async fn run(
+        mut self,
+        mut queue: QueueReceiver<Delivery>,
+        shared: &Shared,
+    ) -> Result<Option<Checkpoint>> {
+        let (mut is_at_barrier, mut last_checkpoint) = (false, None);
         while self.is_in_transaction() || !shared.has_been_stopping_for(DRAIN_TIME) {
             let deadline = self.flush_deadline();
             if std::mem::take(&mut is_at_barrier) || deadline.is_some_and(|it| it <= Instant::now())
@@ -106,6 +131,7 @@ impl Worker<'_> {
             match named(self.last.cx, self.last.driver.wait(next).await)? {
                 Ok(Some((delivery, _charge))) => {
                     is_at_barrier = delivery.mark.as_ref().is_some_and(|mark| mark.is_barrier);
+                    last_checkpoint = delivery.mark.as_ref().map(|mark| mark.checkpoint.clone());
                     let all = self.others.iter_mut().chain([&mut self.last]);
                     try_join_all(all.map(|sink| sink.take(&delivery))).await?;
                 }
@@ -117,7 +143,7 @@ impl Worker<'_> {
         if !(self.is_in_transaction() && self.last.cx.stores_checkpoint()) {
             self.flush().await?;
         }
-        named(self.last.cx, self.last.driver.confirmed().await)
+        named(self.last.cx, self.last.driver.confirmed().await).map(|()| last_checkpoint)
     }
 
     fn is_in_transaction(&self) -> bool {

@@ -4,7 +4,7 @@ use tokio::sync::watch;
 
 use super::{flush::Backlog, roster::SinkRoster};
 use crate::{
-    checkpoint::{BacklogRecord, SinkSet},
+    checkpoint::{BacklogRecord, SavedBacklogs, SinkSet},
     error::{Error, Result},
     model::TableSchema,
     offsets::LeaseDeadline,
@@ -24,7 +24,7 @@ pub struct SinkContext {
     pub(crate) repeats_versions: bool,
     pub(crate) failure: watch::Sender<Option<Error>>,
     pub(crate) requests: Arc<Requests>,
-    pub(crate) saved_backlog: Option<BacklogRecord>,
+    pub(crate) saved_backlogs: Arc<SavedBacklogs>,
     /// Those of the lease and of the source's share of the log.
     pub(crate) deadlines: Arc<[LeaseDeadline]>,
     pub(crate) flush_times: metrics::Histogram,
@@ -72,32 +72,42 @@ impl SinkContext {
         Ok(())
     }
 
-    /// The [location of the backlog](Opened::with_backlog) that this sink had at the checkpoint. If
-    /// that is another's, whatever this one holds has been sent again since, or was given up.
-    pub fn last_backlog(&self) -> Option<&str> {
-        self.saved_backlog.as_ref().map(|backlog| &*backlog.location)
+    /// For a sink with a [backlog](Opened::with_backlog), before it delivers any of that. It fails
+    /// if the sink's changes wait elsewhere, or if another sink's wait here.
+    ///
+    /// Returns whether what it holds is still to be delivered. If not, the sink has been served
+    /// without it since, and those changes would undo later ones.
+    pub async fn claim_backlog(&self, location: &str) -> Result<bool> {
+        self.refuse_backlog_elsewhere(Some(location)).await?;
+        let SavedBacklogs { is_known, own, others } = &*self.saved_backlogs;
+        match others.iter().find(|(_, backlog)| backlog.location == location) {
+            Some((Some(other), BacklogRecord { is_pending: true, .. })) => {
+                Err(Error::fatal(format!("it holds the changes of sink {other}"))
+                    .with_hint("give each sink the folder that it had, until those have drained"))
+            }
+            Some(_) => Ok(true),
+            None => Ok(!is_known || own.as_ref().is_some_and(|it| it.location == location)),
+        }
     }
 
-    /// Takes the backlog that the sink has now, and fails if changes wait in another.
+    /// Takes the backlog that the sink has now.
     pub(crate) async fn adopt_backlog(&self, backlog: Option<Backlog>) -> Result<()> {
-        let is_elsewhere = |saved: &&BacklogRecord| {
-            saved.is_pending && backlog.as_ref().is_none_or(|it| it.location != saved.location)
-        };
-        if let Some(BacklogRecord { location, .. }) =
-            self.saved_backlog.as_ref().filter(is_elsewhere)
-            && !self.requests.has_reload_of(self.name()).await?
-        {
-            return Err(Error::fatal(format!(
-                "changes that it has acknowledged wait in {location}"
-            ))
-            .with_hint(format!(
-                "run the pipeline with that until it has drained, or give those changes up with \
-                 `cdc snapshot CONFIG '*' --sink {}`",
-                self.name()
-            )));
-        }
+        self.refuse_backlog_elsewhere(backlog.as_ref().map(|it| &*it.location)).await?;
         self.roster.set_backlog(self.index, backlog);
         Ok(())
+    }
+
+    async fn refuse_backlog_elsewhere(&self, here: Option<&str>) -> Result<()> {
+        let Some(BacklogRecord { location, is_pending: true }) = &self.saved_backlogs.own else {
+            return Ok(());
+        };
+        if here == Some(location) || self.requests.has_reload_of(self.name()).await? {
+            return Ok(());
+        }
+        let give_up = format!("`cdc snapshot CONFIG '*' --sink {}`", self.name());
+        Err(Error::fatal(format!("changes that it has acknowledged wait in {location}")).with_hint(format!(
+            "run the pipeline with that until it has drained, or give those changes up with {give_up}"
+        )))
     }
 
     /// Whether the pipeline ends once it has caught up, and so is meant to leave nothing waiting.

@@ -50,23 +50,23 @@ impl Default for Opened {
 }
 
 impl Opened {
-    /// SnapshotLimits the number of unflushed changes.
+    /// Limits the number of unflushed changes.
     pub fn flush_after_rows(self, rows: usize) -> Self {
         Self { rows, ..self }
     }
 
-    /// SnapshotLimits the [size](Batch::memory_bytes) of the unflushed batches.
+    /// Limits the [size](Batch::memory_bytes) of the unflushed batches.
     pub fn flush_after_bytes(self, bytes: usize) -> Self {
         Self { bytes, ..self }
     }
 
-    /// SnapshotLimits the time since the oldest unflushed write.
+    /// Limits the time since the oldest unflushed write.
     pub fn flush_after(self, delay: Duration) -> Self {
         Self { delay, ..self }
     }
 
     /// Lets a spool set an event aside, or deliver it late. That suits a sink of messages, and
-    /// would skip a copy of a table.
+    /// would spoil a copy of a table.
     pub fn allow_skipped_events(self) -> Self {
         Self { may_skip_events: true, ..self }
     }

@@ -16,25 +16,29 @@ use crate::{
 };
 
 /// What they are tried against.
-pub(crate) struct Trial<'a> {
+pub(crate) struct Trial {
     /// The server's tables now, with the views.
     inventory: Inventory,
     /// The checkpoint, with the tables at its position.
-    saved: Option<(&'a Checkpoint, Vec<Arc<TableSchema>>)>,
+    saved: Option<(Checkpoint, Vec<Arc<TableSchema>>)>,
     takes_snapshots: bool,
 }
 
-impl<'a> Trial<'a> {
+impl Trial {
     pub(crate) async fn load(
         reader: &dyn TableReader,
         views: &OpenedViews,
-        saved: Option<&'a Checkpoint>,
+        saved: Option<&Checkpoint>,
         cx: &AdminContext,
     ) -> Result<Self> {
         let mut inventory = reader.inventory(cx).await?;
         views.present(&mut inventory);
         let known = saved.map(|saved| reader.tables(&saved.position)).transpose()?;
-        Ok(Self { inventory, saved: saved.zip(known), takes_snapshots: cx.takes_snapshots })
+        Ok(Self {
+            inventory,
+            saved: saved.cloned().zip(known),
+            takes_snapshots: cx.takes_snapshots,
+        })
     }
 
     /// Fails unless the transforms suit the server as it is now, and otherwise returns their plan.
@@ -59,7 +63,7 @@ impl<'a> Trial<'a> {
             if let Ok(earlier) = planner.plan(all.into_values().collect()) {
                 unmatched.retain(|problem| earlier.unmatched.contains(problem));
             }
-            unmatched.retain(|problem| !saved.delivered.unmatched().any(|it| it == problem));
+            unmatched.retain(|problem| !delivered.unmatched.contains(problem));
         }
         match unmatched.is_empty() {
             true => Ok(today),

@@ -200,3 +200,62 @@ async fn a_mistake_in_a_route_is_named() {
     }
     assert_eq!(sink.take(), NOTHING);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_table_that_enters_a_filter_and_is_renamed_at_once_is_still_read() {
+    for _ in 0..20 {
+        let (shop, some) = (Shop::default(), Journal::at("some"));
+        shop.catch_up([some.route().tables(["shop.x*"])]).await;
+        shop.commit(Entry::Rename("a", "x1"));
+        shop.commit(Entry::Rename("x1", "x2"));
+        shop.catch_up([some.route().tables(["shop.x*"])]).await;
+        assert_eq!(some.take(), ["read x2 id=0+", "schema - x1/2", "schema x1/2 x2/2"]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_follows_its_sink_when_default_names_change() {
+    let (shop, one, two) = started().await;
+    shop.pipeline([one.route(), two.route()])
+        .request_snapshot_for(["journal-2"], ["shop.a"])
+        .await
+        .unwrap();
+    shop.catch_up([two.route(), one.route()]).await;
+    assert_eq!(two.take(), ["read a id=0+"]);
+}
+
+/// As a mask does, it needs the column `secret`.
+struct NeedsSecret;
+
+#[async_trait]
+impl Transform for NeedsSecret {
+    fn plan(&self, plan: &mut Plan) -> Result<()> {
+        if plan.tables().iter().all(|table| table.schema().columns().len() == 1) {
+            plan.report_unmatched("no table has a secret");
+        }
+        Ok(())
+    }
+
+    async fn apply(&mut self, batch: Batch, out: &mut Output<'_>) -> Result<()> {
+        out.send(batch).await
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reload_that_takes_a_column_from_under_a_sinks_transform_is_refused() {
+    let (shop, sink) = (Shop::default(), Journal::at("one"));
+    let builder = Pipeline::builder("shop").source(shop.clone()).offsets(shop.store.clone());
+    let pipeline = builder.route(sink.route().transform(NeedsSecret)).spawn();
+    crate::fakes::settle().await;
+    sink.take();
+    let transforms = || vec![Box::new(DropSecret { is_planned: true }) as _];
+    let reloader = pipeline.reloader();
+    for outcome in [
+        reloader.reload(transforms()).await,
+        reloader.reload_with_source(shop.clone(), transforms()).await,
+    ] {
+        assert!(outcome.unwrap_err().to_string().starts_with("no table has a secret"));
+    }
+    pipeline.shutdown().await.unwrap();
+    assert_eq!(sink.take(), NOTHING);
+}

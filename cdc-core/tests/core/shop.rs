@@ -101,7 +101,9 @@ impl Source for Shop {
             builder.commit()?;
             cx.advance(builder.finish(), self.position(index + 1)).await?;
         }
-        cx.caught_up().await?;
+        if cx.until_caught_up() {
+            cx.caught_up().await?;
+        }
         std::future::pending().await
     }
 

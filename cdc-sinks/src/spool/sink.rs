@@ -121,28 +121,21 @@ impl Spool {
 
     async fn start(&mut self, cx: &SinkContext) -> Result<Arc<Ledger>> {
         self.appender = None;
-        let is_superseded =
-            |ledger: &Ledger| cx.last_backlog().is_some_and(|it| it != ledger.location);
-        if let Some(mut run) = self.run.take_if(|run| run.is_ending() || is_superseded(&run.ledger))
-        {
+        let is_kept = match &self.run {
+            Some(run) => {
+                !run.is_ending() && matches!(cx.claim_backlog(&run.ledger.location).await, Ok(true))
+            }
+            None => false,
+        };
+        if let Some(mut run) = self.run.take_if(|_| !is_kept) {
             run.tasks.shutdown().await;
             // The worker lets go of the sink as it ends, and of the folder with it.
             drop(self.sink.lock().await);
         }
         let ledger = match &self.run {
             Some(run) => run.ledger.clone(),
-            None => {
-                let (folder, pipeline) = (self.folder.clone(), cx.pipeline().to_string());
-                Arc::new(unblock(move || Ledger::open(folder, &pipeline)).await?)
-            }
+            None => open_ledger(self.folder.clone(), cx).await?,
         };
-        if is_superseded(&ledger) {
-            // Another owner has sent later changes, which these would undo.
-            ledger
-                .state
-                .send_modify(|State { progress, .. }| progress.delivered = progress.durable);
-            ledger.save().await?;
-        }
         let appender = Appender::open(ledger.clone(), self.turn.clone(), self.limit).await;
         match &self.run {
             Some(run) => drop(run.contexts.send_replace(cx.for_replays())),
@@ -228,6 +221,22 @@ impl Run {
             }
         }
     }
+}
+
+async fn open_ledger(folder: PathBuf, cx: &SinkContext) -> Result<Arc<Ledger>> {
+    let pipeline = cx.pipeline().to_string();
+    let ledger = Arc::new(unblock(move || Ledger::open(folder, &pipeline)).await?);
+    let progress = ledger.progress();
+    if !cx.claim_backlog(&ledger.location).await? && progress.is_pending() {
+        let count = progress.durable.changes - progress.delivered.changes;
+        let folder = ledger.folder.display();
+        let message =
+            format!("{count} changes in {folder} are discarded, since the sink has had later ones");
+        cx.warnings().announce("spool_discarded", message);
+        ledger.state.send_modify(|State { progress, .. }| progress.delivered = progress.durable);
+        ledger.save().await?;
+    }
+    Ok(ledger)
 }
 
 fn within(folder: &Path) -> impl FnOnce(Error) -> Error + use<> {

@@ -4,7 +4,7 @@
 //! Each write is one statement under a condition on the owner. So no transaction is ever open, and a
 //! process that freezes holds no lock that would keep its successor out.
 //!
-//! SchemasText are too large for one statement. They go in parts, under a revision that the row points to
+//! Schemas are too large for one statement. They go in parts, under a revision that the row points to
 //! only once they are whole. Each owner's revisions are above those of all owners before it, and it
 //! deletes only lower ones, so a deposed owner cannot take its successor's.
 

@@ -33,7 +33,7 @@ pub(crate) enum MergeStep {
     },
     /// Schema changes that the user does not want delivered.
     Withhold(Batch),
-    /// QueryResult with [`Merge::arrive`], for as long as it [wants](Merge::wants) that.
+    /// Start this read, and pass its rows to [`Merge::arrive`] while that [wants](Merge::wants) them.
     Read(ReadOrder),
     /// With the reason, and whether the attempt before this one worked.
     Postponed(TableName, String, bool),

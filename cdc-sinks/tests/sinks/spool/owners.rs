@@ -126,3 +126,23 @@ async fn changes_that_are_given_up_do_not_arrive_after_later_ones() {
     world.catch_up(world.spool()).await.unwrap();
     assert_eq!(world.rows(), [2, 3, 4]);
 }
+
+#[tokio::test]
+async fn folders_that_are_swapped_or_left_to_another_sink_lose_nothing() {
+    let (first, mut second) = (World::new(), World::new());
+    second.store = first.store.clone();
+    let both = |one: Spool, other: Spool| first.pipeline(one).sink(other);
+    second.destination().is_down = true;
+    first.commit(&[2]);
+    let pipeline = both(first.spool(), second.spool()).spawn();
+    until("the first has them", async || first.rows() == upto(2)).await;
+    pipeline.shutdown().await.unwrap();
+    second.destination().is_down = false;
+
+    let swapped = both(second.spool(), first.spool()).until_caught_up();
+    assert_eq!(swapped.spawn().join().await.unwrap_err().kind(), ErrorKind::Fatal);
+    assert_eq!(second.rows(), upto(0));
+    // It takes the default name of the sink that is removed.
+    first.catch_up(second.spool()).await.unwrap();
+    assert_eq!(second.rows(), upto(2));
+}
