@@ -69,7 +69,7 @@ impl<'a> Intake<'a> {
                 filter.matches(it.namespace(), it.name())
             })?;
             self.shared.log(format_args!(
-                "reading {} again for {sinks}, as requested",
+                "a snapshot was requested: reading {} again for {sinks}",
                 describe_tables(&tables)
             ));
             merge.read_tables(tables, &sinks);

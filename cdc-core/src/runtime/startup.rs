@@ -46,7 +46,10 @@ pub(super) async fn start_up(
         let added = SinkSet::only(resume.added_sinks.iter().map(|sink| shared.sinks.name(*sink)));
         if is_automatic {
             let tables = router.tables_for(&added, &start, |_| true)?;
-            shared.log(format_args!("reading {} for the new {added}", describe_tables(&tables)));
+            shared.log(format_args!(
+                "starting a snapshot of {} for the new {added}",
+                describe_tables(&tables)
+            ));
             merge.read_tables(tables, &added);
         } else {
             let problem =

@@ -74,7 +74,7 @@ async fn a_wider_type_keeps_every_value_with_no_snapshot() {
         "ALTER TABLE t MODIFY a bigint, MODIFY b datetime(6), MODIFY c time(6), MODIFY d double, \
          MODIFY e decimal(60,20), MODIFY f varchar(9), MODIFY g datetime(6), MODIFY h decimal(30,9), MODIFY i double",
     ]).await;
-    assert!(!mirror.check().await.contains("a snapshot was asked for"));
+    assert!(!mirror.check().await.contains("a snapshot was requested"));
 }
 
 async fn tables_are_created_renamed_swapped_truncated_and_dropped(server: &impl Server) {

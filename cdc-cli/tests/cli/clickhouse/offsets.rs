@@ -35,7 +35,7 @@ async fn a_pipeline_needs_no_disk(server: &impl Server) {
     mirror.follows(&["INSERT INTO t VALUES (3, 'z')", "ALTER TABLE t RENAME COLUMN a TO b"]).await;
     assert_ne!(mirror.query(schemas).await, first_schemas);
     run(mirror.project.command("snapshot").arg("*"));
-    assert!(mirror.check().await.contains("a snapshot was asked for"));
+    assert!(mirror.check().await.contains("a snapshot was requested"));
     mirror.follows(&[]).await;
     assert_eq!(std::fs::read_dir(mirror.project.folder.path()).unwrap().count(), 1);
 

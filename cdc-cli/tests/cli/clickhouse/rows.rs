@@ -190,7 +190,7 @@ async fn names_stay_text(server: &impl Server) {
         ])
         .await;
     mirror.each(&[&format!("ALTER TABLE {table} RENAME COLUMN {key} TO id")]).await;
-    assert!(mirror.check().await.contains("a snapshot was asked for"));
+    assert!(mirror.check().await.contains("a snapshot was requested"));
     mirror.follows(&[&format!("ALTER TABLE {table} RENAME TO {renamed}")]).await;
 }
 
