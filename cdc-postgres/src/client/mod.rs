@@ -172,25 +172,29 @@ impl Connection {
         parsed(&self.query(&as_json(sql)).await?)
     }
 
-    /// The same, for a lookup that takes longer to plan than to run. Its one plan must go by
-    /// indexes, or each table would cost a scan of a catalog that grows with their number.
+    /// Like [`select`](Self::select), for a catalog lookup that takes longer to plan than to run.
     pub(crate) async fn select_prepared<T: DeserializeOwned>(
         &mut self,
         (name, parameters): (&'static str, &str),
         sql: &str,
         arguments: &[String],
     ) -> Result<Vec<T>> {
+        self.prepare(name, parameters, || sql.into()).await?;
+        parsed(&self.query(&execute_by_index(name, arguments)).await?)
+    }
+
+    /// Prepares a SELECT that returns its rows as JSON, unless this connection has done so before.
+    pub(crate) async fn prepare(
+        &mut self,
+        name: &'static str,
+        parameters: &str,
+        sql: impl FnOnce() -> String,
+    ) -> Result<()> {
         if !self.prepared.contains(&name) {
-            self.query(&format!("PREPARE {name} ({parameters}) AS {}", as_json(sql))).await?;
+            self.query(&format!("PREPARE {name} ({parameters}) AS {}", as_json(&sql()))).await?;
             self.prepared.push(name);
         }
-        let arguments = arguments.join(", ");
-        let sql = format!(
-            "SET LOCAL plan_cache_mode = force_generic_plan; SET LOCAL enable_seqscan = off; \
-             SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off; \
-             EXECUTE {name}({arguments})"
-        );
-        parsed(&self.query(&sql).await?)
+        Ok(())
     }
 
     pub(crate) async fn select_one<T: DeserializeOwned>(&mut self, sql: &str) -> Result<T> {
@@ -217,11 +221,23 @@ fn as_json(select: &str) -> String {
     format!("SELECT row_to_json(answer) FROM ({select}) answer")
 }
 
+/// SQL that runs a prepared catalog lookup. Its one plan must use indexes, or each table would cost
+/// a scan of a catalog that grows with the number of tables.
+pub(crate) fn execute_by_index(name: &str, arguments: &[String]) -> String {
+    format!(
+        "SET LOCAL plan_cache_mode = force_generic_plan; SET LOCAL enable_seqscan = off; \
+         SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off; EXECUTE {name}({})",
+        arguments.join(", ")
+    )
+}
+
 fn parsed<T: DeserializeOwned>(rows: &[Row]) -> Result<Vec<T>> {
-    let parse = |row: &Row| {
-        serde_json::from_str(field(row, 0)?).map_err(|cause| malformed(&cause.to_string()))
-    };
-    rows.iter().map(parse).collect()
+    rows.iter().map(from_json).collect()
+}
+
+/// Parses a row whose only field is JSON.
+pub(crate) fn from_json<T: DeserializeOwned>(row: &Row) -> Result<T> {
+    serde_json::from_str(field(row, 0)?).map_err(|cause| malformed(&cause.to_string()))
 }
 
 /// Names and labels are written as the log's are.

@@ -12,10 +12,15 @@ use std::{
 use cdc_core::Result;
 use serde::{Deserialize, Serialize};
 
+use super::Table;
 use crate::{
-    client::{Connection, array},
+    client::{Connection, Row, array, execute_by_index, from_json},
     publication,
 };
+
+/// Lower oids are those of built-in types, which never change.
+const FIRST_USER_OID: u32 = 16384;
+const PARAMETERS: &str = "oid[], name[]";
 
 #[derive(Clone, Debug, Default, PartialEq, Hash, Serialize, Deserialize)]
 pub(crate) struct Fingerprint {
@@ -68,6 +73,38 @@ pub(super) struct AlteredType {
 }
 
 impl Fingerprint {
+    /// Returns SQL for the table's current fingerprint, to send along with other statements.
+    ///
+    /// A snapshot runs it for every chunk, so an unpartitioned table of built-in types skips the
+    /// recursive lookups. It cannot gain partitions, and a column of another type changes `columns`.
+    pub(crate) async fn statement(
+        connection: &mut Connection,
+        oid: u32,
+        table: &Table,
+        publications: &[String],
+    ) -> Result<String> {
+        let known = table.baseline.as_ref().map(|baseline| &baseline.fingerprint);
+        let is_plain = known.is_some_and(|it| it.has_leaf(oid) && it.types.is_empty())
+            && table.type_ids().all(|(type_oid, _)| type_oid < FIRST_USER_OID);
+        let name = if is_plain { "plain_fingerprint" } else { "full_fingerprint" };
+        let version = connection.version;
+        let sql = || {
+            let select = if is_plain { plain_query(version) } else { query(version) };
+            format!("SELECT fingerprint FROM ({select}) observed")
+        };
+        connection.prepare(name, PARAMETERS, sql).await?;
+        Ok(execute_by_index(name, &[array([oid], "oid"), array(publications, "name")]))
+    }
+
+    /// Parses the row of [`statement`](Self::statement).
+    pub(crate) fn from_row(row: &Row) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Answer {
+            fingerprint: Fingerprint,
+        }
+        from_json(row).map(|answer: Answer| answer.fingerprint)
+    }
+
     pub(crate) fn leaves(&self) -> impl Iterator<Item = u32> {
         self.leaves.keys().copied()
     }
@@ -86,7 +123,7 @@ impl Observed {
     ) -> Result<Vec<Self>> {
         let (sql, arguments) =
             (query(connection.version), [array(oids, "oid"), array(publications, "name")]);
-        connection.select_prepared(("fingerprints", "oid[], name[]"), &sql, &arguments).await
+        connection.select_prepared(("fingerprints", PARAMETERS), &sql, &arguments).await
     }
 
     /// It changes with any DDL on the table. It is not stored.
@@ -97,50 +134,35 @@ impl Observed {
     }
 }
 
+fn plain_query(version: u32) -> String {
+    let leaves = "json_build_object(c.oid, json_build_object('file', c.relfilenode::int8))";
+    let fingerprint = fingerprint_sql(version, leaves, "'{}'::json");
+    format!("SELECT {fingerprint} AS fingerprint FROM pg_class c WHERE c.oid = ANY($1)")
+}
+
 fn query(version: u32) -> String {
-    let memberships = |table: &str| {
-        format!(
-            "ARRAY(SELECT r.oid::int8 FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
-                   WHERE r.prrelid = {table} AND p.pubname = ANY($2) ORDER BY 1)"
-        )
-    };
-    let (of_root, of_leaf) = (memberships("c.oid"), memberships("nullif(part.oid, c.oid)"));
-    let (covers, by_schema) =
-        (publication::covers("c", version), publication::by_schema("c", version));
-    // Lower oids are those of built-in types, which never change.
+    let of_leaf = memberships("nullif(part.oid, c.oid)");
+    let leaves = format!(
+        "(WITH RECURSIVE member (oid, links) AS (
+            SELECT c.oid, ARRAY[]::int8[]
+            UNION ALL
+            SELECT inhrelid, links || link.xmin::text::int8
+            FROM member JOIN pg_inherits link ON inhparent = member.oid
+            WHERE c.relkind = 'p' AND NOT inhdetachpending)
+          SELECT coalesce(json_object_agg(part.oid, json_build_object(
+            'file', part.relfilenode::int8, 'links', links, 'memberships', {of_leaf})), '{{}}')
+          FROM member JOIN pg_class part USING (oid) WHERE part.relkind <> 'p')"
+    );
+    let fingerprint = fingerprint_sql(version, &leaves, "coalesce(types.versions, '{}')");
     format!(
         "SELECT c.oid::int8, pg_snapshot_xmin(pg_current_snapshot())::text::int8 AS horizon,
            concat_ws(' ', c.xmin, (SELECT xmin FROM pg_namespace WHERE oid = c.relnamespace),
              (SELECT sum(xmin::text::int8) FROM pg_index WHERE indrelid = c.oid)) AS definition,
-           coalesce(types.altered, '[]') AS altered_types,
-           json_build_object(
-             'columns', (SELECT sum(xmin::text::int8) FROM pg_attribute WHERE attrelid = c.oid),
-             'last_column', c.relnatts,
-             'memberships', {of_root},
-             'publications', ARRAY(
-               SELECT p.xmin::text::int8 FROM pg_publication p WHERE p.pubname = ANY($2) AND {covers}
-               UNION
-               SELECT unnest(ARRAY[entry.oid::int8, moved.xmin::text::int8])
-               FROM pg_publication p, LATERAL ({by_schema}) entry, pg_depend moved
-               WHERE p.pubname = ANY($2) AND moved.classid = 'pg_class'::regclass
-                 AND moved.objid = c.oid AND moved.refclassid = 'pg_namespace'::regclass
-               ORDER BY 1),
-             'leaves', (
-               WITH RECURSIVE member (oid, links) AS (
-                 SELECT c.oid, ARRAY[]::int8[]
-                 UNION ALL
-                 SELECT inhrelid, links || link.xmin::text::int8
-                 FROM member JOIN pg_inherits link ON inhparent = member.oid
-                 WHERE c.relkind = 'p' AND NOT inhdetachpending)
-               SELECT coalesce(json_object_agg(part.oid, json_build_object(
-                 'file', part.relfilenode::int8, 'links', links, 'memberships', {of_leaf})), '{{}}')
-               FROM member JOIN pg_class part USING (oid) WHERE part.relkind <> 'p'),
-             'types', coalesce(types.versions, '{{}}')) AS fingerprint
-         FROM pg_class c
-         CROSS JOIN LATERAL (
+           coalesce(types.altered, '[]') AS altered_types, {fingerprint} AS fingerprint
+         FROM pg_class c, LATERAL (
            WITH RECURSIVE used (number, oid, is_opaque) AS (
              SELECT attnum, atttypid, false FROM pg_attribute
-             WHERE attrelid = c.oid AND attnum > 0 AND atttypid >= 16384
+             WHERE attrelid = c.oid AND attnum > 0 AND atttypid >= {FIRST_USER_OID}
              UNION
              SELECT number, inside.oid, used.is_opaque OR inside.is_opaque
              FROM used JOIN pg_type t USING (oid), LATERAL (
@@ -148,7 +170,7 @@ fn query(version: u32) -> String {
                UNION ALL SELECT atttypid, true FROM pg_attribute WHERE attrelid = t.typrelid
                UNION ALL SELECT rngsubtype, true FROM pg_range WHERE rngtypid = t.oid
                UNION ALL SELECT rngtypid, true FROM pg_range WHERE rngmultitypid = t.oid
-             ) inside (oid, is_opaque) WHERE inside.oid >= 16384)
+             ) inside (oid, is_opaque) WHERE inside.oid >= {FIRST_USER_OID})
            SELECT json_object_agg(part.oid, part.version) AS versions,
              json_agg(json_build_object('oid', part.oid::int8, 'column', number,
                'is_opaque', is_opaque OR t.typtype = 'c')) FILTER (WHERE part.is_altered) AS altered
@@ -161,5 +183,35 @@ fn query(version: u32) -> String {
              FROM pg_attribute a WHERE attrelid = t.typrelid AND attnum > 0 HAVING count(*) > 0
            ) part (oid, version, is_altered)) types
          WHERE c.oid = ANY($1)"
+    )
+}
+
+/// SQL for the oids of the entries by which the publications in `$2` list `table`.
+fn memberships(table: &str) -> String {
+    format!(
+        "ARRAY(SELECT r.oid::int8 FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
+               WHERE r.prrelid = {table} AND p.pubname = ANY($2) ORDER BY 1)"
+    )
+}
+
+/// SQL for the fingerprint of the `pg_class` row `c`, as JSON.
+fn fingerprint_sql(version: u32, leaves: &str, types: &str) -> String {
+    let memberships = memberships("c.oid");
+    let covers = publication::covers("c", version);
+    let by_schema = publication::by_schema("c", version);
+    format!(
+        "json_build_object(
+           'columns', (SELECT sum(xmin::text::int8) FROM pg_attribute WHERE attrelid = c.oid),
+           'last_column', c.relnatts,
+           'memberships', {memberships},
+           'publications', ARRAY(
+             SELECT p.xmin::text::int8 FROM pg_publication p WHERE p.pubname = ANY($2) AND {covers}
+             UNION
+             SELECT unnest(ARRAY[entry.oid::int8, moved.xmin::text::int8])
+             FROM pg_publication p, LATERAL ({by_schema}) entry, pg_depend moved
+             WHERE p.pubname = ANY($2) AND moved.classid = 'pg_class'::regclass
+               AND moved.objid = c.oid AND moved.refclassid = 'pg_namespace'::regclass
+             ORDER BY 1),
+           'leaves', {leaves}, 'types', {types})"
     )
 }

@@ -1,4 +1,5 @@
 use std::{
+    collections::HashSet,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -17,9 +18,9 @@ use super::{
     visibility::{Seen, hidden},
 };
 use crate::{
-    client::{Connection, Purpose, array, code, error_code, field, literal, millis},
+    client::{Connection, Purpose, code, error_code, field, from_json, millis},
     cursor::{Cursor, FORMAT},
-    schema::{Observed, Table},
+    schema::{Fingerprint, Table},
     server::{self, Server},
     values::Kind,
 };
@@ -30,6 +31,8 @@ const SETTINGS: &str = "SET row_security = off; SET enable_sort = off; \
     SET max_parallel_workers_per_gather = 0; SET plan_cache_mode = force_generic_plan; \
     SET lock_timeout = 1000; \
     SELECT set_config(name, '0', false) FROM pg_settings WHERE name = 'transaction_timeout'";
+const PARTLY_GRANTED: &str = "SELECT oid FROM pg_class WHERE relkind IN ('r', 'p') \
+    AND NOT has_table_privilege(oid, 'SELECT') AND has_any_column_privilege(oid, 'SELECT')";
 const ATTEMPTS_WHILE_DENIED: u32 = 20;
 
 pub(super) struct Session {
@@ -37,15 +40,21 @@ pub(super) struct Session {
     connection: Option<Connection>,
     /// At the latest read.
     shape: Option<Shape>,
-    /// The latest table's oid, and whether the role may read all of it, as `LOCK TABLE` needs.
-    may_lock: Option<(u32, bool)>,
+    /// The oids of the tables of which the role could read only some columns when it connected.
+    partly_granted: HashSet<u32>,
     /// For asking where the log ends, whether the source is running or not.
     lookout: Option<Connection>,
 }
 
 impl Session {
     pub(super) fn new(tables: Arc<Tables>) -> Self {
-        Self { tables, connection: None, shape: None, may_lock: None, lookout: None }
+        Self {
+            tables,
+            connection: None,
+            shape: None,
+            partly_granted: HashSet::new(),
+            lookout: None,
+        }
     }
 
     /// It is put back only if it is left between transactions.
@@ -53,11 +62,11 @@ impl Session {
         if let Some(connection) = self.connection.take() {
             return Ok(connection);
         }
-        let (server, publications) = self.tables.server()?;
-        self.may_lock = None;
-        let mut connection = server.connect(Purpose::Queries).await?;
+        let mut connection = self.tables.server()?.0.connect(Purpose::Queries).await?;
         connection.query(SETTINGS).await?;
-        Shape::prepare(&mut connection, &publications).await?;
+        let rows = connection.query(PARTLY_GRANTED).await?;
+        let oid = |row| field(row, 0)?.parse().map_err(|_| malformed("an oid was expected"));
+        self.partly_granted = rows.iter().map(oid).collect::<Result<_>>()?;
         Ok(connection)
     }
 
@@ -129,40 +138,36 @@ impl Session {
 
     /// Starts the read's transaction. Returns nothing unless the table is as the stream has it.
     async fn begin(
-        &mut self,
+        &self,
         connection: &mut Connection,
         chunk: &Chunk,
         (oid, table): (u32, &Table),
     ) -> Result<Option<Shape>> {
         let (Server { options, .. }, publications) = self.tables.server()?;
-        if self.may_lock.is_none_or(|(other, _)| other != oid) {
-            let sql = format!("SELECT has_table_privilege({oid}::oid, 'SELECT') IS NOT FALSE");
-            self.may_lock = Some((oid, connection.text(&sql).await? == "t"));
-        }
+        let read_shape = Shape::statement(
+            connection,
+            &publications,
+            &sql_name(chunk.table()),
+            &table.key,
+            partition(chunk),
+            self.partly_granted.contains(&oid),
+        )
+        .await?;
+        let read_fingerprint =
+            Fingerprint::statement(connection, oid, table, &publications).await?;
         // If this side is lost, the lock must not outlast it.
         let idle = millis(options.read_timeout.max(Duration::from_secs(1)));
-        // A table that is rewritten after the view is taken reads as empty, so the lock is first.
-        let name = sql_name(chunk.table());
-        let lock = match self.may_lock {
-            Some((_, false)) => format!("SELECT FROM {name} LIMIT 0"),
-            _ => format!("LOCK TABLE {name} IN ACCESS SHARE MODE"),
-        };
-        let begin = format!(
+        // One round trip, since a snapshot of many small tables is mostly these statements.
+        let sql = format!(
             "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; \
              SET idle_in_transaction_session_timeout = {idle}; SET tcp_user_timeout = {idle}; \
-             {lock}; EXECUTE shape({}, {}, {})",
-            literal(&name),
-            array(&table.key, "int2"),
-            partition(chunk).unwrap_or(0),
+             {read_shape}; {read_fingerprint}"
         );
-        let shape: Shape = serde_json::from_str(&connection.text(&begin).await?)
-            .map_err(|cause| malformed(&cause.to_string()))?;
-        let now = Observed::load(connection, &[oid], &publications).await?;
-        let is_admitted = table
-            .baseline
-            .as_ref()
-            .zip(now.first())
-            .is_some_and(|(baseline, now)| baseline.admits(&now.fingerprint));
+        // A row is missing if the table was dropped, or its name is now another table's.
+        let [shape, fingerprint] = &connection.query(&sql).await?[..] else { return Ok(None) };
+        let shape: Shape = from_json(shape)?;
+        let fingerprint = Fingerprint::from_row(fingerprint)?;
+        let is_admitted = table.baseline.as_ref().is_some_and(|it| it.admits(&fingerprint));
         Ok(Some(shape).filter(|shape| is_admitted && shape.fits(oid, table)))
     }
 

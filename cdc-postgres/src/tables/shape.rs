@@ -4,7 +4,7 @@ use cdc_core::Result;
 use serde::Deserialize;
 
 use crate::{
-    client::{Connection, array},
+    client::{Connection, array, literal},
     cursor::Lsn,
     pgoutput::TypeId,
     schema::Table,
@@ -14,6 +14,18 @@ use crate::{
 };
 
 const BTREE: u32 = 403;
+
+const GRANT_CHECKS: &str = "
+    CASE WHEN NOT has_table_privilege(c.oid, 'SELECT') THEN ARRAY(
+      SELECT attnum FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0
+        AND NOT has_column_privilege(c.oid, attnum, 'SELECT')) END AS denied,
+    NOT EXISTS (
+      SELECT FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND attname IS DISTINCT FROM
+        (pg_identify_object_as_address('pg_class'::regclass, c.oid, attnum)).object_names[3]
+      UNION ALL
+      SELECT FROM pg_class WHERE relfilenode <> pg_relation_filenode(oid)
+        AND oid = ANY(c.oid || ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid)))) AS is_current";
+const NO_CHECKS: &str = "NULL::int2[] AS denied, true AS is_current";
 
 #[derive(Deserialize)]
 pub(super) struct Shape {
@@ -45,58 +57,28 @@ pub(super) struct KeyColumn {
 }
 
 impl Shape {
-    /// Prepares `shape(table, key, partition)`, which takes longer to plan than to run.
-    pub(super) async fn prepare(
+    /// Returns SQL that locks the table and then reads its shape, at the start of a transaction.
+    ///
+    /// A table that is rewritten after the transaction's snapshot is taken reads as empty, so the
+    /// lock should come first. But `LOCK TABLE` needs a grant on the whole table. A role that
+    /// `has_column_grants` locks it with a SELECT, and then checks that no DDL came in between.
+    pub(super) async fn statement(
         connection: &mut Connection,
         publications: &[String],
-    ) -> Result<()> {
-        let publications = array(publications, "name");
-        let row_filter = match connection.version >= FIRST_WITH_ROW_FILTERS {
-            true => format!(
-                "SELECT pg_get_expr(prqual, prrelid) FROM pg_publication_rel
-                 JOIN pg_publication p ON p.oid = prpubid
-                 WHERE prrelid = c.oid AND pubname = ANY({publications})
-                   AND NOT EXISTS (SELECT FROM pg_publication_namespace
-                                   WHERE pnpubid = p.oid AND pnnspid = c.relnamespace) LIMIT 1"
-            ),
-            false => "NULL".into(),
+        sql_name: &str,
+        key: &[i16],
+        partition: Option<u32>,
+        has_column_grants: bool,
+    ) -> Result<String> {
+        let (name, lock, checks) = match has_column_grants {
+            true => ("partly_granted", format!("SELECT FROM {sql_name} LIMIT 0"), GRANT_CHECKS),
+            false => ("granted", format!("LOCK TABLE {sql_name} IN ACCESS SHARE MODE"), NO_CHECKS),
         };
-        let sql = format!(
-            "PREPARE shape (regclass, int2[], oid) AS SELECT json_build_object(
-               'view', pg_current_snapshot(), 'written', {WRITTEN},
-               'oid', c.oid::int8, 'is_partitioned', relkind = 'p', 'row_filter', ({row_filter}),
-               'partition_constraint', pg_get_partition_constraintdef($3),
-               'denied', CASE WHEN NOT has_table_privilege(c.oid, 'SELECT') THEN ARRAY(
-                 SELECT attnum FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0
-                   AND NOT has_column_privilege(c.oid, attnum, 'SELECT')) END,
-               'is_current', has_table_privilege(c.oid, 'SELECT') OR NOT EXISTS (
-                 SELECT FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND attname IS DISTINCT FROM
-                   (pg_identify_object_as_address('pg_class'::regclass, c.oid, attnum)).object_names[3]
-                 UNION ALL
-                 SELECT FROM pg_class WHERE relfilenode <> pg_relation_filenode(oid)
-                   AND oid = ANY(c.oid || ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid)))),
-               'columns', ARRAY(
-                 SELECT json_build_array(attnum, attname, json_build_array(atttypid::int8, atttypmod))
-                 FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped),
-               'key', ARRAY(
-                 SELECT (
-                   WITH RECURSIVE chain AS (
-                     SELECT * FROM pg_type WHERE oid = a.atttypid
-                     UNION ALL SELECT t.* FROM chain JOIN pg_type t ON t.oid = chain.typbasetype)
-                   SELECT json_build_object(
-                     'base_type', format_type(oid, -1), 'collation', a.attcollation::int8,
-                     'operators', ARRAY(
-                       SELECT format('%s.%s', oprnamespace::regnamespace, oprname) FROM pg_opclass
-                       JOIN pg_amop ON (amopfamily, amoplefttype, amoprighttype) = (opcfamily, opcintype, opcintype)
-                       JOIN pg_operator o ON o.oid = amopopr
-                       WHERE opcintype = chain.oid AND opcdefault AND opcmethod = {BTREE}
-                         AND oprnamespace <> 'pg_catalog'::regnamespace ORDER BY amopstrategy))
-                   FROM chain WHERE typtype <> 'd')
-                 FROM pg_attribute a WHERE attrelid = c.oid AND attnum = ANY($2) AND NOT attisdropped
-                 ORDER BY array_position($2, attnum)))
-             FROM pg_class c WHERE c.oid = $1"
-        );
-        connection.query(&sql).await.map(drop)
+        let version = connection.version;
+        let sql = || query(version, publications, checks);
+        connection.prepare(name, "regclass, int2[], oid", sql).await?;
+        let arguments = [literal(sql_name), array(key, "int2"), partition.unwrap_or(0).to_string()];
+        Ok(format!("{lock}; EXECUTE {name}({})", arguments.join(", ")))
     }
 
     /// Whether a read can tell which partition a row is in, which takes a grant on the whole table.
@@ -113,4 +95,44 @@ impl Shape {
                 self.columns.iter().any(|(number, name, of)| (number, name, of) == wanted)
             })
     }
+}
+
+/// Its parameters are the table, the numbers of the key's columns, and a partition's oid or 0.
+fn query(version: u32, publications: &[String], checks: &str) -> String {
+    let publications = array(publications, "name");
+    let row_filter = match version >= FIRST_WITH_ROW_FILTERS {
+        true => format!(
+            "SELECT pg_get_expr(prqual, prrelid) FROM pg_publication_rel
+             JOIN pg_publication p ON p.oid = prpubid
+             WHERE prrelid = c.oid AND pubname = ANY({publications})
+               AND NOT EXISTS (SELECT FROM pg_publication_namespace
+                               WHERE pnpubid = p.oid AND pnnspid = c.relnamespace) LIMIT 1"
+        ),
+        false => "NULL".into(),
+    };
+    format!(
+        "SELECT pg_current_snapshot() AS view, {WRITTEN} AS written, c.oid::int8,
+           relkind = 'p' AS is_partitioned, ({row_filter}) AS row_filter,
+           pg_get_partition_constraintdef($3) AS partition_constraint, {checks},
+           ARRAY(
+             SELECT json_build_array(attnum, attname, json_build_array(atttypid::int8, atttypmod))
+             FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped) AS columns,
+           ARRAY(
+             SELECT (
+               WITH RECURSIVE chain AS (
+                 SELECT * FROM pg_type WHERE oid = a.atttypid
+                 UNION ALL SELECT t.* FROM chain JOIN pg_type t ON t.oid = chain.typbasetype)
+               SELECT json_build_object(
+                 'base_type', format_type(oid, -1), 'collation', a.attcollation::int8,
+                 'operators', ARRAY(
+                   SELECT format('%s.%s', oprnamespace::regnamespace, oprname) FROM pg_opclass
+                   JOIN pg_amop ON (amopfamily, amoplefttype, amoprighttype) = (opcfamily, opcintype, opcintype)
+                   JOIN pg_operator o ON o.oid = amopopr
+                   WHERE opcintype = chain.oid AND opcdefault AND opcmethod = {BTREE}
+                     AND oprnamespace <> 'pg_catalog'::regnamespace ORDER BY amopstrategy))
+               FROM chain WHERE typtype <> 'd')
+             FROM pg_attribute a WHERE attrelid = c.oid AND attnum = ANY($2) AND NOT attisdropped
+             ORDER BY array_position($2, attnum)) AS key
+         FROM pg_class c WHERE c.oid = $1"
+    )
 }
