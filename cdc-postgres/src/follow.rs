@@ -1,4 +1,4 @@
-//! Feeds the decoder from the link, and decides when to send a batch.
+//! Feeds the decoder from the replication stream, and decides when to send a batch.
 
 use cdc_core::{
     Result, SourceContext,
@@ -8,7 +8,7 @@ use cdc_core::{
 use crate::{
     cursor::{Cursor, FORMAT, Lsn},
     decoder::{Decoder, Step},
-    link::{Link, unix_micros},
+    replication::{ReplicationStream, unix_micros},
     schema::{Read, Redefinition, Tracker},
     tables::Tables,
 };
@@ -51,9 +51,13 @@ impl<'a> Follower<'a> {
         &self.decoder.cursor
     }
 
-    /// Returns `Ok` when it needs a new link, which starts at its cursor.
-    pub(crate) async fn run(&mut self, mut link: Link, finish: &mut Option<Lsn>) -> Result<()> {
-        let outcome = self.follow(&mut link, finish).await;
+    /// Returns `Ok` when it needs a new stream, which must start at its cursor.
+    pub(crate) async fn run(
+        &mut self,
+        mut stream: ReplicationStream,
+        finish: &mut Option<Lsn>,
+    ) -> Result<()> {
+        let outcome = self.follow(&mut stream, finish).await;
         // Whole transactions are delivered even if the next one cannot be.
         if !(self.batcher.has_sent_part() && self.decoder.transaction().is_some()) {
             self.decoder.builder.rollback();
@@ -62,7 +66,11 @@ impl<'a> Follower<'a> {
         outcome
     }
 
-    async fn follow(&mut self, link: &mut Link, finish: &mut Option<Lsn>) -> Result<()> {
+    async fn follow(
+        &mut self,
+        stream: &mut ReplicationStream,
+        finish: &mut Option<Lsn>,
+    ) -> Result<()> {
         let mut is_behind = false;
         loop {
             let transaction = self.decoder.transaction().copied();
@@ -76,11 +84,11 @@ impl<'a> Follower<'a> {
                 if self.batcher.is_due(&self.decoder.builder) {
                     self.advance().await?;
                 }
-                self.tracker.take_hints(&mut self.decoder);
-                while let Some(changes) = self.tracker.notice(&mut self.decoder).await? {
+                self.tracker.apply_partition_events(&mut self.decoder);
+                while let Some(changes) = self.tracker.next_change(&mut self.decoder).await? {
                     self.revise(changes).await?;
                 }
-                if std::mem::take(&mut self.tracker.needs_new_link) {
+                if std::mem::take(&mut self.tracker.needs_reconnect) {
                     return Ok(());
                 }
                 if finish
@@ -92,44 +100,46 @@ impl<'a> Follower<'a> {
                 }
             }
 
-            if !link.advance()? {
-                let arrived = link.poll(is_behind).await?;
+            if !stream.advance()? {
+                let arrived = stream.poll(is_behind).await?;
                 // With nothing captured, the position should move even while the log is busy.
                 if transaction.is_none() && (!arrived || self.decoder.builder.bytes() == 0) {
                     self.advance().await?;
                 }
                 if !arrived {
                     tokio::select! {
-                        received = link.wait() => received?,
+                        received = stream.wait() => received?,
                         () = self.tracker.surveyed() => {}
                     }
                 }
                 continue;
             }
             loop {
-                match self.decoder.message(link.current())? {
+                match self.decoder.message(stream.current())? {
                     Step::Done => break,
-                    step => self.consult(step).await?,
+                    step => self.resolve_step(step).await?,
                 }
             }
         }
     }
 
-    async fn consult(&mut self, step: Step) -> Result<()> {
-        self.tracker.take_hints(&mut self.decoder);
+    async fn resolve_step(&mut self, step: Step) -> Result<()> {
+        self.tracker.apply_partition_events(&mut self.decoder);
         let (announced, table, changes) = match step {
             Step::Done => return Ok(()),
             Step::Describe(announced) => {
                 let (table, changes) = self.tracker.describe(announced, &mut self.decoder).await?;
                 (announced, table, changes)
             }
-            Step::Widen(announced, column, misfit) => {
+            Step::Widen(announced, column, mismatch) => {
                 let table = self.decoder.relations.relation(announced)?.oid;
-                (announced, Some(table), vec![self.tracker.widen(table, column, misfit).await?])
+                (announced, Some(table), vec![self.tracker.widen(table, column, mismatch).await?])
             }
         };
         self.revise(changes).await?;
-        self.decoder.relations.plan(announced, table.and_then(|oid| self.tracker.catalog.get(oid)))
+        self.decoder
+            .relations
+            .set_table(announced, table.and_then(|oid| self.tracker.catalog.get(oid)))
     }
 
     /// Each change to the catalog gets a batch of its own, between two positions.
@@ -145,14 +155,14 @@ impl<'a> Follower<'a> {
                 self.send_position(!reads.is_empty()).await?;
                 self.decoder.cursor.due = None;
             }
-            // The table may be about to become certain.
+            // The new definition may clear `is_uncertain`, so ask for the rows first.
             self.reread_uncertain_rows()?;
             let revision = self.tracker.catalog.define(oid, new)?;
             if revision.is_none() && reads.is_empty() {
                 continue;
             }
             if let Some(revision) = revision {
-                self.decoder.relations.replan(oid);
+                self.decoder.relations.invalidate(oid);
                 self.decoder.revise(revision, unix_micros())?;
             }
             if let Some(table) = self.tracker.catalog.get(oid) {
@@ -172,7 +182,7 @@ impl<'a> Follower<'a> {
         Ok(())
     }
 
-    /// For the batch that is being built.
+    /// Asks for the rows of uncertain tables in the current batch to be read again.
     fn reread_uncertain_rows(&self) -> Result<()> {
         for table in self.tracker.catalog.uncertain().filter(|_| self.decoder.builder.bytes() > 0) {
             self.cx.reread(&*table.schema()?, Reread::Changed);
@@ -186,15 +196,15 @@ impl<'a> Follower<'a> {
 
     /// Sends what has been built, which must end at the decoder's cursor.
     async fn send_position(&mut self, is_awaited: bool) -> Result<()> {
-        self.tracker.take_hints(&mut self.decoder);
+        self.tracker.apply_partition_events(&mut self.decoder);
         for (root, leaf) in std::mem::take(&mut self.tracker.written_partitions) {
             if let Some(table) = self.tracker.catalog.get(root).filter(|it| it.key.is_empty()) {
                 self.cx.reread(&*table.schema()?, Reread::UnreadPart(leaf.to_string()));
             }
         }
         self.reread_uncertain_rows()?;
-        let (cursor, summary) =
-            (FORMAT.write(&self.decoder.cursor)?, self.decoder.cursor.to_string());
+        let cursor = FORMAT.write(&self.decoder.cursor)?;
+        let summary = self.decoder.cursor.to_string();
         let schemas = self.tracker.catalog.take_changed()?;
         let (batch, position) =
             self.batcher.finish(&mut self.decoder.builder, &cursor, &summary, schemas);

@@ -2,7 +2,7 @@
 
 use cdc_core::{Error, Result};
 
-pub(crate) const START_AGAIN: &str = "the changes since the checkpoint cannot be read. Set snapshot = \
+pub(crate) const LOST_LOG_HINT: &str = "the changes since the checkpoint cannot be read. Set snapshot = \
     \"when_needed\" (SnapshotMode::WhenNeeded), which starts with a new slot and re-snapshots every table";
 /// Followed by the key of the advisory lock that its user holds.
 pub(crate) const TEMPORARY_PREFIX: &str = "cdc_tmp$";
@@ -79,6 +79,6 @@ fn slot_name(pipeline: &str) -> String {
     }
 }
 
-pub(crate) fn lost(problem: impl ToString) -> Error {
-    Error::lost_log(problem.to_string()).with_hint(START_AGAIN)
+pub(crate) fn lost_log(problem: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Error {
+    Error::lost_log(problem).with_hint(LOST_LOG_HINT)
 }

@@ -1,11 +1,11 @@
-use std::time::Duration;
+use std::{fmt, time::Duration};
 
 use cdc_core::{
     Checkpoint, Error, Finding, Lease, OffsetStore, Result, StoreContext, async_trait,
     offsets::sql::{SqlConnection, SqlStore, SqlSyntax},
 };
 
-use crate::client::{Connection, Options, Target, code, error_code};
+use crate::client::{Connection, Options, Target, code, error_code, into_transient};
 
 /// Keeps each pipeline's checkpoint in Postgres, and lets one process at a time own it.
 ///
@@ -16,6 +16,12 @@ use crate::client::{Connection, Options, Target, code, error_code};
 #[derive(Clone)]
 #[must_use]
 pub struct PostgresOffsetStore(SqlStore);
+
+impl fmt::Debug for PostgresOffsetStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PostgresOffsetStore").finish_non_exhaustive()
+    }
+}
 
 impl PostgresOffsetStore {
     /// Takes a URL as [`PostgresSource`](crate::PostgresSource::new) does. Its tables go in the schema
@@ -33,7 +39,10 @@ impl PostgresOffsetStore {
             unless_present: "ON CONFLICT DO NOTHING",
             in_micros: |micros| format!("clock_timestamp() + interval '{micros} microseconds'"),
         };
-        Ok(Self(SqlStore::new(syntax, move || Primary { options: options.clone(), open: None })))
+        Ok(Self(SqlStore::new(syntax, move || StoreConnection {
+            options: options.clone(),
+            open: None,
+        })))
     }
 
     /// Sets how long an owner may be silent before another process can take over, and so how long
@@ -43,13 +52,13 @@ impl PostgresOffsetStore {
     }
 }
 
-struct Primary {
+struct StoreConnection {
     options: Options,
     open: Option<Connection>,
 }
 
 #[async_trait]
-impl SqlConnection for Primary {
+impl SqlConnection for StoreConnection {
     async fn query(&mut self, sql: &str) -> Result<Option<Vec<Vec<String>>>> {
         let at_server =
             |error: Error| error.context(format_args!("Postgres at {}", self.options.place()));
@@ -68,7 +77,7 @@ impl SqlConnection for Primary {
                     | code::SCHEMA_EXISTS
                     | code::OBJECT_EXISTS,
                 ) if sql.starts_with("CREATE") => Some(Vec::new()),
-                Some(code::READ_ONLY) => return Err(at_server(Error::transient(error))),
+                Some(code::READ_ONLY) => return Err(at_server(into_transient(error))),
                 _ => return Err(at_server(error)),
             },
         };

@@ -16,7 +16,7 @@ const PROMPT: i64 = 1000;
 /// The two clocks may drift apart by one part in so many.
 const DRIFT: i64 = 1000;
 
-pub(crate) struct Pace {
+pub(crate) struct Pacer {
     pause: i64,
     /// By the server's clock.
     last_sent: i64,
@@ -26,7 +26,7 @@ pub(crate) struct Pace {
     resumed_at: i64,
 }
 
-impl Pace {
+impl Pacer {
     pub(crate) fn new() -> Self {
         Self { pause: LONGEST_PAUSE / 2, last_sent: 0, lead: None, resumed_at: i64::MAX }
     }
@@ -69,11 +69,13 @@ mod tests {
 
     /// The last pause, with a server whose socket is full after `room` of one.
     fn settled_pause(room: i64) -> i64 {
-        let (mut pace, mut now, mut pause) = (Pace::new(), SKEW, 0);
+        let mut pacer = Pacer::new();
+        let mut now = SKEW;
+        let mut pause = 0;
         for _ in 0..50 {
-            pace.saw(now - SKEW);
-            pause = pace.pause(now).unwrap();
-            pace.saw(now + pause.min(room) - 1 - SKEW);
+            pacer.saw(now - SKEW);
+            pause = pacer.pause(now).unwrap();
+            pacer.saw(now + pause.min(room) - 1 - SKEW);
             now += pause + 100;
         }
         pause
@@ -87,12 +89,12 @@ mod tests {
 
     #[test]
     fn there_is_none_while_rows_are_queued() {
-        let mut pace = Pace::new();
-        pace.saw(0);
-        assert!(pace.pause(SKEW).is_some());
+        let mut pacer = Pacer::new();
+        pacer.saw(0);
+        assert!(pacer.pause(SKEW).is_some());
         for sent_at in (20_000..2_000_000).step_by(100) {
-            pace.saw(sent_at);
-            assert_eq!(pace.pause(SKEW + sent_at + 50_000), None);
+            pacer.saw(sent_at);
+            assert_eq!(pacer.pause(SKEW + sent_at + 50_000), None);
         }
     }
 }

@@ -13,6 +13,34 @@ use crate::{cursor::Lsn, wire::Reader};
 /// From 1970 to 2000, where the server's clock starts.
 pub(crate) const EPOCH_MICROS: i64 = 946_684_800_000_000;
 
+/// The bytes that say what follows.
+pub(crate) mod tag {
+    // Replication messages.
+    pub(crate) const KEEPALIVE: u8 = b'k';
+    pub(crate) const XLOG_DATA: u8 = b'w';
+    // The pgoutput messages inside XLogData.
+    pub(crate) const INSERT: u8 = b'I';
+    pub(crate) const UPDATE: u8 = b'U';
+    pub(crate) const DELETE: u8 = b'D';
+    pub(crate) const BEGIN: u8 = b'B';
+    pub(crate) const COMMIT: u8 = b'C';
+    pub(crate) const ORIGIN: u8 = b'O';
+    pub(crate) const RELATION: u8 = b'R';
+    pub(crate) const TYPE: u8 = b'Y';
+    pub(crate) const TRUNCATE: u8 = b'T';
+    // Rows.
+    pub(crate) const OLD_KEY: u8 = b'K';
+    pub(crate) const OLD_ROW: u8 = b'O';
+    pub(crate) const NEW_ROW: u8 = b'N';
+    // Values.
+    pub(crate) const TEXT: u8 = b't';
+    pub(crate) const NULL: u8 = b'n';
+    pub(crate) const UNCHANGED_TOAST: u8 = b'u';
+}
+
+/// A table's `relreplident`.
+const FULL_IDENTITY: u8 = b'f';
+
 pub(crate) enum Message<'a> {
     /// The server has read the log up to here.
     Progress(Lsn),
@@ -95,19 +123,22 @@ impl<'a> Message<'a> {
     #[inline]
     pub(crate) fn parse(body: &'a [u8]) -> Result<Self> {
         let mut reader = Reader::new(body);
-        let (kind, record) = (reader.u8()?, Lsn(reader.u64()?));
+        let kind = reader.u8()?;
+        let record = Lsn(reader.u64()?);
         match kind {
-            b'k' => return Ok(Self::Progress(record)),
-            b'w' => {}
+            tag::KEEPALIVE => return Ok(Self::Progress(record)),
+            tag::XLOG_DATA => {}
             _ => return Err(malformed("a replication message is of an unknown kind")),
         }
-        let (_end, sent_at) = (reader.u64()?, reader.u64()? as i64);
+        let _end = reader.u64()?;
+        let sent_at = reader.u64()? as i64;
         Ok(match reader.u8()? {
-            op @ (b'I' | b'U' | b'D') => {
+            op @ (tag::INSERT | tag::UPDATE | tag::DELETE) => {
                 Self::Row { record, table: reader.u32()?, images: Images::parse(op, reader)? }
             }
-            b'B' => {
-                let (commit, at) = (Lsn(reader.u64()?), reader.u64()? as i64);
+            tag::BEGIN => {
+                let commit = Lsn(reader.u64()?);
+                let at = reader.u64()? as i64;
                 Self::Begin(Begin {
                     commit,
                     committed_at: at.saturating_add(EPOCH_MICROS),
@@ -115,15 +146,17 @@ impl<'a> Message<'a> {
                     delay_micros: sent_at.saturating_sub(at),
                 })
             }
-            b'C' => {
-                let (_flags, _start) = (reader.u8()?, reader.u64()?);
+            tag::COMMIT => {
+                let _flags = reader.u8()?;
+                let _start = reader.u64()?;
                 Self::Commit { end: Lsn(reader.u64()?) }
             }
-            b'O' => Self::Origin { lsn: Lsn(reader.u64()?), name: reader.text()? },
-            b'R' => Self::Relation(Relation::parse(reader)?),
-            b'Y' => Self::Type,
-            b'T' => {
-                let (count, _options) = (reader.u32()?, reader.u8()?);
+            tag::ORIGIN => Self::Origin { lsn: Lsn(reader.u64()?), name: reader.text()? },
+            tag::RELATION => Self::Relation(Relation::parse(reader)?),
+            tag::TYPE => Self::Type,
+            tag::TRUNCATE => {
+                let count = reader.u32()?;
+                let _options = reader.u8()?;
                 let tables = (0..count).map(|_| reader.u32()).collect::<Result<_>>()?;
                 Self::Truncate { record, tables }
             }
@@ -134,10 +167,14 @@ impl<'a> Message<'a> {
 
 impl Relation {
     fn parse(mut reader: Reader<'_>) -> Result<Self> {
-        let (oid, namespace, name) = (reader.u32()?, reader.text()?.into(), reader.text()?.into());
-        let (has_full_identity, count) = (reader.u8()? == b'f', reader.u16()?);
+        let oid = reader.u32()?;
+        let namespace = reader.text()?.into();
+        let name = reader.text()?.into();
+        let has_full_identity = reader.u8()? == FULL_IDENTITY;
+        let count = reader.u16()?;
         let column = |_| {
-            let (in_identity, name) = (reader.u8()? & 1 == 1, reader.text()?.into());
+            let in_identity = reader.u8()? & 1 == 1;
+            let name = reader.text()?.into();
             Ok(SentColumn { name, type_id: (reader.u32()?, reader.u32()? as i32), in_identity })
         };
         let columns = (0..count).map(column).collect::<Result<_>>()?;
@@ -151,19 +188,19 @@ impl<'a> Images<'a> {
         let marker = reader.u8()?;
         let first = Tuple::parse(reader)?;
         let (old, new) = match (op, marker) {
-            (b'I' | b'U', b'N') => (None, Some(first)),
-            (b'D', b'K' | b'O') => (Some(first), None),
-            (b'U', b'K' | b'O') => {
+            (tag::INSERT | tag::UPDATE, tag::NEW_ROW) => (None, Some(first)),
+            (tag::DELETE, tag::OLD_KEY | tag::OLD_ROW) => (Some(first), None),
+            (tag::UPDATE, tag::OLD_KEY | tag::OLD_ROW) => {
                 let mut skipped = first;
                 (0..first.width).try_for_each(|_| skipped.next().map(drop))?;
-                if skipped.rest.u8()? != b'N' {
+                if skipped.rest.u8()? != tag::NEW_ROW {
                     return Err(malformed("an update has no new row"));
                 }
                 (Some(first), Some(Tuple::parse(skipped.rest)?))
             }
             _ => return Err(malformed("a change has the wrong kind of row")),
         };
-        Ok(Self { old, new, is_update: op == b'U' })
+        Ok(Self { old, new, is_update: op == tag::UPDATE })
     }
 }
 
@@ -176,12 +213,12 @@ impl<'a> Tuple<'a> {
     #[inline(always)]
     pub(crate) fn next(&mut self) -> Result<Datum<'a>> {
         match self.rest.u8()? {
-            b't' => {
+            tag::TEXT => {
                 let length = self.rest.u32()?;
                 Ok(Datum::of(self.rest.take(length as usize)?))
             }
-            b'n' => Ok(Datum::Null),
-            b'u' => Ok(Datum::Unchanged),
+            tag::NULL => Ok(Datum::Null),
+            tag::UNCHANGED_TOAST => Ok(Datum::Unchanged),
             _ => Err(malformed("a value is of an unknown kind")),
         }
     }
@@ -214,6 +251,6 @@ impl<'a> Datum<'a> {
 /// When the server sent a message that has data, by its own clock.
 #[inline]
 pub(crate) fn sent_at(body: &[u8]) -> Option<i64> {
-    let after_positions = body.strip_prefix(b"w")?.get(16..)?;
+    let after_positions = body.strip_prefix(&[tag::XLOG_DATA])?.get(16..)?;
     after_positions.first_chunk().copied().map(i64::from_be_bytes)
 }

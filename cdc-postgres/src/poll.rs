@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     check,
     client::{Connection, array, literal},
-    selection::{Selection, Unlogged},
+    selection::{Selection, UnloggedPolicy},
     survey::Survey,
 };
 
@@ -51,7 +51,7 @@ impl ReadTime {
         (self.in_delivery, self.last_end) = (self.in_delivery + time, Some(Instant::now()));
     }
 
-    pub(crate) fn has_rested(&self) -> bool {
+    pub(crate) fn is_pause_over(&self) -> bool {
         let spent = self.in_queries.max(self.in_delivery.min(LONGEST_DELIVERY));
         let pause = (spent * (READ_SHARE - 1)).max(SHORTEST_PAUSE);
         self.last_end.is_none_or(|end| end.elapsed() >= pause)
@@ -65,15 +65,15 @@ pub(crate) async fn counts(
     connection: &mut Connection,
     survey: &Survey,
     selection: &Selection,
-    doubted_at: Option<&str>,
+    counts_unreliable_at: Option<&str>,
 ) -> Result<Counts> {
     #[derive(Deserialize)]
     struct Row {
         root: u32,
         writes: Writes,
     }
-    let gaps: Vec<_> = survey.captured().flat_map(|family| selection.gaps(family)).collect();
-    if gaps.is_empty() || selection.unlogged == Unlogged::Ignore {
+    let gaps: Vec<_> = survey.captured().flat_map(|tree| selection.gaps(tree)).collect();
+    if gaps.is_empty() || selection.unlogged == UnloggedPolicy::Ignore {
         return Ok(Counts::new());
     }
     let sql = format!(
@@ -83,7 +83,7 @@ pub(crate) async fn counts(
            'since', concat_ws(' ', (SELECT stats_reset FROM pg_stat_archiver),
              (SELECT stats_reset FROM pg_stat_database WHERE datname = current_database()), {})) AS writes
          FROM unnest({}, {}, {}) gap (root, leaf, lacks_inserts) GROUP BY root",
-        doubted_at.map_or("NULL".into(), literal),
+        counts_unreliable_at.map_or("NULL".into(), literal),
         array(gaps.iter().map(|gap| gap.root.oid), "oid"),
         array(gaps.iter().map(|gap| gap.leaf.oid), "oid"),
         array(gaps.iter().map(|gap| gap.lacks_inserts), "bool"),
@@ -100,8 +100,8 @@ pub(crate) fn missed(
 ) -> Option<Finding> {
     let has_grown =
         |oid| earlier.get(oid).zip(now.get(oid)).is_some_and(|(old, new)| old.count < new.count);
-    let changed = survey.captured().filter(|family| has_grown(&family.root.oid));
-    let gap = changed.flat_map(|family| selection.gaps(family)).next()?;
+    let changed = survey.captured().filter(|tree| has_grown(&tree.root.oid));
+    let gap = changed.flat_map(|tree| selection.gaps(tree)).next()?;
     Some(check::refusal(&gap, "it has had changes that the log lacks, and snapshots are off"))
 }
 
@@ -114,18 +114,19 @@ pub(crate) async fn until_reported(connection: &mut Connection) -> Result<Option
     let transactions = format!(
         "SELECT virtualxid FROM pg_locks WHERE locktype = 'virtualxid' AND granted AND pid IN (SELECT pid FROM {OTHERS})"
     );
-    let (started, now) = (Instant::now(), connection.text("SELECT now()").await?);
+    let started = Instant::now();
+    let now = connection.text("SELECT now()").await?;
     let open: Vec<_> =
         connection.query(&transactions).await?.into_iter().flatten().flatten().collect();
     let still_open = format!("{transactions} AND virtualxid = ANY({})", array(open, "text"));
     // Another role's session shows no times.
-    let may_owe = format!(
+    let unreported = format!(
         "SELECT pid::text FROM {OTHERS}
            AND coalesce(backend_start < '{now}' AND state_change > now() - interval '{} seconds', true)
          UNION ALL {still_open}",
         REPORTING_DELAY.as_secs()
     );
-    while started.elapsed() < REPORTING_DELAY && !connection.query(&may_owe).await?.is_empty() {
+    while started.elapsed() < REPORTING_DELAY && !connection.query(&unreported).await?.is_empty() {
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
     // Up to 14, a collector has the counts, and its answers can be half a second old.

@@ -10,10 +10,10 @@ use cdc_core::{Error, Result};
 use serde::Deserialize;
 
 use crate::{
-    client::{Connection, Purpose, array, identifier, literal},
+    client::{Connection, SessionKind, array, identifier, into_transient, literal},
     names::{Names, Origin, TEMPORARY_PREFIX},
     server::Server,
-    survey::{FIRST_WITH_GENERATED_COLUMNS, Family, Member},
+    survey::{FIRST_WITH_GENERATED_COLUMNS, TableInfo, TableTree},
 };
 
 pub(crate) const OWN_OPERATIONS: [&str; 2] = ["insert, truncate", "update, delete"];
@@ -61,15 +61,12 @@ pub(crate) async fn read(connection: &mut Connection, names: &Names) -> Result<V
     connection.select(&sql).await
 }
 
-/// Keeps a namesake with another filter from amending them under a running pipeline.
+/// Takes an advisory lock, so that another pipeline of the same name cannot alter the publications
+/// under a running one.
 ///
 /// The server times out a lost session only once it streams. So a holder that has been idle for
-/// longer than `patience` is ended, and the next attempt succeeds.
-pub(crate) async fn claim(
-    holder: &mut Connection,
-    names: &Names,
-    patience: Duration,
-) -> Result<()> {
+/// longer than `timeout` is ended, and the next attempt succeeds.
+pub(crate) async fn claim(holder: &mut Connection, names: &Names, timeout: Duration) -> Result<()> {
     let key = format!("hashtextextended({}, 0)", literal(&names.publications[0]));
     if names.publication_origin != Origin::Pipeline
         || holder.text(&format!("SELECT pg_try_advisory_lock({key})")).await? == "t"
@@ -82,7 +79,7 @@ pub(crate) async fn claim(
            AND (classid::int8 << 32 | objid::int8) = {key}
            AND datname = current_database() AND usename = current_user AND state = 'idle'
            AND extract(epoch FROM now() - state_change) > {}",
-        patience.as_secs_f64()
+        timeout.as_secs_f64()
     );
     holder.query(&end_if_lost).await?;
     Err(Error::transient(format!("another connection is reading slot {}", names.slot)))
@@ -108,61 +105,62 @@ pub(crate) async fn create(connection: &mut Connection, names: &Names) -> Result
 }
 
 /// What must change for one table.
-pub(crate) struct Amendment<'a> {
-    pub(crate) family: &'a Family,
+pub(crate) struct PublicationChange<'a> {
+    pub(crate) tree: &'a TableTree,
     statements: Vec<String>,
     /// Some of its changes have not been published so far.
     pub(crate) publishes_more: bool,
 }
 
-impl<'a> Amendment<'a> {
-    pub(crate) fn of(family: &'a Family, names: &Names) -> Option<Self> {
+impl<'a> PublicationChange<'a> {
+    pub(crate) fn of(tree: &'a TableTree, names: &Names) -> Option<Self> {
         let own =
             Some(&names.publications[..]).filter(|_| names.publication_origin != Origin::Given);
         let [inserts, updates] = own? else { return None };
-        let is_whole = family.has_identity_throughout();
-        let belongs = |member: &Member, publication: &String| {
-            let is_root = member.oid == family.root.oid;
+        let is_whole = tree.has_identity_throughout();
+        let belongs = |member: &TableInfo, publication: &String| {
+            let is_root = member.oid == tree.root.oid;
             let stands_alone = !member.is_partitioned && member.has_identity;
             let fits = if publication == inserts || is_whole { is_root } else { stands_alone };
-            family.is_captured && member.is_logged && fits
+            tree.is_captured && member.is_logged && fits
         };
-        let mut amendment = Self { family, statements: Vec::new(), publishes_more: false };
+        let mut change = Self { tree, statements: Vec::new(), publishes_more: false };
         for publication in [inserts, updates] {
-            for member in family.members() {
+            for member in tree.members() {
                 let verb =
                     match (belongs(member, publication), member.listed_in.contains(publication)) {
                         (true, false) if member.lacking_grant.is_none() => "ADD",
                         (false, true) => "DROP",
                         _ => continue,
                     };
-                amendment.publishes_more |=
-                    verb == "ADD" && !family.root.listed_in.contains(publication);
-                let (publication, table) = (identifier(publication), &member.sql_name);
-                amendment
+                change.publishes_more |=
+                    verb == "ADD" && !tree.root.listed_in.contains(publication);
+                let publication = identifier(publication);
+                let table = &member.sql_name;
+                change
                     .statements
                     .push(format!("ALTER PUBLICATION {publication} {verb} TABLE ONLY {table}"));
             }
         }
-        Some(amendment).filter(|amendment| !amendment.statements.is_empty())
+        Some(change).filter(|change| !change.statements.is_empty())
     }
 
-    /// Returns whether the table may have had changes that were not published. Its lock does not
-    /// hold up reads or writes. Unless it `is_patient`, it does not wait for that lock.
+    /// Returns whether the table may have had changes that were not published. The lock that it
+    /// needs does not block reads or writes, and it waits for that lock only if `waits_for_lock`.
     pub(crate) async fn apply(
         &self,
         connection: &mut Connection,
-        is_patient: bool,
+        waits_for_lock: bool,
     ) -> Result<bool> {
-        let leaves = array(self.family.leaves().map(|leaf| leaf.oid), "oid");
+        let leaves = array(self.tree.leaves().map(|leaf| leaf.oid), "oid");
         let written = format!("SELECT FROM unnest({leaves}) leaf WHERE pg_relation_size(leaf) > 0");
-        let haste = if is_patient { "" } else { "SET LOCAL lock_timeout = 10; " };
-        let rows =
-            connection.query(&format!("{haste}{}; {written}", self.statements.join("; "))).await;
+        let short_timeout = if waits_for_lock { "" } else { "SET LOCAL lock_timeout = 10; " };
+        let rows = connection
+            .query(&format!("{short_timeout}{}; {written}", self.statements.join("; ")))
+            .await;
         // Most likely the table is locked, or has changed since the survey.
         let rows = rows.map_err(|error| {
-            Error::transient(error)
-                .context(format_args!("publishing {}", self.family.root.sql_name))
+            into_transient(error).context(format_args!("publishing {}", self.tree.root.sql_name))
         })?;
         Ok(self.publishes_more && !rows.is_empty())
     }
@@ -170,23 +168,27 @@ impl<'a> Amendment<'a> {
 
 /// There are no temporary publications, so the server is left a loop that drops them once `holder`
 /// has ended, however that happens. It commits on every turn, so as not to hold up vacuum.
-pub(crate) async fn tie_to(holder: &mut Connection, server: &Server, names: &Names) -> Result<()> {
+pub(crate) async fn drop_when_closed(
+    holder: &mut Connection,
+    server: &Server,
+    names: &Names,
+) -> Result<()> {
     let Origin::Temporary(key) = names.publication_origin else { return Ok(()) };
     holder.query(&format!("SELECT pg_advisory_lock({key})")).await?;
-    let mut janitor = server.connect(Purpose::Queries).await?;
-    sweep(&mut janitor).await?;
+    let mut cleaner = server.connect(SessionKind::Queries).await?;
+    drop_abandoned(&mut cleaner).await?;
     let body = format!(
         "BEGIN
            WHILE NOT pg_try_advisory_lock({key}) LOOP COMMIT; PERFORM pg_sleep(0.25); END LOOP;
            {};
          END",
-        dropping(&names.publications)
+        drop_sql(&names.publications)
     );
-    janitor.submit(&format!("DO {}", literal(&body))).await
+    cleaner.submit(&format!("DO {}", literal(&body))).await
 }
 
 /// Drops the temporary ones whose loop a restart of the server has ended.
-pub(crate) async fn sweep(connection: &mut Connection) -> Result<()> {
+pub(crate) async fn drop_abandoned(connection: &mut Connection) -> Result<()> {
     let sql = format!(
         "SELECT pubname FROM pg_publication WHERE pg_has_role(pubowner, 'USAGE')
          AND pg_try_advisory_xact_lock(substring(pubname FROM {})::int8)",
@@ -195,12 +197,12 @@ pub(crate) async fn sweep(connection: &mut Connection) -> Result<()> {
     let abandoned: Vec<String> =
         connection.query(&sql).await?.into_iter().flatten().flatten().collect();
     if !abandoned.is_empty() {
-        connection.query(&dropping(&abandoned)).await?;
+        connection.query(&drop_sql(&abandoned)).await?;
     }
     Ok(())
 }
 
-pub(crate) fn dropping(publications: &[String]) -> String {
+pub(crate) fn drop_sql(publications: &[String]) -> String {
     let quoted: Vec<_> = publications.iter().map(|name| identifier(name)).collect();
     format!("DROP PUBLICATION IF EXISTS {}", quoted.join(", "))
 }

@@ -2,7 +2,7 @@
 
 use cdc_core::TableFilter;
 
-use crate::survey::{Family, Member};
+use crate::survey::{TableInfo, TableTree};
 
 pub(crate) struct Selection {
     pub(crate) filter: TableFilter,
@@ -15,12 +15,12 @@ pub(crate) struct Selection {
     pub(crate) is_on_standby: bool,
     /// The server's statistics count the changes of its tables.
     pub(crate) has_counts: bool,
-    pub(crate) unlogged: Unlogged,
+    pub(crate) unlogged: UnloggedPolicy,
 }
 
 /// What is done about a table with changes that the server does not publish.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Unlogged {
+pub(crate) enum UnloggedPolicy {
     /// It is read again when it has changed.
     Poll,
     /// The start is refused, and a run stops when it has changed.
@@ -31,7 +31,7 @@ pub(crate) enum Unlogged {
     Ignore,
 }
 
-impl Unlogged {
+impl UnloggedPolicy {
     pub(crate) fn of(takes_snapshots: bool, is_ephemeral: bool) -> Self {
         match (takes_snapshots, is_ephemeral) {
             (true, _) => Self::Poll,
@@ -42,9 +42,9 @@ impl Unlogged {
 }
 
 /// A table or partition with such changes.
-pub(crate) struct Gap<'a> {
-    pub(crate) root: &'a Member,
-    pub(crate) leaf: &'a Member,
+pub(crate) struct CaptureGap<'a> {
+    pub(crate) root: &'a TableInfo,
+    pub(crate) leaf: &'a TableInfo,
     /// Otherwise it lacks only updates and deletes.
     pub(crate) lacks_inserts: bool,
 }
@@ -52,38 +52,38 @@ pub(crate) struct Gap<'a> {
 impl Selection {
     /// A table of which the log has nothing is left out, unless it can be read.
     pub(crate) fn takes_unlogged_tables(&self) -> bool {
-        matches!(self.unlogged, Unlogged::Poll | Unlogged::Ignore) && self.has_counts
+        matches!(self.unlogged, UnloggedPolicy::Poll | UnloggedPolicy::Ignore) && self.has_counts
     }
 
-    pub(crate) fn delivers(&self, family: &Family) -> bool {
-        family.is_captured
-            && (self.owns_publications || family.root.is_published)
-            && (family.root.is_logged || self.takes_unlogged_tables())
+    pub(crate) fn delivers(&self, tree: &TableTree) -> bool {
+        tree.is_captured
+            && (self.owns_publications || tree.root.is_published)
+            && (tree.root.is_logged || self.takes_unlogged_tables())
     }
 
-    pub(crate) fn is_counted(&self, gap: &Gap<'_>) -> bool {
+    pub(crate) fn is_counted(&self, gap: &CaptureGap<'_>) -> bool {
         self.has_counts && !gap.leaf.is_foreign
     }
 
-    pub(crate) fn gaps<'a>(&self, family: &'a Family) -> impl Iterator<Item = Gap<'a>> {
-        let root = &family.root;
+    pub(crate) fn gaps<'a>(&self, tree: &'a TableTree) -> impl Iterator<Item = CaptureGap<'a>> {
+        let root = &tree.root;
         let is_declared = self.insert_only.matches(&root.namespace, &root.name);
         let is_unpublishable = self.owns_publications
             && !root.is_published
             && (root.lacking_grant.is_some() || !root.is_logged);
-        let is_whole = family.has_identity_throughout();
-        family.leaves().filter(move |_| self.delivers(family)).filter_map(move |leaf| {
+        let is_whole = tree.has_identity_throughout();
+        tree.leaves().filter(move |_| self.delivers(tree)).filter_map(move |leaf| {
             let lacks_inserts = !leaf.is_logged || is_unpublishable;
             // With another's publication, the server refuses the updates that it cannot send.
             let listed = if is_whole { root } else { leaf };
             let cannot_be_listed = listed.lacking_grant.is_some() && !listed.is_listed_for_updates;
             let lacks_updates = self.owns_publications && (!leaf.has_identity || cannot_be_listed);
             let is_polled_anyway = lacks_inserts
-                && self.unlogged == Unlogged::Poll
+                && self.unlogged == UnloggedPolicy::Poll
                 && self.has_counts
                 && !leaf.is_foreign;
             ((lacks_inserts || lacks_updates) && (!is_declared || is_polled_anyway))
-                .then_some(Gap { root, leaf, lacks_inserts })
+                .then_some(CaptureGap { root, leaf, lacks_inserts })
         })
     }
 }

@@ -2,25 +2,30 @@
 
 use std::time::{Duration, Instant};
 
-use cdc_core::{Error, Result};
+use cdc_core::{Error, Result, retry::Backoff};
 use cdc_net::malformed;
 use serde::Deserialize;
 use tokio::sync::Mutex;
 
 use crate::{
-    client::{Address, Connection, Options, Purpose},
+    client::{Address, Connection, Options, SessionKind},
     cursor::Lsn,
 };
 
+/// For asking again about something that usually takes only a moment.
+pub(crate) const QUICK_RETRY: Backoff =
+    Backoff::new(Duration::from_millis(1), Duration::from_millis(250));
+
 const STARTED_AT: &str = "SELECT pg_postmaster_start_time()";
 
-/// SQL for a place in the log that is past every commit that shows. On a standby, a commit shows
-/// just before its record counts as replayed.
-pub(crate) const WRITTEN: &str = "CASE WHEN pg_is_in_recovery() \
+/// SQL for an LSN that is past every visible commit. On a standby, a commit becomes visible just
+/// before its record counts as replayed.
+pub(crate) const WRITTEN_LSN: &str = "CASE WHEN pg_is_in_recovery() \
     THEN pg_last_wal_replay_lsn() + coalesce(pg_last_wal_receive_lsn() > pg_last_wal_replay_lsn(), false)::int \
     ELSE pg_current_wal_insert_lsn() END";
 
-/// One run of one server. An address can lead to another at any time.
+/// A server process, identified by its start time, since an address can lead to another server at
+/// any moment.
 #[derive(Clone)]
 pub(crate) struct Server {
     pub(crate) options: Options,
@@ -37,8 +42,8 @@ impl Server {
         Ok((Self { options: options.clone(), address, started_at, is_standby }, connection))
     }
 
-    pub(crate) async fn connect(&self, purpose: Purpose) -> Result<Connection> {
-        let mut connection = Connection::open(&self.options, &self.address, purpose).await?;
+    pub(crate) async fn connect(&self, session_kind: SessionKind) -> Result<Connection> {
+        let mut connection = Connection::open(&self.options, &self.address, session_kind).await?;
         if connection.text(STARTED_AT).await? != self.started_at
             || connection.is_standby != self.is_standby
         {
@@ -50,7 +55,7 @@ impl Server {
     }
 }
 
-/// A place that the stream will reach, and that is past everything committed so far.
+/// Returns an LSN that the stream will reach, and that is past everything committed so far.
 ///
 /// An asynchronous commit is visible before it is flushed, and only flushed log is sent. But the
 /// end of the log may stay unflushed for long, if it is an open transaction's. Any commit is
@@ -59,7 +64,7 @@ pub(crate) async fn head(connection: &mut Connection) -> Result<Lsn> {
     flushed_past(connection, None).await
 }
 
-/// The same for what had been committed when the log was `written` that far.
+/// Like [`head`], for the commits before `written`, or else before now.
 pub(crate) async fn flushed_past(connection: &mut Connection, written: Option<Lsn>) -> Result<Lsn> {
     #[derive(Deserialize)]
     struct Log {
@@ -73,14 +78,15 @@ pub(crate) async fn flushed_past(connection: &mut Connection, written: Option<Ls
         format!("CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE {on_primary} END")
     };
     let sql = format!(
-        "SELECT {WRITTEN} AS written, {} AS flushed, {} AS flushing,
+        "SELECT {WRITTEN_LSN} AS written, {} AS flushed, {} AS flushing,
            (extract(epoch FROM current_setting('wal_writer_delay')::interval) * 1000)::int AS round_millis",
         sendable("pg_current_wal_flush_lsn()"),
         sendable("pg_current_wal_lsn()"),
     );
     let mut log: Log = connection.select_one(&sql).await?;
     let written = written.unwrap_or(log.written);
-    let (round, started) = (Duration::from_millis(log.round_millis.into()), Instant::now());
+    let round = Duration::from_millis(log.round_millis.into());
+    let started = Instant::now();
     while log.flushed < written && (started.elapsed() < 3 * round || log.flushed < log.flushing) {
         tokio::time::sleep(round / 20).await;
         log = connection.select_one(&sql).await?;
@@ -101,10 +107,10 @@ pub(crate) async fn until_visible(shared: &Mutex<Connection>, xid: u32) -> Resul
          WHERE age('{xid}'::xid) <= age(pg_snapshot_xmax(seen)::xid)
             OR '{xid}'::xid IN (SELECT pg_snapshot_xip(seen)::xid)"
     );
-    let mut pause = Duration::from_millis(1);
+    let mut attempts = 0;
     while !shared.lock().await.query(&sql).await?.is_empty() {
-        tokio::time::sleep(pause).await;
-        pause = (2 * pause).min(Duration::from_millis(250));
+        attempts += 1;
+        tokio::time::sleep(QUICK_RETRY.delay(attempts)).await;
     }
     Ok(())
 }

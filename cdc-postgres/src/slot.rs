@@ -9,8 +9,8 @@ use serde::Deserialize;
 use crate::{
     client::{Connection, code, error_code, field, identifier, literal},
     cursor::{Cursor, Lsn},
-    names::{Names, Origin, lost},
-    server::WRITTEN,
+    names::{Names, Origin, lost_log},
+    server::{QUICK_RETRY, WRITTEN_LSN},
 };
 
 const FIRST_WITH_FAILOVER: u32 = 17;
@@ -34,7 +34,7 @@ impl Slot {
             "SELECT slot_name AS name,
                coalesce(database = current_database() AND plugin = 'pgoutput', false) AS is_ours,
                confirmed_flush_lsn AS confirmed, coalesce(wal_status = 'lost', false) AS is_lost,
-               ({WRITTEN} - restart_lsn)::int8 AS retained_bytes,
+               ({WRITTEN_LSN} - restart_lsn)::int8 AS retained_bytes,
                coalesce(age(catalog_xmin), 0) AS age
              FROM pg_replication_slots WHERE slot_name::text = {}",
             literal(name)
@@ -42,7 +42,7 @@ impl Slot {
         Ok(connection.select(&sql).await?.pop())
     }
 
-    /// Where it would start.
+    /// Returns the LSN at which it would start, or why it cannot be read.
     pub(crate) fn usable(&self) -> Result<Lsn> {
         let name = &self.name;
         if !self.is_ours {
@@ -52,7 +52,7 @@ impl Slot {
             .with_hint("slots are shared by all databases, so use another pipeline name or slot"));
         }
         if self.is_lost {
-            return Err(lost(format!(
+            return Err(lost_log(format!(
                 "the server has invalidated slot {name}, as it does past max_slot_wal_keep_size, or on a \
                  standby when the primary removes catalog rows that it needs"
             )));
@@ -61,7 +61,8 @@ impl Slot {
     }
 }
 
-/// Ends the session of a deposed owner, which would hold the slot until its `wal_sender_timeout`.
+/// Ends the session of the pipeline's previous owner, which would hold the slot until its
+/// `wal_sender_timeout`.
 pub(crate) async fn evict(connection: &mut Connection, name: &str) -> Result<()> {
     let sql = format!(
         "SELECT active_pid, pg_terminate_backend(active_pid, 1000) FROM pg_replication_slots
@@ -77,25 +78,27 @@ pub(crate) async fn evict(connection: &mut Connection, name: &str) -> Result<()>
     }
 }
 
-/// Waits for the session that read it to end, though not for longer than `patience`.
+/// Waits for the session that read it to end, though not for longer than `timeout`.
 pub(crate) async fn until_free(
     connection: &mut Connection,
     name: &str,
-    patience: Duration,
+    timeout: Duration,
 ) -> Result<()> {
     let sql = format!(
         "SELECT FROM pg_replication_slots WHERE slot_name::text = {} AND active",
         literal(name)
     );
     let started = Instant::now();
-    while started.elapsed() < patience && !connection.query(&sql).await?.is_empty() {
-        tokio::time::sleep(Duration::from_millis(5)).await;
+    let mut attempts = 0;
+    while started.elapsed() < timeout && !connection.query(&sql).await?.is_empty() {
+        attempts += 1;
+        tokio::time::sleep(QUICK_RETRY.delay(attempts)).await;
     }
     Ok(())
 }
 
-/// The server first waits for every transaction that is writing, which may take any time. `other`
-/// shows meanwhile that it is still there.
+/// Creates the slot. The server first waits for every transaction that is writing, which may take
+/// any time. Meanwhile, queries on `other` prove that the server is alive.
 pub(crate) async fn create(
     replication: &mut Connection,
     other: &mut Connection,
@@ -111,9 +114,9 @@ pub(crate) async fn create(
     let pid = literal(&replication.text("SELECT pg_backend_pid()").await?);
     let command = format!("CREATE_REPLICATION_SLOT {} {form}", identifier(&names.slot));
     let mut created = std::pin::pin!(replication.long_query(&command));
-    let mut patience = Duration::from_secs(2);
+    let mut log_after = Duration::from_secs(2);
     let rows = loop {
-        if let Ok(rows) = tokio::time::timeout(patience, &mut created).await {
+        if let Ok(rows) = tokio::time::timeout(log_after, &mut created).await {
             break rows?;
         }
         let blockers = other.text(&format!("SELECT pg_blocking_pids({pid})")).await?;
@@ -122,7 +125,7 @@ pub(crate) async fn create(
             false => format!("the open transactions of processes {blockers}"),
         };
         tracing::info!("slot {} waits for {awaited}", names.slot);
-        patience = Duration::from_secs(30);
+        log_after = Duration::from_secs(30);
     };
     if names.slot_origin == Origin::Pipeline {
         tracing::info!(
@@ -133,8 +136,8 @@ pub(crate) async fn create(
     field(&rows.concat(), 1)?.parse()
 }
 
-/// Which log a server has.
-pub(crate) struct History {
+/// The server's identity and timelines, which say whether its log continues from a checkpoint.
+pub(crate) struct TimelineHistory {
     pub(crate) system: String,
     pub(crate) timeline: u32,
     flushed: Lsn,
@@ -142,7 +145,7 @@ pub(crate) struct History {
     forks: Vec<(u32, Lsn)>,
 }
 
-impl History {
+impl TimelineHistory {
     /// Some hosts refuse to send the earlier timelines, so they are asked for only if `saved` is on one.
     pub(crate) async fn read(replication: &mut Connection, saved: Option<&Cursor>) -> Result<Self> {
         let row = replication.query("IDENTIFY_SYSTEM").await?.concat();
@@ -165,7 +168,7 @@ impl History {
     }
 
     /// Fails unless everything up to the cursor is part of this log.
-    pub(crate) fn prove(&self, cursor: &Cursor) -> Result<()> {
+    pub(crate) fn check_continuity(&self, cursor: &Cursor) -> Result<()> {
         if self.system != cursor.system {
             return Err(Error::fatal("the checkpoint is from another server").with_hint(
                 "point the pipeline at that one or at its promoted standby. Or run `cdc remove` \
@@ -178,7 +181,7 @@ impl History {
         let end = end.map(|end| if cursor.is_on_standby { self.flushed } else { end });
         let has_split_one = |end| cursor.split_at.is_none_or(|split| split.commit < end);
         if !end.is_some_and(|end| cursor.lsn <= end && has_split_one(end)) {
-            return Err(lost(format!(
+            return Err(lost_log(format!(
                 "the server's log does not reach the checkpoint at {}, as after a restore or the \
                  promotion of a standby that was behind",
                 cursor.lsn
@@ -188,8 +191,9 @@ impl History {
     }
 }
 
-/// Asked to start before what a slot has confirmed, the server starts there instead, silently.
-pub(crate) fn prove(slot: Option<&Slot>, names: &Names, cursor: &Cursor) -> Result<()> {
+/// Fails if the slot is gone or has moved past the cursor. The server would silently start at the
+/// slot's position, and skip the changes in between.
+pub(crate) fn check_continuity(slot: Option<&Slot>, names: &Names, cursor: &Cursor) -> Result<()> {
     let name = &names.slot;
     let problem = match slot.map(Slot::usable).transpose()? {
         Some(confirmed) if confirmed <= cursor.lsn => return Ok(()),
@@ -204,5 +208,5 @@ pub(crate) fn prove(slot: Option<&Slot>, names: &Names, cursor: &Cursor) -> Resu
         }
         None => format!("slot {name} is gone"),
     };
-    Err(lost(problem))
+    Err(lost_log(problem))
 }

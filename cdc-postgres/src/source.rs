@@ -1,4 +1,4 @@
-use std::{sync::Arc, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 use cdc_core::{
     AdminContext, Error, Finding, Result, Source, SourceContext, TableFilter, async_trait,
@@ -7,14 +7,14 @@ use cdc_core::{
 
 use crate::{
     check,
-    client::{Connection, Options, Purpose, code, error_code, literal, not_the_primary},
+    client::{Connection, Options, SessionKind, code, error_code, literal, not_the_primary},
     cursor::{Cursor, FORMAT},
     names::{Names, Origin},
     publication,
-    selection::{Selection, Unlogged},
+    selection::{Selection, UnloggedPolicy},
     server::Server,
-    slot::{self, History, Slot},
-    start::{self, Run},
+    slot::{self, Slot, TimelineHistory},
+    start::{self, SourceRun},
     survey::Survey,
     tables::Tables,
     values::InvalidText,
@@ -39,12 +39,25 @@ pub struct PostgresSource {
     exclude: Vec<String>,
     insert_only: Vec<String>,
     replaces_invalid_text: bool,
-    /// It reads beside the pipeline's owner, through that one's publications.
+    /// It only watches a pipeline that another process owns, through that pipeline's publications.
     is_observer: bool,
     also: Vec<(String, String)>,
     slot: Option<String>,
     publication: Option<String>,
     reader: Arc<Tables>,
+}
+
+/// It leaves out the URL, which has the password.
+impl fmt::Debug for PostgresSource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PostgresSource")
+            .field("server", &self.options.place())
+            .field("tables", &self.include)
+            .field("exclude_tables", &self.exclude)
+            .field("slot", &self.slot)
+            .field("publication", &self.publication)
+            .finish_non_exhaustive()
+    }
 }
 
 impl PostgresSource {
@@ -134,7 +147,7 @@ impl PostgresSource {
         &self,
         connection: &mut Connection,
         takes_snapshots: bool,
-        unlogged: Unlogged,
+        unlogged: UnloggedPolicy,
     ) -> Result<Selection> {
         Ok(Selection {
             filter: self.filter()?,
@@ -151,13 +164,13 @@ impl PostgresSource {
 
     async fn follow(&self, cx: &SourceContext, names: &Names) -> Result<()> {
         let unlogged = match self.is_observer {
-            true => Unlogged::Ignore,
-            false => Unlogged::of(cx.takes_snapshots(), cx.is_ephemeral()),
+            true => UnloggedPolicy::Ignore,
+            false => UnloggedPolicy::of(cx.takes_snapshots(), cx.is_ephemeral()),
         };
         let (server, mut connection) = Server::find(&self.options).await?;
         let selection = self.selection(&mut connection, cx.takes_snapshots(), unlogged).await?;
         let invalid_text = InvalidText(self.replaces_invalid_text.then(|| cx.warnings().clone()));
-        Run { cx, server, names, selection, tables: &self.reader, invalid_text }
+        SourceRun { cx, server, names, selection, tables: &self.reader, invalid_text }
             .start(connection)
             .await
     }
@@ -167,25 +180,28 @@ impl PostgresSource {
     }
 
     async fn findings(&self, cx: &AdminContext) -> Result<Vec<Finding>> {
-        let (names, filter) = (self.names(cx.pipeline(), cx.is_ephemeral())?, self.filter()?);
+        let names = self.names(cx.pipeline(), cx.is_ephemeral())?;
+        let filter = self.filter()?;
         let saved =
             cx.resume_from().map(|saved| FORMAT.read::<Cursor>(saved.cursor())).transpose()?;
         let (server, mut connection) = Server::find(&self.options).await?;
         start::require_same_role(&server, saved.as_ref())?;
-        let unlogged = Unlogged::of(cx.takes_snapshots(), cx.is_ephemeral());
+        let unlogged = UnloggedPolicy::of(cx.takes_snapshots(), cx.is_ephemeral());
         let selection = self.selection(&mut connection, cx.takes_snapshots(), unlogged).await?;
         let mut findings =
             check::setup(&mut connection, &self.options, &names, &selection, saved.is_none())
                 .await?;
         if check::require(&findings).is_ok() {
             let slot = Slot::read(&mut connection, &names.slot).await?;
-            let history =
-                History::read(&mut server.connect(Purpose::Replication).await?, saved.as_ref())
-                    .await?;
+            let history = TimelineHistory::read(
+                &mut server.connect(SessionKind::Replication).await?,
+                saved.as_ref(),
+            )
+            .await?;
             let proof = match &saved {
-                Some(cursor) => {
-                    history.prove(cursor).and_then(|()| slot::prove(slot.as_ref(), &names, cursor))
-                }
+                Some(cursor) => history
+                    .check_continuity(cursor)
+                    .and_then(|()| slot::check_continuity(slot.as_ref(), &names, cursor)),
                 None => slot.map_or(Ok(()), |slot| slot.usable().map(drop)),
             };
             findings.extend(proof.err().map(Finding::if_fatal).transpose()?);
@@ -222,9 +238,9 @@ impl PostgresSource {
             return Ok(());
         }
         if names.publication_origin == Origin::Pipeline {
-            connection.query(&publication::dropping(&names.publications)).await?;
+            connection.query(&publication::drop_sql(&names.publications)).await?;
         }
-        publication::sweep(&mut connection).await
+        publication::drop_abandoned(&mut connection).await
     }
 
     fn at_server(&self, error: Error) -> Error {
@@ -245,8 +261,9 @@ impl Source for PostgresSource {
     }
 
     fn tables(&mut self) -> Option<Arc<dyn TableReader>> {
-        // A mistake in it is the run's error.
-        let (options, publication) = (self.options.clone(), self.publication.clone());
+        // An invalid filter is reported by `run`.
+        let options = self.options.clone();
+        let publication = self.publication.clone();
         self.reader =
             Arc::new(Tables::new(options, publication, self.filter().ok(), self.is_observer));
         Some(self.reader.clone())

@@ -7,23 +7,23 @@ use tokio::{sync::Mutex, task::AbortHandle};
 
 use crate::{
     check,
-    client::{Connection, Purpose, Target, code, error_code, not_the_primary},
+    client::{Connection, SessionKind, Target, code, error_code, into_transient, not_the_primary},
     cursor::{Cursor, FORMAT, Lsn},
     decoder::{Decoder, UNANNOUNCED},
     follow::Follower,
-    link::Link,
     names::{Names, Origin},
     publication,
-    schema::{Catalog, Today, Tracker},
+    replication::ReplicationStream,
+    schema::{Catalog, CurrentTables, Tracker},
     selection::Selection,
     server::{self, Server},
-    slot::{self, History, Slot},
+    slot::{self, Slot, TimelineHistory},
     tables::Tables,
     values::InvalidText,
     watch::Watcher,
 };
 
-pub(crate) struct Run<'a> {
+pub(crate) struct SourceRun<'a> {
     pub(crate) cx: &'a SourceContext,
     pub(crate) server: Server,
     pub(crate) names: &'a Names,
@@ -41,30 +41,31 @@ pub(crate) fn require_same_role(server: &Server, saved: Option<&Cursor>) -> Resu
     }
 }
 
-/// What Postgres 14 comes to when it takes a detached table for a partition still.
-fn is_of_stale_link(error: &Error) -> bool {
+/// Whether this is how Postgres 14 fails when it still treats a detached table as a partition.
+fn is_stale_partition_error(error: &Error) -> bool {
     error_code(error) == Some(code::TYPE_MISMATCH) || error.to_string().contains(UNANNOUNCED)
 }
 
-impl Run<'_> {
+impl SourceRun<'_> {
     pub(crate) async fn start(&self, mut connection: Connection) -> Result<()> {
         let Self { cx, server, names, selection, tables, .. } = self;
-        let (options, saved) = (&server.options, self.saved_cursor()?);
+        let options = &server.options;
+        let saved = self.saved_cursor()?;
         require_same_role(server, saved.as_ref())?;
         let is_first = saved.is_none();
         check::require(&check::setup(&mut connection, options, names, selection, is_first).await?)?;
         if cx.may_evict() {
             slot::evict(&mut connection, &names.slot).await?;
         }
-        let mut replication = server.connect(Purpose::Replication).await?;
+        let mut replication = server.connect(SessionKind::Replication).await?;
         publication::claim(&mut replication, names, options.read_timeout).await?;
-        let history = History::read(&mut replication, saved.as_ref()).await?;
+        let history = TimelineHistory::read(&mut replication, saved.as_ref()).await?;
 
         tables.read_from(server, &names.publications, &self.invalid_text);
         let mut watcher = Watcher::new(cx, names, selection, tables);
         let (cursor, catalog) = match saved.zip(cx.resume_from()) {
             Some((mut cursor, position)) => {
-                history.prove(&cursor)?;
+                history.check_continuity(&cursor)?;
                 let catalog = self.resume(&mut connection, &mut cursor, position.schemas()).await?;
                 watcher.start(&mut connection, false).await?;
                 (cursor, catalog)
@@ -82,11 +83,12 @@ impl Run<'_> {
             false => None,
         };
 
-        let link = self.open_link(replication, &mut connection, &cursor).await?;
-        let cutter = std::sync::Mutex::new(link.cutter());
+        let stream = self.open_stream(replication, &mut connection, &cursor).await?;
+        let abort_handle = std::sync::Mutex::new(stream.abort_handle());
         let outcome = async {
             watcher.measure(&mut connection).await?;
-            let (connection, surveyed) = (Mutex::new(connection), watcher.stamps.subscribe());
+            let connection = Mutex::new(connection);
+            let surveyed = watcher.versions.subscribe();
             let tracker = Tracker::new(
                 catalog,
                 &connection,
@@ -100,20 +102,22 @@ impl Run<'_> {
             tokio::select! {
                 biased;
                 Err(error) = watcher.run(server, &connection) => Err(error),
-                Err(error) = self.follow(follower, (link, &cutter), &connection, finish) => Err(error),
+                Err(error) = self.follow(follower, (stream, &abort_handle), &connection, finish) => Err(error),
             }
         };
-        outcome.await.inspect_err(|_| cutter.lock().unwrap_or_else(PoisonError::into_inner).abort())
+        outcome
+            .await
+            .inspect_err(|_| abort_handle.lock().unwrap_or_else(PoisonError::into_inner).abort())
     }
 
-    async fn open_link(
+    async fn open_stream(
         &self,
         replication: Connection,
         other: &mut Connection,
         cursor: &Cursor,
-    ) -> Result<Link> {
+    ) -> Result<ReplicationStream> {
         let Self { cx, server, names, .. } = self;
-        let link = Link::open(
+        let stream = ReplicationStream::open(
             replication,
             cursor,
             &names.publications,
@@ -122,27 +126,32 @@ impl Run<'_> {
         )
         .await?;
         // Only now can nothing else move the slot.
-        let proof =
-            async { slot::prove(Slot::read(other, &names.slot).await?.as_ref(), names, cursor) };
-        proof.await.inspect_err(|_| link.cutter().abort())?;
-        Ok(link)
+        let proof = async {
+            slot::check_continuity(Slot::read(other, &names.slot).await?.as_ref(), names, cursor)
+        };
+        proof.await.inspect_err(|_| stream.abort_handle().abort())?;
+        Ok(stream)
     }
 
-    /// `cutter` is kept at that of the link in use.
+    /// Follows the log, and reconnects when the follower asks. `abort_handle` always aborts the current
+    /// stream.
     async fn follow(
         &self,
         mut follower: Follower<'_>,
-        (mut link, cutter): (Link, &std::sync::Mutex<AbortHandle>),
+        (mut stream, abort_handle): (ReplicationStream, &std::sync::Mutex<AbortHandle>),
         shared: &Mutex<Connection>,
         mut finish: Option<Lsn>,
     ) -> Result<Infallible> {
         let Self { server, names, .. } = self;
         follower.start().await?;
         loop {
-            let (old, opened_at) = (link.cutter(), follower.cursor().lsn);
-            match follower.run(link, &mut finish).await {
-                Err(error) if follower.cursor().lsn > opened_at && is_of_stale_link(&error) => {
-                    return Err(Error::transient(error));
+            let old = stream.abort_handle();
+            let opened_at = follower.cursor().lsn;
+            match follower.run(stream, &mut finish).await {
+                Err(error)
+                    if follower.cursor().lsn > opened_at && is_stale_partition_error(&error) =>
+                {
+                    return Err(into_transient(error));
                 }
                 Err(error) => return Err(error),
                 Ok(()) => old.abort(),
@@ -155,10 +164,10 @@ impl Run<'_> {
             }
             let mut connection = shared.lock().await;
             slot::until_free(&mut connection, &names.slot, server.options.read_timeout).await?;
-            let mut replication = server.connect(Purpose::Replication).await?;
+            let mut replication = server.connect(SessionKind::Replication).await?;
             publication::claim(&mut replication, names, server.options.read_timeout).await?;
-            link = self.open_link(replication, &mut connection, follower.cursor()).await?;
-            *cutter.lock().unwrap_or_else(PoisonError::into_inner) = link.cutter();
+            stream = self.open_stream(replication, &mut connection, follower.cursor()).await?;
+            *abort_handle.lock().unwrap_or_else(PoisonError::into_inner) = stream.abort_handle();
         }
     }
 
@@ -184,7 +193,7 @@ impl Run<'_> {
     ) -> Result<Catalog> {
         let Self { names, selection: Selection { filter, patterns, .. }, .. } = self;
         let slot = Slot::read(connection, &names.slot).await?;
-        slot::prove(slot.as_ref(), names, cursor)?;
+        slot::check_continuity(slot.as_ref(), names, cursor)?;
         cursor
             .due
             .take_if(|(oid, new)| new.as_ref().is_some_and(|new| !new.table.is_in(filter, *oid)));
@@ -195,7 +204,8 @@ impl Run<'_> {
             .set_filter(patterns, server::next_xid(connection).await?.saturating_add_signed(-age));
         let due =
             cursor.due.iter_mut().filter_map(|(oid, new)| Some((*oid, &mut new.as_mut()?.table)));
-        Today::upgrade(connection, catalog.tables_mut().chain(due), &names.publications).await?;
+        CurrentTables::upgrade(connection, catalog.tables_mut().chain(due), &names.publications)
+            .await?;
         Ok(catalog)
     }
 
@@ -210,22 +220,23 @@ impl Run<'_> {
         let existing =
             Slot::read(connection, &names.slot).await?.as_ref().map(Slot::usable).transpose()?;
         if names.publication_origin != Origin::Given {
-            publication::tie_to(replication, &self.server, names).await?;
+            publication::drop_when_closed(replication, &self.server, names).await?;
             publication::create(connection, names).await?;
         }
         let since = server::next_xid(connection).await?;
         watcher.start(connection, true).await?;
-        let stamps = watcher.stamps.borrow().clone();
+        let versions = watcher.versions.borrow().clone();
         // An existing slot has a backlog, which today's definitions may not describe.
-        let delivered = stamps.iter().filter(|(_, stamp)| stamp.is_delivered && existing.is_none());
+        let delivered =
+            versions.iter().filter(|(_, version)| version.is_delivered && existing.is_none());
         let oids: Vec<_> = delivered.map(|(oid, _)| *oid).collect();
         // It is read before the slot is created, so that DDL in between is a change and not a surprise.
-        let today = Today::load(connection, &oids, &names.publications).await?;
+        let current = CurrentTables::load(connection, &oids, &names.publications).await?;
         let lsn = match existing {
             Some(lsn) => lsn,
             None => slot::create(replication, connection, names).await?,
         };
-        let mut catalog = today.into_catalog(connection, &stamps).await?;
+        let mut catalog = current.into_catalog(connection, &versions).await?;
         catalog.set_filter(&self.selection.patterns, since);
         Ok((lsn, catalog))
     }

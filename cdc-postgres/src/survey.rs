@@ -13,17 +13,17 @@ use crate::{
 pub(crate) const FIRST_WITH_ROW_FILTERS: u32 = 15;
 pub(crate) const FIRST_WITH_GENERATED_COLUMNS: u32 = 18;
 
-pub(crate) struct Survey(pub(crate) Vec<Family>);
+pub(crate) struct Survey(pub(crate) Vec<TableTree>);
 
 /// A table with all of its partitions.
-pub(crate) struct Family {
-    pub(crate) root: Member,
-    partitions: Vec<Member>,
+pub(crate) struct TableTree {
+    pub(crate) root: TableInfo,
+    partitions: Vec<TableInfo>,
     pub(crate) is_captured: bool,
 }
 
 #[derive(Deserialize)]
-pub(crate) struct Member {
+pub(crate) struct TableInfo {
     pub(crate) oid: u32,
     root: u32,
     pub(crate) namespace: String,
@@ -54,7 +54,7 @@ pub(crate) struct Member {
     /// One has only some of its rows.
     pub(crate) is_filtered: bool,
     /// A SELECT of it also reads tables that are not its partitions.
-    pub(crate) has_heirs: bool,
+    pub(crate) has_child_tables: bool,
 }
 
 impl Survey {
@@ -63,34 +63,34 @@ impl Survey {
         publications: &[String],
         filter: &TableFilter,
     ) -> Result<Self> {
-        let members: Vec<Member> =
+        let members: Vec<TableInfo> =
             connection.select(&query(publications, connection.version)).await?;
         let (roots, partitions): (Vec<_>, Vec<_>) =
             members.into_iter().partition(|it| it.oid == it.root);
-        let mut by_root = HashMap::<u32, Vec<Member>>::new();
+        let mut by_root = HashMap::<u32, Vec<TableInfo>>::new();
         for partition in partitions {
             by_root.entry(partition.root).or_default().push(partition);
         }
-        let family = |root: Member| Family {
+        let tree = |root: TableInfo| TableTree {
             partitions: by_root.remove(&root.oid).unwrap_or_default(),
             is_captured: filter.matches(&root.namespace, &root.name),
             root,
         };
-        Ok(Self(roots.into_iter().map(family).collect()))
+        Ok(Self(roots.into_iter().map(tree).collect()))
     }
 
-    pub(crate) fn captured(&self) -> impl Iterator<Item = &Family> {
-        self.0.iter().filter(|family| family.is_captured)
+    pub(crate) fn captured(&self) -> impl Iterator<Item = &TableTree> {
+        self.0.iter().filter(|tree| tree.is_captured)
     }
 }
 
-impl Family {
-    pub(crate) fn members(&self) -> impl Iterator<Item = &Member> {
+impl TableTree {
+    pub(crate) fn members(&self) -> impl Iterator<Item = &TableInfo> {
         std::iter::once(&self.root).chain(&self.partitions)
     }
 
     /// Those that hold rows.
-    pub(crate) fn leaves(&self) -> impl Iterator<Item = &Member> {
+    pub(crate) fn leaves(&self) -> impl Iterator<Item = &TableInfo> {
         self.members().filter(|member| !member.is_partitioned)
     }
 
@@ -151,7 +151,7 @@ fn query(publications: &[String], version: u32) -> String {
                    WHERE r.prrelid = c.oid AND pubname = ANY({publications}) AND pubupdate) AS is_listed_for_updates,
            EXISTS (SELECT FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
                    WHERE r.prrelid = c.oid AND pubname = ANY({publications}) AND {filtered}) AS is_filtered,
-           c.relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid) AS has_heirs,
+           c.relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid) AS has_child_tables,
            EXISTS (SELECT FROM pg_publication p WHERE p.pubname = ANY({publications}) AND {covers}) AS is_published
          FROM pg_class c
          JOIN pg_namespace n ON n.oid = c.relnamespace

@@ -11,56 +11,57 @@ use crate::{
     schema::Fingerprint,
 };
 
-/// How often to look, a millisecond apart, before going on with other work.
-const LOOKS: usize = 50;
+/// How many times to poll, a millisecond apart, before going on with other work.
+const POLLS: usize = 50;
 
-/// Ids wrap around.
+/// Compares transaction ids, which wrap around.
 pub(crate) fn precedes(xid: u32, other: u32) -> bool {
     (xid.wrapping_sub(other) as i32) < 0
 }
 
-/// A `pg_snapshot`.
+/// A `pg_snapshot`: which transactions were visible at one moment.
 #[derive(Clone, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
-pub(crate) struct View {
-    pub(crate) oldest: u32,
-    pub(crate) next: u32,
-    /// A standby lists none.
+pub(crate) struct PgSnapshot {
+    pub(crate) xmin: u32,
+    pub(crate) xmax: u32,
+    /// The transactions in progress. A standby lists none.
     running: Vec<u32>,
 }
 
-impl TryFrom<String> for View {
+impl TryFrom<String> for PgSnapshot {
     type Error = Error;
 
     fn try_from(text: String) -> Result<Self> {
         let numbers = text.split([':', ',']).filter(|it| !it.is_empty()).map(str::parse::<u64>);
         match numbers.map(|xid| xid.map(|xid| xid as u32)).collect::<Result<Vec<_>, _>>().as_deref()
         {
-            Ok([oldest, next, running @ ..]) => {
-                Ok(Self { oldest: *oldest, next: *next, running: running.into() })
+            Ok([xmin, xmax, running @ ..]) => {
+                Ok(Self { xmin: *xmin, xmax: *xmax, running: running.into() })
             }
             _ => Err(malformed("a snapshot was expected")),
         }
     }
 }
 
-impl View {
+impl PgSnapshot {
     pub(crate) async fn now(connection: &mut Connection) -> Result<Self> {
         connection.text("SELECT pg_current_snapshot()").await?.try_into()
     }
 
     pub(crate) fn has_ended(&self, xid: u32) -> bool {
-        precedes(xid, self.next) && !self.running.contains(&xid)
+        precedes(xid, self.xmax) && !self.running.contains(&xid)
     }
 }
 
 /// Transactions that have not been seen to end.
 #[derive(Clone)]
-pub(crate) struct Open(pub(crate) Vec<u32>);
+pub(crate) struct OpenTransactions(pub(crate) Vec<u32>);
 
-impl Open {
-    /// A transaction keeps its locks until it shows. A standby does not know them, so there the
-    /// newest transaction stands for all.
+impl OpenTransactions {
+    /// Finds the transactions that are writing to a table, by their locks, which they hold until
+    /// they are visible. A standby does not know those locks, so there the newest transaction
+    /// stands for all.
     pub(crate) async fn writing_to(
         connection: &mut Connection,
         oid: u32,
@@ -78,28 +79,30 @@ impl Open {
         struct Writer {
             xid: u32,
         }
-        let (sql, oids) = (
-            if connection.is_standby { NEWEST } else { WRITERS },
-            array(fingerprint.leaves().chain([oid]), "oid"),
-        );
+        let sql = if connection.is_standby { NEWEST } else { WRITERS };
+        let oids = array(fingerprint.leaves().chain([oid]), "oid");
         let writers = connection.select_prepared(("writers", "oid[]"), sql, &[oids]).await?;
         Ok(Self(writers.iter().map(|it: &Writer| it.xid).collect()))
     }
 
-    /// Forgets those that end within a moment. Returns the last view that it took.
-    pub(crate) async fn outwait(&mut self, connection: &mut Connection) -> Result<Option<View>> {
+    /// Waits a moment, and removes the transactions that end. Returns the last snapshot that it
+    /// took.
+    pub(crate) async fn wait_briefly(
+        &mut self,
+        connection: &mut Connection,
+    ) -> Result<Option<PgSnapshot>> {
         let mut last = None;
-        for look in 0..LOOKS {
+        for poll in 0..POLLS {
             if self.0.is_empty() {
                 break;
             }
-            if look > 0 {
+            if poll > 0 {
                 tokio::time::sleep(Duration::from_millis(1)).await;
             }
-            let view = last.insert(View::now(connection).await?);
+            let snapshot = last.insert(PgSnapshot::now(connection).await?);
             self.0.retain(|xid| match connection.is_standby {
-                true => !precedes(*xid, view.oldest),
-                false => !view.has_ended(*xid),
+                true => !precedes(*xid, snapshot.xmin),
+                false => !snapshot.has_ended(*xid),
             });
         }
         Ok(last)

@@ -1,4 +1,5 @@
-//! Looks at the server beside the stream, for what the stream does not tell.
+//! Polls the server beside the stream, for new tables, DDL and settings that the stream does not
+//! report.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -11,17 +12,17 @@ use tokio::sync::{Mutex, watch};
 
 use crate::{
     check,
-    client::{Connection, Purpose},
+    client::{Connection, SessionKind},
     names::Names,
     poll::{self, Counts, Writes},
-    publication::Amendment,
-    schema::Observed,
-    selection::{Selection, Unlogged},
+    publication::PublicationChange,
+    schema::ObservedTable,
+    selection::{Selection, UnloggedPolicy},
     server::Server,
     slot::Slot,
     survey::Survey,
     tables::Tables,
-    transactions::View,
+    transactions::PgSnapshot,
 };
 
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -29,11 +30,11 @@ const INTERVAL: Duration = Duration::from_secs(1);
 const SURVEY_SHARE: u32 = 100;
 
 /// By oid, for each table that matches the filter.
-pub(crate) type Stamps = BTreeMap<u32, Stamp>;
+pub(crate) type TableVersions = BTreeMap<u32, TableVersion>;
 
-/// It changes when a table must be looked at again.
+/// A summary of a table that changes whenever the catalog must be read for it again.
 #[derive(Clone, PartialEq)]
-pub(crate) struct Stamp {
+pub(crate) struct TableVersion {
     pub(crate) digest: u64,
     pub(crate) writes: Option<Writes>,
     pub(crate) is_delivered: bool,
@@ -44,11 +45,11 @@ pub(crate) struct Watcher<'a> {
     names: &'a Names,
     selection: &'a Selection,
     tables: &'a Tables,
-    pub(crate) stamps: watch::Sender<Stamps>,
-    /// Those that are in the stamps.
+    pub(crate) versions: watch::Sender<TableVersions>,
+    /// The write counts that `versions` has.
     counts: Counts,
     /// Set if a session may have changes that it has not reported, so that no baseline's count holds.
-    doubted_at: Option<String>,
+    counts_unreliable_at: Option<String>,
     /// The names of the tables that have counts.
     polled: HashSet<String>,
     reported: HashSet<String>,
@@ -67,17 +68,18 @@ impl<'a> Watcher<'a> {
             names,
             selection,
             tables,
-            stamps: Default::default(),
+            versions: Default::default(),
             counts: Counts::new(),
-            doubted_at: None,
+            counts_unreliable_at: None,
             polled: HashSet::new(),
             reported: HashSet::new(),
             next_survey: Instant::now(),
         }
     }
 
-    /// A server that shuts down waits until its readers have confirmed everything, which one with
-    /// a stalled sink never does. But it ends other sessions first, and that ends this.
+    /// Polls until something is wrong. This also notices a shutdown: the server waits for its
+    /// replication clients to confirm everything, which one with a stalled sink never does, but it
+    /// ends ordinary sessions such as this one first.
     pub(crate) async fn run(
         mut self,
         server: &Server,
@@ -86,20 +88,24 @@ impl<'a> Watcher<'a> {
         loop {
             tokio::time::sleep(INTERVAL).await;
             let mut connection = shared.lock().await;
-            match self.look(server, &mut connection).await {
+            match self.poll_server(server, &mut connection).await {
                 Ok(findings) => check::require(&findings)?,
                 Err(error) => {
                     // A table that is dropped during a survey can fail it too.
                     if error.kind() == ErrorKind::Fatal {
-                        tracing::warn!("looking at the tables again after: {error}");
+                        tracing::warn!("could not survey the tables, and will try again: {error}");
                     }
-                    *connection = server.connect(Purpose::Queries).await?;
+                    *connection = server.connect(SessionKind::Queries).await?;
                 }
             }
         }
     }
 
-    async fn look(&mut self, server: &Server, connection: &mut Connection) -> Result<Vec<Finding>> {
+    async fn poll_server(
+        &mut self,
+        server: &Server,
+        connection: &mut Connection,
+    ) -> Result<Vec<Finding>> {
         if server.is_standby && connection.text("SELECT pg_is_in_recovery()").await? == "f" {
             return Err(Error::transient("the standby was promoted"));
         }
@@ -107,8 +113,8 @@ impl<'a> Watcher<'a> {
         if self.cx.snapshots().iter().any(|it| self.polled.contains(it.table())) {
             self.tables.note_delivery(INTERVAL);
         }
-        self.tables.forget_shown(&View::now(connection).await?);
-        let mut findings = check::again(connection, &server.options, self.names).await?;
+        self.tables.forget_visible(&PgSnapshot::now(connection).await?);
+        let mut findings = check::while_running(connection, &server.options, self.names).await?;
         if self.next_survey <= Instant::now() {
             findings.extend(self.survey(connection, false).await?);
         }
@@ -130,61 +136,64 @@ impl<'a> Watcher<'a> {
         is_first: bool,
     ) -> Result<()> {
         check::require(&self.survey(connection, is_first).await?)?;
-        let is_polling = self.selection.unlogged == Unlogged::Poll && !self.counts.is_empty();
+        let is_polling = self.selection.unlogged == UnloggedPolicy::Poll && !self.counts.is_empty();
         if is_polling && self.cx.until_caught_up() && !is_first {
-            self.doubted_at = poll::until_reported(connection).await?;
+            self.counts_unreliable_at = poll::until_reported(connection).await?;
             check::require(&self.survey(connection, false).await?)?;
         }
         Ok(())
     }
 
-    /// Brings the pipeline's own publications into line with the filter, and stamps the tables.
+    /// Brings the pipeline's own publications into line with the filter, and updates the tables'
+    /// versions.
     async fn survey(
         &mut self,
         connection: &mut Connection,
         is_first: bool,
     ) -> Result<Vec<Finding>> {
-        let (started, publications) = (Instant::now(), &self.names.publications);
+        let started = Instant::now();
+        let publications = &self.names.publications;
         let mut survey = Survey::read(connection, publications, &self.selection.filter).await?;
         let mut cost = started.elapsed();
-        if self.amend(connection, &survey, is_first).await? {
+        if self.update_publications(connection, &survey, is_first).await? {
             survey = Survey::read(connection, publications, &self.selection.filter).await?;
         }
         self.report(&survey);
 
         let started = Instant::now();
         let missed = self.count(connection, &survey).await?;
-        let oids: Vec<_> = survey.captured().map(|family| family.root.oid).collect();
-        let delivered = survey.captured().filter(|family| self.selection.delivers(family));
-        let delivered: HashSet<_> = delivered.map(|family| family.root.oid).collect();
-        let stamp = |now: &Observed| Stamp {
+        let oids: Vec<_> = survey.captured().map(|tree| tree.root.oid).collect();
+        let delivered = survey.captured().filter(|tree| self.selection.delivers(tree));
+        let delivered: HashSet<_> = delivered.map(|tree| tree.root.oid).collect();
+        let version = |now: &ObservedTable| TableVersion {
             digest: now.digest(),
             writes: self.counts.get(&now.oid).cloned(),
             is_delivered: delivered.contains(&now.oid),
         };
-        let observed = Observed::load(connection, &oids, publications).await?;
-        self.stamps.send_replace(observed.iter().map(|now| (now.oid, stamp(now))).collect());
+        let observed = ObservedTable::load(connection, &oids, publications).await?;
+        self.versions.send_replace(observed.iter().map(|now| (now.oid, version(now))).collect());
         cost += started.elapsed();
         self.next_survey = started + (cost * SURVEY_SHARE).min(Duration::from_secs(60));
-        Ok(check::unseen(&survey, self.selection).chain(missed).collect())
+        Ok(check::uncounted_gaps(&survey, self.selection).chain(missed).collect())
     }
 
     /// Returns whether there was anything to do.
-    async fn amend(
+    async fn update_publications(
         &self,
         connection: &mut Connection,
         survey: &Survey,
         is_first: bool,
     ) -> Result<bool> {
-        let mut amendments: Vec<_> =
-            survey.0.iter().filter_map(|family| Amendment::of(family, self.names)).collect();
+        let mut changes: Vec<_> =
+            survey.0.iter().filter_map(|tree| PublicationChange::of(tree, self.names)).collect();
         // An application's writes may be failing until a table is taken out.
-        amendments.sort_by_key(|amendment| amendment.publishes_more);
-        // The stream may be waiting for this connection. But only patience makes autovacuum give way.
-        let mut is_patient = true;
-        for amendment in &amendments {
-            let outcome = amendment.apply(connection, is_patient).await;
-            is_patient &= outcome.is_ok();
+        changes.sort_by_key(|change| change.publishes_more);
+        // Autovacuum yields only to a session that waits for its lock. But the stream may need this
+        // connection, so stop waiting after the first failure.
+        let mut waits_for_lock = true;
+        for change in &changes {
+            let outcome = change.apply(connection, waits_for_lock).await;
+            waits_for_lock &= outcome.is_ok();
             match outcome {
                 Err(error) if is_first => return Err(error),
                 Err(error) => self.cx.warnings().raise(
@@ -195,13 +204,13 @@ impl<'a> Watcher<'a> {
                     "postgres_rows_missed",
                     format_args!(
                         "{} is published from now on, and its earlier changes are not in the log",
-                        amendment.family.root.sql_name
+                        change.tree.root.sql_name
                     ),
                 ),
                 Ok(_) => {}
             }
         }
-        Ok(!amendments.is_empty())
+        Ok(!changes.is_empty())
     }
 
     fn report(&mut self, survey: &Survey) {
@@ -228,14 +237,13 @@ impl<'a> Watcher<'a> {
         survey: &Survey,
     ) -> Result<Option<Finding>> {
         let mut counts =
-            poll::counts(connection, survey, self.selection, self.doubted_at.as_deref()).await?;
-        let polled = survey
-            .captured()
-            .map(|family| &family.root)
-            .filter(|root| counts.contains_key(&root.oid));
+            poll::counts(connection, survey, self.selection, self.counts_unreliable_at.as_deref())
+                .await?;
+        let polled =
+            survey.captured().map(|tree| &tree.root).filter(|root| counts.contains_key(&root.oid));
         self.polled = polled.map(|root| format!("{}.{}", root.namespace, root.name)).collect();
         let mut missed = None;
-        if self.selection.unlogged != Unlogged::Poll {
+        if self.selection.unlogged != UnloggedPolicy::Poll {
             missed = poll::missed([&self.counts, &counts], survey, self.selection);
         } else if !self.tables.may_poll(counts != self.counts) {
             // A new count would have its table read now, so the old one stands.

@@ -5,6 +5,29 @@ use std::borrow::Cow;
 use cdc_core::Result;
 use cdc_net::malformed;
 
+/// The first bytes of the server's messages.
+pub(crate) mod backend {
+    pub(crate) const AUTHENTICATION: u8 = b'R';
+    pub(crate) const COMMAND_COMPLETE: u8 = b'C';
+    pub(crate) const COPY_BOTH_RESPONSE: u8 = b'W';
+    pub(crate) const COPY_DATA: u8 = b'd';
+    pub(crate) const COPY_DONE: u8 = b'c';
+    pub(crate) const DATA_ROW: u8 = b'D';
+    pub(crate) const ERROR_RESPONSE: u8 = b'E';
+    pub(crate) const NOTICE_RESPONSE: u8 = b'N';
+    pub(crate) const PARAMETER_STATUS: u8 = b'S';
+    pub(crate) const READY_FOR_QUERY: u8 = b'Z';
+    pub(crate) const ROW_DESCRIPTION: u8 = b'T';
+}
+
+/// The first bytes of the client's messages.
+pub(crate) mod frontend {
+    pub(crate) const COPY_DATA: &[u8] = b"d";
+    pub(crate) const PASSWORD: &[u8] = b"p";
+    pub(crate) const QUERY: &[u8] = b"Q";
+    pub(crate) const TERMINATE: &[u8] = b"X";
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Reader<'a>(&'a [u8]);
 

@@ -5,21 +5,23 @@ mod tables;
 use cdc_core::{Error, Finding, Result};
 use serde::Deserialize;
 
-pub(crate) use self::tables::{gaps, old_values, refusal, snapshots, tables, unseen, view_flaw};
+pub(crate) use self::tables::{
+    gaps, old_values, refusal, snapshots, tables, uncounted_gaps, view_problem,
+};
 use crate::{
     client::{Connection, Options, identifier, literal},
-    names::{Names, Origin, START_AGAIN, lost},
+    names::{LOST_LOG_HINT, Names, Origin, lost_log},
     publication::{self, OWN_OPERATIONS, Publication},
     selection::Selection,
     slot::Slot,
-    survey::{Family, Survey},
+    survey::{Survey, TableTree},
 };
 
 const FIRST_WITH_STANDBY_DECODING: u32 = 16;
 const EVERY_OPERATION: &str = "insert, update, delete, truncate";
 
 #[derive(Deserialize)]
-struct Facts {
+struct ServerSettings {
     role: String,
     database: String,
     wal_level: String,
@@ -33,7 +35,7 @@ struct Facts {
     sends_feedback: bool,
 }
 
-impl Facts {
+impl ServerSettings {
     async fn read(connection: &mut Connection) -> Result<Self> {
         // Amazon's servers grant replication through a role.
         let sql = "SELECT quote_ident(rolname) AS role, quote_ident(current_database()) AS database,
@@ -60,19 +62,19 @@ pub(crate) async fn setup(
     selection: &Selection,
     is_first: bool,
 ) -> Result<Vec<Finding>> {
-    let facts = Facts::read(connection).await?;
+    let settings = ServerSettings::read(connection).await?;
     let has_slot = Slot::read(connection, &names.slot).await?.is_some();
     let survey = Survey::read(connection, &names.publications, &selection.filter).await?;
 
-    let mut findings = server(&facts, options, !has_slot && is_first);
-    if facts.keeps_any_amount && !matches!(names.slot_origin, Origin::Temporary(_)) {
+    let mut findings = server(&settings, options, !has_slot && is_first);
+    if settings.keeps_any_amount && !matches!(names.slot_origin, Origin::Temporary(_)) {
         findings.push(Finding::warning(
             "max_slot_wal_keep_size is unlimited, so a stopped pipeline can fill the server's disk",
             "ALTER SYSTEM SET max_slot_wal_keep_size = '50GB'; SELECT pg_reload_conf(); with a size that the disk can spare",
         ));
     }
     if connection.is_standby {
-        findings.extend(standby(&facts, connection.version, names));
+        findings.extend(standby(&settings, connection.version, names));
         if names.publication_origin != Origin::Given {
             return Ok(findings);
         }
@@ -87,25 +89,25 @@ pub(crate) async fn setup(
         ));
     }
     let existing = publication::read(connection, names).await?;
-    findings.extend(publications(&existing, &facts, names, &survey, is_first));
+    findings.extend(publications(&existing, &settings, names, &survey, is_first));
     if names.publication_origin != Origin::Given || !existing.is_empty() {
         findings.extend(tables(&survey, selection, names, is_first));
         // A first start is refused for a table that it cannot publish, which says enough.
-        let is_said =
+        let is_reported =
             |gap: &Finding| findings.iter().any(|it| gap.problem().starts_with(it.problem()));
-        let gaps: Vec<_> = gaps(&survey, selection, true).filter(|gap| !is_said(gap)).collect();
-        findings.extend(gaps.into_iter().chain(unseen(&survey, selection)));
+        let gaps: Vec<_> = gaps(&survey, selection, true).filter(|gap| !is_reported(gap)).collect();
+        findings.extend(gaps.into_iter().chain(uncounted_gaps(&survey, selection)));
     }
     Ok(findings)
 }
 
 /// What must stay right while the pipeline runs.
-pub(crate) async fn again(
+pub(crate) async fn while_running(
     connection: &mut Connection,
     options: &Options,
     names: &Names,
 ) -> Result<Vec<Finding>> {
-    let mut findings = server(&Facts::read(connection).await?, options, false);
+    let mut findings = server(&ServerSettings::read(connection).await?, options, false);
     findings.extend(altered(&publication::read(connection, names).await?, names));
     Ok(findings)
 }
@@ -122,35 +124,41 @@ fn altered(existing: &[Publication], names: &Names) -> Vec<Finding> {
             .any(|it| it.name == **name && (it.operations != *operations || !it.names_roots))
     });
     altered
-        .map(|(name, _)| spoilt(format!("the options of publication {name} were altered")))
+        .map(|(name, _)| {
+            lost_log_finding(format!("the options of publication {name} were altered"))
+        })
         .collect()
 }
 
-fn server(facts: &Facts, options: &Options, needs_slot: bool) -> Vec<Finding> {
+fn server(settings: &ServerSettings, options: &Options, needs_slot: bool) -> Vec<Finding> {
     let restart = |setting: &str| format!("ALTER SYSTEM SET {setting}; and restart the server");
     let is_us = |name: &str| name == "*" || name.eq_ignore_ascii_case(&options.application_name);
     let problems = [
         (
-            facts.wal_level != "logical",
-            format!("wal_level is {}, and must be logical", facts.wal_level),
+            settings.wal_level != "logical",
+            format!("wal_level is {}, and must be logical", settings.wal_level),
             restart("wal_level = logical"),
         ),
-        (facts.most_senders == 0, "max_wal_senders is 0".into(), restart("max_wal_senders = 10")),
         (
-            needs_slot && facts.slots >= facts.most_slots,
-            format!("all {} of max_replication_slots are taken", facts.most_slots),
-            restart(&format!("max_replication_slots = {}", facts.slots + 10)),
+            settings.most_senders == 0,
+            "max_wal_senders is 0".into(),
+            restart("max_wal_senders = 10"),
         ),
         (
-            !facts.can_replicate,
-            format!("role {} lacks REPLICATION", facts.role),
-            format!("ALTER ROLE {} REPLICATION;", facts.role),
+            needs_slot && settings.slots >= settings.most_slots,
+            format!("all {} of max_replication_slots are taken", settings.most_slots),
+            restart(&format!("max_replication_slots = {}", settings.slots + 10)),
         ),
         (
-            facts.synchronous_standbys.split([',', ' ', '(', ')', '"']).any(is_us),
+            !settings.can_replicate,
+            format!("role {} lacks REPLICATION", settings.role),
+            format!("ALTER ROLE {} REPLICATION;", settings.role),
+        ),
+        (
+            settings.synchronous_standbys.split([',', ' ', '(', ')', '"']).any(is_us),
             format!(
                 "synchronous_standby_names is '{}', so commits could wait for this pipeline",
-                facts.synchronous_standbys
+                settings.synchronous_standbys
             ),
             "list the standbys there by their own names".into(),
         ),
@@ -159,7 +167,11 @@ fn server(facts: &Facts, options: &Options, needs_slot: bool) -> Vec<Finding> {
     found.map(|(_, problem, fix)| Finding::error(problem, fix)).collect()
 }
 
-fn standby(facts: &Facts, version: u32, names: &Names) -> impl Iterator<Item = Finding> {
+fn standby(
+    settings: &ServerSettings,
+    version: u32,
+    names: &Names,
+) -> impl Iterator<Item = Finding> {
     let problems = [
         (
             version < FIRST_WITH_STANDBY_DECODING,
@@ -167,7 +179,7 @@ fn standby(facts: &Facts, version: u32, names: &Names) -> impl Iterator<Item = F
             "name the primary, or list both: postgres://user@one,other/database",
         ),
         (
-            !facts.sends_feedback,
+            !settings.sends_feedback,
             "hot_standby_feedback is off, so a vacuum on the primary would invalidate the slot",
             "ALTER SYSTEM SET hot_standby_feedback = on; SELECT pg_reload_conf();",
         ),
@@ -184,15 +196,16 @@ fn standby(facts: &Facts, version: u32, names: &Names) -> impl Iterator<Item = F
 
 fn publications(
     existing: &[Publication],
-    facts: &Facts,
+    settings: &ServerSettings,
     names: &Names,
     survey: &Survey,
     is_first: bool,
 ) -> Vec<Finding> {
-    let (name, mut findings) = (identifier(&names.publications[0]), altered(existing, names));
+    let name = identifier(&names.publications[0]);
+    let mut findings = altered(existing, names);
     match (names.publication_origin, existing) {
         (Origin::Given, []) => {
-            let tables: Vec<_> = survey.captured().map(|family| &*family.root.sql_name).collect();
+            let tables: Vec<_> = survey.captured().map(|tree| &*tree.root.sql_name).collect();
             findings.push(Finding::error(
                 format!("publication {name} does not exist"),
                 match is_first {
@@ -204,7 +217,7 @@ fn publications(
                 },
             ));
         }
-        // They are those of the pipeline's owner.
+        // An observer reads the two publications of the pipeline's owner.
         (Origin::Given, [_, _]) => {}
         (Origin::Given, [given, ..]) => {
             if given.operations != EVERY_OPERATION {
@@ -213,7 +226,7 @@ fn publications(
                     format!("ALTER PUBLICATION {name} SET (publish = '{EVERY_OPERATION}');"),
                 ));
             }
-            let is_split = |family: &Family| family.root.is_partitioned && family.root.is_published;
+            let is_split = |tree: &TableTree| tree.root.is_partitioned && tree.root.is_published;
             if !given.names_roots && survey.captured().any(is_split) {
                 findings.push(Finding::error(
                     format!("publication {name} sends partitions under their own names"),
@@ -226,18 +239,20 @@ fn publications(
             {
                 findings.push(Finding::error(
                     format!("publication {foreign} is another role's"),
-                    format!("ALTER PUBLICATION {foreign} OWNER TO {};", facts.role),
+                    format!("ALTER PUBLICATION {foreign} OWNER TO {};", settings.role),
                 ));
             }
         }
         (Origin::Pipeline, _) if !is_first => {
-            findings.push(spoilt(format!("publication {name} or its twin is gone")));
+            findings.push(lost_log_finding(format!(
+                "publication {name} or its `$updates` publication is gone"
+            )));
         }
-        _ if !facts.can_create => findings.push(Finding::error(
-            format!("role {} cannot create publications", facts.role),
+        _ if !settings.can_create => findings.push(Finding::error(
+            format!("role {} cannot create publications", settings.role),
             format!(
                 "GRANT CREATE ON DATABASE {} TO {}; or name an existing publication",
-                facts.database, facts.role
+                settings.database, settings.role
             ),
         )),
         _ => {}
@@ -245,13 +260,13 @@ fn publications(
     findings
 }
 
-fn spoilt(problem: String) -> Finding {
-    Finding::if_fatal(lost(problem)).expect("it is fatal and has a hint")
+fn lost_log_finding(problem: String) -> Finding {
+    Finding::if_fatal(lost_log(problem)).expect("it is fatal and has a hint")
 }
 
 pub(crate) fn require(findings: &[Finding]) -> Result<()> {
     match findings.iter().find(|finding| finding.is_error()) {
-        Some(finding) if finding.fix() == START_AGAIN => Err(lost(finding.problem())),
+        Some(finding) if finding.fix() == LOST_LOG_HINT => Err(lost_log(finding.problem())),
         Some(finding) => Err(Error::fatal(finding.problem()).with_hint(finding.fix())),
         None => Ok(()),
     }

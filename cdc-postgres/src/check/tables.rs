@@ -7,8 +7,8 @@ use crate::{
     client::identifier,
     names::{Names, Origin},
     publication::Publication,
-    selection::{Gap, Selection, Unlogged},
-    survey::{Family, Member, Survey},
+    selection::{CaptureGap, Selection, UnloggedPolicy},
+    survey::{Survey, TableInfo, TableTree},
 };
 
 /// The tables and columns that match the filter and are left out.
@@ -20,7 +20,7 @@ pub(crate) fn tables(
 ) -> Vec<Finding> {
     let mut findings = Vec::new();
     let matches_nothing = |pattern: &&TablePattern| {
-        survey.0.iter().all(|family| !pattern.matches(&family.root.namespace, &family.root.name))
+        survey.0.iter().all(|tree| !pattern.matches(&tree.root.namespace, &tree.root.name))
     };
     findings.extend(selection.filter.included().iter().filter(matches_nothing).map(|pattern| {
         Finding::unmatched(
@@ -28,9 +28,9 @@ pub(crate) fn tables(
             "write schema.table, as in public.orders, and name a partitioned table by its root",
         )
     }));
-    for family in survey.captured() {
-        let Member { sql_name: table, unsent_columns, is_logged, .. } = &family.root;
-        if !selection.delivers(family) {
+    for tree in survey.captured() {
+        let TableInfo { sql_name: table, unsent_columns, is_logged, .. } = &tree.root;
+        if !selection.delivers(tree) {
             let publication = identifier(&names.publications[0]);
             findings.push(match is_logged {
                 true => Finding::warning(
@@ -45,7 +45,7 @@ pub(crate) fn tables(
             continue;
         }
         let is_ours = is_first && *is_logged && names.publication_origin != Origin::Given;
-        if let Some(grant) = family.root.lacking_grant.as_ref().filter(|_| is_ours) {
+        if let Some(grant) = tree.root.lacking_grant.as_ref().filter(|_| is_ours) {
             findings.push(Finding::error(
                 format!("only the owner of {table} can publish it"),
                 format!("{grant}; or exclude the table, or name an existing publication"),
@@ -70,42 +70,42 @@ pub(crate) fn gaps<'a>(
     selection: &'a Selection,
     is_start: bool,
 ) -> impl Iterator<Item = Finding> + 'a {
-    let gaps = survey.captured().flat_map(|family| selection.gaps(family));
+    let gaps = survey.captured().flat_map(|tree| selection.gaps(tree));
     gaps.filter(|gap| selection.is_counted(gap)).filter_map(move |gap| {
         let (cause, fix) = explain(&gap);
         match selection.unlogged {
-            Unlogged::Poll => Some(Finding::warning(
+            UnloggedPolicy::Poll => Some(Finding::warning(
                 format!(
                     "{cause}, so all of {} is read again when it has changed",
                     gap.root.sql_name
                 ),
                 fix,
             )),
-            Unlogged::Refuse if is_start => Some(refusal(&gap, "and snapshots are off")),
-            Unlogged::Refuse | Unlogged::Stop => Some(Finding::warning(
+            UnloggedPolicy::Refuse if is_start => Some(refusal(&gap, "and snapshots are off")),
+            UnloggedPolicy::Refuse | UnloggedPolicy::Stop => Some(Finding::warning(
                 format!("{cause}, so a change that the log lacks stops the pipeline"),
                 fix,
             )),
-            Unlogged::Ignore => None,
+            UnloggedPolicy::Ignore => None,
         }
     })
 }
 
-/// The changes that it does not even count.
-pub(crate) fn unseen<'a>(
+/// The changes that the server neither publishes nor counts.
+pub(crate) fn uncounted_gaps<'a>(
     survey: &'a Survey,
     selection: &'a Selection,
 ) -> impl Iterator<Item = Finding> + 'a {
-    let gaps = survey.captured().flat_map(|family| selection.gaps(family));
-    let unseen =
-        gaps.filter(|gap| !selection.is_counted(gap) && selection.unlogged != Unlogged::Ignore);
-    unseen.map(|gap| match gap.leaf.is_foreign || selection.is_on_standby {
+    let gaps = survey.captured().flat_map(|tree| selection.gaps(tree));
+    let uncounted_gaps = gaps
+        .filter(|gap| !selection.is_counted(gap) && selection.unlogged != UnloggedPolicy::Ignore);
+    uncounted_gaps.map(|gap| match gap.leaf.is_foreign || selection.is_on_standby {
         true => refusal(&gap, "and nothing on this server shows when it changes"),
         false => refusal(&gap, "and track_counts is off"),
     })
 }
 
-pub(crate) fn refusal(gap: &Gap<'_>, circumstance: &str) -> Finding {
+pub(crate) fn refusal(gap: &CaptureGap<'_>, circumstance: &str) -> Finding {
     let (cause, fix) = explain(gap);
     Finding::error(
         format!("{cause}, {circumstance}"),
@@ -117,13 +117,14 @@ pub(crate) fn refusal(gap: &Gap<'_>, circumstance: &str) -> Finding {
 }
 
 /// Why the log lacks changes, and what would put them there.
-fn explain(Gap { root, leaf, lacks_inserts }: &Gap<'_>) -> (String, String) {
+fn explain(CaptureGap { root, leaf, lacks_inserts }: &CaptureGap<'_>) -> (String, String) {
     let table = &leaf.sql_name;
     if leaf.is_foreign {
         let fix = format!("ALTER TABLE {} DETACH PARTITION {table};", root.sql_name);
         return (format!("{table} is a foreign table"), fix);
     }
-    if let Some(Member { sql_name: table, .. }) = [leaf, root].into_iter().find(|it| !it.is_logged)
+    if let Some(TableInfo { sql_name: table, .. }) =
+        [leaf, root].into_iter().find(|it| !it.is_logged)
     {
         return (format!("{table} is not in the log"), format!("ALTER TABLE {table} SET LOGGED;"));
     }
@@ -147,8 +148,8 @@ pub(crate) fn snapshots<'a>(
     is_first: bool,
     has_transforms: bool,
 ) -> impl Iterator<Item = Finding> + 'a {
-    survey.captured().filter(|family| selection.delivers(family)).filter_map(
-        move |Family { root, .. }| {
+    survey.captured().filter(|tree| selection.delivers(tree)).filter_map(
+        move |TableTree { root, .. }| {
             let denied =
                 root.denied_columns.first().filter(|_| !has_transforms).map(|(_, grant)| grant);
             let grant = root.lacking_read.as_ref().or(denied)?;
@@ -161,8 +162,8 @@ pub(crate) fn snapshots<'a>(
 }
 
 /// Fails unless its updates and deletes are logged with the whole old row.
-pub(crate) fn old_values(family: &Family) -> Result<()> {
-    let lacking = family.members().filter(|it| !it.has_full_identity);
+pub(crate) fn old_values(tree: &TableTree) -> Result<()> {
+    let lacking = tree.members().filter(|it| !it.has_full_identity);
     let lacking: Vec<_> = lacking.map(|member| &member.sql_name).collect();
     let Some(first) = lacking.first() else { return Ok(()) };
     let fix = lacking.iter().map(|table| format!("ALTER TABLE {table} REPLICA IDENTITY FULL;"));
@@ -171,18 +172,20 @@ pub(crate) fn old_values(family: &Family) -> Result<()> {
 }
 
 /// Why a SELECT of the table could change with no word in the log, so that no view can rest on it.
-pub(crate) fn view_flaw(
-    family: &Family,
+pub(crate) fn view_problem(
+    tree: &TableTree,
     names: &Names,
     publications: &[Publication],
 ) -> Option<Error> {
-    let (root, is_given) = (&family.root, names.publication_origin == Origin::Given);
-    let (table, publication) = (&root.sql_name, identifier(&names.publications[0]));
+    let root = &tree.root;
+    let is_given = names.publication_origin == Origin::Given;
+    let table = &root.sql_name;
+    let publication = identifier(&names.publications[0]);
     let lacks_some = publications.iter().any(|it| it.operations != EVERY_OPERATION);
-    let has_gap = |leaf: &&Member| !leaf.is_logged || !(leaf.has_identity || is_given);
-    let (problem, fix) = if let Some(leaf) = family.leaves().find(has_gap) {
-        explain(&Gap { root, leaf, lacks_inserts: false })
-    } else if root.has_heirs {
+    let has_gap = |leaf: &&TableInfo| !leaf.is_logged || !(leaf.has_identity || is_given);
+    let (problem, fix) = if let Some(leaf) = tree.leaves().find(has_gap) {
+        explain(&CaptureGap { root, leaf, lacks_inserts: false })
+    } else if root.has_child_tables {
         (format!("other tables inherit from {table}"), "use partitions".into())
     } else if is_given && (!root.is_published || root.is_filtered || lacks_some) {
         let fix = "publish the table, with no WHERE, and with every operation";

@@ -6,7 +6,10 @@
 use cdc_core::{Error, Result};
 use encoding_rs::Encoding;
 
-use crate::wire::Reader;
+use crate::{
+    pgoutput::tag,
+    wire::{Reader, backend},
+};
 
 /// It stands for an unassigned byte, which thereby becomes invalid text.
 const NOT_UTF_8: &[u8] = b"\xff";
@@ -41,9 +44,9 @@ impl CodePage {
         out.clear();
         let mut message = Converter { encoding: self.0, input: Reader::new(body), out };
         match tag {
-            b'E' | b'N' => message.text(body.len())?,
-            b'D' => (0..message.count()?).try_for_each(|_| message.value())?,
-            b'd' if body.starts_with(b"w") => message.pgoutput()?,
+            backend::ERROR_RESPONSE | backend::NOTICE_RESPONSE => message.text(body.len())?,
+            backend::DATA_ROW => (0..message.count()?).try_for_each(|_| message.value())?,
+            backend::COPY_DATA if body.starts_with(&[tag::XLOG_DATA]) => message.pgoutput()?,
             _ => {}
         }
         message.copy(message.input.rest().len()).map(drop)
@@ -81,7 +84,8 @@ impl<'a> Converter<'a> {
 
     /// Text after its length, or a NULL.
     fn value(&mut self) -> Result<()> {
-        let (length, start) = (Reader::new(self.copy(4)?).u32()?, self.out.len());
+        let length = Reader::new(self.copy(4)?).u32()?;
+        let start = self.out.len();
         if length != u32::MAX {
             self.text(length as usize)?;
             let length = u32::try_from(self.out.len() - start).map_err(Error::fatal)?;
@@ -93,18 +97,18 @@ impl<'a> Converter<'a> {
     fn pgoutput(&mut self) -> Result<()> {
         self.copy(REPLICATION_HEADER)?;
         match self.copy(1)? {
-            b"I" | b"U" | b"D" => {
+            [tag::INSERT | tag::UPDATE | tag::DELETE] => {
                 self.copy(4)?;
                 while !self.input.rest().is_empty() {
                     self.copy(1)?;
                     for _ in 0..self.count()? {
-                        if self.copy(1)? == b"t" {
+                        if self.copy(1)? == [tag::TEXT] {
                             self.value()?;
                         }
                     }
                 }
             }
-            b"R" => {
+            [tag::RELATION] => {
                 self.copy(4)?;
                 (0..2).try_for_each(|_| self.name())?;
                 self.copy(1)?;
@@ -114,7 +118,7 @@ impl<'a> Converter<'a> {
                     self.copy(8)?;
                 }
             }
-            b"O" => self.copy(8).and_then(|_| self.name())?,
+            [tag::ORIGIN] => self.copy(8).and_then(|_| self.name())?,
             _ => {}
         }
         Ok(())

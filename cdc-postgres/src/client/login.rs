@@ -8,14 +8,14 @@ use postgres_protocol::authentication::{
 };
 
 use super::{
-    Connection, Purpose, code,
-    dial::{Dialled, dial},
+    Connection, SessionKind, code,
+    dial::{Transport, dial},
     error_code,
     messages::{self, not_postgres},
-    options::{Address, Options, Wish},
+    options::{Address, ChannelBindingMode, Options, SslMode},
     server_error,
 };
-use crate::wire::Reader;
+use crate::wire::{Reader, backend, frontend};
 
 const PROTOCOL_3_0: u32 = 3 << 16;
 
@@ -42,12 +42,12 @@ struct Greeted {
 pub(super) async fn log_in(
     options: &Options,
     address: &Address,
-    purpose: Purpose,
+    session_kind: SessionKind,
 ) -> Result<Connection> {
     let attempt =
-        async |encrypt| greet(dial(options, address, encrypt).await?, options, purpose).await;
-    let encrypt = matches!(options.encryption, Wish::Prefer | Wish::Require);
-    let may_switch = matches!(options.encryption, Wish::Allow | Wish::Prefer);
+        async |encrypt| greet(dial(options, address, encrypt).await?, options, session_kind).await;
+    let encrypt = matches!(options.ssl_mode, SslMode::Prefer | SslMode::Require);
+    let may_switch = matches!(options.ssl_mode, SslMode::Allow | SslMode::Prefer);
     let greeted = match attempt(encrypt).await {
         Err(refusal) if may_switch && error_code(&refusal) == Some(code::NOT_AUTHORIZED) => {
             attempt(!encrypt).await.map_err(|second| match error_code(&second) {
@@ -60,13 +60,17 @@ pub(super) async fn log_in(
     finish(greeted?, options).await
 }
 
-async fn greet(dialled: Dialled, options: &Options, purpose: Purpose) -> Result<Greeted> {
-    let (inbox, outbox) = messages::split(dialled.socket, options.read_timeout);
+async fn greet(
+    transport: Transport,
+    options: &Options,
+    session_kind: SessionKind,
+) -> Result<Greeted> {
+    let (incoming, outgoing) = messages::split(transport.socket, options.read_timeout);
     let mut connection = Connection {
-        inbox,
-        outbox,
+        incoming,
+        outgoing,
         version: 0,
-        is_nearby: dialled.is_nearby,
+        is_low_latency: transport.is_low_latency,
         is_standby: false,
         is_busy: false,
         prepared: Vec::new(),
@@ -77,28 +81,32 @@ async fn greet(dialled: Dialled, options: &Options, purpose: Purpose) -> Result<
         ("application_name", &options.application_name),
         ("options", &options.server_options),
         ("client_encoding", "UTF8"),
-        ("replication", if purpose == Purpose::Replication { "database" } else { "false" }),
+        (
+            "replication",
+            if session_kind == SessionKind::Replication { "database" } else { "false" },
+        ),
     ];
     let parameters = parameters.map(|(name, value)| format!("{name}\0{value}\0")).concat();
     let body = [&PROTOCOL_3_0.to_be_bytes(), parameters.as_bytes(), b"\0"].concat();
-    connection.outbox.send(b"", &body).await?;
+    connection.outgoing.send(b"", &body).await?;
     let request = next_request(&mut connection).await?;
-    Ok(Greeted { connection, certificate: dialled.certificate, request })
+    Ok(Greeted { connection, certificate: transport.certificate, request })
 }
 
 async fn finish(greeted: Greeted, options: &Options) -> Result<Connection> {
     let Greeted { mut connection, certificate, request } = greeted;
-    let certificate = certificate.filter(|_| options.channel_binding != Wish::Disable);
+    let certificate =
+        certificate.filter(|_| options.channel_binding != ChannelBindingMode::Disable);
     let outcome = authenticate(&mut connection, options, certificate.as_deref(), request).await;
     outcome.map_err(|error| match error_code(&error) {
         Some(code::WRONG_PASSWORD) => error.with_hint("check the URL's user and password"),
         _ => error,
     })?;
     loop {
-        match connection.inbox.next().await? {
-            (b'Z', _) => return Ok(connection),
-            (b'E', body) => return Err(server_error(body)),
-            (b'S', body) => {
+        match connection.incoming.next().await? {
+            (backend::READY_FOR_QUERY, _) => return Ok(connection),
+            (backend::ERROR_RESPONSE, body) => return Err(server_error(body)),
+            (backend::PARAMETER_STATUS, body) => {
                 let mut reader = Reader::new(body);
                 match (&*reader.text()?, &*reader.text()?) {
                     ("in_hot_standby", value) => connection.is_standby = value == "on",
@@ -129,7 +137,7 @@ async fn authenticate(
     let is_offered = kind == request::SASL
         && data.split(|byte| *byte == 0).any(|name| name == SCRAM_SHA_256_PLUS.as_bytes());
     let hash = certificate.and_then(server_end_point);
-    if options.channel_binding == Wish::Require {
+    if options.channel_binding == ChannelBindingMode::Require {
         if certificate.is_none() || !is_offered {
             return Err(Error::fatal("the server does not offer channel binding")
                 .with_hint("it needs TLS and a SCRAM password; or drop channel_binding=require"));
@@ -144,11 +152,11 @@ async fn authenticate(
     match kind {
         request::NOTHING_MORE => return Ok(()),
         request::CLEAR_PASSWORD => {
-            connection.outbox.send(b"p", &[password()?, b"\0"].concat()).await?
+            connection.outgoing.send(frontend::PASSWORD, &[password()?, b"\0"].concat()).await?
         }
         request::MD5_PASSWORD => {
             let hash = md5_hash(options.user.as_bytes(), password()?, Reader::new(&data).array()?);
-            connection.outbox.send(b"p", format!("{hash}\0").as_bytes()).await?;
+            connection.outgoing.send(frontend::PASSWORD, format!("{hash}\0").as_bytes()).await?;
         }
         request::SASL => {
             let (mechanism, binding) = match hash {
@@ -172,22 +180,22 @@ async fn scram(connection: &mut Connection, mechanism: &str, mut scram: ScramSha
     let failed = |cause| Error::fatal(cause).context("SCRAM");
     let length = (scram.message().len() as u32).to_be_bytes();
     let first = [mechanism.as_bytes(), b"\0", &length, scram.message()].concat();
-    connection.outbox.send(b"p", &first).await?;
+    connection.outgoing.send(frontend::PASSWORD, &first).await?;
     let challenge = expect(connection, request::SASL_CONTINUE).await?;
     // Thousands of rounds of hashing.
     let answer = tokio::task::spawn_blocking(move || scram.update(&challenge).map(|()| scram));
     let mut scram = answer.await.map_err(Error::fatal)?.map_err(failed)?;
-    connection.outbox.send(b"p", scram.message()).await?;
+    connection.outgoing.send(frontend::PASSWORD, scram.message()).await?;
     scram.finish(&expect(connection, request::SASL_FINAL).await?).map_err(failed)
 }
 
 async fn next_request(connection: &mut Connection) -> Result<(u32, Vec<u8>)> {
-    match connection.inbox.next().await? {
-        (b'R', body) => {
+    match connection.incoming.next().await? {
+        (backend::AUTHENTICATION, body) => {
             let mut reader = Reader::new(body);
             Ok((reader.u32()?, reader.rest().into()))
         }
-        (b'E', body) => Err(server_error(body)),
+        (backend::ERROR_RESPONSE, body) => Err(server_error(body)),
         _ => Err(not_postgres()),
     }
 }

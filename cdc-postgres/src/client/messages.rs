@@ -14,7 +14,7 @@ const HEADER: usize = 5;
 /// The server cannot allocate more.
 const LARGEST_MESSAGE: usize = 1 << 30;
 
-pub(crate) struct Inbox {
+pub(crate) struct MessageReader {
     socket: ReadHalf<Box<dyn Socket>>,
     pub(crate) timeout: Duration,
     buffer: Vec<u8>,
@@ -25,15 +25,15 @@ pub(crate) struct Inbox {
     converted: Vec<u8>,
 }
 
-pub(crate) struct Outbox {
+pub(crate) struct MessageWriter {
     socket: WriteHalf<Box<dyn Socket>>,
     timeout: Duration,
 }
 
-pub(super) fn split(socket: Box<dyn Socket>, timeout: Duration) -> (Inbox, Outbox) {
+pub(super) fn split(socket: Box<dyn Socket>, timeout: Duration) -> (MessageReader, MessageWriter) {
     let (read, write) = tokio::io::split(socket);
     (
-        Inbox {
+        MessageReader {
             socket: read,
             timeout,
             buffer: Vec::new(),
@@ -41,7 +41,7 @@ pub(super) fn split(socket: Box<dyn Socket>, timeout: Duration) -> (Inbox, Outbo
             code_page: None,
             converted: Vec::new(),
         },
-        Outbox { socket: write, timeout },
+        MessageWriter { socket: write, timeout },
     )
 }
 
@@ -49,7 +49,7 @@ pub(super) fn not_postgres() -> Error {
     Error::fatal("the answer is not a Postgres server's").with_hint("check the host and the port")
 }
 
-impl Inbox {
+impl MessageReader {
     /// Moves to the next message if all of it has been received.
     #[inline]
     pub(crate) fn advance(&mut self) -> Result<bool> {
@@ -102,7 +102,7 @@ impl Inbox {
     }
 }
 
-impl Outbox {
+impl MessageWriter {
     /// The messages that start a connection have an empty `tag`.
     pub(crate) async fn send(&mut self, tag: &[u8], body: &[u8]) -> Result<()> {
         let length = u32::try_from(body.len() + 4).map_err(Error::fatal)?;

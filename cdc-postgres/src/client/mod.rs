@@ -16,12 +16,16 @@ use cdc_net::{malformed, within};
 use serde::de::DeserializeOwned;
 
 use self::code_page::CodePage;
+pub use self::server_error::ServerError;
 pub(crate) use self::{
-    messages::{Inbox, Outbox},
+    messages::{MessageReader, MessageWriter},
     options::{Address, Options, Target},
-    server_error::{code, error_code, server_error},
+    server_error::{code, error_code, into_transient, server_error},
 };
-use crate::{pgoutput::Datum, wire::Reader};
+use crate::{
+    pgoutput::Datum,
+    wire::{Reader, backend, frontend},
+};
 
 const OLDEST_VERSION: u32 = 14;
 
@@ -35,27 +39,27 @@ const SETTINGS: &str = "SET DateStyle = ISO; SET IntervalStyle = iso_8601; SET T
     SET client_connection_check_interval = 0";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Purpose {
+pub(crate) enum SessionKind {
     Queries,
     Replication,
 }
 
 pub(crate) struct Connection {
-    pub(crate) inbox: Inbox,
-    pub(crate) outbox: Outbox,
+    pub(crate) incoming: MessageReader,
+    pub(crate) outgoing: MessageWriter,
     /// The major version.
     pub(crate) version: u32,
-    /// Its receive buffer does not grow.
-    pub(crate) is_nearby: bool,
+    /// The server is close by, so the receive buffer was given a fixed size.
+    pub(crate) is_low_latency: bool,
     pub(crate) is_standby: bool,
-    /// An answer is outstanding, which the next query must not take for its own.
+    /// A query has not been answered yet. The next query must not mistake that answer for its own.
     is_busy: bool,
     prepared: Vec<&'static str>,
 }
 
 pub(crate) type Row = Vec<Option<String>>;
 
-/// As the value of a setting.
+/// Converts a duration to the value of a Postgres timeout setting.
 pub(crate) fn millis(duration: Duration) -> i32 {
     duration.as_millis().try_into().unwrap_or(i32::MAX)
 }
@@ -63,9 +67,10 @@ pub(crate) fn millis(duration: Duration) -> i32 {
 impl Connection {
     /// Tries each address in turn.
     pub(crate) async fn find(options: &Options, target: Target) -> Result<(Self, Address)> {
-        let (mut failure, mut second_best) = (Error::fatal("the URL has no host"), None);
+        let mut failure = Error::fatal("the URL has no host");
+        let mut second_best = None;
         for address in &options.addresses {
-            let connection = match Self::open(options, address, Purpose::Queries).await {
+            let connection = match Self::open(options, address, SessionKind::Queries).await {
                 Ok(connection) => connection,
                 Err(error) if error.kind() == cdc_core::ErrorKind::Transient => {
                     failure = error;
@@ -89,10 +94,10 @@ impl Connection {
     pub(crate) async fn open(
         options: &Options,
         address: &Address,
-        purpose: Purpose,
+        session_kind: SessionKind,
     ) -> Result<Self> {
-        let patience = options.connect_timeout.unwrap_or(options.read_timeout);
-        let mut connection = within(patience, login::log_in(options, address, purpose)).await?;
+        let timeout = options.connect_timeout.unwrap_or(options.read_timeout);
+        let mut connection = within(timeout, login::log_in(options, address, session_kind)).await?;
         if connection.version < OLDEST_VERSION {
             return Err(Error::fatal(format!(
                 "this is Postgres {}, and capture needs {OLDEST_VERSION} or later",
@@ -100,24 +105,26 @@ impl Connection {
             )));
         }
         let millis = millis(options.read_timeout).max(4);
-        let limits = match purpose {
-            Purpose::Queries => format!(
+        let limits = match session_kind {
+            SessionKind::Queries => format!(
                 "SET synchronous_commit = local; SET lock_timeout = {}",
                 (millis / 4).min(2000)
             ),
-            // A sender that is busy skipping rows speaks up at half of this. And one that has lost
-            // its reader lets go of the slot by the time that the reader is back.
-            Purpose::Replication => {
+            // A WAL sender that is busy skipping rows sends a keepalive at half of this timeout.
+            // One that has lost its client releases the slot by the time that the client
+            // reconnects.
+            SessionKind::Replication => {
                 format!("SET lock_timeout = 0; SET wal_sender_timeout = {millis}")
             }
         };
         let encoding =
             connection.text(&format!("{SETTINGS}; {limits}; SHOW server_encoding")).await?;
         let code_page = CodePage::of(&encoding);
-        // Such a database would refuse to send some of its text, with no word of where that is.
+        // Such a database cannot convert all of its text to UTF-8, and its error would not name the
+        // table. So it sends its bytes unconverted.
         if code_page.is_some() || encoding == "SQL_ASCII" {
             connection.query("SET client_encoding = SQL_ASCII").await?;
-            connection.inbox.code_page = code_page;
+            connection.incoming.code_page = code_page;
         }
         Ok(connection)
     }
@@ -125,14 +132,17 @@ impl Connection {
     /// Sends statements, without waiting for their outcome.
     pub(crate) async fn submit(&mut self, sql: &str) -> Result<()> {
         if sql.contains('\0') {
-            return Err(Error::fatal("a name has a zero byte in it"));
+            return Err(Error::fatal(
+                "a name or a value has a zero byte, which Postgres does not allow",
+            ));
         }
-        let mut body = self.inbox.code_page.map_or_else(|| Ok(sql.into()), |it| it.encode(sql))?;
+        let mut body =
+            self.incoming.code_page.map_or_else(|| Ok(sql.into()), |it| it.encode(sql))?;
         body.push(0);
         if std::mem::replace(&mut self.is_busy, true) {
             return Err(Error::transient("an earlier query was never answered"));
         }
-        self.outbox.send(b"Q", &body).await
+        self.outgoing.send(frontend::QUERY, &body).await
     }
 
     /// Call it when the server has said that it is ready again.
@@ -143,17 +153,18 @@ impl Connection {
     /// Runs statements as one transaction, and returns all of their rows.
     pub(crate) async fn query(&mut self, sql: &str) -> Result<Vec<Row>> {
         self.submit(sql).await?;
-        let (mut rows, mut failure) = (Vec::new(), None);
+        let mut rows = Vec::new();
+        let mut failure = None;
         loop {
-            match self.inbox.next().await {
-                Ok((b'D', body)) => rows.push(row(body)?),
-                Ok((b'E', body)) => failure = Some(server_error(body)),
-                Ok((b'Z', _)) => {
+            match self.incoming.next().await {
+                Ok((backend::DATA_ROW, body)) => rows.push(row(body)?),
+                Ok((backend::ERROR_RESPONSE, body)) => failure = Some(server_error(body)),
+                Ok((backend::READY_FOR_QUERY, _)) => {
                     self.mark_answered();
                     return failure.map_or(Ok(rows), Err);
                 }
                 Ok(_description_or_notice) => {}
-                // The server's last words say more than the closed socket does.
+                // The server's error explains more than the closed socket does.
                 Err(error) => return Err(failure.unwrap_or(error)),
             }
         }
@@ -161,9 +172,9 @@ impl Connection {
 
     /// [`query`](Self::query), with no deadline.
     pub(crate) async fn long_query(&mut self, sql: &str) -> Result<Vec<Row>> {
-        let timeout = std::mem::replace(&mut self.inbox.timeout, Duration::MAX);
+        let timeout = std::mem::replace(&mut self.incoming.timeout, Duration::MAX);
         let rows = self.query(sql).await;
-        self.inbox.timeout = timeout;
+        self.incoming.timeout = timeout;
         rows
     }
 
@@ -203,7 +214,7 @@ impl Connection {
 
     pub(crate) async fn close(mut self) {
         // It only keeps a complaint out of the server's log.
-        let _ = self.outbox.send(b"X", &[]).await;
+        let _ = self.outgoing.send(frontend::TERMINATE, &[]).await;
     }
 
     /// The first field of the first row.
@@ -240,7 +251,8 @@ pub(crate) fn from_json<T: DeserializeOwned>(row: &Row) -> Result<T> {
     serde_json::from_str(field(row, 0)?).map_err(|cause| malformed(&cause.to_string()))
 }
 
-/// Names and labels are written as the log's are.
+/// Copies a DataRow. Invalid text is replaced as it is in the log's names, so that the two compare
+/// equal.
 pub(crate) fn row(body: &[u8]) -> Result<Row> {
     let text = |datum| match datum {
         Datum::Text(text) => Some(text.into()),
@@ -250,16 +262,18 @@ pub(crate) fn row(body: &[u8]) -> Result<Row> {
     data(body)?.map(|datum| datum.map(text)).collect()
 }
 
-/// The fields of a row's message.
+/// Borrows the fields of a DataRow.
 #[inline(always)]
 pub(crate) fn data(body: &[u8]) -> Result<impl Iterator<Item = Result<Datum<'_>>>> {
     let mut reader = Reader::new(body);
-    // Most rows are text throughout, lengths and all, and one check of that is quicker than many.
+    // Most messages are valid UTF-8 as a whole, length prefixes included, and one check is quicker
+    // than one for each field.
     let whole = simdutf8::basic::from_utf8(body).unwrap_or_default();
     Ok((0..reader.u16()?).map(move |_| match reader.u32()? {
         u32::MAX => Ok(Datum::Null),
         length => {
-            let (start, bytes) = (body.len() - reader.rest().len(), reader.take(length as usize)?);
+            let start = body.len() - reader.rest().len();
+            let bytes = reader.take(length as usize)?;
             Ok(whole.get(start..start + bytes.len()).map_or_else(|| Datum::of(bytes), Datum::Text))
         }
     }))

@@ -13,9 +13,9 @@ const PARAMETERS: &str = "the parameters are host, port, user, password, dbname,
                           sslrootcert, sslcert, sslkey, channel_binding, connect_timeout, \
                           application_name, options and target_session_attrs";
 
-/// How much a safeguard is wanted.
+/// Whether to use TLS. What `verify-ca` and `verify-full` add is in [`Tls`].
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Wish {
+pub(super) enum SslMode {
     Disable,
     /// Only if the server insists.
     Allow,
@@ -23,13 +23,21 @@ pub(super) enum Wish {
     Require,
 }
 
-/// Which of the URL's hosts will do.
+/// The URL's `channel_binding`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum ChannelBindingMode {
+    Disable,
+    Prefer,
+    Require,
+}
+
+/// Which of the URL's hosts to use, from `target_session_attrs`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Target {
     Primary,
     Standby,
     PreferStandby,
-    /// The only one, whatever it is.
+    /// The URL's only host, whether it is a primary or a standby.
     Any,
 }
 
@@ -49,8 +57,8 @@ pub(crate) struct Options {
     pub(crate) database: String,
     pub(crate) application_name: String,
     pub(super) server_options: String,
-    pub(super) encryption: Wish,
-    pub(super) channel_binding: Wish,
+    pub(super) ssl_mode: SslMode,
+    pub(super) channel_binding: ChannelBindingMode,
     pub(super) tls: Tls,
     pub(super) connect_timeout: Option<Duration>,
     pub(crate) read_timeout: Duration,
@@ -113,7 +121,8 @@ impl Parameters {
                 None => server.split_once(':').unwrap_or((server, "")),
             })
             .unzip();
-        let (hosts, ports) = (hosts.join(","), ports.join(","));
+        let hosts = hosts.join(",");
+        let ports = ports.join(",");
         let parts = [
             ("user", user),
             ("password", password),
@@ -142,10 +151,11 @@ impl Parameters {
     }
 
     fn addresses(&mut self) -> Result<Vec<Address>> {
-        let (hosts, ports) = (self.take("host").unwrap_or_default(), self.take("port"));
+        let hosts = self.take("host").unwrap_or_default();
+        let ports = self.take("port");
         let ports: Vec<_> = ports.as_deref().unwrap_or_default().split(',').collect();
         if ports.len() > 1 && ports.len() != hosts.split(',').count() {
-            return Err(invalid("has not as many ports as hosts"));
+            return Err(invalid("does not have as many ports as hosts"));
         }
         let address = |(host, port): (&str, &&str)| {
             let port = if port.is_empty() { Ok(5432) } else { port.parse() };
@@ -158,27 +168,30 @@ impl Parameters {
         hosts.split(',').zip(ports.iter().cycle()).map(address).collect()
     }
 
-    fn tls(&mut self) -> Result<(Wish, Tls)> {
+    fn tls(&mut self) -> Result<(SslMode, Tls)> {
         let modes = [
-            ("disable", (Wish::Disable, Verify::Nothing)),
-            ("allow", (Wish::Allow, Verify::Nothing)),
-            ("prefer", (Wish::Prefer, Verify::Nothing)),
-            ("require", (Wish::Require, Verify::Nothing)),
-            ("verify-ca", (Wish::Require, Verify::Signer)),
-            ("verify-full", (Wish::Require, Verify::Host)),
+            ("disable", (SslMode::Disable, Verify::Nothing)),
+            ("allow", (SslMode::Allow, Verify::Nothing)),
+            ("prefer", (SslMode::Prefer, Verify::Nothing)),
+            ("require", (SslMode::Require, Verify::Nothing)),
+            ("verify-ca", (SslMode::Require, Verify::Signer)),
+            ("verify-full", (SslMode::Require, Verify::Host)),
         ];
-        let (mode, root) = (self.choice("sslmode", &modes)?, self.take("sslrootcert"));
-        let (wish, verify, authorities) = match (mode, root.as_deref()) {
-            (None | Some((_, Verify::Host)), Some("system")) => (Wish::Require, Verify::Host, None),
+        let mode = self.choice("sslmode", &modes)?;
+        let root = self.take("sslrootcert");
+        let (ssl_mode, verify, authorities) = match (mode, root.as_deref()) {
+            (None | Some((_, Verify::Host)), Some("system")) => {
+                (SslMode::Require, Verify::Host, None)
+            }
             // Anyone can get a public authority to sign something.
             (Some(_), Some("system")) | (Some((_, Verify::Signer)), None) => {
                 return Err(invalid("would trust any host that a public authority has signed")
                     .with_hint("use sslmode=verify-full, or name a file in sslrootcert"));
             }
             (mode, path) => {
-                let (wish, verify) = mode.unwrap_or((Wish::Prefer, Verify::Nothing));
+                let (ssl_mode, verify) = mode.unwrap_or((SslMode::Prefer, Verify::Nothing));
                 let least = if path.is_some() { Verify::Signer } else { Verify::Nothing };
-                (wish, verify.max(least), path.map(PathBuf::from))
+                (ssl_mode, verify.max(least), path.map(PathBuf::from))
             }
         };
         let identity = match (self.take("sslcert"), self.take("sslkey")) {
@@ -189,7 +202,7 @@ impl Parameters {
                     .with_hint("give both, or neither"));
             }
         };
-        Ok((wish, Tls { verify, authorities, identity }))
+        Ok((ssl_mode, Tls { verify, authorities, identity }))
     }
 }
 
@@ -198,9 +211,12 @@ impl Options {
         let mut given = Parameters::split(url)?;
         let addresses = given.addresses()?;
         let user = given.take("user").ok_or_else(|| invalid("has no user"))?;
-        let (encryption, tls) = given.tls()?;
-        let wishes =
-            [("disable", Wish::Disable), ("prefer", Wish::Prefer), ("require", Wish::Require)];
+        let (ssl_mode, tls) = given.tls()?;
+        let binding_modes = [
+            ("disable", ChannelBindingMode::Disable),
+            ("prefer", ChannelBindingMode::Prefer),
+            ("require", ChannelBindingMode::Require),
+        ];
         let any = if addresses.len() == 1 { Target::Any } else { Target::Primary };
         let targets = [
             ("any", any),
@@ -223,8 +239,10 @@ impl Options {
             user,
             application_name: given.take("application_name").unwrap_or_else(|| "cdc".into()),
             server_options: given.take("options").unwrap_or_default(),
-            encryption,
-            channel_binding: given.choice("channel_binding", &wishes)?.unwrap_or(Wish::Prefer),
+            ssl_mode,
+            channel_binding: given
+                .choice("channel_binding", &binding_modes)?
+                .unwrap_or(ChannelBindingMode::Prefer),
             tls,
             connect_timeout: seconds
                 .filter(|seconds| *seconds > 0)

@@ -1,7 +1,5 @@
 //! An error or a warning that the server sent.
 
-use std::fmt;
-
 use cdc_core::Error;
 
 /// SQLSTATEs.
@@ -30,14 +28,15 @@ pub(crate) mod code {
     pub(super) const CORRUPT: &str = "XX001";
 }
 
-/// A broken connection, an idle transaction, a conflict, a shortage, something busy, and a shutdown.
-/// The limit of a setting, 53400, is no such shortage.
-const PASSING: [&str; 11] =
+/// SQLSTATE prefixes that are worth a retry: a broken connection, an idle transaction, a conflict,
+/// a lack of resources, an object in use, and a shutdown. 53400, a configured limit, is not among
+/// them.
+const TRANSIENT_CODES: [&str; 11] =
     ["080", "25P03", "40", "530", "531", "532", "533", code::IN_USE, code::LOCKED, "57", "58030"];
 
-/// Failures that pass, though their SQLSTATEs do not say so, by the function that reports them.
+/// Transient failures whose SQLSTATEs do not say so, by the server function that reports them.
 /// Unlike a message, that is the same in every language.
-const PASSING_ROUTINES: [(&str, &str); 8] = [
+const TRANSIENT_ROUTINES: [(&str, &str); 8] = [
     // The server is shutting down.
     (code::NOT_IN_STATE, "exec_replication_command"),
     (code::NOT_IN_STATE, "StandbySlotsHaveCaughtup"),
@@ -50,9 +49,9 @@ const PASSING_ROUTINES: [(&str, &str); 8] = [
     (code::INTERNAL, "NeonWALPageRead"),
 ];
 
-/// The same for Aurora and Neon, by part of the message, since they use XX000 for what passes and
-/// what does not.
-const PASSING_MESSAGES: [(&str, &str); 17] = [
+/// Transient failures of Aurora and Neon, by part of the message, since they use XX000 for
+/// permanent failures too.
+const TRANSIENT_MESSAGES: [(&str, &str); 17] = [
     // Aurora's storage, and its failovers.
     (code::INTERNAL, "Internal error encountered during logical decoding"),
     (code::INTERNAL, "could not find record while sending logically-decoded data"),
@@ -74,45 +73,88 @@ const PASSING_MESSAGES: [(&str, &str); 17] = [
     (code::INTERNAL, "limit of concurrently active endpoints"),
 ];
 
-/// One of those messages needs a person after all if it, or its hint, goes on to say this.
-const LASTING_CAUSES: [&str; 4] =
+/// One of those messages is permanent after all if it, or its hint, contains one of these.
+const PERMANENT_CAUSES: [&str; 4] =
     ["logical_decoding_work_mem", "quota", "endpoint is disabled", "endpoint cannot be found"];
 
-#[derive(Debug)]
-struct ServerError {
+/// An error that Postgres reported. Get it with [`Error::downcast_ref`].
+///
+/// ```
+/// fn is_permission_denied(error: &cdc_core::Error) -> bool {
+///     error.downcast_ref::<cdc_postgres::ServerError>().is_some_and(|it| it.code() == "42501")
+/// }
+/// ```
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message} (SQLSTATE {code})")]
+pub struct ServerError {
     code: String,
     message: String,
+    hint: String,
+    /// The function in the server's source that reported it.
+    pub(crate) routine: String,
 }
 
-impl fmt::Display for ServerError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} (SQLSTATE {})", self.message, self.code)
+impl ServerError {
+    /// The five-character SQLSTATE, such as `42501`.
+    pub fn code(&self) -> &str {
+        &self.code
+    }
+
+    /// The server's message, followed by its detail if it gave one.
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+
+    /// Takes the body of an ErrorResponse or a NoticeResponse.
+    pub(crate) fn parse(body: &[u8]) -> Self {
+        let fields = String::from_utf8_lossy(body);
+        let field = |kind: char| fields.split('\0').find_map(|field| field.strip_prefix(kind));
+        let text = |kind| field(kind).unwrap_or_default().to_string();
+        Self {
+            code: text('C'),
+            message: with_detail(&text('M'), field('D')),
+            hint: text('H'),
+            routine: text('R'),
+        }
+    }
+
+    /// Decides whether the pipeline should retry.
+    pub(crate) fn classify(self) -> Error {
+        let Self { code, message, hint, routine } = &self;
+        if TRANSIENT_CODES.iter().any(|class| code.starts_with(class))
+            || TRANSIENT_ROUTINES.contains(&(code, routine))
+            || is_transient_message(code, message, hint)
+        {
+            return Error::transient(self);
+        }
+        // Only the server knows the fix for one of its own faults.
+        match code == code::INTERNAL && !hint.is_empty() {
+            true => Error::fatal(self.clone()).with_hint(hint),
+            false => Error::fatal(self),
+        }
     }
 }
 
-impl std::error::Error for ServerError {}
+fn with_detail(message: &str, detail: Option<&str>) -> String {
+    detail.map_or_else(|| message.into(), |detail| format!("{message}. {detail}"))
+}
 
 #[cold]
 pub(crate) fn server_error(body: &[u8]) -> Error {
-    let fields = String::from_utf8_lossy(body);
-    let field = |kind: char| fields.split('\0').find_map(|field| field.strip_prefix(kind));
-    let [code, routine, hint] = ['C', 'R', 'H'].map(|kind| field(kind).unwrap_or_default());
-    let message = [field('M'), field('D')].into_iter().flatten().collect::<Vec<_>>().join(". ");
-    let passes = PASSING.iter().any(|class| code.starts_with(class))
-        || PASSING_ROUTINES.contains(&(code, routine))
-        || is_passing_message(code, &message, hint);
-    let cause = ServerError { code: code.into(), message };
-    match passes {
-        true => Error::transient(cause),
-        // Only the server knows the fix for one of its own faults.
-        false if code == code::INTERNAL && !hint.is_empty() => Error::fatal(cause).with_hint(hint),
-        false => Error::fatal(cause),
+    ServerError::parse(body).classify()
+}
+
+/// Has the pipeline retry after `error`, and keeps its [`ServerError`] there to downcast.
+pub(crate) fn into_transient(error: Error) -> Error {
+    match error.downcast_ref::<ServerError>() {
+        Some(cause) => Error::transient(cause.clone()),
+        None => Error::transient(error),
     }
 }
 
-fn is_passing_message(code: &str, message: &str, hint: &str) -> bool {
-    PASSING_MESSAGES.iter().any(|(known, part)| *known == code && message.contains(part))
-        && !LASTING_CAUSES.iter().any(|cause| message.contains(cause) || hint.contains(cause))
+fn is_transient_message(code: &str, message: &str, hint: &str) -> bool {
+    TRANSIENT_MESSAGES.iter().any(|(known, part)| *known == code && message.contains(part))
+        && !PERMANENT_CAUSES.iter().any(|cause| message.contains(cause) || hint.contains(cause))
 }
 
 pub(crate) fn error_code(error: &Error) -> Option<&str> {

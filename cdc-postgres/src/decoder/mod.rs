@@ -1,56 +1,57 @@
 //! Turns the stream's messages into events, with no I/O.
 
-mod plan;
 mod relations;
+mod row;
 #[cfg(test)]
 mod tests;
 
 use cdc_core::{BatchBuilder, DateTime, Error, Op, Result, Value, model::Place};
 use cdc_net::malformed;
 
-pub(crate) use self::relations::{Hint, UNANNOUNCED};
+pub(crate) use self::relations::{PartitionEvent, UNANNOUNCED};
 use self::{
-    plan::Refusal,
-    relations::{Relations, State},
+    relations::{RelationState, Relations},
+    row::RowError,
 };
 use crate::{
     cursor::{ChangePlace, Cursor, Lsn},
     pgoutput::{Begin, Images, Message},
     schema::Revision,
-    values::{InvalidText, Misfit, Scratch},
+    values::{InvalidText, Scratch, ValueMismatch},
 };
 
 pub(crate) struct Decoder {
     pub(crate) builder: BatchBuilder,
     pub(crate) cursor: Cursor,
     pub(crate) relations: Relations,
-    /// Of the transactions that have begun since this was last emptied.
+    /// The ids of the transactions that have begun since this was last emptied.
     pub(crate) xids: Vec<u32>,
     database: String,
-    open: Option<Open>,
+    open: Option<CurrentTransaction>,
     scratch: Scratch,
     invalid_text: InvalidText,
 }
 
 /// The transaction under way.
-struct Open {
+struct CurrentTransaction {
     begin: Begin,
     origin: Option<(String, Lsn)>,
-    /// Of the last message that was dealt with.
+    /// The place of the last message that was handled.
     last: ChangePlace,
-    /// Of the message that is waiting for its table.
+    /// The place of the message that is waiting for its table's definition.
     waiting: ChangePlace,
     /// The builder has events of it, and no commit yet.
     has_events: bool,
 }
 
-/// Unless a message is done, it must be given again once its need is met.
+/// The outcome of a message. Unless it is `Done`, the caller does what it asks and passes the
+/// message again.
 pub(crate) enum Step {
     Done,
-    /// The table with this oid needs a plan.
+    /// The table with this oid must be looked up in the catalog.
     Describe(u32),
     /// Its column at this index needs widening.
-    Widen(u32, usize, Misfit),
+    Widen(u32, usize, ValueMismatch),
 }
 
 impl Decoder {
@@ -80,9 +81,14 @@ impl Decoder {
             (Message::Progress(_) | Message::Type, _) => {}
             (Message::Relation(relation), _) => self.relations.announce(relation),
             (Message::Begin(begin), None) => {
-                let (last, waiting) = Default::default();
                 self.xids.push(begin.xid);
-                self.open = Some(Open { begin, origin: None, last, waiting, has_events: false });
+                self.open = Some(CurrentTransaction {
+                    begin,
+                    origin: None,
+                    last: ChangePlace::default(),
+                    waiting: ChangePlace::default(),
+                    has_events: false,
+                });
             }
             (Message::Origin { name, lsn }, Some(open)) => open.origin = Some((name.into(), lsn)),
             (Message::Commit { end }, Some(_)) => {
@@ -133,30 +139,35 @@ impl Decoder {
         let place = open.next_place(record);
         if self.cursor.split_at.is_none_or(|split| split <= place) {
             match self.relations.state(table)? {
-                State::Announced => return Ok(Step::Describe(table)),
-                State::Skipped => {}
-                State::Captured(plan) => {
+                RelationState::Announced => return Ok(Step::Describe(table)),
+                RelationState::Skipped => {}
+                RelationState::Captured(row_decoder) => {
                     open.begin_events(&mut self.builder, &self.cursor, &self.database)?;
                     let op = match images.new {
                         Some(_) if images.is_update => Op::Update,
                         Some(_) => Op::Insert,
                         None => Op::Delete,
                     };
-                    let mut misfit = None;
-                    let added = self.builder.change(&plan.schema, op, public(place, 0), |row| {
-                        plan.write(images, row, (&mut self.scratch, &self.invalid_text)).map_err(
-                            |refusal| match refusal {
-                                Refusal::Error(error) => error,
-                                Refusal::Misfit(column, why) => {
-                                    misfit = Some(Step::Widen(table, column, why));
-                                    Error::fatal("misfit")
-                                }
-                            },
-                        )
-                    });
+                    let mut mismatch = None;
+                    let added = self.builder.change(
+                        &row_decoder.schema,
+                        op,
+                        event_place(place, 0),
+                        |row| {
+                            row_decoder
+                                .write(images, row, (&mut self.scratch, &self.invalid_text))
+                                .map_err(|error| match error {
+                                    RowError::Error(error) => error,
+                                    RowError::ValueMismatch(column, why) => {
+                                        mismatch = Some(Step::Widen(table, column, why));
+                                        Error::fatal("the value does not fit its column")
+                                    }
+                                })
+                        },
+                    );
                     if let Err(error) = added {
-                        let table = plan.schema.full_name();
-                        return misfit
+                        let table = row_decoder.schema.full_name();
+                        return mismatch
                             .ok_or_else(|| error.context(format_args!("{table} at {record}")));
                     }
                     open.has_events = true;
@@ -173,19 +184,23 @@ impl Decoder {
         let place = open.next_place(record);
         if self.cursor.split_at.is_none_or(|split| split <= place) {
             for table in tables {
-                if let State::Announced = self.relations.state(*table)? {
+                if let RelationState::Announced = self.relations.state(*table)? {
                     return Ok(Step::Describe(*table));
                 }
             }
             for (index, table) in (0..).zip(tables) {
-                let State::Captured(plan) = self.relations.state(*table)? else { continue };
+                let RelationState::Captured(row_decoder) = self.relations.state(*table)? else {
+                    continue;
+                };
                 let root = self.relations.relation(*table)?.oid;
                 if root != *table {
-                    self.relations.hints.push(Hint::TruncatedPartitionOf(root));
+                    self.relations
+                        .partition_events
+                        .push(PartitionEvent::TruncatedPartitionOf(root));
                     continue;
                 }
                 open.begin_events(&mut self.builder, &self.cursor, &self.database)?;
-                self.builder.truncate(&plan.schema, public(place, index))?;
+                self.builder.truncate(&row_decoder.schema, event_place(place, index))?;
                 open.has_events = true;
             }
         }
@@ -196,7 +211,7 @@ impl Decoder {
 
 const CONNECTOR: &str = "postgresql";
 
-impl Open {
+impl CurrentTransaction {
     #[inline]
     fn next_place(&mut self, record: Lsn) -> ChangePlace {
         let row = if record == self.last.record { self.last.row.saturating_add(1) } else { 0 };
@@ -237,7 +252,7 @@ impl Open {
 
 /// `index` counts the tables of one truncate. A transaction spans far less than 2^44 bytes of log.
 #[inline]
-fn public(place: ChangePlace, index: u32) -> Place {
+fn event_place(place: ChangePlace, index: u32) -> Place {
     let row = place.row.wrapping_add(index);
     Place::new(place.record.0 << 20 | u64::from(row)).in_record(place.record.0, row)
 }

@@ -1,11 +1,11 @@
-//! What the server has announced on this connection, and the plans made from it.
+//! The Relation messages of this connection, and the row decoders made from them.
 
 use std::collections::HashMap;
 
 use cdc_core::Result;
 use cdc_net::malformed;
 
-use super::plan::Plan;
+use super::row::RowDecoder;
 use crate::{pgoutput::Relation, schema::Table};
 
 pub(crate) const UNANNOUNCED: &str = "a change is of a table that was not announced";
@@ -18,12 +18,12 @@ pub(crate) struct Relations {
     partitions: HashMap<u32, HashMap<u32, bool>>,
     /// A relation that no change has followed yet.
     latest: Option<u32>,
-    pub(crate) hints: Vec<Hint>,
+    pub(crate) partition_events: Vec<PartitionEvent>,
 }
 
-/// Something about partitions that only the stream shows.
-pub(crate) enum Hint {
-    /// The first since the partition was last changed, or since the connection was made.
+/// A fact about partitions that the stream shows and the catalog does not.
+pub(crate) enum PartitionEvent {
+    /// A partition's first row since it was last changed, or since the connection was made.
     RowOf {
         root: u32,
         leaf: u32,
@@ -36,42 +36,46 @@ struct Entry {
     relation: Relation,
     /// For a partition that stands for its root: where it has each of the root's columns.
     order: Option<Vec<usize>>,
-    state: State,
+    state: RelationState,
 }
 
-pub(super) enum State {
+pub(super) enum RelationState {
     Announced,
     Skipped,
-    Captured(Plan),
+    Captured(RowDecoder),
 }
 
 impl Relations {
     pub(super) fn announce(&mut self, relation: Relation) {
         self.latest = Some(relation.oid);
-        self.entries.insert(relation.oid, Entry { relation, order: None, state: State::Announced });
+        self.entries
+            .insert(relation.oid, Entry { relation, order: None, state: RelationState::Announced });
     }
 
     /// For a change that the server may not announce, such as an enum's new label.
-    pub(crate) fn reshape(&mut self, new: Relation) {
+    pub(crate) fn replace_columns(&mut self, new: Relation) {
         if let Some(Entry { relation, state, .. }) = self.entries.get_mut(&new.oid) {
             (*relation, *state) = (
                 Relation { has_full_identity: relation.has_full_identity, ..new },
-                State::Announced,
+                RelationState::Announced,
             );
         }
     }
 
-    /// The plans that deliver this table's rows are made again at their next change.
-    pub(crate) fn replan(&mut self, oid: u32) {
-        self.entries.get_mut(&oid).into_iter().for_each(|entry| entry.state = State::Announced);
-        self.replan_partitions(oid);
+    /// Has this table's row decoders rebuilt at its next change.
+    pub(crate) fn invalidate(&mut self, oid: u32) {
+        self.entries
+            .get_mut(&oid)
+            .into_iter()
+            .for_each(|entry| entry.state = RelationState::Announced);
+        self.invalidate_partitions(oid);
     }
 
     /// The same for the partitions that stand for it.
-    pub(crate) fn replan_partitions(&mut self, root: u32) {
+    pub(crate) fn invalidate_partitions(&mut self, root: u32) {
         let entries = self.entries.values_mut();
         let partitions = entries.filter(|it| it.order.is_some() && it.relation.oid == root);
-        partitions.for_each(|entry| entry.state = State::Announced);
+        partitions.for_each(|entry| entry.state = RelationState::Announced);
     }
 
     /// Has a partition's rows go by the name of its root, and in the order of the root's columns.
@@ -112,7 +116,7 @@ impl Relations {
                 true => partitions.insert(leaf, relation.has_full_identity),
                 false => partitions.remove(&leaf),
             };
-            self.hints.push(Hint::RowOf { root, leaf, xid });
+            self.partition_events.push(PartitionEvent::RowOf { root, leaf, xid });
         }
     }
 
@@ -125,12 +129,12 @@ impl Relations {
     }
 
     #[inline]
-    pub(super) fn state(&self, oid: u32) -> Result<&State> {
+    pub(super) fn state(&self, oid: u32) -> Result<&RelationState> {
         self.entry(oid).map(|entry| &entry.state)
     }
 
     /// With no table, its changes are skipped.
-    pub(crate) fn plan(&mut self, oid: u32, table: Option<&Table>) -> Result<()> {
+    pub(crate) fn set_table(&mut self, oid: u32, table: Option<&Table>) -> Result<()> {
         let entry = self.entries.get_mut(&oid).ok_or_else(unannounced)?;
         entry.state = match table {
             Some(table) => {
@@ -140,9 +144,9 @@ impl Relations {
                         all.values().all(|is_full| *is_full)
                             || (table.key.is_empty() && all.values().any(|is_full| *is_full))
                     });
-                State::Captured(Plan::new(table, is_full, entry.order.clone())?)
+                RelationState::Captured(RowDecoder::new(table, is_full, entry.order.clone())?)
             }
-            None => State::Skipped,
+            None => RelationState::Skipped,
         };
         Ok(())
     }

@@ -5,7 +5,7 @@ use cdc_core::{Batch, Value};
 use super::*;
 use crate::{
     schema::{Field, Table},
-    values::Kind,
+    values::ColumnKind,
 };
 
 fn message(tag: u8, fields: &[&[u8]]) -> Vec<u8> {
@@ -20,29 +20,27 @@ fn insert(text: &str) -> Vec<u8> {
 }
 
 /// In a transaction, with table 1 announced and planned.
-fn decoder(kind: &Kind) -> Decoder {
-    let (system, slot, lsn) = Default::default();
-    let cursor = Cursor::at(system, 1, slot, lsn);
+fn decoder(kind: &ColumnKind) -> Decoder {
+    let cursor = Cursor::at(String::new(), 1, String::new(), Lsn::default());
     let mut decoder = Decoder::new(cursor, String::new(), InvalidText::default());
     for body in [message(b'B', &[&[0; 20]]), message(b'R', &[&[0, 0, 0, 1], b"s\0t\0d\0\0"])] {
         decoder.message(&body).unwrap();
     }
-    let (name, type_name) = Default::default();
     let field = Field {
         number: 1,
-        name,
+        name: String::new(),
         type_id: (0, 0),
-        type_name,
+        type_name: String::new(),
         kind: kind.clone(),
         nullable: true,
         default: None,
     };
     let table = Table { name: "t".into(), fields: vec![field], ..Table::default() };
-    decoder.relations.plan(1, Some(&table)).unwrap();
+    decoder.relations.set_table(1, Some(&table)).unwrap();
     decoder
 }
 
-fn decoded(kind: &Kind, text: &str) -> Result<Batch> {
+fn decoded(kind: &ColumnKind, text: &str) -> Result<Batch> {
     let mut decoder = decoder(kind);
     decoder.message(&insert(text)).map(|_| decoder.builder.finish())
 }
@@ -52,7 +50,7 @@ fn money_keeps_its_digits_and_its_sign_in_any_locale() {
     let cases =
         [(0, "￥1,234", "1234"), (2, "-1.234,50 €", "-1234.50"), (3, "(BD 0.005)", "-0.005")];
     for (scale, text, expected) in cases {
-        let batch = decoded(&Kind::Money(scale), text).unwrap();
+        let batch = decoded(&ColumnKind::Money(scale), text).unwrap();
         let value = batch.changes().next().unwrap().after().unwrap().values().next();
         assert_eq!(value, Some(Value::Decimal(expected)));
     }
@@ -60,15 +58,16 @@ fn money_keeps_its_digits_and_its_sign_in_any_locale() {
 
 #[test]
 fn damaged_input_is_an_error_and_never_a_panic() {
-    let array = Kind::Array { element: Box::new(Kind::Timestamp(6)), delimiter: ',' };
+    let array = ColumnKind::Array { element: Box::new(ColumnKind::Timestamp(6)), delimiter: ',' };
     let samples = [
         (array, r#"[0:1][1:1]={{"0044-03-15 12:00:00.5+00 BC"},{NULL}}"#),
-        (Kind::Money(2), "-$1,234.50"),
-        (Kind::Point, "(1.5,2)"),
-        (Kind::Bytes, "\\x00ff"),
-        (Kind::Time(6), "24:00:00.123456"),
+        (ColumnKind::Money(2), "-$1,234.50"),
+        (ColumnKind::Point, "(1.5,2)"),
+        (ColumnKind::Bytes, "\\x00ff"),
+        (ColumnKind::Time(6), "24:00:00.123456"),
     ];
-    let (mut random, rounds) = (fastrand::Rng::with_seed(1), rounds());
+    let mut random = fastrand::Rng::with_seed(1);
+    let rounds = rounds();
     for (kind, text) in samples {
         assert_eq!(decoded(&kind, text).unwrap().change_count(), 1);
         let whole = insert(text);
@@ -88,7 +87,7 @@ fn damaged_input_is_an_error_and_never_a_panic() {
     }
     assert!(
         decoded(
-            &Kind::Array { element: Box::new(Kind::Text), delimiter: ',' },
+            &ColumnKind::Array { element: Box::new(ColumnKind::Text), delimiter: ',' },
             &"{".repeat(1 << 20)
         )
         .is_err()
@@ -115,14 +114,16 @@ fn so_does_every_other_kind_of_message() {
         message(b'B', &[&[0; 20]]),
     ];
     let replay = |messages: &[Vec<u8>]| {
-        let mut decoder = decoder(&Kind::Int(32));
+        let mut decoder = decoder(&ColumnKind::Int(32));
         messages
             .iter()
             .try_for_each(|body| decoder.message(body).map(drop))
             .map(|()| decoder.builder.finish())
     };
     assert_eq!(replay(&whole).unwrap().change_count(), 3);
-    let (mut random, rounds, mut refused) = (fastrand::Rng::with_seed(2), rounds(), 0);
+    let mut random = fastrand::Rng::with_seed(2);
+    let rounds = rounds();
+    let mut refused = 0;
     for _ in 0..rounds {
         let mut messages = whole.clone();
         for _ in 0..random.u8(1..4) {

@@ -77,21 +77,21 @@ fn candidates<'a>(
     let candidate = |number| {
         let seen = old.and_then(|old| old.field(number)).map(|field| &*field.name);
         let attribute = now.and_then(|now| now.attribute(number));
-        let today = attribute.and_then(|attribute| attribute.name.as_deref());
+        let current = attribute.and_then(|attribute| attribute.name.as_deref());
         let is_always_sent = now.is_some_and(|now| !now.has_column_list)
             && attribute.is_some_and(|attribute| attribute.is_sent);
         let (gain, loss) = match attribute {
             // It was there before and it is there now, so it is there in between.
-            Some(_) if today.is_some() && is_always_sent => {
+            Some(_) if current.is_some() && is_always_sent => {
                 (CERTAIN * i32::from(seen.is_some()), CERTAIN)
             }
-            Some(_) if today.is_some() => (-LIKELY, 0),
+            Some(_) if current.is_some() => (-LIKELY, 0),
             _ if seen.is_none() && number <= last_seen => (-CERTAIN, 0),
             Some(dropped) => (if dropped.is_later { IN_ID_ORDER } else { -IN_ID_ORDER }, 0),
             None if now.is_some() => (-CERTAIN, 0),
             None => (-LIKELY * i32::from(seen.is_some()), 0),
         };
-        Candidate { number, names: [seen, today], gain, loss }
+        Candidate { number, names: [seen, current], gain, loss }
     };
     (1..=i16::MAX).take(count).map(candidate).collect()
 }

@@ -32,7 +32,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Fingerprint, Observed,
+    Fingerprint, ObservedTable,
     fingerprint::Leaf,
     probe::{Probe, Probes},
 };
@@ -61,7 +61,7 @@ pub(crate) struct Baseline {
 
 /// What must be read on the way from one baseline to the next.
 #[derive(Default)]
-pub(super) struct Healing {
+pub(super) struct RequiredReads {
     pub(super) needs_table: bool,
     /// Those that have brought rows.
     pub(super) partitions: Vec<u32>,
@@ -73,12 +73,17 @@ fn has_gained(old: &[u32], new: &[u32]) -> bool {
 
 impl Baseline {
     /// For a table that is read whole, or whose existing rows are not wanted.
-    pub(super) fn first(now: &Observed, key: u32, writes: Option<Writes>, probes: &Probes) -> Self {
+    pub(super) fn first(
+        now: &ObservedTable,
+        key: u32,
+        writes: Option<Writes>,
+        probes: &Probes,
+    ) -> Self {
         let is_filled = |leaf: &u32| {
             *leaf == now.oid || probes.get(leaf).is_some_and(|it| it.may_have_rows || !it.is_logged)
         };
-        let (fingerprint, filled) =
-            (now.fingerprint.clone(), now.fingerprint.leaves().filter(is_filled).collect());
+        let fingerprint = now.fingerprint.clone();
+        let filled = now.fingerprint.leaves().filter(is_filled).collect();
         Self { fingerprint, horizon: now.horizon, key, writes, filled, ..Self::default() }
     }
 
@@ -87,7 +92,12 @@ impl Baseline {
         self.fingerprint == *now && !self.is_uncertain && !self.is_stale
     }
 
-    pub(super) fn is_current(&self, now: &Observed, key: u32, writes: Option<&Writes>) -> bool {
+    pub(super) fn is_current(
+        &self,
+        now: &ObservedTable,
+        key: u32,
+        writes: Option<&Writes>,
+    ) -> bool {
         self.admits(&now.fingerprint)
             && self.streamed.is_empty()
             && (self.key, self.writes.as_ref()) == (key, writes)
@@ -109,7 +119,7 @@ impl Baseline {
 
     /// Takes in the types as they are `now`. `has_column` tells the columns of which rows have been
     /// delivered. A type that is new here and has been altered can have had any text before.
-    pub(super) fn note_types(&mut self, now: &Observed, has_column: impl Fn(i16) -> bool) {
+    pub(super) fn note_types(&mut self, now: &ObservedTable, has_column: impl Fn(i16) -> bool) {
         let known = &mut self.fingerprint.types;
         let new: Vec<_> =
             now.altered_types.iter().filter(|it| !known.contains_key(&it.oid)).collect();
@@ -131,13 +141,13 @@ impl Baseline {
     }
 
     /// Whether a table that may have been written has been attached or detached.
-    pub(super) fn is_relinked(&self, now: &Observed, probes: &Probes) -> bool {
+    pub(super) fn is_relinked(&self, now: &ObservedTable, probes: &Probes) -> bool {
         probes.iter().filter(|(oid, _)| **oid != now.oid).any(|(oid, probe)| {
             match [&self.fingerprint, &now.fingerprint].map(|it| it.leaves.get(oid)) {
                 [_, None] => true,
                 [Some(old), Some(new)] if old.links == new.links => false,
                 [_, Some(new)] => {
-                    !probe.is_born_in_place && (probe.may_have_rows || new.file != *oid)
+                    !probe.is_created_as_partition && (probe.may_have_rows || new.file != *oid)
                 }
             }
         })
@@ -152,14 +162,15 @@ impl Baseline {
     /// Call [`note_types`](Self::note_types) first.
     pub(super) fn next(
         &self,
-        now: &Observed,
+        now: &ObservedTable,
         key: u32,
         writes: Option<Writes>,
         probes: &Probes,
-    ) -> (Self, Healing) {
-        let (old, new) = (&self.fingerprint, &now.fingerprint);
+    ) -> (Self, RequiredReads) {
+        let old = &self.fingerprint;
+        let new = &now.fingerprint;
         let mut next = Self::first(now, key, writes, probes);
-        let mut healing = Healing {
+        let mut required = RequiredReads {
             needs_table: self.is_stale
                 || has_gained(&old.memberships, &new.memberships)
                 || has_gained(&old.publications, &new.publications)
@@ -168,11 +179,12 @@ impl Baseline {
         };
         let dropped_since = Probe::default();
         for (oid, leaf) in &new.leaves {
-            let (before, was_filled) = (old.leaves.get(oid), self.filled.contains(oid));
+            let before = old.leaves.get(oid);
+            let was_filled = self.filled.contains(oid);
             let probe = probes.get(oid).unwrap_or(&dropped_since);
             if before != Some(leaf) {
                 let is_all_logged = before.is_none()
-                    && probe.is_born_in_place
+                    && probe.is_created_as_partition
                     && leaf.file == *oid
                     && leaf.memberships.is_empty();
                 if *oid != now.oid
@@ -180,28 +192,30 @@ impl Baseline {
                     && !is_all_logged
                     && (before.is_none() || !was_filled)
                 {
-                    healing.partitions.push(*oid);
+                    required.partitions.push(*oid);
                     // With no key, the rows that are read would repeat the logged ones.
-                    healing.needs_table |= was_filled && key == 0;
+                    required.needs_table |= was_filled && key == 0;
                 }
-                healing.needs_table |= was_filled
+                required.needs_table |= was_filled
                     && match before {
                         Some(before) => self.is_outdated(*oid, before, now, probe),
-                        None => self.is_streamed_in_vain(*oid, leaf, key, probe),
+                        None => self.may_have_unlogged_changes(*oid, leaf, key, probe),
                     };
             }
             next.filled.extend(
-                (was_filled && (before == Some(leaf) || !healing.needs_table)).then_some(oid),
+                (was_filled && (before == Some(leaf) || !required.needs_table)).then_some(oid),
             );
         }
         // The value of an added column in old rows may have been taken from such a partition.
-        healing.needs_table |= !healing.partitions.is_empty() && old.last_column != new.last_column;
-        (next, healing)
+        required.needs_table |=
+            !required.partitions.is_empty() && old.last_column != new.last_column;
+        (next, required)
     }
 
     /// For a leaf that both fingerprints have, and that a copy has rows of.
-    fn is_outdated(&self, oid: u32, before: &Leaf, now: &Observed, probe: &Probe) -> bool {
-        let (old, new) = (&self.fingerprint, &now.fingerprint);
+    fn is_outdated(&self, oid: u32, before: &Leaf, now: &ObservedTable, probe: &Probe) -> bool {
+        let old = &self.fingerprint;
+        let new = &now.fingerprint;
         let leaf = &new.leaves[&oid];
         // The log has the truncates of a listed table, which cannot be made unlogged either.
         let is_logged = oid == now.oid && !new.memberships.is_empty() && old.columns == new.columns;
@@ -214,7 +228,7 @@ impl Baseline {
 
     /// For a partition that the stream showed first: whether its rows may have changed unlogged
     /// since the stream began to deliver them.
-    fn is_streamed_in_vain(&self, oid: u32, leaf: &Leaf, key: u32, probe: &Probe) -> bool {
+    fn may_have_unlogged_changes(&self, oid: u32, leaf: &Leaf, key: u32, probe: &Probe) -> bool {
         let is_not_before_rows =
             |xid: &u32| self.streamed.get(&oid).is_none_or(|first| !precedes(*xid, *first));
         // A transaction's id is from its first write, which can be long before it attaches.
@@ -228,6 +242,6 @@ impl Baseline {
         leaf.file != oid
             || !leaf.memberships.is_empty()
             || may_be_truncated
-            || (!probe.is_born_in_place && leaf.links.iter().any(may_be_late))
+            || (!probe.is_created_as_partition && leaf.links.iter().any(may_be_late))
     }
 }

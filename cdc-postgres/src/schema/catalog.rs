@@ -8,7 +8,7 @@ use std::{
 use cdc_core::{Result, SchemaChange, TableFilter, TableSchema, source::CursorFormat};
 use serde::{Deserialize, Serialize};
 
-use super::{Evolution, Table, steps};
+use super::{Table, TableChange, steps};
 use crate::cursor::FORMAT;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -68,7 +68,8 @@ impl Catalog {
         self.uncertain.iter().filter_map(|oid| self.tables.get(oid))
     }
 
-    /// Takes in that a leaf's row has gone by this root's name. Returns the tables that it changed.
+    /// Records that a row of partition `leaf` was sent under the name of `root`. Returns the tables
+    /// whose baselines changed.
     pub(super) fn note_partition(&mut self, root: u32, leaf: u32, xid: u32) -> Vec<u32> {
         let mut changed = Vec::new();
         for (oid, table) in &mut self.tables {
@@ -83,7 +84,7 @@ impl Catalog {
         changed
     }
 
-    /// Has a table read again at its next sighting. Returns it, if it is captured.
+    /// Marks a table to be read again at its next scan. Returns its oid, if it is captured.
     pub(super) fn note_stale(&mut self, oid: u32) -> Vec<u32> {
         let Some(table) = self.tables.get_mut(&oid) else { return Vec::new() };
         *table.baseline.as_mut().map_or(&mut table.is_stale, |it| &mut it.is_stale) = true;
@@ -119,7 +120,7 @@ impl Catalog {
     }
 
     /// Another table that has the name which the one with `oid` is to take.
-    pub(crate) fn namesake(&self, oid: u32, table: &Table) -> Option<(u32, &Table)> {
+    pub(crate) fn name_conflict(&self, oid: u32, table: &Table) -> Option<(u32, &Table)> {
         if self.get(oid).is_some_and(|old| old.has_name_of(table)) {
             return None;
         }
@@ -130,7 +131,7 @@ impl Catalog {
     }
 
     /// Whether [`define`](Self::define) would have events for this.
-    pub(crate) fn differs(&self, oid: u32, new: Option<&Evolution>) -> bool {
+    pub(crate) fn differs(&self, oid: u32, new: Option<&TableChange>) -> bool {
         match (self.get(oid), new) {
             (Some(old), Some(new)) => new.is_rewritten || !old.looks_like(&new.table),
             (old, new) => old.is_some() || new.is_some(),
@@ -138,7 +139,11 @@ impl Catalog {
     }
 
     /// Gives a table its new shape, or with none drops it.
-    pub(crate) fn define(&mut self, oid: u32, new: Option<Evolution>) -> Result<Option<Revision>> {
+    pub(crate) fn define(
+        &mut self,
+        oid: u32,
+        new: Option<TableChange>,
+    ) -> Result<Option<Revision>> {
         let changes = match (self.get(oid), &new) {
             (Some(old), Some(new)) => alterations(old, new)?,
             // Nothing shows whether it had rows before it was published.
@@ -176,7 +181,7 @@ fn is_uncertain(table: &Table) -> bool {
 }
 
 /// A column is added with the default that its existing rows hold, and then takes its own.
-fn alterations(old: &Table, new: &Evolution) -> Result<Vec<SchemaChange>> {
+fn alterations(old: &Table, new: &TableChange) -> Result<Vec<SchemaChange>> {
     let mut filled = new.table.clone();
     for field in &mut filled.fields {
         if let Some((_, fill)) = new.fills.iter().find(|(number, _)| *number == field.number) {

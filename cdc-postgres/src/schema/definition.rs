@@ -1,4 +1,4 @@
-//! A table as the catalog has it today. Reading it takes no lock on the table.
+//! A table as the catalog has it now. Reading it takes no lock on the table.
 
 use std::collections::HashMap;
 
@@ -56,10 +56,11 @@ pub(super) struct Attribute {
 
 /// Where the stream is, when it asks for a table.
 #[derive(Clone, Copy)]
-pub(super) struct Reader {
+pub(super) struct StreamPosition {
     /// The transaction being decoded.
     pub(super) xid: u32,
-    /// The last that it has of the table. Partitions are looked at only for a later one's fill.
+    /// The number of the last column that the stream knows. Partitions are searched only for the
+    /// `fill` of a later column.
     pub(super) last_column: i16,
 }
 
@@ -69,11 +70,11 @@ impl Definition {
         connection: &mut Connection,
         oids: &[u32],
         publications: &[String],
-        reader: Option<Reader>,
+        position: Option<StreamPosition>,
         other_types: &[TypeId],
     ) -> Result<(Vec<Self>, Types)> {
-        let xid = reader.map_or("NULL".into(), |it| format!("'{}'", it.xid));
-        let last_column = reader.map_or(0, |it| it.last_column).to_string();
+        let xid = position.map_or("NULL".into(), |it| format!("'{}'", it.xid));
+        let last_column = position.map_or(0, |it| it.last_column).to_string();
         let arguments = [array(oids, "oid"), array(publications, "name"), xid, last_column];
         let sql = query(connection.version);
         let mut tables: Vec<Self> = connection
@@ -139,11 +140,14 @@ impl Definition {
 /// one, can list a partition and not its root, and the partition is then a table of its own.
 fn query(version: u32) -> String {
     let covers = publication::covers("top", version);
-    let (oids, publications, xid) = ("$1", "$2", "$3");
+    let oids = "$1";
+    let publications = "$2";
+    let xid = "$3";
     // The lower bound rules out rows so old that their number has come round again.
     let is_later =
         |row: &str| format!("coalesce(age({row}.xmin) BETWEEN 0 AND age({xid})::int8 - 1, false)");
-    let (attribute_is_later, key_is_later) = (is_later("a"), is_later("i"));
+    let attribute_is_later = is_later("a");
+    let key_is_later = is_later("i");
     format!(
         "SELECT c.oid::int8, n.nspname AS namespace, c.relname AS name,
            c.relreplident = 'f' AS has_full_identity,

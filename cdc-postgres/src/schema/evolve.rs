@@ -1,21 +1,22 @@
-//! Works out a table from its last shape, the server's announcement and today's catalog.
+//! Works out a table's definition from its previous one, the server's Relation message and the
+//! current catalog.
 
 use serde::{Deserialize, Serialize};
 
 use super::{Definition, Field, Table, Types, align, definition::Attribute};
 use crate::{
     pgoutput::{Relation, SentColumn},
-    values::{Kind, Misfit},
+    values::{ColumnKind, ValueMismatch},
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Evolution {
+pub(crate) struct TableChange {
     pub(crate) table: Table,
     /// Each added column's number, with what the existing rows hold in it.
     pub(super) fills: Vec<(i16, Option<String>)>,
     /// Existing rows may have changed with nothing in the log.
     pub(crate) is_rewritten: bool,
-    /// What is read with no event that says so.
+    /// What must be read again, with no schema event to announce it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) reads: Vec<Read>,
 }
@@ -27,7 +28,7 @@ pub(crate) enum Read {
     Partition(u32),
 }
 
-impl Evolution {
+impl TableChange {
     pub(crate) fn new(
         old: Option<&Table>,
         relation: &Relation,
@@ -41,7 +42,7 @@ impl Evolution {
         let fields = fields
             .map(|(number, sent)| field(*number, sent, seen(*number), attribute(*number), types));
 
-        let mut evolution = Self::to(Table {
+        let mut change = Self::to(Table {
             namespace: relation.namespace.clone(),
             name: relation.name.clone(),
             fields: fields.collect(),
@@ -51,15 +52,15 @@ impl Evolution {
             is_stale: old.is_some_and(|old| old.is_stale),
         });
         if let Some((old, now)) = old.zip(now) {
-            evolution.fill_added_columns(old, now);
-            evolution.is_rewritten = is_rewritten(old, &evolution.table, types);
-            if let Some(baseline) = &mut evolution.table.baseline {
+            change.fill_added_columns(old, now);
+            change.is_rewritten = is_rewritten(old, &change.table, types);
+            if let Some(baseline) = &mut change.table.baseline {
                 // With another key, rows can have shared this one for a while.
                 baseline.is_uncertain |=
                     !align::is_certain(numbers.len(), old, now) || baseline.key != now.key_id;
             }
         }
-        evolution
+        change
     }
 
     /// A change that leaves the existing rows as they are.
@@ -68,10 +69,10 @@ impl Evolution {
     }
 
     /// Makes room in a column for a value that the log has and the catalog does not allow.
-    pub(crate) fn widen(mut table: Table, column: usize, misfit: Misfit) -> Self {
+    pub(crate) fn widen(mut table: Table, column: usize, mismatch: ValueMismatch) -> Self {
         let field = &mut table.fields[column];
-        match (misfit, field.kind.labels_mut()) {
-            (Misfit::Label(label), Some(labels)) => labels.push(label),
+        match (mismatch, field.kind.labels_mut()) {
+            (ValueMismatch::Label(label), Some(labels)) => labels.push(label),
             _ => field.nullable = true,
         }
         Self::to(table)
@@ -101,7 +102,7 @@ impl Evolution {
 fn is_rewritten(old: &Table, new: &Table, types: &Types) -> bool {
     let is_converted = |seen: &Field, field: &Field| match seen.type_id == field.type_id {
         true => seen.kind.labels().iter().any(|it| !field.kind.labels().contains(it)),
-        false => !types.write_alike(seen.type_id, field.type_id),
+        false => !types.have_same_text(seen.type_id, field.type_id),
     };
     // One that the baseline has was there all along, as a generated column that became plain.
     let last_column = old.baseline.as_ref().map_or(0, |it| it.fingerprint.last_column);
@@ -126,10 +127,10 @@ fn field(
     let (type_name, kind) = match (types.get(sent.type_id), same_type) {
         (Some(found), _) => (found.name.clone(), found.kind.clone()),
         (None, Some(seen)) => (seen.type_name.clone(), seen.kind.clone()),
-        (None, None) => ("unknown".into(), Kind::Text),
+        (None, None) => ("unknown".into(), ColumnKind::Text),
     };
-    let believed = attribute.filter(|it| !it.is_later && it.type_id == sent.type_id);
-    let (nullable, default) = match believed {
+    let trusted = attribute.filter(|it| !it.is_later && it.type_id == sent.type_id);
+    let (nullable, default) = match trusted {
         Some(attribute) => (!attribute.not_null, attribute.default.clone()),
         None => {
             (seen.is_none_or(|seen| seen.nullable), same_type.and_then(|seen| seen.default.clone()))
@@ -152,22 +153,23 @@ fn key(
     old: Option<&Table>,
     now: Option<&Definition>,
 ) -> Vec<i16> {
-    let (today, seen) = (now.map(|now| &now.key), old.map(|old| &old.key));
+    let current = now.map(|now| &now.key);
+    let seen = old.map(|old| &old.key);
     let is_whole = |key: &&Vec<i16>| key.iter().all(|number| numbers.contains(number));
     let flagged = numbers.iter().zip(&relation.columns).filter(|(_, sent)| sent.in_identity);
     let identity: Vec<_> = flagged.map(|(number, _)| *number).collect();
     if identity.is_empty() || relation.has_full_identity {
-        let believed = today.filter(|_| now.is_some_and(|now| !now.key_is_later));
-        return believed.or(seen).or(today).filter(is_whole).cloned().unwrap_or_default();
+        let trusted = current.filter(|_| now.is_some_and(|now| !now.key_is_later));
+        return trusted.or(seen).or(current).filter(is_whole).cloned().unwrap_or_default();
     }
     // Part of a key would merge rows, and the flags leave out a column that is not sent.
     let is_unsent =
         |number: &i16| now.and_then(|now| now.attribute(*number)).is_some_and(|it| !it.is_sent);
     let covers = |key: &&Vec<i16>| identity.iter().all(|number| key.contains(number));
-    if today.filter(covers).is_some_and(|key| key.iter().any(is_unsent)) {
+    if current.filter(covers).is_some_and(|key| key.iter().any(is_unsent)) {
         return Vec::new();
     }
     // The flags do not give the order.
-    let mut known = today.into_iter().chain(seen).filter(covers);
+    let mut known = current.into_iter().chain(seen).filter(covers);
     known.find(|key| key.len() == identity.len()).cloned().unwrap_or(identity.clone())
 }

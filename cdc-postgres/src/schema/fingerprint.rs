@@ -52,7 +52,7 @@ pub(super) struct Leaf {
 
 /// A table's fingerprint now.
 #[derive(Deserialize)]
-pub(crate) struct Observed {
+pub(crate) struct ObservedTable {
     pub(crate) oid: u32,
     pub(crate) fingerprint: Fingerprint,
     /// Every transaction before this had ended.
@@ -114,15 +114,15 @@ impl Fingerprint {
     }
 }
 
-impl Observed {
+impl ObservedTable {
     /// Leaves out the tables that are gone.
     pub(crate) async fn load(
         connection: &mut Connection,
         oids: &[u32],
         publications: &[String],
     ) -> Result<Vec<Self>> {
-        let (sql, arguments) =
-            (query(connection.version), [array(oids, "oid"), array(publications, "name")]);
+        let sql = query(connection.version);
+        let arguments = [array(oids, "oid"), array(publications, "name")];
         connection.select_prepared(("fingerprints", PARAMETERS), &sql, &arguments).await
     }
 

@@ -16,23 +16,23 @@ pub(crate) struct Storage {
 
 impl Storage {
     /// What it did not record is taken to have been as it is today.
-    pub(super) fn baseline(&self, table: &Table, today: Fingerprint, key: u32) -> Baseline {
+    pub(super) fn baseline(&self, table: &Table, current: Fingerprint, key: u32) -> Baseline {
         let known =
             |all: &[u32]| all.iter().copied().filter(|it| self.memberships.contains(it)).collect();
         let leaf = |(oid, file): &(u32, u32)| {
-            let now = today.leaves.get(oid).cloned().unwrap_or_default();
+            let now = current.leaves.get(oid).cloned().unwrap_or_default();
             (*oid, Leaf { file: *file, memberships: known(&now.memberships), ..now })
         };
-        let last_column = match self.columns_stamp == today.columns {
-            true => today.last_column,
+        let last_column = match self.columns_stamp == current.columns {
+            true => current.last_column,
             false => table.fields.last().map_or(0, |field| field.number),
         };
         let fingerprint = Fingerprint {
             columns: self.columns_stamp,
             last_column,
-            memberships: known(&today.memberships),
+            memberships: known(&current.memberships),
             leaves: self.files.iter().map(leaf).collect(),
-            ..today
+            ..current
         };
         Baseline { filled: fingerprint.leaves().collect(), fingerprint, key, ..Baseline::default() }
     }

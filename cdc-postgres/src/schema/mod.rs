@@ -14,13 +14,13 @@
 mod align;
 mod baseline;
 mod catalog;
+mod current;
 mod definition;
 mod evolve;
 mod fingerprint;
-mod first;
 mod format1;
 mod probe;
-mod sighting;
+mod scan;
 mod steps;
 mod table;
 mod tracker;
@@ -29,10 +29,10 @@ mod types;
 pub(crate) use self::{
     baseline::Baseline,
     catalog::{Catalog, Revision},
+    current::CurrentTables,
     definition::Definition,
-    evolve::{Evolution, Read},
-    fingerprint::{Fingerprint, Observed},
-    first::Today,
+    evolve::{Read, TableChange},
+    fingerprint::{Fingerprint, ObservedTable},
     table::{Field, Table},
     tracker::{Redefinition, Tracker},
     types::{Type, Types},

@@ -5,7 +5,10 @@ use std::collections::HashMap;
 use cdc_core::{ErrorKind, Result};
 use serde::Deserialize;
 
-use crate::client::{Connection, array, code, error_code};
+use crate::{
+    client::{Connection, array, code, error_code},
+    server::QUICK_RETRY,
+};
 
 /// Transaction ids compare only while they are less than 2^31 apart.
 const OLDEST_COMPARABLE: u64 = 1 << 30;
@@ -20,7 +23,7 @@ pub(super) struct Probe {
     pub(super) may_have_rows: bool,
     pub(super) is_logged: bool,
     /// It and the partitions above it were created in their place, and never attached.
-    pub(super) is_born_in_place: bool,
+    pub(super) is_created_as_partition: bool,
     /// The transactions that attached it, or a partition above it, after other writes, and that did
     /// not create what they attached.
     pub(super) late_links: Vec<u32>,
@@ -55,7 +58,7 @@ pub(super) async fn load(connection: &mut Connection, oids: &[u32], since: u64) 
              WHERE part.relispartition AND NOT EXISTS (
                SELECT FROM pg_attribute a JOIN pg_attribute system USING (attrelid)
                WHERE attrelid = part.oid AND system.attnum = -1 AND a.attnum > 0
-                 AND a.xmin = system.xmin AND a.cmin = system.cmin AND a.xmax = 0)) AS is_born_in_place,
+                 AND a.xmin = system.xmin AND a.cmin = system.cmin AND a.xmax = 0)) AS is_created_as_partition,
            ARRAY(SELECT link.xmin::text::int8 FROM pg_partition_ancestors(c.oid) above
              JOIN pg_inherits link ON link.inhrelid = above.relid
              JOIN pg_attribute system ON system.attrelid = above.relid AND system.attnum = -1
@@ -69,12 +72,14 @@ pub(super) async fn load(connection: &mut Connection, oids: &[u32], since: u64) 
          WHERE c.oid = ANY($1)"
     );
     let arguments = [array(oids, "oid"), since.to_string()];
+    let mut attempts = 0;
     loop {
         match connection.select_prepared(("probes", "oid[], int8"), &sql, &arguments).await {
             // The lock came after the look at `pg_locks`, and the next look shows it.
-            Err(error) if error_code(&error) == Some(code::LOCKED) => {}
+            Err(error) if error_code(&error) == Some(code::LOCKED) => attempts += 1,
             found => return Ok(found?.into_iter().map(|it: Probe| (it.oid, it)).collect()),
         }
+        tokio::time::sleep(QUICK_RETRY.delay(attempts)).await;
     }
 }
 

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::{Baseline, format1::Storage};
 use crate::{
     pgoutput::{Relation, SentColumn, TypeId},
-    values::{Kind, Scratch},
+    values::{ColumnKind, Scratch},
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -23,10 +23,10 @@ pub(crate) struct Table {
     pub(crate) key: Vec<i16>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) storage: Option<Storage>,
-    /// A table that the stream has announced has none until it is first sighted.
+    /// `None` for a table that the stream has announced and that has not been scanned yet.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) baseline: Option<Baseline>,
-    /// Meanwhile, the stream has shown that it must be read again.
+    /// While it has no baseline: the stream has shown that it must be read again.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) is_stale: bool,
 }
@@ -38,7 +38,7 @@ pub(crate) struct Field {
     pub(crate) name: String,
     pub(crate) type_id: TypeId,
     pub(crate) type_name: String,
-    pub(crate) kind: Kind,
+    pub(crate) kind: ColumnKind,
     pub(crate) nullable: bool,
     /// As the server would send it.
     pub(crate) default: Option<String>,
@@ -74,12 +74,12 @@ impl Table {
     }
 
     /// Gives it a name that no other table has, until the one that it is to take is free.
-    pub(crate) fn set_aside(&mut self, oid: u32) {
-        self.name += &aside(oid);
+    pub(crate) fn use_temporary_name(&mut self, oid: u32) {
+        self.name += &temporary_suffix(oid);
     }
 
     pub(crate) fn is_in(&self, filter: &TableFilter, oid: u32) -> bool {
-        filter.matches(&self.namespace, self.name.trim_end_matches(&aside(oid)))
+        filter.matches(&self.namespace, self.name.trim_end_matches(&temporary_suffix(oid)))
     }
 
     /// Whether sinks would see no difference.
@@ -99,7 +99,7 @@ impl Table {
     }
 }
 
-fn aside(oid: u32) -> String {
+fn temporary_suffix(oid: u32) -> String {
     format!("~{oid}")
 }
 
@@ -117,7 +117,7 @@ impl Field {
         let _ = builder.change(&alone, Op::Insert, Place::default(), |row| {
             self.kind
                 .push(default, row, &mut Scratch::default())
-                .map_err(|_| Error::fatal("misfit"))
+                .map_err(|_| Error::fatal("the value does not fit its column"))
         });
         let batch = builder.finish();
         Ok(match batch.changes().find_map(|change| change.after()?.values().next()) {

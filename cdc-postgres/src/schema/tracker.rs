@@ -1,4 +1,4 @@
-//! Consults the server's catalog, when the stream announces a table and when a survey shows DDL.
+//! Reads the server's catalog when the stream announces a table, and when a survey finds DDL.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -7,24 +7,24 @@ use cdc_net::malformed;
 use tokio::sync::{Mutex, watch};
 
 use super::{
-    Catalog, Definition, Evolution, Observed, Table, Types,
-    definition::Reader,
+    Catalog, Definition, ObservedTable, Table, TableChange, Types,
+    definition::StreamPosition,
     probe,
-    sighting::{Sighted, Sighting},
+    scan::{CatalogScan, ScannedTable},
 };
 use crate::{
     client::Connection,
-    decoder::{Decoder, Hint},
+    decoder::{Decoder, PartitionEvent},
     pgoutput::Relation,
     selection::Selection,
     server,
-    transactions::Open,
-    values::{Kind, Misfit},
-    watch::{Stamp, Stamps},
+    transactions::OpenTransactions,
+    values::{ColumnKind, ValueMismatch},
+    watch::{TableVersion, TableVersions},
 };
 
-/// A table's oid, with its next shape or with none if it is gone.
-pub(crate) type Redefinition = (u32, Option<Evolution>);
+/// A table's oid and its new definition, or `None` if it was dropped.
+pub(crate) type Redefinition = (u32, Option<TableChange>);
 
 pub(crate) struct Tracker<'a> {
     pub(crate) catalog: Catalog,
@@ -32,17 +32,18 @@ pub(crate) struct Tracker<'a> {
     publications: &'a [String],
     selection: &'a Selection,
     warnings: &'a Warnings,
-    surveyed: watch::Receiver<Stamps>,
-    /// Each table's stamp when it was last taken in, or none if it was gone.
-    known: HashMap<u32, Option<Stamp>>,
-    has_news: bool,
-    pending: Option<Sighting>,
-    /// The writers that each table's sighting waits for, with the digest at which they were found.
-    writers: HashMap<u32, (Option<u64>, Open)>,
+    surveyed: watch::Receiver<TableVersions>,
+    /// Each table's version at its last applied scan, or `None` if it was gone.
+    known: HashMap<u32, Option<TableVersion>>,
+    needs_scan: bool,
+    pending: Option<CatalogScan>,
+    /// The open transactions that each table's scan waits for, and the table's digest when they
+    /// were found.
+    writers: HashMap<u32, (Option<u64>, OpenTransactions)>,
     /// Up to 14, the server decides once on each connection under which name a table's rows go, if
     /// at all. It keeps to that when the table is attached or detached.
-    pub(crate) needs_new_link: bool,
-    /// The roots and partitions of the latest hints of rows.
+    pub(crate) needs_reconnect: bool,
+    /// The root and partition oids of the latest partition events.
     pub(crate) written_partitions: Vec<(u32, u32)>,
 }
 
@@ -53,7 +54,7 @@ impl<'a> Tracker<'a> {
         publications: &'a [String],
         selection: &'a Selection,
         warnings: &'a Warnings,
-        surveyed: watch::Receiver<Stamps>,
+        surveyed: watch::Receiver<TableVersions>,
     ) -> Self {
         Self {
             catalog,
@@ -63,36 +64,36 @@ impl<'a> Tracker<'a> {
             warnings,
             surveyed,
             known: HashMap::new(),
-            has_news: true,
+            needs_scan: true,
             pending: None,
             writers: HashMap::new(),
-            needs_new_link: false,
+            needs_reconnect: false,
             written_partitions: Vec::new(),
         }
     }
 
     /// Notes in the baselines what the stream has shown of partitions.
-    pub(crate) fn take_hints(&mut self, decoder: &mut Decoder) {
-        for hint in std::mem::take(&mut decoder.relations.hints) {
+    pub(crate) fn apply_partition_events(&mut self, decoder: &mut Decoder) {
+        for hint in std::mem::take(&mut decoder.relations.partition_events) {
             let changed = match hint {
-                Hint::RowOf { root, leaf, xid } => {
+                PartitionEvent::RowOf { root, leaf, xid } => {
                     self.written_partitions.push((root, leaf));
                     self.catalog.note_partition(root, leaf, xid)
                 }
-                Hint::TruncatedPartitionOf(root) => self.catalog.note_stale(root),
+                PartitionEvent::TruncatedPartitionOf(root) => self.catalog.note_stale(root),
             };
             for oid in changed {
                 let baseline = self.catalog.get(oid).and_then(|it| it.baseline.as_ref());
                 // A known partition's first row is no reason to ask the server.
                 match baseline.is_some_and(|it| it.streamed.is_empty() && !it.is_stale) {
-                    true => self.withdraw(oid),
-                    false => self.look_again(oid),
+                    true => self.discard_scan(oid),
+                    false => self.schedule_scan(oid),
                 }
             }
         }
     }
 
-    /// Takes in a table that the transaction under way has announced. Returns the oid of the table
+    /// Handles a table that the current transaction has announced. Returns the oid of the table
     /// whose rows follow, unless they are skipped.
     pub(crate) async fn describe(
         &mut self,
@@ -107,23 +108,23 @@ impl<'a> Tracker<'a> {
         }
         let relation = decoder.relations.relation(announced)?;
         let oid = relation.oid;
-        self.withdraw(oid);
+        self.discard_scan(oid);
         if !self.selection.filter.matches(&relation.namespace, &relation.name) {
             if let Some(Table { namespace, name, .. }) = self.catalog.get(oid) {
                 self.warnings.announce(
                     "postgres_rows_missed",
                     format_args!("{namespace}.{name} was renamed out of the filter, and is dropped until it is back"),
                 );
-                self.look_again(oid);
+                self.schedule_scan(oid);
             }
             return Ok((None, vec![(oid, None)]));
         }
         let (found, types) = self.definition(oid, xid, Some(relation)).await?;
-        let mut new = Evolution::new(self.catalog.get(oid), relation, found.as_ref(), &types);
+        let mut new = TableChange::new(self.catalog.get(oid), relation, found.as_ref(), &types);
         if self.catalog.get(oid) != Some(&new.table) || new.is_rewritten {
             self.note_types(oid, &mut new).await?;
         }
-        Ok((Some(oid), self.make_way(oid, new).await?))
+        Ok((Some(oid), self.resolve_name_conflict(oid, new).await?))
     }
 
     /// For a table that is not captured yet. A partition that comes under its own name is made to
@@ -151,12 +152,16 @@ impl<'a> Tracker<'a> {
             .is_some_and(|it| !it.fingerprint.leaves.contains_key(&oid))
         {
             let probes = probe::load(&mut *self.connection.lock().await, &[oid], 0).await?;
-            if !probes.get(&oid).is_some_and(|it| it.is_born_in_place) {
+            if !probes.get(&oid).is_some_and(|it| it.is_created_as_partition) {
                 return Ok(false);
             }
         }
-        decoder.relations.hints.push(Hint::RowOf { root: root.oid, leaf: oid, xid });
-        self.take_hints(decoder);
+        decoder.relations.partition_events.push(PartitionEvent::RowOf {
+            root: root.oid,
+            leaf: oid,
+            xid,
+        });
+        self.apply_partition_events(decoder);
         Ok(true)
     }
 
@@ -171,39 +176,39 @@ impl<'a> Tracker<'a> {
         let sent = relation.iter().flat_map(|it| &it.columns).map(|column| column.type_id);
         let last_field =
             self.catalog.get(oid).map(|it| it.fields.last().map_or(0, |field| field.number));
-        let reader = Reader { xid, last_column: last_field.unwrap_or(i16::MAX) };
+        let position = StreamPosition { xid, last_column: last_field.unwrap_or(i16::MAX) };
         let also: Vec<_> = old.chain(sent).collect();
         let mut connection = self.connection.lock().await;
         let (mut found, types) =
-            Definition::load(&mut connection, &[oid], self.publications, Some(reader), &also)
+            Definition::load(&mut connection, &[oid], self.publications, Some(position), &also)
                 .await?;
         Ok((found.pop(), types))
     }
 
     /// For a table that the stream has changed. Rows follow that may be of types which its baseline
     /// lacks. And the change may have been undone since, which no survey would see as new.
-    async fn note_types(&mut self, oid: u32, new: &mut Evolution) -> Result<()> {
+    async fn note_types(&mut self, oid: u32, new: &mut TableChange) -> Result<()> {
         if let Some((old, baseline)) = self.catalog.get(oid).zip(new.table.baseline.as_mut()) {
             let mut connection = self.connection.lock().await;
-            for now in Observed::load(&mut connection, &[oid], self.publications).await? {
+            for now in ObservedTable::load(&mut connection, &[oid], self.publications).await? {
                 baseline.note_types(&now, |number| old.field(number).is_some());
             }
         }
-        self.look_again(oid);
+        self.schedule_scan(oid);
         Ok(())
     }
 
-    /// What was sighted may be older than what the stream shows now.
-    fn withdraw(&mut self, oid: u32) {
+    /// Drops a table's pending scan, which may be older than what the stream has shown since.
+    fn discard_scan(&mut self, oid: u32) {
         if let Some(pending) = &mut self.pending {
             pending.tables.retain(|it| it.oid != oid);
         }
     }
 
-    fn look_again(&mut self, oid: u32) {
-        self.withdraw(oid);
+    fn schedule_scan(&mut self, oid: u32) {
+        self.discard_scan(oid);
         self.known.remove(&oid);
-        self.has_news = true;
+        self.needs_scan = true;
     }
 
     /// Makes room for a value that its column does not allow.
@@ -211,7 +216,7 @@ impl<'a> Tracker<'a> {
         &mut self,
         oid: u32,
         column: usize,
-        misfit: Misfit,
+        mismatch: ValueMismatch,
     ) -> Result<Redefinition> {
         let mut table =
             self.catalog.get(oid).cloned().ok_or_else(|| malformed("a table is unknown"))?;
@@ -219,15 +224,15 @@ impl<'a> Tracker<'a> {
         // A new label has its own place among the others.
         let types =
             Types::load(&mut *self.connection.lock().await, [field.type_id].into_iter()).await?;
-        let today = types.get(field.type_id).map(|found| &found.kind);
+        let current = types.get(field.type_id).map(|found| &found.kind);
         let keeps_all =
-            |kind: &&Kind| field.kind.labels().iter().all(|it| kind.labels().contains(it));
-        let mut new = match today.filter(keeps_all).filter(|kind| **kind != field.kind) {
+            |kind: &&ColumnKind| field.kind.labels().iter().all(|it| kind.labels().contains(it));
+        let mut new = match current.filter(keeps_all).filter(|kind| **kind != field.kind) {
             Some(kind) => {
                 field.kind = kind.clone();
-                Evolution::to(table)
+                TableChange::to(table)
             }
-            None => Evolution::widen(table, column, misfit),
+            None => TableChange::widen(table, column, mismatch),
         };
         self.note_types(oid, &mut new).await?;
         Ok((oid, Some(new)))
@@ -236,59 +241,64 @@ impl<'a> Tracker<'a> {
     /// Waits for the next survey. It is cancel-safe.
     pub(crate) async fn surveyed(&mut self) {
         match self.surveyed.changed().await {
-            Ok(()) => self.has_news = true,
+            Ok(()) => self.needs_scan = true,
             Err(_) => std::future::pending().await,
         }
     }
 
-    /// Whether everything that the surveys have shown has been taken in.
+    /// Whether every change that the surveys found has been applied.
     pub(crate) fn is_settled(&self) -> bool {
-        self.pending.is_none() && !self.has_news && self.writers.is_empty()
+        self.pending.is_none() && !self.needs_scan && self.writers.is_empty()
     }
 
-    /// Between transactions: the next table whose sighting the stream has caught up with.
-    pub(crate) async fn notice(
+    /// Returns the next scanned change that the stream has caught up with. Call it between
+    /// transactions.
+    pub(crate) async fn next_change(
         &mut self,
         decoder: &mut Decoder,
     ) -> Result<Option<Vec<Redefinition>>> {
         loop {
             let Some(pending) = &mut self.pending else {
-                if !std::mem::take(&mut self.has_news)
+                if !std::mem::take(&mut self.needs_scan)
                     && !self.surveyed.has_changed().unwrap_or(false)
                 {
                     return Ok(None);
                 }
-                self.pending = self.look().await?;
+                self.pending = self.scan_changed_tables().await?;
                 continue;
             };
             if decoder.cursor.lsn < pending.head {
                 return Ok(None);
             }
-            let Some(Sighted { oid, stamp, new, needs_new_link, .. }) = pending.tables.pop() else {
-                // For the tables that were withdrawn from it.
-                (self.pending, self.has_news) = (None, true);
+            let Some(ScannedTable { oid, version, new, needs_reconnect, .. }) =
+                pending.tables.pop()
+            else {
+                // Scan again, for the tables that were discarded from this scan.
+                (self.pending, self.needs_scan) = (None, true);
                 continue;
             };
-            self.known.insert(oid, stamp);
-            self.needs_new_link |= needs_new_link;
+            self.known.insert(oid, version);
+            self.needs_reconnect |= needs_reconnect;
             let Some(new) = new else {
-                decoder.relations.replan(oid);
+                decoder.relations.invalidate(oid);
                 return Ok(Some(vec![(oid, None)]));
             };
             if self.catalog.get(oid).is_none_or(|old| !old.looks_like(&new.table)) {
-                decoder.relations.reshape(new.table.relation(oid));
+                decoder.relations.replace_columns(new.table.relation(oid));
             }
-            decoder.relations.replan_partitions(oid);
-            return self.make_way(oid, new).await.map(Some);
+            decoder.relations.invalidate_partitions(oid);
+            return self.resolve_name_conflict(oid, new).await.map(Some);
         }
     }
 
-    async fn look(&mut self) -> Result<Option<Sighting>> {
-        let stamps = self.surveyed.borrow_and_update().clone();
-        let delivered = stamps.iter().filter(|(_, stamp)| stamp.is_delivered).map(|(oid, _)| *oid);
+    async fn scan_changed_tables(&mut self) -> Result<Option<CatalogScan>> {
+        let versions = self.surveyed.borrow_and_update().clone();
+        let delivered =
+            versions.iter().filter(|(_, version)| version.is_delivered).map(|(oid, _)| *oid);
         let all: BTreeSet<u32> = delivered.chain(self.catalog.oids()).collect();
         self.known.retain(|oid, _| all.contains(oid));
-        let is_stale = |oid: &u32| self.known.get(oid).map(Option::as_ref) != Some(stamps.get(oid));
+        let is_stale =
+            |oid: &u32| self.known.get(oid).map(Option::as_ref) != Some(versions.get(oid));
         let stale: Vec<u32> = all.into_iter().filter(is_stale).collect();
         let mut writers = std::mem::take(&mut self.writers);
         if stale.is_empty() {
@@ -296,22 +306,25 @@ impl<'a> Tracker<'a> {
         }
         let mut connection = self.connection.lock().await;
         let source = (self.publications, self.selection);
-        let sighted =
-            Sighted::load(&mut connection, &stale, &stamps, &self.catalog, source).await?;
+        let scanned =
+            ScannedTable::load(&mut connection, &stale, &versions, &self.catalog, source).await?;
         let is_unchanged =
-            |it: &Sighted| it.new.as_ref().map(|new| &new.table) == self.catalog.get(it.oid);
-        let (same, mut tables): (Vec<_>, Vec<_>) = sighted.into_iter().partition(is_unchanged);
-        self.known.extend(same.into_iter().map(|it| (it.oid, it.stamp)));
-        for Sighted { oid, stamp, new, .. } in tables.iter().filter(|it| it.awaits_writers) {
+            |it: &ScannedTable| it.new.as_ref().map(|new| &new.table) == self.catalog.get(it.oid);
+        let (same, mut tables): (Vec<_>, Vec<_>) = scanned.into_iter().partition(is_unchanged);
+        self.known.extend(same.into_iter().map(|it| (it.oid, it.version)));
+        for ScannedTable { oid, version, new, .. } in tables.iter().filter(|it| it.awaits_writers) {
             let Some(baseline) = new.as_ref().and_then(|it| it.table.baseline.as_ref()) else {
                 continue;
             };
-            let digest = stamp.as_ref().map(|it| it.digest);
+            let digest = version.as_ref().map(|it| it.digest);
             let mut open = match writers.remove(oid).filter(|(other, _)| *other == digest) {
                 Some((_, open)) => open,
-                None => Open::writing_to(&mut connection, *oid, &baseline.fingerprint).await?,
+                None => {
+                    OpenTransactions::writing_to(&mut connection, *oid, &baseline.fingerprint)
+                        .await?
+                }
             };
-            open.outwait(&mut connection).await?;
+            open.wait_briefly(&mut connection).await?;
             if !open.0.is_empty() {
                 self.writers.insert(*oid, (digest, open));
             }
@@ -321,11 +334,15 @@ impl<'a> Tracker<'a> {
             return Ok(None);
         }
         tables.reverse();
-        Ok(Some(Sighting { tables, head: server::head(&mut connection).await? }))
+        Ok(Some(CatalogScan { tables, head: server::head(&mut connection).await? }))
     }
 
     /// A table that takes another's name must wait until that one is dropped or renamed.
-    async fn make_way(&mut self, oid: u32, new: Evolution) -> Result<Vec<Redefinition>> {
+    async fn resolve_name_conflict(
+        &mut self,
+        oid: u32,
+        new: TableChange,
+    ) -> Result<Vec<Redefinition>> {
         if new.is_rewritten {
             let Table { namespace, name, .. } = &new.table;
             self.warnings.announce(
@@ -333,7 +350,7 @@ impl<'a> Tracker<'a> {
                 format_args!("{namespace}.{name} may have changed in ways that are not in the log"),
             );
         }
-        let Some((other, old)) = self.catalog.namesake(oid, &new.table) else {
+        let Some((other, old)) = self.catalog.name_conflict(oid, &new.table) else {
             return Ok(vec![(oid, Some(new))]);
         };
         let mut connection = self.connection.lock().await;
@@ -343,12 +360,12 @@ impl<'a> Tracker<'a> {
         let moved = found.map(|Definition { namespace, name, .. }| {
             let mut moved = Table { namespace, name, ..old.clone() };
             // In a swap, its own next name is not free either.
-            if moved.has_name_of(old) || self.catalog.namesake(other, &moved).is_some() {
-                moved.set_aside(other);
+            if moved.has_name_of(old) || self.catalog.name_conflict(other, &moved).is_some() {
+                moved.use_temporary_name(other);
             }
-            Evolution::to(moved)
+            TableChange::to(moved)
         });
-        self.look_again(other);
+        self.schedule_scan(other);
         Ok(vec![(other, moved), (oid, Some(new))])
     }
 }

@@ -8,11 +8,42 @@ use serde::Deserialize;
 use crate::{
     client::{Connection, array},
     pgoutput::TypeId,
-    values::Kind,
+    values::ColumnKind,
 };
 
 /// Lower oids are the same on every server.
 const FIRST_UNFIXED_OID: u32 = 10_000;
+
+/// The oids of built-in types.
+mod oid {
+    pub(super) const BOOL: u32 = 16;
+    pub(super) const BYTEA: u32 = 17;
+    pub(super) const INT8: u32 = 20;
+    pub(super) const INT2: u32 = 21;
+    pub(super) const INT4: u32 = 23;
+    pub(super) const TEXT: u32 = 25;
+    pub(super) const OID: u32 = 26;
+    pub(super) const XID: u32 = 28;
+    pub(super) const CID: u32 = 29;
+    pub(super) const JSON: u32 = 114;
+    pub(super) const POINT: u32 = 600;
+    pub(super) const FLOAT4: u32 = 700;
+    pub(super) const FLOAT8: u32 = 701;
+    pub(super) const MONEY: u32 = 790;
+    pub(super) const VARCHAR: u32 = 1043;
+    pub(super) const DATE: u32 = 1082;
+    pub(super) const TIME: u32 = 1083;
+    pub(super) const TIMESTAMP: u32 = 1114;
+    pub(super) const TIMESTAMPTZ: u32 = 1184;
+    pub(super) const INTERVAL: u32 = 1186;
+    pub(super) const TIMETZ: u32 = 1266;
+    pub(super) const BIT: u32 = 1560;
+    pub(super) const VARBIT: u32 = 1562;
+    pub(super) const NUMERIC: u32 = 1700;
+    pub(super) const UUID: u32 = 2950;
+    pub(super) const JSONB: u32 = 3802;
+    pub(super) const XID8: u32 = 5069;
+}
 
 /// The types that still exist, among those that were asked for.
 #[derive(Default)]
@@ -21,7 +52,7 @@ pub(crate) struct Types(HashMap<TypeId, Type>);
 #[derive(Clone)]
 pub(crate) struct Type {
     pub(crate) name: String,
-    pub(crate) kind: Kind,
+    pub(crate) kind: ColumnKind,
     /// The name of the built-in type that it is, or is a domain over.
     pub(super) built_in: Option<String>,
     /// The oid of the type that it is, or is a domain over.
@@ -78,8 +109,8 @@ impl Types {
     }
 
     /// Whether a value that is not rewritten has the same text in both.
-    pub(super) fn write_alike(&self, old: TypeId, new: TypeId) -> bool {
-        const TEXT_AND_VARCHAR: [u32; 2] = [25, 1043];
+    pub(super) fn have_same_text(&self, old: TypeId, new: TypeId) -> bool {
+        const TEXT_AND_VARCHAR: [u32; 2] = [oid::TEXT, oid::VARCHAR];
         let [Some(old), Some(new)] = [old, new].map(|id| self.get(id).map(|it| it.base)) else {
             return false;
         };
@@ -88,17 +119,18 @@ impl Types {
 }
 
 fn resolve(id: TypeId, entries: &HashMap<TypeId, &Entry>, depth: u8) -> Option<Type> {
-    let (entry, deeper) = (entries.get(&id)?, depth.checked_add(1)?);
+    let entry = entries.get(&id)?;
+    let deeper = depth.checked_add(1)?;
     let name = entry.name.clone();
     if let Some(base) = entry.base {
         return Some(Type { name, ..resolve(base, entries, deeper)? });
     }
     let kind = match (entry.element, &entry.labels) {
-        (Some(element), _) => Kind::Array {
+        (Some(element), _) => ColumnKind::Array {
             element: Box::new(resolve((element, id.1), entries, deeper)?.kind),
             delimiter: entries.get(&(element, id.1))?.delimiter,
         },
-        (None, Some(labels)) => Kind::Enum(labels.clone()),
+        (None, Some(labels)) => ColumnKind::Enum(labels.clone()),
         (None, None) => built_in(id, entry.money_scale),
     };
     Some(Type {
@@ -109,36 +141,35 @@ fn resolve(id: TypeId, entries: &HashMap<TypeId, &Entry>, depth: u8) -> Option<T
     })
 }
 
-fn built_in((oid, modifier): TypeId, money_scale: u8) -> Kind {
+fn built_in((oid, modifier): TypeId, money_scale: u8) -> ColumnKind {
     let fraction = u8::try_from(modifier).unwrap_or(6);
     match oid {
-        16 => Kind::Bool,
-        17 => Kind::Bytes,
-        20 => Kind::Int(64),
-        21 => Kind::Int(16),
-        23 => Kind::Int(32),
-        // oid, xid and cid, then xid8.
-        26 | 28 | 29 => Kind::UInt(32),
-        5069 => Kind::UInt(64),
-        114 | 3802 => Kind::Json,
-        600 => Kind::Point,
-        700 => Kind::Float32,
-        701 => Kind::Float64,
-        790 => Kind::Money(money_scale),
-        1082 => Kind::Date,
-        1083 => Kind::Time(fraction),
-        1114 => Kind::DateTime(fraction),
-        1184 => Kind::Timestamp(fraction),
-        1186 => Kind::Interval,
-        1266 => Kind::ZonedTime,
-        1560 if (1..=64).contains(&modifier) => Kind::Bits(modifier as u8),
-        1560 | 1562 => Kind::BitString,
+        oid::BOOL => ColumnKind::Bool,
+        oid::BYTEA => ColumnKind::Bytes,
+        oid::INT8 => ColumnKind::Int(64),
+        oid::INT2 => ColumnKind::Int(16),
+        oid::INT4 => ColumnKind::Int(32),
+        oid::OID | oid::XID | oid::CID => ColumnKind::UInt(32),
+        oid::XID8 => ColumnKind::UInt(64),
+        oid::JSON | oid::JSONB => ColumnKind::Json,
+        oid::POINT => ColumnKind::Point,
+        oid::FLOAT4 => ColumnKind::Float32,
+        oid::FLOAT8 => ColumnKind::Float64,
+        oid::MONEY => ColumnKind::Money(money_scale),
+        oid::DATE => ColumnKind::Date,
+        oid::TIME => ColumnKind::Time(fraction),
+        oid::TIMESTAMP => ColumnKind::DateTime(fraction),
+        oid::TIMESTAMPTZ => ColumnKind::Timestamp(fraction),
+        oid::INTERVAL => ColumnKind::Interval,
+        oid::TIMETZ => ColumnKind::ZonedTime,
+        oid::BIT if (1..=64).contains(&modifier) => ColumnKind::Bits(modifier as u8),
+        oid::BIT | oid::VARBIT => ColumnKind::BitString,
         // Past a header of 4, the precision is above a signed scale of 11 bits.
-        1700 => Kind::Decimal((modifier >= 4).then(|| {
+        oid::NUMERIC => ColumnKind::Decimal((modifier >= 4).then(|| {
             let packed = modifier - 4;
             ((packed >> 16) as u16, (packed as i16) << 5 >> 5)
         })),
-        2950 => Kind::Uuid,
-        _ => Kind::Text,
+        oid::UUID => ColumnKind::Uuid,
+        _ => ColumnKind::Text,
     }
 }

@@ -1,11 +1,11 @@
 //! Reads existing rows, for snapshots and views.
 
 mod literal;
+mod locked_table;
 mod queries;
 mod rows;
 mod select;
 mod session;
-mod shape;
 mod visibility;
 
 use std::{
@@ -19,7 +19,7 @@ use cdc_core::{
     source::{Inventory, SchemaCache, SqlSession, TableReader, TableSession},
 };
 
-use self::{queries::Queries, session::Session, visibility::Commits};
+use self::{queries::ViewSession, session::SnapshotSession, visibility::Commits};
 use crate::{
     check,
     client::Options,
@@ -27,27 +27,27 @@ use crate::{
     names::Names,
     poll::ReadTime,
     publication,
-    schema::{Catalog, Today},
+    schema::{Catalog, CurrentTables},
     server::Server,
     survey::Survey,
-    transactions::View,
+    transactions::PgSnapshot,
     values::InvalidText,
 };
 
 pub(crate) struct Tables {
     options: Options,
-    /// The one that the user named.
+    /// The publication that the user named.
     publication: Option<String>,
-    run: Mutex<Run>,
+    state: Mutex<StreamState>,
     catalog: SchemaCache<Catalog>,
     filter: Option<TableFilter>,
     is_observer: bool,
 }
 
-/// What the stream tells the readers.
+/// What the replication stream shares with the table readers.
 #[derive(Default)]
-struct Run {
-    /// The one whose log is being followed, and the publications that are read there.
+struct StreamState {
+    /// The server whose log is being followed, and the publications that are read there.
     server: Option<(Server, Vec<String>)>,
     commits: Commits,
     invalid_text: InvalidText,
@@ -61,34 +61,40 @@ impl Tables {
         filter: Option<TableFilter>,
         is_observer: bool,
     ) -> Self {
-        let (run, catalog) = Default::default();
-        Self { options, publication, run, catalog, filter, is_observer }
+        Self {
+            options,
+            publication,
+            state: Mutex::default(),
+            catalog: SchemaCache::default(),
+            filter,
+            is_observer,
+        }
     }
 
     async fn survey(&self, filter: &TableFilter, names: &Names) -> Result<Inventory> {
         let (_, mut connection) = Server::find(&self.options).await?;
         let survey = Survey::read(&mut connection, &names.publications, filter).await?;
-        let oids: Vec<_> = survey.captured().map(|family| family.root.oid).collect();
-        let today = Today::load(&mut connection, &oids, &names.publications).await?;
-        let catalog: HashMap<_, _> = today.tables().collect();
+        let oids: Vec<_> = survey.captured().map(|tree| tree.root.oid).collect();
+        let current = CurrentTables::load(&mut connection, &oids, &names.publications).await?;
+        let catalog: HashMap<_, _> = current.tables().collect();
         let publications = publication::read(&mut connection, names).await?;
         let mut inventory = Inventory::default();
-        for family in survey.captured() {
-            let Some(table) = catalog.get(&family.root.oid) else { continue };
+        for tree in survey.captured() {
+            let Some(table) = catalog.get(&tree.root.oid) else { continue };
             let table = table.schema()?;
             if !filter.lists(table.namespace(), table.name()) {
                 inventory.hide(&table);
             }
-            if let Some(flaw) = check::view_flaw(family, names, &publications) {
-                inventory.distrust(&table, flaw);
+            if let Some(problem) = check::view_problem(tree, names, &publications) {
+                inventory.distrust(&table, problem);
             }
-            for (name, grant) in &family.root.denied_columns {
+            for (name, grant) in &tree.root.denied_columns {
                 let Some(column) = table.columns().iter().position(|it| it.name() == name) else {
                     continue;
                 };
                 let denial = Error::fatal(format!(
                     "a snapshot cannot read column {name} of {}",
-                    family.root.sql_name
+                    tree.root.sql_name
                 ));
                 inventory.deny_column(
                     &table,
@@ -96,17 +102,17 @@ impl Tables {
                     denial.with_hint(format!("{grant}; or leave the column out")),
                 );
             }
-            inventory.add(table, check::old_values(family));
+            inventory.add(table, check::old_values(tree));
         }
         Ok(inventory)
     }
 
-    fn run(&self) -> MutexGuard<'_, Run> {
-        self.run.lock().unwrap_or_else(PoisonError::into_inner)
+    fn state(&self) -> MutexGuard<'_, StreamState> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn server(&self) -> Result<(Server, Vec<String>)> {
-        self.run().server.clone().ok_or_else(|| Error::fatal("the source is not running"))
+        self.state().server.clone().ok_or_else(|| Error::fatal("the source is not running"))
     }
 
     pub(crate) fn read_from(
@@ -115,37 +121,40 @@ impl Tables {
         publications: &[String],
         invalid_text: &InvalidText,
     ) {
-        let (server, invalid_text) =
-            (Some((server.clone(), publications.into())), invalid_text.clone());
-        *self.run() = Run { server, invalid_text, ..Run::default() };
+        *self.state() = StreamState {
+            server: Some((server.clone(), publications.into())),
+            invalid_text: invalid_text.clone(),
+            ..StreamState::default()
+        };
     }
 
-    /// Call it before any of these transactions is sent. A standby sends only what already shows.
+    /// Records transactions before they are sent, so that later reads wait until they are visible.
+    /// A standby sends only what is already visible.
     pub(crate) fn note_sent(&self, xids: &mut Vec<u32>) {
-        let mut run = self.run();
-        match run.server.as_ref().is_some_and(|(server, _)| server.is_standby) {
+        let mut state = self.state();
+        match state.server.as_ref().is_some_and(|(server, _)| server.is_standby) {
             true => xids.clear(),
-            false => run.commits.sent.append(xids),
+            false => state.commits.sent.append(xids),
         }
     }
 
-    /// A table that is polled has been under a snapshot for this long.
+    /// Adds to the time that snapshots of polled tables have taken.
     pub(crate) fn note_delivery(&self, time: Duration) {
-        self.run().polling.add_delivery(time);
+        self.state().polling.add_delivery(time);
     }
 
     /// Whether it is time for the tables that are [polled](crate::poll) to be read again.
     pub(crate) fn may_poll(&self, has_changes: bool) -> bool {
-        let polling = &mut self.run().polling;
-        let is_due = polling.has_rested();
+        let polling = &mut self.state().polling;
+        let is_due = polling.is_pause_over();
         if is_due && has_changes {
             *polling = ReadTime::default();
         }
         is_due
     }
 
-    pub(crate) fn forget_shown(&self, view: &View) {
-        self.run().commits.sent.retain(|xid| !view.has_ended(*xid));
+    pub(crate) fn forget_visible(&self, snapshot: &PgSnapshot) {
+        self.state().commits.sent.retain(|xid| !snapshot.has_ended(*xid));
     }
 }
 
@@ -177,10 +186,10 @@ impl TableReader for Tables {
     }
 
     fn session(self: Arc<Self>) -> Box<dyn TableSession> {
-        Box::new(Session::new(self))
+        Box::new(SnapshotSession::new(self))
     }
 
     fn sql_session(self: Arc<Self>, is_following: bool) -> Option<Box<dyn SqlSession>> {
-        Some(Box::new(Queries::new(self, is_following)))
+        Some(Box::new(ViewSession::new(self, is_following)))
     }
 }

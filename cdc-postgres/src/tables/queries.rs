@@ -10,27 +10,27 @@ use cdc_net::malformed;
 
 use super::{
     Tables, literal,
-    visibility::{hidden, xid_of},
+    visibility::{invisible_xid, xid_of},
 };
 use crate::{
-    client::{self, Connection, Purpose, data, server_error},
+    client::{self, Connection, SessionKind, data, server_error},
     cursor::FORMAT,
     pgoutput::{Datum, TypeId},
     schema::{Type, Types},
     server::Server,
-    transactions::View,
-    values::{InvalidText, Misfit, Scratch},
-    wire::Reader,
+    transactions::PgSnapshot,
+    values::{InvalidText, Scratch, ValueMismatch},
+    wire::{Reader, backend},
 };
 
 /// Functions and operators are found as in any other session of the role.
 const SETTINGS: &str = "RESET search_path; SET row_security = off; \
     SET default_transaction_read_only = on; SET max_parallel_workers_per_gather = 0";
 
-pub(super) struct Queries {
+pub(super) struct ViewSession {
     tables: Arc<Tables>,
     is_following: bool,
-    /// It is put back only if it has had all of its answer.
+    /// A query takes it, and puts it back only after reading the whole answer.
     connection: Option<Connection>,
     types: Types,
 }
@@ -38,11 +38,11 @@ pub(super) struct Queries {
 enum Received {
     Rows(Box<QueryResult>),
     TooMuch,
-    /// The types of its columns, of which some have yet to be looked up.
+    /// The types of the result's columns, some of which must be looked up first.
     Unknown(Vec<TypeId>),
 }
 
-impl Queries {
+impl ViewSession {
     pub(super) fn new(tables: Arc<Tables>, is_following: bool) -> Self {
         Self { tables, is_following, connection: None, types: Types::default() }
     }
@@ -52,14 +52,14 @@ impl Queries {
             return Ok(connection);
         }
         let mut connection = match self.is_following {
-            true => self.tables.server()?.0.connect(Purpose::Queries).await?,
+            true => self.tables.server()?.0.connect(SessionKind::Queries).await?,
             false => Server::find(&self.tables.options).await?.1,
         };
-        let patience = cdc_core::source::view_timeout(self.tables.options.read_timeout);
+        let timeout = cdc_core::source::view_timeout(self.tables.options.read_timeout);
         // An answer that nobody is left to read would keep its tables locked.
-        let unread = client::millis(patience);
+        let unread = client::millis(timeout);
         connection.query(&format!("{SETTINGS}; SET tcp_user_timeout = {unread}")).await?;
-        connection.inbox.timeout = patience;
+        connection.incoming.timeout = timeout;
         Ok(connection)
     }
 }
@@ -69,9 +69,12 @@ fn type_ids(body: &[u8]) -> Result<Vec<TypeId>> {
     let mut reader = Reader::new(body);
     let count = reader.u16()?;
     let column = |_| {
-        let (_name, _table_and_column) = (reader.text()?, reader.take(6)?);
-        let (oid, _size, modifier, _format) =
-            (reader.u32()?, reader.u16()?, reader.u32()?, reader.u16()?);
+        let _name = reader.text()?;
+        let _table_and_column = reader.take(6)?;
+        let oid = reader.u32()?;
+        let _size = reader.u16()?;
+        let modifier = reader.u32()?;
+        let _format = reader.u16()?;
         Ok((oid, modifier as i32))
     };
     (0..count).map(column).collect()
@@ -83,11 +86,12 @@ async fn receive(
     invalid_text: &InvalidText,
     most_bytes: usize,
 ) -> Result<Received> {
-    let (mut received, mut columns) = (None, Vec::<&Type>::new());
+    let mut received = None;
+    let mut columns = Vec::<&Type>::new();
     let mut scratch = Scratch::default();
     loop {
-        match (connection.inbox.next().await?, &mut received) {
-            ((b'T', body), _) => {
+        match (connection.incoming.next().await?, &mut received) {
+            ((backend::ROW_DESCRIPTION, body), _) => {
                 let ids = type_ids(body)?;
                 columns = ids.iter().filter_map(|id| types.get(*id)).collect();
                 let column = |(number, of): (usize, &&Type)| {
@@ -100,7 +104,7 @@ async fn receive(
                     false => Received::Unknown(ids),
                 });
             }
-            ((b'D', body), Some(Received::Rows(answer))) => {
+            ((backend::DATA_ROW, body), Some(Received::Rows(answer))) => {
                 let schema = answer.schema().clone();
                 answer.push(|row| {
                     for (index, (of, datum)) in columns.iter().zip(data(body)?).enumerate() {
@@ -116,7 +120,7 @@ async fn receive(
                                 Ok(())
                             }
                         }
-                        .map_err(|it| misfit(it, of))?;
+                        .map_err(|it| mismatch_error(it, of))?;
                     }
                     Ok(())
                 })?;
@@ -124,8 +128,8 @@ async fn receive(
                     return Ok(Received::TooMuch);
                 }
             }
-            ((b'E', body), _) => return Err(server_error(body)),
-            ((b'Z', _), _) => break,
+            ((backend::ERROR_RESPONSE, body), _) => return Err(server_error(body)),
+            ((backend::READY_FOR_QUERY, _), _) => break,
             _notice_or_unwanted_row => {}
         }
     }
@@ -133,36 +137,36 @@ async fn receive(
     received.ok_or_else(|| malformed("rows were expected"))
 }
 
-fn misfit(misfit: Misfit, Type { name, .. }: &Type) -> Error {
-    match misfit {
-        Misfit::Label(_) => Error::transient(format!("{name} has a new label")),
-        _ => malformed(&format!("a value is no {name}")),
+fn mismatch_error(mismatch: ValueMismatch, Type { name, .. }: &Type) -> Error {
+    match mismatch {
+        ValueMismatch::Label(_) => Error::transient(format!("{name} has a new label")),
+        _ => malformed(&format!("a value is not a valid {name}")),
     }
 }
 
 #[async_trait]
-impl SqlSession for Queries {
+impl SqlSession for ViewSession {
     async fn awaited(
         &mut self,
         at: &Position,
         changes: &[Change<'_>],
         tables: &[Arc<TableSchema>],
     ) -> Result<Option<String>> {
-        let (mut connection, catalog) =
-            (self.take_connection().await?, self.tables.catalog.at(at, &FORMAT)?);
-        let view = View::now(&mut connection).await?;
+        let mut connection = self.take_connection().await?;
+        let catalog = self.tables.catalog.at(at, &FORMAT)?;
+        let snapshot = PgSnapshot::now(&mut connection).await?;
         let mut xids = changes.iter().filter_map(|change| xid_of(change.meta().transaction()));
-        let mut xid = xids.find(|xid| !connection.is_standby && !view.has_ended(*xid));
+        let mut xid = xids.find(|xid| !connection.is_standby && !snapshot.has_ended(*xid));
         for table in tables.iter().filter_map(|table| catalog.find(table)) {
-            xid = xid.or(hidden(&self.tables, &mut connection, table).await?);
+            xid = xid.or(invisible_xid(&self.tables, &mut connection, table).await?);
         }
         self.connection = Some(connection);
-        Ok(xid.map(|xid| format!("transaction {xid} has not ended, or does not show yet")))
+        Ok(xid.map(|xid| format!("transaction {xid} has not ended, or is not visible yet")))
     }
 
     async fn query(&mut self, sql: &str, most_bytes: usize) -> Result<Option<QueryResult>> {
         let mut connection = self.take_connection().await?;
-        let invalid_text = self.tables.run().invalid_text.clone();
+        let invalid_text = self.tables.state().invalid_text.clone();
         for _ in 0..2 {
             connection.submit(sql).await?;
             match receive(&mut connection, &self.types, &invalid_text, most_bytes).await? {

@@ -11,20 +11,23 @@ use crate::{
     cursor::FORMAT,
     pgoutput::Datum,
     schema::{Field, Table},
-    values::{InvalidText, Misfit, Scratch},
+    values::{InvalidText, Scratch, ValueMismatch},
+    wire::backend,
 };
 
-pub(super) const BEHIND: &str = "its definition has changed, and the stream has yet to get there";
+pub(super) const STREAM_IS_BEHIND: &str =
+    "its definition has changed, and the stream has not reached that change yet";
 
-pub(super) struct Rows<'a> {
+pub(super) struct RowReceiver<'a> {
     pub(super) table: &'a Table,
     /// The indexes of the columns that are NULL because they are not read.
     pub(super) omitted: Vec<usize>,
     pub(super) invalid_text: InvalidText,
 }
 
-impl Rows<'_> {
-    /// Also returns whether the connection has had all of its answer.
+impl RowReceiver<'_> {
+    /// Runs `sql` and fills the chunk. Also returns whether the whole answer was read, so that the
+    /// connection can be reused.
     pub(super) async fn receive(
         &self,
         connection: &mut Connection,
@@ -33,15 +36,17 @@ impl Rows<'_> {
     ) -> Result<(ReadOutcome, bool)> {
         let limit =
             if let Scope::Range { limit, .. } = chunk.scope() { *limit } else { usize::MAX };
-        let (mut count, mut outcome, mut scratch) = (0, ReadOutcome::Done, Scratch::default());
+        let mut count = 0;
+        let mut outcome = ReadOutcome::Done;
+        let mut scratch = Scratch::default();
         let schema = chunk.table().clone();
         let mut partition = String::new();
         connection.submit(sql).await?;
         loop {
-            let body = match connection.inbox.next().await? {
-                (b'D', body) => body,
-                (b'E', body) => return Err(server_error(body)),
-                (b'Z', _) => break,
+            let body = match connection.incoming.next().await? {
+                (backend::DATA_ROW, body) => body,
+                (backend::ERROR_RESPONSE, body) => return Err(server_error(body)),
+                (backend::READY_FOR_QUERY, _) => break,
                 _description_or_notice => continue,
             };
             let mut is_behind = false;
@@ -56,11 +61,11 @@ impl Rows<'_> {
                         }
                         Datum::Null | Datum::Unchanged => self.push_null(index, row),
                     };
-                    if let Err(misfit) = pushed {
-                        is_behind = misfit != Misfit::Malformed;
+                    if let Err(mismatch) = pushed {
+                        is_behind = mismatch != ValueMismatch::Malformed;
                         let Field { name, type_name, .. } = field;
                         return Err(malformed(&format!(
-                            "column {name} has a value that is no {type_name}"
+                            "column {name} has a value that is not a valid {type_name}"
                         )));
                     }
                 }
@@ -73,13 +78,15 @@ impl Rows<'_> {
                     is_behind =
                         !known.any(|it| oid.parse().is_ok_and(|oid| it.fingerprint.has_leaf(oid)));
                     if is_behind {
-                        return Err(Error::transient(BEHIND));
+                        return Err(Error::transient(STREAM_IS_BEHIND));
                     }
                 }
                 Ok(())
             });
             let has_room = match pushed.await {
-                Err(_) if is_behind => return Ok((ReadOutcome::Later(BEHIND.into()), false)),
+                Err(_) if is_behind => {
+                    return Ok((ReadOutcome::Later(STREAM_IS_BEHIND.into()), false));
+                }
                 has_room => has_room?,
             };
             count += 1;
@@ -97,9 +104,9 @@ impl Rows<'_> {
     }
 
     #[inline(always)]
-    fn push_null(&self, index: usize, row: &mut RowWriter<'_>) -> Result<(), Misfit> {
+    fn push_null(&self, index: usize, row: &mut RowWriter<'_>) -> Result<(), ValueMismatch> {
         if !self.table.fields[index].nullable && !self.omitted.contains(&index) {
-            return Err(Misfit::Null);
+            return Err(ValueMismatch::Null);
         }
         row.push(Value::Null);
         Ok(())

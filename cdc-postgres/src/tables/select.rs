@@ -2,7 +2,7 @@
 
 use cdc_core::{Error, Result, TableSchema, source::Scope};
 
-use super::shape::Shape;
+use super::locked_table::LockedTable;
 use crate::{
     client::{identifier, literal},
     cursor::FORMAT,
@@ -10,7 +10,7 @@ use crate::{
 
 pub(super) struct Select<'a> {
     pub(super) schema: &'a TableSchema,
-    pub(super) shape: &'a Shape,
+    pub(super) locked: &'a LockedTable,
     /// The only partition to read.
     pub(super) partition: Option<u32>,
     /// The indexes of the columns to leave NULL.
@@ -20,9 +20,9 @@ pub(super) struct Select<'a> {
 const OPERATORS: [&str; 5] = ["<", "<=", "=", ">=", ">"];
 
 /// One column of a key, its value, and what its type has in place of the usual operators.
-struct Term<'a>(String, String, &'a [String]);
+struct KeyTerm<'a>(String, String, &'a [String]);
 
-impl Term<'_> {
+impl KeyTerm<'_> {
     fn is(&self, operator: &str) -> String {
         let Self(column, value, own) = self;
         match OPERATORS.iter().zip(*own).find(|(usual, _)| **usual == operator) {
@@ -55,7 +55,7 @@ impl Select<'_> {
                 true => "NULL".into(),
                 false => self.column(index),
             });
-        let columns = columns.chain(self.shape.tells_partitions().then(|| "tableoid".into()));
+        let columns = columns.chain(self.locked.tells_partitions().then(|| "tableoid".into()));
         Ok(format!("SELECT {} {}", list(columns, ", "), self.from(scope, "")?))
     }
 
@@ -75,14 +75,14 @@ impl Select<'_> {
 
     fn from(&self, scope: &Scope, direction: &str) -> Result<String> {
         // A child by inheritance is a table of its own in the log.
-        let only = if self.shape.is_partitioned { "" } else { "ONLY " };
-        let filter = self.shape.row_filter.as_deref().unwrap_or("true");
+        let only = if self.locked.is_partitioned { "" } else { "ONLY " };
+        let filter = self.locked.row_filter.as_deref().unwrap_or("true");
         let mut from = format!("FROM {only}{} WHERE ({filter})", sql_name(self.schema));
-        if let Some(partition) = self.partition.filter(|_| self.shape.tells_partitions()) {
+        if let Some(partition) = self.partition.filter(|_| self.locked.tells_partitions()) {
             from += &format!(" AND tableoid = {partition}::oid");
         }
         // It lets the planner leave the other partitions out.
-        if let Some(constraint) = &self.shape.partition_constraint {
+        if let Some(constraint) = &self.locked.partition_constraint {
             from += &format!(" AND ({constraint})");
         }
         Ok(match scope {
@@ -103,15 +103,20 @@ impl Select<'_> {
         })
     }
 
-    fn terms(&self, key: &str) -> Result<Vec<Term<'_>>> {
+    fn terms(&self, key: &str) -> Result<Vec<KeyTerm<'_>>> {
         let texts: Vec<String> = FORMAT.read(key)?;
-        if texts.len() != self.shape.key.len() {
+        if texts.len() != self.locked.key.len() {
             return Err(Error::fatal("a stored key does not fit the table"));
         }
-        let each = self.key_columns().zip(&texts).zip(&self.shape.key).map(|((name, text), of)| {
-            let base = &of.base_type;
-            Term(format!("{name}::{base}"), format!("{}::{base}", literal(text)), &of.operators)
-        });
+        let each =
+            self.key_columns().zip(&texts).zip(&self.locked.key).map(|((name, text), of)| {
+                let base = &of.base_type;
+                KeyTerm(
+                    format!("{name}::{base}"),
+                    format!("{}::{base}", literal(text)),
+                    &of.operators,
+                )
+            });
         Ok(each.collect())
     }
 
@@ -119,12 +124,12 @@ impl Select<'_> {
         let Some(bound) = bound else { return Ok("true".into()) };
         let terms = self.terms(bound)?;
         // An index serves a comparison of rows best, but that has one operator for all columns.
-        if let [Term(.., own), _, ..] = &terms[..]
+        if let [KeyTerm(.., own), _, ..] = &terms[..]
             && terms.iter().all(|term| term.2 == *own)
         {
             let columns = list(terms.iter().map(|term| term.0.clone()), ", ");
             let values = list(terms.iter().map(|term| term.1.clone()), ", ");
-            return Ok(Term(format!("({columns})"), format!("({values})"), own).is(last));
+            return Ok(KeyTerm(format!("({columns})"), format!("({values})"), own).is(last));
         }
         let mut from_last = terms.iter().rev();
         let innermost = from_last.next().map_or("true".into(), |term| term.is(last));

@@ -12,17 +12,17 @@ use cdc_net::malformed;
 
 use super::{
     Tables,
-    rows::{BEHIND, Rows},
+    locked_table::LockedTable,
+    rows::{RowReceiver, STREAM_IS_BEHIND},
     select::{Select, sql_name},
-    shape::Shape,
-    visibility::{Seen, hidden},
+    visibility::{ReadWatermarks, invisible_xid},
 };
 use crate::{
-    client::{Connection, Purpose, code, error_code, field, from_json, millis},
+    client::{Connection, SessionKind, code, error_code, field, from_json, millis},
     cursor::{Cursor, FORMAT},
     schema::{Fingerprint, Table},
     server::{self, Server},
-    values::Kind,
+    values::ColumnKind,
 };
 
 /// Row security must be an error, and not hide rows. Poor statistics must not make each chunk sort
@@ -35,34 +35,35 @@ const PARTLY_GRANTED: &str = "SELECT oid FROM pg_class WHERE relkind IN ('r', 'p
     AND NOT has_table_privilege(oid, 'SELECT') AND has_any_column_privilege(oid, 'SELECT')";
 const ATTEMPTS_WHILE_DENIED: u32 = 20;
 
-pub(super) struct Session {
+pub(super) struct SnapshotSession {
     tables: Arc<Tables>,
     connection: Option<Connection>,
-    /// At the latest read.
-    shape: Option<Shape>,
+    /// The table as the latest read found it.
+    locked: Option<LockedTable>,
     /// The oids of the tables of which the role could read only some columns when it connected.
     partly_granted: HashSet<u32>,
     /// For asking where the log ends, whether the source is running or not.
-    lookout: Option<Connection>,
+    lag_connection: Option<Connection>,
 }
 
-impl Session {
+impl SnapshotSession {
     pub(super) fn new(tables: Arc<Tables>) -> Self {
         Self {
             tables,
             connection: None,
-            shape: None,
+            locked: None,
             partly_granted: HashSet::new(),
-            lookout: None,
+            lag_connection: None,
         }
     }
 
-    /// It is put back only if it is left between transactions.
+    /// Takes the connection, or opens one. Callers put it back only outside a transaction, so a
+    /// failed or cancelled read closes it.
     async fn take_connection(&mut self) -> Result<Connection> {
         if let Some(connection) = self.connection.take() {
             return Ok(connection);
         }
-        let mut connection = self.tables.server()?.0.connect(Purpose::Queries).await?;
+        let mut connection = self.tables.server()?.0.connect(SessionKind::Queries).await?;
         connection.query(SETTINGS).await?;
         let rows = connection.query(PARTLY_GRANTED).await?;
         let oid = |row| field(row, 0)?.parse().map_err(|_| malformed("an oid was expected"));
@@ -71,15 +72,16 @@ impl Session {
     }
 
     async fn try_read(&mut self, chunk: &mut Chunk) -> Result<ReadOutcome> {
-        let (schema, scope) = (chunk.table().clone(), chunk.scope().clone());
+        let schema = chunk.table().clone();
+        let scope = chunk.scope().clone();
         let catalog = self.tables.catalog.at(chunk.position(), &FORMAT)?;
         let (oid, table) =
-            catalog.find(&schema).ok_or_else(|| Error::fatal("it is not captured"))?;
+            catalog.find(&schema).ok_or_else(|| Error::fatal("the table is not captured"))?;
         let mut connection = self.take_connection().await?;
-        if let Some(xid) = hidden(&self.tables, &mut connection, (oid, table)).await? {
+        if let Some(xid) = invisible_xid(&self.tables, &mut connection, (oid, table)).await? {
             self.connection = Some(connection);
             return Ok(ReadOutcome::Later(format!(
-                "transaction {xid} has not ended, or does not show yet"
+                "transaction {xid} has not ended, or is not visible yet"
             )));
         }
 
@@ -87,52 +89,56 @@ impl Session {
             true => Some(connection.text("SELECT pg_last_wal_replay_lsn()").await?.parse()?),
             false => None,
         };
-        let Some(shape) = self.begin(&mut connection, chunk, (oid, table)).await? else {
+        let Some(locked) = self.begin(&mut connection, chunk, (oid, table)).await? else {
             connection.query("ROLLBACK").await?;
             self.connection = Some(connection);
-            return Ok(ReadOutcome::Later(BEHIND.into()));
+            return Ok(ReadOutcome::Later(STREAM_IS_BEHIND.into()));
         };
         let (Server { options, .. }, _) = self.tables.server()?;
-        connection.inbox.timeout = chunk.timeout(options.read_timeout);
+        connection.incoming.timeout = chunk.timeout(options.read_timeout);
         let details = [
             ("connector", Value::Text("postgresql")),
             ("database", Value::Text(&options.database)),
         ];
-        let order: Vec<_> = shape.key.iter().map(|column| column.collation).collect();
+        let order: Vec<_> = locked.key.iter().map(|column| column.collation).collect();
         let at = FORMAT.read::<Cursor>(chunk.position().cursor())?.lsn;
         chunk.begin(format!("{order:?}"), details, at.0)?;
 
-        let (view, bounds) = (shape.view.clone(), (low, shape.written));
+        let snapshot = locked.snapshot.clone();
+        let bounds = (low, locked.written);
         if scope == Scope::Whole {
             chunk.set_watermarks(
-                Seen::of(view.clone(), bounds, &self.tables, &mut connection).await?,
+                ReadWatermarks::of(snapshot.clone(), bounds, &self.tables, &mut connection).await?,
             );
         }
         let is_omitted = |index: &usize| {
-            shape.denied.iter().flatten().any(|it| *it == table.fields[*index].number)
+            locked.denied.iter().flatten().any(|it| *it == table.fields[*index].number)
                 && !chunk.needs_column(*index)
         };
         let omitted: Vec<_> = (0..table.fields.len()).filter(is_omitted).collect();
         let select = Select {
             schema: &schema,
-            shape: &shape,
+            locked: &locked,
             partition: partition(chunk),
             omitted: &omitted,
         };
         let sql = select.rows(&scope)? + "; COMMIT";
-        let rows = Rows { table, omitted, invalid_text: self.tables.run().invalid_text.clone() };
+        let rows =
+            RowReceiver { table, omitted, invalid_text: self.tables.state().invalid_text.clone() };
         let started = Instant::now();
         let (outcome, is_complete) = rows.receive(&mut connection, &sql, chunk).await?;
         if table.baseline.as_ref().is_some_and(|it| it.writes.is_some()) {
-            self.tables.run().polling.add_query(started.elapsed());
+            self.tables.state().polling.add_query(started.elapsed());
         }
         if !is_complete {
             connection = self.take_connection().await?;
         }
         if scope != Scope::Whole {
-            chunk.set_watermarks(Seen::of(view, bounds, &self.tables, &mut connection).await?);
+            chunk.set_watermarks(
+                ReadWatermarks::of(snapshot, bounds, &self.tables, &mut connection).await?,
+            );
         }
-        (self.connection, self.shape) = (Some(connection), Some(shape));
+        (self.connection, self.locked) = (Some(connection), Some(locked));
         Ok(outcome)
     }
 
@@ -142,9 +148,9 @@ impl Session {
         connection: &mut Connection,
         chunk: &Chunk,
         (oid, table): (u32, &Table),
-    ) -> Result<Option<Shape>> {
+    ) -> Result<Option<LockedTable>> {
         let (Server { options, .. }, publications) = self.tables.server()?;
-        let read_shape = Shape::statement(
+        let read_shape = LockedTable::statement(
             connection,
             &publications,
             &sql_name(chunk.table()),
@@ -155,7 +161,7 @@ impl Session {
         .await?;
         let read_fingerprint =
             Fingerprint::statement(connection, oid, table, &publications).await?;
-        // If this side is lost, the lock must not outlast it.
+        // If the client disappears, the server must release the lock.
         let idle = millis(options.read_timeout.max(Duration::from_secs(1)));
         // One round trip, since a snapshot of many small tables is mostly these statements.
         let sql = format!(
@@ -164,17 +170,17 @@ impl Session {
              {read_shape}; {read_fingerprint}"
         );
         // A row is missing if the table was dropped, or its name is now another table's.
-        let [shape, fingerprint] = &connection.query(&sql).await?[..] else { return Ok(None) };
-        let shape: Shape = from_json(shape)?;
+        let [locked, fingerprint] = &connection.query(&sql).await?[..] else { return Ok(None) };
+        let locked: LockedTable = from_json(locked)?;
         let fingerprint = Fingerprint::from_row(fingerprint)?;
         let is_admitted = table.baseline.as_ref().is_some_and(|it| it.admits(&fingerprint));
-        Ok(Some(shape).filter(|shape| is_admitted && shape.fits(oid, table)))
+        Ok(Some(locked).filter(|locked| is_admitted && locked.fits(oid, table)))
     }
 
     async fn first_row(&mut self, sql: &str) -> Result<Option<crate::client::Row>> {
         let mut connection = self.take_connection().await?;
         let rows = match connection.query(sql).await {
-            Err(error) if is_passing(&error) => Vec::new(),
+            Err(error) if is_retryable(&error) => Vec::new(),
             rows => rows?,
         };
         self.connection = Some(connection);
@@ -182,23 +188,23 @@ impl Session {
     }
 }
 
-/// A lock, or DDL that the stream will show.
-fn is_passing(error: &Error) -> bool {
-    let passing =
+/// Whether the error comes from a lock, or from DDL that the stream has not reached yet.
+fn is_retryable(error: &Error) -> bool {
+    let retryable =
         [code::LOCKED, code::DEADLOCK, code::NO_TABLE, code::NO_SCHEMA, code::INVALID_TEXT];
-    error_code(error).is_some_and(|found| passing.contains(&found))
+    error_code(error).is_some_and(|found| retryable.contains(&found))
 }
 
-/// The one that the chunk is of. It may have left the table since.
+/// The oid of the chunk's partition, which may have been detached since.
 fn partition(chunk: &Chunk) -> Option<u32> {
     chunk.part()?.parse().ok()
 }
 
 #[async_trait]
-impl TableSession for Session {
+impl TableSession for SnapshotSession {
     async fn read(&mut self, chunk: &mut Chunk) -> Result<ReadOutcome> {
         match self.try_read(chunk).await {
-            Err(error) if is_passing(&error) => Ok(ReadOutcome::Later(error.to_string())),
+            Err(error) if is_retryable(&error) => Ok(ReadOutcome::Later(error.to_string())),
             // A new table's GRANT may be the next statement.
             Err(error) if error_code(&error) == Some(code::DENIED) && chunk.failed_attempts() < ATTEMPTS_WHILE_DENIED => Ok(ReadOutcome::Later(error.to_string())),
             Err(error) if error_code(&error) == Some(code::DENIED) => Err(error.with_hint(format!(
@@ -211,18 +217,18 @@ impl TableSession for Session {
     }
 
     async fn split(&mut self, chunk: &Chunk) -> Result<Option<String>> {
-        let (Scope::Range { after: Some(after), limit, .. }, Some(shape)) =
-            (chunk.scope(), &self.shape)
+        let (Scope::Range { after: Some(after), limit, .. }, Some(locked)) =
+            (chunk.scope(), &self.locked)
         else {
             return Ok(None);
         };
         let catalog = self.tables.catalog.at(chunk.position(), &FORMAT)?;
         let Some((_, table)) = catalog.find(chunk.table()) else { return Ok(None) };
         // Halving a range of integers costs no scan.
-        let is_integer = matches!(chunk.table().key(), [only] if matches!(table.fields[*only].kind, Kind::Int(_)));
+        let is_integer = matches!(chunk.table().key(), [only] if matches!(table.fields[*only].kind, ColumnKind::Int(_)));
         let offset = (!is_integer).then(|| limit * cdc_core::source::CHUNKS_PER_SPLIT);
         let sql =
-            Select { schema: chunk.table(), shape, partition: partition(chunk), omitted: &[] }
+            Select { schema: chunk.table(), locked, partition: partition(chunk), omitted: &[] }
                 .key_at(chunk.scope(), offset)?;
         let Some(key) = self.first_row(&sql).await? else { return Ok(None) };
         if !is_integer {
@@ -246,7 +252,7 @@ impl TableSession for Session {
     }
 
     async fn log_end(&mut self) -> Result<Option<Box<dyn LogEnd>>> {
-        let connection = match &mut self.lookout {
+        let connection = match &mut self.lag_connection {
             Some(connection) => connection,
             none => none.insert(Server::find(&self.tables.options).await?.1),
         };
@@ -254,7 +260,7 @@ impl TableSession for Session {
     }
 
     async fn close(self: Box<Self>) {
-        for connection in self.connection.into_iter().chain(self.lookout) {
+        for connection in self.connection.into_iter().chain(self.lag_connection) {
             connection.close().await;
         }
     }

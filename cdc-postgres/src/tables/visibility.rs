@@ -1,5 +1,5 @@
-//! Which transactions a read sees. A commit is in the log before it shows, for as long as a
-//! synchronous standby takes, and commits need not show in the order of the log.
+//! Which transactions a read sees. A commit is in the log before it is visible, for as long as a
+//! synchronous standby takes, and commits need not become visible in the order of the log.
 
 use std::collections::HashMap;
 
@@ -11,81 +11,87 @@ use crate::{
     cursor::{Cursor, FORMAT, Lsn},
     schema::{Fingerprint, Table},
     server,
-    transactions::{Open, View, precedes},
+    transactions::{OpenTransactions, PgSnapshot, precedes},
 };
 
 #[derive(Default)]
 pub(super) struct Commits {
-    /// Those that the stream has sent, until they are seen to show.
+    /// The transactions that the stream has sent and that are not yet known to be visible.
     pub(super) sent: Vec<u32>,
-    /// By oid, those that were writing to a table when this run first read it as it is now stored.
-    /// An earlier run may have sent them, or their rows may precede the slot or the publication.
-    writers: HashMap<u32, (Fingerprint, Open)>,
-    /// The latest view, and a place in the log that is past all that it shows.
-    high: Option<(View, Lsn)>,
+    /// By table oid, the transactions that were writing to it when this run first read it with its
+    /// current fingerprint. An earlier run may have sent them, or their rows may precede the slot
+    /// or the publication.
+    writers: HashMap<u32, (Fingerprint, OpenTransactions)>,
+    /// The latest snapshot and its high watermark: an LSN past every commit that it sees.
+    high: Option<(PgSnapshot, Lsn)>,
 }
 
 /// Returns a transaction that a read of this table must see, and would not see yet.
-pub(super) async fn hidden(
+pub(super) async fn invisible_xid(
     tables: &Tables,
     connection: &mut Connection,
     (oid, table): (u32, &Table),
 ) -> Result<Option<u32>> {
     let fingerprint = table.baseline.as_ref().map(|it| it.fingerprint.clone()).unwrap_or_default();
-    let known = tables.run().commits.writers.get(&oid).filter(|it| it.0 == fingerprint).cloned();
+    let known = tables.state().commits.writers.get(&oid).filter(|it| it.0 == fingerprint).cloned();
     let mut writers = match known {
         Some((_, writers)) => writers,
-        None => Open::writing_to(connection, oid, &fingerprint).await?,
+        None => OpenTransactions::writing_to(connection, oid, &fingerprint).await?,
     };
-    let mut sent = Open(tables.run().commits.sent.clone());
-    let mut hidden = None;
+    let mut sent = OpenTransactions(tables.state().commits.sent.clone());
+    let mut invisible_xid = None;
     for open in [&mut writers, &mut sent] {
-        open.outwait(connection).await?.inspect(|view| tables.forget_shown(view));
-        hidden = hidden.or(open.0.first().copied());
+        open.wait_briefly(connection).await?.inspect(|snapshot| tables.forget_visible(snapshot));
+        invisible_xid = invisible_xid.or(open.0.first().copied());
     }
-    tables.run().commits.writers.insert(oid, (fingerprint, writers));
-    Ok(hidden)
+    tables.state().commits.writers.insert(oid, (fingerprint, writers));
+    Ok(invisible_xid)
 }
 
-pub(super) struct Seen {
-    view: View,
-    /// On a standby, how far the log had been replayed before the view was taken.
+pub(super) struct ReadWatermarks {
+    snapshot: PgSnapshot,
+    /// Low watermark, on a standby: how far the log had been replayed before the snapshot was
+    /// taken.
     low: Option<Lsn>,
     high: Lsn,
 }
 
-impl Seen {
+impl ReadWatermarks {
     pub(super) async fn of(
-        view: View,
+        snapshot: PgSnapshot,
         (low, written): (Option<Lsn>, Lsn),
         tables: &Tables,
         connection: &mut Connection,
     ) -> Result<Self> {
         // The wait for a flush can be long, and is not needed again until something commits.
-        let known =
-            tables.run().commits.high.clone().filter(|(other, _)| *other == view && low.is_none());
+        let known = tables
+            .state()
+            .commits
+            .high
+            .clone()
+            .filter(|(other, _)| *other == snapshot && low.is_none());
         let high = match known {
             Some((_, high)) => high,
             None => server::flushed_past(connection, Some(written)).await?.min(written),
         };
-        tables.run().commits.high = Some((view.clone(), high));
-        Ok(Self { view, low, high })
+        tables.state().commits.high = Some((snapshot.clone(), high));
+        Ok(Self { snapshot, low, high })
     }
 }
 
-impl Watermarks for Seen {
+impl Watermarks for ReadWatermarks {
     fn is_passed(&self, position: &Position) -> Result<bool> {
         Ok(FORMAT.read::<Cursor>(position.cursor())?.lsn >= self.high)
     }
 
     fn saw(&self, transaction: Transaction<'_>) -> Option<bool> {
         let xid = xid_of(transaction)?;
-        let Some(low) = self.low else { return Some(self.view.has_ended(xid)) };
+        let Some(low) = self.low else { return Some(self.snapshot.has_ended(xid)) };
         let commit = Lsn(detail(transaction, "commit_lsn")?);
-        if commit < low || precedes(xid, self.view.oldest) {
+        if commit < low || precedes(xid, self.snapshot.xmin) {
             return Some(true);
         }
-        (commit >= self.high || !precedes(xid, self.view.next)).then_some(false)
+        (commit >= self.high || !precedes(xid, self.snapshot.xmax)).then_some(false)
     }
 }
 

@@ -4,21 +4,21 @@ use std::borrow::Cow;
 
 use cdc_core::{RowWriter, Value};
 
-use super::{Kind, Misfit, Scratch};
+use super::{ColumnKind, Scratch, ValueMismatch};
 
 const MOST_DIMENSIONS: usize = 6;
 
 pub(super) fn push(
     text: &str,
-    element: &Kind,
+    element: &ColumnKind,
     delimiter: char,
     row: &mut RowWriter<'_>,
     scratch: &mut Scratch,
-) -> Result<(), Misfit> {
-    let (bounds, rest) = lower_bounds(text).ok_or(Misfit::Malformed)?;
+) -> Result<(), ValueMismatch> {
+    let (bounds, rest) = lower_bounds(text).ok_or(ValueMismatch::Malformed)?;
     let mut parser = Parser { rest, element, delimiter, scratch };
     parser.dimension(&bounds, row)?;
-    if parser.rest.is_empty() { Ok(()) } else { Err(Misfit::Malformed) }
+    if parser.rest.is_empty() { Ok(()) } else { Err(ValueMismatch::Malformed) }
 }
 
 /// The text of an array's one element, unless that is NULL.
@@ -60,28 +60,29 @@ fn element(text: &str, delimiter: char) -> Option<(Option<Cow<'_, str>>, &str)> 
 
 struct Parser<'a> {
     rest: &'a str,
-    element: &'a Kind,
+    element: &'a ColumnKind,
     delimiter: char,
     scratch: &'a mut Scratch,
 }
 
 impl Parser<'_> {
-    fn dimension(&mut self, bounds: &[i32], row: &mut RowWriter<'_>) -> Result<(), Misfit> {
+    fn dimension(&mut self, bounds: &[i32], row: &mut RowWriter<'_>) -> Result<(), ValueMismatch> {
         let (Some((bound, inner_bounds)), true) = (bounds.split_first(), self.skip('{')) else {
-            return Err(Misfit::Malformed);
+            return Err(ValueMismatch::Malformed);
         };
         row.array(*bound, |row| {
             let mut is_first = true;
             while !self.skip('}') {
                 if !std::mem::take(&mut is_first) && !self.skip(self.delimiter) {
-                    return Err(Misfit::Malformed);
+                    return Err(ValueMismatch::Malformed);
                 }
                 if self.rest.starts_with('{') {
                     self.dimension(inner_bounds, row)?;
                     continue;
                 }
                 let text;
-                (text, self.rest) = element(self.rest, self.delimiter).ok_or(Misfit::Malformed)?;
+                (text, self.rest) =
+                    element(self.rest, self.delimiter).ok_or(ValueMismatch::Malformed)?;
                 match text {
                     Some(text) => self.element.push(&text, row, self.scratch)?,
                     None => row.push(Value::Null),

@@ -2,7 +2,7 @@
 
 use cdc_core::{Error, Result, TableSchema, Warnings};
 
-/// It has where to count replacements, if those are wanted.
+/// Where to count replacements, or `None` if invalid text is an error.
 #[derive(Clone, Default)]
 pub(crate) struct InvalidText(pub(crate) Option<Warnings>);
 

@@ -14,7 +14,7 @@ pub(crate) use self::{array::only_element, invalid_text::InvalidText};
 /// How a column's text is read. Domains have their base type's.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Kind {
+pub(crate) enum ColumnKind {
     Bool,
     Int(u8),
     UInt(u8),
@@ -38,14 +38,14 @@ pub(crate) enum Kind {
     Point,
     Enum(Vec<String>),
     Array {
-        element: Box<Kind>,
+        element: Box<ColumnKind>,
         delimiter: char,
     },
 }
 
-/// Why a value does not suit its column.
+/// Why a value does not fit its column.
 #[derive(Debug, PartialEq)]
-pub(crate) enum Misfit {
+pub(crate) enum ValueMismatch {
     Malformed,
     Null,
     /// Enums gain labels with no word in the log.
@@ -59,7 +59,7 @@ pub(crate) struct Scratch {
     bytes: Vec<u8>,
 }
 
-impl Kind {
+impl ColumnKind {
     pub(crate) fn data_type(&self) -> DataType {
         match self {
             Self::Bool => DataType::Bool,
@@ -110,7 +110,7 @@ impl Kind {
         text: &str,
         row: &mut RowWriter<'_>,
         scratch: &mut Scratch,
-    ) -> Result<(), Misfit> {
+    ) -> Result<(), ValueMismatch> {
         // Each arm has its own push, since a value that merges them goes through memory.
         match self {
             Self::Text | Self::Uuid | Self::ZonedTime | Self::BitString => {
@@ -149,7 +149,7 @@ impl Kind {
             Self::Enum(labels) if labels.iter().any(|label| label == text) => {
                 put(Some(Value::Text(text)), row)
             }
-            Self::Enum(_) => Err(Misfit::Label(text.into())),
+            Self::Enum(_) => Err(ValueMismatch::Label(text.into())),
             Self::Array { element, delimiter } => {
                 array::push(text, element, *delimiter, row, scratch)
             }
@@ -158,8 +158,8 @@ impl Kind {
 }
 
 #[inline(always)]
-fn put(value: Option<Value<'_>>, row: &mut RowWriter<'_>) -> Result<(), Misfit> {
-    row.push(value.ok_or(Misfit::Malformed)?);
+fn put(value: Option<Value<'_>>, row: &mut RowWriter<'_>) -> Result<(), ValueMismatch> {
+    row.push(value.ok_or(ValueMismatch::Malformed)?);
     Ok(())
 }
 

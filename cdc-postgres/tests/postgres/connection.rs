@@ -2,7 +2,7 @@
 
 use std::{process::Command, time::Duration};
 
-use cdc_postgres::PostgresSource;
+use cdc_postgres::{PostgresOffsetStore, PostgresSource, ServerError};
 use cdc_testkit::{
     Capture, Postgres, Proxy, Scratch, Server, Session, TlsRelay,
     capture::{assert_fatal, check, next_lines},
@@ -196,10 +196,27 @@ fn a_wrong_url_is_explained_without_its_password() {
         ("postgres://u:hunter2@a,b,c?port=1,2", "as many ports"),
     ];
     for (url, expected) in cases {
-        let error = PostgresSource::new(url).err().expect(url);
+        let error = PostgresSource::new(url).expect_err(url);
         assert!(!error.to_string().contains("hunter2"), "{error}");
         assert_fatal(error, expected);
     }
+}
+
+#[test]
+fn debug_output_has_no_password() {
+    for url in ["postgres://u:hunter2@h/d", "postgres://u@h/d?password=hunter2"] {
+        let parts = (PostgresSource::new(url).unwrap(), PostgresOffsetStore::new(url).unwrap());
+        let text = format!("{parts:?}");
+        assert!(text.contains("h:5432/d") && !text.contains("hunter2"), "{text}");
+    }
+}
+
+#[tokio::test]
+async fn an_error_of_the_server_can_be_downcast_for_its_sqlstate() {
+    let source = PostgresSource::new(&Postgres::shared().url_of("nowhere")).unwrap();
+    let error = check(source).await.unwrap_err();
+    let cause = error.downcast_ref::<ServerError>().unwrap();
+    assert_eq!((cause.code(), cause.message()), ("3D000", "database \"nowhere\" does not exist"));
 }
 
 #[tokio::test]

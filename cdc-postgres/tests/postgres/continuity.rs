@@ -33,7 +33,7 @@ async fn a_slot_or_publication_that_was_tampered_with_stops_it_until_it_is_remov
             &["SELECT pg_replication_slot_advance('cdc_@', pg_current_wal_lsn())"],
             "past the checkpoint",
         ),
-        (&["DROP PUBLICATION cdc_@"], "or its twin is gone"),
+        (&["DROP PUBLICATION cdc_@"], "or its `$updates` publication is gone"),
         (&["ALTER PUBLICATION cdc_@$updates SET (publish = 'update')"], "were altered"),
         (
             &[

@@ -8,10 +8,10 @@ use cdc_net::malformed;
 use crate::{
     pgoutput::{Datum, Images, Tuple},
     schema::{Field, Table},
-    values::{InvalidText, Misfit, Scratch},
+    values::{InvalidText, Scratch, ValueMismatch},
 };
 
-pub(crate) struct Plan {
+pub(crate) struct RowDecoder {
     pub(super) schema: Arc<TableSchema>,
     fields: Vec<Field>,
     /// An old row has NULL for every column outside the replica identity. So NULL there is a value
@@ -22,19 +22,19 @@ pub(crate) struct Plan {
 }
 
 /// Why a row was not written.
-pub(super) enum Refusal {
+pub(super) enum RowError {
     /// The column at this index must be widened first.
-    Misfit(usize, Misfit),
+    ValueMismatch(usize, ValueMismatch),
     Error(Error),
 }
 
-impl From<Error> for Refusal {
+impl From<Error> for RowError {
     fn from(error: Error) -> Self {
         Self::Error(error)
     }
 }
 
-impl Plan {
+impl RowDecoder {
     pub(super) fn new(
         table: &Table,
         old_nulls_are_values: bool,
@@ -55,8 +55,9 @@ impl Plan {
         images: Images<'_>,
         row: &mut RowWriter<'_>,
         (scratch, invalid): (&mut Scratch, &InvalidText),
-    ) -> Result<(), Refusal> {
-        let (mut old_bytes, mut new_bytes) = (Vec::new(), Vec::new());
+    ) -> Result<(), RowError> {
+        let mut old_bytes = Vec::new();
+        let mut new_bytes = Vec::new();
         let Images { mut old, mut new, .. } = images;
         if old.iter().chain(&new).any(|tuple| tuple.width != self.fields.len()) {
             return Err(malformed("a row does not have its table's columns").into());
@@ -82,7 +83,7 @@ impl Plan {
         if let Some(mut new) = new {
             for column in 0..self.fields.len() {
                 let datum = match (new.next()?, old) {
-                    (Datum::Unchanged, Some(old)) => earlier(old, column)?,
+                    (Datum::Unchanged, Some(old)) => old_value(old, column)?,
                     (datum, _) => datum,
                 };
                 self.push(column, datum, row, scratch, invalid)?;
@@ -99,12 +100,12 @@ impl Plan {
         row: &mut RowWriter<'_>,
         scratch: &mut Scratch,
         invalid: &InvalidText,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), RowError> {
         match datum {
             Datum::Text(text) => return self.push_text(column, text, row, scratch),
             Datum::Invalid(bytes) => return self.push_invalid(column, bytes, row, invalid),
             Datum::Null if self.fields[column].nullable => row.push(Value::Null),
-            Datum::Null => return Err(Refusal::Misfit(column, Misfit::Null)),
+            Datum::Null => return Err(RowError::ValueMismatch(column, ValueMismatch::Null)),
             Datum::Unchanged => row.push(Value::Absent),
         }
         Ok(())
@@ -117,11 +118,11 @@ impl Plan {
         text: &str,
         row: &mut RowWriter<'_>,
         scratch: &mut Scratch,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), RowError> {
         let field = &self.fields[column];
-        field.kind.push(text, row, scratch).map_err(|misfit| match misfit {
-            Misfit::Malformed => self.unreadable(field),
-            misfit => Refusal::Misfit(column, misfit),
+        field.kind.push(text, row, scratch).map_err(|mismatch| match mismatch {
+            ValueMismatch::Malformed => self.unreadable(field),
+            mismatch => RowError::ValueMismatch(column, mismatch),
         })
     }
 
@@ -132,19 +133,22 @@ impl Plan {
         bytes: &[u8],
         row: &mut RowWriter<'_>,
         invalid: &InvalidText,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), RowError> {
         let text = invalid.replace(bytes, &self.schema, column)?;
         self.push_text(column, &text, row, &mut Scratch::default())
     }
 
     #[cold]
-    fn unreadable(&self, field: &Field) -> Refusal {
-        malformed(&format!("column {} has a value that is no {}", field.name, field.type_name))
-            .into()
+    fn unreadable(&self, field: &Field) -> RowError {
+        malformed(&format!(
+            "column {} has a value that is not a valid {}",
+            field.name, field.type_name
+        ))
+        .into()
     }
 
     #[cold]
-    fn no_key(&self, column: usize) -> Refusal {
+    fn no_key(&self, column: usize) -> RowError {
         Error::fatal(format!("an old row lacks the key column {}", self.fields[column].name))
             .with_hint("give each partition the root's replica identity, or exclude the table")
             .into()
@@ -152,7 +156,7 @@ impl Plan {
 }
 
 /// A column of the old row, if that has it.
-fn earlier(mut old: Tuple<'_>, column: usize) -> Result<Datum<'_>> {
+fn old_value(mut old: Tuple<'_>, column: usize) -> Result<Datum<'_>> {
     (0..column).try_for_each(|_| old.next().map(drop))?;
     Ok(match old.next()? {
         datum @ (Datum::Text(_) | Datum::Invalid(_)) => datum,

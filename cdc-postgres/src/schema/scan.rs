@@ -1,50 +1,52 @@
-//! Tables as the catalog has them now, and what it takes to bring a copy there.
+//! Scans the catalog for changed tables, and works out what must be read again to bring a copy up
+//! to date.
 
 use std::collections::HashMap;
 
 use cdc_core::Result;
 
 use super::{
-    Baseline, Catalog, Definition, Evolution, Observed, Read, Table,
+    Baseline, Catalog, Definition, ObservedTable, Read, Table, TableChange,
     probe::{self, Probes},
 };
 use crate::{
     client::Connection,
     cursor::Lsn,
     poll::Writes,
-    selection::{Selection, Unlogged},
-    watch::{Stamp, Stamps},
+    selection::{Selection, UnloggedPolicy},
+    watch::{TableVersion, TableVersions},
 };
 
 const FIRST_TO_NOTICE_ATTACHMENT: u32 = 15;
 
-/// It holds from `head` on, except for a table that the stream announces before that.
-pub(super) struct Sighting {
+/// A scan applies once the stream reaches `head`, except to a table that the stream announces
+/// before that.
+pub(super) struct CatalogScan {
     pub(super) head: Lsn,
-    pub(super) tables: Vec<Sighted>,
+    pub(super) tables: Vec<ScannedTable>,
 }
 
-pub(super) struct Sighted {
+pub(super) struct ScannedTable {
     pub(super) oid: u32,
-    pub(super) stamp: Option<Stamp>,
+    pub(super) version: Option<TableVersion>,
     /// It has none if it is no longer captured.
-    pub(super) new: Option<Evolution>,
+    pub(super) new: Option<TableChange>,
     /// It must wait for the transactions that are writing to the table.
     pub(super) awaits_writers: bool,
-    /// See [`Tracker::needs_new_link`](super::Tracker::needs_new_link).
-    pub(super) needs_new_link: bool,
+    /// See [`Tracker::needs_reconnect`](super::Tracker::needs_reconnect).
+    pub(super) needs_reconnect: bool,
 }
 
-impl Sighted {
+impl ScannedTable {
     pub(super) async fn load(
         connection: &mut Connection,
         oids: &[u32],
-        stamps: &Stamps,
+        versions: &TableVersions,
         catalog: &Catalog,
         (publications, selection): (&[String], &Selection),
     ) -> Result<Vec<Self>> {
         // Fingerprints come first, so that DDL in between makes a difference to the next ones.
-        let observed = Observed::load(connection, oids, publications).await?;
+        let observed = ObservedTable::load(connection, oids, publications).await?;
         let observed: HashMap<_, _> = observed.into_iter().map(|it| (it.oid, it)).collect();
         let old_types: Vec<_> =
             oids.iter().filter_map(|oid| catalog.get(*oid)).flat_map(Table::type_ids).collect();
@@ -53,24 +55,25 @@ impl Sighted {
         let found: HashMap<_, _> =
             found.into_iter().filter(|it| it.is_in(selection)).map(|it| (it.oid, it)).collect();
 
-        let mut sighted = Vec::new();
+        let mut scanned = Vec::new();
         for oid in oids.iter().copied() {
-            let (stamp, old) = (stamps.get(&oid), catalog.get(oid));
+            let version = versions.get(&oid);
+            let old = catalog.get(oid);
             let Some((definition, now)) = found.get(&oid).zip(observed.get(&oid)) else {
-                sighted.push(Self {
+                scanned.push(Self {
                     oid,
-                    stamp: None,
+                    version: None,
                     new: None,
                     awaits_writers: false,
-                    needs_new_link: false,
+                    needs_reconnect: false,
                 });
                 continue;
             };
-            let mut new = Evolution::new(old, &definition.relation(), Some(definition), &types);
+            let mut new = TableChange::new(old, &definition.relation(), Some(definition), &types);
             let baseline = old.and_then(|old| old.baseline.as_ref());
             let writes =
-                stamp.map_or(baseline.and_then(|it| it.writes.as_ref()), |it| it.writes.as_ref());
-            let mut needs_new_link = false;
+                version.map_or(baseline.and_then(|it| it.writes.as_ref()), |it| it.writes.as_ref());
+            let mut needs_reconnect = false;
             if baseline.is_some_and(|it| it.is_current(now, definition.key_id, writes)) {
                 new.table.baseline = baseline.cloned();
             } else {
@@ -80,7 +83,7 @@ impl Sighted {
                 if connection.version < FIRST_TO_NOTICE_ATTACHMENT
                     && known.is_relinked(now, &probes)
                 {
-                    needs_new_link = true;
+                    needs_reconnect = true;
                     // Its rows are left out until then, also those that come after the probe.
                     let refiled = now.fingerprint.leaves.iter().filter(|(oid, leaf)| {
                         leaf.file != **oid && !known.fingerprint.leaves.contains_key(oid)
@@ -88,28 +91,30 @@ impl Sighted {
                     refiled
                         .for_each(|(oid, _)| probes.entry(*oid).or_default().may_have_rows = true);
                 }
-                let today = Comparison { now, key: definition.key_id, writes, probes, selection };
+                let comparison =
+                    Comparison { now, key: definition.key_id, writes, probes, selection };
                 match old.zip(baseline) {
-                    Some((old, baseline)) => today.heal(&mut new, old, baseline),
-                    None => today.take_in(&mut new, old),
+                    Some((old, baseline)) => comparison.update_baseline(&mut new, old, baseline),
+                    None => comparison.set_first_baseline(&mut new, old),
                 }
             }
-            let stamp = stamp.map(|stamp| Stamp { digest: now.digest(), ..stamp.clone() });
+            let version =
+                version.map(|version| TableVersion { digest: now.digest(), ..version.clone() });
             let may_be_in_old_form = match baseline {
                 Some(baseline) => new.is_rewritten || baseline.is_uncertain,
                 None => !now.fingerprint.types.is_empty() || !selection.owns_publications,
             };
             let awaits_writers = may_be_in_old_form && selection.takes_snapshots;
-            sighted.push(Self { oid, stamp, new: Some(new), awaits_writers, needs_new_link });
+            scanned.push(Self { oid, version, new: Some(new), awaits_writers, needs_reconnect });
         }
-        Ok(sighted)
+        Ok(scanned)
     }
 }
 
 async fn probes(
     connection: &mut Connection,
     baseline: &Baseline,
-    now: &Observed,
+    now: &ObservedTable,
     since: u64,
 ) -> Result<Probes> {
     let oids: Vec<_> = baseline.leaves_to_probe(&now.fingerprint).chain([now.oid]).collect();
@@ -123,7 +128,7 @@ async fn probes(
 }
 
 struct Comparison<'a> {
-    now: &'a Observed,
+    now: &'a ObservedTable,
     key: u32,
     writes: Option<&'a Writes>,
     probes: Probes,
@@ -132,7 +137,7 @@ struct Comparison<'a> {
 
 impl Comparison<'_> {
     /// `announced` is the table as the stream has delivered it so far, with no baseline.
-    fn take_in(&self, new: &mut Evolution, announced: Option<&Table>) {
+    fn set_first_baseline(&self, new: &mut TableChange, announced: Option<&Table>) {
         let baseline = Baseline::first(self.now, self.key, self.writes.cloned(), &self.probes);
         let fingerprint = &self.now.fingerprint;
         // A publication of all tables, or of a schema, has one from its creation.
@@ -150,12 +155,13 @@ impl Comparison<'_> {
         (new.table.baseline, new.table.is_stale) = (Some(baseline), false);
     }
 
-    fn heal(&self, new: &mut Evolution, old: &Table, baseline: &Baseline) {
+    fn update_baseline(&self, new: &mut TableChange, old: &Table, baseline: &Baseline) {
         let mut baseline = baseline.clone();
         baseline.note_types(self.now, |number| old.field(number).is_some());
-        let (next, healing) = baseline.next(self.now, self.key, self.writes.cloned(), &self.probes);
-        new.is_rewritten |= healing.needs_table;
-        for partition in healing.partitions {
+        let (next, required) =
+            baseline.next(self.now, self.key, self.writes.cloned(), &self.probes);
+        new.is_rewritten |= required.needs_table;
+        for partition in required.partitions {
             match self.selection.takes_snapshots || self.has_seed_rows(partition) {
                 true => new.reads.push(Read::Partition(partition)),
                 false => new.is_rewritten = true,
@@ -167,7 +173,7 @@ impl Comparison<'_> {
         };
         let is_published_late = baseline.fingerprint.publications.is_empty()
             && !self.now.fingerprint.publications.is_empty();
-        if (has_unlogged_writes && self.selection.unlogged == Unlogged::Poll)
+        if (has_unlogged_writes && self.selection.unlogged == UnloggedPolicy::Poll)
             || (is_published_late && self.has_seed_rows(self.now.oid))
         {
             new.reads.push(Read::Table);
@@ -180,7 +186,7 @@ impl Comparison<'_> {
     fn has_seed_rows(&self, oid: u32) -> bool {
         let Selection { takes_snapshots, owns_publications, unlogged, .. } = self.selection;
         !takes_snapshots
-            && *unlogged != Unlogged::Ignore
+            && *unlogged != UnloggedPolicy::Ignore
             && self.probes.get(&oid).is_some_and(|it| it.is_new)
             && (*owns_publications
                 || self.probes.get(&self.now.oid).is_some_and(|it| it.is_readable))

@@ -4,25 +4,25 @@ use std::collections::HashMap;
 
 use cdc_core::Result;
 
-use super::{Baseline, Catalog, Definition, Evolution, Observed, Table, probe};
-use crate::{client::Connection, watch::Stamps};
+use super::{Baseline, Catalog, Definition, ObservedTable, Table, TableChange, probe};
+use crate::{client::Connection, watch::TableVersions};
 
 /// Tables as the catalog has them now, with no baselines.
-pub(crate) struct Today {
+pub(crate) struct CurrentTables {
     tables: Vec<(Definition, Table)>,
-    observed: HashMap<u32, Observed>,
+    observed: HashMap<u32, ObservedTable>,
 }
 
-impl Today {
+impl CurrentTables {
     pub(crate) async fn load(
         connection: &mut Connection,
         oids: &[u32],
         publications: &[String],
     ) -> Result<Self> {
-        let observed = Observed::load(connection, oids, publications).await?;
+        let observed = ObservedTable::load(connection, oids, publications).await?;
         let (found, types) = Definition::load(connection, oids, publications, None, &[]).await?;
         let with_table = |it: Definition| {
-            let table = Evolution::new(None, &it.relation(), Some(&it), &types).table;
+            let table = TableChange::new(None, &it.relation(), Some(&it), &types).table;
             (it, table)
         };
         Ok(Self {
@@ -39,7 +39,7 @@ impl Today {
     pub(crate) async fn into_catalog(
         self,
         connection: &mut Connection,
-        stamps: &Stamps,
+        versions: &TableVersions,
     ) -> Result<Catalog> {
         let partitions = self
             .observed
@@ -47,7 +47,7 @@ impl Today {
             .flat_map(|it| it.fingerprint.leaves().filter(|leaf| *leaf != it.oid));
         let probes = probe::load(connection, &partitions.collect::<Vec<_>>(), 0).await?;
         let with_baseline = |(Definition { oid, key_id, .. }, table): (Definition, Table)| {
-            let writes = stamps.get(&oid).and_then(|stamp| stamp.writes.clone());
+            let writes = versions.get(&oid).and_then(|version| version.writes.clone());
             let baseline =
                 self.observed.get(&oid).map(|now| Baseline::first(now, key_id, writes, &probes));
             (oid, Table { baseline, ..table })
@@ -67,11 +67,12 @@ impl Today {
             return Ok(());
         }
         let oids: Vec<_> = tables.iter().map(|(oid, _)| *oid).collect();
-        let today = Self::load(connection, &oids, publications).await?;
-        let keys: HashMap<_, _> = today.tables.iter().map(|(it, _)| (it.oid, it.key_id)).collect();
+        let current = Self::load(connection, &oids, publications).await?;
+        let keys: HashMap<_, _> =
+            current.tables.iter().map(|(it, _)| (it.oid, it.key_id)).collect();
         for (oid, table) in tables {
             let fingerprint =
-                today.observed.get(&oid).map(|it| it.fingerprint.clone()).unwrap_or_default();
+                current.observed.get(&oid).map(|it| it.fingerprint.clone()).unwrap_or_default();
             let key = keys.get(&oid).copied().unwrap_or_default();
             table.baseline = table.storage.as_ref().map(|it| it.baseline(table, fingerprint, key));
         }

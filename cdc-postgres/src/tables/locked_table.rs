@@ -1,4 +1,5 @@
-//! What a table is like under a read's lock. The stream learns of DDL only later.
+//! A table's definition as a chunk's read finds it, under its lock. The stream may not have seen
+//! the latest DDL yet.
 
 use cdc_core::Result;
 use serde::Deserialize;
@@ -8,9 +9,9 @@ use crate::{
     cursor::Lsn,
     pgoutput::TypeId,
     schema::Table,
-    server::WRITTEN,
+    server::WRITTEN_LSN,
     survey::FIRST_WITH_ROW_FILTERS,
-    transactions::View,
+    transactions::PgSnapshot,
 };
 
 const BTREE: u32 = 403;
@@ -28,21 +29,21 @@ const GRANT_CHECKS: &str = "
 const NO_CHECKS: &str = "NULL::int2[] AS denied, true AS is_current";
 
 #[derive(Deserialize)]
-pub(super) struct Shape {
-    pub(super) view: View,
-    /// Everything that the view shows is before it.
+pub(super) struct LockedTable {
+    pub(super) snapshot: PgSnapshot,
+    /// Every commit that the snapshot sees is before this LSN.
     pub(super) written: Lsn,
     oid: u32,
     pub(super) is_partitioned: bool,
-    /// The publication's.
+    /// The publication's WHERE clause.
     pub(super) row_filter: Option<String>,
     columns: Vec<(i16, String, TypeId)>,
     pub(super) key: Vec<KeyColumn>,
     /// If the role may read only some columns, the numbers of the others.
     pub(super) denied: Option<Vec<i16>>,
-    /// No DDL came between the view and the lock. Such a role can take the lock only second.
+    /// No DDL came between the snapshot and the lock.
     is_current: bool,
-    /// What the rows of the partition that is asked for have in common, if there is that.
+    /// The constraint of the partition that is being read, if there is one.
     pub(super) partition_constraint: Option<String>,
 }
 
@@ -50,14 +51,15 @@ pub(super) struct Shape {
 pub(super) struct KeyColumn {
     /// Not a domain, and with no length to cut a value to.
     pub(super) base_type: String,
-    /// Those that agree with its order, from `<` to `>`, unless they are the usual ones. With an
-    /// empty `search_path`, `citext` would be compared as `text`.
+    /// The type's own operators from `<` to `>`, unless it uses the built-in ones. With an empty
+    /// `search_path`, `citext` would be compared as `text`.
     pub(super) operators: Vec<String>,
     pub(super) collation: u32,
 }
 
-impl Shape {
-    /// Returns SQL that locks the table and then reads its shape, at the start of a transaction.
+impl LockedTable {
+    /// Returns SQL that locks the table and then reads its definition, at the start of a
+    /// transaction.
     ///
     /// A table that is rewritten after the transaction's snapshot is taken reads as empty, so the
     /// lock should come first. But `LOCK TABLE` needs a grant on the whole table. A role that
@@ -111,7 +113,7 @@ fn query(version: u32, publications: &[String], checks: &str) -> String {
         false => "NULL".into(),
     };
     format!(
-        "SELECT pg_current_snapshot() AS view, {WRITTEN} AS written, c.oid::int8,
+        "SELECT pg_current_snapshot() AS snapshot, {WRITTEN_LSN} AS written, c.oid::int8,
            relkind = 'p' AS is_partitioned, ({row_filter}) AS row_filter,
            pg_get_partition_constraintdef($3) AS partition_constraint, {checks},
            ARRAY(
