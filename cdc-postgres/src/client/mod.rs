@@ -1,6 +1,8 @@
 //! A thin connection: simple queries, and raw messages for replication.
 //!
-//! The general-purpose driver cannot start replication, and rejects half of libpq's `sslmode`s.
+//! Queries do not go through tokio-postgres. It cannot start replication, so this connection is
+//! needed anyway. It also takes SQL and returns text only as UTF-8, which would fail on some names,
+//! rows and checkpoints of a `SQL_ASCII` or single-byte database (see [`code_page`]).
 
 mod code_page;
 mod dial;

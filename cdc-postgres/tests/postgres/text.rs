@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use cdc_postgres::PostgresSource;
+use cdc_core::{OffsetStore, StoreContext};
+use cdc_postgres::{PostgresOffsetStore, PostgresSource};
 use cdc_testkit::{Capture, Postgres, Server, Session};
 
 use crate::capture::warnings;
@@ -87,4 +88,17 @@ async fn every_byte_of_a_code_page_comes_as_the_server_converts_it_or_is_invalid
             }
         }
     }
+}
+
+/// A checkpoint or a report can quote a key, with any character that the source delivers.
+#[tokio::test]
+async fn the_offset_store_keeps_a_character_that_the_server_cannot_convert() {
+    let server = Postgres::shared();
+    let create = "CREATE DATABASE store_1252 ENCODING 'WIN1252' LOCALE 'C' TEMPLATE template0";
+    server.session().await.each(&["DROP DATABASE IF EXISTS store_1252 (FORCE)", create]).await;
+    let store = PostgresOffsetStore::new(&server.url_of("store_1252")).unwrap();
+    let cx = StoreContext::new("p");
+    let _lease = store.acquire(&cx).await.unwrap();
+    store.save_report(&cx, "\u{c3}\u{81}").await.unwrap();
+    assert_eq!(store.report(&cx).await.unwrap().as_deref(), Some("\u{c3}\u{81}"));
 }
