@@ -21,8 +21,8 @@ const START_OVER: &str = "point the pipeline at a server that still has this his
 const WRONG_SERVER: &str = "point the pipeline at a server that still has this history. Or run `cdc \
     remove` (PipelineBuilder::remove), after which it re-snapshots every table";
 
-pub(crate) fn broken(problem: impl ToString) -> Error {
-    Error::lost_log(problem.to_string()).with_hint(START_OVER)
+pub(crate) fn broken(problem: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Error {
+    Error::lost_log(problem).with_hint(START_OVER)
 }
 
 /// It may be a mistake in the URL, from which a snapshot would wipe the sinks.

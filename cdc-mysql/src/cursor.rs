@@ -13,6 +13,8 @@ use crate::{
 
 /// The format of the cursor and of the schemas stored beside it.
 pub(crate) const FORMAT: CursorFormat = CursorFormat { source: "MySQL", version: 2 };
+/// The offset of a file's first event, which follows the magic number.
+pub(crate) const FIRST_EVENT: u32 = 4;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct FilePosition {
@@ -21,9 +23,8 @@ pub(crate) struct FilePosition {
 }
 
 impl FilePosition {
-    /// Past the magic number.
     pub(crate) fn start_of(file: &str) -> Self {
-        Self { file: file.into(), offset: 4 }
+        Self { file: file.into(), offset: FIRST_EVENT.into() }
     }
 
     fn file_number(&self) -> Option<u64> {

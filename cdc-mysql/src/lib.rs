@@ -41,4 +41,4 @@ mod tables;
 mod values;
 mod wire;
 
-pub use crate::{offsets::MySqlOffsetStore, source::MySqlSource};
+pub use crate::{client::ServerError, offsets::MySqlOffsetStore, source::MySqlSource};

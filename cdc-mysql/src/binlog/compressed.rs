@@ -8,7 +8,7 @@ use zstd::stream::raw::{Decoder, InBuffer, Operation, OutBuffer};
 
 use super::{
     Event, Query, Rows,
-    event::{HEADER, kind},
+    event::{HEADER, SIZE_AT, kind},
 };
 use crate::wire::{Reader, malformed};
 
@@ -75,14 +75,16 @@ pub(super) struct Payload {
 
 impl Payload {
     pub(super) fn open(&mut self, body: &[u8]) -> Result<()> {
+        const COMPRESSION_TYPE: usize = 2;
+        const UNCOMPRESSED_SIZE: usize = 3;
         const ZSTD: usize = 0;
         const NONE: usize = 255;
         let (mut fields, mut method, mut size) = (Reader::new(body), None, None);
         while let field @ 1.. = fields.packed()? {
             let mut value = Reader::new(fields.packed_bytes()?);
             match field {
-                2 => method = Some(value.packed()?),
-                3 => size = Some(value.packed()?),
+                COMPRESSION_TYPE => method = Some(value.packed()?),
+                UNCOMPRESSED_SIZE => size = Some(value.packed()?),
                 _ => {}
             }
         }
@@ -108,7 +110,7 @@ impl Payload {
     /// The next event, header included. It has no checksum.
     pub(super) fn next(&mut self, body: &[u8]) -> Result<&[u8]> {
         self.fill(body, HEADER)?;
-        let size = Reader::new(&self.inflated[self.start + 9..]).u32()? as usize;
+        let size = Reader::new(&self.inflated[self.start + SIZE_AT..]).u32()? as usize;
         if !(HEADER..=self.expected.min(LARGEST_EVENT)).contains(&size) {
             return Err(malformed("an event does not fit its compressed transaction"));
         }

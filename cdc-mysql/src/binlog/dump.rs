@@ -1,4 +1,8 @@
 use cdc_core::{Error, Result};
+use mysql_common::{
+    constants::Command,
+    packets::{BinlogDumpFlags, ComBinlogDump},
+};
 
 use super::{
     compressed::{self, Payload},
@@ -6,19 +10,14 @@ use super::{
 };
 use crate::{
     client::{
-        A_YEAR_IN_SECONDS, Connection, Options, Packets, code, error_code, literal, server_error,
+        A_YEAR_IN_SECONDS, Connection, Options, Packets, code, error_code, header, literal,
+        reclassify, serialize, server_error,
     },
     continuity::broken,
-    cursor::FilePosition,
-    gtid::Gtids,
+    cursor::{FIRST_EVENT, FilePosition},
+    gtid::{GtidSet, Gtids},
     wire::malformed,
 };
-
-const COM_BINLOG_DUMP: u8 = 0x12;
-const COM_BINLOG_DUMP_GTID: u8 = 0x1e;
-const END_AT_HEAD: u16 = 1;
-const THROUGH_GTID: u16 = 4;
-const END: u8 = 0xfe;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Start<'a> {
@@ -48,17 +47,12 @@ impl Dump {
              @master_heartbeat_period = {heartbeat}, @source_heartbeat_period = {heartbeat}, \
              @mariadb_slave_capability = 4, net_write_timeout = {A_YEAR_IN_SECONDS}"
         );
-        let flags = if server_id.is_none() { END_AT_HEAD } else { 0 };
-        let id = server_id.unwrap_or(0).to_le_bytes();
+        let mut flags = BinlogDumpFlags::empty();
+        flags.set(BinlogDumpFlags::BINLOG_DUMP_NON_BLOCK, server_id.is_none());
+        let server_id = server_id.unwrap_or(0);
         let by_position = |file: &str, offset: u32| {
-            [
-                &[COM_BINLOG_DUMP][..],
-                &offset.to_le_bytes(),
-                &flags.to_le_bytes(),
-                &id,
-                file.as_bytes(),
-            ]
-            .concat()
+            let request = ComBinlogDump::new(server_id).with_flags(flags);
+            serialize(&request.with_filename(file.as_bytes()).with_pos(offset))
         };
         let mut events = Events::new();
         let request = match start {
@@ -67,22 +61,16 @@ impl Dump {
                 &at.file,
                 at.offset.try_into().unwrap_or_else(|_| {
                     events.skips_until = Some(at.clone());
-                    4
+                    FIRST_EVENT
                 }),
             ),
             Start::After(Gtids::MariaDb(domains)) => {
                 let state = literal(&domains.to_string());
                 settings +=
                     &format!(", @slave_connect_state = {state}, @slave_gtid_strict_mode = 1");
-                by_position("", 4)
+                by_position("", FIRST_EVENT)
             }
-            Start::After(Gtids::MySql(set)) => {
-                let (flags, set) = ((flags | THROUGH_GTID).to_le_bytes(), set.encode());
-                let (no_file, offset, length) =
-                    ([0; 4], 4u64.to_le_bytes(), (set.len() as u32).to_le_bytes());
-                [&[COM_BINLOG_DUMP_GTID][..], &flags, &id, &no_file, &offset, &length, &set]
-                    .concat()
-            }
+            Start::After(Gtids::MySql(set)) => by_gtids(set, flags, server_id),
         };
         connection.query(&settings).await?;
         let mut dump = Self { packets: connection.into_packets(), events };
@@ -112,7 +100,7 @@ impl Dump {
 
     /// The server also ends a dump when it shuts down, so that never proves the head was reached.
     pub(crate) async fn next_or_end(&mut self) -> Result<Option<Event<'_>>> {
-        if !self.events.has_more() && self.packets.next().await?.first() == Some(&END) {
+        if !self.events.has_more() && self.packets.next().await?.first() == Some(&header::EOF) {
             return Ok(None);
         }
         self.events.read(self.packets.current()).map(Some)
@@ -128,7 +116,24 @@ impl Dump {
     }
 }
 
-/// Turns packets into plain events.
+/// mysql_common's `ComBinlogDumpGtid` does not encode a set with tags as the server does: it leaves
+/// out the first of the two bytes that name the format.
+fn by_gtids(set: &GtidSet, flags: BinlogDumpFlags, server_id: u32) -> Vec<u8> {
+    let set = set.encode();
+    let file_name_length = 0u32;
+    [
+        &[Command::COM_BINLOG_DUMP_GTID as u8][..],
+        &(flags | BinlogDumpFlags::BINLOG_THROUGH_GTID).bits().to_le_bytes(),
+        &server_id.to_le_bytes(),
+        &file_name_length.to_le_bytes(),
+        &u64::from(FIRST_EVENT).to_le_bytes(),
+        &(set.len() as u32).to_le_bytes(),
+        &set,
+    ]
+    .concat()
+}
+
+/// Turns packets into uncompressed events.
 pub(crate) struct Events {
     framing: Framing,
     payload: Payload,
@@ -184,9 +189,9 @@ impl Events {
 #[inline]
 fn contents(packet: &[u8]) -> Result<&[u8]> {
     match packet {
-        [0x00, event @ ..] => Ok(event),
-        [END, ..] => Err(ended()),
-        [0xff, ..] => Err(explained(server_error(packet))),
+        [header::OK, event @ ..] => Ok(event),
+        [header::EOF, ..] => Err(ended()),
+        [header::ERROR, ..] => Err(explained(server_error(packet))),
         _ => Err(Error::transient("the binlog stream has a damaged packet")),
     }
 }
@@ -200,7 +205,7 @@ fn explained(error: Error) -> Error {
         _ if error.to_string().contains("same server_uuid/server_id") => error.with_hint(
             "another reader has this source's server_id; give each its own, or leave it unset",
         ),
-        Some(code::BINLOG_UNREADABLE) => broken(error),
+        Some(code::BINLOG_UNREADABLE) => reclassify(error, broken),
         _ => error,
     }
 }

@@ -7,6 +7,7 @@ use crate::{
     wire::{Reader, utf8},
 };
 
+/// Event types. mysql_common's `EventType` lacks MariaDB's, and the second kind of heartbeat.
 pub(crate) mod kind {
     pub(crate) const QUERY: u8 = 2;
     pub(crate) const STOP: u8 = 3;
@@ -54,9 +55,11 @@ pub(crate) mod kind {
 
 pub(super) const HEADER: usize = 19;
 const CHECKSUM: usize = 4;
+const KIND_AT: usize = 4;
+pub(super) const SIZE_AT: usize = 9;
 const FLAGS_AT: usize = 17;
 const FILE_IN_USE: u8 = 0x01;
-const MADE_UP: u16 = 0x20;
+const ARTIFICIAL: u16 = 0x20;
 const IGNORABLE: u16 = 0x80;
 
 #[derive(Clone, Copy)]
@@ -129,9 +132,9 @@ impl Framing {
                 self.at = FilePosition { offset: body.u64()?, file: utf8(body.rest())?.into() };
             }
             kind::HEARTBEAT | kind::HEARTBEAT_V2 => {}
-            // The server makes some events up on the spot, and these have no position.
+            // Some events are generated for the dump and are in no file, so they have no position.
             kind::FORMAT_DESCRIPTION | kind::MARIADB_START_ENCRYPTION if header.end == 0 => {}
-            _ if header.end == 0 && header.flags & MADE_UP != 0 => {}
+            _ if header.end == 0 && header.flags & ARTIFICIAL != 0 => {}
             // MariaDB 11.4 leaves it out inside a transaction.
             _ if header.end == 0 => self.forward(header.size.into()),
             // The header has only the low 32 bits.
@@ -187,7 +190,7 @@ impl Framing {
             bytes.split_last_chunk::<CHECKSUM>().filter(|(covered, _)| covered.len() >= HEADER);
         match split {
             // It ends with the file's algorithm, and its checksum is of the closed file's flags.
-            Some((covered, _)) if covered[4] == kind::FORMAT_DESCRIPTION => {
+            Some((covered, _)) if covered[KIND_AT] == kind::FORMAT_DESCRIPTION => {
                 self.has_checksums = covered.last() != Some(&0);
                 let mut closed = covered.to_vec();
                 closed[FLAGS_AT] &= !FILE_IN_USE;

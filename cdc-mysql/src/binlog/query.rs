@@ -8,6 +8,28 @@ use crate::{
     wire::{Reader, utf8},
 };
 
+/// The codes of a query event's status variables.
+mod variable {
+    pub(super) const FLAGS2: u8 = 0;
+    pub(super) const SQL_MODE: u8 = 1;
+    pub(super) const AUTO_INCREMENT: u8 = 3;
+    pub(super) const CHARSET: u8 = 4;
+    pub(super) const TIME_ZONE: u8 = 5;
+    pub(super) const CATALOG: u8 = 6;
+    pub(super) const LC_TIME_NAMES: u8 = 7;
+    pub(super) const CHARSET_DATABASE: u8 = 8;
+    pub(super) const TABLE_MAP_FOR_UPDATE: u8 = 9;
+    pub(super) const MASTER_DATA_WRITTEN: u8 = 10;
+    pub(super) const INVOKER: u8 = 11;
+    pub(super) const UPDATED_DB_NAMES: u8 = 12;
+    pub(super) const MICROSECONDS: u8 = 13;
+    pub(super) const EXPLICIT_DEFAULTS_FOR_TIMESTAMP: u8 = 16;
+    pub(super) const MARIADB_MICROSECONDS: u8 = 128;
+    pub(super) const MARIADB_XID: u8 = 129;
+    pub(super) const MARIADB_GTID_FLAGS3: u8 = 130;
+    pub(super) const MARIADB_COLLATIONS: u8 = 131;
+}
+
 /// The text is in the character set of the client that sent it.
 pub(crate) struct Query<'a> {
     pub(crate) thread: u32,
@@ -91,31 +113,45 @@ impl<'a> Query<'a> {
         let (mut variables, mut session) = (Reader::new(self.variables), Session::default());
         loop {
             match variables.u8().ok() {
-                Some(0) => session.options = variables.u32()?,
-                Some(1) => session.sql_mode = variables.u64()?,
-                Some(4) => {
+                Some(variable::FLAGS2) => session.options = variables.u32()?,
+                Some(variable::SQL_MODE) => session.sql_mode = variables.u64()?,
+                Some(variable::CHARSET) => {
                     session.client_collation = Some(variables.u16()?);
                     session.connection_collation = Some(variables.u16()?);
                     session.server_collation = Some(variables.u16()?);
                 }
-                Some(5) => session.time_zone = Some(utf8(variables.counted(1)?)?.into()),
-                Some(16) => session.explicit_timestamps = Some(variables.u8()? != 0),
-                Some(130) => {
+                Some(variable::TIME_ZONE) => {
+                    session.time_zone = Some(utf8(variables.counted(1)?)?.into())
+                }
+                Some(variable::EXPLICIT_DEFAULTS_FOR_TIMESTAMP) => {
+                    session.explicit_timestamps = Some(variables.u8()? != 0)
+                }
+                Some(variable::MARIADB_GTID_FLAGS3) => {
                     session.is_provisional = variables.u8()? & STARTS_OR_FAILS != 0;
                     return Ok(session);
                 }
-                Some(7 | 8) => drop(variables.take(2)?),
-                Some(13 | 128) => drop(variables.take(3)?),
-                Some(3 | 10) => drop(variables.take(4)?),
-                Some(9 | 129) => drop(variables.take(8)?),
-                Some(6) => drop(variables.counted(1)?),
-                Some(11) => drop(variables.counted(1).and_then(|_user| variables.counted(1))?),
-                Some(12) => {
+                Some(variable::LC_TIME_NAMES | variable::CHARSET_DATABASE) => {
+                    _ = variables.take(2)?
+                }
+                Some(variable::MICROSECONDS | variable::MARIADB_MICROSECONDS) => {
+                    _ = variables.take(3)?
+                }
+                Some(variable::AUTO_INCREMENT | variable::MASTER_DATA_WRITTEN) => {
+                    _ = variables.take(4)?
+                }
+                Some(variable::TABLE_MAP_FOR_UPDATE | variable::MARIADB_XID) => {
+                    _ = variables.take(8)?
+                }
+                Some(variable::CATALOG) => _ = variables.counted(1)?,
+                Some(variable::INVOKER) => {
+                    _ = variables.counted(1).and_then(|_user| variables.counted(1))?
+                }
+                Some(variable::UPDATED_DB_NAMES) => {
                     let count = Some(variables.u8()?).filter(|count| *count != TOO_MANY_DATABASES);
                     let mut name = || String::from_utf8_lossy(variables.until_nul()).into_owned();
                     session.databases = count.map(|count| (0..count).map(|_| name()).collect());
                 }
-                Some(131) => {
+                Some(variable::MARIADB_COLLATIONS) => {
                     let pairs = variables.u8()?;
                     variables.take(4 * usize::from(pairs))?;
                 }

@@ -1,6 +1,7 @@
 //! The event that says how the rows which follow it are laid out.
 
 use cdc_core::{Error, Result};
+use mysql_common::constants::ColumnType;
 
 use crate::{
     schema::TableName,
@@ -9,6 +10,25 @@ use crate::{
 
 /// The server allows 4096, and MariaDB may add a hidden one for each key.
 const MOST_COLUMNS: usize = 4096 + 128;
+/// Column types that mysql_common lacks.
+const MARIADB_COMPRESSED_BLOB: u8 = 140;
+const MARIADB_COMPRESSED_VARCHAR: u8 = 141;
+
+/// The fields of the optional metadata.
+mod field {
+    pub(super) const SIGNEDNESS: u8 = 1;
+    pub(super) const DEFAULT_CHARSET: u8 = 2;
+    pub(super) const COLUMN_CHARSET: u8 = 3;
+    pub(super) const COLUMN_NAME: u8 = 4;
+    pub(super) const SET_LABELS: u8 = 5;
+    pub(super) const ENUM_LABELS: u8 = 6;
+    pub(super) const GEOMETRY_TYPE: u8 = 7;
+    pub(super) const PRIMARY_KEY: u8 = 8;
+    pub(super) const PRIMARY_KEY_WITH_PREFIX: u8 = 9;
+    pub(super) const ENUM_AND_SET_DEFAULT_CHARSET: u8 = 10;
+    pub(super) const ENUM_AND_SET_COLUMN_CHARSET: u8 = 11;
+    pub(super) const VECTOR_DIMENSIONS: u8 = 13;
+}
 
 /// How a column's values are written in a row image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -110,43 +130,50 @@ impl<'a> TableMap<'a> {
 }
 
 fn storage(code: u8, metadata: &mut Reader<'_>) -> Result<Storage> {
-    Ok(match code {
-        1 => Storage::Integer { bytes: 1 },
-        2 => Storage::Integer { bytes: 2 },
-        9 => Storage::Integer { bytes: 3 },
-        3 => Storage::Integer { bytes: 4 },
-        8 => Storage::Integer { bytes: 8 },
-        4 => metadata.u8().map(|_size| Storage::Float)?,
-        5 => metadata.u8().map(|_size| Storage::Double)?,
-        246 => Storage::Decimal { precision: metadata.u8()?, scale: metadata.u8()? },
-        16 => {
+    use ColumnType::*;
+    Ok(match ColumnType::try_from(code) {
+        Ok(MYSQL_TYPE_TINY) => Storage::Integer { bytes: 1 },
+        Ok(MYSQL_TYPE_SHORT) => Storage::Integer { bytes: 2 },
+        Ok(MYSQL_TYPE_INT24) => Storage::Integer { bytes: 3 },
+        Ok(MYSQL_TYPE_LONG) => Storage::Integer { bytes: 4 },
+        Ok(MYSQL_TYPE_LONGLONG) => Storage::Integer { bytes: 8 },
+        Ok(MYSQL_TYPE_FLOAT) => metadata.u8().map(|_size| Storage::Float)?,
+        Ok(MYSQL_TYPE_DOUBLE) => metadata.u8().map(|_size| Storage::Double)?,
+        Ok(MYSQL_TYPE_NEWDECIMAL) => {
+            Storage::Decimal { precision: metadata.u8()?, scale: metadata.u8()? }
+        }
+        Ok(MYSQL_TYPE_BIT) => {
             Storage::Bit { bits: metadata.u8()?.saturating_add(metadata.u8()?.saturating_mul(8)) }
         }
-        13 => Storage::Year,
-        10 | 14 => Storage::Date,
-        19 => Storage::Time { digits: metadata.u8()? },
-        18 => Storage::DateTime { digits: metadata.u8()? },
-        17 => Storage::Timestamp { digits: metadata.u8()? },
-        15 => Storage::VarChar { max_bytes: metadata.u16()? },
-        252 => Storage::Blob { length_bytes: metadata.u8()? },
-        140 => Storage::CompressedBlob { length_bytes: metadata.u8()? },
-        141 => Storage::CompressedVarChar { max_bytes: metadata.u16()? },
-        245 => metadata.u8().map(|_length_bytes| Storage::Json)?,
-        255 => metadata.u8().map(|_length_bytes| Storage::Geometry)?,
-        242 => metadata.u8().map(|_length_bytes| Storage::Vector)?,
-        254 => match metadata.array()? {
-            [247, bytes] => Storage::Enum { bytes },
-            [248, bytes] => Storage::Set { bytes },
+        Ok(MYSQL_TYPE_YEAR) => Storage::Year,
+        Ok(MYSQL_TYPE_DATE | MYSQL_TYPE_NEWDATE) => Storage::Date,
+        Ok(MYSQL_TYPE_TIME2) => Storage::Time { digits: metadata.u8()? },
+        Ok(MYSQL_TYPE_DATETIME2) => Storage::DateTime { digits: metadata.u8()? },
+        Ok(MYSQL_TYPE_TIMESTAMP2) => Storage::Timestamp { digits: metadata.u8()? },
+        Ok(MYSQL_TYPE_VARCHAR) => Storage::VarChar { max_bytes: metadata.u16()? },
+        Ok(MYSQL_TYPE_BLOB) => Storage::Blob { length_bytes: metadata.u8()? },
+        Ok(MYSQL_TYPE_JSON) => metadata.u8().map(|_length_bytes| Storage::Json)?,
+        Ok(MYSQL_TYPE_GEOMETRY) => metadata.u8().map(|_length_bytes| Storage::Geometry)?,
+        Ok(MYSQL_TYPE_VECTOR) => metadata.u8().map(|_length_bytes| Storage::Vector)?,
+        Ok(MYSQL_TYPE_STRING) => match metadata.array()? {
+            [real_type, bytes] if real_type == MYSQL_TYPE_ENUM as u8 => Storage::Enum { bytes },
+            [real_type, bytes] if real_type == MYSQL_TYPE_SET as u8 => Storage::Set { bytes },
             // A length over 255 keeps its two high bits, inverted, in the type's byte.
             [real_type, low] => {
                 Storage::Char { max_bytes: u16::from(!real_type & 0x30) << 4 | u16::from(low) }
             }
         },
-        7 | 11 | 12 => {
+        Ok(MYSQL_TYPE_TIMESTAMP | MYSQL_TYPE_TIME | MYSQL_TYPE_DATETIME) => {
             return Err(Error::fatal(
                 "its date or time is in the storage format from before MySQL 5.6.4",
             )
             .with_hint("rebuild the table with ALTER TABLE … FORCE"));
+        }
+        _ if code == MARIADB_COMPRESSED_BLOB => {
+            Storage::CompressedBlob { length_bytes: metadata.u8()? }
+        }
+        _ if code == MARIADB_COMPRESSED_VARCHAR => {
+            Storage::CompressedVarChar { max_bytes: metadata.u16()? }
         }
         _ => return Err(Error::fatal(format!("its type, number {code}, is not supported"))),
     })
@@ -164,15 +191,19 @@ impl Layout {
             u16::try_from(value.packed()?)
                 .map_err(|_| malformed("a column's metadata is too large"))
         };
+        let is_about_labels = matches!(
+            field,
+            field::ENUM_AND_SET_DEFAULT_CHARSET | field::ENUM_AND_SET_COLUMN_CHARSET
+        );
         let has_collation = |storage: Storage| match storage {
-            Enum { .. } | Set { .. } => field >= 10,
-            Char { .. } | VarChar { .. } | Blob { .. } | Vector => field < 10,
-            Geometry => field < 10 && is_mariadb,
-            _ => field < 10 && storage.is_compressed(),
+            Enum { .. } | Set { .. } => is_about_labels,
+            Char { .. } | VarChar { .. } | Blob { .. } | Vector => !is_about_labels,
+            Geometry => !is_about_labels && is_mariadb,
+            _ => !is_about_labels && storage.is_compressed(),
         };
         match field {
-            // Signedness. YEAR counts as a number here, and BIT does not.
-            1 => {
+            // YEAR counts as a number here, and BIT does not.
+            field::SIGNEDNESS => {
                 let numbers = self
                     .of(|it| matches!(it, Integer { .. } | Float | Double | Decimal { .. } | Year));
                 for (index, column) in numbers.into_iter().enumerate() {
@@ -181,7 +212,7 @@ impl Layout {
                 }
             }
             // The commonest collation, then the exceptions.
-            2 | 10 => {
+            field::DEFAULT_CHARSET | field::ENUM_AND_SET_DEFAULT_CHARSET => {
                 let (mut texts, commonest) = (self.of(has_collation), small(&mut value)?);
                 texts.iter_mut().for_each(|column| column.collation = Some(commonest));
                 while !value.is_empty() {
@@ -191,35 +222,42 @@ impl Layout {
                     column.collation = Some(small(&mut value)?);
                 }
             }
-            3 | 11 => {
+            field::COLUMN_CHARSET | field::ENUM_AND_SET_COLUMN_CHARSET => {
                 for column in self.of(has_collation) {
                     column.collation = Some(small(&mut value)?);
                 }
             }
-            4 => {
+            field::COLUMN_NAME => {
                 for column in &mut self.columns {
                     column.name = Some(utf8(value.packed_bytes()?)?.into());
                 }
             }
-            5 | 6 => {
-                for column in
-                    self.of(|it| matches!((field, it), (5, Set { .. }) | (6, Enum { .. })))
-                {
+            field::SET_LABELS | field::ENUM_LABELS => {
+                for column in self.of(|it| {
+                    matches!(
+                        (field, it),
+                        (field::SET_LABELS, Set { .. }) | (field::ENUM_LABELS, Enum { .. })
+                    )
+                }) {
                     let labels = (0..value.packed()?).map(|_| value.packed_bytes().map(Vec::from));
                     column.labels = Some(labels.collect::<Result<_>>()?);
                 }
             }
-            7 | 13 => {
-                for column in self.of(|it| matches!((field, it), (7, Geometry) | (13, Vector))) {
+            field::GEOMETRY_TYPE | field::VECTOR_DIMENSIONS => {
+                for column in self.of(|it| {
+                    matches!(
+                        (field, it),
+                        (field::GEOMETRY_TYPE, Geometry) | (field::VECTOR_DIMENSIONS, Vector)
+                    )
+                }) {
                     column.detail = small(&mut value)?.into();
                 }
             }
-            // The key's columns, in the second form each with the length of its prefix.
-            8 | 9 => {
+            field::PRIMARY_KEY | field::PRIMARY_KEY_WITH_PREFIX => {
                 while !value.is_empty() {
                     self.key.push(value.packed()?);
-                    if field == 9 {
-                        value.packed()?;
+                    if field == field::PRIMARY_KEY_WITH_PREFIX {
+                        let _prefix_length = value.packed()?;
                     }
                 }
             }

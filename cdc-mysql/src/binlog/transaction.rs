@@ -62,9 +62,10 @@ type Fields = (Series, u64, u64, Option<u8>);
 #[inline]
 fn plain(mut body: Reader<'_>) -> Result<Fields> {
     const ORIGINAL_FOLLOWS: u64 = 1 << 55;
+    const LOGICAL_CLOCK_BYTES: usize = 17;
     let (_flags, origin, number) = (body.u8()?, Origin::untagged(body.array()?), body.u64()?);
     // Servers before 8.0 end after the logical clock.
-    let mut micros = body.take(17).and_then(|_| body.little(7)).unwrap_or(0);
+    let mut micros = body.take(LOGICAL_CLOCK_BYTES).and_then(|_| body.little(7)).unwrap_or(0);
     if micros & ORIGINAL_FOLLOWS != 0 {
         micros = body.little(7)?;
     }
@@ -73,21 +74,29 @@ fn plain(mut body: Reader<'_>) -> Result<Fields> {
 
 /// Numbered fields, in order, of which some may be left out.
 fn tagged(mut body: Reader<'_>) -> Result<Fields> {
+    const FLAGS: u64 = 0;
+    const UUID: u64 = 1;
+    const NUMBER: u64 = 2;
+    const TAG: u64 = 3;
+    const LAST_COMMITTED: u64 = 4;
+    const SEQUENCE_NUMBER: u64 = 5;
+    const COMMIT_TIME: u64 = 6;
+    const ORIGINAL_COMMIT_TIME: u64 = 7;
     let (_format, _size, _last_required_field) = (body.u8()?, body.varying()?, body.varying()?);
     let (mut server, mut tag, mut number, mut micros) = ([0; 16], "", 0, 0);
     while !body.is_empty() {
         match body.varying()? {
-            1 => {
+            UUID => {
                 server.iter_mut().try_for_each(|byte| body.varying().map(|it| *byte = it as u8))?
             }
             // Its lowest bit is a sign.
-            2 => number = body.varying()? >> 1,
-            3 => {
+            NUMBER => number = body.varying()? >> 1,
+            TAG => {
                 tag = body.varying().and_then(|length| body.take(length as usize)).and_then(utf8)?
             }
             // When it committed here, and then where it first ran if that differs.
-            6 | 7 => micros = body.varying()?,
-            0 | 4 | 5 => drop(body.varying()?),
+            COMMIT_TIME | ORIGINAL_COMMIT_TIME => micros = body.varying()?,
+            FLAGS | LAST_COMMITTED | SEQUENCE_NUMBER => drop(body.varying()?),
             _ => break,
         }
     }

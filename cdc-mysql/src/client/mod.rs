@@ -3,29 +3,38 @@
 //! The general-purpose drivers copy every event, do not verify its checksum and have no read
 //! deadline, which is most of what this connection is for.
 
+mod codec;
 mod handshake;
 mod line;
 mod options;
 mod packets;
+mod public_key;
 mod server_error;
 mod statement;
+#[cfg(test)]
+mod tests;
 
 use std::str::FromStr;
 
 use cdc_core::{Error, Result};
+use mysql_common::constants::Command;
 
+use self::codec::sql_command;
+pub use self::server_error::ServerError;
 pub(crate) use self::{
+    codec::{header, serialize},
     line::Line,
     options::Options,
     packets::Packets,
-    server_error::{code, error_code, server_error},
-    statement::{Heading, fields},
+    server_error::{code, error_code, reclassify, server_error},
+    statement::{ResultColumn, fields},
 };
 use crate::wire::{Reader, malformed, utf8};
 
-const COM_QUIT: u8 = 0x01;
-const COM_QUERY: u8 = 0x03;
+/// A NULL in a text row.
 const NULL: u8 = 0xfb;
+/// A row can start like an EOF packet, but is then at least this long.
+const MIN_ROW_LIKE_EOF: usize = 9;
 /// The largest `net_write_timeout`. With the default, the server hangs up on a stalled sink.
 pub(crate) const A_YEAR_IN_SECONDS: u64 = 31_536_000;
 
@@ -60,10 +69,10 @@ impl Connection {
     }
 
     pub(crate) async fn query(&mut self, sql: &str) -> Result<Vec<Row>> {
-        self.0.command(&[&[COM_QUERY], sql.as_bytes()].concat()).await?;
+        self.0.command(&sql_command(Command::COM_QUERY, sql)).await?;
         match self.0.next().await? {
-            [0x00, ..] => return Ok(Vec::new()),
-            error @ [0xff, ..] => return Err(server_error(error)),
+            [header::OK, ..] => return Ok(Vec::new()),
+            error @ [header::ERROR, ..] => return Err(server_error(error)),
             _column_count => {}
         }
         while let Some(_column) = self.list_item().await? {}
@@ -82,15 +91,15 @@ impl Connection {
     #[inline]
     async fn list_item(&mut self) -> Result<Option<&[u8]>> {
         match self.0.next().await? {
-            end @ [0xfe, ..] if end.len() < 9 => Ok(None),
-            error @ [0xff, ..] => Err(server_error(error)),
+            end @ [header::EOF, ..] if end.len() < MIN_ROW_LIKE_EOF => Ok(None),
+            error @ [header::ERROR, ..] => Err(server_error(error)),
             item => Ok(Some(item)),
         }
     }
 
-    /// Says goodbye, so that the server does not count an aborted connection.
+    /// Sends COM_QUIT, so that the server does not count an aborted connection.
     pub(crate) async fn close(mut self) {
-        let _ = self.0.command(&[COM_QUIT]).await;
+        let _ = self.0.command(&[Command::COM_QUIT as u8]).await;
     }
 
     pub(crate) fn into_packets(self) -> Packets {

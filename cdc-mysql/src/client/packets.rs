@@ -5,13 +5,14 @@ use std::{ops::Range, time::Duration};
 use cdc_core::{Error, Result};
 use cdc_net::{Socket, within};
 use futures::FutureExt;
+use mysql_common::constants::MAX_PAYLOAD_LEN;
 use tokio::io::AsyncWriteExt;
 
 use super::Options;
 
 const HEADER: usize = 4;
 /// A frame of this length is continued by the next.
-const FULL_FRAME: usize = 0xff_ffff;
+const FULL_FRAME: usize = MAX_PAYLOAD_LEN;
 /// The server's largest `max_allowed_packet`, with room for an event's header.
 const LARGEST_PACKET: usize = (1 << 30) + (1 << 20);
 

@@ -1,8 +1,10 @@
-use std::fmt;
+//! The server's errors, and which of them are worth a retry.
 
 use cdc_core::Error;
+use mysql_common::{constants::CapabilityFlags, packets::ErrPacket};
 
-use crate::wire::Reader;
+use super::codec::parse;
+use crate::wire::malformed;
 
 pub(crate) mod code {
     pub(crate) const DATABASE_DENIED: u16 = 1044;
@@ -41,40 +43,62 @@ const TRANSIENT: &[u16] = &[
 const UNKNOWN: u16 = 1105;
 const TRANSIENT_TEXTS: [&str; 3] = ["please retry", "zero downtime", "seamless scaling"];
 
-fn is_transient(ServerError { code, message }: &ServerError) -> bool {
+fn is_transient(ServerError { code, message, .. }: &ServerError) -> bool {
     let message = message.to_lowercase();
     TRANSIENT.contains(code)
         || (*code == UNKNOWN && TRANSIENT_TEXTS.iter().any(|text| message.contains(text)))
 }
 
-#[derive(Debug)]
-struct ServerError {
+/// An error that MySQL or MariaDB returned. Get it with [`Error::downcast_ref`].
+///
+/// ```
+/// use cdc_mysql::ServerError;
+///
+/// fn is_access_denied(error: &cdc_core::Error) -> bool {
+///     error.downcast_ref::<ServerError>().is_some_and(|cause| cause.code() == 1045)
+/// }
+/// ```
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message} (error {code})")]
+pub struct ServerError {
     code: u16,
+    sql_state: Option<String>,
     message: String,
 }
 
-impl fmt::Display for ServerError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} (error {})", self.message, self.code)
+impl ServerError {
+    /// The server's error number, such as 1045 for `ER_ACCESS_DENIED_ERROR`.
+    pub fn code(&self) -> u16 {
+        self.code
+    }
+
+    /// The SQLSTATE, such as `28000`. An error sent in place of the greeting has none.
+    pub fn sql_state(&self) -> Option<&str> {
+        self.sql_state.as_deref()
+    }
+
+    /// The server's own text.
+    pub fn message(&self) -> &str {
+        &self.message
     }
 }
 
-impl std::error::Error for ServerError {}
-
 /// Reads an error packet.
 pub(crate) fn server_error(packet: &[u8]) -> Error {
-    let mut reader = Reader::new(packet);
-    let code = match reader.u8().and_then(|_| reader.u16()) {
-        Ok(code) => code,
+    // This flag makes mysql_common require a SQLSTATE, which not every error has.
+    let mut flags = CapabilityFlags::empty();
+    let has_sql_state = matches!(packet, [_, _, _, b'#', state @ ..] if state.len() >= 5);
+    flags.set(CapabilityFlags::CLIENT_PROTOCOL_41, has_sql_state);
+    let cause = match parse("an error packet", packet, flags) {
+        Ok(ErrPacket::Error(sent)) => ServerError {
+            code: sent.error_code(),
+            sql_state: sent.sql_state_ref().map(|state| state.as_str().into_owned()),
+            message: sent.message_str().into_owned(),
+        },
+        Ok(ErrPacket::Progress(_)) => return malformed("a progress report was not asked for"),
         Err(error) => return error,
     };
-    let message = match reader.rest() {
-        [b'#', _, _, _, _, _, message @ ..] | message => {
-            String::from_utf8_lossy(message).into_owned()
-        }
-    };
-    let cause = ServerError { code, message };
-    match code {
+    match cause.code {
         _ if is_transient(&cause) => Error::transient(cause),
         code::LOGIN_DENIED => {
             Error::fatal(cause).with_hint("check the user and the password in the URL")
@@ -88,4 +112,9 @@ pub(crate) fn server_error(packet: &[u8]) -> Error {
 /// The server's error number, if the server is what failed.
 pub(crate) fn error_code(error: &Error) -> Option<u16> {
     error.downcast_ref::<ServerError>().map(|cause| cause.code)
+}
+
+/// Gives an error another kind, such as [`Error::transient`], and keeps its [`ServerError`].
+pub(crate) fn reclassify(error: Error, kind: impl FnOnce(ServerError) -> Error) -> Error {
+    error.downcast_ref().cloned().map_or(error, kind)
 }

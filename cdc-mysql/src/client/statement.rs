@@ -1,25 +1,31 @@
 //! Prepared statements. Unlike text, their rows have every digit of a FLOAT.
 
 use cdc_core::{Date, DateTime, Result, Time, Value};
+use mysql_common::{
+    constants::{ColumnFlags, ColumnType, Command},
+    packets::{Column, ComStmtClose, ComStmtExecuteRequestBuilder, StmtPacket},
+};
 
-use super::{Connection, server_error};
+use super::{
+    Connection,
+    codec::{header, parse, serialize, sql_command},
+    server_error,
+};
 use crate::wire::{Reader, bit, malformed};
 
-const COM_STMT_PREPARE: u8 = 0x16;
-const COM_STMT_EXECUTE: u8 = 0x17;
-const COM_STMT_CLOSE: u8 = 0x19;
-const UNSIGNED: u16 = 32;
+/// A binary row's bitmap of NULLs starts with unused bits.
+const UNUSED_NULL_BITS: usize = 2;
 
 pub(crate) struct Statement {
-    id: [u8; 4],
-    /// As the server expects them to be.
-    pub(crate) headings: Vec<Heading>,
+    id: u32,
+    /// What the server expects the result to have. Executing it gives the final ones.
+    pub(crate) result_columns: Vec<ResultColumn>,
 }
 
 /// A column of a result.
-pub(crate) struct Heading {
+pub(crate) struct ResultColumn {
     pub(crate) collation: u16,
-    pub(crate) kind: u8,
+    pub(crate) kind: ColumnType,
     pub(crate) unsigned: bool,
     pub(crate) width: u32,
     pub(crate) decimals: u8,
@@ -27,35 +33,33 @@ pub(crate) struct Heading {
 
 impl Connection {
     pub(crate) async fn prepare(&mut self, sql: &str) -> Result<Statement> {
-        self.0.command(&[&[COM_STMT_PREPARE], sql.as_bytes()].concat()).await?;
-        let [id @ .., low, high] = match self.0.next().await? {
-            [0x00, rest @ ..] => Reader::new(rest).array::<6>()?,
-            error => return Err(server_error(error)),
+        self.0.command(&sql_command(Command::COM_STMT_PREPARE, sql)).await?;
+        let prepared: StmtPacket = match self.0.next().await? {
+            error @ [header::ERROR, ..] => return Err(server_error(error)),
+            packet => parse("a prepared statement", packet, ())?,
         };
         // The server cannot tell the columns of a SHOW before it runs, and then lists none.
-        let has_columns = u16::from_le_bytes([low, high]) > 0;
+        let has_columns = prepared.num_columns() > 0;
         Ok(Statement {
-            id,
-            headings: if has_columns { self.headings().await? } else { Vec::new() },
+            id: prepared.statement_id(),
+            result_columns: if has_columns { self.result_columns().await? } else { Vec::new() },
         })
     }
 
-    /// Take its [rows](Self::next_row) to their end, and then [`forget`](Self::forget) it.
-    pub(crate) async fn execute(&mut self, statement: &Statement) -> Result<Vec<Heading>> {
-        let (no_cursor, once) = ([0], 1u32.to_le_bytes());
-        self.0
-            .command(&[&[COM_STMT_EXECUTE][..], &statement.id, &no_cursor, &once].concat())
-            .await?;
+    /// Read all its [rows](Self::next_row), and then [close](Self::close_statement) it.
+    pub(crate) async fn execute(&mut self, statement: &Statement) -> Result<Vec<ResultColumn>> {
+        let (request, _has_long_data) = ComStmtExecuteRequestBuilder::new(statement.id).build(&[]);
+        self.0.command(&serialize(&request)).await?;
         let _column_count = self.list_item().await?;
-        self.headings().await
+        self.result_columns().await
     }
 
-    async fn headings(&mut self) -> Result<Vec<Heading>> {
-        let mut headings = Vec::new();
+    async fn result_columns(&mut self) -> Result<Vec<ResultColumn>> {
+        let mut result_columns = Vec::new();
         while let Some(packet) = self.list_item().await? {
-            headings.push(Heading::parse(packet)?);
+            result_columns.push(ResultColumn::parse(packet)?);
         }
-        Ok(headings)
+        Ok(result_columns)
     }
 
     #[inline]
@@ -63,33 +67,37 @@ impl Connection {
         self.list_item().await
     }
 
-    pub(crate) async fn forget(&mut self, statement: Statement) -> Result<()> {
-        self.0.command(&[&[COM_STMT_CLOSE][..], &statement.id].concat()).await
+    pub(crate) async fn close_statement(&mut self, statement: Statement) -> Result<()> {
+        self.0.command(&serialize(&ComStmtClose::new(statement.id))).await
     }
 }
 
-impl Heading {
-    fn parse(packet: &[u8]) -> Result<Self> {
-        let mut reader = Reader::new(packet);
-        (0..6).try_for_each(|_name| reader.packed_bytes().map(drop))?;
-        let (_length, collation, width) = (reader.packed()?, reader.u16()?, reader.u32()?);
-        let (kind, flags, decimals) = (reader.u8()?, reader.u16()?, reader.u8()?);
-        Ok(Self { collation, kind, unsigned: flags & UNSIGNED != 0, width, decimals })
+impl ResultColumn {
+    pub(super) fn parse(packet: &[u8]) -> Result<Self> {
+        let column: Column = parse("a column of a result", packet, ())?;
+        Ok(Self {
+            collation: column.character_set(),
+            kind: column.column_type(),
+            unsigned: column.flags().contains(ColumnFlags::UNSIGNED_FLAG),
+            width: column.column_length(),
+            decimals: column.decimals(),
+        })
     }
 
     #[inline(always)]
     fn read<'a>(&self, row: &mut Reader<'a>) -> Result<Value<'a>> {
+        use ColumnType::*;
         let bytes = match self.kind {
-            1 => 1,
-            2 | 13 => 2,
-            3 | 9 => 4,
-            8 => 8,
-            4 => return Ok(Value::Float32(f32::from_bits(row.u32()?))),
-            5 => return Ok(Value::Float64(f64::from_bits(row.u64()?))),
-            7 => return date_time(row).map(Value::Timestamp),
-            10 => return date_time(row).map(|at| Value::Date(at.date())),
-            11 => return time(row).map(Value::Time),
-            12 => return date_time(row).map(Value::DateTime),
+            MYSQL_TYPE_TINY => 1,
+            MYSQL_TYPE_SHORT | MYSQL_TYPE_YEAR => 2,
+            MYSQL_TYPE_LONG | MYSQL_TYPE_INT24 => 4,
+            MYSQL_TYPE_LONGLONG => 8,
+            MYSQL_TYPE_FLOAT => return Ok(Value::Float32(f32::from_bits(row.u32()?))),
+            MYSQL_TYPE_DOUBLE => return Ok(Value::Float64(f64::from_bits(row.u64()?))),
+            MYSQL_TYPE_TIMESTAMP => return date_time(row).map(Value::Timestamp),
+            MYSQL_TYPE_DATE => return date_time(row).map(|at| Value::Date(at.date())),
+            MYSQL_TYPE_TIME => return time(row).map(Value::Time),
+            MYSQL_TYPE_DATETIME => return date_time(row).map(Value::DateTime),
             _ => return row.packed_bytes().map(Value::Bytes),
         };
         let (number, unused) = (row.little(bytes)?, 64 - 8 * bytes);
@@ -100,17 +108,20 @@ impl Heading {
     }
 }
 
-/// A row's values. Whatever is no number and no time is bytes.
+/// A row's values. Everything but numbers, dates and times comes as bytes.
 #[inline(always)]
 pub(crate) fn fields<'a>(
-    headings: &[Heading],
+    result_columns: &[ResultColumn],
     row: &'a [u8],
 ) -> Result<impl Iterator<Item = Result<Value<'a>>>> {
     let mut row = Reader::new(row);
-    let (_header, nulls) = (row.u8()?, row.take((headings.len() + 9) / 8)?);
-    Ok(headings.iter().enumerate().map(move |(index, heading)| match bit(nulls, index + 2) {
-        true => Ok(Value::Null),
-        false => heading.read(&mut row),
+    let (_header, nulls) =
+        (row.u8()?, row.take((result_columns.len() + UNUSED_NULL_BITS).div_ceil(8))?);
+    Ok(result_columns.iter().enumerate().map(move |(index, column)| {
+        match bit(nulls, index + UNUSED_NULL_BITS) {
+            true => Ok(Value::Null),
+            false => column.read(&mut row),
+        }
     }))
 }
 

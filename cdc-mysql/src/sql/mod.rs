@@ -35,12 +35,15 @@ pub(crate) struct Dialect {
 }
 
 mod mode {
-    pub(super) const REAL_AS_FLOAT: u64 = 1;
-    pub(super) const ANSI_QUOTES: u64 = 1 << 2;
-    pub(super) const ORACLE: u64 = 1 << 9;
-    pub(super) const MAXDB: u64 = 1 << 12;
-    pub(crate) const NO_BACKSLASH_ESCAPES: u64 = 1 << 20;
-    pub(super) const STRICT: u64 = 1 << 21 | 1 << 22;
+    use mysql_common::constants::SqlMode;
+
+    pub(super) const REAL_AS_FLOAT: u64 = SqlMode::MODE_REAL_AS_FLOAT.bits();
+    pub(super) const ANSI_QUOTES: u64 = SqlMode::MODE_ANSI_QUOTES.bits();
+    pub(super) const ORACLE: u64 = SqlMode::MODE_ORACLE.bits();
+    pub(super) const MAXDB: u64 = SqlMode::MODE_MAXDB.bits();
+    pub(crate) const NO_BACKSLASH_ESCAPES: u64 = SqlMode::MODE_NO_BACKSLASH_ESCAPES.bits();
+    pub(super) const STRICT: u64 =
+        SqlMode::MODE_STRICT_TRANS_TABLES.union(SqlMode::MODE_STRICT_ALL_TABLES).bits();
 }
 
 impl Dialect {

@@ -13,7 +13,7 @@ use super::{
     visibility::{Shown, all_logged, sees_commits},
 };
 use crate::{
-    client::{Heading, Line, Options, code, error_code},
+    client::{Line, Options, ResultColumn, code, error_code, reclassify},
     cursor::FORMAT,
     schema::{ColumnType, Kind},
     server::Settings,
@@ -60,14 +60,15 @@ impl Open {
         mut scratch: Scratch,
     ) -> Result<Option<QueryResult>> {
         let statement = self.line.open().await?.prepare(sql).await?;
-        let statement = match self.load_charsets(&statement.headings).await? {
+        let statement = match self.load_charsets(&statement.result_columns).await? {
             // That may have taken so long that the connection is a new one.
             true => self.line.open().await?.prepare(sql).await?,
             false => statement,
         };
         let connection = self.line.open().await?;
-        let headings = connection.execute(&statement).await?;
-        let types: Vec<_> = headings.iter().map(|it| column_type(it, &self.encodings)).collect();
+        let result_columns = connection.execute(&statement).await?;
+        let types: Vec<_> =
+            result_columns.iter().map(|it| column_type(it, &self.encodings)).collect();
         let column = |(number, of): (usize, &ColumnType)| {
             Column::new(format!("{number}"), of.data_type(), of.to_string())
         };
@@ -75,18 +76,18 @@ impl Open {
         let types: Vec<_> = types.iter().collect();
         let plan = Plan::new(answer.schema().clone(), &types, &self.encodings);
         while let Some(packet) = connection.next_row().await? {
-            answer.push(|row| plan.read_selected(&headings, packet, &mut scratch, row))?;
+            answer.push(|row| plan.read_selected(&result_columns, packet, &mut scratch, row))?;
             if answer.bytes() > most_bytes {
                 self.line.abandon();
                 return Ok(None);
             }
         }
-        connection.forget(statement).await.map(|()| Some(answer))
+        connection.close_statement(statement).await.map(|()| Some(answer))
     }
 
     /// Returns whether any was new.
-    async fn load_charsets(&mut self, headings: &[Heading]) -> Result<bool> {
-        let names = headings.iter().filter_map(|it| column_type(it, &self.encodings).charset);
+    async fn load_charsets(&mut self, result_columns: &[ResultColumn]) -> Result<bool> {
+        let names = result_columns.iter().filter_map(|it| column_type(it, &self.encodings).charset);
         let new: Vec<_> = names.filter(|name| self.encodings.get(name).is_none()).collect();
         for name in &new {
             self.encodings.load(name, &mut self.line).await?;
@@ -96,33 +97,34 @@ impl Open {
 }
 
 /// An ENUM and a SET come as text.
-fn column_type(heading: &Heading, encodings: &Encodings) -> ColumnType {
-    let Heading { width, decimals, unsigned, .. } = *heading;
+fn column_type(column: &ResultColumn, encodings: &Encodings) -> ColumnType {
+    use mysql_common::constants::ColumnType::*;
+    let ResultColumn { width, decimals, unsigned, .. } = *column;
     let fraction = decimals.min(6).into();
-    let (kind, length) = match heading.kind {
-        0 | 246 => {
+    let (kind, length) = match column.kind {
+        MYSQL_TYPE_DECIMAL | MYSQL_TYPE_NEWDECIMAL => {
             let marks = u32::from(decimals > 0) + u32::from(!unsigned);
             (Kind::Decimal, width.saturating_sub(marks).max(decimals.max(1).into()))
         }
-        1 => (Kind::Integer(1), 0),
-        2 => (Kind::Integer(2), 0),
-        3 => (Kind::Integer(4), 0),
-        4 => (Kind::Float, 0),
-        5 => (Kind::Double, 0),
-        7 => (Kind::Timestamp, fraction),
-        8 => (Kind::Integer(8), 0),
-        9 => (Kind::Integer(3), 0),
-        10 => (Kind::Date, 0),
-        11 => (Kind::Time, fraction),
-        12 => (Kind::DateTime, fraction),
-        13 => (Kind::Year, 0),
-        16 => (Kind::Bit, width.min(64)),
-        242 => (Kind::Vector, width / 4),
-        245 => (Kind::Json, 0),
-        255 => (Kind::Geometry(0), 0),
+        MYSQL_TYPE_TINY => (Kind::Integer(1), 0),
+        MYSQL_TYPE_SHORT => (Kind::Integer(2), 0),
+        MYSQL_TYPE_LONG => (Kind::Integer(4), 0),
+        MYSQL_TYPE_FLOAT => (Kind::Float, 0),
+        MYSQL_TYPE_DOUBLE => (Kind::Double, 0),
+        MYSQL_TYPE_TIMESTAMP => (Kind::Timestamp, fraction),
+        MYSQL_TYPE_LONGLONG => (Kind::Integer(8), 0),
+        MYSQL_TYPE_INT24 => (Kind::Integer(3), 0),
+        MYSQL_TYPE_DATE => (Kind::Date, 0),
+        MYSQL_TYPE_TIME => (Kind::Time, fraction),
+        MYSQL_TYPE_DATETIME => (Kind::DateTime, fraction),
+        MYSQL_TYPE_YEAR => (Kind::Year, 0),
+        MYSQL_TYPE_BIT => (Kind::Bit, width.min(64)),
+        MYSQL_TYPE_VECTOR => (Kind::Vector, width / 4),
+        MYSQL_TYPE_JSON => (Kind::Json, 0),
+        MYSQL_TYPE_GEOMETRY => (Kind::Geometry(0), 0),
         _ => (Kind::Blob(4), 0),
     };
-    let charset = encodings.of_collation(heading.collation);
+    let charset = encodings.of_collation(column.collation);
     ColumnType {
         length,
         scale: if kind == Kind::Decimal { decimals } else { 0 },
@@ -207,7 +209,7 @@ impl SqlSession for Queries {
         let scratch = Scratch::new(self.tables.replacements());
         let outcome = self.open().await?.query(sql, most_bytes, scratch).await;
         outcome.map_err(|error| match error_code(&error) {
-            Some(code::TABLE_CHANGED | code::REPREPARE) => Error::transient(error),
+            Some(code::TABLE_CHANGED | code::REPREPARE) => reclassify(error, Error::transient),
             _ => error,
         })
     }

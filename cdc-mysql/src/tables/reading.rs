@@ -93,8 +93,9 @@ impl Open {
         let connection = self.line.open().await?;
         connection.query(&format!("SET net_write_timeout = {unread}")).await?;
         let statement = connection.prepare(&select.rows(&scope)?).await?;
-        let headings = connection.execute(&statement).await?;
-        let order = schema.key().iter().filter_map(|index| Some(headings.get(*index)?.collation));
+        let result_columns = connection.execute(&statement).await?;
+        let order =
+            schema.key().iter().filter_map(|index| Some(result_columns.get(*index)?.collation));
         let details = [
             ("connector", Value::Text("mysql")),
             ("server_id", Value::UInt(0)),
@@ -108,15 +109,16 @@ impl Open {
             if is_whole && count == 0 {
                 chunk.set_watermarks(whole_seen(low.take(), &mut self.side, &self.settings).await?);
             }
-            has_room =
-                chunk.push(|row| plan.read_selected(&headings, packet, &mut scratch, row)).await?;
+            has_room = chunk
+                .push(|row| plan.read_selected(&result_columns, packet, &mut scratch, row))
+                .await?;
             count += 1;
             if count == limit || !has_room {
-                outcome = ReadOutcome::More(select.bound(&headings, packet, schema.key())?);
+                outcome = ReadOutcome::More(select.bound(&result_columns, packet, schema.key())?);
             }
         }
         match has_room {
-            true => connection.forget(statement).await?,
+            true => connection.close_statement(statement).await?,
             false => self.line.abandon(),
         }
         if !is_whole {
@@ -158,10 +160,10 @@ pub(super) async fn first_bound(
 ) -> Result<Option<String>> {
     let connection = line.open().await?;
     let statement = connection.prepare(sql).await?;
-    let headings = connection.execute(&statement).await?;
-    let (places, mut bound): (Vec<_>, _) = ((0..headings.len()).collect(), None);
+    let result_columns = connection.execute(&statement).await?;
+    let (places, mut bound): (Vec<_>, _) = ((0..result_columns.len()).collect(), None);
     while let Some(row) = connection.next_row().await? {
-        bound = Some(select.bound(&headings, row, &places)?);
+        bound = Some(select.bound(&result_columns, row, &places)?);
     }
-    connection.forget(statement).await.map(|()| bound)
+    connection.close_statement(statement).await.map(|()| bound)
 }

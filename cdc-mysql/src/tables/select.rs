@@ -3,7 +3,7 @@
 use cdc_core::{Error, Result, TableSchema, Value, source::Scope};
 
 use crate::{
-    client::{Heading, fields, identifier},
+    client::{ResultColumn, fields, identifier},
     cursor::FORMAT,
     schema::{Catalog, ColumnType, Kind, TableName},
     wire::{Reader, malformed, utf8},
@@ -184,11 +184,11 @@ impl<'a> Select<'a> {
     /// From a selected row, in which the key's columns are at these `places`.
     pub(super) fn bound(
         &self,
-        headings: &[Heading],
+        result_columns: &[ResultColumn],
         row: &[u8],
         places: &[usize],
     ) -> Result<String> {
-        let fields = fields(headings, row)?.collect::<Result<Vec<_>>>()?;
+        let fields = fields(result_columns, row)?.collect::<Result<Vec<_>>>()?;
         store(self.schema.key().iter().zip(places).map(|(index, place)| {
             let field = *fields.get(*place).ok_or_else(|| malformed("a row lacks its key"))?;
             let (of, Value::Bytes(bytes)) = (self.types[*index], field) else {

@@ -4,6 +4,7 @@ use std::io::Write;
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use cdc_core::{Error, Result, Time};
+use mysql_common::constants::ColumnType;
 use serde::Serialize;
 
 use super::{decimal::Digits, temporal};
@@ -23,6 +24,10 @@ const UINT64: u8 = 10;
 const DOUBLE: u8 = 11;
 const STRING: u8 = 12;
 const OPAQUE: u8 = 15;
+
+const LITERAL_NULL: u8 = 0;
+const LITERAL_TRUE: u8 = 1;
+const LITERAL_FALSE: u8 = 2;
 
 /// The server refuses anything deeper.
 pub(super) const MAX_DEPTH: usize = 100;
@@ -158,9 +163,9 @@ impl<'a> Printer<'a> {
         let Binary(kind, mut value) = binary;
         match kind {
             LITERAL => match value.u8()? {
-                0 => self.serialized(()),
-                1 => self.serialized(true),
-                2 => self.serialized(false),
+                LITERAL_NULL => self.serialized(()),
+                LITERAL_TRUE => self.serialized(true),
+                LITERAL_FALSE => self.serialized(false),
                 _ => Err(malformed("an unknown JSON literal")),
             },
             INT16 => self.serialized(value.u16()? as i16),
@@ -205,22 +210,23 @@ impl<'a> Printer<'a> {
     /// A value of one of MySQL's own column types.
     fn opaque(&mut self, column_type: u8, bytes: &[u8]) -> Result<()> {
         let mut value = Reader::new(bytes);
-        let written = match column_type {
-            246 => {
+        use ColumnType::*;
+        let written = match ColumnType::try_from(column_type) {
+            Ok(MYSQL_TYPE_NEWDECIMAL) => {
                 let (precision, scale) = (value.u8()?, value.u8()?);
                 self.out.write_all(Digits::new().read(&mut value, precision, scale)?)
             }
-            10 => {
+            Ok(MYSQL_TYPE_DATE) => {
                 write!(self.out, "\"{}\"", temporal::packed_date_time(value.u64()? as i64).date())
             }
-            11 => {
+            Ok(MYSQL_TYPE_TIME) => {
                 write!(self.out, "\"{}\"", with_micros(temporal::packed_time(value.u64()? as i64)))
             }
-            7 | 12 => {
+            Ok(MYSQL_TYPE_TIMESTAMP | MYSQL_TYPE_DATETIME) => {
                 let at = temporal::packed_date_time(value.u64()? as i64);
                 write!(self.out, "\"{} {}\"", at.date(), with_micros(at.time()))
             }
-            253 => return self.serialized(utf8(bytes)?),
+            Ok(MYSQL_TYPE_VAR_STRING) => return self.serialized(utf8(bytes)?),
             _ => {
                 // The server breaks its base64 into lines of 76 characters.
                 let lines: Vec<_> = bytes.chunks(57).map(|line| STANDARD.encode(line)).collect();

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     binlog::Storage,
-    client::{Heading, fields},
+    client::{ResultColumn, fields},
     schema::Kind,
     wire::{Reader, utf8},
 };
@@ -18,13 +18,13 @@ impl Plan {
     #[inline]
     pub(crate) fn read_selected(
         &self,
-        headings: &[Heading],
+        result_columns: &[ResultColumn],
         packet: &[u8],
         scratch: &mut Scratch,
         row: &mut RowWriter<'_>,
     ) -> Result<()> {
         for (index, (column, field)) in
-            self.columns.iter().zip(fields(headings, packet)?).enumerate()
+            self.columns.iter().zip(fields(result_columns, packet)?).enumerate()
         {
             let name = || self.name(index);
             column.push_selected(field?, scratch, row, name).map_err(|it| it.context(name()))?;
