@@ -1,4 +1,4 @@
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use cdc_core::{Result, Sink, async_trait};
 
@@ -11,11 +11,37 @@ pub trait Destination: Sync {
     /// The type of the sink.
     type Sink: Sink;
 
-    /// One as a new process would make it. All of them write to the same place, which starts empty.
+    /// Makes the sink as a new process would. All such sinks write to the same place, which starts empty.
     fn sink(&self) -> Result<Self::Sink>;
 
     /// What a reader finds there now, without the sink's help.
     async fn contents(&self) -> Result<Contents>;
+}
+
+#[async_trait]
+impl<D: Destination + ?Sized> Destination for Box<D> {
+    type Sink = D::Sink;
+
+    fn sink(&self) -> Result<Self::Sink> {
+        (**self).sink()
+    }
+
+    async fn contents(&self) -> Result<Contents> {
+        (**self).contents().await
+    }
+}
+
+#[async_trait]
+impl<D: Destination + Send + ?Sized> Destination for Arc<D> {
+    type Sink = D::Sink;
+
+    fn sink(&self) -> Result<Self::Sink> {
+        (**self).sink()
+    }
+
+    async fn contents(&self) -> Result<Contents> {
+        (**self).contents().await
+    }
 }
 
 /// What a sink has written of the table.

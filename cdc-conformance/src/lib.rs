@@ -26,7 +26,7 @@
 //! A later release may try the same contract harder, and so find a fault that this one does not.
 
 mod destination;
-mod forgetful;
+mod lossy_store;
 mod script;
 mod sinks;
 mod source;
@@ -43,10 +43,10 @@ use std::time::Duration;
 use cdc_core::{Error, Result};
 
 /// How long anything may take before it is taken to hang.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
-async fn soon<T>(what: &str, work: impl Future<Output = Result<T>>) -> Result<T> {
-    let outcome = tokio::time::timeout(PATIENCE, work).await;
+async fn with_timeout<T>(what: &str, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let outcome = tokio::time::timeout(TIMEOUT, work).await;
     outcome.unwrap_or_else(|_| Err(Error::fatal("it hangs"))).map_err(|error| error.context(what))
 }
 

@@ -9,21 +9,20 @@ pub(crate) enum Entry {
     Uncaptured,
     AddColumn,
     Truncate,
-    /// A delete that the log does not tell of.
-    Vanish(i64),
+    /// A delete that is missing from the log, so that only a snapshot finds it.
+    UnloggedDelete(i64),
 }
 
 #[derive(Clone, Default)]
 pub(crate) struct Script {
     pub(crate) log: Vec<Entry>,
-    /// What happens, once, in the middle of the transaction with this index.
-    pub(crate) trap: Option<(usize, Trap)>,
-    /// The source has got to a trap.
-    pub(crate) is_sprung: bool,
+    /// A fault to inject, once, in the middle of the transaction with this index.
+    pub(crate) fault: Option<(usize, Fault)>,
+    pub(crate) has_reached_fault: bool,
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Trap {
+pub(crate) enum Fault {
     Fail,
     Hang,
 }
@@ -38,7 +37,7 @@ impl Script {
                     None => drop(rows.remove(id)),
                 }),
                 Entry::Truncate => rows.clear(),
-                Entry::Vanish(id) => drop(rows.remove(id)),
+                Entry::UnloggedDelete(id) => drop(rows.remove(id)),
                 Entry::Uncaptured | Entry::AddColumn => {}
             }
         }

@@ -9,11 +9,11 @@ use cdc_core::{
 use crate::{
     Contents, Destination,
     destination::by_key,
-    forgetful::Forgetful,
+    lossy_store::LossyStore,
     require,
-    script::{Entry, Trap},
-    soon,
-    source::{Player, index_of},
+    script::{Entry, Fault},
+    source::{ScriptedSource, index_of},
+    with_timeout,
 };
 
 const POLL: Duration = Duration::from_millis(10);
@@ -23,43 +23,49 @@ const AWKWARD: [&str; 5] =
 /// Tests a sink that takes each change at least once. `name` is for the pipeline and for the
 /// table's namespace, and has only lower-case letters and underscores.
 pub async fn sink(name: &str, destination: &impl Destination) -> Result<()> {
-    Trial::new(name, destination, Some(MemoryOffsetStore::new())).run().await
+    SinkTest::new(name, destination, Some(MemoryOffsetStore::new())).run().await
 }
 
 /// Tests a sink that [stores the checkpoint](Sink::offset_store) with its data. Test its store with
 /// [`offset_store`](crate::offset_store) too.
 pub async fn exactly_once_sink(name: &str, destination: &impl Destination) -> Result<()> {
-    Trial::new(name, destination, None).run().await
+    SinkTest::new(name, destination, None).run().await
 }
 
-struct Trial<'a, D> {
+struct SinkTest<'a, D> {
     destination: &'a D,
-    source: Player,
-    /// Unless the sink is exactly once.
+    source: ScriptedSource,
+    /// `None` for an exactly-once sink, which stores the checkpoint itself.
     store: Option<MemoryOffsetStore>,
 }
 
-impl<'a, D: Destination> Trial<'a, D> {
+impl<'a, D: Destination> SinkTest<'a, D> {
     fn new(name: &str, destination: &'a D, store: Option<MemoryOffsetStore>) -> Self {
         Self {
             destination,
-            source: Player { name: name.into(), script: Default::default() },
+            source: ScriptedSource { name: name.into(), script: Default::default() },
             store,
         }
     }
 
     async fn run(&self) -> Result<()> {
-        soon("a first run", self.first_run()).await?;
-        soon("a crash just after a checkpoint", self.crash_after_checkpoint()).await?;
-        soon("an error inside a transaction", self.error_inside_transaction()).await?;
-        soon("a stop inside a transaction", self.end_inside_transaction(true)).await?;
-        soon("a crash inside a transaction", self.end_inside_transaction(false)).await?;
-        soon("a replay", self.replayed(vec![self.notes(1..4), Entry::Rows(vec![(2, None)])]))
-            .await?;
-        soon("a second snapshot", self.second_snapshot()).await?;
-        soon("a schema change that replays", self.replayed(vec![Entry::AddColumn])).await?;
-        soon("a truncate that replays", self.replayed(vec![Entry::Truncate, self.notes(5..8)]))
-            .await
+        with_timeout("a first run", self.first_run()).await?;
+        with_timeout("a crash just after a checkpoint", self.crash_after_checkpoint()).await?;
+        with_timeout("an error inside a transaction", self.error_inside_transaction()).await?;
+        with_timeout("a stop inside a transaction", self.end_inside_transaction(true)).await?;
+        with_timeout("a crash inside a transaction", self.end_inside_transaction(false)).await?;
+        with_timeout(
+            "a replay",
+            self.replayed(vec![self.notes(1..4), Entry::Rows(vec![(2, None)])]),
+        )
+        .await?;
+        with_timeout("a second snapshot", self.second_snapshot()).await?;
+        with_timeout("a schema change that replays", self.replayed(vec![Entry::AddColumn])).await?;
+        with_timeout(
+            "a truncate that replays",
+            self.replayed(vec![Entry::Truncate, self.notes(5..8)]),
+        )
+        .await
     }
 
     async fn first_run(&self) -> Result<()> {
@@ -84,14 +90,14 @@ impl<'a, D: Destination> Trial<'a, D> {
     }
 
     async fn error_inside_transaction(&self) -> Result<()> {
-        self.set_trap(Trap::Fail);
+        self.set_fault(Fault::Fail);
         self.catch_up().await
     }
 
     async fn end_inside_transaction(&self, is_orderly: bool) -> Result<()> {
-        let (start, pipeline) = (self.set_trap(Trap::Hang), self.builder()?.spawn());
+        let (start, pipeline) = (self.set_fault(Fault::Hang), self.builder()?.spawn());
         let has_taken_half = || {
-            self.source.script.borrow().is_sprung
+            self.source.script.borrow().has_reached_fault
                 && pipeline.status().changes() > 250
                 && pipeline.status().queued_bytes() == 0
         };
@@ -112,14 +118,14 @@ impl<'a, D: Destination> Trial<'a, D> {
         if let Some(store) = &self.store {
             let start = store.peek(&StoreContext::new(&self.source.name)).await?;
             let start = start.map(|saved| saved.summary().to_string()).unwrap_or_default();
-            let forgetful = Forgetful { store: store.clone(), start };
-            self.builder()?.offsets(forgetful).until_caught_up().spawn().join().await?;
+            let lossy_store = LossyStore { store: store.clone(), start };
+            self.builder()?.offsets(lossy_store).until_caught_up().spawn().join().await?;
         }
         self.catch_up().await
     }
 
     async fn second_snapshot(&self) -> Result<()> {
-        self.append([Entry::Vanish(3)]);
+        self.append([Entry::UnloggedDelete(3)]);
         self.builder()?.until_caught_up().spawn().join().await?;
         self.builder()?.request_snapshot(["*"]).await?;
         self.catch_up().await
@@ -152,12 +158,12 @@ impl<'a, D: Destination> Trial<'a, D> {
     }
 
     /// Adds a small transaction, and a large one with a trap, whose index it returns.
-    fn set_trap(&self, trap: Trap) -> usize {
+    fn set_fault(&self, fault: Fault) -> usize {
         let index = self.append([self.notes(100..102)]);
         self.append([self.notes(100..600)]);
-        self.source
-            .script
-            .send_modify(|script| (script.trap, script.is_sprung) = (Some((index, trap)), false));
+        self.source.script.send_modify(|script| {
+            (script.fault, script.has_reached_fault) = (Some((index, fault)), false)
+        });
         index
     }
 

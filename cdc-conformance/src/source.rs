@@ -10,14 +10,14 @@ use cdc_core::{
 };
 use tokio::sync::watch;
 
-use crate::script::{Entry, Script, Trap};
+use crate::script::{Entry, Fault, Script};
 
 const ROWS_PER_BATCH: u64 = 100;
 /// The start of 2026.
 const COMMITTED_AT: i64 = 1_767_225_600_000_000;
 
 #[derive(Clone)]
-pub(crate) struct Player {
+pub(crate) struct ScriptedSource {
     pub(crate) name: String,
     pub(crate) script: watch::Sender<Script>,
 }
@@ -32,7 +32,7 @@ fn write_row(table: &TableSchema, id: i64, note: &str, row: &mut RowWriter<'_>) 
     Ok(())
 }
 
-impl Player {
+impl ScriptedSource {
     fn table(&self, index: usize) -> Result<Arc<TableSchema>> {
         let int = |name| Column::new(name, DataType::Int(64), "bigint");
         let mut columns =
@@ -62,7 +62,7 @@ impl Player {
                 cx.send(builder.finish()).await?;
             }
             if turn == middle {
-                self.spring_trap(index).await?;
+                self.inject_fault(index).await?;
             }
             let old = match &note {
                 Some(note) => rows.insert(id, note.clone()),
@@ -80,22 +80,22 @@ impl Player {
         Ok(())
     }
 
-    async fn spring_trap(&self, index: usize) -> Result<()> {
-        let mut trap = None;
+    async fn inject_fault(&self, index: usize) -> Result<()> {
+        let mut fault = None;
         self.script.send_modify(|script| {
-            trap = script.trap.take_if(|(at, _)| *at == index);
-            script.is_sprung |= trap.is_some();
+            fault = script.fault.take_if(|(at, _)| *at == index);
+            script.has_reached_fault |= fault.is_some();
         });
-        match trap {
-            Some((_, Trap::Fail)) => Err(Error::transient("the source fails, as the test has it")),
-            Some((_, Trap::Hang)) => std::future::pending().await,
+        match fault {
+            Some((_, Fault::Fail)) => Err(Error::transient("the source fails, as the test has it")),
+            Some((_, Fault::Hang)) => std::future::pending().await,
             None => Ok(()),
         }
     }
 }
 
 #[async_trait]
-impl Source for Player {
+impl Source for ScriptedSource {
     async fn run(&mut self, cx: &SourceContext) -> Result<()> {
         let start = cx.resume_from().map_or(Ok(0), |saved| index_of(saved.cursor()))?;
         let (mut script, mut builder) = (self.script.subscribe(), BatchBuilder::new());
@@ -109,7 +109,7 @@ impl Source for Player {
                 [index]
                 .clone();
             builder.begin(&index.to_string(), DateTime::from_unix_micros(COMMITTED_AT), [])?;
-            let is_captured = !matches!(entry, Entry::Uncaptured | Entry::Vanish(_));
+            let is_captured = !matches!(entry, Entry::Uncaptured | Entry::UnloggedDelete(_));
             match entry {
                 Entry::Rows(changes) => self.send_rows(cx, index, changes, &mut builder).await?,
                 Entry::AddColumn => {
@@ -122,7 +122,7 @@ impl Source for Player {
                     builder.schema_change(change, Place::new(0))?;
                 }
                 Entry::Truncate => builder.truncate(&self.table(index)?, Place::new(0))?,
-                Entry::Uncaptured | Entry::Vanish(_) => builder.rollback(),
+                Entry::Uncaptured | Entry::UnloggedDelete(_) => builder.rollback(),
             }
             is_captured.then(|| builder.commit()).transpose()?;
             cx.advance(builder.finish(), self.position(index + 1).awaited()).await?;
@@ -135,7 +135,7 @@ impl Source for Player {
     }
 }
 
-impl TableReader for Player {
+impl TableReader for ScriptedSource {
     fn tables(&self, at: &Position) -> Result<Vec<Arc<TableSchema>>> {
         Ok(vec![self.table(index_of(at.cursor())?)?])
     }
@@ -146,9 +146,9 @@ impl TableReader for Player {
 }
 
 /// A read sees the table just as it is at the chunk's position.
-struct Exact;
+struct ExactWatermarks;
 
-impl Watermarks for Exact {
+impl Watermarks for ExactWatermarks {
     fn is_passed(&self, _: &Position) -> Result<bool> {
         Ok(true)
     }
@@ -159,12 +159,12 @@ impl Watermarks for Exact {
 }
 
 #[async_trait]
-impl TableSession for Player {
+impl TableSession for ScriptedSource {
     async fn read(&mut self, chunk: &mut Chunk) -> Result<ReadOutcome> {
         let rows = self.script.borrow().rows_at(index_of(chunk.position().cursor())?);
         let table = chunk.table().clone();
         chunk.begin(String::new(), [], 0)?;
-        chunk.set_watermarks(Exact);
+        chunk.set_watermarks(ExactWatermarks);
         for (id, note) in rows {
             chunk.push(|row| write_row(&table, id, &note, row)).await?;
         }

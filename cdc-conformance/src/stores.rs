@@ -3,7 +3,7 @@ use std::time::Duration;
 use cdc_core::{Checkpoint, ErrorKind, Lease, OffsetStore, Position, Result, StoreContext};
 use tokio::time::timeout;
 
-use crate::{require, soon};
+use crate::{require, with_timeout};
 
 /// They differ only where a careless store would not look.
 const NAMES: [&str; 3] = ["conformance 'é'/\\", "Conformance 'é'/\\", "conformance 'é'/\\ "];
@@ -17,18 +17,18 @@ const WAIT: Duration = Duration::from_millis(500);
 pub async fn offset_store<S: OffsetStore>(open: impl Fn(&str) -> Result<S>) -> Result<()> {
     let [name, others @ ..] = NAMES;
     let (cx, open_own) = (StoreContext::new(name), || open(name));
-    soon("saving", saves(&open_own, &cx)).await?;
-    soon("requests", requests(&open_own, &cx)).await?;
+    with_timeout("saving", saves(&open_own, &cx)).await?;
+    with_timeout("requests", requests(&open_own, &cx)).await?;
     for other in others {
         let (store, cx) = (open(other)?, StoreContext::new(other));
         let is_apart =
             async { Ok(store.peek(&cx).await?.is_none() && store.requests(&cx).await?.is_empty()) };
         require(
-            soon("other names", is_apart).await?,
+            with_timeout("other names", is_apart).await?,
             "each name has its own checkpoint and requests",
         )?;
     }
-    soon("a second process", ownership(&open_own, &cx)).await
+    with_timeout("a second process", ownership(&open_own, &cx)).await
 }
 
 fn checkpoint(cursor: &str, schemas: &str) -> Checkpoint {

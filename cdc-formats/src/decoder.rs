@@ -42,7 +42,7 @@ pub trait Decoder: Send + 'static {
     fn decode(&mut self, message: &Received<'_>, out: &mut BatchBuilder) -> Result<()>;
 }
 
-impl Decoder for Box<dyn Decoder> {
+impl<D: Decoder + ?Sized> Decoder for Box<D> {
     fn open(&mut self, warnings: &Warnings) {
         (**self).open(warnings);
     }
@@ -61,7 +61,7 @@ impl Decoder for Box<dyn Decoder> {
 }
 
 /// A message, and what its source knows about it.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Received<'a> {
     key: Option<&'a [u8]>,

@@ -34,7 +34,7 @@ pub trait Encoder: Send + 'static {
     }
 }
 
-impl Encoder for Box<dyn Encoder> {
+impl<E: Encoder + ?Sized> Encoder for Box<E> {
     fn open(&mut self, cx: &SinkContext) {
         (**self).open(cx);
     }

@@ -16,13 +16,13 @@
 mod canal;
 mod debezium;
 mod decoder;
+mod decoding;
 mod encoder;
 mod json;
 mod messages;
 mod native;
 mod parse;
 mod per_table;
-mod reading;
 
 pub use crate::{
     canal::Canal,

@@ -40,8 +40,17 @@ struct Entry {
     needs_earlier_rows: bool,
 }
 
+impl std::fmt::Debug for Messages {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Messages")
+            .field("messages", &self.entries.len())
+            .field("bytes", &self.bytes.len())
+            .finish_non_exhaustive()
+    }
+}
+
 impl Messages {
-    /// None, for a sink to [`fill`](Self::fill).
+    /// An empty list, for a sink to [`fill`](Self::fill).
     pub fn new() -> Self {
         Self::default()
     }
@@ -170,6 +179,7 @@ fn follows(earlier: Change<'_>, later: Change<'_>) -> bool {
 }
 
 /// The message that was just added. For a sink that takes only values, its methods do nothing.
+#[derive(Debug)]
 pub struct Draft<'a>(Option<&'a mut Messages>);
 
 impl Draft<'_> {
@@ -233,6 +243,16 @@ impl Draft<'_> {
 pub struct Message<'a> {
     all: &'a Messages,
     entry: &'a Entry,
+}
+
+impl std::fmt::Debug for Message<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Message")
+            .field("event", &self.event())
+            .field("key", &self.key().map(String::from_utf8_lossy))
+            .field("value", &self.value().map(String::from_utf8_lossy))
+            .finish_non_exhaustive()
+    }
 }
 
 impl<'a> Message<'a> {

@@ -4,7 +4,7 @@
 //! been empty. With nothing else to go by, the group would then pass for a new one. The copy may be
 //! behind and is never ahead, so a reader that resumes from it repeats messages and skips none.
 //!
-//! The members also tell each other there what [shapes](crate::shapes) they have seen.
+//! The members also tell each other there what [layouts](crate::layouts) they have seen.
 
 use std::collections::BTreeMap;
 
@@ -15,8 +15,8 @@ use tokio::runtime::Handle;
 
 use crate::{
     cursor::{Mark, Marks, Partition},
+    layouts::History,
     observer::Observer,
-    shapes::History,
     topics::{Topic, Topics},
 };
 
@@ -113,7 +113,7 @@ impl Backup {
         self.entries.get(partition).map(|entry| &entry.topic)
     }
 
-    /// There is none unless an id proves that it is of the topic that has this name now.
+    /// The backed-up mark, if the topic's id proves that it has not been recreated since.
     pub(crate) fn mark(&self, partition: &Partition, topics: &Topics) -> Option<Mark> {
         let id = topics.get(&partition.0)?.id.as_ref()?;
         let entry = self.entries.get(partition)?;

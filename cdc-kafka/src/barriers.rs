@@ -19,26 +19,26 @@ use rdkafka::message::OwnedMessage;
 use crate::cursor::{Marks, Partition, after, before};
 
 /// A partition that has stopped, or whose lead is collecting the parts of a barrier.
-pub(crate) struct Held {
+pub(crate) struct BarrierWait {
     pub(crate) barrier: Barrier,
     pub(crate) version: u64,
-    /// Those of its first part, and of the message after its last.
+    /// The offsets of the barrier's first part, and of the message after its last.
     pub(crate) offsets: (i64, i64),
     /// None if this partition is the lead.
     pub(crate) lead: Option<Partition>,
     pub(crate) messages: Vec<OwnedMessage>,
-    /// It holds a row, and no event about a whole table.
+    /// It waits at a row, rather than at an event about a whole table.
     pub(crate) is_row: bool,
     /// The end of each partition that it waits for, taken after the barrier was seen.
     pub(crate) ends: Option<BTreeMap<Partition, i64>>,
 }
 
-impl Held {
+impl BarrierWait {
     pub(crate) fn is_complete(&self) -> bool {
         self.barrier.part >= self.barrier.parts
     }
 
-    /// One that it still waits for.
+    /// A partition that has not reached the barrier yet, if there is one.
     pub(crate) fn awaited<'a>(
         &'a self,
         own: &'a Partition,

@@ -15,11 +15,12 @@ const SUMMARISED_PARTITIONS: usize = 8;
 /// A topic, and the number of one of its partitions.
 pub(crate) type Partition = (Arc<str>, i32);
 
+/// How far one partition has been read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Mark {
-    /// That of the next message.
+    /// The offset of the next message to read.
     pub(crate) offset: i64,
-    /// By the producer's versions. It is 0 if the messages have none.
+    /// [`before`] or [`after`] of the producer's version, or 0 if the messages have no versions.
     pub(crate) progress: u64,
 }
 
@@ -54,7 +55,7 @@ struct Cursor<Name, List, Map> {
     topics: Map,
 }
 
-/// It has the schemas of `earlier`.
+/// A position at these marks, with the schemas of `earlier`.
 pub(crate) fn position(
     group: &str,
     marks: &Marks,

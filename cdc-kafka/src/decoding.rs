@@ -33,7 +33,7 @@ pub(crate) fn headers(message: &impl Message) -> Result<Vec<Header<'_>>> {
 
 /// What this library's sink says about a message. A foreign one has none of it.
 #[derive(Default)]
-pub(crate) struct Stamp<'a> {
+pub(crate) struct SinkHeaders<'a> {
     pub(crate) id: Option<(&'a str, u64)>,
     pub(crate) version: Option<u64>,
     pub(crate) barrier: Option<Barrier>,
@@ -42,32 +42,33 @@ pub(crate) struct Stamp<'a> {
     pub(crate) needs_earlier_rows: bool,
 }
 
-impl<'a> Stamp<'a> {
+impl<'a> SinkHeaders<'a> {
     pub(crate) fn read(headers: &[Header<'a>]) -> Result<Self> {
-        let mut stamp = Self::default();
+        let mut sink_headers = Self::default();
         for &(name, value) in headers {
             let text = || str::from_utf8(value).ok();
             let is_read = match name {
                 ID => {
                     let parts = text().and_then(|id| id.split('.').next()?.rsplit_once('-'));
-                    stamp.id =
+                    sink_headers.id =
                         parts.and_then(|(it, hex)| Some((it, u64::from_str_radix(hex, 16).ok()?)));
-                    stamp.id.is_some()
+                    sink_headers.id.is_some()
                 }
                 VERSION => {
-                    stamp.version = text().and_then(|it| it.parse::<i64>().ok()?.try_into().ok());
-                    stamp.version.is_some()
+                    sink_headers.version =
+                        text().and_then(|it| it.parse::<i64>().ok()?.try_into().ok());
+                    sink_headers.version.is_some()
                 }
                 BARRIER => {
-                    stamp.barrier = Barrier::parse(value);
-                    stamp.barrier.is_some()
+                    sink_headers.barrier = Barrier::parse(value);
+                    sink_headers.barrier.is_some()
                 }
                 PARTITIONS => {
-                    stamp.partitions = text().and_then(|it| it.parse().ok()).unwrap_or(0);
-                    stamp.partitions > 0
+                    sink_headers.partitions = text().and_then(|it| it.parse().ok()).unwrap_or(0);
+                    sink_headers.partitions > 0
                 }
                 WAITS => {
-                    stamp.needs_earlier_rows = true;
+                    sink_headers.needs_earlier_rows = true;
                     true
                 }
                 _ => true,
@@ -76,7 +77,7 @@ impl<'a> Stamp<'a> {
                 return Err(Error::fatal(format!("cannot read its header {name}")));
             }
         }
-        Ok(stamp)
+        Ok(sink_headers)
     }
 }
 
@@ -111,12 +112,12 @@ impl Decoding {
     pub(crate) fn decode(
         &mut self,
         message: &impl Message,
-        (headers, stamp): (&[Header<'_>], &Stamp<'_>),
+        (headers, sink_headers): (&[Header<'_>], &SinkHeaders<'_>),
         has_whole_table: bool,
         out: &mut BatchBuilder,
     ) -> Result<Decoded> {
         let (topic, number, offset) = (message.topic(), message.partition(), message.offset());
-        let (transaction, sequence) = stamp.id.unwrap_or_else(|| {
+        let (transaction, sequence) = sink_headers.id.unwrap_or_else(|| {
             self.foreign_id.clear();
             let _ = write!(
                 self.foreign_id,
@@ -126,9 +127,9 @@ impl Decoding {
             (&self.foreign_id, 0)
         });
         let by_offset = || u64::try_from(offset).ok()?.checked_mul(1 << ROW_BITS);
-        let version = stamp.version.or_else(by_offset).unwrap_or(u64::MAX);
-        let is_ordered = stamp.version.is_some() || has_whole_table;
-        let origin = stamp.version.is_none().then(|| self.origins.get(topic)).flatten();
+        let version = sink_headers.version.or_else(by_offset).unwrap_or(u64::MAX);
+        let is_ordered = sink_headers.version.is_some() || has_whole_table;
+        let origin = sink_headers.version.is_none().then(|| self.origins.get(topic)).flatten();
         let mut received = Received::new(message.key(), message.payload())
             .with_headers(headers)
             .with_schemas(&self.schemas)
@@ -185,7 +186,11 @@ impl Decoding {
     }
 
     /// Returns once a message that cannot be read is in the dead-letter topic, if there is one.
-    pub(crate) fn set_aside(&mut self, message: &impl Message, error: Error) -> Result<()> {
+    pub(crate) fn send_to_dead_letters(
+        &mut self,
+        message: &impl Message,
+        error: Error,
+    ) -> Result<()> {
         let place =
             format!("{}[{}] at offset {}", message.topic(), message.partition(), message.offset());
         let hint = error

@@ -48,7 +48,7 @@ pub(crate) enum Rebalance {
 
 pub(crate) struct Member {
     reporter: Reporter,
-    /// The reader carries these out. It is none once the consumer is closing.
+    /// The rebalances that the reader has yet to carry out. `None` once the consumer is closing.
     rebalances: Mutex<Option<Vec<Rebalance>>>,
 }
 
@@ -127,7 +127,7 @@ fn list_of(marks: &Marks) -> KafkaResult<TopicPartitionList> {
     Ok(list)
 }
 
-/// Those that have an offset.
+/// The marks of the partitions that have an offset.
 fn marks_of(list: &TopicPartitionList) -> KafkaResult<Marks> {
     let mut marks = Marks::new();
     for element in list.elements() {
@@ -203,7 +203,7 @@ impl Group {
         })
     }
 
-    /// Those whose offsets were last committed by another client, such as Kafka's own tool.
+    /// The partitions whose offsets were last committed by another client, such as Kafka's own tool.
     pub(crate) fn reset_among<'a>(
         &self,
         partitions: impl IntoIterator<Item = &'a Partition>,
@@ -228,7 +228,7 @@ impl Group {
         self.ask(partitions, at, |list| self.observer.client.offsets_for_times(list, PATIENCE))
     }
 
-    /// Where what can be read now ends.
+    /// The offset up to which each partition can be read now.
     pub(crate) fn readable_ends(&self, partitions: &[Partition]) -> Result<Marks> {
         self.ask(partitions, Offset::End, |list| self.consumer.offsets_for_times(list, PATIENCE))
     }

@@ -23,30 +23,30 @@ use crate::topics::{Filter, Topic, Topics};
 /// What a broker that has no ids gives.
 const NO_ID: &str = "AAAAAAAAAAAAAAAAAAAAAA";
 
-pub(crate) struct Listener {
+pub(crate) struct LogListener {
     reporter: Reporter,
-    heard: Mutex<Heard>,
+    log_state: Mutex<LogState>,
 }
 
 #[derive(Default)]
-struct Heard {
+struct LogState {
     lines: u64,
-    /// Of each topic that has been asked about.
+    /// The id of each topic that has been asked about.
     ids: BTreeMap<String, Option<String>>,
 }
 
-impl Listener {
-    fn heard(&self) -> MutexGuard<'_, Heard> {
-        self.heard.lock().unwrap_or_else(PoisonError::into_inner)
+impl LogListener {
+    fn log_state(&self) -> MutexGuard<'_, LogState> {
+        self.log_state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl ClientContext for Listener {
+impl ClientContext for LogListener {
     fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
-        let mut heard = self.heard();
-        heard.lines += 1;
+        let mut log_state = self.log_state();
+        log_state.lines += 1;
         if let Some((topic, id)) = new_id(message) {
-            heard.ids.insert(topic.into(), (id != NO_ID).then(|| id.into()));
+            log_state.ids.insert(topic.into(), (id != NO_ID).then(|| id.into()));
         }
         if !matches!(level, RDKafkaLogLevel::Debug) {
             self.reporter.log(level, facility, message);
@@ -58,7 +58,7 @@ impl ClientContext for Listener {
     }
 }
 
-impl ConsumerContext for Listener {}
+impl ConsumerContext for LogListener {}
 
 /// From `Topic NAME changed id from OLD to NEW`.
 fn new_id(line: &str) -> Option<(&str, &str)> {
@@ -67,7 +67,7 @@ fn new_id(line: &str) -> Option<(&str, &str)> {
 }
 
 pub(crate) struct Observer {
-    pub(crate) client: BaseConsumer<Listener>,
+    pub(crate) client: BaseConsumer<LogListener>,
 }
 
 impl Observer {
@@ -80,17 +80,17 @@ impl Observer {
             // Other requests wait behind a fetch that finds nothing.
             ("fetch.wait.max.ms", Some("10")),
         ];
-        let listener = Listener { reporter: cluster.reporter(), heard: Mutex::default() };
+        let listener = LogListener { reporter: cluster.reporter(), log_state: Mutex::default() };
         Ok(Self { client: cluster.client(&[], &[fixed, &own].concat(), listener)? })
     }
 
-    /// Takes in what the client has logged, which explains a failure.
+    /// Polls the client's log, and uses it to explain a failure.
     pub(crate) fn explained<T>(&self, outcome: KafkaResult<T>) -> Result<T> {
         let listener = self.client.context();
         loop {
-            let lines = listener.heard().lines;
+            let lines = listener.log_state().lines;
             // A poll that handles a line of the log returns nothing.
-            if self.client.poll(Duration::ZERO).is_none() && listener.heard().lines == lines {
+            if self.client.poll(Duration::ZERO).is_none() && listener.log_state().lines == lines {
                 return outcome.map_err(|error| {
                     listener.reporter.explain_code(error.rdkafka_error_code(), error)
                 });
@@ -111,10 +111,10 @@ impl Observer {
 
     fn id_of(&self, topic: &str) -> Result<Option<String>> {
         let listener = self.client.context();
-        if !listener.heard().ids.contains_key(topic) {
+        if !listener.log_state().ids.contains_key(topic) {
             self.explained(self.client.fetch_metadata(Some(topic), PATIENCE))?;
         }
-        Ok(listener.heard().ids.entry(topic.into()).or_default().clone())
+        Ok(listener.log_state().ids.entry(topic.into()).or_default().clone())
     }
 
     /// The values in partition 0. There are none if the topic is missing.

@@ -1,5 +1,6 @@
 use std::{
     collections::HashMap,
+    fmt,
     sync::{Arc, Mutex, PoisonError},
     time::SystemTime,
 };
@@ -16,8 +17,8 @@ use crate::{
     cursor,
     decoding::Decoding,
     group::Group,
+    layouts::LayoutTracker,
     reader::{Reader, Report, Settings},
-    shapes::Shapes,
     topics::{Filter, Pattern},
 };
 
@@ -63,6 +64,18 @@ pub struct KafkaSource {
     schemas: HashMap<String, Arc<TableSchema>>,
     dead_letter_topic: Option<String>,
     is_partitioned_by_table: bool,
+}
+
+/// Leaves out the properties, which can hold passwords and keys.
+impl fmt::Debug for KafkaSource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("KafkaSource")
+            .field("group", &self.group)
+            .field("topics", &self.filter)
+            .field("start", &self.start)
+            .field("dead_letter_topic", &self.dead_letter_topic)
+            .finish_non_exhaustive()
+    }
 }
 
 impl KafkaSource {
@@ -195,7 +208,7 @@ impl Source for KafkaSource {
         let saved = saved.unwrap_or_default();
         // Another group's position has no topics.
         let own = cx.resume_from().filter(|_| !saved.1.is_empty());
-        let shapes = Shapes::read(own.map_or("", Position::schemas))?;
+        let layouts = LayoutTracker::read(own.map_or("", Position::schemas))?;
         let backup = Backup::new(&self.cluster, &name)?;
         let settings = Settings {
             saved,
@@ -209,7 +222,7 @@ impl Source for KafkaSource {
             until_caught_up: cx.until_caught_up(),
         };
         let (out, mut reports) = mpsc::channel(1);
-        let reader = Reader::new(settings, group, backup, shapes, decoding, out, cx.durable());
+        let reader = Reader::new(settings, group, backup, layouts, decoding, out, cx.durable());
         let thread = std::thread::Builder::new().name("cdc-kafka".into());
         thread.spawn(|| reader.run()).map_err(Error::transient)?;
         loop {
@@ -243,5 +256,17 @@ impl Source for KafkaSource {
     async fn remove(&mut self, _cx: &AdminContext) -> Result<()> {
         Err(Error::fatal("a Kafka source keeps its position in its consumer group")
             .with_hint("to start afresh, give the source a new group and drop any mirrors"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn debug_output_has_no_password() {
+        let source = KafkaSource::new("kafka://127.0.0.1:9092?sasl.password=hunter2").unwrap();
+        let printed = format!("{:?}", source.topics(["orders"]).unwrap());
+        assert!(printed.contains("orders") && !printed.contains("hunter2"), "{printed}");
     }
 }

@@ -7,7 +7,7 @@ use cdc_net::kafka::check_topic;
 use regex::Regex;
 use serde::{Deserialize, Serialize};
 
-/// Those that only their exact names match.
+/// Wildcards and regular expressions do not match topics with these prefixes.
 const INTERNAL_PREFIXES: [&str; 2] = ["__", "cdc-checkpoints-"];
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -26,7 +26,7 @@ impl Topic {
 /// By name.
 pub(crate) type Topics = BTreeMap<Arc<str>, Topic>;
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub(crate) struct Pattern {
     text: String,
     /// None for a plain name.
@@ -61,7 +61,7 @@ impl Pattern {
     }
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Filter {
     pub(crate) included: Vec<Pattern>,
     pub(crate) excluded: Vec<Pattern>,

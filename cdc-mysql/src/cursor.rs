@@ -1,4 +1,4 @@
-//! The stored place in the binlog.
+//! The binlog position that a checkpoint stores.
 
 use std::{cmp::Ordering, fmt};
 
@@ -53,18 +53,18 @@ impl fmt::Display for FilePosition {
     }
 }
 
-/// A place between two transactions.
+/// A position between two transactions.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Cursor {
-    /// Whose log `at` is in.
+    /// The id of the server whose log `at` is in.
     pub(crate) server: String,
     /// It has no file name after a move to another server, until that server names one.
     pub(crate) at: FilePosition,
     /// When `at`'s file was created, which tells it from a later file of the same name.
     pub(crate) file_created: u32,
-    /// A late commit in `at`'s file, which tells it from one that was created in the same second.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) landmark: Option<Landmark>,
+    /// A recent commit in `at`'s file. It tells apart files of one name from the same second.
+    #[serde(rename = "landmark", default, skip_serializing_if = "Option::is_none")]
+    pub(crate) fingerprint: Option<EventFingerprint>,
     /// Every transaction before this place, if the server numbers them.
     pub(crate) gtids: Option<Gtids>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -74,15 +74,15 @@ pub(crate) struct Cursor {
     pub(crate) has_xa: bool,
 }
 
-/// An event, as it can be found again in its file.
+/// An event's position and checksum, which prove later that a file is still the same.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Landmark {
+pub(crate) struct EventFingerprint {
     pub(crate) offset: u32,
     pub(crate) end: u32,
     checksum: u32,
 }
 
-impl Landmark {
+impl EventFingerprint {
     /// `None` if it would be slow to read again. The server seeks only within the first 4 GiB.
     #[inline]
     pub(crate) fn of(event: &Event<'_>) -> Option<Self> {
@@ -96,7 +96,7 @@ impl Landmark {
     }
 }
 
-/// What has been sent of a later transaction, which a schema change has split.
+/// How much of the next transaction has been sent, if a schema change has split it in two.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Split {
     pub(crate) transaction: String,

@@ -11,7 +11,7 @@ use crate::{
     binlog::{Dump, Event, Query, Start, TableMap, kind},
     continuity,
     cursor::FORMAT,
-    decoder::{Decoder, Held, SKIP_IT, Step},
+    decoder::{Decoder, PendingRows, SKIP_IT, Step},
     prepared,
     schema::{Revision, Tracker},
     server::Head,
@@ -25,8 +25,8 @@ pub(crate) struct Follower<'a> {
     tracker: Tracker<'a>,
     decoder: Decoder,
     batcher: Batcher<'a>,
-    /// The offset at which the stream last waited, and since when it has been unconfirmed there.
-    still: (u64, Instant),
+    /// The offset at which the stream was last idle, and when its file was last confirmed.
+    idle: (u64, Instant),
     /// When the definitions were last compared with the server's, and how long until the next time.
     compared: (Instant, Duration),
 }
@@ -34,14 +34,15 @@ pub(crate) struct Follower<'a> {
 impl<'a> Follower<'a> {
     pub(crate) fn new(cx: &'a SourceContext, tracker: Tracker<'a>, decoder: Decoder) -> Self {
         // A first run has just read them.
-        let pause = cx.resume_from().map_or(tracker.line.options.read_timeout, |_| Duration::ZERO);
+        let pause =
+            cx.resume_from().map_or(tracker.client.options.read_timeout, |_| Duration::ZERO);
         Self {
             cx,
             compared: (Instant::now(), pause),
             tracker,
             decoder,
             batcher: Batcher::new(cx),
-            still: (0, Instant::now()),
+            idle: (0, Instant::now()),
         }
     }
 
@@ -89,15 +90,15 @@ impl<'a> Follower<'a> {
                     if between_transactions && finish.is_none() {
                         self.check_definitions().await?;
                     }
-                    self.confirm_if_still().await?;
-                    self.tracker.line.close().await;
+                    self.confirm_file_if_idle().await?;
+                    self.tracker.client.close().await;
                     dump.packets().receive().await?;
                 }
                 continue;
             };
             let outcome = match self.decoder.event(&event) {
                 Ok(Step::Done) => continue,
-                Ok(step) => self.consult(&event, step).await,
+                Ok(step) => self.handle_step(&event, step).await,
                 Err(error) => Err(error),
             };
             outcome.map_err(|error| error.context(format_args!("at {}", event.end)))?;
@@ -110,12 +111,14 @@ impl<'a> Follower<'a> {
         if is_due && !self.tracker.has_suspects() && !self.tracker.selection.is_observer {
             let started = Instant::now();
             match self.tracker.compare_definitions().await {
-                // The stream itself is well, and this is asked again.
-                Err(error) if error.kind() == ErrorKind::Transient => self.tracker.line.abandon(),
+                // The binlog connection is unaffected, and this check runs again later.
+                Err(error) if error.kind() == ErrorKind::Transient => {
+                    self.tracker.client.discard_connection()
+                }
                 outcome => outcome?,
             }
             let pause = started.elapsed() * COMPARISON_PAUSE;
-            self.compared = (Instant::now(), pause.max(self.tracker.line.options.read_timeout));
+            self.compared = (Instant::now(), pause.max(self.tracker.client.options.read_timeout));
         }
         if self.tracker.confirm_suspects(&self.decoder.cursor) {
             self.advance().await?;
@@ -136,19 +139,18 @@ impl<'a> Follower<'a> {
         self.advance_past_schema_change().await
     }
 
-    async fn confirm_if_still(&mut self) -> Result<()> {
-        let (Tracker { line, settings, .. }, cursor) = (&mut self.tracker, &self.decoder.cursor);
-        let (offset, since) =
-            std::mem::replace(&mut self.still, (cursor.at.offset, Instant::now()));
+    async fn confirm_file_if_idle(&mut self) -> Result<()> {
+        let (Tracker { client, settings, .. }, cursor) = (&mut self.tracker, &self.decoder.cursor);
+        let (offset, since) = std::mem::replace(&mut self.idle, (cursor.at.offset, Instant::now()));
         if offset != cursor.at.offset || cursor.at.file.is_empty() {
             return Ok(());
         }
-        if since.elapsed() < line.options.read_timeout {
-            self.still.1 = since;
+        if since.elapsed() < client.options.read_timeout {
+            self.idle.1 = since;
             return Ok(());
         }
-        match continuity::confirm_file(line, settings, cursor).await {
-            // The stream itself is well, and this is asked again.
+        match continuity::confirm_file(client, settings, cursor).await {
+            // The binlog connection is unaffected, and this check runs again later.
             Err(error) if error.kind() == ErrorKind::Transient => Ok(()),
             outcome => outcome,
         }
@@ -160,14 +162,14 @@ impl<'a> Follower<'a> {
         Ok(!self.tracker.settings.is_mysql_8_or_later() && self.decoder.await_outcome()?)
     }
 
-    async fn consult(&mut self, event: &Event<'_>, step: Step<'_>) -> Result<()> {
+    async fn handle_step(&mut self, event: &Event<'_>, step: Step<'_>) -> Result<()> {
         match step {
             Step::Done => Ok(()),
             Step::NewFile => {
                 let cursor = &self.decoder.cursor;
                 if !cursor.at.file.is_empty() && cursor.at.file != event.end.file {
                     continuity::confirm_file(
-                        &mut self.tracker.line,
+                        &mut self.tracker.client,
                         &self.tracker.settings,
                         cursor,
                     )
@@ -177,12 +179,12 @@ impl<'a> Follower<'a> {
             }
             Step::NewTable(map) => self.map_table(event, &map, false).await,
             Step::Statement(query) => self.statement(event, &query).await,
-            Step::Release(held) => self.release(event, &held).await,
+            Step::Release(pending) => self.release(event, &pending).await,
             Step::Unprepared(xid) => {
-                let held =
+                let pending =
                     prepared::find(&mut self.tracker, &xid, event, &mut self.decoder.prepared)
                         .await?;
-                self.release(event, &held).await
+                self.release(event, &pending).await
             }
         }
     }
@@ -209,8 +211,8 @@ impl<'a> Follower<'a> {
             }
             self.revise(event, revision, false).await?;
         }
-        let plan = self.tracker.plan(&name, &layout).await?;
-        self.decoder.map_table(event, map.id, plan)
+        let row_decoder = self.tracker.row_decoder(&name, &layout).await?;
+        self.decoder.map_table(event, map.id, row_decoder)
     }
 
     async fn statement(&mut self, event: &Event<'_>, query: &Query<'_>) -> Result<()> {
@@ -218,8 +220,8 @@ impl<'a> Follower<'a> {
         // A read that follows the prepare of an XA transaction does not see its rows.
         let can_read_again = self.cx.takes_snapshots() && !self.decoder.is_xa();
         let revision = self.tracker.revision(query, is_explicit, can_read_again, event.end).await?;
-        for held in self.decoder.prepared.values_mut() {
-            held.redefined.extend(revision.redefined.iter().cloned());
+        for pending in self.decoder.prepared.values_mut() {
+            pending.redefined.extend(revision.redefined.iter().cloned());
         }
         if revision.changes_tables() {
             self.decoder.forget_tables();
@@ -256,24 +258,26 @@ impl<'a> Follower<'a> {
         }
     }
 
-    /// Delivers held rows as part of the transaction that `commit` ends.
-    async fn release(&mut self, commit: &Event<'_>, held: &Held) -> Result<()> {
-        if let Some(copies) = &held.copies {
-            for copy in copies.iter().filter(|copy| held.keeps(copy.number)) {
+    /// Delivers pending rows as part of the transaction that `commit` ends.
+    async fn release(&mut self, commit: &Event<'_>, pending: &PendingRows) -> Result<()> {
+        if let Some(copies) = &pending.copies {
+            for copy in copies.iter().filter(|copy| pending.keeps(copy.number)) {
                 self.deliver(
                     &Event { kind: copy.kind, offset: copy.offset, body: &copy.body, ..*commit },
-                    held,
+                    pending,
                 )
                 .await?;
             }
         } else {
-            let (mut dump, mut number) =
-                (Dump::open(&self.tracker.line.options, Start::At(&held.start), None).await?, 0);
-            while number < held.end() {
+            let (mut dump, mut number) = (
+                Dump::open(&self.tracker.client.options, Start::At(&pending.start), None).await?,
+                0,
+            );
+            while number < pending.end() {
                 let event = dump.next().await?;
                 let is_rows = kind::is_rows(event.kind);
-                if (is_rows || event.kind == kind::TABLE_MAP) && held.keeps(number) {
-                    self.deliver(&Event { end: commit.end, ..event }, held).await?;
+                if (is_rows || event.kind == kind::TABLE_MAP) && pending.keeps(number) {
+                    self.deliver(&Event { end: commit.end, ..event }, pending).await?;
                 }
                 number += u64::from(is_rows);
             }
@@ -281,10 +285,10 @@ impl<'a> Follower<'a> {
         self.decoder.commit(commit)
     }
 
-    async fn deliver(&mut self, event: &Event<'_>, held: &Held) -> Result<()> {
-        if event.kind == kind::TABLE_MAP && !held.redefined.is_empty() {
+    async fn deliver(&mut self, event: &Event<'_>, pending: &PendingRows) -> Result<()> {
+        if event.kind == kind::TABLE_MAP && !pending.redefined.is_empty() {
             let name = self.tracker.name_of(&TableMap::parse(event.body)?);
-            if held.redefined.contains(&name)
+            if pending.redefined.contains(&name)
                 && self.tracker.filter.matches(&name.database, &name.table)
             {
                 let problem = format!(

@@ -34,7 +34,7 @@ pub(crate) async fn check(
             let is_down = error.kind() == ErrorKind::Transient;
             unreachable.extend(is_down.then(|| error.clone().context(options.name())));
             let finding = if is_down { Finding::warning } else { Finding::error };
-            vec![finding(error.to_string(), "mend that, or take the host out of the URL")]
+            vec![finding(error.to_string(), "fix that, or take the host out of the URL")]
         });
         findings.extend(found.iter().map(|it| {
             let finding = if it.is_error() { Finding::error } else { Finding::warning };
@@ -62,9 +62,9 @@ pub(crate) async fn better_host(options: &Options, current: usize) -> usize {
     loop {
         tokio::time::sleep(options.read_timeout / 2).await;
         let was_behind_at = behind_at.take();
-        let Ok((true, ours)) = standing(&options.at(current)).await else { continue };
+        let Ok((true, ours)) = replication_state(&options.at(current)).await else { continue };
         for host in others() {
-            let Ok((false, theirs)) = standing(&options.at(host)).await else { continue };
+            let Ok((false, theirs)) = replication_state(&options.at(host)).await else { continue };
             if theirs != ours && theirs.contains_all(&ours) {
                 if was_behind_at.as_ref() == Some(&ours) {
                     return host;
@@ -75,8 +75,8 @@ pub(crate) async fn better_host(options: &Options, current: usize) -> usize {
     }
 }
 
-/// Whether it is read-only, and what it has.
-async fn standing(options: &Options) -> Result<(bool, Gtids)> {
+/// Whether the host is read-only, and the GTIDs that it has executed.
+async fn replication_state(options: &Options) -> Result<(bool, Gtids)> {
     let mut connection = Connection::open(options).await?;
     let settings = Settings::read(&mut connection).await?;
     let head = Head::read(&mut connection, &settings).await?;

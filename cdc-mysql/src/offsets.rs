@@ -1,4 +1,4 @@
-use std::time::Duration;
+use std::{fmt, time::Duration};
 
 use cdc_core::{
     Checkpoint, Error, Finding, Lease, OffsetStore, Result, StoreContext, async_trait,
@@ -6,7 +6,7 @@ use cdc_core::{
 };
 
 use crate::{
-    client::{Connection, Options, code, error_code, identifier, literal},
+    client::{Connection, Options, code, error_code, identifier, literal, reclassify},
     hosts,
 };
 
@@ -19,6 +19,12 @@ use crate::{
 #[derive(Clone)]
 #[must_use]
 pub struct MySqlOffsetStore(SqlStore);
+
+impl fmt::Debug for MySqlOffsetStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("MySqlOffsetStore").finish_non_exhaustive()
+    }
+}
 
 impl MySqlOffsetStore {
     /// Takes a URL as [`MySqlSource`](crate::MySqlSource::new) does. Its tables go in the URL's
@@ -88,7 +94,7 @@ impl SqlConnection for Primary {
             Err(error) => match error_code(&error) {
                 Some(code::NO_SUCH_TABLE | code::NO_SUCH_DATABASE) => None,
                 Some(code::OPTION_PREVENTS | code::READ_ONLY) => {
-                    return Err(Error::transient(error));
+                    return Err(reclassify(error, Error::transient));
                 }
                 _ => return Err(error),
             },

@@ -9,9 +9,9 @@ use cdc_core::Result;
 
 use crate::{
     binlog::{Control, Dump, Event, Gtid, Prepare, Query, Start, Xid, kind},
-    continuity::broken,
+    continuity::lost_log,
     cursor::FilePosition,
-    decoder::Held,
+    decoder::PendingRows,
     schema::{TableName, Tracker},
     server::log_files,
 };
@@ -21,21 +21,22 @@ pub(crate) async fn find(
     tracker: &mut Tracker<'_>,
     xid: &Xid,
     commit: &Event<'_>,
-    prepared: &mut BTreeMap<Xid, Held>,
-) -> Result<Held> {
-    let (files, mut later) = (log_files(tracker.line.open().await?).await?, BTreeSet::new());
+    prepared: &mut BTreeMap<Xid, PendingRows>,
+) -> Result<PendingRows> {
+    let (files, mut later) =
+        (log_files(tracker.client.connection().await?).await?, BTreeSet::new());
     for end in files.iter().rev().filter(|end| FilePosition::start_of(&end.file) < *commit.end) {
         let before = FilePosition { file: commit.end.file.clone(), offset: commit.offset };
-        for (xid, held) in unresolved(tracker, end.min(&before), &mut later).await? {
-            prepared.entry(xid).or_insert(held);
+        for (xid, pending) in unresolved(tracker, end.min(&before), &mut later).await? {
+            prepared.entry(xid).or_insert(pending);
         }
-        if let Some(held) = prepared.remove(xid) {
-            return Ok(held);
+        if let Some(pending) = prepared.remove(xid) {
+            return Ok(pending);
         }
     }
     let problem =
         format!("XA transaction {} commits, and its rows are no longer in the log", xid.0);
-    Err(broken(problem))
+    Err(lost_log(problem))
 }
 
 /// Those that are prepared in the file of `end`, and have no outcome before it. `redefined` has the
@@ -44,35 +45,40 @@ async fn unresolved(
     tracker: &mut Tracker<'_>,
     end: &FilePosition,
     redefined: &mut BTreeSet<TableName>,
-) -> Result<BTreeMap<Xid, Held>> {
+) -> Result<BTreeMap<Xid, PendingRows>> {
     let later = redefined.clone();
     let mut at = FilePosition::start_of(&end.file);
-    let mut dump = Dump::open(&tracker.line.options, Start::At(&at), None).await?;
-    let (mut found, mut held) = (BTreeMap::<_, Held>::new(), Held::new(at.clone(), 0));
+    let mut dump = Dump::open(&tracker.client.options, Start::At(&at), None).await?;
+    let (mut found, mut pending) =
+        (BTreeMap::<_, PendingRows>::new(), PendingRows::new(at.clone(), 0));
     while at < *end || dump.has_more() {
         let event = dump.next().await?;
         at.clone_from(event.end);
         if Gtid::of(&event)?.is_some() {
-            held = Held::new(FilePosition { file: at.file.clone(), offset: event.offset }, 0);
+            pending =
+                PendingRows::new(FilePosition { file: at.file.clone(), offset: event.offset }, 0);
         }
         match event.kind {
-            rows if kind::is_rows(rows) => held.add(&event, true, 0),
+            rows if kind::is_rows(rows) => pending.add(&event, true, 0),
             kind::XA_PREPARE => {
                 if let Prepare { commits: false, xid } = Prepare::parse(&event)? {
-                    held.redefined.clone_from(&later);
-                    found.insert(xid, std::mem::replace(&mut held, Held::new(at.clone(), 0)));
+                    pending.redefined.clone_from(&later);
+                    found.insert(
+                        xid,
+                        std::mem::replace(&mut pending, PendingRows::new(at.clone(), 0)),
+                    );
                 }
             }
             kind::QUERY => match Query::parse(&event)?.control() {
-                Some(Control::Savepoint(name)) => held.set_savepoint(name),
-                Some(Control::RollbackTo(name)) => held.roll_back_to(&name)?,
+                Some(Control::Savepoint(name)) => pending.set_savepoint(name),
+                Some(Control::RollbackTo(name)) => pending.roll_back_to(&name)?,
                 Some(Control::XaCommit(xid) | Control::XaRollback(xid)) => drop(found.remove(&xid)),
                 Some(_) => {}
                 None => {
                     let names = tracker.redefined_by(&Query::parse(&event)?).await?;
                     found
                         .values_mut()
-                        .for_each(|held| held.redefined.extend(names.iter().cloned()));
+                        .for_each(|pending| pending.redefined.extend(names.iter().cloned()));
                     redefined.extend(names);
                 }
             },

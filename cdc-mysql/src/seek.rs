@@ -6,7 +6,7 @@ use cdc_core::{DateTime, Error, Finding, Result};
 
 use crate::{
     binlog::{Dump, Gtid, Start, earlier_gtids, file_created, kind},
-    client::{Line, Options},
+    client::{Options, QueryClient},
     continuity,
     cursor::{Cursor, FilePosition},
     gtid::Gtids,
@@ -23,18 +23,18 @@ pub(crate) enum FirstStart {
 }
 
 impl FirstStart {
-    /// It is wrong if no host has it.
+    /// Reports a problem if no host can start here.
     pub(crate) async fn check(&self, options: &Options) -> Option<Finding> {
         let mut errors = Vec::new();
         for host in 0..options.addresses.len() {
-            let mut line = Line::new(options.at(host));
+            let mut client = QueryClient::new(options.at(host));
             let found = async {
-                let settings = Settings::read(line.open().await?).await?;
-                let head = Head::read(line.open().await?, &settings).await?;
-                first_cursor(self, &mut line, &settings, &head).await
+                let settings = Settings::read(client.connection().await?).await?;
+                let head = Head::read(client.connection().await?, &settings).await?;
+                first_cursor(self, &mut client, &settings, &head).await
             };
             let error = found.await.err();
-            line.close().await;
+            client.close().await;
             errors.push(error?);
         }
         Some(Finding::error(hosts::combined(errors).to_string(), "correct the place to start at"))
@@ -43,14 +43,14 @@ impl FirstStart {
 
 pub(crate) async fn first_cursor(
     start: &FirstStart,
-    line: &mut Line,
+    client: &mut QueryClient,
     settings: &Settings,
     head: &Head,
 ) -> Result<Cursor> {
     let mut cursor = Cursor { server: settings.identity().into(), ..Cursor::default() };
     match start {
         FirstStart::Head => {
-            cursor.file_created = file_created(&line.options, &head.at.file).await?;
+            cursor.file_created = file_created(&client.options, &head.at.file).await?;
             (cursor.at, cursor.gtids) = (head.at.clone(), Some(head.executed.clone()));
         }
         FirstStart::After(_) if !settings.has_gtids() => {
@@ -60,7 +60,7 @@ pub(crate) async fn first_cursor(
         FirstStart::After(text) => {
             // The `mysql` client prints the server's line breaks so.
             cursor.gtids = Some(Gtids::parse(&text.replace("\\n", ""), settings.is_mariadb())?);
-            let resumed = continuity::resume(line, settings, head, cursor).await;
+            let resumed = continuity::resume(client, settings, head, cursor).await;
             return resumed.map_err(|error| {
                 error
                     .context("taking the GTIDs to start after as the checkpoint")
@@ -68,7 +68,7 @@ pub(crate) async fn first_cursor(
             });
         }
         FirstStart::At(target) => {
-            if !log_files(line.open().await?)
+            if !log_files(client.connection().await?)
                 .await?
                 .iter()
                 .any(|end| end.file == target.file && target <= end)
@@ -77,7 +77,7 @@ pub(crate) async fn first_cursor(
                     .with_hint("SHOW BINARY LOGS lists its files and their sizes"));
             }
             let passed_any =
-                scan(&mut cursor, line, &target.file, head, |at, _| at >= target).await?;
+                scan(&mut cursor, client, &target.file, head, |at, _| at >= target).await?;
             if passed_any && cursor.at != *target {
                 return Err(Error::fatal(format!("{target} is inside a transaction"))
                     .with_hint(format!("the next one starts at {}", cursor.at)));
@@ -99,8 +99,8 @@ pub(crate) async fn first_cursor(
             // A commit whose time is cut to the second may have been at any moment of it.
             let micros =
                 if settings.is_mysql_8_or_later() { micros } else { micros - micros % 1_000_000 };
-            let file = file_at(line, micros).await?;
-            scan(&mut cursor, line, &file, head, |_, gtid| {
+            let file = file_at(client, micros).await?;
+            scan(&mut cursor, client, &file, head, |_, gtid| {
                 gtid.is_some_and(|it| it.committed_at >= micros)
             })
             .await?;
@@ -109,7 +109,7 @@ pub(crate) async fn first_cursor(
     cursor.gtids.take_if(|_| !settings.has_gtids());
     // A file's header leaves out the GTIDs that came with a restored backup.
     if let Some(Gtids::MySql(gtids)) = &mut cursor.gtids
-        && let Gtids::MySql(purged) = purged_gtids(line.open().await?, settings).await?
+        && let Gtids::MySql(purged) = purged_gtids(client.connection().await?, settings).await?
     {
         gtids.add_all(purged);
     }
@@ -117,10 +117,10 @@ pub(crate) async fn first_cursor(
 }
 
 /// The newest file that was surely created before then.
-async fn file_at(line: &mut Line, micros: i64) -> Result<String> {
-    let (files, mut created) = (log_files(line.open().await?).await?, 0);
+async fn file_at(client: &mut QueryClient, micros: i64) -> Result<String> {
+    let (files, mut created) = (log_files(client.connection().await?).await?, 0);
     for (index, FilePosition { file, .. }) in files.iter().enumerate().rev() {
-        created = i64::from(file_created(&line.options, file).await?) * 1_000_000;
+        created = i64::from(file_created(&client.options, file).await?) * 1_000_000;
         if created + 1_000_000 <= micros || (index == 0 && created <= micros) {
             return Ok(file.clone());
         }
@@ -136,14 +136,14 @@ async fn file_at(line: &mut Line, micros: i64) -> Result<String> {
 /// the head. Returns whether it has passed a transaction.
 async fn scan(
     cursor: &mut Cursor,
-    line: &Line,
+    client: &QueryClient,
     file: &str,
     head: &Head,
     is_goal: impl Fn(&FilePosition, Option<&Gtid>) -> bool,
 ) -> Result<bool> {
     cursor.at = FilePosition::start_of(file);
     let (mut dump, mut passed_any) =
-        (Dump::open(&line.options, Start::At(&cursor.at), None).await?, false);
+        (Dump::open(&client.options, Start::At(&cursor.at), None).await?, false);
     while cursor.at < head.at {
         let event = dump.next().await?;
         let gtid = Gtid::of(&event)?;

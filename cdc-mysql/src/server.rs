@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use cdc_core::{Error, ErrorKind, Result};
 
 use crate::{
-    binlog::Session,
+    binlog::SessionVariables,
     client::{Connection, Row, code, error_code, literal},
     cursor::{Cursor, FilePosition},
     gtid::Gtids,
@@ -89,7 +89,7 @@ impl Settings {
     }
 
     /// A statement's `explicit_defaults_for_timestamp`. Where none is logged, sessions have none.
-    pub(crate) fn has_explicit_timestamps(&self, session: &Session) -> bool {
+    pub(crate) fn has_explicit_timestamps(&self, session: &SessionVariables) -> bool {
         const MARIADB_OPTION: u32 = 1 << 24;
         match session.explicit_timestamps {
             Some(logged) => logged,

@@ -1,4 +1,5 @@
 use std::{
+    fmt,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -41,11 +42,23 @@ pub struct MySqlSource {
     ddl: bool,
     account_statements: bool,
     first_start: FirstStart,
-    /// It reads beside the pipeline's owner.
+    /// It only watches, while another process owns the pipeline.
     is_observer: bool,
-    /// The one to try first.
+    /// The index of the host to try first.
     host: usize,
     reader: Arc<Tables>,
+}
+
+impl fmt::Debug for MySqlSource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("MySqlSource")
+            .field("addresses", &self.options.addresses)
+            .field("database", &self.options.database)
+            .field("tables", &self.include)
+            .field("exclude_tables", &self.exclude)
+            .field("server_id", &self.server_id)
+            .finish_non_exhaustive()
+    }
 }
 
 impl MySqlSource {
@@ -163,7 +176,7 @@ impl MySqlSource {
 
     async fn follow(&mut self, cx: &SourceContext, started: Started<'_>) -> Result<()> {
         let Started { tracker, cursor, dump, head } = started;
-        self.reader.read_from(&tracker.line.options, cx.warnings());
+        self.reader.read_from(&tracker.client.options, cx.warnings());
         let scratch = Scratch::new(self.replace_invalid_text.then(|| cx.warnings().clone()));
         let can_move = cursor.gtids.is_some();
         let follower = Follower::new(cx, tracker, Decoder::new(cursor, scratch, cx.batch_bytes()));

@@ -5,7 +5,7 @@ use cdc_core::{Result, SourceContext};
 use crate::{
     binlog::Dump,
     check,
-    client::{Line, Options},
+    client::{Options, QueryClient},
     continuity,
     cursor::{Cursor, FORMAT},
     schema::{Catalog, Selection, Tracker, visible_tables},
@@ -30,38 +30,38 @@ pub(crate) async fn start<'a>(
     first: &FirstStart,
     server_id: u32,
 ) -> Result<Started<'a>> {
-    let mut line = Line::new(options);
-    let settings = Settings::read(line.open().await?).await?;
-    line.options.pinned_server = Some(settings.identity().into());
-    check::require_row_log(line.open().await?, &settings).await?;
+    let mut client = QueryClient::new(options);
+    let settings = Settings::read(client.connection().await?).await?;
+    client.options.pinned_server = Some(settings.identity().into());
+    check::require_row_log(client.connection().await?, &settings).await?;
     if cx.resume_from().is_none() {
-        continuity::outwait_creation(&mut line, &settings).await?;
+        continuity::wait_past_creation_second(&mut client, &settings).await?;
     }
-    let mut tracker = Tracker::new(line, settings, selection, cx.warnings()).await?;
+    let mut tracker = Tracker::new(client, settings, selection, cx.warnings()).await?;
 
     let mut attempt = 0;
     let (cursor, head) = loop {
-        let Tracker { line, settings, filter, catalog, .. } = &mut tracker;
-        let head = Head::read(line.open().await?, settings).await?;
-        let visible = visible_tables(line.open().await?, settings).await?;
-        check::require_logged_tables(line.open().await?, &head, filter, &visible).await?;
+        let Tracker { client, settings, filter, catalog, .. } = &mut tracker;
+        let head = Head::read(client.connection().await?, settings).await?;
+        let visible = visible_tables(client.connection().await?, settings).await?;
+        check::require_logged_tables(client.connection().await?, &head, filter, &visible).await?;
         let cursor;
         (cursor, *catalog) = match cx.resume_from() {
             Some(saved) => (
-                continuity::resume(line, settings, &head, FORMAT.read(saved.cursor())?).await?,
+                continuity::resume(client, settings, &head, FORMAT.read(saved.cursor())?).await?,
                 Catalog::from_stored(saved.schemas())?,
             ),
-            None => (first_cursor(first, line, settings, &head).await?, Catalog::default()),
+            None => (first_cursor(first, client, settings, &head).await?, Catalog::default()),
         };
         attempt += 1;
         let may_move =
             cx.resume_from().is_none() && matches!(first, FirstStart::Head) && attempt < ATTEMPTS;
-        if tracker.admit_tables(&visible, &cursor).await? || !may_move {
+        if tracker.load_new_tables(&visible, &cursor).await? || !may_move {
             break (cursor, head);
         }
     };
-    tracker.line.close().await;
-    let mut dump = Dump::open(&tracker.line.options, cursor.start(), Some(server_id)).await?;
+    tracker.client.close().await;
+    let mut dump = Dump::open(&tracker.client.options, cursor.start(), Some(server_id)).await?;
     dump.continue_from(&cursor.at);
     Ok(Started { tracker, cursor, dump, head })
 }

@@ -6,7 +6,7 @@ mod write;
 use cdc_core::{Error, Result, TableSchema, Value};
 use jiff::tz::{TimeZone, TimeZoneDatabase};
 
-use crate::{per_table::PerTable, reading::Cache};
+use crate::{decoding::Cache, per_table::PerTable};
 
 /// It marks an update whose `old` lacks columns that may have changed.
 const PARTIAL: &str = "cdc.partial";
@@ -25,10 +25,20 @@ pub struct Canal {
     schemas: Cache<TableSchema>,
 }
 
+impl std::fmt::Debug for Canal {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Canal").field("time_zone", &self.zone).finish_non_exhaustive()
+    }
+}
+
 impl Default for Canal {
     fn default() -> Self {
-        let (batch, tables, schemas) = Default::default();
-        Self { zone: TimeZone::UTC, batch, tables, schemas }
+        Self {
+            zone: TimeZone::UTC,
+            batch: (0, std::time::Duration::ZERO),
+            tables: PerTable::default(),
+            schemas: Cache::default(),
+        }
     }
 }
 

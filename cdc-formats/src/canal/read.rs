@@ -6,12 +6,12 @@ use serde::Deserialize;
 use super::{Canal, PARTIAL, READ, text, types};
 use crate::{
     Decoder, Received,
-    reading::{Members, Raw, Text, check_rows, key_of, push_row, read, scalar, string},
+    decoding::{Members, Raw, Text, check_rows, key_of, push_row, read, scalar, string},
 };
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Flat<'a> {
+struct FlatMessage<'a> {
     #[serde(borrow)]
     data: Option<Vec<Members<'a>>>,
     #[serde(borrow)]
@@ -36,7 +36,7 @@ struct Flat<'a> {
 impl Decoder for Canal {
     fn decode(&mut self, message: &Received<'_>, out: &mut BatchBuilder) -> Result<()> {
         let Some(json) = message.value() else { return Ok(()) };
-        let flat: Flat<'_> = read(json, "a Canal flat message")?;
+        let flat: FlatMessage<'_> = read(json, "a Canal flat message")?;
         let [database, name, gtid, sql] = [&flat.database, &flat.table, &flat.gtid, &flat.sql]
             .map(|text| text.as_ref().map_or("", |text| &*text.0));
         let gtid = if gtid.is_empty() { Value::Null } else { Value::Text(gtid) };

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use cdc_core::{DataType, DateTime, Error, Result, RowWriter, Time, Value};
 use jiff::{Timestamp, tz::TimeZone};
 
-use crate::{json::unknown, native, parse, reading::document};
+use crate::{decoding::document, json::unknown, native, parse};
 
 /// It is not NULL or absent.
 pub(super) fn of<'a>(

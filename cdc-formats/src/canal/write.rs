@@ -143,10 +143,10 @@ fn changed(change: Change<'_>) -> impl Iterator<Item = Cell<'_>> {
 }
 
 /// The batch's number, and the time in milliseconds.
-type Stamp = (u64, u128);
+type BatchStamp = (u64, u128);
 
 impl Canal {
-    fn stamp(&mut self, out: &Messages) -> Stamp {
+    fn stamp(&mut self, out: &Messages) -> BatchStamp {
         if self.batch.1 != out.now {
             self.batch = (self.batch.0 + 1, out.now);
         }
@@ -165,7 +165,7 @@ impl Canal {
     }
 }
 
-fn middle<'o>(meta: Meta<'_>, (batch, _): Stamp, out: &'o mut Vec<u8>) -> &'o mut Vec<u8> {
+fn middle<'o>(meta: Meta<'_>, (batch, _): BatchStamp, out: &'o mut Vec<u8>) -> &'o mut Vec<u8> {
     let transaction = meta.transaction();
     let gtid = transaction.details().find_map(|detail| match detail {
         ("gtid", Value::Text(gtid)) => Some(gtid),
@@ -177,7 +177,7 @@ fn middle<'o>(meta: Meta<'_>, (batch, _): Stamp, out: &'o mut Vec<u8>) -> &'o mu
     out.raw(",\"gtid\":").string(gtid.unwrap_or_default()).raw(",\"id\":").integer(batch)
 }
 
-fn end(meta: Meta<'_>, (_, now): Stamp, kind: &str, out: &mut Vec<u8>) {
+fn end(meta: Meta<'_>, (_, now): BatchStamp, kind: &str, out: &mut Vec<u8>) {
     out.raw(",\"table\":").string(meta.schema().name()).raw(",\"ts\":").integer(now);
     out.raw(",\"type\":").string(kind).raw("}");
 }

@@ -9,7 +9,7 @@ mod transactions;
 mod values;
 mod write;
 
-use crate::reading::Cache;
+use crate::decoding::Cache;
 
 /// It stands for a value that the source did not send.
 const UNAVAILABLE: &str = "__debezium_unavailable_value";
@@ -63,7 +63,7 @@ pub enum BinaryMode {
     Hex,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Debug, Default)]
 struct Modes {
     has_schemas: bool,
     has_transactions: bool,
@@ -88,6 +88,12 @@ impl Connector {
             Self::MySql => "mysql",
             Self::Postgres => "postgresql",
         }
+    }
+}
+
+impl std::fmt::Debug for Debezium {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Debezium").field("modes", &self.modes).finish_non_exhaustive()
     }
 }
 

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     Decoder, Received,
-    reading::{Members, Raw, Text, check_rows, push_row, read},
+    decoding::{Members, Raw, Text, check_rows, push_row, read},
 };
 
 const WHAT: &str = "a Debezium message";

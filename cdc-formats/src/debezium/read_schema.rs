@@ -10,7 +10,7 @@ use super::{
     read_values::Reader,
     schema::{DECIMAL, PRECISION, SPECIAL_DECIMAL, VARIABLE_DECIMAL},
 };
-use crate::reading::{Raw, is_null, key_of, read, with_default};
+use crate::decoding::{Raw, is_null, key_of, read, with_default};
 
 /// For a decimal whose schema does not say. It holds any `money` or `BIGINT UNSIGNED`.
 const USUAL_DIGITS: u16 = 38;

@@ -6,8 +6,8 @@ use serde::Deserialize;
 
 use super::{BinaryMode, DecimalMode, Modes, UNAVAILABLE, decimal, temporal};
 use crate::{
+    decoding::{DEEPEST_ARRAY, Raw, base64, document, is_null, part, scalar, string},
     parse,
-    reading::{DEEPEST_ARRAY, Raw, base64, document, is_null, part, scalar, string},
 };
 
 const UNAVAILABLE_BYTES: &str = "X19kZWJleml1bV91bmF2YWlsYWJsZV92YWx1ZQ==";
@@ -136,13 +136,13 @@ impl Reader {
 
     fn decimal(&self, json: Raw<'_>, scale: Option<i16>) -> Option<String> {
         #[derive(Deserialize)]
-        struct Scaled<'a> {
+        struct VariableScaleDecimal<'a> {
             scale: i16,
             #[serde(borrow)]
             value: Raw<'a>,
         }
         if json.get().starts_with('{') {
-            let Scaled { scale, value } = part(json)?;
+            let VariableScaleDecimal { scale, value } = part(json)?;
             return decimal::read(&base64(value)?, scale);
         }
         let (text, is_string) = (scalar(json)?, json.get().starts_with('"'));
@@ -175,7 +175,7 @@ fn calendar(count: i64, data_type: &DataType) -> Option<Value<'static>> {
 
 fn geometry(json: Raw<'_>) -> Option<Vec<u8>> {
     #[derive(Deserialize)]
-    struct Shape<'a> {
+    struct Geometry<'a> {
         #[serde(borrow)]
         wkb: Option<Raw<'a>>,
         srid: Option<u32>,
@@ -184,7 +184,7 @@ fn geometry(json: Raw<'_>) -> Option<Vec<u8>> {
         #[serde(borrow)]
         y: Option<Raw<'a>>,
     }
-    let Shape { wkb, srid, x, y } = part(json)?;
+    let Geometry { wkb, srid, x, y } = part(json)?;
     let coordinate = |json: Option<Raw<'_>>| part::<f64>(json?).map(f64::to_le_bytes);
     let shape = match wkb {
         Some(wkb) => base64(wkb)?,

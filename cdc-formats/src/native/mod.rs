@@ -5,7 +5,7 @@ mod write;
 use cdc_core::{Result, TableSchema, Value};
 
 pub(crate) use self::write::value;
-use crate::{per_table::PerTable, reading::Cache};
+use crate::{decoding::Cache, per_table::PerTable};
 
 /// The header that has the table's schema.
 const SCHEMA: &str = "cdc.schema";
@@ -31,6 +31,12 @@ const MOVED: &str = "cdc.moved";
 pub struct Native {
     tables: PerTable<write::Table>,
     schemas: Cache<TableSchema>,
+}
+
+impl std::fmt::Debug for Native {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Native").finish_non_exhaustive()
+    }
 }
 
 impl Native {

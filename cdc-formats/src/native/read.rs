@@ -5,11 +5,12 @@ use serde::Deserialize;
 
 use super::{MOVED, Native, SCHEMA, schema};
 use crate::{
-    Decoder, Received, parse,
-    reading::{
+    Decoder, Received,
+    decoding::{
         DEEPEST_ARRAY, Members, Raw, Text, base64, check_rows, document, is_null, part, push_row,
         read, scalar, string,
     },
+    parse,
 };
 
 #[derive(Deserialize)]

@@ -10,8 +10,8 @@ use super::{
     write::{json_as_text, value},
 };
 use crate::{
+    decoding::{Raw, key_of, read, with_default},
     json::{Json, unknown},
-    reading::{Raw, key_of, read, with_default},
 };
 
 const FORMAT: u32 = 1;

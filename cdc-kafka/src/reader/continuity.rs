@@ -25,10 +25,10 @@ const BACKUP_INTERVAL: Duration = Duration::from_secs(3600);
 
 impl Reader {
     /// Fails if one of these is not the topic that the group has read under its name.
-    pub(super) fn recognize(&mut self, topics: &Topics) -> Result<()> {
+    pub(super) fn check_topic_ids(&mut self, topics: &Topics) -> Result<()> {
         self.load_backup()?;
         for (name, now) in topics {
-            let first = self.first_sight_of(name, now)?;
+            let first = self.first_seen_as(name, now)?;
             if first.is_replaced_by(now) {
                 // Offsets of the old topic must not be committed for the new one.
                 self.assigned.retain(|(topic, _)| topic != name);
@@ -54,7 +54,7 @@ impl Reader {
         Ok(())
     }
 
-    fn first_sight_of(&self, name: &Arc<str>, now: &Topic) -> Result<Topic> {
+    fn first_seen_as(&self, name: &Arc<str>, now: &Topic) -> Result<Topic> {
         let partition = (name.clone(), 0);
         let (own, shared) = (self.first_seen.get(name), self.backup.topic(&partition));
         // Offsets can be reset only while the group is empty. Another member may have seen it first.
@@ -117,7 +117,7 @@ impl Reader {
         })
     }
 
-    /// A backup that is behind costs only repeats.
+    /// A failure is harmless: resuming from an older backup only repeats messages.
     fn try_back_up(&mut self, marks: Marks) {
         if let Err(error) = self.backup.save(marks, &self.first_seen) {
             tracing::debug!(group = self.settings.group, "{error}");
@@ -185,7 +185,7 @@ impl Reader {
         self.needs_reload(problem, topic, "earliest")
     }
 
-    /// It is no lost log to the pipeline, which would try to recover by a snapshot.
+    /// This is not `Error::lost_log`, since the pipeline would then try to recover by a snapshot.
     pub(super) fn needs_reload(&self, problem: String, topic: &str, to: &str) -> Error {
         Error::fatal(problem).with_hint(format!(
             "stop the group, drop the mirrors of the topic's tables, run `kafka-consumer-groups.sh \

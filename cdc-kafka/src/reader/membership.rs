@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
-use cdc_core::{Error, Result};
+use cdc_core::{Error, Result, retry::Backoff};
 use futures::FutureExt;
 use rdkafka::{Offset, consumer::Consumer, error::RDKafkaErrorCode};
 
@@ -13,29 +13,30 @@ use crate::{
     source::Start,
 };
 
-/// How long a rebalance waits for the sinks, which is just short of the group's own patience. The
+/// How long a rebalance waits for the sinks, which is less than the default `max.poll.interval.ms`. The
 /// next reader repeats what they have not finished.
-const HANDOVER_PATIENCE: Duration = Duration::from_secs(240);
-const COMMIT_PAUSE: Duration = Duration::from_millis(500);
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(240);
+/// It stays short, since other members may be waiting at a barrier for the commit.
+const COMMIT_BACKOFF: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(2));
 const SAVE_POLL: Duration = Duration::from_millis(5);
 
 impl Reader {
     pub(super) fn start(&mut self) -> Result<()> {
         let topics = self.group.observer.topics(&self.settings.filter)?;
-        self.recognize(&topics)?;
+        self.check_topic_ids(&topics)?;
         self.topics = topics;
-        self.forget_reset_shapes()?;
+        self.forget_reset_layouts()?;
         for pattern in self.settings.filter.unmatched(self.topics.keys().map(|name| &**name)) {
             let note = format_args!("no topic matches {pattern} yet");
             self.decoding.warnings.announce("kafka_topic_missing", note);
         }
         let partitions = partitions_in(&self.topics);
         if self.settings.start != Start::Earliest && !partitions.is_empty() {
-            self.place_new_group(&partitions)?;
+            self.commit_first_offsets(&partitions)?;
         }
         self.back_up_starts()?;
         if self.settings.until_caught_up {
-            self.goal = Some(self.group.readable_ends(&partitions)?);
+            self.catch_up_ends = Some(self.group.readable_ends(&partitions)?);
         }
         self.send()?;
         self.group.subscribe(&self.topics)?;
@@ -43,9 +44,9 @@ impl Reader {
         Ok(())
     }
 
-    /// It is done for all partitions at once, so that one with no offset is known to be newer than
-    /// the group, and is read whole.
-    fn place_new_group(&mut self, partitions: &[Partition]) -> Result<()> {
+    /// Commits a new group's first offsets. It covers all partitions at once, so that one with no
+    /// offset is known to be newer than the group, and is read from its start.
+    fn commit_first_offsets(&mut self, partitions: &[Partition]) -> Result<()> {
         let has_run = !self.marks.is_empty() || !self.backup.is_empty();
         if has_run || !self.group.committed(partitions)?.is_empty() {
             return Ok(());
@@ -70,7 +71,7 @@ impl Reader {
         if topics == self.topics {
             return Ok(());
         }
-        self.recognize(&topics)?;
+        self.check_topic_ids(&topics)?;
         if topics.keys().ne(self.topics.keys()) {
             self.group.subscribe(&topics)?;
         }
@@ -94,14 +95,14 @@ impl Reader {
                     "reading {} partitions",
                     self.assigned.len()
                 );
-                self.has_news = true;
+                self.has_progress = true;
                 Ok(())
             }
             Rebalance::Revoke(partitions) => {
                 let outcome = self.hand_over(&partitions);
                 for partition in &partitions {
                     self.assigned.remove(partition);
-                    if self.held.remove(partition).is_some() {
+                    if self.waiting.remove(partition).is_some() {
                         let _ = self.group.set_paused(partition, false);
                     }
                 }
@@ -138,10 +139,10 @@ impl Reader {
             return Ok(());
         }
         self.send()?;
-        self.hurry()?;
+        self.request_flush()?;
         let started = Instant::now();
         while partitions.iter().any(|it| self.saved.get(it) != self.marks.get(it))
-            && started.elapsed() < HANDOVER_PATIENCE
+            && started.elapsed() < HANDOVER_TIMEOUT
         {
             self.await_save(SAVE_POLL)?;
         }
@@ -149,7 +150,7 @@ impl Reader {
         self.commit()
     }
 
-    /// Takes in the latest durable position, or else pauses. It fails once there will be no more.
+    /// Records the latest durable position, or sleeps if there is none. Fails if the pipeline stops.
     pub(super) fn await_save(&mut self, pause: Duration) -> Result<()> {
         match self.durable.next().now_or_never() {
             Some(Some(position)) => self.saved = cursor::read(&self.settings.group, &position)?.0,
@@ -161,13 +162,17 @@ impl Reader {
 
     /// A commit that fails is tried again, and otherwise costs only repeats.
     pub(super) fn commit(&mut self) -> Result<()> {
-        let mut news = self.saved.clone();
-        news.retain(|it, mark| self.assigned.contains(it) && self.committed.get(it) < Some(mark));
-        if news.is_empty() || Instant::now() < self.next_commit {
+        let mut uncommitted = self.saved.clone();
+        uncommitted
+            .retain(|it, mark| self.assigned.contains(it) && self.committed.get(it) < Some(mark));
+        if uncommitted.is_empty() || Instant::now() < self.next_commit {
             return Ok(());
         }
-        match self.group.commit(&news) {
-            Ok(()) => self.committed.extend(news),
+        match self.group.commit(&uncommitted) {
+            Ok(()) => {
+                self.committed.extend(uncommitted);
+                self.commit_failures = 0;
+            }
             Err(error)
                 if error.rdkafka_error_code()
                     == Some(RDKafkaErrorCode::GroupAuthorizationFailed) =>
@@ -179,7 +184,8 @@ impl Reader {
                     group = self.settings.group,
                     "the offsets are not committed yet: {error}"
                 );
-                self.next_commit = Instant::now() + COMMIT_PAUSE;
+                self.commit_failures = self.commit_failures.saturating_add(1);
+                self.next_commit = Instant::now() + COMMIT_BACKOFF.delay(self.commit_failures);
             }
         }
         Ok(())
@@ -187,17 +193,17 @@ impl Reader {
 
     /// The other members' partitions count too, since one of them may die first.
     pub(super) fn is_caught_up(&mut self) -> Result<bool> {
-        let Some(goal) = &mut self.goal else { return Ok(false) };
+        let Some(catch_up_ends) = &mut self.catch_up_ends else { return Ok(false) };
         let is_reached = |marks: &Marks, partition: &Partition, end: i64| {
             marks.get(partition).map_or(0, |mark| mark.offset) >= end
         };
-        goal.retain(|it, end| {
+        catch_up_ends.retain(|it, end| {
             self.topics.contains_key(&it.0) && !is_reached(&self.marks, it, end.offset)
         });
-        if goal.keys().all(|partition| !self.assigned.contains(partition)) {
-            let committed = self.group.committed(goal.keys())?;
-            goal.retain(|partition, end| !is_reached(&committed, partition, end.offset));
+        if catch_up_ends.keys().all(|partition| !self.assigned.contains(partition)) {
+            let committed = self.group.committed(catch_up_ends.keys())?;
+            catch_up_ends.retain(|partition, end| !is_reached(&committed, partition, end.offset));
         }
-        Ok(goal.is_empty())
+        Ok(catch_up_ends.is_empty())
     }
 }

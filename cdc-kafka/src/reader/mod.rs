@@ -3,10 +3,10 @@
 //! Nothing is lost because a partition's offset is committed only as part of a position that the
 //! pipeline has called durable. Whoever reads it next starts there, with the same versions.
 
+mod barrier_waits;
 mod continuity;
-mod holding;
+mod layout_checks;
 mod membership;
-mod reshaping;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -26,20 +26,20 @@ use tokio::sync::mpsc;
 
 use crate::{
     backup::Backup,
-    barriers::Held,
+    barriers::BarrierWait,
     cursor::{self, Mark, Marks, Partition},
-    decoding::{Decoded, Decoding, Stamp, headers},
+    decoding::{Decoded, Decoding, SinkHeaders, headers},
     group::Group,
-    shapes::Shapes,
+    layouts::LayoutTracker,
     source::Start,
     topics::{Filter, Topics},
     watchdog,
 };
 
-/// How often it looks at anything but messages.
+/// How often the reader does its work other than reading messages.
 const TICK: Duration = Duration::from_millis(50);
 /// How often the sinks are made to flush while a partition waits for them.
-const HURRY_INTERVAL: Duration = Duration::from_millis(250);
+const FLUSH_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(crate) struct Settings {
     pub(crate) group: String,
@@ -51,7 +51,7 @@ pub(crate) struct Settings {
     pub(crate) has_offset_store: bool,
     /// The pipeline's checkpoint, which an exactly-once sink has ahead of the group's offsets.
     pub(crate) saved: (Marks, Topics),
-    /// It is kept only for a mirror's sake.
+    /// Only a pipeline with a mirror has one. See [`crate::watchdog`].
     pub(crate) deadline: Option<LeaseDeadline>,
 }
 
@@ -67,9 +67,9 @@ pub(crate) struct Reader {
     backup: Backup,
     next_backup: Instant,
     loaded_at: Instant,
-    shapes: Shapes,
-    /// It has the shapes as its schemas, unless they have changed since.
-    with_shapes: Option<Position>,
+    layouts: LayoutTracker,
+    /// A cached position with the layouts as its schemas. `None` after they change.
+    with_layouts: Option<Position>,
     is_started: bool,
     decoding: Decoding,
     out: mpsc::Sender<Report>,
@@ -79,20 +79,23 @@ pub(crate) struct Reader {
     /// Each topic that the group has read, with the id and the partitions that it had then.
     first_seen: Topics,
     refreshed_at: Instant,
-    /// How far each partition that it has ever had has been put in a batch.
+    /// How far each partition has been read into batches, including those since revoked.
     marks: Marks,
-    has_news: bool,
-    /// The latest that are durable, and the latest that it knows the group to have.
+    has_progress: bool,
+    /// How far the sinks have made each partition durable.
     saved: Marks,
+    /// The group's committed offsets, as last seen.
     committed: Marks,
     next_commit: Instant,
-    next_hurry: Instant,
+    /// How many commits in a row have failed.
+    commit_failures: u32,
+    next_flush: Instant,
     assigned: BTreeSet<Partition>,
-    held: BTreeMap<Partition, Held>,
+    waiting: BTreeMap<Partition, BarrierWait>,
     /// By topic. Every row that was spread over fewer partitions than this is durable.
     settled: BTreeMap<Arc<str>, i32>,
     /// Where each partition ended at the start, for a run that ends there.
-    goal: Option<Marks>,
+    catch_up_ends: Option<Marks>,
 }
 
 impl Reader {
@@ -100,12 +103,11 @@ impl Reader {
         settings: Settings,
         group: Group,
         backup: Backup,
-        shapes: Shapes,
+        layouts: LayoutTracker,
         decoding: Decoding,
         out: mpsc::Sender<Report>,
         durable: DurablePositions,
     ) -> Self {
-        let (builder, topics, committed, assigned, held) = Default::default();
         let (saved, first_seen) = settings.saved.clone();
         let now = Instant::now();
         Self {
@@ -114,26 +116,27 @@ impl Reader {
             backup,
             next_backup: now,
             loaded_at: now,
-            shapes,
-            with_shapes: None,
+            layouts,
+            with_layouts: None,
             settled: BTreeMap::new(),
             is_started: false,
             decoding,
             out,
             durable,
-            builder,
-            topics,
+            builder: BatchBuilder::new(),
+            topics: Topics::new(),
             first_seen,
             refreshed_at: now,
             marks: saved.clone(),
-            has_news: true,
+            has_progress: true,
             saved,
-            committed,
+            committed: Marks::new(),
             next_commit: now,
-            next_hurry: now,
-            assigned,
-            held,
-            goal: None,
+            commit_failures: 0,
+            next_flush: now,
+            assigned: BTreeSet::new(),
+            waiting: BTreeMap::new(),
+            catch_up_ends: None,
         }
     }
 
@@ -176,14 +179,14 @@ impl Reader {
                 }
                 next_tick = Instant::now() + TICK;
             }
-            match group.consumer.poll(if self.has_news { Duration::ZERO } else { TICK }) {
+            match group.consumer.poll(if self.has_progress { Duration::ZERO } else { TICK }) {
                 Some(Ok(message)) => {
                     self.take(&message)?;
                     if self.builder.bytes() >= self.settings.batch_bytes {
                         self.send()?;
                     }
                 }
-                Some(Err(error)) => self.judge(error)?,
+                Some(Err(error)) => self.handle_poll_error(error)?,
                 None => {
                     self.send()?;
                     while let Some(rebalance) = group.next_rebalance() {
@@ -200,17 +203,19 @@ impl Reader {
             return Err(stopping());
         }
         for (partition, position) in self.group.positions()? {
-            let is_free = self.assigned.contains(&partition) && !self.held.contains_key(&partition);
+            let is_free =
+                self.assigned.contains(&partition) && !self.waiting.contains_key(&partition);
             let mark =
                 self.marks.get_mut(&partition).filter(|it| is_free && it.offset < position.offset);
             if let Some(mark) = mark {
-                (mark.offset, self.has_news) = (position.offset, true);
+                (mark.offset, self.has_progress) = (position.offset, true);
             }
         }
         self.send()?;
         self.await_save(Duration::ZERO)?;
-        if self.held.values().any(Held::is_complete) && self.next_hurry <= Instant::now() {
-            self.hurry()?;
+        if self.waiting.values().any(BarrierWait::is_complete) && self.next_flush <= Instant::now()
+        {
+            self.request_flush()?;
         }
         self.commit()?;
         if self.next_backup <= Instant::now() {
@@ -235,25 +240,25 @@ impl Reader {
         let topic = topic.map_or_else(|| message.topic().into(), |(name, _)| name.clone());
         let partition = (topic, message.partition());
         let headers = headers(message);
-        let stamp = headers.as_deref().map_err(Error::clone).and_then(Stamp::read);
-        if let Ok(stamp) = &stamp
-            && self.hold_row(&partition, message, stamp)?
+        let sink_headers = headers.as_deref().map_err(Error::clone).and_then(SinkHeaders::read);
+        if let Ok(sink_headers) = &sink_headers
+            && self.wait_at_row(&partition, message, sink_headers)?
         {
             return Ok(());
         }
         let (mut version, mut decoded) = (None, Decoded::default());
         let read = || {
-            let mut stamp = stamp?;
-            version = stamp.version;
-            if stamp.barrier.is_none() {
-                let labels = (headers.as_deref().unwrap_or_default(), &stamp);
+            let mut sink_headers = sink_headers?;
+            version = sink_headers.version;
+            if sink_headers.barrier.is_none() {
+                let labels = (headers.as_deref().unwrap_or_default(), &sink_headers);
                 decoded =
                     self.decoding.decode(message, labels, has_whole_table, &mut self.builder)?;
                 if !decoded.has_schema_change {
                     return Ok(None);
                 }
             }
-            Ok(Some(stamp.barrier.take()))
+            Ok(Some(sink_headers.barrier.take()))
         };
         match read() {
             Ok(None) => {
@@ -261,21 +266,21 @@ impl Reader {
                     self.check_foreign(&partition, &decoded)
                         .inspect_err(|_| self.builder.rollback())?;
                 }
-                self.check_shapes(&partition, message.offset(), version, &decoded)
+                self.check_layouts(&partition, message.offset(), version, &decoded)
                     .inspect_err(|_| self.builder.rollback())?;
                 // A message with no events has begun no transaction.
                 _ = self.builder.commit();
             }
             Ok(Some(barrier)) => {
                 self.builder.rollback();
-                return self.hold(partition, message, barrier, version);
+                return self.wait_at_barrier(partition, message, barrier, version);
             }
             Err(error) => {
                 self.builder.rollback();
-                self.decoding.set_aside(message, error)?;
+                self.decoding.send_to_dead_letters(message, error)?;
             }
         }
-        if self.held.remove(&partition).is_some_and(|held| held.is_complete()) {
+        if self.waiting.remove(&partition).is_some_and(|waiting| waiting.is_complete()) {
             return Err(Error::transient("a partition that was paused went on"));
         }
         let progress = version.map_or(0, cursor::after);
@@ -285,11 +290,11 @@ impl Reader {
 
     fn advance(&mut self, partition: Partition, mark: Mark) {
         self.marks.insert(partition, mark);
-        self.has_news = true;
+        self.has_progress = true;
     }
 
     fn send(&mut self) -> Result<()> {
-        if !std::mem::take(&mut self.has_news) {
+        if !std::mem::take(&mut self.has_progress) {
             return Ok(());
         }
         let position = self.position()?;
@@ -297,17 +302,17 @@ impl Reader {
     }
 
     /// Has the sinks flush now, since one that writes files may otherwise wait for minutes.
-    fn hurry(&mut self) -> Result<()> {
+    fn request_flush(&mut self) -> Result<()> {
         if self.saved == self.marks {
             return Ok(());
         }
-        (self.has_news, self.next_hurry) = (false, Instant::now() + HURRY_INTERVAL);
+        (self.has_progress, self.next_flush) = (false, Instant::now() + FLUSH_INTERVAL);
         let position = self.position()?;
         self.report(position.awaited())
     }
 
     fn position(&mut self) -> Result<Position> {
-        let earlier = self.save_shapes()?;
+        let earlier = self.save_layouts()?;
         cursor::position(&self.settings.group, &self.marks, &self.first_seen, &earlier)
     }
 
@@ -317,8 +322,8 @@ impl Reader {
             .map_err(|_| stopping())
     }
 
-    /// librdkafka itself gets over the troubles of one connection.
-    fn judge(&mut self, error: KafkaError) -> Result<()> {
+    /// Ignores the errors that librdkafka recovers from by itself.
+    fn handle_poll_error(&mut self, error: KafkaError) -> Result<()> {
         use RDKafkaErrorCode::*;
         match error {
             KafkaError::MessageConsumption(AutoOffsetReset) => {

@@ -13,7 +13,7 @@ use crate::{
         A_YEAR_IN_SECONDS, Connection, Options, Packets, code, error_code, header, literal,
         reclassify, serialize, server_error,
     },
-    continuity::broken,
+    continuity::lost_log,
     cursor::{FIRST_EVENT, FilePosition},
     gtid::{GtidSet, Gtids},
     wire::malformed,
@@ -170,7 +170,7 @@ impl Events {
         let event = self.framing.read(bytes)?;
         match event.kind {
             kind::FORMAT_DESCRIPTION => Ok(event),
-            // A heartbeat says nothing, and moves no cursor.
+            // The decoder ignores a heartbeat, so that is how an event is skipped.
             _ if self.skips_until.as_ref().is_some_and(|until| event.end <= until) => {
                 Ok(Event { kind: kind::HEARTBEAT, ..event })
             }
@@ -205,7 +205,7 @@ fn explained(error: Error) -> Error {
         _ if error.to_string().contains("same server_uuid/server_id") => error.with_hint(
             "another reader has this source's server_id; give each its own, or leave it unset",
         ),
-        Some(code::BINLOG_UNREADABLE) => reclassify(error, broken),
+        Some(code::BINLOG_UNREADABLE) => reclassify(error, lost_log),
         _ => error,
     }
 }

@@ -104,7 +104,7 @@ pub(super) struct Framing {
     has_checksums: bool,
     hasher: crc32fast::Hasher,
     at: FilePosition,
-    /// The next transaction in this file starts no more than a little before here.
+    /// Roughly where the next transaction starts. It supplies the offset's bits above the low 32.
     pub(super) floor: Option<FilePosition>,
 }
 

@@ -14,8 +14,8 @@ pub(crate) use self::{
     compressed::inflate,
     dump::{Dump, Start, file_created},
     event::{Event, kind},
-    query::{Control, Query, Session},
+    query::{Control, Query, SessionVariables},
     rows::Rows,
-    table_map::{Layout, LoggedColumn, Storage, TableMap},
+    table_map::{LoggedColumn, Storage, TableLayout, TableMap},
     transaction::{Gtid, Prepare, Xid, earlier_gtids},
 };

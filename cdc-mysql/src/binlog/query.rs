@@ -54,7 +54,7 @@ pub(crate) enum Control {
 }
 
 #[derive(Default)]
-pub(crate) struct Session {
+pub(crate) struct SessionVariables {
     pub(crate) sql_mode: u64,
     pub(crate) options: u32,
     pub(crate) client_collation: Option<u16>,
@@ -107,10 +107,11 @@ impl<'a> Query<'a> {
         }
     }
 
-    pub(crate) fn session(&self) -> Result<Session> {
+    pub(crate) fn session(&self) -> Result<SessionVariables> {
         const TOO_MANY_DATABASES: u8 = 254;
         const STARTS_OR_FAILS: u8 = 2 | 8;
-        let (mut variables, mut session) = (Reader::new(self.variables), Session::default());
+        let (mut variables, mut session) =
+            (Reader::new(self.variables), SessionVariables::default());
         loop {
             match variables.u8().ok() {
                 Some(variable::FLAGS2) => session.options = variables.u32()?,

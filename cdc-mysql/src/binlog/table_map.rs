@@ -61,7 +61,8 @@ impl Storage {
     }
 }
 
-pub(crate) struct Layout {
+/// A table's columns and key, as its table map gives them.
+pub(crate) struct TableLayout {
     pub(crate) columns: Vec<LoggedColumn>,
     /// Only full metadata has it.
     pub(crate) key: Vec<usize>,
@@ -99,7 +100,7 @@ impl<'a> TableMap<'a> {
         Ok(Self { id, name, columns: body })
     }
 
-    pub(crate) fn layout(&self, is_mariadb: bool) -> Result<Layout> {
+    pub(crate) fn layout(&self, is_mariadb: bool) -> Result<TableLayout> {
         let mut body = self.columns;
         let types = body.packed_bytes()?;
         if types.len() > MOST_COLUMNS {
@@ -120,7 +121,7 @@ impl<'a> TableMap<'a> {
                 detail: 0,
             })
         });
-        let mut layout = Layout { columns: columns.collect::<Result<_>>()?, key: Vec::new() };
+        let mut layout = TableLayout { columns: columns.collect::<Result<_>>()?, key: Vec::new() };
         while !body.is_empty() {
             let (field, value) = (body.u8()?, body.packed_bytes()?);
             layout.describe(field, Reader::new(value), is_mariadb)?;
@@ -179,7 +180,7 @@ fn storage(code: u8, metadata: &mut Reader<'_>) -> Result<Storage> {
     })
 }
 
-impl Layout {
+impl TableLayout {
     fn of(&mut self, is_chosen: impl Fn(Storage) -> bool) -> Vec<&mut LoggedColumn> {
         self.columns.iter_mut().filter(|column| is_chosen(column.storage)).collect()
     }

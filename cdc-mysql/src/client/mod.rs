@@ -5,10 +5,10 @@
 
 mod codec;
 mod handshake;
-mod line;
 mod options;
 mod packets;
 mod public_key;
+mod query_client;
 mod server_error;
 mod statement;
 #[cfg(test)]
@@ -23,9 +23,9 @@ use self::codec::sql_command;
 pub use self::server_error::ServerError;
 pub(crate) use self::{
     codec::{header, serialize},
-    line::Line,
     options::Options,
     packets::Packets,
+    query_client::QueryClient,
     server_error::{code, error_code, reclassify, server_error},
     statement::{ResultColumn, fields},
 };

@@ -120,7 +120,7 @@ impl Options {
         })
     }
 
-    /// Those for just one of the hosts.
+    /// The same options with only this host.
     pub(crate) fn at(&self, host: usize) -> Self {
         Self { addresses: vec![self.addresses[host].clone()], ..self.clone() }
     }
@@ -135,7 +135,7 @@ impl Options {
     }
 }
 
-/// At least one.
+/// Splits a URL with several hosts into one URL for each. There is always at least one.
 fn one_for_each_host(url: &str) -> impl Iterator<Item = String> {
     let start = url.find("://").map_or(0, |at| at + 3);
     let end = url[start..].find(['/', '?', '#']).map_or(url.len(), |at| start + at);

@@ -1,4 +1,4 @@
-//! mysql_common's parsers give an error or a value for a damaged packet, and never panic.
+//! What the server sends gives an error or a value, and never a panic in mysql_common.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use mysql_common::packets::StmtPacket;
@@ -100,4 +100,11 @@ fn an_error_before_the_login_has_no_sql_state() {
         (1040, None, "Too many connections")
     );
     assert_eq!(error.kind(), cdc_core::ErrorKind::Transient);
+}
+
+#[test]
+fn a_lost_log_keeps_the_servers_code() {
+    let error = crate::binlog::Events::new().read(b"\xff\xd4\x04#HY000purged").err().unwrap();
+    assert!(error.hint().is_some_and(|hint| hint.contains("when_needed")), "{error}");
+    assert_eq!(error.downcast_ref().map(ServerError::code), Some(1236));
 }

@@ -16,7 +16,7 @@ fn digest(parts: &[&[u8]]) -> String {
 }
 
 #[derive(Default)]
-pub(super) struct Identity {
+pub(super) struct IdGenerator {
     file_digest: String,
     /// The latest, with its digest and its text.
     series: Option<(Series, String, String)>,
@@ -26,7 +26,7 @@ pub(super) struct Identity {
     counts: BTreeMap<u32, u64>,
 }
 
-impl Identity {
+impl IdGenerator {
     pub(super) fn enter_file(&mut self, server: &str, file: &str, created: u32) {
         self.file_digest = digest(&[server.as_bytes(), file.as_bytes(), &created.to_le_bytes()]);
     }

@@ -1,10 +1,10 @@
 //! Turns events into batches, and knows where transactions end. It does no I/O: what needs the
 //! server is handed back as a [`Step`].
 
-mod held;
 mod identity;
 #[cfg(test)]
 mod mutations;
+mod pending;
 #[cfg(test)]
 mod tests;
 mod transaction;
@@ -13,16 +13,16 @@ use std::collections::BTreeMap;
 
 use cdc_core::{BatchBuilder, Error, Result, model::Place};
 
-pub(crate) use self::held::Held;
+pub(crate) use self::pending::PendingRows;
 use self::{
-    identity::{Identity, table_tag},
+    identity::{IdGenerator, table_tag},
     transaction::{Transaction, current},
 };
 use crate::{
     binlog::{Event, Gtid, Query, Rows, TableMap, Xid, kind},
     cursor::Cursor,
     schema::TableName,
-    values::{Plan, Scratch},
+    values::{RowDecoder, Scratch},
     wire::{Reader, malformed},
 };
 
@@ -38,8 +38,8 @@ pub(crate) enum Step<'a> {
     Statement(Query<'a>),
     /// Answer with [`Decoder::enter_file`].
     NewFile,
-    /// Give it the events that these stand for, and then answer with [`Decoder::commit`].
-    Release(Held),
+    /// Feed these rows' events to the decoder again, and then answer with [`Decoder::commit`].
+    Release(PendingRows),
     /// The same, for an XA transaction that was prepared before this reader's start.
     Unprepared(Xid),
 }
@@ -48,44 +48,43 @@ pub(crate) struct Decoder {
     /// The end of the last whole transaction.
     pub(crate) cursor: Cursor,
     pub(crate) builder: BatchBuilder,
-    pub(crate) prepared: BTreeMap<Xid, Held>,
-    /// For the copies of one transaction's held rows.
-    room: usize,
+    pub(crate) prepared: BTreeMap<Xid, PendingRows>,
+    /// How many bytes of pending events one transaction may buffer.
+    buffer_limit: usize,
     transaction: Option<Transaction>,
     tables: BTreeMap<u64, MappedTable>,
-    identity: Identity,
+    identity: IdGenerator,
     file: String,
     file_created: u32,
     scratch: Scratch,
 }
 
 struct MappedTable {
-    /// The whole event. While it and the catalog are the same, so is the plan.
+    /// The whole event. While it and the catalog are the same, so is the row decoder.
     map: Vec<u8>,
     tag: u32,
-    rows: Use,
+    rows: RowHandling,
 }
 
-/// What becomes of a table's rows.
-enum Use {
+/// What to do with a table's row events.
+enum RowHandling {
     Skipped,
-    /// They are held, and their plan waits until they are released.
+    /// They are pending, and get a decoder when their transaction commits.
     Deferred,
-    Decoded(Plan),
+    Decoded(RowDecoder),
 }
 
 impl Decoder {
-    pub(crate) fn new(cursor: Cursor, scratch: Scratch, room: usize) -> Self {
-        let (builder, prepared, tables, identity, file) = Default::default();
+    pub(crate) fn new(cursor: Cursor, scratch: Scratch, buffer_limit: usize) -> Self {
         Self {
             cursor,
-            builder,
-            prepared,
-            room,
+            builder: BatchBuilder::new(),
+            prepared: BTreeMap::new(),
+            buffer_limit,
             transaction: None,
-            tables,
-            identity,
-            file,
+            tables: BTreeMap::new(),
+            identity: IdGenerator::default(),
+            file: String::new(),
             file_created: 0,
             scratch,
         }
@@ -97,9 +96,9 @@ impl Decoder {
             kind::TABLE_MAP => match self.tables.get(&Reader::new(event.body).little(6)?) {
                 Some(known)
                     if known.map == event.body
-                        && (!matches!(known.rows, Use::Deferred) || self.is_holding()) =>
+                        && (!matches!(known.rows, RowHandling::Deferred) || self.is_holding()) =>
                 {
-                    self.hold_map(event, !matches!(known.rows, Use::Skipped))?
+                    self.hold_map(event, !matches!(known.rows, RowHandling::Skipped))?
                 }
                 _ => return TableMap::parse(event.body).map(Step::NewTable),
             },
@@ -137,25 +136,30 @@ impl Decoder {
         Ok(())
     }
 
-    /// With no plan, the table is not captured.
+    /// A table with no row decoder is not captured.
     pub(crate) fn map_table(
         &mut self,
         event: &Event<'_>,
         id: u64,
-        plan: Option<Plan>,
+        row_decoder: Option<RowDecoder>,
     ) -> Result<()> {
-        let tag = plan.as_ref().map_or(0, |plan| table_tag(&plan.schema));
-        self.remember(event, id, tag, plan.map_or(Use::Skipped, Use::Decoded))
+        let tag = row_decoder.as_ref().map_or(0, |row_decoder| table_tag(&row_decoder.schema));
+        self.remember(
+            event,
+            id,
+            tag,
+            row_decoder.map_or(RowHandling::Skipped, RowHandling::Decoded),
+        )
     }
 
     /// Its map comes again if its rows are released. To correct the catalog now would split the
-    /// transaction at a place that the held rows have not reached.
+    /// transaction at a place that the pending rows have not reached.
     pub(crate) fn defer_table(&mut self, event: &Event<'_>, id: u64) -> Result<()> {
-        self.remember(event, id, 0, Use::Deferred)
+        self.remember(event, id, 0, RowHandling::Deferred)
     }
 
-    fn remember(&mut self, event: &Event<'_>, id: u64, tag: u32, rows: Use) -> Result<()> {
-        self.hold_map(event, !matches!(rows, Use::Skipped))?;
+    fn remember(&mut self, event: &Event<'_>, id: u64, tag: u32, rows: RowHandling) -> Result<()> {
+        self.hold_map(event, !matches!(rows, RowHandling::Skipped))?;
         self.tables.insert(id, MappedTable { map: event.body.to_vec(), tag, rows });
         Ok(())
     }
@@ -167,8 +171,8 @@ impl Decoder {
 
     #[inline]
     fn hold_map(&mut self, event: &Event<'_>, is_captured: bool) -> Result<()> {
-        if let Some(held) = &mut current(&mut self.transaction)?.held {
-            held.add(event, is_captured, self.room);
+        if let Some(pending) = &mut current(&mut self.transaction)?.pending {
+            pending.add(event, is_captured, self.buffer_limit);
         }
         Ok(())
     }
@@ -188,7 +192,7 @@ impl Decoder {
             // The cursor waits for the next file's description, which has its creation time.
             kind::ROTATE | kind::HEARTBEAT | kind::HEARTBEAT_V2 => return Ok(()),
 
-            // Bookkeeping, or the context of a statement that is judged when it comes.
+            // Bookkeeping, or context for the next statement, which is checked when it arrives.
             kind::STOP
             | kind::PREVIOUS_GTIDS
             | kind::ROWS_QUERY
@@ -207,7 +211,7 @@ impl Decoder {
             kind::INCIDENT => {
                 let problem =
                     "the server logged an incident: some changes are missing from its log";
-                return Err(crate::continuity::broken(problem));
+                return Err(crate::continuity::lost_log(problem));
             }
             _ if event.ignorable => {}
             other => {
@@ -227,7 +231,7 @@ impl Decoder {
         if *event.end > self.cursor.at {
             if self.cursor.at.file != event.end.file {
                 self.cursor.at.file.clone_from(&event.end.file);
-                self.cursor.landmark = None;
+                self.cursor.fingerprint = None;
             }
             (self.cursor.at.offset, self.cursor.file_created) =
                 (event.end.offset, self.file_created);
@@ -244,17 +248,18 @@ impl Decoder {
             _ if images.is_empty() => None,
             table => Some(table.ok_or_else(|| malformed("rows have no table map"))?),
         };
-        let (tag, rows) = table.map_or((0, &Use::Skipped), |table| (table.tag, &table.rows));
-        if let Some(held) = &mut transaction.held {
-            held.add(event, !matches!(rows, Use::Skipped), self.room);
+        let (tag, rows) =
+            table.map_or((0, &RowHandling::Skipped), |table| (table.tag, &table.rows));
+        if let Some(pending) = &mut transaction.pending {
+            pending.add(event, !matches!(rows, RowHandling::Skipped), self.buffer_limit);
             return Ok(());
         }
-        let plan = match rows {
-            Use::Skipped => return Ok(()),
-            Use::Deferred => return Err(malformed("rows have no table map")),
-            Use::Decoded(plan) => plan,
+        let row_decoder = match rows {
+            RowHandling::Skipped => return Ok(()),
+            RowHandling::Deferred => return Err(malformed("rows have no table map")),
+            RowHandling::Decoded(row_decoder) => row_decoder,
         };
-        if width != plan.width {
+        if width != row_decoder.width {
             return Err(malformed("rows have more or fewer columns than their table map"));
         }
 
@@ -263,13 +268,12 @@ impl Decoder {
         for index in 0.. {
             let (unread, place) =
                 (images.rest().len(), Place::new(*sequence).in_record(event.offset, index));
-            self.builder.change(&plan.schema, op, place, |row| match present {
-                (before, Some(after)) if event.kind == kind::PARTIAL_UPDATE_ROWS => {
-                    plan.read_partial_update([before, after], &mut images, &mut self.scratch, row)
-                }
+            self.builder.change(&row_decoder.schema, op, place, |row| match present {
+                (before, Some(after)) if event.kind == kind::PARTIAL_UPDATE_ROWS => row_decoder
+                    .read_partial_update([before, after], &mut images, &mut self.scratch, row),
                 (first, second) => {
                     [Some(first), second].into_iter().flatten().try_for_each(|present| {
-                        plan.read_image(present, &mut images, &mut self.scratch, row)
+                        row_decoder.read_image(present, &mut images, &mut self.scratch, row)
                     })
                 }
             })?;

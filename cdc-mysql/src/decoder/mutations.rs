@@ -7,7 +7,7 @@ use fastrand::Rng;
 use super::*;
 use crate::{
     binlog::{Events, earlier_gtids},
-    client::{Line, Options},
+    client::{Options, QueryClient},
     schema::{Catalog, Selection, Tracker},
     server::Settings,
 };
@@ -116,13 +116,13 @@ async fn replay(tracker: &mut Tracker<'_>, log: impl Iterator<Item = &Vec<u8>>) 
                 Step::NewFile => decoder.enter_file(&event)?,
                 Step::Release(_) | Step::Unprepared(_) => decoder.commit(&event)?,
                 Step::NewTable(map) => {
-                    let (name, mut plan) = (tracker.name_of(&map), None);
+                    let (name, mut row_decoder) = (tracker.name_of(&map), None);
                     if let Some(layout) = tracker.layout(&map).await? {
                         let revision = tracker.correction(&name, &layout, event.end).await?;
                         decoder.notify(&event, tracker.apply(revision.unwrap_or_default()))?;
-                        plan = tracker.plan(&name, &layout).await?;
+                        row_decoder = tracker.row_decoder(&name, &layout).await?;
                     }
-                    decoder.map_table(&event, map.id, plan)?;
+                    decoder.map_table(&event, map.id, row_decoder)?;
                 }
                 Step::Statement(query) => {
                     let is_explicit = decoder.is_explicit();
@@ -154,9 +154,9 @@ fn survives(version: Version, options: &[&str], own_statements: &[&str]) {
         let mut session = server.database("d").await;
         session.each(&[COMMON, own_statements].concat()).await;
         let file = session.texts("SHOW BINARY LOGS").await.pop().unwrap();
-        let mut line = Line::new(Options::parse(server.url()).unwrap());
-        let settings = Settings::read(line.open().await.unwrap()).await.unwrap();
-        let tracker = Tracker::new(line, settings, &selection, &warnings).await.unwrap();
+        let mut client = QueryClient::new(Options::parse(server.url()).unwrap());
+        let settings = Settings::read(client.connection().await.unwrap()).await.unwrap();
+        let tracker = Tracker::new(client, settings, &selection, &warnings).await.unwrap();
         // The server names the file before it sends it.
         let mut log = transactions(&std::fs::read(server.binlog(&file)).unwrap());
         let rotate =

@@ -5,19 +5,19 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use cdc_core::{Batch, BatchBuilder, DateTime, Error, Result, SchemaChange, Value, model::Place};
 
 use super::{
-    Decoder, Held, SKIP_IT, Step,
-    identity::{Identity, table_tag},
+    Decoder, PendingRows, SKIP_IT, Step,
+    identity::{IdGenerator, table_tag},
 };
 use crate::{
     binlog::{Control, Event, Gtid, Prepare},
-    cursor::{FilePosition, Landmark, Split},
+    cursor::{EventFingerprint, FilePosition, Split},
     schema::{Notice, TableName},
     wire::malformed,
 };
 
 /// The server gives a table a new id whenever it reopens it, so old ones pile up.
 const MAX_REMEMBERED_TABLES: usize = 10_000;
-/// All prepared transactions together may keep so many times the copies that one may.
+/// All prepared transactions together may buffer this many times as much as one.
 const PREPARED_SHARES: usize = 4;
 
 pub(super) struct Transaction {
@@ -34,7 +34,7 @@ pub(super) struct Transaction {
     has_left_builder: bool,
     pub(super) row_events: u64,
     statements: u32,
-    pub(super) held: Option<Held>,
+    pub(super) pending: Option<PendingRows>,
     /// What an earlier run has delivered of it.
     pub(super) repeated: Split,
 }
@@ -44,7 +44,7 @@ pub(super) fn current(transaction: &mut Option<Transaction>) -> Result<&mut Tran
 }
 
 impl Transaction {
-    fn identify(&mut self, identity: &mut Identity) {
+    fn identify(&mut self, identity: &mut IdGenerator) {
         if !std::mem::replace(&mut self.has_identity, true) {
             identity.enter_transaction(self.gtid.id, self.offset);
         }
@@ -54,7 +54,7 @@ impl Transaction {
     pub(super) fn capture(
         &mut self,
         event: &Event<'_>,
-        identity: &mut Identity,
+        identity: &mut IdGenerator,
         builder: &mut BatchBuilder,
     ) -> Result<()> {
         if std::mem::replace(&mut self.is_building, true) {
@@ -76,9 +76,9 @@ impl Transaction {
         )
     }
 
-    fn hold(&mut self, file: &str) -> &mut Held {
+    fn hold(&mut self, file: &str) -> &mut PendingRows {
         let start = || FilePosition { file: file.into(), offset: self.offset };
-        self.held.get_or_insert_with(|| Held::new(start(), self.row_events))
+        self.pending.get_or_insert_with(|| PendingRows::new(start(), self.row_events))
     }
 
     pub(super) fn discard(&mut self, builder: &mut BatchBuilder) {
@@ -101,7 +101,7 @@ impl Decoder {
     }
 
     pub(crate) fn is_holding(&self) -> bool {
-        self.transaction.as_ref().is_some_and(|transaction| transaction.held.is_some())
+        self.transaction.as_ref().is_some_and(|transaction| transaction.pending.is_some())
     }
 
     pub(super) fn begin(&mut self, event: &Event<'_>, gtid: Gtid) -> Result<()> {
@@ -119,7 +119,7 @@ impl Decoder {
             has_left_builder: false,
             row_events: 0,
             statements: 0,
-            held: None,
+            pending: None,
             repeated: Split::default(),
             gtid,
         });
@@ -178,18 +178,18 @@ impl Decoder {
         let Prepare { commits: false, xid } = Prepare::parse(event)? else {
             return self.end(event);
         };
-        let held = current(&mut self.transaction)?.held.take();
-        let mut held = held.ok_or_else(|| malformed("an XA transaction has no start"))?;
-        let taken: usize = self.prepared.values().map(|held| held.bytes).sum();
-        held.fit((PREPARED_SHARES * self.room).saturating_sub(taken));
-        self.prepared.insert(xid, held);
+        let pending = current(&mut self.transaction)?.pending.take();
+        let mut pending = pending.ok_or_else(|| malformed("an XA transaction has no start"))?;
+        let taken: usize = self.prepared.values().map(|pending| pending.bytes).sum();
+        pending.fit((PREPARED_SHARES * self.buffer_limit).saturating_sub(taken));
+        self.prepared.insert(xid, pending);
         self.commit(event).map(|()| Step::Done)
     }
 
     #[inline]
     pub(super) fn end(&mut self, event: &Event<'_>) -> Result<Step<'static>> {
-        match current(&mut self.transaction)?.held.take() {
-            Some(held) => Ok(Step::Release(held)),
+        match current(&mut self.transaction)?.pending.take() {
+            Some(pending) => Ok(Step::Release(pending)),
             None => self.commit(event).map(|()| Step::Done),
         }
     }
@@ -204,14 +204,14 @@ impl Decoder {
         }
         let gtids = self.cursor.gtids.as_mut();
         if !gtids.zip(transaction.gtid.id).is_some_and(|(gtids, id)| gtids.insert(id)) {
-            // A set could not say that this transaction is behind it.
+            // A GTID set cannot record that a transaction without a GTID has been read.
             self.cursor.gtids = None;
         }
         self.cursor.split.take_if(|split| split.transaction == self.identity.transaction);
         self.transaction = None;
         self.move_past(event);
         if self.cursor.at == *event.end {
-            self.cursor.landmark = Landmark::of(event).or(self.cursor.landmark);
+            self.cursor.fingerprint = EventFingerprint::of(event).or(self.cursor.fingerprint);
         }
         if self.tables.len() > MAX_REMEMBERED_TABLES {
             self.tables.clear();

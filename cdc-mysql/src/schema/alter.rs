@@ -7,7 +7,7 @@ use std::collections::HashSet;
 
 use super::{
     ColumnType, Index, IndexKind, Kind, Part,
-    definition::{Column, Definition, Fill, Lineage, is_same_name},
+    definition::{Column, ColumnDefault, Definition, Lineage, is_same_name},
 };
 use crate::{
     server::Settings,
@@ -27,7 +27,7 @@ pub(super) struct Alteration<'a> {
 }
 
 /// A column of the table being built, with the name that it had before the statement.
-struct Slot {
+struct ColumnSlot {
     old_name: Option<String>,
     column: Column,
 }
@@ -36,11 +36,11 @@ fn lacks<T>(what: &str, name: &str) -> Applied<T> {
     Err(Unreadable(format!("the stored schema has no {what} {name}")))
 }
 
-fn by_old_name(slots: &[Slot], name: &str) -> Option<usize> {
+fn by_old_name(slots: &[ColumnSlot], name: &str) -> Option<usize> {
     slots.iter().position(|slot| slot.old_name.as_ref().is_some_and(|old| is_same_name(old, name)))
 }
 
-fn by_name(slots: &[Slot], name: &str) -> Option<usize> {
+fn by_name(slots: &[ColumnSlot], name: &str) -> Option<usize> {
     slots.iter().position(|slot| is_same_name(&slot.column.name, name))
 }
 
@@ -82,7 +82,9 @@ impl Alteration<'_> {
             }
         }
         let mut names = HashSet::new();
-        if let Some(Slot { column, .. }) = slots.iter().find(|it| !names.insert(&it.column.name)) {
+        if let Some(ColumnSlot { column, .. }) =
+            slots.iter().find(|it| !names.insert(&it.column.name))
+        {
             return Err(Unreadable(format!("the stored schema has a column {} too", column.name)));
         }
         self.keep_generated_key_first(old, &mut slots)?;
@@ -99,9 +101,11 @@ impl Alteration<'_> {
         if charset == "default" { self.database_charset } else { Some(charset) }
     }
 
-    fn kept_columns(&self, old: &Definition, conversion: Option<&str>) -> Applied<Vec<Slot>> {
-        let slot =
-            |column: &Column| Slot { old_name: Some(column.name.clone()), column: column.clone() };
+    fn kept_columns(&self, old: &Definition, conversion: Option<&str>) -> Applied<Vec<ColumnSlot>> {
+        let slot = |column: &Column| ColumnSlot {
+            old_name: Some(column.name.clone()),
+            column: column.clone(),
+        };
         let mut slots: Vec<_> = old.columns.iter().map(slot).collect();
         for clause in self.clauses {
             if let Clause::DropColumn { name, optional } = clause {
@@ -113,14 +117,16 @@ impl Alteration<'_> {
             }
         }
         let texts = slots.iter_mut().filter(|slot| slot.column.column_type.charset.is_some());
-        for (Slot { column, .. }, charset) in texts.filter_map(|slot| Some((slot, conversion?))) {
+        for (ColumnSlot { column, .. }, charset) in
+            texts.filter_map(|slot| Some((slot, conversion?)))
+        {
             // Servers differ in what becomes of these.
             if charset == "binary" || !column.column_type.labels.iter().all(|it| it.is_ascii()) {
                 return Err(Unreadable(format!("it converts column {} to {charset}", column.name)));
             }
             column.column_type.convert(charset, self.encodings);
-            if let Fill::Constant(text) = &column.fill {
-                column.fill = Fill::Written(Literal::Known(text.clone()));
+            if let ColumnDefault::Constant(text) = &column.fill {
+                column.fill = ColumnDefault::Written(Literal::Known(text.clone()));
             }
         }
         Ok(slots)
@@ -132,7 +138,7 @@ impl Alteration<'_> {
         clause: &Clause,
         places: bool,
         old: &Definition,
-        slots: &mut Vec<Slot>,
+        slots: &mut Vec<ColumnSlot>,
         charset: Option<&str>,
         conversion: Option<&str>,
     ) -> Applied<bool> {
@@ -147,7 +153,7 @@ impl Alteration<'_> {
                 }
                 let built =
                     Column { lineage: Lineage::Added, ..self.column(column, charset, conversion)? };
-                slots.push(Slot { old_name: None, column: built });
+                slots.push(ColumnSlot { old_name: None, column: built });
                 return place(slots, slots.len() - 1, column);
             }
             Clause::ChangeColumn { name, optional, .. }
@@ -184,7 +190,11 @@ impl Alteration<'_> {
                 (current.name, current.lineage) = (new_name.clone(), lineage);
             }
             Clause::SetDefault { default, .. }
-                if is_due && !matches!(current.fill, Fill::AutoIncrement | Fill::Generated) =>
+                if is_due
+                    && !matches!(
+                        current.fill,
+                        ColumnDefault::AutoIncrement | ColumnDefault::Generated
+                    ) =>
             {
                 current.fill = fill(default.as_ref());
             }
@@ -210,13 +220,13 @@ impl Alteration<'_> {
             && !clause.is_generated;
         let nullable = clause.nullable.unwrap_or(!is_implicit);
         let fill = match &clause.default {
-            _ if clause.is_generated => Fill::Generated,
-            _ if clause.is_auto_increment => Fill::AutoIncrement,
+            _ if clause.is_generated => ColumnDefault::Generated,
+            _ if clause.is_auto_increment => ColumnDefault::AutoIncrement,
             None if (is_implicit || self.settings.is_mariadb())
                 && !nullable
                 && clause.has_on_update =>
             {
-                Fill::Written(Literal::number(0))
+                ColumnDefault::Written(Literal::number(0))
             }
             default => fill(default.as_ref()),
         };
@@ -231,9 +241,9 @@ impl Alteration<'_> {
 
     /// MySQL does so for the key that `sql_generate_invisible_primary_key` adds. Where a column
     /// only looks like that one, the next table map shows the mistake.
-    fn keep_generated_key_first(&self, old: &Definition, slots: &mut [Slot]) -> Applied<()> {
+    fn keep_generated_key_first(&self, old: &Definition, slots: &mut [ColumnSlot]) -> Applied<()> {
         let is_generated = |column: &Column| {
-            column.fill == Fill::AutoIncrement
+            column.fill == ColumnDefault::AutoIncrement
                 && column.column_type.to_string() == "bigint unsigned"
         };
         let at = by_old_name(slots, "my_row_id")
@@ -250,7 +260,7 @@ impl Alteration<'_> {
         Ok(())
     }
 
-    fn kept_indexes(&self, old: &Definition, slots: &[Slot]) -> Applied<Vec<Index>> {
+    fn kept_indexes(&self, old: &Definition, slots: &[ColumnSlot]) -> Applied<Vec<Index>> {
         let mut kept: Vec<_> =
             old.indexes.iter().map(|index| (&index.name, index.clone())).collect();
         for clause in self.clauses {
@@ -298,7 +308,7 @@ impl Alteration<'_> {
         Ok(indexes)
     }
 
-    fn add_indexes(&self, indexes: &mut Vec<Index>, placed: &[usize], slots: &[Slot]) {
+    fn add_indexes(&self, indexes: &mut Vec<Index>, placed: &[usize], slots: &[ColumnSlot]) {
         for (number, clause) in self.clauses.iter().enumerate() {
             let (mut index, optional) = match clause {
                 Clause::AddIndex { index, optional } => (index.clone(), *optional),
@@ -357,11 +367,13 @@ impl Alteration<'_> {
             let is_open = self.leaves_default_open(&column.name);
             let gets_zero = self.settings.is_mariadb() || !key.contains(&at);
             match column.fill {
-                Fill::Implicit if number == 0 => column.fill = Fill::Expression,
-                Fill::Implicit if is_open && gets_zero => {
-                    column.fill = Fill::Written(Literal::number(0))
+                ColumnDefault::Implicit if number == 0 => column.fill = ColumnDefault::Expression,
+                ColumnDefault::Implicit if is_open && gets_zero => {
+                    column.fill = ColumnDefault::Written(Literal::number(0))
                 }
-                Fill::Written(_) if is_open && !gets_zero => column.fill = Fill::Implicit,
+                ColumnDefault::Written(_) if is_open && !gets_zero => {
+                    column.fill = ColumnDefault::Implicit
+                }
                 _ => {}
             }
         }
@@ -369,7 +381,7 @@ impl Alteration<'_> {
     }
 }
 
-fn place(slots: &mut Vec<Slot>, at: usize, clause: &ColumnClause) -> Applied<bool> {
+fn place(slots: &mut Vec<ColumnSlot>, at: usize, clause: &ColumnClause) -> Applied<bool> {
     let slot = slots.remove(at);
     let to = match &clause.placement {
         None => at,
@@ -386,10 +398,10 @@ fn known_charset(charset: Option<&str>) -> Applied<&str> {
     charset.ok_or_else(|| Unreadable("the default character set at that time is unknown".into()))
 }
 
-pub(super) fn fill(default: Option<&DefaultClause>) -> Fill {
+pub(super) fn fill(default: Option<&DefaultClause>) -> ColumnDefault {
     match default {
-        None | Some(DefaultClause::Null) => Fill::Implicit,
-        Some(DefaultClause::Literal(literal)) => Fill::Written(literal.clone()),
-        Some(DefaultClause::Expression) => Fill::Expression,
+        None | Some(DefaultClause::Null) => ColumnDefault::Implicit,
+        Some(DefaultClause::Literal(literal)) => ColumnDefault::Written(literal.clone()),
+        Some(DefaultClause::Expression) => ColumnDefault::Expression,
     }
 }

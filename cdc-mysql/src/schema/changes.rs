@@ -8,17 +8,17 @@ use std::sync::Arc;
 use cdc_core::{Result, SchemaChange, TableSchema};
 
 use super::{
-    Catalog, TableName, catalog::Entry, definition::Definition, fate::Fate, shadow::is_shadow,
-    steps::Comparison,
+    Catalog, TableName, catalog::Entry, ddl_effect::DdlEffect, definition::Definition,
+    shadow::is_shadow, steps::Comparison,
 };
 
-pub(super) struct Changes<'a> {
+pub(super) struct SchemaChanges<'a> {
     pub(super) catalog: &'a Catalog,
     pub(super) is_captured: &'a (dyn Fn(&TableName) -> bool + Sync),
     pub(super) comparison: Comparison<'a>,
 }
 
-/// With no definition, it has no columns.
+/// A table whose definition is unknown gets a schema with no columns.
 pub(super) fn schema_of(
     name: &TableName,
     definition: Option<&Definition>,
@@ -26,33 +26,35 @@ pub(super) fn schema_of(
     definition.unwrap_or(&Definition::default()).schema(name)
 }
 
-impl Changes<'_> {
-    /// Names are freed, then passed on in the statement's order, then taken by newcomers.
-    pub(super) fn of(&self, fates: &mut [Fate]) -> Result<Vec<SchemaChange>> {
+impl SchemaChanges<'_> {
+    /// Drops come first, then renames in the statement's order, and then new tables, so that no
+    /// two tables have one name at the same time.
+    pub(super) fn of(&self, ddl_effects: &mut [DdlEffect]) -> Result<Vec<SchemaChange>> {
         let (mut leaving, mut staying, mut entering) = (Vec::new(), Vec::new(), Vec::new());
-        for fate in fates {
-            let from = fate.from.clone().filter(|name| (self.is_captured)(name));
+        for ddl_effect in ddl_effects {
+            let from = ddl_effect.from.clone().filter(|name| (self.is_captured)(name));
             let before = from.and_then(|name| Some((self.catalog.get(&name)?, name)));
-            let is_captured = fate.to().is_some_and(self.is_captured);
+            let is_captured = ddl_effect.to().is_some_and(self.is_captured);
             match before {
                 Some((Entry::Sequence, _)) => {}
                 Some((entry, name)) if is_captured && entry.latest().is_some() => {
-                    staying.extend(self.moves(name, entry.latest(), fate)?);
+                    staying.extend(self.moves(name, entry.latest(), ddl_effect)?);
                 }
                 before => {
-                    let before = before.filter(|(_, name)| fate.to() != Some(name));
-                    leaving.extend(
-                        before.map(|(entry, name)| (name, entry.latest(), fate.to().is_some())),
-                    );
-                    entering.extend(is_captured.then_some(fate));
+                    let before = before.filter(|(_, name)| ddl_effect.to() != Some(name));
+                    leaving
+                        .extend(before.map(|(entry, name)| {
+                            (name, entry.latest(), ddl_effect.to().is_some())
+                        }));
+                    entering.extend(is_captured.then_some(ddl_effect));
                 }
             }
         }
         staying.sort_by_key(|(step, _)| *step);
 
         let mut arrivals = Vec::new();
-        for fate in entering {
-            let Some(name) = fate.to().cloned() else { continue };
+        for ddl_effect in entering {
+            let Some(name) = ddl_effect.to().cloned() else { continue };
             let is_passed_on = staying
                 .iter()
                 .filter_map(|(_, change)| change.after())
@@ -61,9 +63,9 @@ impl Changes<'_> {
                 *left == name && old.is_some() && *is_renamed && !is_passed_on
             });
             let replaced = swapped.and_then(|at| leaving.remove(at).1);
-            let has_unlogged_rows = fate.has_unlogged_rows || fate.from.is_some();
-            let was_shadow = fate.from.as_ref().is_some_and(|from| is_shadow(&from.table));
-            match (&mut fate.entry, replaced) {
+            let has_unlogged_rows = ddl_effect.has_unlogged_rows || ddl_effect.from.is_some();
+            let was_shadow = ddl_effect.from.as_ref().is_some_and(|from| is_shadow(&from.table));
+            match (&mut ddl_effect.entry, replaced) {
                 (Entry::Known(new), Some(old)) => {
                     if was_shadow {
                         new.infer_renames(old);
@@ -94,18 +96,20 @@ impl Changes<'_> {
         drops.chain(others.map(Ok)).collect()
     }
 
-    /// Those of a table that is captured both before and after.
+    /// The changes of a table that is captured both before and after the statement.
     fn moves(
         &self,
         mut name: TableName,
         old: Option<&Definition>,
-        fate: &Fate,
+        ddl_effect: &DdlEffect,
     ) -> Result<Vec<(usize, SchemaChange)>> {
-        let (Some(old), Some(new)) = (old, fate.entry.latest()) else { return Ok(Vec::new()) };
+        let (Some(old), Some(new)) = (old, ddl_effect.entry.latest()) else {
+            return Ok(Vec::new());
+        };
         let mut changes = Vec::new();
-        for (step, next) in &fate.names {
+        for (step, next) in &ddl_effect.names {
             let made =
-                self.comparison.changes((&name, old), (next, new), fate.has_unlogged_rows)?;
+                self.comparison.changes((&name, old), (next, new), ddl_effect.has_unlogged_rows)?;
             changes.extend(made.into_iter().map(|change| (*step, change)));
             name = next.clone();
         }

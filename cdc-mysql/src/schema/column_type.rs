@@ -6,10 +6,10 @@ use cdc_core::DataType;
 use serde::{Deserialize, Serialize};
 
 use super::is_default;
-use crate::{binlog::Storage, sql::Declared, values::Encodings};
+use crate::{binlog::Storage, sql::DeclaredType, values::Encodings};
 
 /// In the order of the server's own numbers.
-pub(crate) const SHAPES: [&str; 8] = [
+pub(crate) const GEOMETRY_TYPES: [&str; 8] = [
     "geometry",
     "point",
     "linestring",
@@ -42,7 +42,7 @@ pub(crate) enum Kind {
     Enum,
     Set,
     Json,
-    /// An index into [`SHAPES`].
+    /// An index into [`GEOMETRY_TYPES`].
     Geometry(u8),
     Vector,
     Uuid,
@@ -106,8 +106,12 @@ impl ColumnType {
     }
 
     /// What the server makes of a declaration, apart from its labels.
-    pub(super) fn new(declared: &Declared, charset: Option<&str>, encodings: &Encodings) -> Self {
-        let Declared { kind, length, scale, zerofill, compressed, .. } = *declared;
+    pub(super) fn new(
+        declared: &DeclaredType,
+        charset: Option<&str>,
+        encodings: &Encodings,
+    ) -> Self {
+        let DeclaredType { kind, length, scale, zerofill, compressed, .. } = *declared;
         let charset = charset.filter(|name| kind.is_string() && *name != "binary");
         let bytes = u64::from(length.unwrap_or(0)) * encodings.longest(charset);
         let (kind, length) = match (kind, length) {
@@ -288,7 +292,9 @@ impl fmt::Display for ColumnType {
             Kind::Enum => "enum",
             Kind::Set => "set",
             Kind::Json => "json",
-            Kind::Geometry(shape) => SHAPES.get(usize::from(shape)).unwrap_or(&SHAPES[0]),
+            Kind::Geometry(shape) => {
+                GEOMETRY_TYPES.get(usize::from(shape)).unwrap_or(&GEOMETRY_TYPES[0])
+            }
             Kind::Vector => "vector",
             Kind::Uuid => "uuid",
             Kind::Inet4 => "inet4",

@@ -13,7 +13,7 @@ pub(crate) struct Definition {
     pub(crate) columns: Vec<Column>,
     /// In the server's order.
     pub(super) indexes: Vec<Index>,
-    /// For columns that name none. It is `None` if unknown.
+    /// The default character set of its columns, or `None` if unknown.
     pub(super) charset: Option<String>,
 }
 
@@ -24,12 +24,12 @@ pub(crate) struct Column {
     pub(crate) column_type: ColumnType,
     pub(super) nullable: bool,
     #[serde(default, skip_serializing_if = "is_default")]
-    pub(super) fill: Fill,
+    pub(super) fill: ColumnDefault,
     #[serde(default, skip_serializing_if = "is_default")]
     pub(super) lineage: Lineage,
     #[serde(default, skip_serializing_if = "is_default")]
     pub(super) is_placeholder: bool,
-    /// Until the server has evaluated them.
+    /// The labels as the statement wrote them, kept until the server has evaluated them.
     #[serde(skip)]
     pub(super) written_labels: Vec<Literal>,
 }
@@ -37,13 +37,13 @@ pub(crate) struct Column {
 /// What a column holds where a row gives it no value.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Fill {
+pub(super) enum ColumnDefault {
     /// NULL, or else the zero of its type.
     #[default]
     Implicit,
     /// As the server prints it, in UTC, and with one character for each byte of a binary value.
     Constant(String),
-    /// Until the server has evaluated it.
+    /// The default as the statement wrote it, kept until the server has evaluated it.
     #[serde(skip)]
     Written(Literal),
     Expression,
@@ -98,8 +98,15 @@ pub(super) fn is_same_name(left: &str, right: &str) -> bool {
 
 impl Column {
     pub(super) fn new(name: String, column_type: ColumnType, nullable: bool) -> Self {
-        let (fill, lineage, written_labels) = Default::default();
-        Self { name, column_type, nullable, fill, lineage, is_placeholder: false, written_labels }
+        Self {
+            name,
+            column_type,
+            nullable,
+            fill: ColumnDefault::default(),
+            lineage: Lineage::default(),
+            is_placeholder: false,
+            written_labels: Vec::new(),
+        }
     }
 
     pub(super) fn former_name(&self) -> Option<&str> {
@@ -119,11 +126,11 @@ impl Column {
             cdc_core::Column::new(&self.name, column_type.data_type(), column_type.to_string())
                 .with_nullable(self.nullable);
         let column = match &self.fill {
-            Fill::Constant(text) => constant::with_default(column, text),
+            ColumnDefault::Constant(text) => constant::with_default(column, text),
             _ => column,
         };
-        let is_known =
-            column.default_value().is_some() || (self.nullable && self.fill == Fill::Implicit);
+        let is_known = column.default_value().is_some()
+            || (self.nullable && self.fill == ColumnDefault::Implicit);
         column.with_unknown_default(!is_known)
     }
 }
@@ -151,7 +158,7 @@ impl Definition {
         unique.find_map(|index| index.parts.iter().map(place).collect()).unwrap_or_default()
     }
 
-    /// As the server does after each statement.
+    /// Orders the indexes as the server does after each statement.
     pub(super) fn sort_indexes(&mut self) {
         let mut indexes = std::mem::take(&mut self.indexes);
         indexes.sort_by_cached_key(|index| {

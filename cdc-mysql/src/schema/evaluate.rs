@@ -7,10 +7,10 @@ use cdc_core::Result;
 
 use super::{
     ColumnType, Kind,
-    definition::{Column, Definition, Fill},
+    definition::{Column, ColumnDefault, Definition},
 };
 use crate::{
-    client::{Line, identifier, literal},
+    client::{QueryClient, identifier, literal},
     sql::Literal,
     values::Encodings,
 };
@@ -19,14 +19,14 @@ use crate::{
 const EXPRESSIONS_AT_ONCE: usize = 500;
 
 /// The session in which constants were written.
-pub(super) struct Locale<'a> {
+pub(super) struct LiteralContext<'a> {
     pub(super) client_charset: &'a str,
     pub(super) connection_charset: &'a str,
     pub(super) time_zone: &'a str,
 }
 
-impl Locale<'_> {
-    /// That of this library's own connections.
+impl LiteralContext<'_> {
+    /// The settings of this library's own connections.
     pub(super) const OWN: Self =
         Self { client_charset: "utf8mb4", connection_charset: "utf8mb4", time_zone: "+00:00" };
 
@@ -34,23 +34,24 @@ impl Locale<'_> {
     pub(super) async fn evaluate(
         &self,
         definition: &mut Definition,
-        line: &mut Line,
+        client: &mut QueryClient,
         encodings: &mut Encodings,
     ) -> Result<bool> {
         for column in &mut definition.columns {
-            if !self.labels(column, line, encodings).await? {
+            if !self.labels(column, client, encodings).await? {
                 return Ok(false);
             }
         }
         let written = definition.columns.iter().filter_map(|column| match &column.fill {
-            Fill::Written(literal) => Some((literal, &column.column_type)),
+            ColumnDefault::Written(literal) => Some((literal, &column.column_type)),
             _ => None,
         });
-        let mut values = self.values(written.collect(), line).await?.into_iter();
-        for column in definition.columns.iter_mut().filter(|it| matches!(it.fill, Fill::Written(_)))
+        let mut values = self.values(written.collect(), client).await?.into_iter();
+        for column in
+            definition.columns.iter_mut().filter(|it| matches!(it.fill, ColumnDefault::Written(_)))
         {
             let value = values.next().flatten().and_then(|text| stored(text, &column.column_type));
-            column.fill = value.map_or(Fill::Expression, Fill::Constant);
+            column.fill = value.map_or(ColumnDefault::Expression, ColumnDefault::Constant);
         }
         Ok(true)
     }
@@ -58,14 +59,14 @@ impl Locale<'_> {
     async fn labels(
         &self,
         column: &mut Column,
-        line: &mut Line,
+        client: &mut QueryClient,
         encodings: &mut Encodings,
     ) -> Result<bool> {
         let written = std::mem::take(&mut column.written_labels);
         let wanted = written.iter().map(|literal| (literal, &column.column_type));
-        for (literal, label) in written.iter().zip(self.values(wanted.collect(), line).await?) {
+        for (literal, label) in written.iter().zip(self.values(wanted.collect(), client).await?) {
             let of = &mut column.column_type;
-            if let Some(replaced) = self.invalid_label(literal, of, line, encodings).await? {
+            if let Some(replaced) = self.invalid_label(literal, of, client, encodings).await? {
                 of.unsure_labels.push(of.labels.len());
                 of.labels.push(replaced);
                 continue;
@@ -84,7 +85,7 @@ impl Locale<'_> {
         &self,
         literal: &Literal,
         of: &ColumnType,
-        line: &mut Line,
+        client: &mut QueryClient,
         encodings: &mut Encodings,
     ) -> Result<Option<String>> {
         let Some(charset) = &of.charset else { return Ok(None) };
@@ -96,11 +97,11 @@ impl Locale<'_> {
             _ => return Ok(None),
         }
         let binary = ColumnType::of(Kind::VarChar);
-        let Some(Some(bytes)) = self.values(vec![(literal, &binary)], line).await?.pop() else {
+        let Some(Some(bytes)) = self.values(vec![(literal, &binary)], client).await?.pop() else {
             return Ok(None);
         };
         let mut bytes: Vec<_> = bytes.chars().map(|byte| byte as u8).collect();
-        let (charset, mut replaced) = (encodings.load(charset, line).await?, String::new());
+        let (charset, mut replaced) = (encodings.load(charset, client).await?, String::new());
         // The server pads them to whole characters.
         while !bytes.len().is_multiple_of(charset.shortest()) {
             bytes.insert(0, 0);
@@ -111,7 +112,7 @@ impl Locale<'_> {
     async fn values(
         &self,
         wanted: Vec<(&Literal, &ColumnType)>,
-        line: &mut Line,
+        client: &mut QueryClient,
     ) -> Result<Vec<Option<String>>> {
         let mut values: Vec<_> = wanted.iter().map(|(literal, of)| obvious(literal, of)).collect();
         let asked = wanted.iter().zip(&mut values).filter(|(_, value)| value.is_none());
@@ -120,8 +121,11 @@ impl Locale<'_> {
             .collect();
         for chunk in asked.chunks_mut(EXPRESSIONS_AT_ONCE) {
             let expressions: Vec<_> = chunk.iter().map(|(sql, ..)| &**sql).collect();
-            let rows =
-                line.open().await?.query(&format!("SELECT {}", expressions.join(","))).await?;
+            let rows = client
+                .connection()
+                .await?
+                .query(&format!("SELECT {}", expressions.join(",")))
+                .await?;
             for (index, (_, of, value)) in chunk.iter_mut().enumerate() {
                 let bytes = rows.first().and_then(|row| row.bytes(index));
                 **value = bytes.and_then(|bytes| match of.charset {

@@ -8,7 +8,7 @@ use futures::future::try_join_all;
 use super::{Patterns, TableName, filter_of, load::Loader, visible_tables};
 use crate::{
     check,
-    client::{Line, Options},
+    client::{Options, QueryClient},
     server::Settings,
     values::Encodings,
 };
@@ -18,11 +18,11 @@ const MOST_CONNECTIONS: usize = 4;
 const LEAST_SHARE: usize = 100;
 
 pub(crate) async fn inventory(options: Options, patterns: &Patterns) -> Result<Inventory> {
-    let mut line = Line::new(options.clone());
-    let settings = Settings::read(line.open().await?).await?;
+    let mut client = QueryClient::new(options.clone());
+    let settings = Settings::read(client.connection().await?).await?;
     let filter = filter_of(patterns, settings.lowercases_names())?;
-    let mut names = visible_tables(line.open().await?, &settings).await?;
-    line.close().await;
+    let mut names = visible_tables(client.connection().await?, &settings).await?;
+    client.close().await;
     names.retain(|name| filter.matches(&name.database, &name.table));
 
     let shares = names.chunks(names.len().div_ceil(MOST_CONNECTIONS).max(LEAST_SHARE));
@@ -42,14 +42,14 @@ async fn schemas(
     settings: &Settings,
     names: &[TableName],
 ) -> Result<Vec<Arc<TableSchema>>> {
-    let (mut line, mut tables) = (Line::new(options), Vec::new());
-    let encodings = &mut Encodings::read(line.open().await?, settings).await?;
-    let mut loader = Loader { line: &mut line, settings, encodings };
+    let (mut client, mut tables) = (QueryClient::new(options), Vec::new());
+    let encodings = &mut Encodings::read(client.connection().await?, settings).await?;
+    let mut loader = Loader { client: &mut client, settings, encodings };
     for name in names {
         if let Some(definition) = loader.entry(name).await?.as_ref().and_then(|it| it.known()) {
             tables.push(definition.schema(name)?);
         }
     }
-    line.close().await;
+    client.close().await;
     Ok(tables)
 }

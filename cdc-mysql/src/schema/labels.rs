@@ -8,14 +8,14 @@ use cdc_core::{Error, ErrorKind, Result};
 
 use super::{ColumnType, Kind, TableName};
 use crate::{
-    client::{Connection, Line, Row, error_code, identifier},
+    client::{Connection, QueryClient, Row, error_code, identifier},
     server::Settings,
     values::Encodings,
 };
 
 /// Corrects the labels that the dictionary has listed.
 pub(super) async fn make_exact(
-    line: &mut Line,
+    client: &mut QueryClient,
     (settings, encodings): (&Settings, &mut Encodings),
     table: &TableName,
     column: &str,
@@ -33,7 +33,7 @@ pub(super) async fn make_exact(
     let number = |at: &usize| if of.kind == Kind::Set { 1 << at.min(&63) } else { *at as u64 + 1 };
     let numbers: Vec<_> = doubtful.iter().map(number).collect();
     let (table, column) = (table.quoted(), identifier(column));
-    let members = members(line.open().await?, settings, &table, &column, &numbers).await?;
+    let members = members(client.connection().await?, settings, &table, &column, &numbers).await?;
     for (index, bytes) in doubtful.into_iter().zip(members) {
         let listed = &mut of.labels[index];
         let (bytes, charset) = match (bytes, &of.charset) {
@@ -53,7 +53,7 @@ pub(super) async fn make_exact(
             continue;
         }
         let mut replaced = String::new();
-        match encodings.load(charset, line).await?.decode(&bytes, &mut replaced) {
+        match encodings.load(charset, client).await?.decode(&bytes, &mut replaced) {
             Some(exact) if exact.replace(|it| it > '\u{ffff}', "?") == *listed => {
                 *listed = exact.into();
             }

@@ -7,12 +7,12 @@ use cdc_core::{Error, Result};
 use super::{
     ColumnType, Index, IndexKind, Part, TableName, alter,
     catalog::Entry,
-    definition::{Column, Definition, Fill},
-    evaluate::Locale,
+    definition::{Column, ColumnDefault, Definition},
+    evaluate::LiteralContext,
     labels,
 };
 use crate::{
-    client::{Connection, Line, Row, code, error_code, identifier, literal},
+    client::{Connection, QueryClient, Row, code, error_code, identifier, literal},
     server::Settings,
     sql::{Literal, Parser, canonical_charset},
     values::Encodings,
@@ -34,7 +34,7 @@ pub(crate) async fn visible_tables(
     connection.query(sql).await?.iter().map(name).collect()
 }
 
-/// Each with its default character set.
+/// Every database, with its default character set.
 pub(super) async fn databases(
     connection: &mut Connection,
     settings: &Settings,
@@ -55,7 +55,7 @@ pub(crate) enum Access {
 
 /// Returns once no statement is redefining the table.
 ///
-/// DDL reaches the log before it shows in `information_schema`, but holds its lock until then.
+/// DDL reaches the log before it is visible in `information_schema`, but holds its lock until then.
 /// This also shows whether the account lacks some columns, which `information_schema` just hides.
 pub(crate) async fn wait_for_table(
     connection: &mut Connection,
@@ -92,7 +92,7 @@ pub(crate) fn with_grant(error: Error, name: &TableName) -> Error {
 }
 
 pub(super) struct Loader<'a> {
-    pub(super) line: &'a mut Line,
+    pub(super) client: &'a mut QueryClient,
     pub(super) settings: &'a Settings,
     pub(super) encodings: &'a mut Encodings,
 }
@@ -124,7 +124,7 @@ fn complete(definition: &mut Definition, name: &TableName) -> Result<()> {
 impl Loader<'_> {
     /// `None` if there is no such table.
     pub(super) async fn entry(&mut self, name: &TableName) -> Result<Option<Entry>> {
-        let access = wait_for_table(self.line.open().await?, name).await?;
+        let access = wait_for_table(self.client.connection().await?, name).await?;
         if access == Access::NoSuchTable {
             return Ok(None);
         }
@@ -153,7 +153,7 @@ impl Loader<'_> {
             literal(database)
         );
         let mut tables = BTreeMap::<_, Vec<_>>::new();
-        for row in self.line.open().await?.query(&sql).await? {
+        for row in self.client.connection().await?.query(&sql).await? {
             let Ok(column) = self.column(&row) else { continue };
             let listed = ListedColumn { column, is_in_key: row.text(6)? == "PRI" };
             tables.entry(self.settings.folded(row.text(7)?)).or_default().push(listed);
@@ -166,7 +166,7 @@ impl Loader<'_> {
         let sql = format!(
             "SELECT {what} WHERE table_schema = {database} AND table_name = {table} {order}"
         );
-        self.line.open().await?.query(&sql).await
+        self.client.connection().await?.query(&sql).await
     }
 
     async fn read(&mut self, name: &TableName, access: Access) -> Result<Option<Entry>> {
@@ -198,13 +198,13 @@ impl Loader<'_> {
             }
             let mut column = self.column(&row)?;
             let (server, of) = ((self.settings, &mut *self.encodings), &mut column.column_type);
-            labels::make_exact(self.line, server, name, &column.name, of).await?;
+            labels::make_exact(self.client, server, name, &column.name, of).await?;
             definition.columns.push(column);
         }
         if access == Access::SomeColumns {
             complete(&mut definition, name)?;
         }
-        Locale::OWN.evaluate(&mut definition, self.line, self.encodings).await?;
+        LiteralContext::OWN.evaluate(&mut definition, self.client, self.encodings).await?;
         Ok(Some(Entry::Known(definition)))
     }
 
@@ -231,25 +231,25 @@ impl Loader<'_> {
     }
 
     /// MariaDB lists a default as SQL. MySQL lists the value, and SQL for some kinds.
-    fn fill(&self, default: Option<&[u8]>, extra: &str, of: &ColumnType) -> Fill {
+    fn fill(&self, default: Option<&[u8]>, extra: &str, of: &ColumnType) -> ColumnDefault {
         use super::Kind::*;
         let is_binary = of.kind.is_string() && of.charset.is_none();
         match default.map(str::from_utf8) {
-            _ if extra.contains("AUTO_INCREMENT") => Fill::AutoIncrement,
-            _ if extra.contains("VIRTUAL") || extra.contains("STORED") => Fill::Generated,
-            None => Fill::Implicit,
-            Some(Err(_)) => Fill::Expression,
-            _ if extra.contains("DEFAULT_GENERATED") => Fill::Expression,
+            _ if extra.contains("AUTO_INCREMENT") => ColumnDefault::AutoIncrement,
+            _ if extra.contains("VIRTUAL") || extra.contains("STORED") => ColumnDefault::Generated,
+            None => ColumnDefault::Implicit,
+            Some(Err(_)) => ColumnDefault::Expression,
+            _ if extra.contains("DEFAULT_GENERATED") => ColumnDefault::Expression,
             // The dictionary may have put it in place of something else.
-            Some(Ok(text)) if text.contains('?') => Fill::Expression,
+            Some(Ok(text)) if text.contains('?') => ColumnDefault::Expression,
             Some(Ok(sql)) if self.settings.is_mariadb() || of.kind == Bit => {
                 let mut parser = self.parser(sql);
                 Some(parser.default_clause())
                     .filter(|_| parser.is_at_end())
-                    .map_or(Fill::Expression, |it| alter::fill(Some(&it)))
+                    .map_or(ColumnDefault::Expression, |it| alter::fill(Some(&it)))
             }
             Some(Ok(text)) if matches!(of.kind, DateTime | Timestamp) && text.starts_with('C') => {
-                Fill::Expression
+                ColumnDefault::Expression
             }
             // It is listed in the zone of whichever session last altered the table.
             Some(Ok(text))
@@ -257,17 +257,25 @@ impl Loader<'_> {
                     && self.settings.is_mysql_8_or_later()
                     && !text.starts_with("0000") =>
             {
-                Fill::Expression
+                ColumnDefault::Expression
             }
             // These are cut off at their first zero byte.
-            Some(Ok(_)) if is_binary && matches!(of.kind, Char | VarChar) => Fill::Expression,
-            Some(Ok(text)) => Fill::Written(Literal::Text { text: text.into(), introducer: None }),
+            Some(Ok(_)) if is_binary && matches!(of.kind, Char | VarChar) => {
+                ColumnDefault::Expression
+            }
+            Some(Ok(text)) => {
+                ColumnDefault::Written(Literal::Text { text: text.into(), introducer: None })
+            }
         }
     }
 
     async fn indexes(&mut self, table: &TableName) -> Result<Vec<Index>> {
-        let rows =
-            self.line.open().await?.query(&format!("SHOW INDEX FROM {}", table.quoted())).await?;
+        let rows = self
+            .client
+            .connection()
+            .await?
+            .query(&format!("SHOW INDEX FROM {}", table.quoted()))
+            .await?;
         let part = |row: &Row| {
             Ok(Part {
                 column: row.bytes(4).map(|_| row.text(4)).transpose()?.map(String::from),

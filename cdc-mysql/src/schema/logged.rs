@@ -5,20 +5,20 @@ use super::{
     definition::{Column, Definition},
 };
 use crate::{
-    binlog::{Layout, LoggedColumn, Storage},
+    binlog::{LoggedColumn, Storage, TableLayout},
     values::Encodings,
 };
 
 const HASH: Storage = Storage::Integer { bytes: 8 };
 const HASH_NAME: &str = "DB_ROW_HASH_";
 
-pub(super) struct Logged<'a> {
-    pub(super) layout: &'a Layout,
+pub(super) struct LoggedTable<'a> {
+    pub(super) layout: &'a TableLayout,
     pub(super) is_mariadb: bool,
     pub(super) encodings: &'a Encodings,
 }
 
-impl Logged<'_> {
+impl LoggedTable<'_> {
     pub(super) fn is_full(&self) -> bool {
         self.layout.columns.iter().all(|column| column.name.is_some())
     }

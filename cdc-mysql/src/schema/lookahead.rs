@@ -4,18 +4,18 @@ use std::collections::BTreeMap;
 
 use cdc_core::{Error, Result};
 
-use super::{TableName, reading};
+use super::{TableName, logged_statement};
 use crate::{
     binlog::{Dump, Gtid, Query, Start, kind},
-    client::Line,
+    client::QueryClient,
     cursor::FilePosition,
     gtid::Gtids,
     server::{Head, Settings},
-    sql::Effect,
+    sql::StatementEffect,
     values::Encodings,
 };
 
-/// Where each was last redefined, in the stretch that has been read.
+/// Where each table was last redefined, in the part of the log that has been read ahead.
 #[derive(Default)]
 pub(super) struct Lookahead {
     read_until: FilePosition,
@@ -38,11 +38,11 @@ impl Lookahead {
     pub(super) async fn read(
         &mut self,
         from: Start<'_>,
-        line: &mut Line,
+        client: &mut QueryClient,
         settings: &Settings,
         encodings: &mut Encodings,
     ) -> Result<()> {
-        let head = Head::read(line.open().await?, settings).await?;
+        let head = Head::read(client.connection().await?, settings).await?;
         let (mut at, mut gtids) = match from {
             Start::At(at) => (at.max(&self.read_until).clone(), None),
             Start::After(gtids) => (FilePosition::default(), Some(gtids.clone())),
@@ -54,7 +54,7 @@ impl Lookahead {
             return Ok(());
         }
         let start = gtids.as_ref().map_or(Start::At(&at), Start::After);
-        let mut dump = Dump::open(&line.options, start, None).await?;
+        let mut dump = Dump::open(&client.options, start, None).await?;
         while at < head.at || dump.has_more() {
             let Some(event) = dump.next_or_end().await? else {
                 // A dump by GTID leaves out what follows the last transaction that it sends.
@@ -71,7 +71,9 @@ impl Lookahead {
             let query = (event.kind == kind::QUERY).then(|| Query::parse(&event)).transpose()?;
             if let Some(query) = query.filter(|query| query.control().is_none()) {
                 self.note(
-                    &reading::read(&query, false, settings, encodings, line).await?.effect,
+                    &logged_statement::read(&query, false, settings, encodings, client)
+                        .await?
+                        .effect,
                     &at,
                 );
             }
@@ -80,14 +82,15 @@ impl Lookahead {
         Ok(())
     }
 
-    fn note(&mut self, effect: &Effect, at: &FilePosition) {
+    fn note(&mut self, effect: &StatementEffect, at: &FilePosition) {
         self.tables.extend(effect.redefined().into_iter().map(|name| (name.clone(), at.clone())));
         match effect {
-            Effect::DropDatabase(name) | Effect::CreateDatabase { name, if_missing: false, .. } => {
+            StatementEffect::DropDatabase(name)
+            | StatementEffect::CreateDatabase { name, if_missing: false, .. } => {
                 self.dropped_databases.insert(name.clone(), at.clone());
                 self.altered_databases.push(name.clone());
             }
-            Effect::AlterDatabase { name, charset: Some(_) } => {
+            StatementEffect::AlterDatabase { name, charset: Some(_) } => {
                 self.altered_databases.push(name.clone())
             }
             _ => {}

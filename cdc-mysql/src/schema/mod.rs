@@ -13,24 +13,24 @@ mod catalog;
 mod changes;
 mod column_type;
 mod constant;
+mod ddl_effect;
 mod definition;
 mod evaluate;
-mod fate;
 mod inventory;
 mod labels;
 mod load;
 mod logged;
+mod logged_statement;
 mod lookahead;
 mod patterns;
 mod placeholders;
-mod reading;
 mod shadow;
 mod steps;
 mod tracker;
 
 pub(crate) use self::{
     catalog::{Catalog, TableName},
-    column_type::{ColumnType, Kind, SHAPES},
+    column_type::{ColumnType, GEOMETRY_TYPES, Kind},
     definition::{Index, IndexKind, Part},
     inventory::inventory,
     load::{Access, visible_tables, wait_for_table, with_grant},

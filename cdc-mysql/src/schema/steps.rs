@@ -4,7 +4,7 @@ use cdc_core::{Result, SchemaChange, SchemaStep};
 
 use super::{
     Kind, TableName, constant,
-    definition::{Column, Definition, Fill, Lineage},
+    definition::{Column, ColumnDefault, Definition, Lineage},
 };
 use crate::values::Encodings;
 
@@ -38,7 +38,7 @@ impl Comparison<'_> {
         for (was, at) in kept() {
             let (was, now) = (&old.columns[was], &new.columns[at]);
             has_unlogged_rows |= !self.keeps_values(was, now);
-            let has_constant = |column: &Column| matches!(column.fill, Fill::Constant(_));
+            let has_constant = |column: &Column| matches!(column.fill, ColumnDefault::Constant(_));
             let has_new_default = was.fill != now.fill && (has_constant(was) || has_constant(now));
             if has_new_default
                 || (&was.column_type, was.nullable) != (&now.column_type, now.nullable)
@@ -53,10 +53,10 @@ impl Comparison<'_> {
         {
             steps.push(SchemaStep::AddColumn(column.name.clone()));
             match (&column.fill, constant::zero(&column.column_type)) {
-                (Fill::Constant(_), _) => {}
-                (Fill::Implicit, _) if column.nullable => {}
-                (Fill::Implicit, Some(zero)) => {
-                    column.fill = Fill::Constant(zero);
+                (ColumnDefault::Constant(_), _) => {}
+                (ColumnDefault::Implicit, _) if column.nullable => {}
+                (ColumnDefault::Implicit, Some(zero)) => {
+                    column.fill = ColumnDefault::Constant(zero);
                     later_steps.push(SchemaStep::AlterColumn(column.name.clone()));
                 }
                 _ => has_unlogged_rows = true,
@@ -77,8 +77,8 @@ impl Comparison<'_> {
         let replaces_nulls = !self.is_strict || now.column_type.kind == Kind::Timestamp;
         let is_computed = match now.fill {
             // Its expression is not tracked.
-            Fill::Generated => now.lineage != Lineage::Same,
-            Fill::AutoIncrement => was.fill != now.fill,
+            ColumnDefault::Generated => now.lineage != Lineage::Same,
+            ColumnDefault::AutoIncrement => was.fill != now.fill,
             _ => false,
         };
         !(is_computed || (was.nullable && !now.nullable && replaces_nulls))

@@ -1,12 +1,12 @@
 //! A column's definition.
 
-use super::{Declared, Literal, Parser, Placement, parser::Parsed};
+use super::{DeclaredType, Literal, Parser, Placement, parser::Parsed};
 use crate::schema::{IndexKind, Kind};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct ColumnClause {
     pub(crate) name: String,
-    pub(crate) declared: Declared,
+    pub(crate) declared: DeclaredType,
     /// `None` where it says neither NULL nor NOT NULL.
     pub(crate) nullable: Option<bool>,
     pub(crate) default: Option<DefaultClause>,
@@ -35,7 +35,7 @@ impl Parser<'_> {
     pub(super) fn column(&mut self) -> Parsed<ColumnClause> {
         let (name, is_serial) = (self.member_name()?, self.accept("SERIAL"));
         let declared = match is_serial {
-            true => Declared { unsigned: true, ..Declared::of(Kind::Integer(8), None) },
+            true => DeclaredType { unsigned: true, ..DeclaredType::of(Kind::Integer(8), None) },
             false => self.column_type()?,
         };
         let mut column = ColumnClause {

@@ -1,11 +1,11 @@
 //! A type in any of its spellings.
 
 use super::{Literal, Parser, Unreadable, mode, parser::Parsed};
-use crate::schema::{Kind, SHAPES};
+use crate::schema::{GEOMETRY_TYPES, Kind};
 
 /// A type as written. Its size can depend on a character set that the table supplies.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Declared {
+pub(crate) struct DeclaredType {
     pub(crate) kind: Kind,
     pub(crate) length: Option<u32>,
     pub(crate) scale: Option<u8>,
@@ -76,7 +76,7 @@ pub(crate) fn canonical_charset(name: &str) -> String {
     }
 }
 
-impl Declared {
+impl DeclaredType {
     pub(super) fn of(kind: Kind, charset: Option<&str>) -> Self {
         Self {
             kind,
@@ -92,7 +92,7 @@ impl Declared {
 }
 
 impl Parser<'_> {
-    pub(crate) fn column_type(&mut self) -> Parsed<Declared> {
+    pub(crate) fn column_type(&mut self) -> Parsed<DeclaredType> {
         let dialect = self.dialect();
         if dialect.has(mode::MAXDB) || (dialect.is_mariadb && dialect.has(mode::ORACLE)) {
             return Err(Unreadable("its sql_mode gives types other meanings".into()));
@@ -112,19 +112,23 @@ impl Parser<'_> {
         Ok(declared)
     }
 
-    fn type_name(&mut self) -> Parsed<Declared> {
+    fn type_name(&mut self) -> Parsed<DeclaredType> {
         if self.accept("BOOL|BOOLEAN") {
-            return Ok(Declared { length: Some(1), ..Declared::of(Kind::Integer(1), None) });
+            return Ok(DeclaredType {
+                length: Some(1),
+                ..DeclaredType::of(Kind::Integer(1), None)
+            });
         }
         if self.dialect().has(mode::REAL_AS_FLOAT) && self.accept("REAL") {
-            return Ok(Declared::of(Kind::Float, None));
+            return Ok(DeclaredType::of(Kind::Float, None));
         }
         if self.dialect().is_mariadb && self.accept("JSON") {
-            return Ok(Declared::of(Kind::Blob(4), Some("utf8mb4")));
+            return Ok(DeclaredType::of(Kind::Blob(4), Some("utf8mb4")));
         }
-        let shapes = (0..).zip(SHAPES).map(|(index, name)| (name, Kind::Geometry(index), None));
+        let shapes =
+            (0..).zip(GEOMETRY_TYPES).map(|(index, name)| (name, Kind::Geometry(index), None));
         match SPELLINGS.iter().copied().chain(shapes).find(|(phrase, ..)| self.accept(phrase)) {
-            Some((_, kind, charset)) => Ok(Declared::of(kind, charset)),
+            Some((_, kind, charset)) => Ok(DeclaredType::of(kind, charset)),
             None => self.unreadable(),
         }
     }
@@ -135,7 +139,7 @@ impl Parser<'_> {
     }
 
     /// Returns whether there was one. Some may also stand among the column's attributes.
-    pub(super) fn type_attribute(&mut self, declared: &mut Declared) -> bool {
+    pub(super) fn type_attribute(&mut self, declared: &mut DeclaredType) -> bool {
         let shorthands = [("ASCII", "latin1"), ("UNICODE", "ucs2"), ("BYTE", "binary")];
         if self.accept("UNSIGNED") {
             declared.unsigned = true;

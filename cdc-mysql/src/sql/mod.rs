@@ -18,11 +18,11 @@ mod write;
 pub(crate) use self::{
     clause::{Clause, Placement},
     column::{ColumnClause, DefaultClause},
-    column_type::{Declared, canonical_charset},
+    column_type::{DeclaredType, canonical_charset},
     literal::Literal,
     mode::NO_BACKSLASH_ESCAPES,
     parser::{Parser, Unreadable},
-    statement::{Creation, Effect},
+    statement::{Creation, StatementEffect},
     write::Write,
 };
 

@@ -4,7 +4,7 @@ use super::{Clause, Parser, Unreadable, Write, parser::Parsed, tokens::Token};
 use crate::schema::TableName;
 
 #[derive(Debug, PartialEq)]
-pub(crate) enum Effect {
+pub(crate) enum StatementEffect {
     Create {
         name: TableName,
         if_missing: bool,
@@ -46,7 +46,7 @@ pub(crate) enum Creation {
     Sequence,
 }
 
-impl Effect {
+impl StatementEffect {
     /// A statement that fails is logged if it has done part of its work.
     pub(crate) fn failed(self) -> Self {
         match self {
@@ -88,14 +88,14 @@ impl Effect {
 }
 
 impl Parser<'_> {
-    pub(crate) fn effect(mut self) -> Effect {
+    pub(crate) fn effect(mut self) -> StatementEffect {
         if self.accept("SET STATEMENT") {
             self.skip_past("FOR");
         }
-        self.attempt(Self::known_effect).unwrap_or_else(|| Effect::Write(self.write()))
+        self.attempt(Self::known_effect).unwrap_or_else(|| StatementEffect::Write(self.write()))
     }
 
-    fn known_effect(&mut self) -> Option<Effect> {
+    fn known_effect(&mut self) -> Option<StatementEffect> {
         if self.accept("CREATE") {
             self.accept("OR REPLACE");
             self.create()
@@ -107,17 +107,17 @@ impl Parser<'_> {
             self.accept("IF EXISTS");
             let pair =
                 |it: &mut Self| Some((it.table()?, it.skip_past("TO").then(|| it.table())??));
-            self.several(pair).map(Effect::Rename)
+            self.several(pair).map(StatementEffect::Rename)
         } else if self.accept("TRUNCATE") {
             self.accept("TABLE");
-            self.table().map(Effect::Truncate)
+            self.table().map(StatementEffect::Truncate)
         } else if let Some(name) = self.attempt(Self::emptied_table) {
-            Some(Effect::Truncate(name))
+            Some(StatementEffect::Truncate(name))
         } else if self.accept("GRANT|REVOKE|RENAME") || self.accept("SET PASSWORD|DEFAULT") {
-            Some(Effect::Account)
+            Some(StatementEffect::Account)
         } else {
             (self.is_at_end() || self.accept("ANALYZE|OPTIMIZE|REPAIR|FLUSH"))
-                .then_some(Effect::Nothing)
+                .then_some(StatementEffect::Nothing)
         }
     }
 
@@ -126,7 +126,7 @@ impl Parser<'_> {
         self.accept("DELETE FROM").then(|| self.table())?.filter(|_| self.is_at_end())
     }
 
-    fn create(&mut self) -> Option<Effect> {
+    fn create(&mut self) -> Option<StatementEffect> {
         self.accept("ONLINE|OFFLINE");
         if self.sees("TABLE|SEQUENCE") {
             let is_sequence = !self.accept("TABLE") && self.accept("SEQUENCE");
@@ -136,7 +136,11 @@ impl Parser<'_> {
             // With row logging, the server rewrites it as the columns and then the rows.
             if { self.tokens }.any(is_select) {
                 let targets = vec![name.into()];
-                return Some(Effect::Write(Write { targets, creates: true, ..self.write() }));
+                return Some(StatementEffect::Write(Write {
+                    targets,
+                    creates: true,
+                    ..self.write()
+                }));
             }
             let creation = if is_sequence {
                 Ok(Creation::Sequence)
@@ -145,24 +149,28 @@ impl Parser<'_> {
             } else {
                 self.table_body().map(Creation::Clauses)
             };
-            Some(Effect::Create { name, if_missing, creation })
+            Some(StatementEffect::Create { name, if_missing, creation })
         } else if let Some(kind) = self.index_kind() {
             let (optional, index_name) = (self.accept("IF NOT EXISTS"), self.name());
             let name = self.skip_past("ON").then(|| self.table())??;
             let index = self.index(kind, index_name);
-            Some(Effect::Alter {
+            Some(StatementEffect::Alter {
                 name,
                 clauses: index.map(|index| vec![Clause::AddIndex { index, optional }]),
             })
         } else if self.accept("DATABASE|SCHEMA") {
             let (if_missing, name) = (self.accept("IF NOT EXISTS"), self.database_name()?);
-            Some(Effect::CreateDatabase { name, if_missing, charset: self.database_charset() })
+            Some(StatementEffect::CreateDatabase {
+                name,
+                if_missing,
+                charset: self.database_charset(),
+            })
         } else {
             Some(self.other_object())
         }
     }
 
-    fn alter(&mut self) -> Option<Effect> {
+    fn alter(&mut self) -> Option<StatementEffect> {
         self.accept("ONLINE|OFFLINE");
         let drops_duplicates = self.accept("IGNORE");
         self.accept("ONLINE");
@@ -176,29 +184,29 @@ impl Parser<'_> {
             if let (Ok(clauses), true) = (&mut clauses, drops_duplicates) {
                 clauses.push(Clause::MoveRows);
             }
-            Some(Effect::Alter { name, clauses })
+            Some(StatementEffect::Alter { name, clauses })
         } else if self.accept("DATABASE|SCHEMA") {
             // `CHARSET` is not reserved, so it may be the name.
             let is_unnamed = self.sees("DEFAULT|CHAR|CHARACTER|CHARSET|COLLATE|READ")
                 && !self.sees("CHARSET DEFAULT|CHAR|CHARACTER|CHARSET|COLLATE");
             let name = if is_unnamed { self.database.into() } else { self.database_name()? };
-            Some(Effect::AlterDatabase { name, charset: self.database_charset() })
+            Some(StatementEffect::AlterDatabase { name, charset: self.database_charset() })
         } else {
             Some(self.other_object())
         }
     }
 
-    fn drop(&mut self) -> Option<Effect> {
+    fn drop(&mut self) -> Option<StatementEffect> {
         if self.accept("TABLE|TABLES|VIEW|SEQUENCE") {
             self.accept("IF EXISTS");
-            self.several(Self::table).map(Effect::Drop)
+            self.several(Self::table).map(StatementEffect::Drop)
         } else if self.accept("DATABASE|SCHEMA") {
             self.accept("IF EXISTS");
-            self.database_name().map(Effect::DropDatabase)
+            self.database_name().map(StatementEffect::DropDatabase)
         } else if self.accept("INDEX") {
             let (optional, index) = (self.accept("IF EXISTS"), self.name()?);
             let name = self.skip_past("ON").then(|| self.table())??;
-            Some(Effect::Alter {
+            Some(StatementEffect::Alter {
                 name,
                 clauses: Ok(vec![Clause::DropIndex { name: index, optional }]),
             })
@@ -207,9 +215,9 @@ impl Parser<'_> {
         }
     }
 
-    fn other_object(&mut self) -> Effect {
+    fn other_object(&mut self) -> StatementEffect {
         if self.accept("USER|ROLE") {
-            return Effect::Account;
+            return StatementEffect::Account;
         }
         // An account's name comes first, and may be a keyword.
         if self.skip_past("DEFINER =") {
@@ -218,11 +226,11 @@ impl Parser<'_> {
         if self.sees("TEMPORARY")
             || !self.skip_past("VIEW|PROCEDURE|FUNCTION|TRIGGER|EVENT|SEQUENCE|PACKAGE")
         {
-            return Effect::Nothing;
+            return StatementEffect::Nothing;
         }
         self.accept("BODY");
         let _ = self.accept("IF EXISTS") || self.accept("IF NOT EXISTS");
-        self.table().map_or(Effect::Nothing, Effect::Define)
+        self.table().map_or(StatementEffect::Nothing, StatementEffect::Define)
     }
 
     fn database_charset(&mut self) -> Option<String> {

@@ -2,7 +2,7 @@
 
 use super::*;
 
-fn effect(sql: &str) -> Effect {
+fn effect(sql: &str) -> StatementEffect {
     Parser::new(sql, "d", Dialect::default()).effect()
 }
 
@@ -15,8 +15,8 @@ fn unknown_syntax_is_charged_to_the_one_table_that_it_is_about() {
         "CREATE TABLE t (a int",
     ] {
         let effect = effect(sql);
-        let (Effect::Alter { clauses: Err(_), name }
-        | Effect::Create { creation: Err(_), name, .. }) = &effect
+        let (StatementEffect::Alter { clauses: Err(_), name }
+        | StatementEffect::Create { creation: Err(_), name, .. }) = &effect
         else {
             panic!("{sql} is read as {effect:?}");
         };
@@ -26,7 +26,7 @@ fn unknown_syntax_is_charged_to_the_one_table_that_it_is_about() {
 
 #[test]
 fn an_unknown_statement_may_write_to_any_table_that_it_names() {
-    let Effect::Write(Write { mentioned, .. }) =
+    let StatementEffect::Write(Write { mentioned, .. }) =
         effect("MERGE `e`.u USING 'd.text' /* d.comment */")
     else {
         panic!()
@@ -50,7 +50,7 @@ fn no_depth_of_nesting_overflows_the_stack() {
         for unit in ["(", "-", "/*!", "_utf8 ", "CONSTRAINT ", "(a, "] {
             let effect = effect(&(start.to_string() + &unit.repeat(20_000)));
             assert!(
-                matches!(effect, Effect::Create { .. } | Effect::Alter { .. }),
+                matches!(effect, StatementEffect::Create { .. } | StatementEffect::Alter { .. }),
                 "{start}{unit}"
             );
         }

@@ -5,33 +5,39 @@ use cdc_core::{
     source::{LogEnd, Watermarks},
 };
 
-use super::visibility::Seen;
+use super::visibility::ReadWatermarks;
 use crate::{
     client::Connection,
     cursor::{Cursor, FORMAT, FilePosition},
     server::{Settings, log_files},
 };
 
-pub(super) struct End {
+pub(super) struct BinlogEnd {
     server: String,
-    seen: Seen,
+    watermarks: ReadWatermarks,
     files: Vec<FilePosition>,
 }
 
-impl End {
+impl BinlogEnd {
     pub(super) async fn read(connection: &mut Connection, settings: &Settings) -> Result<Self> {
-        let seen = Seen::now(None, connection, settings).await?;
-        Ok(Self { server: settings.identity().into(), seen, files: log_files(connection).await? })
+        let watermarks = ReadWatermarks::now(None, connection, settings).await?;
+        Ok(Self {
+            server: settings.identity().into(),
+            watermarks,
+            files: log_files(connection).await?,
+        })
     }
 }
 
-impl LogEnd for End {
+impl LogEnd for BinlogEnd {
     fn is_reached(&self, position: &Position) -> Result<bool> {
         let cursor: Cursor = FORMAT.read(position.cursor())?;
         match cursor.server == self.server {
-            true => self.seen.is_passed(position),
+            true => self.watermarks.is_passed(position),
             // Its offsets mean nothing here.
-            false => Ok(cursor.gtids.is_some_and(|it| it.contains_all(&self.seen.high.executed))),
+            false => {
+                Ok(cursor.gtids.is_some_and(|it| it.contains_all(&self.watermarks.high.executed)))
+            }
         }
     }
 

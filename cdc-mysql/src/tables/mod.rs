@@ -3,9 +3,9 @@
 //! A chunk is one SELECT in no transaction, so the table's lock is taken before its view is. In a
 //! transaction that began earlier, a table that was swapped in would read as empty.
 
+mod chunk_reader;
 mod log_end;
 mod queries;
-mod reading;
 mod select;
 mod session;
 mod visibility;
@@ -18,7 +18,7 @@ use cdc_core::{
     source::{Inventory, SchemaCache, SqlSession, TableReader, TableSession},
 };
 
-use self::{queries::Queries, session::Session};
+use self::{queries::ViewSession, session::SnapshotSession};
 use crate::{
     client::Options,
     cursor::FORMAT,
@@ -27,9 +27,9 @@ use crate::{
 };
 
 pub(crate) struct Tables {
-    /// With every host.
+    /// The URL's options, with every host.
     given: Options,
-    /// Of the server whose log is being followed, and of its pipeline.
+    /// The server whose log is being followed, and its pipeline's warnings. `None` before a run.
     options: Mutex<Option<(Options, Warnings)>>,
     catalog: SchemaCache<Catalog>,
     patterns: Patterns,
@@ -38,29 +38,34 @@ pub(crate) struct Tables {
 
 impl Tables {
     pub(crate) fn new(given: Options, patterns: Patterns, replaces_invalid_text: bool) -> Self {
-        let (options, catalog) = Default::default();
-        Self { given, options, catalog, patterns, replaces_invalid_text }
+        Self {
+            given,
+            options: Mutex::default(),
+            catalog: SchemaCache::default(),
+            patterns,
+            replaces_invalid_text,
+        }
     }
 
     pub(crate) fn read_from(&self, options: &Options, warnings: &Warnings) {
-        let run = Some((options.clone(), warnings.clone()));
-        *self.options.lock().unwrap_or_else(PoisonError::into_inner) = run;
+        let current_run = Some((options.clone(), warnings.clone()));
+        *self.options.lock().unwrap_or_else(PoisonError::into_inner) = current_run;
     }
 
-    fn run(&self) -> Option<(Options, Warnings)> {
+    fn current_run(&self) -> Option<(Options, Warnings)> {
         self.options.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
     fn options(&self) -> Result<Options> {
-        Ok(self.run().ok_or_else(|| Error::fatal("the source is not running"))?.0)
+        Ok(self.current_run().ok_or_else(|| Error::fatal("the source is not running"))?.0)
     }
 
     /// Where to count invalid text, if that is replaced.
     fn replacements(&self) -> Option<Warnings> {
-        Some(self.run().filter(|_| self.replaces_invalid_text)?.1)
+        Some(self.current_run().filter(|_| self.replaces_invalid_text)?.1)
     }
 
-    /// The one that is followed is tried first.
+    /// Asks each host until one answers, starting with the one whose log is being followed.
     async fn at_any_host<T, F>(&self, ask: impl Fn(Options) -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
@@ -100,10 +105,10 @@ impl TableReader for Tables {
     }
 
     fn session(self: Arc<Self>) -> Box<dyn TableSession> {
-        Box::new(Session::new(self))
+        Box::new(SnapshotSession::new(self))
     }
 
     fn sql_session(self: Arc<Self>, is_following: bool) -> Option<Box<dyn SqlSession>> {
-        Some(Box::new(Queries::new(self, is_following)))
+        Some(Box::new(ViewSession::new(self, is_following)))
     }
 }

@@ -10,14 +10,14 @@ use cdc_core::{
 use super::{
     Tables,
     select::{self, Select},
-    visibility::{Shown, all_logged, sees_commits},
+    visibility::{Visibility, all_logged, sees_commits},
 };
 use crate::{
-    client::{Line, Options, ResultColumn, code, error_code, reclassify},
+    client::{Options, QueryClient, ResultColumn, code, error_code, reclassify},
     cursor::FORMAT,
     schema::{ColumnType, Kind},
     server::Settings,
-    values::{Encodings, Plan, Scratch},
+    values::{Encodings, RowDecoder, Scratch},
 };
 
 /// As for a snapshot, but SQL is read as a default server reads it.
@@ -29,28 +29,28 @@ const SETTINGS: &[&str] = &[
 ];
 const KEYS_PER_WAIT: usize = 500;
 
-pub(super) struct Queries {
+pub(super) struct ViewSession {
     tables: Arc<Tables>,
     is_following: bool,
-    open: Option<Open>,
+    open: Option<ViewConnection>,
 }
 
-struct Open {
-    line: Line,
+struct ViewConnection {
+    client: QueryClient,
     settings: Settings,
     encodings: Encodings,
     sees_commits: bool,
 }
 
-impl Open {
+impl ViewConnection {
     async fn new(options: Options) -> Result<Self> {
-        let mut line = Line::new(options).with_settings(SETTINGS);
-        let connection = line.open().await?;
+        let mut client = QueryClient::new(options).with_settings(SETTINGS);
+        let connection = client.connection().await?;
         let settings = Settings::read(connection).await?;
         let encodings = Encodings::read(connection, &settings).await?;
         let sees_commits = !settings.is_mariadb() && sees_commits(connection).await?;
-        line.patience = cdc_core::source::view_timeout(line.options.read_timeout);
-        Ok(Self { line, settings, encodings, sees_commits })
+        client.query_timeout = cdc_core::source::view_timeout(client.options.read_timeout);
+        Ok(Self { client, settings, encodings, sees_commits })
     }
 
     async fn query(
@@ -59,13 +59,13 @@ impl Open {
         most_bytes: usize,
         mut scratch: Scratch,
     ) -> Result<Option<QueryResult>> {
-        let statement = self.line.open().await?.prepare(sql).await?;
+        let statement = self.client.connection().await?.prepare(sql).await?;
         let statement = match self.load_charsets(&statement.result_columns).await? {
             // That may have taken so long that the connection is a new one.
-            true => self.line.open().await?.prepare(sql).await?,
+            true => self.client.connection().await?.prepare(sql).await?,
             false => statement,
         };
-        let connection = self.line.open().await?;
+        let connection = self.client.connection().await?;
         let result_columns = connection.execute(&statement).await?;
         let types: Vec<_> =
             result_columns.iter().map(|it| column_type(it, &self.encodings)).collect();
@@ -74,11 +74,13 @@ impl Open {
         };
         let mut answer = QueryResult::new((1..).zip(&types).map(column).collect())?;
         let types: Vec<_> = types.iter().collect();
-        let plan = Plan::new(answer.schema().clone(), &types, &self.encodings);
+        let row_decoder = RowDecoder::new(answer.schema().clone(), &types, &self.encodings);
         while let Some(packet) = connection.next_row().await? {
-            answer.push(|row| plan.read_selected(&result_columns, packet, &mut scratch, row))?;
+            answer.push(|row| {
+                row_decoder.read_selected(&result_columns, packet, &mut scratch, row)
+            })?;
             if answer.bytes() > most_bytes {
-                self.line.abandon();
+                self.client.discard_connection();
                 return Ok(None);
             }
         }
@@ -90,7 +92,7 @@ impl Open {
         let names = result_columns.iter().filter_map(|it| column_type(it, &self.encodings).charset);
         let new: Vec<_> = names.filter(|name| self.encodings.get(name).is_none()).collect();
         for name in &new {
-            self.encodings.load(name, &mut self.line).await?;
+            self.encodings.load(name, &mut self.client).await?;
         }
         Ok(!new.is_empty())
     }
@@ -134,20 +136,22 @@ fn column_type(column: &ResultColumn, encodings: &Encodings) -> ColumnType {
     }
 }
 
-impl Queries {
+impl ViewSession {
     pub(super) fn new(tables: Arc<Tables>, is_following: bool) -> Self {
         Self { tables, is_following, open: None }
     }
 
-    async fn open(&mut self) -> Result<&mut Open> {
+    async fn open(&mut self) -> Result<&mut ViewConnection> {
         match &mut self.open {
             Some(open) => Ok(open),
-            none if self.is_following => Ok(none.insert(Open::new(self.tables.options()?).await?)),
-            none => Ok(none.insert(self.tables.at_any_host(Open::new).await?)),
+            none if self.is_following => {
+                Ok(none.insert(ViewConnection::new(self.tables.options()?).await?))
+            }
+            none => Ok(none.insert(self.tables.at_any_host(ViewConnection::new).await?)),
         }
     }
 
-    /// A transaction shows all at once, so one row of each is enough to wait for.
+    /// A transaction becomes visible all at once, so one row of each is enough to wait for.
     fn rows_of(&self, changes: &[Change<'_>]) -> Vec<(Arc<TableSchema>, Scope)> {
         let mut rows: Vec<(Arc<TableSchema>, Scope)> = Vec::new();
         let is_together = |a: &Change<'_>, b: &Change<'_>| {
@@ -172,26 +176,26 @@ impl Queries {
 }
 
 #[async_trait]
-impl SqlSession for Queries {
+impl SqlSession for ViewSession {
     async fn awaited(
         &mut self,
         at: &Position,
         changes: &[Change<'_>],
         tables: &[Arc<TableSchema>],
     ) -> Result<Option<String>> {
-        let Open { line, settings, sees_commits, .. } = self.open().await?;
-        match all_logged(FORMAT.read(at.cursor())?, line, settings, *sees_commits).await? {
-            Shown::Yes => return Ok(None),
-            Shown::NotYet => {
+        let ViewConnection { client, settings, sees_commits, .. } = self.open().await?;
+        match all_logged(FORMAT.read(at.cursor())?, client, settings, *sees_commits).await? {
+            Visibility::Visible => return Ok(None),
+            Visibility::NotYetVisible => {
                 return Ok(Some("a commit is in the log, and does not show yet".into()));
             }
-            Shown::ToLockingReads => {}
+            Visibility::NeedsLockingRead => {}
         }
         let (catalog, whole) =
             (self.tables.catalog(at)?, tables.iter().map(|it| (it.clone(), Scope::Whole)));
         for (table, scope) in self.rows_of(changes).into_iter().chain(whole) {
             let sql = Select::new(&catalog, &table)?.waiting(&scope)?;
-            match self.open().await?.line.open().await?.query(&sql).await {
+            match self.open().await?.client.connection().await?.query(&sql).await {
                 Err(error)
                     if matches!(error_code(&error), Some(code::LOCK_TIMEOUT | code::DEADLOCK)) =>
                 {
@@ -224,7 +228,7 @@ impl SqlSession for Queries {
 
     async fn close(self: Box<Self>) {
         if let Some(mut open) = self.open {
-            open.line.close().await;
+            open.client.close().await;
         }
     }
 }

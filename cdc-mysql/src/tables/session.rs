@@ -7,10 +7,10 @@ use cdc_core::{
 
 use super::{
     Tables,
-    log_end::End,
-    reading::{Open, first_bound},
+    chunk_reader::{ChunkReader, first_bound},
+    log_end::BinlogEnd,
     select::{self, Select},
-    visibility::Seen,
+    visibility::ReadWatermarks,
 };
 use crate::{
     client::{Connection, code, error_code},
@@ -19,28 +19,28 @@ use crate::{
     values::Scratch,
 };
 
-pub(super) struct Session {
+pub(super) struct SnapshotSession {
     tables: Arc<Tables>,
-    open: Option<Open>,
-    /// For asking where the log ends, of any host that answers.
-    lookout: Option<(Connection, Settings)>,
+    open: Option<ChunkReader>,
+    /// A connection to any host, for asking where the log ends.
+    log_end_connection: Option<(Connection, Settings)>,
 }
 
-impl Session {
+impl SnapshotSession {
     pub(super) fn new(tables: Arc<Tables>) -> Self {
-        Self { tables, open: None, lookout: None }
+        Self { tables, open: None, log_end_connection: None }
     }
 
-    async fn open(&mut self) -> Result<&mut Open> {
+    async fn open(&mut self) -> Result<&mut ChunkReader> {
         match &mut self.open {
             Some(open) => Ok(open),
-            none => Ok(none.insert(Open::new(self.tables.options()?).await?)),
+            none => Ok(none.insert(ChunkReader::new(self.tables.options()?).await?)),
         }
     }
 }
 
 #[async_trait]
-impl TableSession for Session {
+impl TableSession for SnapshotSession {
     async fn read(&mut self, chunk: &mut Chunk) -> Result<ReadOutcome> {
         let catalog = self.tables.catalog(chunk.position())?;
         let replacements = self.tables.replacements();
@@ -49,20 +49,22 @@ impl TableSession for Session {
         let mut outcome = open.read(chunk, &select, Scratch::new(replacements.clone())).await;
         // A column that is known from the log's DDL may not be granted.
         if outcome.as_ref().is_err_and(|it| error_code(it) == Some(code::COLUMN_DENIED)) {
-            open.side.abandon();
+            open.side_client.discard_connection();
             let select = select.omitting(|column| !chunk.needs_column(column));
             outcome = open.read(chunk, &select, Scratch::new(replacements)).await;
         }
         let Err(error) = outcome else { return outcome };
-        open.line.abandon();
-        open.side.abandon();
+        open.client.discard_connection();
+        open.side_client.discard_connection();
         match error_code(&error) {
             Some(code::LOCK_TIMEOUT | code::DEADLOCK | code::TABLE_CHANGED | code::REPREPARE) => {
                 return Ok(ReadOutcome::Later(error.to_string()));
             }
             _ if error.kind() != ErrorKind::Fatal => return Err(error),
-            _ => chunk
-                .set_watermarks(Seen::now(None, open.side.open().await?, &open.settings).await?),
+            _ => chunk.set_watermarks(
+                ReadWatermarks::now(None, open.side_client.connection().await?, &open.settings)
+                    .await?,
+            ),
         }
         Err(with_grant(error, &TableName::of(chunk.table())))
     }
@@ -77,8 +79,10 @@ impl TableSession for Session {
             chunk.scope(),
             (!is_integer).then(|| limit * cdc_core::source::CHUNKS_PER_SPLIT),
         )?;
-        let line = &mut self.open().await?.line;
-        let found = first_bound(line, &select, &sql).await.inspect_err(|_| line.abandon())?;
+        let client = &mut self.open().await?.client;
+        let found = first_bound(client, &select, &sql)
+            .await
+            .inspect_err(|_| client.discard_connection())?;
         let Some(last) = found.as_ref().filter(|_| is_integer) else { return Ok(found) };
         let number = |bound| select.literals(bound)?[0].parse().map_err(Error::fatal);
         let middle = cdc_core::source::integer_split(number(after)?, number(last)?, *limit);
@@ -90,7 +94,7 @@ impl TableSession for Session {
         // The figure in `information_schema` can be a day old.
         let table = TableName::of(chunk.table()).quoted();
         let sql = format!("EXPLAIN FORMAT=TRADITIONAL SELECT 1 FROM {table}");
-        let rows = match open.line.open().await?.query(&sql).await {
+        let rows = match open.client.connection().await?.query(&sql).await {
             Err(error) if error_code(&error) == Some(code::LOCK_TIMEOUT) => Vec::new(),
             rows => rows?,
         };
@@ -103,20 +107,20 @@ impl TableSession for Session {
             let mut connection = Connection::open(&options).await?;
             Settings::read(&mut connection).await.map(|settings| (connection, settings))
         };
-        let (connection, settings) = match &mut self.lookout {
-            Some(lookout) => lookout,
+        let (connection, settings) = match &mut self.log_end_connection {
+            Some(log_end_connection) => log_end_connection,
             none => none.insert(self.tables.at_any_host(connect).await?),
         };
-        Ok(Some(Box::new(End::read(connection, settings).await?)))
+        Ok(Some(Box::new(BinlogEnd::read(connection, settings).await?)))
     }
 
     async fn close(self: Box<Self>) {
-        if let Some((connection, _)) = self.lookout {
+        if let Some((connection, _)) = self.log_end_connection {
             connection.close().await;
         }
-        if let Some(Open { mut line, mut side, .. }) = self.open {
-            line.close().await;
-            side.close().await;
+        if let Some(ChunkReader { mut client, mut side_client, .. }) = self.open {
+            client.close().await;
+            side_client.close().await;
         }
     }
 }

@@ -1,5 +1,8 @@
-//! Which transactions a read sees. A commit is in the log before it shows, so the log's position
-//! says only what a read cannot have seen.
+//! Which transactions are visible to a read.
+//!
+//! The server logs a commit before it makes it visible. So the end of the log is a high watermark,
+//! since nothing after it is visible, but it is no low watermark. For that, this module polls until
+//! the commits that were in progress have become visible.
 
 use std::{collections::BTreeMap, pin::pin, sync::Arc, time::Duration};
 
@@ -7,33 +10,34 @@ use cdc_core::{ErrorKind, Position, Result, Transaction, Value, source::Watermar
 use tokio::{sync::Mutex, time::timeout};
 
 use crate::{
-    client::{Connection, Line, Row},
+    client::{Connection, QueryClient, Row},
     cursor::{Cursor, FORMAT, FilePosition},
     gtid::Gtids,
     server::{Head, Settings},
 };
 
-/// How often to look before the log is let go on without a snapshot's read.
-pub(super) const LOOKS: u64 = 50;
-/// A view cannot do without. And to start afresh is to wait for later commits too.
-const LOOKS_FOR_A_VIEW: u64 = 500;
+/// How many times a snapshot's read polls for a low watermark before it lets the stream go on.
+pub(super) const MAX_POLLS: u64 = 50;
+/// A view polls for longer: it cannot go on, and a new attempt would wait for later commits too.
+const MAX_POLLS_FOR_VIEW: u64 = 500;
 
-const LONGEST_TURN: Duration = Duration::from_secs(2);
+const MAX_LOCK_HOLD: Duration = Duration::from_secs(2);
 
-async fn pause_after(look: u64) {
-    tokio::time::sleep(Duration::from_millis(1 + look / LOOKS)).await;
+async fn pause_after(poll: u64) {
+    tokio::time::sleep(Duration::from_millis(1 + poll / MAX_POLLS)).await;
 }
 
-/// Everything before it shows.
-pub(super) enum Low {
+/// Every earlier commit is visible to the read.
+pub(super) enum LowWatermark {
     Executed(Gtids),
     At(FilePosition),
-    /// What precedes it shows only to a read that has waited for its rows' writers.
+    /// Earlier commits are visible only to a read that has waited for the locks on its rows.
     Logged(FilePosition),
 }
 
-pub(super) struct Seen {
-    low: Option<Low>,
+/// The bounds on which transactions one read has seen.
+pub(super) struct ReadWatermarks {
+    low: Option<LowWatermark>,
     pub(super) high: Head,
     /// No transaction was between the log and `gtid_executed`.
     is_settled: bool,
@@ -50,18 +54,18 @@ pub(super) async fn sees_commits(connection: &mut Connection) -> Result<bool> {
     connection.query("COMMIT").await.map(|_| !own.is_empty())
 }
 
-impl Low {
-    /// One that is past the cursor, unless a commit is slow to show.
+impl LowWatermark {
+    /// A low watermark at or after the cursor. `None` if a commit is slow to become visible.
     pub(super) async fn past(
         cursor: &Cursor,
-        line: &mut Line,
+        client: &mut QueryClient,
         settings: &Settings,
         sees_commits: bool,
-        looks: u64,
+        max_polls: u64,
     ) -> Result<Option<Self>> {
-        let (server, connection) = (line.options.name(), line.open().await?);
+        let (server, connection) = (client.options.name(), client.connection().await?);
         let (mut logged, mut committing) = (None, None);
-        for look in 0..looks {
+        for poll in 0..max_polls {
             if let (Some(sent @ Gtids::MySql(_)), None) = (&cursor.gtids, &cursor.split) {
                 let executed = connection.text("SELECT @@GLOBAL.gtid_executed").await?;
                 let executed = Gtids::parse(&executed, false)?;
@@ -80,10 +84,11 @@ impl Low {
                     }
                 };
                 if settings.is_mariadb() {
-                    if let Some(shown) =
-                        mariadb_shown(connection, &server).await?.filter(|it| it >= logged)
+                    if let Some(visible) = mariadb_visible_position(connection, &server)
+                        .await?
+                        .filter(|it| it >= logged)
                     {
-                        return Ok(Some(Self::At(shown)));
+                        return Ok(Some(Self::At(visible)));
                     }
                 } else if !sees_commits {
                     return Ok(Some(Self::Logged(logged.clone())));
@@ -96,49 +101,51 @@ impl Low {
                     }
                 }
             }
-            pause_after(look).await;
+            pause_after(poll).await;
         }
         Ok(None)
     }
 }
 
-/// Whether all that is in the log shows.
-pub(super) enum Shown {
-    Yes,
-    NotYet,
-    /// The server does not say.
-    ToLockingReads,
+/// Whether every logged commit is visible.
+pub(super) enum Visibility {
+    Visible,
+    NotYetVisible,
+    /// The server cannot tell, so the caller must wait for the row locks.
+    NeedsLockingRead,
 }
 
 /// For changes inside a transaction, which no cursor covers yet. A GTID is owned from before its
-/// transaction is logged until it shows.
+/// transaction is logged until it is visible.
 pub(super) async fn all_logged(
     cursor: Cursor,
-    line: &mut Line,
+    client: &mut QueryClient,
     settings: &Settings,
     sees_commits: bool,
-) -> Result<Shown> {
+) -> Result<Visibility> {
     if settings.is_mariadb() || !settings.has_gtids() {
         let cursor = Cursor { gtids: None, ..cursor };
         return Ok(
-            match Low::past(&cursor, line, settings, sees_commits, LOOKS_FOR_A_VIEW).await? {
-                None => Shown::NotYet,
-                Some(Low::Logged(_)) => Shown::ToLockingReads,
-                Some(_) => Shown::Yes,
+            match LowWatermark::past(&cursor, client, settings, sees_commits, MAX_POLLS_FOR_VIEW)
+                .await?
+            {
+                None => Visibility::NotYetVisible,
+                Some(LowWatermark::Logged(_)) => Visibility::NeedsLockingRead,
+                Some(_) => Visibility::Visible,
             },
         );
     }
-    let connection = line.open().await?;
+    let connection = client.connection().await?;
     let mut earlier = owned_gtids(connection).await?;
-    for look in 0..LOOKS_FOR_A_VIEW {
+    for poll in 0..MAX_POLLS_FOR_VIEW {
         if earlier.is_empty() {
-            return Ok(Shown::Yes);
+            return Ok(Visibility::Visible);
         }
-        pause_after(look).await;
+        pause_after(poll).await;
         let now = owned_gtids(connection).await?;
         earlier.retain(|gtid| now.contains(gtid));
     }
-    Ok(Shown::NotYet)
+    Ok(Visibility::NotYetVisible)
 }
 
 /// The server writes `uuid:number#thread:number#thread,uuid:…`. A thread's next GTID has another
@@ -166,16 +173,19 @@ async fn mysql_committing(connection: &mut Connection) -> Result<Vec<String>> {
 }
 
 /// Sessions that ask at once can get each other's answer, or half of it.
-async fn mariadb_shown(connection: &mut Connection, server: &str) -> Result<Option<FilePosition>> {
-    static TURNS: Mutex<BTreeMap<String, Arc<Mutex<()>>>> = Mutex::const_new(BTreeMap::new());
-    let turns = TURNS.lock().await.entry(server.into()).or_default().clone();
-    let turn = turns.lock().await;
+async fn mariadb_visible_position(
+    connection: &mut Connection,
+    server: &str,
+) -> Result<Option<FilePosition>> {
+    static LOCKS: Mutex<BTreeMap<String, Arc<Mutex<()>>>> = Mutex::const_new(BTreeMap::new());
+    let lock = LOCKS.lock().await.entry(server.into()).or_default().clone();
+    let guard = lock.lock().await;
     let mut asking = pin!(snapshot_position(connection));
-    if let Ok(answer) = timeout(LONGEST_TURN, &mut asking).await {
+    if let Ok(answer) = timeout(MAX_LOCK_HOLD, &mut asking).await {
         return answer;
     }
     // A connection that hangs must not hold up the others. Its answer is no longer to be trusted.
-    drop(turn);
+    drop(guard);
     asking.await.map(|_| None)
 }
 
@@ -193,10 +203,10 @@ async fn snapshot_position(connection: &mut Connection) -> Result<Option<FilePos
     Ok((answers[0].file == answers[1].file).then(|| answers.into_iter().min()).flatten())
 }
 
-impl Seen {
-    /// Call it once the read has its view.
+impl ReadWatermarks {
+    /// Call it after the read has started, so that the high watermark is later than its read view.
     pub(super) async fn now(
-        low: Option<Low>,
+        low: Option<LowWatermark>,
         connection: &mut Connection,
         settings: &Settings,
     ) -> Result<Self> {
@@ -207,7 +217,7 @@ impl Seen {
     }
 }
 
-impl Watermarks for Seen {
+impl Watermarks for ReadWatermarks {
     fn is_passed(&self, position: &Position) -> Result<bool> {
         // A stream by GTID may skip the end of the log, or start with a commit before its offset.
         let cursor: Cursor = FORMAT.read(position.cursor())?;
@@ -222,8 +232,8 @@ impl Watermarks for Seen {
         let start = FilePosition { file: file.into(), offset };
         match (self.low.as_ref()?, detail("gtid")?) {
             _ if start >= self.high.at => Some(false),
-            (Low::At(low), _) => (start < *low).then_some(true),
-            (Low::Executed(executed), Value::Text(gtid)) => {
+            (LowWatermark::At(low), _) => (start < *low).then_some(true),
+            (LowWatermark::Executed(executed), Value::Text(gtid)) => {
                 executed.contains_all(&Gtids::parse(gtid, false).ok()?).then_some(true)
             }
             _ => None,

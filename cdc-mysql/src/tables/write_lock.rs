@@ -9,7 +9,7 @@ use cdc_core::{Error, ErrorKind, Result, source::Chunk};
 
 use super::select::Select;
 use crate::{
-    client::{Connection, Line, code, error_code, identifier},
+    client::{Connection, QueryClient, code, error_code, identifier},
     cursor::FilePosition,
     server::{Head, Settings},
 };
@@ -26,17 +26,17 @@ pub(super) struct WriteLock {
 }
 
 impl WriteLock {
-    /// If it has locked the table, returns where the log ends. Call [`release`] on the same line.
+    /// If it has locked the table, returns where the log ends. Call [`release`] on the same client.
     pub(super) async fn take_if_needed(
         &mut self,
         chunk: &Chunk,
         select: &Select<'_>,
-        line: &mut Line,
+        client: &mut QueryClient,
         settings: &Settings,
     ) -> Result<Option<FilePosition>> {
-        let (table, idle) = (select.table(), line.options.timeout_seconds());
+        let (table, idle) = (select.table(), client.options.timeout_seconds());
         // Also with no lock to take, since the high watermark must not wait for a login.
-        let connection = line.open().await?;
+        let connection = client.connection().await?;
         if chunk.failed_attempts() < ATTEMPTS_BEFORE_LOCKING {
             self.row_lockings.remove(&table);
             return Ok(None);
@@ -48,7 +48,7 @@ impl WriteLock {
             );
             chunk.warnings().announce("mysql_snapshot_locks", message);
         }
-        // The lock goes with the session, even if this side is lost.
+        // The lock goes with the session, even if this process or its network is lost.
         connection.query(&format!("SET wait_timeout = {idle}")).await?;
         let is_locked = match connection.query(&format!("LOCK TABLES {table} READ")).await {
             Err(error) if error.kind() == ErrorKind::Fatal => {
@@ -100,7 +100,7 @@ impl WriteLock {
     }
 }
 
-/// With 0, statements have none.
+/// SQL that sets the time limit of statements. 0 means no limit.
 fn time_limit(seconds: u32) -> String {
     format!(
         "SET /*!50708 max_execution_time = {seconds}000 */ /*M! max_statement_time = {seconds} */"

@@ -6,7 +6,7 @@ use cdc_core::{Error, Result};
 
 use super::charset::{Charset, Mapping};
 use crate::{
-    client::{Connection, Line},
+    client::{Connection, QueryClient},
     server::Settings,
     sql::canonical_charset,
 };
@@ -66,13 +66,17 @@ impl Encodings {
         }))
     }
 
-    pub(crate) async fn load(&mut self, name: &str, line: &mut Line) -> Result<Arc<Charset>> {
+    pub(crate) async fn load(
+        &mut self,
+        name: &str,
+        client: &mut QueryClient,
+    ) -> Result<Arc<Charset>> {
         if let Some(charset) = self.get(name) {
             return Ok(charset);
         }
         let unknown = || Error::fatal(format!("the server has no character set {name}"));
         let longest = *self.longest.get(name).ok_or_else(unknown)?;
-        let mapping = Mapping::load(line.open().await?, name, longest).await?;
+        let mapping = Mapping::load(client.connection().await?, name, longest).await?;
         Ok(self
             .mapped
             .entry(name.into())
@@ -84,10 +88,10 @@ impl Encodings {
     pub(crate) async fn load_collation(
         &mut self,
         id: Option<u16>,
-        line: &mut Line,
+        client: &mut QueryClient,
     ) -> Result<Arc<Charset>> {
         let name = self.text_charset(id).to_string();
-        self.load(&name, line).await
+        self.load(&name, client).await
     }
 
     pub(crate) fn text_charset(&self, collation: Option<u16>) -> &str {

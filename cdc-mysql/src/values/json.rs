@@ -229,7 +229,7 @@ impl<'a> Printer<'a> {
             Ok(MYSQL_TYPE_VAR_STRING) => return self.serialized(utf8(bytes)?),
             _ => {
                 // The server breaks its base64 into lines of 76 characters.
-                let lines: Vec<_> = bytes.chunks(57).map(|line| STANDARD.encode(line)).collect();
+                let lines: Vec<_> = bytes.chunks(57).map(|chunk| STANDARD.encode(chunk)).collect();
                 return self.serialized(format!("base64:type{column_type}:{}", lines.join("\n")));
             }
         };

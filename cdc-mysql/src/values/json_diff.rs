@@ -19,7 +19,7 @@ enum Node<'a> {
 
 type Members<'a> = Vec<(Cow<'a, str>, Node<'a>)>;
 
-enum Leg {
+enum PathStep {
     Key(String),
     Index(usize),
     FromLast(usize),
@@ -55,47 +55,50 @@ impl<'a> Node<'a> {
     /// With no value, it removes.
     fn change(
         &mut self,
-        path: &[Leg],
+        path: &[PathStep],
         inserts: bool,
         value: Option<Self>,
         room: &mut usize,
     ) -> Option<()> {
-        let Some((leg, deeper)) = path.split_first() else {
+        let Some((step, deeper)) = path.split_first() else {
             return value.map(|value| *self = value);
         };
         let is_object = match self {
             Self::Closed(binary) => binary.is_object(),
             Self::Open { is_object, .. } => Some(*is_object),
         };
-        match (leg, is_object) {
-            (Leg::Key(_), Some(true)) | (Leg::Index(_) | Leg::FromLast(_), Some(false)) => {}
+        match (step, is_object) {
+            (PathStep::Key(_), Some(true))
+            | (PathStep::Index(_) | PathStep::FromLast(_), Some(false)) => {}
             // What is no array counts as an array of itself.
-            (Leg::Index(0) | Leg::FromLast(0), _) => {
+            (PathStep::Index(0) | PathStep::FromLast(0), _) => {
                 return self.change(deeper, inserts, value, room);
             }
             _ => return None,
         }
         let members = self.open(room)?;
-        let place = match leg {
+        let place = match step {
             // The server orders keys by length first.
-            Leg::Key(key) => {
+            PathStep::Key(key) => {
                 members.binary_search_by_key(&(key.len(), &**key), |(key, _)| (key.len(), key))
             }
-            Leg::Index(index) => {
+            PathStep::Index(index) => {
                 if *index < members.len() {
                     Ok(*index)
                 } else {
                     Err(members.len())
                 }
             }
-            Leg::FromLast(back) => members.len().checked_sub(back.saturating_add(1)).ok_or(0),
+            PathStep::FromLast(back) => members.len().checked_sub(back.saturating_add(1)).ok_or(0),
         };
-        match (deeper, place, value, leg) {
+        match (deeper, place, value, step) {
             ([], Ok(at), None, _) => drop(members.remove(at)),
-            ([], Err(at), Some(value), Leg::Key(key)) if inserts => {
+            ([], Err(at), Some(value), PathStep::Key(key)) if inserts => {
                 members.insert(at, (key.clone().into(), value))
             }
-            ([], Ok(at) | Err(at), Some(value), Leg::Index(_) | Leg::FromLast(_)) if inserts => {
+            ([], Ok(at) | Err(at), Some(value), PathStep::Index(_) | PathStep::FromLast(_))
+                if inserts =>
+            {
                 members.insert(at, ("".into(), value));
             }
             (_, place, value, _) => members[place.ok()?].1.change(deeper, inserts, value, room)?,
@@ -129,28 +132,28 @@ impl<'a> Node<'a> {
 }
 
 /// As in `$.a."b c"[1][last-2]`.
-fn path(text: &str) -> Option<Vec<Leg>> {
-    let (mut rest, mut legs) = (text.strip_prefix('$')?, Vec::new());
-    while !rest.is_empty() && legs.len() <= MAX_DEPTH {
-        let (leg, after) = match rest.strip_prefix('.') {
+fn path(text: &str) -> Option<Vec<PathStep>> {
+    let (mut rest, mut steps) = (text.strip_prefix('$')?, Vec::new());
+    while !rest.is_empty() && steps.len() <= MAX_DEPTH {
+        let (step, after) = match rest.strip_prefix('.') {
             Some(quoted) if quoted.starts_with('"') => {
                 let mut strings = serde_json::Deserializer::from_str(quoted).into_iter();
-                (Leg::Key(strings.next()?.ok()?), &quoted[strings.byte_offset()..])
+                (PathStep::Key(strings.next()?.ok()?), &quoted[strings.byte_offset()..])
             }
             Some(bare) => {
                 let (key, after) = bare.split_at(bare.find(['.', '[']).unwrap_or(bare.len()));
-                (Leg::Key(key.into()), after)
+                (PathStep::Key(key.into()), after)
             }
             None => match rest.strip_prefix('[')?.split_once(']')? {
-                ("last", after) => (Leg::FromLast(0), after),
+                ("last", after) => (PathStep::FromLast(0), after),
                 (index, after) => match index.strip_prefix("last-") {
-                    Some(back) => (Leg::FromLast(back.parse().ok()?), after),
-                    None => (Leg::Index(index.parse().ok()?), after),
+                    Some(back) => (PathStep::FromLast(back.parse().ok()?), after),
+                    None => (PathStep::Index(index.parse().ok()?), after),
                 },
             },
         };
-        legs.push(leg);
+        steps.push(step);
         rest = after;
     }
-    rest.is_empty().then_some(legs)
+    rest.is_empty().then_some(steps)
 }

@@ -6,7 +6,7 @@ mod encodings;
 mod json;
 mod json_diff;
 mod mariadb;
-mod plan;
+mod row_decoder;
 mod selected;
 mod temporal;
 #[cfg(test)]
@@ -15,5 +15,5 @@ mod tests;
 pub(crate) use self::{
     charset::Charset,
     encodings::Encodings,
-    plan::{Plan, Scratch},
+    row_decoder::{RowDecoder, Scratch},
 };

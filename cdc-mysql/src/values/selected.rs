@@ -4,7 +4,7 @@ use cdc_core::{Error, Result, RowWriter, Value};
 
 use super::{
     json,
-    plan::{ColumnPlan, Plan, Scratch},
+    row_decoder::{ColumnDecoder, RowDecoder, Scratch},
 };
 use crate::{
     binlog::Storage,
@@ -13,7 +13,7 @@ use crate::{
     wire::{Reader, utf8},
 };
 
-impl Plan {
+impl RowDecoder {
     /// Text must be in its column's character set, and an ENUM or a SET must be its number.
     #[inline]
     pub(crate) fn read_selected(
@@ -33,7 +33,7 @@ impl Plan {
     }
 }
 
-impl ColumnPlan {
+impl ColumnDecoder {
     #[inline(always)]
     fn push_selected(
         &self,
@@ -72,7 +72,9 @@ impl ColumnPlan {
                 json::compact(text, &mut scratch.bytes)?;
                 Value::Json(utf8(&scratch.bytes)?)
             }
-            (Kind::Vector, Value::Bytes(bytes)) => return super::plan::push_vector(bytes, row),
+            (Kind::Vector, Value::Bytes(bytes)) => {
+                return super::row_decoder::push_vector(bytes, row);
+            }
             (Kind::Uuid | Kind::Inet4 | Kind::Inet6, Value::Bytes(text)) => {
                 Value::Text(utf8(text)?)
             }

@@ -3,7 +3,7 @@
 use cdc_core::{BatchBuilder, Column, DataType, DateTime, Op, TableSchema, model::Place};
 use fastrand::Rng;
 
-use super::{Encodings, Plan, Scratch, json, json_diff};
+use super::{Encodings, RowDecoder, Scratch, json, json_diff};
 use crate::{
     schema::{ColumnType, Kind},
     wire::Reader,
@@ -51,11 +51,11 @@ fn noise_in_any_column() {
     {
         let (charset, labels) = (charset.map(String::from), vec!["a".into()]);
         let column = ColumnType { length, scale, charset, labels, ..ColumnType::of(kind) };
-        let plan = Plan::new(schema.clone(), &[&column], &Encodings::default());
+        let row_decoder = RowDecoder::new(schema.clone(), &[&column], &Encodings::default());
         for _ in 0..500 {
             let image = [vec![0], noise(&mut random)].concat();
             let read = builder.change(&schema, Op::Insert, Place::new(0), |row| {
-                plan.read_image(&[1], &mut Reader::new(&image), &mut scratch, row)
+                row_decoder.read_image(&[1], &mut Reader::new(&image), &mut scratch, row)
             });
             outcomes[usize::from(read.is_ok())] += 1;
         }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use cdc_core::ErrorKind;
-use cdc_mysql::MySqlSource;
+use cdc_mysql::{MySqlOffsetStore, MySqlSource, ServerError};
 use cdc_testkit::{
     Capture, MySql, Proxy, Scratch, Server, Version,
     capture::{assert_fatal, check, next_lines},
@@ -87,6 +87,8 @@ async fn every_password_method_works_and_no_error_shows_the_password() {
 
             let error = check(source(&url(method, "hunter2", mode), "d")).await.unwrap_err();
             assert!(!error.to_string().contains("hunter2"));
+            let cause = error.downcast_ref::<ServerError>().unwrap();
+            assert_eq!((cause.code(), cause.sql_state()), (1045, Some("28000")));
             assert_fatal(error, "Access denied");
         }
     }
@@ -98,6 +100,16 @@ async fn every_password_method_works_and_no_error_shows_the_password() {
         check(source(&url("root", "", "required"), "d")).await.unwrap_err(),
         "does not offer TLS",
     );
+}
+
+#[test]
+fn debug_output_has_no_password() {
+    let url = "mysql://cdc:hunter2@127.0.0.1/shop";
+    let printed =
+        format!("{:?} {:?}", MySqlSource::new(url).unwrap(), MySqlOffsetStore::new(url).unwrap());
+    let as_bytes = format!("{:?}", b"hunter2");
+    assert!(printed.contains("127.0.0.1"), "{printed}");
+    assert!(!printed.contains("hunter2") && !printed.contains(&as_bytes), "{printed}");
 }
 
 #[test]
@@ -116,7 +128,7 @@ fn a_bad_url_is_explained_without_its_password() {
         ("mysql://u:hunter2@h?ssl-ca=a&ssl-mode=required", "would ignore"),
     ];
     for (url, expected) in cases {
-        let error = MySqlSource::new(url).err().expect(url);
+        let error = MySqlSource::new(url).expect_err(url);
         assert!(!error.to_string().contains("hunter2"), "{error}");
         assert_fatal(error, expected);
     }

@@ -13,8 +13,8 @@ use crate::{
     schema::{
         ColumnType, IndexKind, TableName,
         catalog::{Correction, Entry},
+        ddl_effect::DdlEffect,
         definition::{Column, Definition},
-        fate::Fate,
         load::wait_for_table,
     },
     server::Head,
@@ -24,7 +24,7 @@ use crate::{
 const GENERATED_KEY: &str = "my_row_id";
 
 /// The server's definitions that differ from the stored ones.
-pub(super) struct Suspects {
+pub(super) struct SuspectedDrift {
     pub(super) tables: BTreeMap<TableName, Definition>,
     /// Any logged DDL that would explain them is before this.
     head: Head,
@@ -56,13 +56,13 @@ impl Tracker<'_> {
             }
         }
         if !tables.is_empty() {
-            let head = Head::read(self.line.open().await?, &self.settings).await?;
-            self.suspects = Some(Suspects { tables, head });
+            let head = Head::read(self.client.connection().await?, &self.settings).await?;
+            self.suspects = Some(SuspectedDrift { tables, head });
         }
         Ok(())
     }
 
-    /// The server's, if the account can read all of it and it is not the stored one.
+    /// The server's definition, if the account can read all of it and it differs from the stored one.
     async fn other_definition(&mut self, name: &TableName) -> Result<Option<Definition>> {
         let now = match self.loader().entry(name).await {
             Ok(Some(Entry::Known(now))) if !now.has_placeholders() => now,
@@ -70,7 +70,7 @@ impl Tracker<'_> {
             _ => return Ok(None),
         };
         // DDL that began during the read has been logged once this returns.
-        wait_for_table(self.line.open().await?, name).await?;
+        wait_for_table(self.client.connection().await?, name).await?;
         let Some(stored) = self.catalog.get(name).and_then(Entry::known) else { return Ok(None) };
         let hides_key =
             stored.position(GENERATED_KEY).is_some() && now.position(GENERATED_KEY).is_none();
@@ -83,7 +83,8 @@ impl Tracker<'_> {
     /// Returns whether there is now a correction to store, and then to [make](Self::correct).
     pub(crate) fn confirm_suspects(&mut self, cursor: &Cursor) -> bool {
         let confirmed = self.suspects.take_if(|it| it.head.is_reached(cursor));
-        let Some(Suspects { tables, .. }) = confirmed.filter(|it| !it.tables.is_empty()) else {
+        let Some(SuspectedDrift { tables, .. }) = confirmed.filter(|it| !it.tables.is_empty())
+        else {
             return false;
         };
         let id = format!("unlogged-{:016x}", fastrand::u64(..));
@@ -101,7 +102,7 @@ impl Tracker<'_> {
             return Ok(None);
         };
         self.catalog.has_changed = true;
-        let mut fates = Vec::new();
+        let mut ddl_effects = Vec::new();
         for (name, mut now) in tables.into_iter().filter(|(it, _)| captures(&self.filter, it)) {
             let Some(stored) = self.catalog.get(&name).and_then(Entry::known) else { continue };
             self.warnings.announce(
@@ -111,11 +112,11 @@ impl Tracker<'_> {
                 ),
             );
             now.infer_renames(stored);
-            let fate = Fate::new(Some(&name), Some(&name), Entry::Known(now));
-            fates.push(Fate { has_unlogged_rows: true, ..fate });
+            let ddl_effect = DdlEffect::new(Some(&name), Some(&name), Entry::Known(now));
+            ddl_effects.push(DdlEffect { has_unlogged_rows: true, ..ddl_effect });
         }
-        let changes = self.changes(&mut fates, false, &cursor.at)?;
-        self.apply(Revision { fates, ..Revision::default() });
+        let changes = self.changes(&mut ddl_effects, false, &cursor.at)?;
+        self.apply(Revision { ddl_effects, ..Revision::default() });
         Ok(Some((id, changes)))
     }
 }

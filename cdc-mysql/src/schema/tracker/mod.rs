@@ -10,13 +10,13 @@ use std::sync::Arc;
 
 use cdc_core::{Result, SchemaChange, TableFilter, TableSchema, Warnings};
 
-use self::drift::Suspects;
+use self::drift::SuspectedDrift;
 use super::{
-    Catalog, Patterns, TableName, catalog::Entry, changes::Changes, fate::Fate, filter_of,
-    load::Loader, lookahead::Lookahead, steps::Comparison,
+    Catalog, Patterns, TableName, catalog::Entry, changes::SchemaChanges, ddl_effect::DdlEffect,
+    filter_of, load::Loader, lookahead::Lookahead, steps::Comparison,
 };
 use crate::{
-    binlog::Start, client::Line, cursor::FilePosition, server::Settings, values::Encodings,
+    binlog::Start, client::QueryClient, cursor::FilePosition, server::Settings, values::Encodings,
 };
 
 const WAY_FORWARD: &str = "Exclude the table, run until caught up, and include it again, which \
@@ -27,24 +27,24 @@ pub(crate) struct Selection {
     pub(crate) patterns: Patterns,
     pub(crate) ddl: bool,
     pub(crate) account_statements: bool,
-    /// It runs beside the pipeline's owner, which heals what the log lacks.
+    /// It only watches. The pipeline's owner is the one that reads tables again.
     pub(crate) is_observer: bool,
 }
 
 pub(crate) struct Tracker<'a> {
     pub(crate) catalog: Catalog,
 
-    pub(crate) line: Line,
+    pub(crate) client: QueryClient,
     pub(crate) settings: Settings,
     pub(crate) filter: TableFilter,
     pub(crate) selection: &'a Selection,
     warnings: &'a Warnings,
     encodings: Encodings,
     lookahead: Lookahead,
-    suspects: Option<Suspects>,
+    suspects: Option<SuspectedDrift>,
 }
 
-/// An event that is no row change.
+/// An event other than a row change.
 pub(crate) enum Notice {
     Schema(SchemaChange),
     Truncate(Arc<TableSchema>),
@@ -55,7 +55,7 @@ pub(crate) enum Notice {
 #[derive(Default)]
 pub(crate) struct Revision {
     notices: Vec<Notice>,
-    fates: Vec<Fate>,
+    ddl_effects: Vec<DdlEffect>,
     /// The names that may stand for other tables or columns afterwards.
     pub(crate) redefined: Vec<TableName>,
     /// A table that it creates outside the filter.
@@ -81,7 +81,7 @@ impl Revision {
     }
 
     pub(crate) fn changes_tables(&self) -> bool {
-        !self.fates.is_empty()
+        !self.ddl_effects.is_empty()
     }
 }
 
@@ -91,16 +91,16 @@ fn captures(filter: &TableFilter, name: &TableName) -> bool {
 
 impl<'a> Tracker<'a> {
     pub(crate) async fn new(
-        mut line: Line,
+        mut client: QueryClient,
         settings: Settings,
         selection: &'a Selection,
         warnings: &'a Warnings,
     ) -> Result<Self> {
         let filter = filter_of(&selection.patterns, settings.lowercases_names())?;
-        let encodings = Encodings::read(line.open().await?, &settings).await?;
+        let encodings = Encodings::read(client.connection().await?, &settings).await?;
         Ok(Self {
             catalog: Catalog::default(),
-            line,
+            client,
             settings,
             filter,
             selection,
@@ -113,23 +113,30 @@ impl<'a> Tracker<'a> {
 
     /// Returns the events to deliver.
     pub(crate) fn apply(&mut self, revision: Revision) -> Vec<Notice> {
-        let Revision { notices, fates, created, database, .. } = revision;
+        let Revision { notices, ddl_effects, created, database, .. } = revision;
         if let Some(suspects) = &mut self.suspects {
-            for name in fates.iter().flat_map(|fate| fate.from.iter().chain(fate.to())) {
+            for name in ddl_effects
+                .iter()
+                .flat_map(|ddl_effect| ddl_effect.from.iter().chain(ddl_effect.to()))
+            {
                 suspects.tables.remove(name);
             }
         }
         let count = self.catalog.created.len();
-        let moved =
-            fates.iter().filter(|it| it.from.iter().any(|it| self.catalog.created.remove(it)));
-        let moved = moved.filter_map(Fate::to).filter(|name| !captures(&self.filter, name));
+        let moved = ddl_effects
+            .iter()
+            .filter(|it| it.from.iter().any(|it| self.catalog.created.remove(it)));
+        let moved = moved.filter_map(DdlEffect::to).filter(|name| !captures(&self.filter, name));
         let created: Vec<_> = moved.cloned().chain(created).collect();
         self.catalog.has_changed |= !created.is_empty() || self.catalog.created.len() != count;
         self.catalog.created.extend(created);
-        fates.iter().flat_map(|fate| &fate.from).for_each(|name| self.catalog.remove(name));
-        for fate in fates {
-            let Some(name) = fate.to().cloned() else { continue };
-            match (fate.entry, captures(&self.filter, &name)) {
+        ddl_effects
+            .iter()
+            .flat_map(|ddl_effect| &ddl_effect.from)
+            .for_each(|name| self.catalog.remove(name));
+        for ddl_effect in ddl_effects {
+            let Some(name) = ddl_effect.to().cloned() else { continue };
+            match (ddl_effect.entry, captures(&self.filter, &name)) {
                 (Entry::Known(mut definition), true) => {
                     definition.forget_lineage();
                     self.catalog.insert(name, Entry::Known(definition));
@@ -150,16 +157,16 @@ impl<'a> Tracker<'a> {
 
     fn changes(
         &self,
-        fates: &mut [Fate],
+        ddl_effects: &mut [DdlEffect],
         is_strict: bool,
         at: &FilePosition,
     ) -> Result<Vec<SchemaChange>> {
-        let changes = Changes {
+        let changes = SchemaChanges {
             catalog: &self.catalog,
             is_captured: &|name| captures(&self.filter, name),
             comparison: Comparison { is_strict, encodings: &self.encodings },
         };
-        let changes = changes.of(fates)?;
+        let changes = changes.of(ddl_effects)?;
         for table in
             changes.iter().filter(|it| it.has_unlogged_rows()).filter_map(SchemaChange::after)
         {
@@ -175,7 +182,11 @@ impl<'a> Tracker<'a> {
     }
 
     fn loader(&mut self) -> Loader<'_> {
-        Loader { line: &mut self.line, settings: &self.settings, encodings: &mut self.encodings }
+        Loader {
+            client: &mut self.client,
+            settings: &self.settings,
+            encodings: &mut self.encodings,
+        }
     }
 
     /// The server's definition, if no statement has changed it since `at`.
@@ -185,7 +196,7 @@ impl<'a> Tracker<'a> {
         }
         let Some(entry) = self.loader().entry(name).await? else { return Ok(None) };
         self.lookahead
-            .read(Start::At(at), &mut self.line, &self.settings, &mut self.encodings)
+            .read(Start::At(at), &mut self.client, &self.settings, &mut self.encodings)
             .await?;
         Ok(self.lookahead.is_unchanged(name, at).then_some(entry))
     }

@@ -12,7 +12,7 @@ use crate::{
 
 impl Tracker<'_> {
     /// Returns whether each definition is known to hold at the cursor.
-    pub(crate) async fn admit_tables(
+    pub(crate) async fn load_new_tables(
         &mut self,
         visible: &[TableName],
         cursor: &Cursor,
@@ -31,7 +31,7 @@ impl Tracker<'_> {
                 );
             }
         }
-        self.admit_granted_columns(visible, cursor).await?;
+        self.load_granted_columns(visible, cursor).await?;
         if self.catalog.patterns == self.selection.patterns {
             return Ok(true);
         }
@@ -40,11 +40,11 @@ impl Tracker<'_> {
             self.filter.clone(),
         );
         let is_new = |name: &TableName| captures(&new, name) && !captures(&old, name);
-        let databases = load::databases(self.line.open().await?, &self.settings).await?;
+        let databases = load::databases(self.client.connection().await?, &self.settings).await?;
         let found = self.load(visible, is_new).await?;
 
         let mut later = Lookahead::default();
-        later.read(cursor.start(), &mut self.line, &self.settings, &mut self.encodings).await?;
+        later.read(cursor.start(), &mut self.client, &self.settings, &mut self.encodings).await?;
         for (name, charset) in databases {
             let charset = charset.filter(|_| !later.altered_databases.contains(&name));
             self.catalog.databases.entry(name).or_insert(charset);
@@ -71,11 +71,7 @@ impl Tracker<'_> {
     }
 
     /// Replaces the placeholders of columns that have been granted since their table was read.
-    async fn admit_granted_columns(
-        &mut self,
-        visible: &[TableName],
-        cursor: &Cursor,
-    ) -> Result<()> {
+    async fn load_granted_columns(&mut self, visible: &[TableName], cursor: &Cursor) -> Result<()> {
         let mut granted = Vec::new();
         for name in visible {
             let stored = self.catalog.get(name).and_then(Entry::known);
@@ -94,7 +90,7 @@ impl Tracker<'_> {
             return Ok(());
         }
         let mut later = Lookahead::default();
-        later.read(cursor.start(), &mut self.line, &self.settings, &mut self.encodings).await?;
+        later.read(cursor.start(), &mut self.client, &self.settings, &mut self.encodings).await?;
         for (name, definition) in granted {
             if later.is_unchanged(name, &FilePosition::default()) {
                 self.catalog.insert(name.clone(), Entry::Known(definition));

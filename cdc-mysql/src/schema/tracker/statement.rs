@@ -4,21 +4,21 @@ use std::sync::Arc;
 
 use cdc_core::{Error, ErrorKind, Result, TableSchema};
 
-use super::{Notice, Revision, Tracker, WAY_FORWARD, captures, write::Written};
+use super::{Notice, Revision, Tracker, WAY_FORWARD, captures, write::WrittenTables};
 use crate::{
-    binlog::{Query, Session},
+    binlog::{Query, SessionVariables},
     cursor::FilePosition,
     decoder::SKIP_IT,
     schema::{
         TableName,
         catalog::Entry,
         changes::schema_of,
-        evaluate::Locale,
-        fate::{Fate, Fates},
-        reading::{self, Statement},
+        ddl_effect::{DdlAnalyzer, DdlEffect},
+        evaluate::LiteralContext,
+        logged_statement::{self, LoggedStatement},
         shadow::is_shadow,
     },
-    sql::{Effect, Unreadable, Write},
+    sql::{StatementEffect, Unreadable, Write},
 };
 
 const SHOW_CODE: &str = "GRANT SELECT, TRIGGER, SHOW VIEW ON *.* to the account";
@@ -35,7 +35,7 @@ fn hidden_code(name: &TableName) -> Error {
 }
 
 impl Tracker<'_> {
-    /// The statement ends `at`. Unless its tables `can_be_read_again`, an unlogged write is an error.
+    /// `at` is the statement's end. An unlogged write is an error unless `can_be_read_again`.
     pub(crate) async fn revision(
         &mut self,
         query: &Query<'_>,
@@ -43,38 +43,45 @@ impl Tracker<'_> {
         can_be_read_again: bool,
         at: &FilePosition,
     ) -> Result<Revision> {
-        let Statement { text, session, mut effect } = reading::read(
+        let LoggedStatement { text, session, mut effect } = logged_statement::read(
             query,
             is_in_transaction,
             &self.settings,
             &mut self.encodings,
-            &mut self.line,
+            &mut self.client,
         )
         .await?;
         let (mut stale, mut is_filled) = (Vec::new(), false);
-        if let Effect::Write(write) = &effect {
+        if let StatementEffect::Write(write) = &effect {
             stale = self.unlogged_write(write, &session, can_be_read_again, at).await?;
             if let (true, [target]) = (write.creates, &write.targets[..]) {
                 let creation = Err(Unreadable("the log has its SELECT and not its columns".into()));
-                effect = Effect::Create { name: target.table.clone(), if_missing: true, creation };
+                effect = StatementEffect::Create {
+                    name: target.table.clone(),
+                    if_missing: true,
+                    creation,
+                };
                 is_filled = true;
             }
         }
-        let fates = Fates {
+        let ddl_effects = DdlAnalyzer {
             catalog: &self.catalog,
             is_captured: &|name| captures(&self.filter, name),
             has_implicit_timestamps: !self.settings.has_explicit_timestamps(&session),
             settings: &self.settings,
             encodings: &self.encodings,
         };
-        let mut fates = fates.of(&effect);
-        for fate in &mut fates {
-            fate.has_unlogged_rows |= is_filled;
-            self.evaluate(fate, &session).await?;
-            self.clear_doubt(fate, at).await?;
+        let mut ddl_effects = ddl_effects.of(&effect);
+        for ddl_effect in &mut ddl_effects {
+            ddl_effect.has_unlogged_rows |= is_filled;
+            self.evaluate(ddl_effect, &session).await?;
+            self.resolve_unknown_definition(ddl_effect, at).await?;
         }
-        let changes =
-            self.changes(&mut fates, self.settings.dialect(session.sql_mode).is_strict(), at)?;
+        let changes = self.changes(
+            &mut ddl_effects,
+            self.settings.dialect(session.sql_mode).is_strict(),
+            at,
+        )?;
         let mut notices: Vec<_> = changes
             .into_iter()
             .map(|change| Notice::Schema(change.with_statement(&text)))
@@ -83,10 +90,10 @@ impl Tracker<'_> {
             notices.extend(self.other_notice(&effect, text)?);
         }
         if !can_be_read_again {
-            stale.extend(self.seeded(&fates)?);
+            stale.extend(self.seeded(&ddl_effects)?);
         }
         let created = match &effect {
-            Effect::Create { name, if_missing, .. }
+            StatementEffect::Create { name, if_missing, .. }
                 if !(captures(&self.filter, name)
                     || *if_missing && self.catalog.get(name).is_some()) =>
             {
@@ -97,7 +104,7 @@ impl Tracker<'_> {
         let redefined = effect.redefined().into_iter().cloned().collect();
         Ok(Revision {
             notices,
-            fates,
+            ddl_effects,
             redefined,
             created,
             stale,
@@ -106,54 +113,70 @@ impl Tracker<'_> {
     }
 
     /// The tables that were filled outside the filter, and now enter it. Even with snapshots off
-    /// their rows are owed, unless they are a tool's copy of the table that they replace.
-    fn seeded(&self, fates: &[Fate]) -> Result<Vec<Arc<TableSchema>>> {
-        let seeded = fates.iter().filter_map(|fate| {
-            let from = fate.from.as_ref().filter(|name| self.catalog.created.contains(name))?;
-            let to = fate.to().filter(|name| captures(&self.filter, name))?;
+    /// their rows must be read, unless they are a tool's copy of the table that they replace.
+    fn seeded(&self, ddl_effects: &[DdlEffect]) -> Result<Vec<Arc<TableSchema>>> {
+        let seeded = ddl_effects.iter().filter_map(|ddl_effect| {
+            let from =
+                ddl_effect.from.as_ref().filter(|name| self.catalog.created.contains(name))?;
+            let to = ddl_effect.to().filter(|name| captures(&self.filter, name))?;
             let is_copy = is_shadow(&from.table) && self.catalog.get(to).is_some();
-            (!is_copy && !captures(&self.filter, from)).then_some((to, fate.entry.known()?))
+            (!is_copy && !captures(&self.filter, from)).then_some((to, ddl_effect.entry.known()?))
         });
         seeded.map(|(name, definition)| definition.schema(name)).collect()
     }
 
     /// For a statement outside the stream, which leaves the catalog as it is.
     pub(crate) async fn redefined_by(&mut self, query: &Query<'_>) -> Result<Vec<TableName>> {
-        let read = reading::read(query, false, &self.settings, &mut self.encodings, &mut self.line);
+        let read = logged_statement::read(
+            query,
+            false,
+            &self.settings,
+            &mut self.encodings,
+            &mut self.client,
+        );
         Ok(read.await?.effect.redefined().into_iter().cloned().collect())
     }
 
-    async fn evaluate(&mut self, fate: &mut Fate, session: &Session) -> Result<()> {
-        let Entry::Known(definition) = &mut fate.entry else { return Ok(()) };
+    async fn evaluate(
+        &mut self,
+        ddl_effect: &mut DdlEffect,
+        session: &SessionVariables,
+    ) -> Result<()> {
+        let Entry::Known(definition) = &mut ddl_effect.entry else { return Ok(()) };
         let [client, connection] = [session.client_collation, session.connection_collation]
             .map(|collation| self.encodings.text_charset(collation).to_string());
-        let locale = Locale {
+        let locale = LiteralContext {
             client_charset: &client,
             connection_charset: &connection,
             time_zone: session.time_zone.as_deref().unwrap_or("SYSTEM"),
         };
-        let problem = match locale.evaluate(definition, &mut self.line, &mut self.encodings).await {
+        let problem = match locale.evaluate(definition, &mut self.client, &mut self.encodings).await
+        {
             Ok(true) => return Ok(()),
             Ok(false) => "one of its labels is not text".into(),
             Err(error) if error.kind() == ErrorKind::Fatal => error.to_string(),
             Err(error) => return Err(error),
         };
-        fate.fail(Unreadable(problem), &self.catalog);
+        ddl_effect.fail(Unreadable(problem), &self.catalog);
         Ok(())
     }
 
     /// Asks the server about a captured table whose definition the statement does not give.
-    async fn clear_doubt(&mut self, fate: &mut Fate, at: &FilePosition) -> Result<()> {
-        let name = fate.to().filter(|name| captures(&self.filter, name)).cloned();
-        let (Some(name), Entry::Unknown(_)) = (name, &fate.entry) else { return Ok(()) };
+    async fn resolve_unknown_definition(
+        &mut self,
+        ddl_effect: &mut DdlEffect,
+        at: &FilePosition,
+    ) -> Result<()> {
+        let name = ddl_effect.to().filter(|name| captures(&self.filter, name)).cloned();
+        let (Some(name), Entry::Unknown(_)) = (name, &ddl_effect.entry) else { return Ok(()) };
         let mut found = self.look_up(&name, at).await?;
-        if let (None, Some(model)) = (&found, &fate.model) {
-            found = match self.look_up(model, at).await {
+        if let (None, Some(like)) = (&found, &ddl_effect.like) {
+            found = match self.look_up(like, at).await {
                 Err(error) if error.kind() == ErrorKind::Fatal => None,
                 found => found?,
             };
         }
-        if let Some(problem) = &fate.problem {
+        if let Some(problem) = &ddl_effect.problem {
             let problem = format!("cannot follow a statement on {name}: {problem}");
             if found.is_none() && !self.settings.has_full_metadata() {
                 return Err(Error::fatal(format!(
@@ -164,39 +187,41 @@ impl Tracker<'_> {
             self.warnings.announce("mysql_ddl_unreadable", problem);
         }
         if let Some(mut entry) = found {
-            if let (Entry::Known(now), Some(last)) = (&mut entry, fate.entry.latest()) {
+            if let (Entry::Known(now), Some(last)) = (&mut entry, ddl_effect.entry.latest()) {
                 now.infer_renames(last);
             }
-            fate.entry = entry;
-            fate.has_unlogged_rows |= fate.from.is_some();
+            ddl_effect.entry = entry;
+            ddl_effect.has_unlogged_rows |= ddl_effect.from.is_some();
         }
         Ok(())
     }
 
     /// For a statement that changes no delivered schema.
-    fn other_notice(&self, effect: &Effect, text: String) -> Result<Option<Notice>> {
+    fn other_notice(&self, effect: &StatementEffect, text: String) -> Result<Option<Notice>> {
         let is_captured = |name: &&TableName| captures(&self.filter, name);
         let subject = match effect {
-            Effect::Truncate(name) if is_captured(&name) => {
+            StatementEffect::Truncate(name) if is_captured(&name) => {
                 let schema = schema_of(name, self.catalog.get(name).and_then(Entry::latest))?;
                 return Ok(Some(Notice::Truncate(schema)));
             }
-            Effect::Account => self.selection.account_statements.then(TableName::default),
+            StatementEffect::Account => self.selection.account_statements.then(TableName::default),
             _ if !self.selection.ddl => None,
-            Effect::Create { name, .. } | Effect::Alter { name, .. } | Effect::Define(name) => {
-                Some(name).filter(is_captured).cloned()
-            }
-            Effect::Drop(_) | Effect::Rename(_) => {
+            StatementEffect::Create { name, .. }
+            | StatementEffect::Alter { name, .. }
+            | StatementEffect::Define(name) => Some(name).filter(is_captured).cloned(),
+            StatementEffect::Drop(_) | StatementEffect::Rename(_) => {
                 effect.redefined().into_iter().find(is_captured).cloned()
             }
-            Effect::CreateDatabase { name, .. }
-            | Effect::AlterDatabase { name, .. }
-            | Effect::DropDatabase(name) => {
+            StatementEffect::CreateDatabase { name, .. }
+            | StatementEffect::AlterDatabase { name, .. }
+            | StatementEffect::DropDatabase(name) => {
                 let database = TableName { database: name.clone(), table: String::new() };
                 let has_tables = self.catalog.names_in(name).any(|name| is_captured(&&name));
                 (has_tables || is_captured(&&database)).then_some(database)
             }
-            Effect::Truncate(_) | Effect::Write(_) | Effect::Nothing => None,
+            StatementEffect::Truncate(_) | StatementEffect::Write(_) | StatementEffect::Nothing => {
+                None
+            }
         };
         subject.map(|name| Ok(Notice::Statement(schema_of(&name, None)?, text))).transpose()
     }
@@ -205,11 +230,11 @@ impl Tracker<'_> {
     async fn unlogged_write(
         &mut self,
         write: &Write,
-        session: &Session,
+        session: &SessionVariables,
         can_be_read_again: bool,
         at: &FilePosition,
     ) -> Result<Vec<Arc<TableSchema>>> {
-        let Written { named, presumed } = self.written_by(write, session).await?;
+        let WrittenTables { named, presumed } = self.written_by(write, session).await?;
         if !can_be_read_again {
             let created = write.targets.iter().map(|it| &it.table);
             let created = created.filter(|it| write.creates && captures(&self.filter, it));
@@ -250,8 +275,8 @@ impl Tracker<'_> {
 
     fn database_after(
         &self,
-        effect: Effect,
-        session: &Session,
+        effect: StatementEffect,
+        session: &SessionVariables,
     ) -> Option<(String, Option<Option<String>>)> {
         let or_servers = |charset: Option<String>| {
             let servers =
@@ -259,16 +284,16 @@ impl Tracker<'_> {
             Some(charset.filter(|name| name != "default").or_else(servers))
         };
         match effect {
-            Effect::CreateDatabase { name, if_missing: true, .. }
+            StatementEffect::CreateDatabase { name, if_missing: true, .. }
                 if self.catalog.databases.contains_key(&name) =>
             {
                 None
             }
-            Effect::CreateDatabase { name, charset, .. }
-            | Effect::AlterDatabase { name, charset: charset @ Some(_) } => {
+            StatementEffect::CreateDatabase { name, charset, .. }
+            | StatementEffect::AlterDatabase { name, charset: charset @ Some(_) } => {
                 Some((name, or_servers(charset)))
             }
-            Effect::DropDatabase(name) => Some((name, None)),
+            StatementEffect::DropDatabase(name) => Some((name, None)),
             _ => None,
         }
     }

@@ -1,13 +1,13 @@
-//! Checks a table map against the catalog, and plans the decoding of its rows.
+//! Checks a table map against the catalog, and makes the decoder for its rows.
 
 use cdc_core::{Error, Result};
 
 use super::{Notice, Revision, Tracker, WAY_FORWARD, captures};
 use crate::{
-    binlog::{Layout, TableMap},
+    binlog::{TableLayout, TableMap},
     cursor::FilePosition,
-    schema::{TableName, catalog::Entry, fate::Fate, logged::Logged},
-    values::Plan,
+    schema::{TableName, catalog::Entry, ddl_effect::DdlEffect, logged::LoggedTable},
+    values::RowDecoder,
 };
 
 impl Tracker<'_> {
@@ -17,7 +17,7 @@ impl Tracker<'_> {
     }
 
     /// `None` if the table is not captured.
-    pub(crate) async fn layout(&mut self, map: &TableMap<'_>) -> Result<Option<Layout>> {
+    pub(crate) async fn layout(&mut self, map: &TableMap<'_>) -> Result<Option<TableLayout>> {
         let name = self.name_of(map);
         if !captures(&self.filter, &name) || self.catalog.get(&name) == Some(&Entry::Sequence) {
             return Ok(None);
@@ -25,16 +25,16 @@ impl Tracker<'_> {
         let layout =
             map.layout(self.settings.is_mariadb()).map_err(|error| error.context(&name))?;
         for column in layout.columns.iter().filter(|column| column.labels.is_some()) {
-            self.encodings.load_collation(column.collation, &mut self.line).await?;
+            self.encodings.load_collation(column.collation, &mut self.client).await?;
         }
         Ok(Some(layout))
     }
 
-    fn logged<'a>(&'a self, layout: &'a Layout) -> Logged<'a> {
-        Logged { layout, is_mariadb: self.settings.is_mariadb(), encodings: &self.encodings }
+    fn logged<'a>(&'a self, layout: &'a TableLayout) -> LoggedTable<'a> {
+        LoggedTable { layout, is_mariadb: self.settings.is_mariadb(), encodings: &self.encodings }
     }
 
-    pub(crate) fn agrees(&self, name: &TableName, layout: &Layout) -> bool {
+    pub(crate) fn agrees(&self, name: &TableName, layout: &TableLayout) -> bool {
         let known = self.catalog.get(name).and_then(Entry::known);
         known.is_some_and(|known| self.logged(layout).difference(known).is_none())
     }
@@ -43,7 +43,7 @@ impl Tracker<'_> {
     pub(crate) async fn correction(
         &mut self,
         name: &TableName,
-        layout: &Layout,
+        layout: &TableLayout,
         at: &FilePosition,
     ) -> Result<Option<Revision>> {
         let stop =
@@ -51,8 +51,8 @@ impl Tracker<'_> {
         if let Some(known) = self.catalog.get(name).and_then(Entry::known) {
             let Some(difference) = self.logged(layout).difference(known) else { return Ok(None) };
             if let Some(fitted) = self.logged(layout).fitted(known) {
-                let fate = Fate::new(Some(name), Some(name), Entry::Known(fitted));
-                return self.corrected(fate, at).map(Some);
+                let ddl_effect = DdlEffect::new(Some(name), Some(name), Entry::Known(fitted));
+                return self.corrected(ddl_effect, at).map(Some);
             }
             if !self.logged(layout).is_full() {
                 return Err(stop(&difference));
@@ -78,26 +78,31 @@ impl Tracker<'_> {
             now.infer_renames(last);
         }
 
-        let fate = Fate { has_unlogged_rows: true, ..Fate::new(Some(name), Some(name), entry) };
-        self.corrected(fate, at).map(Some)
+        let ddl_effect =
+            DdlEffect { has_unlogged_rows: true, ..DdlEffect::new(Some(name), Some(name), entry) };
+        self.corrected(ddl_effect, at).map(Some)
     }
 
-    fn corrected(&self, fate: Fate, at: &FilePosition) -> Result<Revision> {
-        let mut fates = vec![fate];
+    fn corrected(&self, ddl_effect: DdlEffect, at: &FilePosition) -> Result<Revision> {
+        let mut ddl_effects = vec![ddl_effect];
         let notices =
-            self.changes(&mut fates, false, at)?.into_iter().map(Notice::Schema).collect();
-        Ok(Revision { notices, fates, ..Revision::default() })
+            self.changes(&mut ddl_effects, false, at)?.into_iter().map(Notice::Schema).collect();
+        Ok(Revision { notices, ddl_effects, ..Revision::default() })
     }
 
     /// The catalog must agree with the layout.
-    pub(crate) async fn plan(&mut self, name: &TableName, layout: &Layout) -> Result<Option<Plan>> {
+    pub(crate) async fn row_decoder(
+        &mut self,
+        name: &TableName,
+        layout: &TableLayout,
+    ) -> Result<Option<RowDecoder>> {
         let definition = self.catalog.get(name).and_then(Entry::known);
         let Some((definition, types)) = definition.zip(self.catalog.column_types(name)) else {
             return Ok(None);
         };
         for charset in types.iter().flat_map(|it| &it.charset) {
-            self.encodings.load(charset, &mut self.line).await?;
+            self.encodings.load(charset, &mut self.client).await?;
         }
-        Ok(Some(Plan::new(definition.schema(name)?, &types, &self.encodings).for_log(layout)))
+        Ok(Some(RowDecoder::new(definition.schema(name)?, &types, &self.encodings).for_log(layout)))
     }
 }

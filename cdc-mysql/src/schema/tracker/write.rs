@@ -9,7 +9,7 @@ use cdc_core::Result;
 
 use super::{Tracker, captures};
 use crate::{
-    binlog::Session,
+    binlog::SessionVariables,
     client::literal,
     schema::{TableName, catalog::Entry},
     sql::{Parser, Write},
@@ -18,7 +18,7 @@ use crate::{
 type Names = BTreeSet<TableName>;
 
 #[derive(Default)]
-pub(super) struct Written {
+pub(super) struct WrittenTables {
     /// The statement, or code that it ran, names these.
     pub(super) named: Names,
     /// Code that the account cannot see may have written these.
@@ -26,30 +26,34 @@ pub(super) struct Written {
 }
 
 /// A query for the schema and the text of some code, with the columns that name what it belongs to.
-struct Lookup {
+struct CodeLookup {
     select: &'static str,
     name_column: &'static str,
     schema_column: &'static str,
 }
 
-const TRIGGERS: Lookup = Lookup {
+const TRIGGERS: CodeLookup = CodeLookup {
     select: "trigger_schema, action_statement FROM information_schema.triggers",
     schema_column: "event_object_schema",
     name_column: "event_object_table",
 };
-const VIEWS: Lookup = Lookup {
+const VIEWS: CodeLookup = CodeLookup {
     select: "table_schema, view_definition FROM information_schema.views",
     schema_column: "table_schema",
     name_column: "table_name",
 };
-const ROUTINES: Lookup = Lookup {
+const ROUTINES: CodeLookup = CodeLookup {
     select: "routine_schema, routine_definition FROM information_schema.routines",
     schema_column: "routine_schema",
     name_column: "routine_name",
 };
 
 impl Tracker<'_> {
-    pub(super) async fn written_by(&mut self, write: &Write, session: &Session) -> Result<Written> {
+    pub(super) async fn written_by(
+        &mut self,
+        write: &Write,
+        session: &SessionVariables,
+    ) -> Result<WrittenTables> {
         let targets = write.targets.iter().filter(|target| {
             let known = self.catalog.get(&target.table).and_then(Entry::known);
             let column = target.column.as_ref().zip(known.filter(|it| !it.has_placeholders()));
@@ -70,23 +74,23 @@ impl Tracker<'_> {
         candidates.retain(|name| used.as_ref().is_none_or(|used| used.contains(&name.database)));
         // The server's own tables have no triggers. RDS writes a heartbeat to one.
         if candidates.is_empty() || targets.iter().all(|it| it.database == "mysql") {
-            return Ok(Written { named: direct, ..Written::default() });
+            return Ok(WrittenTables { named: direct, ..WrittenTables::default() });
         }
 
         let Some(reached) = self.reached_from(&targets, &write.called).await? else {
-            return Ok(Written { named: direct, presumed: candidates });
+            return Ok(WrittenTables { named: direct, presumed: candidates });
         };
         let named = &direct | &(&reached & &candidates);
         if self.sees_all_code().await? {
             candidates.clear();
         } else if is_of_table_checksum(write, &targets) {
-            // Only a database that the statement used, and has no use for itself, is in doubt.
+            // Hidden code can only have written to a database that the event lists and the text does not.
             let is_explained = used.is_none() || mentions(write, "this_crc");
             let own = write.mentioned.intersection(&candidates).chain(&targets);
             let own: BTreeSet<_> = own.map(|name| name.database.clone()).collect();
             candidates.retain(|name| !is_explained && !own.contains(&name.database));
         }
-        Ok(Written { named, presumed: candidates })
+        Ok(WrittenTables { named, presumed: candidates })
     }
 
     /// Every name in the code that writing these tables and calling these routines can run. It is
@@ -114,8 +118,8 @@ impl Tracker<'_> {
     }
 
     /// Each text with its database.
-    async fn code(&mut self, lookup: &Lookup, names: &Names) -> Result<Vec<(String, String)>> {
-        let Lookup { select, schema_column, name_column } = lookup;
+    async fn code(&mut self, lookup: &CodeLookup, names: &Names) -> Result<Vec<(String, String)>> {
+        let CodeLookup { select, schema_column, name_column } = lookup;
         let (names, mut code) =
             (Vec::from_iter(names.iter().filter(|it| is_plain(it))), Vec::new());
         for names in names.chunk_by(|left, right| left.database == right.database) {
@@ -124,7 +128,7 @@ impl Tracker<'_> {
             let sql = format!(
                 "SELECT {select} WHERE {schema_column} = {database} AND {name_column} IN ({list})"
             );
-            for row in self.line.open().await?.query(&sql).await? {
+            for row in self.client.connection().await?.query(&sql).await? {
                 let text = String::from_utf8_lossy(row.bytes(1).unwrap_or_default());
                 code.push((self.settings.folded(row.text(0)?), text.into()));
             }
@@ -138,7 +142,7 @@ impl Tracker<'_> {
         let sql = "SELECT DISTINCT privilege_type FROM information_schema.user_privileges WHERE \
                    privilege_type IN ('TRIGGER', 'SELECT') AND REPLACE(grantee, CHAR(39), '') = \
                    CURRENT_USER()";
-        Ok(self.line.open().await?.query(sql).await?.len() == 2)
+        Ok(self.client.connection().await?.query(sql).await?.len() == 2)
     }
 }
 

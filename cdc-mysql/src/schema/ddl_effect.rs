@@ -1,33 +1,34 @@
-//! What one statement does to each table that it names.
+//! Works out what a DDL statement does to each table that it names.
 
 use super::{Catalog, TableName, alter::Alteration, catalog::Entry, definition::Definition};
 use crate::{
     server::Settings,
-    sql::{Clause, Creation, Effect, Unreadable},
+    sql::{Clause, Creation, StatementEffect, Unreadable},
     values::Encodings,
 };
 
-pub(super) struct Fate {
+/// What one DDL statement does to one table.
+pub(super) struct DdlEffect {
     /// Its name before the statement, unless it is new.
     pub(super) from: Option<TableName>,
-    /// Each name that it takes, with that step's place in the statement. With none it is dropped.
+    /// Its new names in order, each with its index in a `RENAME TABLE`. Empty if it is dropped.
     pub(super) names: Vec<(usize, TableName)>,
     pub(super) entry: Entry,
     /// Why the statement leaves its definition unknown.
     pub(super) problem: Option<Unreadable>,
-    /// It takes its definition from this table, of which nothing is known.
-    pub(super) model: Option<TableName>,
+    /// The table after `CREATE TABLE … LIKE`, if that one's definition is unknown.
+    pub(super) like: Option<TableName>,
     pub(super) has_unlogged_rows: bool,
 }
 
-impl Fate {
+impl DdlEffect {
     pub(super) fn new(from: Option<&TableName>, to: Option<&TableName>, entry: Entry) -> Self {
         Self {
             from: from.cloned(),
             names: to.map(|name| (0, name.clone())).into_iter().collect(),
             entry,
             problem: None,
-            model: None,
+            like: None,
             has_unlogged_rows: false,
         }
     }
@@ -46,7 +47,7 @@ impl Fate {
     }
 }
 
-pub(super) struct Fates<'a> {
+pub(super) struct DdlAnalyzer<'a> {
     pub(super) catalog: &'a Catalog,
     pub(super) is_captured: &'a (dyn Fn(&TableName) -> bool + Sync),
     pub(super) has_implicit_timestamps: bool,
@@ -54,29 +55,36 @@ pub(super) struct Fates<'a> {
     pub(super) encodings: &'a Encodings,
 }
 
-impl Fates<'_> {
-    pub(super) fn of(&self, effect: &Effect) -> Vec<Fate> {
+impl DdlAnalyzer<'_> {
+    pub(super) fn of(&self, effect: &StatementEffect) -> Vec<DdlEffect> {
         match effect {
-            Effect::Create { name, if_missing, creation } => {
+            StatementEffect::Create { name, if_missing, creation } => {
                 self.create(name, *if_missing, creation)
             }
-            Effect::Alter { name, clauses } => self.alter(name, clauses),
-            Effect::Rename(pairs) => self.rename(pairs),
-            Effect::Drop(names) => names.iter().map(Fate::dropped).collect(),
+            StatementEffect::Alter { name, clauses } => self.alter(name, clauses),
+            StatementEffect::Rename(pairs) => self.rename(pairs),
+            StatementEffect::Drop(names) => names.iter().map(DdlEffect::dropped).collect(),
             // MariaDB's `OR REPLACE` drops a database too.
-            Effect::DropDatabase(name) | Effect::CreateDatabase { name, if_missing: false, .. } => {
-                self.catalog.names_in(name).map(|name| Fate::dropped(&name)).collect()
+            StatementEffect::DropDatabase(name)
+            | StatementEffect::CreateDatabase { name, if_missing: false, .. } => {
+                self.catalog.names_in(name).map(|name| DdlEffect::dropped(&name)).collect()
             }
             _ => Vec::new(),
         }
     }
 
-    fn unchanged(&self, name: &TableName) -> Fate {
+    fn unchanged(&self, name: &TableName) -> DdlEffect {
         let entry = self.catalog.get(name).cloned().unwrap_or(Entry::Unknown(None));
-        Fate::new(Some(name), Some(name), entry)
+        DdlEffect::new(Some(name), Some(name), entry)
     }
 
-    fn apply(&self, fate: &mut Fate, old: &Definition, clauses: &[Clause], name: &TableName) {
+    fn apply(
+        &self,
+        ddl_effect: &mut DdlEffect,
+        old: &Definition,
+        clauses: &[Clause],
+        name: &TableName,
+    ) {
         let alteration = Alteration {
             clauses,
             database_charset: self.catalog.databases.get(&name.database).and_then(Option::as_deref),
@@ -85,8 +93,8 @@ impl Fates<'_> {
             encodings: self.encodings,
         };
         match alteration.apply(old) {
-            Ok(new) => fate.entry = Entry::Known(new),
-            Err(problem) => fate.fail(problem, self.catalog),
+            Ok(new) => ddl_effect.entry = Entry::Known(new),
+            Err(problem) => ddl_effect.fail(problem, self.catalog),
         }
     }
 
@@ -95,77 +103,79 @@ impl Fates<'_> {
         name: &TableName,
         if_missing: bool,
         creation: &Result<Creation, Unreadable>,
-    ) -> Vec<Fate> {
+    ) -> Vec<DdlEffect> {
         let existing = self.catalog.get(name);
         // MySQL logs `IF NOT EXISTS` also where it did nothing.
         if if_missing && (existing.is_some() || !(self.is_captured)(name)) {
             return Vec::new();
         }
-        let mut fate = Fate::new(None, Some(name), Entry::Unknown(None));
+        let mut ddl_effect = DdlEffect::new(None, Some(name), Entry::Unknown(None));
         match creation {
-            Ok(Creation::Sequence) => fate.entry = Entry::Sequence,
-            Ok(Creation::Like(model)) => match self.catalog.get(model) {
-                None | Some(Entry::Unknown(_)) => fate.model = Some(model.clone()),
-                Some(entry) => fate.entry = entry.clone(),
+            Ok(Creation::Sequence) => ddl_effect.entry = Entry::Sequence,
+            Ok(Creation::Like(like)) => match self.catalog.get(like) {
+                None | Some(Entry::Unknown(_)) => ddl_effect.like = Some(like.clone()),
+                Some(entry) => ddl_effect.entry = entry.clone(),
             },
             Ok(Creation::Clauses(clauses)) => {
                 let charset = self.catalog.databases.get(&name.database).cloned().flatten();
                 self.apply(
-                    &mut fate,
+                    &mut ddl_effect,
                     &Definition { charset, ..Definition::default() },
                     clauses,
                     name,
                 );
             }
-            Err(problem) => fate.fail(problem.clone(), self.catalog),
+            Err(problem) => ddl_effect.fail(problem.clone(), self.catalog),
         }
-        if let Entry::Known(definition) = &mut fate.entry {
+        if let Entry::Known(definition) = &mut ddl_effect.entry {
             definition.forget_lineage();
         }
         existing
             .and_then(Entry::latest)
-            .map(|_| Fate::dropped(name))
+            .map(|_| DdlEffect::dropped(name))
             .into_iter()
-            .chain([fate])
+            .chain([ddl_effect])
             .collect()
     }
 
-    fn alter(&self, name: &TableName, clauses: &Result<Vec<Clause>, Unreadable>) -> Vec<Fate> {
-        let (mut fate, mut others) = (self.unchanged(name), Vec::new());
+    fn alter(&self, name: &TableName, clauses: &Result<Vec<Clause>, Unreadable>) -> Vec<DdlEffect> {
+        let (mut ddl_effect, mut others) = (self.unchanged(name), Vec::new());
         let old = self.catalog.get(name).and_then(Entry::known);
         match (clauses, old) {
-            (Ok(clauses), Some(old)) => self.apply(&mut fate, old, clauses, name),
+            (Ok(clauses), Some(old)) => self.apply(&mut ddl_effect, old, clauses, name),
             (Ok(_), None) => {}
-            (Err(problem), _) => fate.fail(problem.clone(), self.catalog),
+            (Err(problem), _) => ddl_effect.fail(problem.clone(), self.catalog),
         }
         for clause in clauses.iter().flatten() {
             let other = match clause {
                 Clause::RenameTable(new_name) => {
-                    fate.names = vec![(0, new_name.clone())];
+                    ddl_effect.names = vec![(0, new_name.clone())];
                     continue;
                 }
                 Clause::MoveRows => None,
                 Clause::Exchange(other) => Some(self.unchanged(other)),
-                Clause::SplitOff(other) => Some(Fate::new(None, Some(other), fate.entry.clone())),
-                Clause::Absorb(other) => Some(Fate::dropped(other)),
+                Clause::SplitOff(other) => {
+                    Some(DdlEffect::new(None, Some(other), ddl_effect.entry.clone()))
+                }
+                Clause::Absorb(other) => Some(DdlEffect::dropped(other)),
                 _ => continue,
             };
-            fate.has_unlogged_rows = true;
-            others.extend(other.map(|other| Fate { has_unlogged_rows: true, ..other }));
+            ddl_effect.has_unlogged_rows = true;
+            others.extend(other.map(|other| DdlEffect { has_unlogged_rows: true, ..other }));
         }
-        others.insert(0, fate);
+        others.insert(0, ddl_effect);
         others
     }
 
-    fn rename(&self, pairs: &[(TableName, TableName)]) -> Vec<Fate> {
-        let mut fates: Vec<Fate> = Vec::new();
+    fn rename(&self, pairs: &[(TableName, TableName)]) -> Vec<DdlEffect> {
+        let mut ddl_effects: Vec<DdlEffect> = Vec::new();
         for (step, (old, new)) in pairs.iter().enumerate() {
             let name = (step, new.clone());
-            match fates.iter_mut().find(|fate| fate.to() == Some(old)) {
-                Some(fate) => fate.names.push(name),
-                None => fates.push(Fate { names: vec![name], ..self.unchanged(old) }),
+            match ddl_effects.iter_mut().find(|ddl_effect| ddl_effect.to() == Some(old)) {
+                Some(ddl_effect) => ddl_effect.names.push(name),
+                None => ddl_effects.push(DdlEffect { names: vec![name], ..self.unchanged(old) }),
             }
         }
-        fates
+        ddl_effects
     }
 }

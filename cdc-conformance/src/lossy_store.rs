@@ -4,18 +4,18 @@ use cdc_core::{
     Checkpoint, Lease, MemoryOffsetStore, OffsetStore, Result, StoreContext, async_trait,
 };
 
-pub(crate) struct Forgetful {
+pub(crate) struct LossyStore {
     pub(crate) store: MemoryOffsetStore,
     /// Saves at this position are kept, since they reserve the run's versions.
     pub(crate) start: String,
 }
 
-struct Held(Box<dyn Lease>, String);
+struct LossyLease(Box<dyn Lease>, String);
 
 #[async_trait]
-impl OffsetStore for Forgetful {
+impl OffsetStore for LossyStore {
     async fn acquire(&self, cx: &StoreContext) -> Result<Box<dyn Lease>> {
-        Ok(Box::new(Held(self.store.acquire(cx).await?, self.start.clone())))
+        Ok(Box::new(LossyLease(self.store.acquire(cx).await?, self.start.clone())))
     }
 
     async fn peek(&self, cx: &StoreContext) -> Result<Option<Checkpoint>> {
@@ -28,7 +28,7 @@ impl OffsetStore for Forgetful {
 }
 
 #[async_trait]
-impl Lease for Held {
+impl Lease for LossyLease {
     async fn load(&mut self) -> Result<Option<Checkpoint>> {
         self.0.load().await
     }

@@ -1,9 +1,9 @@
-//! Notices, from rows alone, what a mirror cannot follow.
+//! Detects, from rows alone, the schema changes that a mirror cannot follow.
 //!
 //! Debezium's topics of rows have no DDL, so a change of a table shows only as rows of another
-//! shape. Comparing each row with the one before would not do: partitions are read at different
-//! speeds and producers repeat messages, so an old shape can follow a new one, and would pass for a
-//! dropped column. So the first sighting of each shape is kept, and two shapes are put in order by
+//! layout. Comparing each row with the one before would not do: partitions are read at different
+//! speeds and producers repeat messages, so an old layout can follow a new one, and would pass for a
+//! dropped column. So the first row of each layout is kept, and two layouts are put in order by
 //! when their rows were committed.
 
 use std::{
@@ -24,15 +24,15 @@ const MOST_CACHED: usize = 100_000;
 
 /// Where and when a row was written.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Moment {
+pub(crate) struct RowPosition {
     pub(crate) offset: i64,
     pub(crate) micros: i64,
-    /// Another tool's message has none.
+    /// `None` for a message from another tool.
     pub(crate) version: Option<u64>,
 }
 
-impl Moment {
-    /// It is false where nothing shows the order.
+impl RowPosition {
+    /// False if the order is unknown.
     fn precedes(self, other: Self, shares_partition: bool) -> bool {
         match self.version.zip(other.version) {
             Some((own, other)) => own < other,
@@ -43,78 +43,81 @@ impl Moment {
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-struct Field {
+struct LayoutColumn {
     name: String,
     #[serde(rename = "type")]
     data_type: String,
-    /// The message says what the rows hold that are older than the column.
+    /// Whether the message says what value older rows have in this column.
     has_initial_value: bool,
 }
 
+/// The columns and the key that a row has.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-struct Shape {
-    columns: Vec<Field>,
+struct RowLayout {
+    columns: Vec<LayoutColumn>,
     key: BTreeSet<String>,
 }
 
-/// The first row of a shape in a partition. It has no shape if its format has DDL.
+/// The first row of a layout in a partition. It has no layout if its format has DDL.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-struct Sighting {
-    shape: Option<Shape>,
-    at: Moment,
+struct FirstRow {
+    #[serde(rename = "shape")]
+    layout: Option<RowLayout>,
+    at: RowPosition,
 }
 
-/// What one partition has shown of one table. It is stored.
+/// The layouts of one table that one partition has had. It is stored.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct History {
     pub(crate) table: String,
     pub(crate) partition: Partition,
-    sightings: Vec<Sighting>,
+    #[serde(rename = "sightings")]
+    first_rows: Vec<FirstRow>,
 }
 
-/// Which of a row's columns make its shape.
+/// Which of a row's columns make its layout.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Columns {
+pub(crate) enum LayoutColumns {
     None,
     OfSchema,
     /// The schema is the user's, and does not change with the table.
     Sent,
 }
 
-pub(crate) enum Problem {
-    Reshaped(String),
+pub(crate) enum LayoutProblem {
+    Incompatible(String),
     /// It has rows in this other topic.
     Moved(Arc<str>),
 }
 
-/// Another sighting of the table, which a row may turn out to be at odds with.
-struct Rival {
+/// Another layout or topic of the same table, which may be incompatible with a row's.
+struct Conflict {
     partition: Partition,
-    at: Moment,
-    /// Why a mirror cannot go from that shape to the row's, and from the row's to that.
+    at: RowPosition,
+    /// Why a mirror cannot go from that layout to the row's, and from the row's to that.
     if_earlier: Option<String>,
     if_later: Option<String>,
 }
 
-/// The schema keeps its address from being used again.
-type Rivals = (Arc<TableSchema>, Vec<Rival>);
+/// The cache is keyed by a schema's address, so it keeps the schema alive.
+type CachedConflicts = (Arc<TableSchema>, Vec<Conflict>);
 
 #[derive(Default)]
-pub(crate) struct Shapes {
-    tables: BTreeMap<String, BTreeMap<Partition, Vec<Sighting>>>,
+pub(crate) struct LayoutTracker {
+    tables: BTreeMap<String, BTreeMap<Partition, Vec<FirstRow>>>,
     unsaved: BTreeSet<(String, Partition)>,
     /// By the partition, the schema's address and the columns that the row lacks.
-    rivals: HashMap<(Partition, usize, Option<Vec<usize>>), Rivals>,
+    conflicts: HashMap<(Partition, usize, Option<Vec<usize>>), CachedConflicts>,
 }
 
-impl Shapes {
+impl LayoutTracker {
     /// Takes what [`text`](Self::text) gave.
     pub(crate) fn read(text: &str) -> Result<Self> {
-        let mut shapes = Self::default();
+        let mut layouts = Self::default();
         if !text.is_empty() {
-            shapes.take_in(FORMAT.read::<Vec<History>>(text)?);
+            layouts.merge(FORMAT.read::<Vec<History>>(text)?);
         }
-        Ok(shapes)
+        Ok(layouts)
     }
 
     pub(crate) fn text(&self) -> Result<String> {
@@ -128,17 +131,17 @@ impl Shapes {
     }
 
     fn history(&self, table: &str, partition: &Partition) -> History {
-        let sightings = self.tables.get(table).and_then(|it| it.get(partition));
-        let sightings = sightings.cloned().unwrap_or_default();
-        History { table: table.into(), partition: partition.clone(), sightings }
+        let first_rows = self.tables.get(table).and_then(|it| it.get(partition));
+        let first_rows = first_rows.cloned().unwrap_or_default();
+        History { table: table.into(), partition: partition.clone(), first_rows }
     }
 
-    /// Each replaces its own, unless that has yet to be saved.
-    pub(crate) fn take_in(&mut self, histories: Vec<History>) {
-        self.rivals.clear();
-        for History { table, partition, sightings } in histories {
+    /// Replaces the history of each table and partition, unless that has unsaved changes.
+    pub(crate) fn merge(&mut self, histories: Vec<History>) {
+        self.conflicts.clear();
+        for History { table, partition, first_rows } in histories {
             if !self.unsaved.contains(&(table.clone(), partition.clone())) {
-                self.tables.entry(table).or_default().insert(partition, sightings);
+                self.tables.entry(table).or_default().insert(partition, first_rows);
             }
         }
     }
@@ -156,108 +159,115 @@ impl Shapes {
     }
 
     pub(crate) fn forget(&mut self, is_reset: impl Fn(&Partition) -> bool) {
-        self.rivals.clear();
+        self.conflicts.clear();
         for (table, partitions) in &mut self.tables {
-            for (partition, sightings) in partitions.iter_mut().filter(|(it, _)| is_reset(it)) {
-                if !std::mem::take(sightings).is_empty() {
+            for (partition, first_rows) in partitions.iter_mut().filter(|(it, _)| is_reset(it)) {
+                if !std::mem::take(first_rows).is_empty() {
                     self.unsaved.insert((table.clone(), partition.clone()));
                 }
             }
         }
     }
 
-    /// Notes the row's shape, unless there is a problem. `catch_up` is called before a shape that
-    /// is new to the partition is judged, to take in what other members have seen.
+    /// Notes the row's layout, unless there is a problem. `catch_up` is called before a layout that
+    /// is new to the partition is checked, to load what other members have seen.
     pub(crate) fn check(
         &mut self,
         change: Change<'_>,
-        columns: Columns,
-        (partition, at): (&Partition, Moment),
+        columns: LayoutColumns,
+        (partition, at): (&Partition, RowPosition),
         catch_up: impl FnOnce(&mut Self) -> Result<()>,
-    ) -> Result<Option<Problem>> {
+    ) -> Result<Option<LayoutProblem>> {
         let schema = change.meta().schema();
         let values = change.after().into_iter().flat_map(|row| row.values()).enumerate();
         let absent = values.filter(|(_, value)| matches!(value, Value::Absent));
         let absent = match columns {
-            Columns::None => None,
-            Columns::OfSchema => Some(Vec::new()),
-            Columns::Sent => Some(absent.map(|(index, _)| index).collect()),
+            LayoutColumns::None => None,
+            LayoutColumns::OfSchema => Some(Vec::new()),
+            LayoutColumns::Sent => Some(absent.map(|(index, _)| index).collect()),
         };
         let key = (partition.clone(), Arc::as_ptr(schema) as usize, absent);
-        if let Some((_, rivals)) = self.rivals.get(&key) {
-            return Ok(rivals.iter().find_map(|rival| rival.judge(partition, at)));
+        if let Some((_, conflicts)) = self.conflicts.get(&key) {
+            return Ok(conflicts.iter().find_map(|conflict| conflict.check(partition, at)));
         }
 
         let table = schema.full_name();
-        let shape = key.2.as_ref().map(|absent| Shape::of(schema, absent));
-        let is_new = |shapes: &Self| {
-            let mut own = shapes.tables.get(table).and_then(|it| it.get(partition)).into_iter();
-            !own.any(|sightings| sightings.iter().any(|it| it.shape == shape))
+        let layout = key.2.as_ref().map(|absent| RowLayout::of(schema, absent));
+        let is_new = |layouts: &Self| {
+            let mut own = layouts.tables.get(table).and_then(|it| it.get(partition)).into_iter();
+            !own.any(|first_rows| first_rows.iter().any(|it| it.layout == layout))
         };
         if is_new(self) {
             catch_up(self)?;
         }
-        let rivals = self.rivals_of(table, partition, shape.as_ref());
-        if let Some(problem) = rivals.iter().find_map(|rival| rival.judge(partition, at)) {
+        let conflicts = self.conflicts_of(table, partition, layout.as_ref());
+        if let Some(problem) = conflicts.iter().find_map(|conflict| conflict.check(partition, at)) {
             return Ok(Some(problem));
         }
         if is_new(self) {
             let partitions = self.tables.entry(table.into()).or_default();
-            partitions.entry(partition.clone()).or_default().push(Sighting { shape, at });
+            partitions.entry(partition.clone()).or_default().push(FirstRow { layout, at });
             self.unsaved.insert((table.into(), partition.clone()));
-            self.rivals.retain(|_, (other, _)| !other.has_name_of(schema));
+            self.conflicts.retain(|_, (other, _)| !other.has_name_of(schema));
         }
-        if self.rivals.len() >= MOST_CACHED {
-            self.rivals.clear();
+        if self.conflicts.len() >= MOST_CACHED {
+            self.conflicts.clear();
         }
-        self.rivals.insert(key, (schema.clone(), rivals));
+        self.conflicts.insert(key, (schema.clone(), conflicts));
         Ok(None)
     }
 
-    fn rivals_of(&self, table: &str, own: &Partition, shape: Option<&Shape>) -> Vec<Rival> {
+    fn conflicts_of(
+        &self,
+        table: &str,
+        own: &Partition,
+        layout: Option<&RowLayout>,
+    ) -> Vec<Conflict> {
         let partitions = self.tables.get(table).into_iter().flatten();
         let all: Vec<_> = partitions
-            .flat_map(|(partition, sightings)| sightings.iter().map(move |it| (partition, it)))
+            .flat_map(|(partition, first_rows)| first_rows.iter().map(move |it| (partition, it)))
             .collect();
         // A column is often added as nullable, then filled, and then made required.
-        let fields = all.iter().flat_map(|(_, it)| &it.shape).flat_map(|it| &it.columns);
+        let fields = all.iter().flat_map(|(_, it)| &it.layout).flat_map(|it| &it.columns);
         let explained: BTreeSet<_> =
             fields.filter(|it| it.has_initial_value).map(|it| &*it.name).collect();
-        let rival = |(partition, sighting): &(&Partition, &Sighting)| {
-            let both = sighting.shape.as_ref().zip(shape);
-            let if_earlier = both.and_then(|(other, own)| other.obstacle_to(own, &explained));
-            let if_later = both.and_then(|(other, own)| own.obstacle_to(other, &explained));
+        let conflict = |(partition, first_row): &(&Partition, &FirstRow)| {
+            let both = first_row.layout.as_ref().zip(layout);
+            let if_earlier =
+                both.and_then(|(other, own)| other.incompatibility_with(own, &explained));
+            let if_later =
+                both.and_then(|(other, own)| own.incompatibility_with(other, &explained));
             let matters = if_earlier.is_some() || if_later.is_some() || partition.0 != own.0;
-            let (partition, at) = ((*partition).clone(), sighting.at);
-            matters.then_some(Rival { partition, at, if_earlier, if_later })
+            let (partition, at) = ((*partition).clone(), first_row.at);
+            matters.then_some(Conflict { partition, at, if_earlier, if_later })
         };
-        all.iter().filter_map(rival).collect()
+        all.iter().filter_map(conflict).collect()
     }
 }
 
-impl Rival {
-    fn judge(&self, partition: &Partition, row: Moment) -> Option<Problem> {
+impl Conflict {
+    fn check(&self, partition: &Partition, row: RowPosition) -> Option<LayoutProblem> {
         // The versions of this library's sink are above any that come from an offset.
         let is_outranked = self.at.version.is_none() || self.at.micros < row.micros;
         if self.partition.0 != partition.0 && row.version.is_none() && is_outranked {
-            return Some(Problem::Moved(self.partition.0.clone()));
+            return Some(LayoutProblem::Moved(self.partition.0.clone()));
         }
         let shares_partition = self.partition == *partition;
-        let obstacle = if row.precedes(self.at, shares_partition) {
+        let incompatibility = if row.precedes(self.at, shares_partition) {
             self.if_later.as_ref()
         } else if self.at.precedes(row, shares_partition) {
             self.if_earlier.as_ref()
         } else {
             self.if_later.as_ref().and(self.if_earlier.as_ref())
         };
-        obstacle.cloned().map(Problem::Reshaped)
+        incompatibility.cloned().map(LayoutProblem::Incompatible)
     }
 }
 
-impl Shape {
+impl RowLayout {
     fn of(table: &TableSchema, absent: &[usize]) -> Self {
         let sent = table.columns().iter().enumerate().filter(|(at, _)| !absent.contains(at));
-        let field = |(_, column): (usize, &Column)| Field {
+        let field = |(_, column): (usize, &Column)| LayoutColumn {
             name: column.name().into(),
             data_type: column.data_type().to_string(),
             has_initial_value: match column.default_value() {
@@ -269,19 +279,19 @@ impl Shape {
         Self { columns: sent.map(field).collect(), key: key.collect() }
     }
 
-    fn field(&self, name: &str) -> Option<&Field> {
+    fn field(&self, name: &str) -> Option<&LayoutColumn> {
         self.columns.iter().find(|field| field.name == name)
     }
 
-    /// Why rows of this shape cannot be made into those of a later one.
-    fn obstacle_to(&self, later: &Self, explained: &BTreeSet<&str>) -> Option<String> {
+    /// Why rows of this layout cannot be made into those of a later one.
+    fn incompatibility_with(&self, later: &Self, explained: &BTreeSet<&str>) -> Option<String> {
         if let Some(gone) = self.columns.iter().find(|it| later.field(&it.name).is_none()) {
             return Some(format!("its column {} was dropped or renamed", gone.name));
         }
         if self.key != later.key {
             return Some("it has another key".into());
         }
-        later.columns.iter().find_map(|Field { name, data_type, has_initial_value }| {
+        later.columns.iter().find_map(|LayoutColumn { name, data_type, has_initial_value }| {
             match self.field(name) {
                 Some(old) => may_round(&old.data_type, data_type).then(|| {
                     format!(
@@ -355,17 +365,19 @@ mod tests {
             };
             builder.change(&table, Op::Insert, Place::new(0), nulls).unwrap();
             let batch = builder.finish();
-            let at = Moment { offset, micros: second * 1_000_000, version: None };
-            let (mut shapes, partition) = (Shapes::read(&stored).unwrap(), ("t".into(), *number));
+            let at = RowPosition { offset, micros: second * 1_000_000, version: None };
+            let (mut layouts, partition) =
+                (LayoutTracker::read(&stored).unwrap(), ("t".into(), *number));
             let change = batch.changes().next().unwrap();
-            let problem = shapes.check(change, Columns::OfSchema, (&partition, at), |_| Ok(()));
-            stored = shapes.text().unwrap();
+            let problem =
+                layouts.check(change, LayoutColumns::OfSchema, (&partition, at), |_| Ok(()));
+            stored = layouts.text().unwrap();
             problem.unwrap().is_some()
         })
     }
 
     #[test]
-    fn shapes_are_judged_in_the_order_of_their_commits() {
+    fn layouts_are_compared_in_the_order_of_their_commits() {
         let (old, new) = ("a:i32", "a:i32 b:i32");
         let followed: [&[_]; 6] = [
             &[(0, 100, new), (1, 1, old), (1, 101, new)],
@@ -397,6 +409,6 @@ mod tests {
             r#""sightings":[{"shape":{"columns":[{"name":"a","type":"i32","has_initial_value":false}],"#,
             r#""key":["a"]},"at":{"offset":3,"micros":5,"version":7}}]}]}"#,
         );
-        assert_eq!(Shapes::read(stored).unwrap().text().unwrap(), stored);
+        assert_eq!(LayoutTracker::read(stored).unwrap().text().unwrap(), stored);
     }
 }

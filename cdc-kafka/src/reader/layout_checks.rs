@@ -1,4 +1,4 @@
-//! Stops a mirror at a row whose [shape](crate::shapes) or topic it cannot follow.
+//! Stops a mirror at a row whose [layout](crate::layouts) or topic it cannot follow.
 
 use std::{
     sync::Arc,
@@ -11,7 +11,7 @@ use super::Reader;
 use crate::{
     cursor::Partition,
     decoding::Decoded,
-    shapes::{Columns, Moment, Problem, Shapes},
+    layouts::{LayoutColumns, LayoutProblem, LayoutTracker, RowPosition},
 };
 
 /// A topic with many tables would otherwise have the backup read for each.
@@ -19,7 +19,7 @@ const LOAD_INTERVAL: Duration = Duration::from_secs(1);
 
 impl Reader {
     /// For the message that has just been decoded. `version` is its producer's.
-    pub(super) fn check_shapes(
+    pub(super) fn check_layouts(
         &mut self,
         partition: &Partition,
         offset: i64,
@@ -34,33 +34,33 @@ impl Reader {
             let (table, meta) = (change.table(), change.meta());
             let given = self.decoding.schemas.get(table);
             let columns = match given.is_some_and(|given| Arc::ptr_eq(given, meta.schema())) {
-                _ if !self.decoding.omits_ddl => Columns::None,
-                false => Columns::OfSchema,
+                _ if !self.decoding.omits_ddl => LayoutColumns::None,
+                false => LayoutColumns::OfSchema,
                 // Other rows can lack values for other reasons.
                 true if version.is_none() && matches!(change.op(), Op::Insert | Op::Read) => {
-                    Columns::Sent
+                    LayoutColumns::Sent
                 }
-                true => Columns::None,
+                true => LayoutColumns::None,
             };
             let micros = meta.transaction().committed_at().unix_micros().unwrap_or_default();
-            let catch_up = |shapes: &mut Shapes| {
+            let catch_up = |layouts: &mut LayoutTracker| {
                 if self.loaded_at.elapsed() >= LOAD_INTERVAL {
-                    shapes.take_in(self.backup.load(&self.group.observer)?);
+                    layouts.merge(self.backup.load(&self.group.observer)?);
                     self.loaded_at = Instant::now();
                 }
                 Ok(())
             };
-            let place = (partition, Moment { offset, micros, version });
-            let Some(problem) = self.shapes.check(change, columns, place, catch_up)? else {
+            let place = (partition, RowPosition { offset, micros, version });
+            let Some(problem) = self.layouts.check(change, columns, place, catch_up)? else {
                 continue;
             };
             let topic = &partition.0;
             return Err(match problem {
-                Problem::Reshaped(cause) => {
+                LayoutProblem::Incompatible(cause) => {
                     let problem = format!("a mirror cannot follow {table} in this format: {cause}");
                     self.needs_reload(problem, topic, "latest")
                 }
-                Problem::Moved(other) => Error::fatal(format!(
+                LayoutProblem::Moved(other) => Error::fatal(format!(
                     "{table} has rows in the topics {other} and {topic}, and another tool's \
                      versions are offsets, which do not compare between topics"
                 ))
@@ -74,28 +74,28 @@ impl Reader {
         Ok(())
     }
 
-    /// Takes in what other members have backed up.
+    /// Loads the layouts that other members have backed up.
     pub(super) fn load_backup(&mut self) -> Result<()> {
-        self.shapes.take_in(self.backup.load(&self.group.observer)?);
-        (self.loaded_at, self.with_shapes) = (Instant::now(), None);
+        self.layouts.merge(self.backup.load(&self.group.observer)?);
+        (self.loaded_at, self.with_layouts) = (Instant::now(), None);
         Ok(())
     }
 
-    /// Whoever resets a partition's offset has seen to the mirrors.
-    pub(super) fn forget_reset_shapes(&mut self) -> Result<()> {
+    /// A user who resets a partition's offset is expected to have fixed the mirrors too.
+    pub(super) fn forget_reset_layouts(&mut self) -> Result<()> {
         let count = |partition: &Partition| self.topics.get(&partition.0).map(|it| it.partitions);
-        let mut known = self.shapes.partitions();
+        let mut known = self.layouts.partitions();
         known.retain(|it| count(it).is_some_and(|count| it.1 < count));
         let reset = self.group.reset_among(&known)?;
         // A topic that was created again can have fewer partitions.
         let is_gone = |it: &Partition| count(it).is_some_and(|count| count <= it.1);
-        self.shapes.forget(|it| reset.contains_key(it) || is_gone(it));
+        self.layouts.forget(|it| reset.contains_key(it) || is_gone(it));
         Ok(())
     }
 
-    /// It comes before their rows are delivered. Returns a position that has them as its schemas.
-    pub(super) fn save_shapes(&mut self) -> Result<Position> {
-        let unsaved = self.shapes.unsaved();
+    /// Call it before delivering rows. Returns a position that has the layouts as its schemas.
+    pub(super) fn save_layouts(&mut self) -> Result<Position> {
+        let unsaved = self.layouts.unsaved();
         if !unsaved.is_empty() {
             match self.backup.save_histories(&unsaved) {
                 // The account may only read.
@@ -104,14 +104,14 @@ impl Reader {
                 }
                 outcome => outcome?,
             }
-            self.shapes.mark_saved();
-            self.with_shapes = None;
+            self.layouts.mark_saved();
+            self.with_layouts = None;
         }
-        let position = match self.with_shapes.take() {
+        let position = match self.with_layouts.take() {
             Some(position) => position,
-            None if self.settings.has_offset_store => Position::new("", "", self.shapes.text()?),
+            None if self.settings.has_offset_store => Position::new("", "", self.layouts.text()?),
             None => Position::new("", "", String::new()),
         };
-        Ok(self.with_shapes.insert(position).clone())
+        Ok(self.with_layouts.insert(position).clone())
     }
 }

@@ -13,58 +13,63 @@ use crate::{
     schema::TableName,
 };
 
-/// Row events are numbered from the start of their transaction.
-pub(crate) struct Held {
+/// Row events that wait for their commit. They are numbered from the start of their transaction.
+pub(crate) struct PendingRows {
     pub(crate) start: FilePosition,
-    /// The numbers of those that are held.
+    /// The numbers of the pending row events.
     numbers: Range<u64>,
     /// Each one's name, and the number of the row event that follows it.
     savepoints: Vec<(Box<str>, u64)>,
-    /// In order.
+    /// The row events that `ROLLBACK TO` has undone, in order.
     undone: Vec<Range<u64>>,
-    /// Of the events about captured tables.
-    pub(crate) copies: Option<Vec<Copy>>,
+    /// Copies of the events of captured tables. `None` once they have outgrown the buffer.
+    pub(crate) copies: Option<Vec<BufferedEvent>>,
     pub(super) bytes: usize,
-    /// Since the prepare. MySQL 5.7 lets go of its locks on names when the session ends.
+    /// The tables that DDL has changed since `XA PREPARE`. MySQL 5.7 allows that, since it releases
+    /// metadata locks when the session ends.
     pub(crate) redefined: BTreeSet<TableName>,
 }
 
-pub(crate) struct Copy {
+pub(crate) struct BufferedEvent {
     pub(crate) number: u64,
     pub(crate) kind: u8,
     pub(crate) offset: u64,
     pub(crate) body: Vec<u8>,
 }
 
-impl Held {
+impl PendingRows {
     pub(crate) fn new(start: FilePosition, first: u64) -> Self {
-        let (savepoints, undone, redefined) = Default::default();
         Self {
             start,
             numbers: first..first,
-            savepoints,
-            undone,
+            savepoints: Vec::new(),
+            undone: Vec::new(),
             copies: Some(Vec::new()),
             bytes: 0,
-            redefined,
+            redefined: BTreeSet::new(),
         }
     }
 
     /// Takes a table map or a row event.
-    pub(crate) fn add(&mut self, event: &Event<'_>, is_captured: bool, room: usize) {
+    pub(crate) fn add(&mut self, event: &Event<'_>, is_captured: bool, buffer_limit: usize) {
         if is_captured {
-            self.bytes += size_of::<Copy>() + event.body.len();
-            self.fit(room);
+            self.bytes += size_of::<BufferedEvent>() + event.body.len();
+            self.fit(buffer_limit);
         }
         if let Some(copies) = self.copies.as_mut().filter(|_| is_captured) {
             let Event { kind, offset, body, .. } = *event;
-            copies.push(Copy { number: self.numbers.end, kind, offset, body: body.into() });
+            copies.push(BufferedEvent {
+                number: self.numbers.end,
+                kind,
+                offset,
+                body: body.into(),
+            });
         }
         self.numbers.end += u64::from(kind::is_rows(event.kind));
     }
 
-    pub(super) fn fit(&mut self, room: usize) {
-        if self.bytes > room || self.copies.is_none() {
+    pub(super) fn fit(&mut self, buffer_limit: usize) {
+        if self.bytes > buffer_limit || self.copies.is_none() {
             (self.copies, self.bytes) = (None, 0);
         }
     }

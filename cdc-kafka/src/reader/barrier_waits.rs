@@ -8,15 +8,15 @@ use rdkafka::{Message, Offset, message::BorrowedMessage};
 
 use super::Reader;
 use crate::{
-    barriers::Held,
+    barriers::BarrierWait,
     cursor::{Mark, Partition, after, before},
-    decoding::{Stamp, headers},
+    decoding::{SinkHeaders, headers},
     group::partitions_in,
 };
 
 impl Reader {
     /// A foreign schema change has no barrier, and waits for its own partition alone.
-    pub(super) fn hold(
+    pub(super) fn wait_at_barrier(
         &mut self,
         partition: Partition,
         message: &BorrowedMessage<'_>,
@@ -33,17 +33,19 @@ impl Reader {
         }
         let lead =
             Some((barrier.topics[0].as_str().into(), barrier.lead)).filter(|it| *it != partition);
-        let earlier = self.held.remove(&partition).filter(|it| it.barrier.part + 1 == barrier.part);
+        let earlier =
+            self.waiting.remove(&partition).filter(|it| it.barrier.part + 1 == barrier.part);
         let (first, mut messages) =
             earlier.map_or((offset, Vec::new()), |it| (it.offsets.0, it.messages));
         messages.extend(lead.is_none().then(|| message.detach()));
         let offsets = (first, offset + 1);
-        let held = Held { barrier, version, offsets, lead, messages, is_row: false, ends: None };
-        if held.is_complete() {
+        let waiting =
+            BarrierWait { barrier, version, offsets, lead, messages, is_row: false, ends: None };
+        if waiting.is_complete() {
             self.advance(partition.clone(), Mark { offset: first, progress: before(version) });
             self.group.set_paused(&partition, true)?;
         }
-        self.held.insert(partition, held);
+        self.waiting.insert(partition, waiting);
         Ok(())
     }
 
@@ -53,95 +55,101 @@ impl Reader {
     ///   waits until every partition has come as far. So does a row that asks for that.
     /// - A partition that was added later, or has expired further, lacks the copies of earlier
     ///   barriers. So its first row waits until partition 0 has come as far.
-    pub(super) fn hold_row(
+    pub(super) fn wait_at_row(
         &mut self,
         partition: &Partition,
         message: &BorrowedMessage<'_>,
-        stamp: &Stamp<'_>,
+        sink_headers: &SinkHeaders<'_>,
     ) -> Result<bool> {
         let has_passed_one = self.marks.get(partition).is_some_and(|it| it.progress % 2 == 1);
-        let Stamp { version: Some(version), barrier: None, .. } = *stamp else { return Ok(false) };
-        let is_settled = stamp.partitions <= self.settled.get(&partition.0).copied().unwrap_or(0);
+        let SinkHeaders { version: Some(version), barrier: None, .. } = *sink_headers else {
+            return Ok(false);
+        };
+        let is_settled =
+            sink_headers.partitions <= self.settled.get(&partition.0).copied().unwrap_or(0);
         let (lead, version) = match self.decoding.has_mirror {
-            true if stamp.needs_earlier_rows || !is_settled => (partition.1, version),
+            true if sink_headers.needs_earlier_rows || !is_settled => (partition.1, version),
             _ if partition.1 == 0 || has_passed_one => return Ok(false),
             _ => (0, version.saturating_sub(1)),
         };
         let barrier = Barrier { part: 1, parts: 1, lead, topics: Vec::new() };
-        self.hold(partition.clone(), message, Some(barrier), Some(version))?;
-        if let Some(held) = self.held.get_mut(partition) {
-            (held.messages, held.is_row) = (vec![message.detach()], true);
+        self.wait_at_barrier(partition.clone(), message, Some(barrier), Some(version))?;
+        if let Some(waiting) = self.waiting.get_mut(partition) {
+            (waiting.messages, waiting.is_row) = (vec![message.detach()], true);
         }
         Ok(true)
     }
 
     pub(super) fn release(&mut self) -> Result<()> {
-        if !self.held.values().any(Held::is_complete) {
+        if !self.waiting.values().any(BarrierWait::is_complete) {
             return Ok(());
         }
         self.find_ends()?;
-        let awaited =
-            self.held.values().flat_map(|held| held.ends.iter().flatten().map(|(it, _)| it));
+        let awaited = self
+            .waiting
+            .values()
+            .flat_map(|waiting| waiting.ends.iter().flatten().map(|(it, _)| it));
         let committed = self.group.committed(awaited.collect::<BTreeSet<_>>())?;
-        let free = self.held.extract_if(.., |own, held| held.awaited(own, &committed).is_none());
-        for (partition, held) in free.collect::<Vec<_>>() {
-            let outcome = self.pass(&partition, held);
+        let free =
+            self.waiting.extract_if(.., |own, waiting| waiting.awaited(own, &committed).is_none());
+        for (partition, waiting) in free.collect::<Vec<_>>() {
+            let outcome = self.pass(&partition, waiting);
             // Some of a barrier's parts must not be delivered without the rest.
-            outcome.inspect_err(|_| (self.builder, self.has_news) = Default::default())?;
+            outcome.inspect_err(|_| (self.builder, self.has_progress) = Default::default())?;
             self.group.set_paused(&partition, false)?;
         }
         Ok(())
     }
 
     fn find_ends(&mut self) -> Result<()> {
-        let is_new = |held: &Held| held.is_complete() && held.ends.is_none();
-        if !self.held.values().any(is_new) {
+        let is_new = |waiting: &BarrierWait| waiting.is_complete() && waiting.ends.is_none();
+        if !self.waiting.values().any(is_new) {
             return Ok(());
         }
         // The barrier may be the first sign of a topic, or of more partitions.
         self.refresh()?;
-        for (own, held) in self.held.iter_mut().filter(|(_, held)| is_new(held)) {
-            let is_named = |topic: &str| held.barrier.topics.iter().any(|it| it == topic);
+        for (own, waiting) in self.waiting.iter_mut().filter(|(_, waiting)| is_new(waiting)) {
+            let is_named = |topic: &str| waiting.barrier.topics.iter().any(|it| it == topic);
             let mut awaited =
                 partitions_in(self.topics.iter().filter(|(topic, _)| is_named(topic)));
-            awaited.retain(|it| held.lead.as_ref().is_none_or(|lead| lead == it));
-            awaited.extend((held.lead.is_none() && !awaited.contains(own)).then(|| own.clone()));
+            awaited.retain(|it| waiting.lead.as_ref().is_none_or(|lead| lead == it));
+            awaited.extend((waiting.lead.is_none() && !awaited.contains(own)).then(|| own.clone()));
             let ends = self.group.offsets(&awaited, Offset::End)?;
-            held.ends =
+            waiting.ends =
                 Some(ends.into_iter().map(|(partition, end)| (partition, end.offset)).collect());
         }
         Ok(())
     }
 
-    /// Delivers what it holds, in a batch of its own.
-    fn pass(&mut self, partition: &Partition, held: Held) -> Result<()> {
+    /// Delivers the messages that were waiting, in a batch of their own.
+    fn pass(&mut self, partition: &Partition, waiting: BarrierWait) -> Result<()> {
         self.send()?;
-        for message in &held.messages {
+        for message in &waiting.messages {
             let outcome = headers(message).and_then(|headers| {
-                let stamp = Stamp::read(&headers)?;
-                let (labels, out) = ((&headers[..], &stamp), &mut self.builder);
-                let has_whole_table = !held.is_row || self.settings.is_partitioned_by_table;
+                let sink_headers = SinkHeaders::read(&headers)?;
+                let (labels, out) = ((&headers[..], &sink_headers), &mut self.builder);
+                let has_whole_table = !waiting.is_row || self.settings.is_partitioned_by_table;
                 let decoded = self.decoding.decode(message, labels, has_whole_table, out)?;
-                Ok((decoded, stamp.version, stamp.partitions))
+                Ok((decoded, sink_headers.version, sink_headers.partitions))
             });
             match outcome {
                 Ok((decoded, version, partitions)) => {
-                    self.check_shapes(partition, message.offset(), version, &decoded)?;
+                    self.check_layouts(partition, message.offset(), version, &decoded)?;
                     _ = self.builder.commit();
-                    if held.lead.is_none() {
+                    if waiting.lead.is_none() {
                         let settled = self.settled.entry(partition.0.clone()).or_default();
                         *settled = partitions.max(*settled);
                     }
                 }
                 Err(error) => {
                     self.builder.rollback();
-                    self.decoding.set_aside(message, error)?;
+                    self.decoding.send_to_dead_letters(message, error)?;
                 }
             }
         }
         self.advance(
             partition.clone(),
-            Mark { offset: held.offsets.1, progress: after(held.version) },
+            Mark { offset: waiting.offsets.1, progress: after(waiting.version) },
         );
         self.send()
     }

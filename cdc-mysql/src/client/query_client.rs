@@ -7,32 +7,32 @@ use super::{Connection, Options};
 /// Shorter than any `wait_timeout` that a server can have.
 const LONGEST_IDLE: Duration = Duration::from_millis(900);
 
-/// A connection for queries, which is opened when one is needed.
-pub(crate) struct Line {
+/// Runs queries. It connects on first use, and again after being idle.
+pub(crate) struct QueryClient {
     pub(crate) options: Options,
-    /// How long an answer may take.
-    pub(crate) patience: Duration,
+    /// How long to wait for a query's response.
+    pub(crate) query_timeout: Duration,
     /// With the time of its last use.
     open: Option<(Connection, Instant)>,
-    /// Statements for each new connection.
+    /// Statements to run on each new connection.
     settings: &'static [&'static str],
 }
 
-impl Line {
+impl QueryClient {
     pub(crate) fn new(options: Options) -> Self {
-        Self { patience: options.read_timeout, options, open: None, settings: &[] }
+        Self { query_timeout: options.read_timeout, options, open: None, settings: &[] }
     }
 
     pub(crate) fn with_settings(self, settings: &'static [&'static str]) -> Self {
         Self { settings, ..self }
     }
 
-    /// For a connection that may be in the middle of an answer.
-    pub(crate) fn abandon(&mut self) {
+    /// Drops the connection without COM_QUIT, since it may be in the middle of a response.
+    pub(crate) fn discard_connection(&mut self) {
         self.open = None;
     }
 
-    pub(crate) async fn open(&mut self) -> Result<&mut Connection> {
+    pub(crate) async fn connection(&mut self) -> Result<&mut Connection> {
         if self.open.as_ref().is_some_and(|(_, used)| used.elapsed() > LONGEST_IDLE) {
             self.close().await;
         }
@@ -46,7 +46,7 @@ impl Line {
                 connection
             }
         };
-        connection.0.timeout = self.patience;
+        connection.0.timeout = self.query_timeout;
         Ok(&mut self.open.insert((connection, Instant::now())).0)
     }
 

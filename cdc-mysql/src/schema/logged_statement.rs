@@ -1,22 +1,23 @@
-//! From a logged statement's bytes to its effect.
+//! Decodes a logged statement's text, and parses it.
 
 use cdc_core::Result;
 
 use crate::{
-    binlog::{Query, Session},
-    client::Line,
+    binlog::{Query, SessionVariables},
+    client::QueryClient,
     server::Settings,
     sql::{
-        Clause, Creation, DefaultClause, Effect, Literal, NO_BACKSLASH_ESCAPES, Parser, Unreadable,
+        Clause, Creation, DefaultClause, Literal, NO_BACKSLASH_ESCAPES, Parser, StatementEffect,
+        Unreadable,
     },
     values::Encodings,
 };
 
-pub(super) struct Statement {
+pub(super) struct LoggedStatement {
     /// A binary literal need not be text, and then has U+FFFD in it.
     pub(super) text: String,
-    pub(super) session: Session,
-    pub(super) effect: Effect,
+    pub(super) session: SessionVariables,
+    pub(super) effect: StatementEffect,
 }
 
 /// The server rewrites some statements. It uses UTF-8 and backslashes, and still logs the session's
@@ -48,28 +49,29 @@ pub(super) async fn read(
     is_in_transaction: bool,
     settings: &Settings,
     encodings: &mut Encodings,
-    line: &mut Line,
-) -> Result<Statement> {
+    client: &mut QueryClient,
+) -> Result<LoggedStatement> {
     let (mut session, author) = (query.session()?, author(query.text, is_in_transaction));
     if author == Author::Server {
         (session.client_collation, session.connection_collation) = (None, None);
         session.sql_mode &= !NO_BACKSLASH_ESCAPES;
     }
     let collation = session.client_collation.filter(|_| !query.text.is_ascii());
-    let (charset, mut replaced) = (encodings.load_collation(collation, line).await?, String::new());
+    let (charset, mut replaced) =
+        (encodings.load_collation(collation, client).await?, String::new());
     let text = charset.decode(query.text, &mut replaced).map(String::from).unwrap_or(replaced);
 
     let database = settings.folded(&String::from_utf8_lossy(query.database));
     let mut effect = Parser::new(&text, &database, settings.dialect(session.sql_mode)).effect();
     let has_plain_backslash = session.sql_mode & NO_BACKSLASH_ESCAPES != 0 && text.contains('\\');
-    if let Effect::Create { creation, .. } = &mut effect
+    if let StatementEffect::Create { creation, .. } = &mut effect
         && author == Author::Either
         && (has_plain_backslash || text.as_bytes() != query.text)
     {
         *creation =
             Err(Unreadable("it has two readings, as the client's text or the server's".into()));
     }
-    if let Effect::Create { creation, .. } = &mut effect
+    if let StatementEffect::Create { creation, .. } = &mut effect
         && let Ok(Creation::Clauses(clauses)) = creation
         && author != Author::Client
         && let Err(problem) = distrust_question_marks(clauses)
@@ -77,14 +79,14 @@ pub(super) async fn read(
         *creation = Err(problem);
     }
     let effect = match () {
-        () if session.is_provisional => Effect::Nothing,
+        () if session.is_provisional => StatementEffect::Nothing,
         () if query.has_failed => effect.failed(),
         () => effect,
     };
-    Ok(Statement { text, session, effect })
+    Ok(LoggedStatement { text, session, effect })
 }
 
-/// The server writes one in place of a character that its dictionary cannot hold.
+/// The server writes `?` for a character that its dictionary cannot hold, so a `?` may be wrong.
 fn distrust_question_marks(clauses: &mut [Clause]) -> Result<(), Unreadable> {
     let has_one = |it: &Literal| matches!(it, Literal::Text { text, .. } if text.contains('?'));
     for clause in clauses {

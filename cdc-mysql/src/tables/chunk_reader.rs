@@ -7,14 +7,14 @@ use cdc_core::{
 
 use super::{
     select::Select,
-    visibility::{LOOKS, Low, Seen, sees_commits},
+    visibility::{LowWatermark, MAX_POLLS, ReadWatermarks, sees_commits},
     write_lock::{self, WriteLock},
 };
 use crate::{
-    client::{Line, Options},
+    client::{Options, QueryClient},
     cursor::{Cursor, FORMAT},
     server::Settings,
-    values::{Encodings, Plan, Scratch},
+    values::{Encodings, RowDecoder, Scratch},
 };
 
 /// Text comes as it is stored, since the log has it so. The log waits for some reads, so those must
@@ -30,24 +30,32 @@ const LOCKING: &str = "a snapshot has to lock each row for an instant, and so wa
     transactions that write to it. To avoid that, turn GTIDs on. If there is no XA, it is enough \
     that performance_schema.events_transactions_current is on, and that the account can read it";
 
-pub(super) struct Open {
-    pub(super) line: Line,
-    /// For what must be asked while rows are arriving on the other.
-    pub(super) side: Line,
+pub(super) struct ChunkReader {
+    pub(super) client: QueryClient,
+    /// For queries that must run while rows are arriving on `client`.
+    pub(super) side_client: QueryClient,
     pub(super) settings: Settings,
     encodings: Encodings,
     sees_commits: bool,
     write_lock: WriteLock,
 }
 
-impl Open {
+impl ChunkReader {
     pub(super) async fn new(options: Options) -> Result<Self> {
-        let [mut line, side] = [(); 2].map(|()| Line::new(options.clone()).with_settings(SETTINGS));
-        let connection = line.open().await?;
+        let [mut client, side_client] =
+            [(); 2].map(|()| QueryClient::new(options.clone()).with_settings(SETTINGS));
+        let connection = client.connection().await?;
         let settings = Settings::read(connection).await?;
         let encodings = Encodings::read(connection, &settings).await?;
         let sees_commits = !settings.is_mariadb() && sees_commits(connection).await?;
-        Ok(Self { line, side, settings, encodings, sees_commits, write_lock: WriteLock::default() })
+        Ok(Self {
+            client,
+            side_client,
+            settings,
+            encodings,
+            sees_commits,
+            write_lock: WriteLock::default(),
+        })
     }
 
     pub(super) async fn read(
@@ -58,21 +66,25 @@ impl Open {
     ) -> Result<ReadOutcome> {
         let (schema, mut scope) = (chunk.table().clone(), chunk.scope().clone());
         for charset in select.types.iter().flat_map(|it| &it.charset) {
-            self.encodings.load(charset, &mut self.line).await?;
+            self.encodings.load(charset, &mut self.client).await?;
         }
-        let plan = Plan::new(schema.clone(), &select.types, &self.encodings);
+        let row_decoder = RowDecoder::new(schema.clone(), &select.types, &self.encodings);
         let cursor: Cursor = FORMAT.read(chunk.position().cursor())?;
-        let patience = chunk.timeout(self.line.options.read_timeout);
-        [&mut self.line, &mut self.side].into_iter().for_each(|line| line.patience = patience);
+        let query_timeout = chunk.timeout(self.client.options.read_timeout);
+        [&mut self.client, &mut self.side_client]
+            .into_iter()
+            .for_each(|client| client.query_timeout = query_timeout);
         let is_whole = scope == Scope::Whole;
-        let Self { line, side, settings, write_lock, .. } = self;
+        let Self { client, side_client, settings, write_lock, .. } = self;
         let locked_at = match is_whole {
-            true => write_lock.take_if_needed(chunk, select, side, settings).await?,
+            true => write_lock.take_if_needed(chunk, select, side_client, settings).await?,
             false => None,
         };
         let low = match locked_at {
-            Some(at) => Some(Low::At(at)),
-            None => Low::past(&cursor, line, settings, self.sees_commits, LOOKS).await?,
+            Some(at) => Some(LowWatermark::At(at)),
+            None => {
+                LowWatermark::past(&cursor, client, settings, self.sees_commits, MAX_POLLS).await?
+            }
         };
         let mut outcome = ReadOutcome::Done;
         let mut low = match low {
@@ -81,16 +93,16 @@ impl Open {
                     "a commit is in the log, and does not show yet".into(),
                 ));
             }
-            Some(Low::Logged(at)) => {
+            Some(LowWatermark::Logged(at)) => {
                 chunk.warnings().raise("mysql_snapshot_locks", LOCKING);
                 outcome = self.wait_for_writers(select, &mut scope).await?;
-                Some(Low::At(at))
+                Some(LowWatermark::At(at))
             }
             low => low,
         };
-        // If this side is lost, the read must not go on holding up DDL.
-        let unread = self.line.options.timeout_seconds();
-        let connection = self.line.open().await?;
+        // If this process or its network is lost, the read must not go on holding up DDL.
+        let unread = self.client.options.timeout_seconds();
+        let connection = self.client.connection().await?;
         connection.query(&format!("SET net_write_timeout = {unread}")).await?;
         let statement = connection.prepare(&select.rows(&scope)?).await?;
         let result_columns = connection.execute(&statement).await?;
@@ -107,10 +119,12 @@ impl Open {
         let (mut count, mut has_room) = (0, true);
         while has_room && let Some(packet) = connection.next_row().await? {
             if is_whole && count == 0 {
-                chunk.set_watermarks(whole_seen(low.take(), &mut self.side, &self.settings).await?);
+                chunk.set_watermarks(
+                    whole_seen(low.take(), &mut self.side_client, &self.settings).await?,
+                );
             }
             has_room = chunk
-                .push(|row| plan.read_selected(&result_columns, packet, &mut scratch, row))
+                .push(|row| row_decoder.read_selected(&result_columns, packet, &mut scratch, row))
                 .await?;
             count += 1;
             if count == limit || !has_room {
@@ -119,12 +133,14 @@ impl Open {
         }
         match has_room {
             true => connection.close_statement(statement).await?,
-            false => self.line.abandon(),
+            false => self.client.discard_connection(),
         }
         if !is_whole {
-            chunk.set_watermarks(Seen::now(low, self.line.open().await?, &self.settings).await?);
+            chunk.set_watermarks(
+                ReadWatermarks::now(low, self.client.connection().await?, &self.settings).await?,
+            );
         } else if count == 0 {
-            chunk.set_watermarks(whole_seen(low, &mut self.side, &self.settings).await?);
+            chunk.set_watermarks(whole_seen(low, &mut self.side_client, &self.settings).await?);
         }
         Ok(outcome)
     }
@@ -138,27 +154,31 @@ impl Open {
         let mut outcome = ReadOutcome::Done;
         if let Scope::Range { after, limit, .. } = scope.clone() {
             let sql = select.key_at(scope, Some(limit.saturating_sub(1)))?;
-            if let Some(last) = first_bound(&mut self.line, select, &sql).await? {
+            if let Some(last) = first_bound(&mut self.client, select, &sql).await? {
                 *scope = Scope::Range { after, through: Some(last.clone()), limit };
                 outcome = ReadOutcome::More(last);
             }
         }
-        self.line.open().await?.query(&select.waiting(scope)?).await.map(|_| outcome)
+        self.client.connection().await?.query(&select.waiting(scope)?).await.map(|_| outcome)
     }
 }
 
-async fn whole_seen(low: Option<Low>, side: &mut Line, settings: &Settings) -> Result<Seen> {
-    let side = side.open().await?;
-    let seen = Seen::now(low, side, settings).await?;
-    write_lock::release(side).await.map(|()| seen)
+async fn whole_seen(
+    low: Option<LowWatermark>,
+    side_client: &mut QueryClient,
+    settings: &Settings,
+) -> Result<ReadWatermarks> {
+    let side_client = side_client.connection().await?;
+    let watermarks = ReadWatermarks::now(low, side_client, settings).await?;
+    write_lock::release(side_client).await.map(|()| watermarks)
 }
 
 pub(super) async fn first_bound(
-    line: &mut Line,
+    client: &mut QueryClient,
     select: &Select<'_>,
     sql: &str,
 ) -> Result<Option<String>> {
-    let connection = line.open().await?;
+    let connection = client.connection().await?;
     let statement = connection.prepare(sql).await?;
     let result_columns = connection.execute(&statement).await?;
     let (places, mut bound): (Vec<_>, _) = ((0..result_columns.len()).collect(), None);

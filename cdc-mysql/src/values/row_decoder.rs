@@ -1,4 +1,4 @@
-//! Decodes row images straight into a batch, by a plan that is made once for each table.
+//! Decodes row images straight into a batch, with a decoder made once for each table.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use cdc_core::{Array, Error, Result, RowWriter, TableSchema, Value, Warnings};
 
 use super::{Charset, Encodings, decimal::Digits, json, json_diff, mariadb, temporal};
 use crate::{
-    binlog::{Layout, Storage},
+    binlog::{Storage, TableLayout},
     schema::{ColumnType, Kind},
     wire::{Reader, bit, malformed, utf8},
 };
@@ -15,13 +15,14 @@ const INVALID_TEXT: &str = "the text has bytes that stand for no Unicode charact
 const HIDDEN_LABEL: &str =
     "MySQL 5.7 shows a ? in the label, which may stand for another character";
 
-pub(crate) struct Plan {
+/// Decodes one table's rows, from the binlog or from a SELECT.
+pub(crate) struct RowDecoder {
     pub(crate) schema: Arc<TableSchema>,
-    pub(super) columns: Vec<ColumnPlan>,
+    pub(super) columns: Vec<ColumnDecoder>,
     pub(crate) width: usize,
 }
 
-pub(super) struct ColumnPlan {
+pub(super) struct ColumnDecoder {
     pub(super) storage: Storage,
     pub(super) kind: Kind,
     is_skipped: bool,
@@ -60,14 +61,14 @@ impl Scratch {
     }
 }
 
-impl Plan {
+impl RowDecoder {
     /// The character sets must be loaded.
     pub(crate) fn new(
         schema: Arc<TableSchema>,
         types: &[&ColumnType],
         encodings: &Encodings,
     ) -> Self {
-        let column = |of: &&ColumnType| ColumnPlan {
+        let column = |of: &&ColumnType| ColumnDecoder {
             storage: of.storage(encodings),
             kind: of.kind,
             is_skipped: false,
@@ -81,10 +82,10 @@ impl Plan {
 
     /// For the rows of a table map, which alone knows the hidden hashes, the types of
     /// placeholders and how a vector is stored.
-    pub(crate) fn for_log(mut self, layout: &Layout) -> Self {
+    pub(crate) fn for_log(mut self, layout: &TableLayout) -> Self {
         let logged = self.schema.columns().iter().zip(&layout.columns);
-        for (plan, (column, logged)) in self.columns.iter_mut().zip(logged) {
-            (plan.is_skipped, plan.storage) = (column.is_placeholder(), logged.storage);
+        for (decoder, (column, logged)) in self.columns.iter_mut().zip(logged) {
+            (decoder.is_skipped, decoder.storage) = (column.is_placeholder(), logged.storage);
         }
         Self { width: layout.columns.len(), ..self }
     }
@@ -111,7 +112,7 @@ impl Plan {
         row: &mut RowWriter<'_>,
     ) -> Result<()> {
         const HAS_PARTIAL_JSON: usize = 1;
-        let is_json = |column: &&ColumnPlan| column.storage == Storage::Json;
+        let is_json = |column: &&ColumnDecoder| column.storage == Storage::Json;
         let mut documents = Vec::new();
         self.read_columns(before, images, row, |index, column, image, row| {
             if is_json(&column) {
@@ -145,7 +146,7 @@ impl Plan {
         present: &[u8],
         image: &mut Reader<'a>,
         row: &mut RowWriter<'_>,
-        mut read: impl FnMut(usize, &ColumnPlan, &mut Reader<'a>, &mut RowWriter<'_>) -> Result<()>,
+        mut read: impl FnMut(usize, &ColumnDecoder, &mut Reader<'a>, &mut RowWriter<'_>) -> Result<()>,
     ) -> Result<()> {
         let count = (0..self.width).filter(|index| bit(present, *index)).count();
         let nulls = image.take(count.div_ceil(8))?;
@@ -174,7 +175,7 @@ impl Plan {
     }
 }
 
-impl ColumnPlan {
+impl ColumnDecoder {
     #[inline(always)]
     pub(super) fn read(
         &self,
@@ -242,7 +243,7 @@ impl ColumnPlan {
             Storage::Enum { bytes } => {
                 let index = (image.little(bytes.into())? as usize).checked_sub(1);
                 if let Some(index) = index.filter(|index| self.unsure_labels.contains(index)) {
-                    scratch.replace(self.flaw_of_label(index), name)?;
+                    scratch.replace(self.label_problem(index), name)?;
                 }
                 let label = match index {
                     Some(index) => self.labels.get(index).ok_or_else(unknown_member)?,
@@ -255,7 +256,7 @@ impl ColumnPlan {
                 if let Some(index) =
                     self.unsure_labels.iter().find(|at| bit(&members.to_le_bytes(), **at))
                 {
-                    scratch.replace(self.flaw_of_label(*index), name)?;
+                    scratch.replace(self.label_problem(*index), name)?;
                 }
                 self.join_labels(members, &mut scratch.text)?;
                 self.push_labels(&scratch.text, &mut scratch.bytes, row);
@@ -295,7 +296,7 @@ impl ColumnPlan {
     }
 
     #[cold]
-    fn flaw_of_label(&self, index: usize) -> &'static str {
+    fn label_problem(&self, index: usize) -> &'static str {
         match self.labels.get(index) {
             Some(label) if label.contains(char::REPLACEMENT_CHARACTER) => INVALID_TEXT,
             _ => HIDDEN_LABEL,
