@@ -11,7 +11,8 @@ pub trait Destination: Sync {
     /// The type of the sink.
     type Sink: Sink;
 
-    /// Makes the sink as a new process would. All such sinks write to the same place, which starts empty.
+    /// Makes the sink as a new process would. All such sinks write to the same place, which starts
+    /// empty.
     fn sink(&self) -> Result<Self::Sink>;
 
     /// What a reader finds there now, without the sink's help.

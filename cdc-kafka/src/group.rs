@@ -203,7 +203,8 @@ impl Group {
         })
     }
 
-    /// The partitions whose offsets were last committed by another client, such as Kafka's own tool.
+    /// The partitions whose offsets were last committed by another client, such as Kafka's own
+    /// tool.
     pub(crate) fn reset_among<'a>(
         &self,
         partitions: impl IntoIterator<Item = &'a Partition>,

@@ -2,8 +2,8 @@
 //!
 //! Debezium's topics of rows have no DDL, so a change of a table shows only as rows of another
 //! layout. Comparing each row with the one before would not do: partitions are read at different
-//! speeds and producers repeat messages, so an old layout can follow a new one, and would pass for a
-//! dropped column. So the first row of each layout is kept, and two layouts are put in order by
+//! speeds and producers repeat messages, so an old layout can follow a new one, and would pass for
+//! a dropped column. So the first row of each layout is kept, and two layouts are put in order by
 //! when their rows were committed.
 
 use std::{

@@ -13,8 +13,8 @@ use crate::{
     source::Start,
 };
 
-/// How long a rebalance waits for the sinks, which is less than the default `max.poll.interval.ms`. The
-/// next reader repeats what they have not finished.
+/// How long a rebalance waits for the sinks, which is less than the default `max.poll.interval.ms`.
+/// The next reader repeats what they have not finished.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(240);
 /// It stays short, since other members may be waiting at a barrier for the commit.
 const COMMIT_BACKOFF: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(2));
@@ -150,7 +150,8 @@ impl Reader {
         self.commit()
     }
 
-    /// Records the latest durable position, or sleeps if there is none. Fails if the pipeline stops.
+    /// Records the latest durable position, or sleeps if there is none. Fails if the pipeline
+    /// stops.
     pub(super) fn await_save(&mut self, pause: Duration) -> Result<()> {
         match self.durable.next().now_or_never() {
             Some(Some(position)) => self.saved = cursor::read(&self.settings.group, &position)?.0,

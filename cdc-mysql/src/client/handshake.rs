@@ -25,7 +25,8 @@ const CAPABILITIES: CapabilityFlags = CapabilityFlags::CLIENT_LONG_PASSWORD
     .union(CapabilityFlags::CLIENT_SECURE_CONNECTION)
     .union(CapabilityFlags::CLIENT_PLUGIN_AUTH);
 const MAX_PACKET_BYTES: u32 = 1 << 30;
-/// mysql_common chooses the collation by version. A proxy may report an older one than its server's.
+/// mysql_common chooses the collation by version. A proxy may report an older one than its
+/// server's.
 const VERSION_WITH_UTF8MB4: (u16, u16, u16) = (5, 5, 3);
 const SCRAMBLE_LENGTH: usize = 20;
 

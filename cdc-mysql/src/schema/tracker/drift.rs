@@ -62,7 +62,8 @@ impl Tracker<'_> {
         Ok(())
     }
 
-    /// The server's definition, if the account can read all of it and it differs from the stored one.
+    /// The server's definition, if the account can read all of it and it differs from the stored
+    /// one.
     async fn other_definition(&mut self, name: &TableName) -> Result<Option<Definition>> {
         let now = match self.loader().entry(name).await {
             Ok(Some(Entry::Known(now))) if !now.has_placeholders() => now,

@@ -84,7 +84,8 @@ impl Tracker<'_> {
         if self.sees_all_code().await? {
             candidates.clear();
         } else if is_of_table_checksum(write, &targets) {
-            // Hidden code can only have written to a database that the event lists and the text does not.
+            // Hidden code can only have written to a database that the event lists and the text
+            // does not.
             let is_explained = used.is_none() || mentions(write, "this_crc");
             let own = write.mentioned.intersection(&candidates).chain(&targets);
             let own: BTreeSet<_> = own.map(|name| name.database.clone()).collect();
