@@ -4,27 +4,27 @@ use cdc_core::{Error, Result, RowWriter, Value};
 
 use super::{
     json,
-    plan::{ColumnPlan, Plan, Scratch},
+    row_decoder::{ColumnDecoder, RowDecoder, Scratch},
 };
 use crate::{
     binlog::Storage,
-    client::{Heading, fields},
+    client::{ResultColumn, fields},
     schema::Kind,
     wire::{Reader, utf8},
 };
 
-impl Plan {
+impl RowDecoder {
     /// Text must be in its column's character set, and an ENUM or a SET must be its number.
     #[inline]
     pub(crate) fn read_selected(
         &self,
-        headings: &[Heading],
+        result_columns: &[ResultColumn],
         packet: &[u8],
         scratch: &mut Scratch,
         row: &mut RowWriter<'_>,
     ) -> Result<()> {
         for (index, (column, field)) in
-            self.columns.iter().zip(fields(headings, packet)?).enumerate()
+            self.columns.iter().zip(fields(result_columns, packet)?).enumerate()
         {
             let name = || self.name(index);
             column.push_selected(field?, scratch, row, name).map_err(|it| it.context(name()))?;
@@ -33,7 +33,7 @@ impl Plan {
     }
 }
 
-impl ColumnPlan {
+impl ColumnDecoder {
     #[inline(always)]
     fn push_selected(
         &self,
@@ -72,7 +72,9 @@ impl ColumnPlan {
                 json::compact(text, &mut scratch.bytes)?;
                 Value::Json(utf8(&scratch.bytes)?)
             }
-            (Kind::Vector, Value::Bytes(bytes)) => return super::plan::push_vector(bytes, row),
+            (Kind::Vector, Value::Bytes(bytes)) => {
+                return super::row_decoder::push_vector(bytes, row);
+            }
             (Kind::Uuid | Kind::Inet4 | Kind::Inet6, Value::Bytes(text)) => {
                 Value::Text(utf8(text)?)
             }
