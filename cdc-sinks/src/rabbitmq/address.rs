@@ -4,16 +4,22 @@ use std::path::PathBuf;
 
 use cdc_core::{Error, Result};
 use cdc_net::{Tls, Verify};
+use lapin::uri::{AMQPAuthority, AMQPUri, AMQPUserInfo};
 use percent_encoding::percent_decode_str;
 use url::Url;
 
+use super::errors::short_string;
+
+const PLAIN_PORT: u16 = 5672;
+const TLS_PORT: u16 = 5671;
+const DEFAULT_HEARTBEAT_SECONDS: u16 = 30;
 const ESCAPE: &str = "percent-encode any /, ?, # or % in the password";
 
 pub(super) struct Address {
     pub(super) host: String,
     pub(super) port: u16,
-    pub(super) user: String,
-    pub(super) password: String,
+    user: String,
+    password: String,
     pub(super) virtual_host: String,
     pub(super) heartbeat_seconds: u16,
     pub(super) tls: Option<Tls>,
@@ -46,12 +52,13 @@ impl Address {
                 percent_decode_str(if part.is_empty() { default } else { part }).decode_utf8();
             Ok(text.map_err(|cause| Error::fatal(cause).context("the URL"))?.into())
         };
-        let (mut files, mut heartbeat_seconds) = ([const { None::<PathBuf> }; 3], 30);
+        let [mut authorities, mut certificate, mut key] = [const { None::<PathBuf> }; 3];
+        let mut heartbeat_seconds = DEFAULT_HEARTBEAT_SECONDS;
         for (name, value) in url.query_pairs() {
             match &*name.replace(['-', '_'], "") {
-                "sslca" | "cacertfile" => files[0] = Some((*value).into()),
-                "sslcert" | "certfile" => files[1] = Some((*value).into()),
-                "sslkey" | "keyfile" => files[2] = Some((*value).into()),
+                "sslca" | "cacertfile" => authorities = Some((*value).into()),
+                "sslcert" | "certfile" => certificate = Some((*value).into()),
+                "sslkey" | "keyfile" => key = Some((*value).into()),
                 "heartbeat" => {
                     let seconds = value.parse().ok().filter(|seconds| *seconds > 0);
                     heartbeat_seconds = seconds
@@ -63,7 +70,7 @@ impl Address {
                 }
             }
         }
-        let tls = match files {
+        let tls = match [authorities, certificate, key] {
             [None, None, None] if !is_secure => None,
             _ if !is_secure => {
                 return Err(Error::fatal("the URL has TLS files, so it must start with amqps://"));
@@ -75,18 +82,33 @@ impl Address {
                 Some(Tls { verify: Verify::Host, authorities, identity: certificate.zip(key) })
             }
         };
+        let virtual_host = decoded(url.path().strip_prefix('/').unwrap_or_default(), "/")?;
+        short_string(&virtual_host)?;
         Ok(Self {
             host: host.into(),
-            port: url.port().unwrap_or(if is_secure { 5671 } else { 5672 }),
+            port: url.port().unwrap_or(if is_secure { TLS_PORT } else { PLAIN_PORT }),
             user: decoded(url.username(), "guest")?,
             password: decoded(
                 url.password().unwrap_or_default(),
                 if url.username().is_empty() { "guest" } else { "" },
             )?,
-            virtual_host: decoded(url.path().strip_prefix('/').unwrap_or_default(), "/")?,
+            virtual_host,
             heartbeat_seconds,
             tls,
         })
+    }
+
+    /// What lapin needs to log in on a socket that is already open.
+    pub(super) fn uri(&self) -> AMQPUri {
+        let userinfo =
+            AMQPUserInfo { username: self.user.clone(), password: self.password.clone() };
+        let mut uri = AMQPUri {
+            authority: AMQPAuthority { userinfo, host: self.host.clone(), port: self.port },
+            vhost: self.virtual_host.clone(),
+            ..AMQPUri::default()
+        };
+        uri.query.heartbeat = Some(self.heartbeat_seconds);
+        uri
     }
 
     pub(super) fn name(&self) -> String {

@@ -1,8 +1,9 @@
 mod address;
-mod confirms;
-mod frames;
-mod link;
+mod errors;
+mod progress;
+mod publisher;
 mod route;
 mod sink;
+mod transport;
 
 pub use self::{route::RabbitMqRoute, sink::RabbitMqSink};

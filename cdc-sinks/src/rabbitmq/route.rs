@@ -1,9 +1,8 @@
 //! Which queue or exchange a message goes to.
 
-use amq_protocol::types::ShortString;
 use cdc_core::{Error, Result, TableFilter, TableSchema};
 
-use super::frames::short;
+use super::{errors::short_string, publisher::Target};
 use crate::shared::fill;
 
 const PLACEHOLDERS: [&str; 3] = ["{pipeline}", "{database}", "{table}"];
@@ -11,7 +10,7 @@ const PLACEHOLDERS: [&str; 3] = ["{pipeline}", "{database}", "{table}"];
 /// Where some messages of a [`RabbitMqSink`](crate::RabbitMqSink) go.
 ///
 /// In its names, `{pipeline}`, `{database}` and `{table}` stand for those.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 #[must_use]
 pub struct RabbitMqRoute {
     /// Empty for a queue.
@@ -78,13 +77,16 @@ impl RabbitMqRoute {
     }
 
     /// The exchange and the routing key, from the values of the placeholders.
-    pub(super) fn target(&self, names: [&str; 3]) -> Result<(ShortString, ShortString)> {
+    pub(super) fn target(&self, names: [&str; 3]) -> Result<Target> {
         let names = Vec::from_iter(PLACEHOLDERS.into_iter().zip(names));
-        Ok((short(&fill(&self.exchange, &names))?, short(&fill(&self.key, &names))?))
+        Ok(Target {
+            exchange: short_string(&fill(&self.exchange, &names))?,
+            routing_key: short_string(&fill(&self.key, &names))?,
+        })
     }
 }
 
 fn template(text: &str) -> Result<String> {
     let text = crate::shared::template(text.trim(), &PLACEHOLDERS)?;
-    short(&fill(&text, &PLACEHOLDERS.map(|it| (it, "x")))).map(|_| text.clone())
+    short_string(&fill(&text, &PLACEHOLDERS.map(|it| (it, "x")))).map(|_| text.clone())
 }

@@ -4,17 +4,22 @@ use std::{
     time::Duration,
 };
 
-use amq_protocol::{
-    protocol::BasicProperties,
-    types::{AMQPValue, FieldTable, ShortString},
-};
 use cdc_core::{
     AdminContext, Batch, Checkpoint, Event, Finding, Flushed, Opened, Result, Sink, SinkContext,
     Warnings, async_trait,
 };
 use cdc_formats::{Encoder, Message, Messages, Native};
+use lapin::{
+    BasicProperties,
+    types::{AMQPValue, FieldTable, ShortString},
+};
 
-use super::{RabbitMqRoute, address::Address, frames::short, link::Link};
+use super::{
+    RabbitMqRoute,
+    address::Address,
+    errors::short_string,
+    publisher::{Publication, Publisher, Target},
+};
 use crate::shared::not_open;
 
 /// Messages go out as they are written. This is only how soon their confirmations are counted.
@@ -47,14 +52,12 @@ pub struct RabbitMqSink {
     encoder: Box<dyn Encoder>,
     content_type: ShortString,
     messages: Messages,
-    run: Option<Run>,
+    session: Option<Session>,
 }
 
-type Target = (ShortString, ShortString);
-
-/// From one `open` to the next.
-struct Run {
-    link: Link,
+/// The state from one `open` to the next.
+struct Session {
+    publisher: Publisher,
     pipeline: Arc<str>,
     /// By the route's index, and the table's namespace and name if they matter.
     targets: HashMap<(usize, [String; 2]), Target>,
@@ -74,7 +77,7 @@ impl RabbitMqSink {
             encoder: Box::new(Native::new()),
             content_type: "application/json".into(),
             messages: Messages::new(),
-            run: None,
+            session: None,
         })
     }
 
@@ -92,16 +95,14 @@ impl RabbitMqSink {
     /// Sets the messages' content type, for a format of your own. The default is
     /// `application/json`.
     pub fn content_type(self, name: &str) -> Result<Self> {
-        Ok(Self { content_type: short(name)?, ..self })
+        Ok(Self { content_type: short_string(name)?, ..self })
     }
 }
 
-impl Run {
+impl Session {
     async fn declared(&mut self, target: Target) -> Result<Target> {
-        match &target {
-            _ if !self.declared.insert(target.clone()) => {}
-            (exchange, queue) if exchange.is_empty() => self.link.ensure_queue(queue).await?,
-            (exchange, _) => self.link.ensure_exchange(exchange).await?,
+        if self.declared.insert(target.clone()) {
+            self.publisher.declare(&target).await?;
         }
         Ok(target)
     }
@@ -123,7 +124,8 @@ impl Run {
         Ok(target)
     }
 
-    /// What is about no captured table goes only where it needs no queue or binding of its own.
+    /// A statement about no captured table is sent only by a route with fixed names, so that it
+    /// needs no queue or binding of its own.
     async fn target_of(
         &mut self,
         routes: &[RabbitMqRoute],
@@ -143,7 +145,8 @@ fn label(event: Event<'_>) -> Option<&str> {
     if let Event::Change(change) = event { change.label() } else { None }
 }
 
-/// `turn` counts the event's earlier messages. One that names its own queue is about no event.
+/// `turn` counts the event's earlier messages. `event` is `None` for a message whose queue was
+/// chosen by the format.
 fn properties(
     message: Message<'_>,
     event: Option<Event<'_>>,
@@ -151,7 +154,7 @@ fn properties(
 ) -> Result<BasicProperties> {
     let (mut headers, mut properties) = (FieldTable::default(), BasicProperties::default());
     let mut add = |name, value: &[u8]| {
-        short(name).map(|name| _ = headers.insert(name, AMQPValue::LongString(value.into())))
+        short_string(name).map(|name| _ = headers.insert(name, AMQPValue::LongString(value.into())))
     };
     // A built-in format's own headers are for reading it back from Kafka.
     let mut given = message.headers().filter(|(name, _)| !name.starts_with("cdc."));
@@ -162,7 +165,8 @@ fn properties(
         event.and_then(label).map_or(Ok(()), |label| add("cdc.label", label.as_bytes()))?;
         let id = if turn == 0 { meta.id().to_string() } else { format!("{}.{turn}", meta.id()) };
         let seconds = meta.transaction().committed_at().unix_micros().unwrap_or(0) / 1_000_000;
-        properties = properties.with_message_id(short(&id)?).with_timestamp(seconds.max(0) as u64);
+        properties =
+            properties.with_message_id(short_string(&id)?).with_timestamp(seconds.max(0) as u64);
     }
     Ok(properties.with_headers(headers).with_delivery_mode(PERSISTENT))
 }
@@ -181,22 +185,21 @@ fn describe(event: Event<'_>) -> String {
 #[async_trait]
 impl Sink for RabbitMqSink {
     async fn open(&mut self, cx: &SinkContext) -> Result<Opened> {
-        self.run = None;
+        self.session = None;
         self.encoder.open(cx);
-        let link = Link::open(&self.address, cx.pipeline(), cx.warnings().clone())
-            .await
-            .map_err(|it| it.context(self.address.name()))?;
-        let mut run = Run {
-            link,
+        let publisher =
+            Publisher::open(&self.address, cx.pipeline(), cx.warnings().clone()).await?;
+        let mut session = Session {
+            publisher,
             pipeline: cx.pipeline().into(),
             targets: HashMap::new(),
             declared: HashSet::new(),
         };
         // So that consumers find them before the first change.
         for index in (0..self.routes.len()).filter(|index| self.routes[*index].is_fixed()) {
-            run.target(&self.routes, index, ["", ""]).await?;
+            session.target(&self.routes, index, ["", ""]).await?;
         }
-        self.run = Some(run);
+        self.session = Some(session);
         Ok(Opened::default()
             .allow_skipped_events()
             .flush_after(FLUSH_INTERVAL)
@@ -204,39 +207,46 @@ impl Sink for RabbitMqSink {
     }
 
     async fn write(&mut self, batch: Batch) -> Result<()> {
-        let run = self.run.as_mut().ok_or_else(not_open)?;
+        let session = self.session.as_mut().ok_or_else(not_open)?;
         // Rows are never joined, since a replay could join them otherwise and so change the ids.
         self.messages.fill(&mut *self.encoder, &batch, |_, _| false)?;
         let events: Vec<_> = batch.events().collect();
         let mut turns = vec![0; events.len()];
+        let mut publications = Vec::with_capacity(events.len());
         for message in self.messages.iter() {
             let (Some(body), event) = (message.value(), events[message.event()]) else { continue };
             let (target, properties) = match message.topic() {
-                Some(queue) => (
-                    run.declared((ShortString::default(), short(queue)?)).await?,
-                    properties(message, None, 0)?,
-                ),
+                Some(queue) => {
+                    let target = Target {
+                        exchange: ShortString::default(),
+                        routing_key: short_string(queue)?,
+                    };
+                    (session.declared(target).await?, properties(message, None, 0)?)
+                }
                 None => {
-                    let Some(target) = run.target_of(&self.routes, event).await? else { continue };
+                    let Some(target) = session.target_of(&self.routes, event).await? else {
+                        continue;
+                    };
                     turns[message.event()] += 1;
                     (target, properties(message, Some(event), turns[message.event()] - 1)?)
                 }
             };
             let properties = properties.with_content_type(self.content_type.clone());
-            run.link.publish(target, properties, body, || describe(event))?;
+            session.publisher.note_size(body, || describe(event));
+            publications.push(Publication { target, properties, body });
         }
-        run.link.send().await
+        session.publisher.publish(publications).await
     }
 
     async fn flush(&mut self, _at: &Checkpoint) -> Result<Flushed> {
-        Ok(Flushed::later(self.run.as_ref().ok_or_else(not_open)?.link.confirmed()))
+        Ok(Flushed::later(self.session.as_ref().ok_or_else(not_open)?.publisher.all_confirmed()))
     }
 
     async fn close(&mut self) -> Result<()> {
-        match self.run.take() {
-            Some(run) => run.link.close().await,
-            None => Ok(()),
+        if let Some(session) = self.session.take() {
+            session.publisher.close().await;
         }
+        Ok(())
     }
 
     fn kind(&self) -> Option<&'static str> {
@@ -250,7 +260,7 @@ impl Sink for RabbitMqSink {
     }
 
     async fn check(&mut self, cx: &AdminContext) -> Result<Vec<Finding>> {
-        let link = Link::open(&self.address, cx.pipeline(), Warnings::default()).await;
-        link.map_err(|it| it.context(self.address.name()))?.close().await.map(|()| Vec::new())
+        Publisher::open(&self.address, cx.pipeline(), Warnings::default()).await?.close().await;
+        Ok(Vec::new())
     }
 }
