@@ -1,7 +1,15 @@
 //! Routes, refusals and connections.
 
-use cdc_testkit::{MySql, Proxy, RabbitMq, eventually};
+use cdc_core::{MemoryOffsetStore, Pipeline};
+use cdc_mysql::MySqlSource;
+use cdc_sinks::{RabbitMqRoute, RabbitMqSink};
+use cdc_testkit::{MySql, Proxy, RabbitMq, eventually, soon};
 use lapin::types::{AMQPValue, FieldTable};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream},
+    sync::mpsc,
+};
 
 use super::{brief, configure, id, json, shop, status};
 use crate::{clickhouse::mirror::Mirror, project::text};
@@ -128,9 +136,7 @@ async fn what_a_full_or_missing_queue_does_not_take_is_sent_again() {
     shop.project.logs("queue refusing_mysql is gone").await;
     holds(1).await;
     let mut all = broker.follow("refusing_mysql").await;
-    while json(&cdc_testkit::soon(futures::StreamExt::next(&mut all)).await.unwrap())["key"]["id"]
-        != 4
-    {}
+    while json(&soon(futures::StreamExt::next(&mut all)).await.unwrap())["key"]["id"] != 4 {}
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -232,4 +238,82 @@ async fn a_message_that_is_too_large_or_unroutable_is_named_and_may_be_set_aside
     cdc_testkit::run(&mut shop.project.command("retry"));
     eventually("one is left", async || status(&shop).contains("set aside: 1")).await;
     assert_eq!(keys("aside-u").await, [4]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn many_messages_arrive_in_order_and_a_new_queue_logs_no_error() {
+    let mut shop = publishing("ordered", TABLE, "").await;
+    let rows: Vec<_> = (1..=2500).map(|id| format!("({id}, '')")).collect();
+    shop.each(&[&format!("INSERT INTO t VALUES {}", rows.join(","))]).await;
+    let log = shop.catch_up();
+    assert!(!log.contains("ERROR") && !log.contains("WARN"), "{log}");
+    assert_eq!(keys("ordered_mysql.t").await, Vec::from_iter(1..=2500));
+}
+
+/// The frames `connection.blocked`, with the reason `low`, and `connection.unblocked`.
+const BLOCKED: &[u8] = b"\x01\0\0\0\0\0\x08\0\x0a\0\x3c\x03low\xce";
+const UNBLOCKED: &[u8] = b"\x01\0\0\0\0\0\x04\0\x0a\0\x3d\xce";
+
+/// Relays one connection until the client hangs up, and adds `frames` to what the broker sends.
+async fn relay(listener: TcpListener, mut frames: mpsc::UnboundedReceiver<&'static [u8]>) {
+    let (mut client, _) = listener.accept().await.unwrap();
+    let mut broker = TcpStream::connect(RabbitMq::shared().address()).await.unwrap();
+    let (mut from_client, mut to_client) = client.split();
+    let (mut from_broker, mut to_broker) = broker.split();
+    let downstream = async {
+        loop {
+            let mut bytes = Vec::with_capacity(1 << 16);
+            tokio::select! {
+                Ok(1..) = from_broker.read_buf(&mut bytes) => {}
+                Some(frame) = frames.recv() => bytes.extend(frame),
+            }
+            let _ = to_client.write_all(&bytes).await;
+        }
+    };
+    tokio::select! {
+        _ = tokio::io::copy(&mut from_client, &mut to_broker) => {}
+        _ = downstream => {}
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn it_waits_for_a_blocked_broker_and_leaves_nothing_behind_when_dropped() {
+    let (broker, mut shop) = (RabbitMq::shared(), shop(MySql::shared(), "blocked", TABLE).await);
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = broker.url().replace(&broker.address(), &listener.local_addr().unwrap().to_string());
+    let (frames, receiver) = mpsc::unbounded_channel();
+    let relay = tokio::spawn(relay(listener, receiver));
+
+    // A runtime of its own, so that its tasks can be counted.
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
+    let runtime = runtime.unwrap();
+    let sink = RabbitMqSink::new(&url).unwrap().route(RabbitMqRoute::queue("blocked").unwrap());
+    let builder = Pipeline::builder("blocked").source(MySqlSource::new(&shop.source_url).unwrap());
+    let builder = builder.sink(sink).offsets(MemoryOffsetStore::new());
+    let pipeline = {
+        let _entered = runtime.enter();
+        builder.snapshot_mode(cdc_core::SnapshotMode::Never).spawn()
+    };
+    pipeline.ready().await.unwrap();
+    let mut block_and_insert = async |id: u64| {
+        frames.send(BLOCKED).unwrap();
+        let warnings = || pipeline.status().warnings().get("rabbitmq_blocked").copied();
+        eventually("it warns", async || warnings() == Some(id)).await;
+        shop.each(&[&format!("INSERT INTO t VALUES ({id}, '')")]).await;
+        eventually("it is read", async || pipeline.status().changes() == id).await;
+    };
+
+    block_and_insert(1).await;
+    frames.send(UNBLOCKED).unwrap();
+    eventually("it arrives", async || broker.depth("blocked").await == Some(1)).await;
+    assert_eq!(keys("blocked").await, [1]);
+    assert_eq!(pipeline.status().retries(), 0);
+
+    block_and_insert(2).await;
+    drop(pipeline);
+    // lapin's thread owns the socket, so this shows that it has ended.
+    soon(relay).await.unwrap();
+    eventually("its tasks end", async || runtime.metrics().num_alive_tasks() == 0).await;
+    runtime.shutdown_background();
 }
