@@ -48,9 +48,11 @@ mod shared;
 mod spool;
 
 #[cfg(feature = "clickhouse")]
-pub use clickhouse::{ClickHouseOffsetStore, ClickHouseSink, ClickHouseTable, UnfitValues};
+pub use clickhouse::{
+    ClickHouseError, ClickHouseOffsetStore, ClickHouseSink, ClickHouseTable, UnfitValues,
+};
 #[cfg(feature = "elasticsearch")]
-pub use elasticsearch::{ElasticsearchSink, ElasticsearchTable};
+pub use elasticsearch::{ElasticsearchError, ElasticsearchSink, ElasticsearchTable};
 #[cfg(feature = "files")]
 pub use files::{Compression, FileFormat, FilesSink, HiveEngine, HiveScript, RecordWriter};
 #[cfg(feature = "jsonl")]

@@ -31,6 +31,16 @@ pub struct Cluster {
     properties: BTreeMap<String, String>,
 }
 
+/// It leaves out the values of the properties, which may be passwords.
+impl fmt::Debug for Cluster {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cluster")
+            .field("servers", &self.servers)
+            .field("properties", &self.properties.keys())
+            .finish_non_exhaustive()
+    }
+}
+
 impl Cluster {
     /// Takes `kafka://host:9092,other:9092?property=value`.
     pub fn parse(url: &str) -> Result<Self> {
@@ -137,16 +147,22 @@ fn refusal(error: KafkaError) -> Error {
     }
 }
 
-/// Logs a client's troubles. A request that fails says only that it timed out, and these say why.
+/// Logs a client's background errors. A request that fails says only that it timed out, and these say why.
 pub struct Reporter {
     servers: Arc<str>,
-    latest: Mutex<Option<Trouble>>,
+    latest: Mutex<Option<ClientError>>,
 }
 
-struct Trouble {
+struct ClientError {
     code: Option<RDKafkaErrorCode>,
     reason: String,
     at: Instant,
+}
+
+impl fmt::Debug for Reporter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Reporter").field("servers", &self.servers).finish_non_exhaustive()
+    }
 }
 
 impl Reporter {
@@ -197,7 +213,7 @@ impl ClientContext for Reporter {
         let is_summary = code == Some(RDKafkaErrorCode::AllBrokersDown);
         if !is_summary && latest.as_ref().is_none_or(|it| it.at.elapsed() > QUIET_PERIOD) {
             tracing::warn!("Kafka at {}: {reason}", self.servers);
-            *latest = Some(Trouble { code, reason: reason.into(), at: Instant::now() });
+            *latest = Some(ClientError { code, reason: reason.into(), at: Instant::now() });
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    fmt,
     sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
     time::{Duration, Instant},
 };
@@ -25,7 +26,7 @@ const FULL_QUEUE_PAUSE: Duration = Duration::from_millis(2);
 const CREATION_PAUSE: Duration = Duration::from_millis(10);
 
 /// How a topic that is missing is made. The defaults are the broker's.
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct NewTopics {
     /// How many partitions it has.
     pub partitions: Option<i32>,
@@ -36,6 +37,7 @@ pub struct NewTopics {
 }
 
 /// One message.
+#[derive(Debug)]
 pub struct Record<'a> {
     /// Where it goes.
     pub topic: &'a str,
@@ -58,7 +60,7 @@ pub fn headers<'a>(all: impl IntoIterator<Item = (&'a str, &'a [u8])>) -> OwnedH
 }
 
 /// What became of a call to send.
-#[derive(PartialEq)]
+#[derive(Debug, PartialEq)]
 #[must_use]
 pub enum Sent {
     /// It is on its way.
@@ -67,7 +69,8 @@ pub enum Sent {
     TooLarge,
 }
 
-/// Each message on its way holds one, which is dropped once none of them does.
+/// Shared by all messages between two flushes. It is dropped when the last has been delivered or
+/// has failed, which wakes the flush.
 struct Receipt {
     _done: oneshot::Sender<()>,
     /// So that a later one cannot be dropped first.
@@ -143,6 +146,12 @@ pub struct Producer {
     /// It is taken only by `drop`.
     client: Option<Arc<ThreadedProducer<Deliveries>>>,
     receipt: (Arc<Receipt>, oneshot::Receiver<()>),
+}
+
+impl fmt::Debug for Producer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Producer").field("cluster", &self.cluster).finish_non_exhaustive()
+    }
 }
 
 impl Producer {

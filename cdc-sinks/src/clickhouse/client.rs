@@ -5,7 +5,7 @@
 
 use std::{fmt, io::Write, sync::Arc, time::Duration};
 
-use cdc_core::{Error, Result, SinkContext};
+use cdc_core::{Error, Result, SinkContext, retry::Backoff};
 use cdc_net::within;
 use futures::future::{BoxFuture, Shared};
 use lz4_flex::frame::{BlockSize, FrameEncoder, FrameInfo};
@@ -20,8 +20,9 @@ use super::{
 use crate::http::{Address, unreachable};
 
 pub(super) const TIMEOUT: Duration = Duration::from_secs(60);
-const LOCK_POLL: Duration = Duration::from_millis(10);
-const LONGEST_MESSAGE: usize = 1000;
+/// For a statement that waits for another with the same query id.
+const LOCK_BACKOFF: Backoff = Backoff::new(Duration::from_millis(10), Duration::from_millis(250));
+const MAX_MESSAGE_CHARS: usize = 1000;
 
 /// These follow the URL's own settings, and so overrule them.
 const SETTINGS: [(&str, &str); 7] = [
@@ -41,10 +42,10 @@ const DEFAULT_QUERY_SIZE: usize = 256 << 10;
 
 const UNKNOWN_TABLE: u32 = 60;
 const UNKNOWN_DATABASE: u32 = 81;
-const SAME_QUERY_ID: u32 = 216;
+const QUERY_WITH_SAME_ID_IS_ALREADY_RUNNING: u32 = 216;
 
 /// The outcome of statements that are under way.
-pub(super) type Work = Shared<BoxFuture<'static, Result<()>>>;
+pub(super) type InFlight = Shared<BoxFuture<'static, Result<()>>>;
 
 #[derive(Clone)]
 pub(super) struct Client {
@@ -53,29 +54,26 @@ pub(super) struct Client {
     pub(super) timeout: Duration,
     lock: Option<Arc<str>>,
     /// What must have succeeded before it sends anything.
-    predecessor: Option<Work>,
+    predecessor: Option<InFlight>,
     /// Unless it is set, an error cannot follow a status of 200.
     is_streaming: bool,
     /// Set once a sink is open. Nothing is sent after its pipeline has been taken over.
     pub(super) sink: Option<SinkContext>,
 }
 
-#[derive(Debug)]
-struct Refusal {
-    code: Option<u32>,
-    message: String,
+/// An exception from ClickHouse. Get it with [`Error::downcast_ref`].
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+#[non_exhaustive]
+pub struct ClickHouseError {
+    /// The server's error code, such as 60 for `UNKNOWN_TABLE`.
+    pub code: u32,
+    /// The start of the server's message.
+    pub message: String,
 }
-
-impl fmt::Display for Refusal {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
-    }
-}
-
-impl std::error::Error for Refusal {}
 
 fn code_of(error: &Error) -> Option<u32> {
-    error.downcast_ref::<Refusal>()?.code
+    error.downcast_ref::<ClickHouseError>().map(|error| error.code)
 }
 
 pub(super) fn is_missing_table(error: &Error) -> bool {
@@ -83,10 +81,6 @@ pub(super) fn is_missing_table(error: &Error) -> bool {
 }
 
 impl Client {
-    pub(super) fn location(&self) -> String {
-        self.endpoint.address.location()
-    }
-
     pub(super) fn new(endpoint: Endpoint) -> Self {
         Self {
             endpoint: endpoint.into(),
@@ -99,6 +93,10 @@ impl Client {
         }
     }
 
+    pub(super) fn location(&self) -> String {
+        self.endpoint.address.location()
+    }
+
     /// Its statements wait for any other with this name, from any process, even one that has been
     /// killed. The server runs only one query with a given id at a time.
     pub(super) fn locking(&self, name: impl fmt::Display) -> Self {
@@ -106,7 +104,7 @@ impl Client {
     }
 
     /// Its statements are compressed at once, but sent only once `work` has succeeded.
-    pub(super) fn after(&self, work: Work) -> Self {
+    pub(super) fn after(&self, work: InFlight) -> Self {
         Self { predecessor: Some(work), ..self.clone() }
     }
 
@@ -135,7 +133,7 @@ impl Client {
         let text = answer.rest().await?;
         let rows = serde_json::Deserializer::from_slice(&text).into_iter();
         rows.collect::<Result<_, _>>().map_err(|cause| {
-            self.blame(Error::transient(cause).context("this is not a ClickHouse answer"))
+            self.add_server_name(Error::transient(cause).context("this is not a ClickHouse answer"))
         })
     }
 
@@ -151,11 +149,11 @@ impl Client {
     }
 
     /// Its rows come in RowBinary.
-    pub(super) async fn stream(&self, sql: &str) -> Result<Answer<'_>> {
+    pub(super) async fn stream(&self, sql: &str) -> Result<ResponseReader<'_>> {
         self.send(&format!("{sql} FORMAT RowBinary"), Vec::new()).await
     }
 
-    async fn send(&self, sql: &str, data: Vec<Vec<u8>>) -> Result<Answer<'_>> {
+    async fn send(&self, sql: &str, data: Vec<Vec<u8>>) -> Result<ResponseReader<'_>> {
         let statement = format!("{sql}\n").into_bytes();
         let body = tokio::task::spawn_blocking(|| compress(statement, data));
         let body = Body::from(body.await.map_err(Error::transient)?.map_err(Error::fatal)?);
@@ -164,6 +162,7 @@ impl Client {
             work.clone().await?;
         }
         let started = Instant::now();
+        let mut failures = 0;
         loop {
             if let Some(cx) = &self.sink {
                 cx.confirm_ownership().await?;
@@ -171,10 +170,11 @@ impl Client {
             let next = request.try_clone().expect("the body is not a stream");
             match self.answer(std::mem::replace(&mut request, next)).await {
                 Err(error)
-                    if code_of(&error) == Some(SAME_QUERY_ID)
+                    if code_of(&error) == Some(QUERY_WITH_SAME_ID_IS_ALREADY_RUNNING)
                         && started.elapsed() < self.timeout =>
                 {
-                    tokio::time::sleep(LOCK_POLL + started.elapsed() / 10).await;
+                    failures += 1;
+                    tokio::time::sleep(LOCK_BACKOFF.delay(failures)).await;
                 }
                 outcome => return outcome,
             }
@@ -194,33 +194,34 @@ impl Client {
         Ok(request.basic_auth(user, Some(password)).header(CONTENT_ENCODING, "lz4").body(body))
     }
 
-    async fn answer(&self, request: reqwest::RequestBuilder) -> Result<Answer<'_>> {
+    async fn answer(&self, request: reqwest::RequestBuilder) -> Result<ResponseReader<'_>> {
         let response = self.wait_for(request.send()).await?;
         let (status, headers) = (response.status(), response.headers());
         let code = headers.get("X-ClickHouse-Exception-Code");
         let code = code.and_then(|code| code.to_str().ok()?.parse().ok());
         // A web page that says 200 to everything must not pass for a mirror.
         let has_worked = status.is_success() && headers.contains_key("X-ClickHouse-Query-Id");
-        let mut answer = Answer { client: self, response, bytes: Vec::new(), taken: 0 };
+        let mut answer = ResponseReader { client: self, response, bytes: Vec::new(), taken: 0 };
         if has_worked && code.is_none() {
             return Ok(answer);
         }
-        while answer.bytes.len() < LONGEST_MESSAGE && answer.read().await? {}
+        while answer.bytes.len() < MAX_MESSAGE_CHARS && answer.read().await? {}
         let text = String::from_utf8_lossy(&answer.bytes);
-        let text = format!("{:.LONGEST_MESSAGE$}", text.trim());
-        let message = match code {
-            Some(_) => text,
-            None => format!("the answer is not from ClickHouse's HTTP port: {status}: {text}"),
-        };
-        Err(self.blame(Error::transient(Refusal { code, message })))
+        let text = format!("{:.MAX_MESSAGE_CHARS$}", text.trim());
+        Err(self.add_server_name(match code {
+            Some(code) => Error::transient(ClickHouseError { code, message: text }),
+            None => Error::transient(format!(
+                "the answer is not from ClickHouse's HTTP port: {status}: {text}"
+            )),
+        }))
     }
 
     async fn wait_for<T>(&self, work: impl Future<Output = reqwest::Result<T>>) -> Result<T> {
         let outcome = within(self.timeout, async { work.await.map_err(unreachable) }).await;
-        outcome.map_err(|error| self.blame(error))
+        outcome.map_err(|error| self.add_server_name(error))
     }
 
-    fn blame(&self, error: Error) -> Error {
+    fn add_server_name(&self, error: Error) -> Error {
         error.context(format_args!("ClickHouse at {}", self.endpoint.address.url.authority()))
     }
 }
@@ -233,14 +234,14 @@ fn compress(statement: Vec<u8>, data: Vec<Vec<u8>>) -> std::io::Result<Vec<u8>> 
     Ok(encoder.finish()?)
 }
 
-pub(super) struct Answer<'a> {
+pub(super) struct ResponseReader<'a> {
     client: &'a Client,
     response: Response,
     bytes: Vec<u8>,
     taken: usize,
 }
 
-impl Answer<'_> {
+impl ResponseReader<'_> {
     /// Returns false after the last. `take` takes a row from the front of the bytes, or does nothing
     /// and gives `None` if they end before the row does.
     pub(super) async fn next_row(
@@ -265,7 +266,7 @@ impl Answer<'_> {
         match self.read().await? {
             true => Ok(Some(&self.bytes)),
             false if self.bytes.is_empty() => Ok(None),
-            false => Err(self.client.blame(Error::transient("an answer broke off"))),
+            false => Err(self.client.add_server_name(Error::transient("an answer broke off"))),
         }
     }
 

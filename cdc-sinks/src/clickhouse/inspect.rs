@@ -9,9 +9,9 @@ use cdc_core::{
 use super::{
     client::Client,
     options::Options,
-    rows::{Policy, Shape, StoredRows},
+    rows::{RowEncoder, StoredRows, UnfitPolicy},
     sql::identifier,
-    tables::Found,
+    tables::ExistingTable,
 };
 
 const GRANTS: &str = "SELECT, INSERT, CREATE TABLE, ALTER TABLE, DROP TABLE";
@@ -27,8 +27,8 @@ impl Inspector {
         let (mut findings, mut lacking) = (Vec::new(), BTreeSet::new());
         for table in cx.tables() {
             let target = self.options.target(table);
-            let outcome = match Found::at(&self.client, &target).await {
-                Ok(found) => Found::check(found.as_ref(), &target, table, &self.options),
+            let outcome = match ExistingTable::at(&self.client, &target).await {
+                Ok(found) => ExistingTable::check(found.as_ref(), &target, table, &self.options),
                 Err(error) => Err(error),
             };
             findings.extend(
@@ -60,10 +60,10 @@ impl Mirror for Inspector {
         table: &Arc<TableSchema>,
     ) -> Result<Option<Box<dyn MirrorTable>>> {
         let target = self.options.target(table);
-        let Some(found) = Found::at(&self.client, &target).await? else { return Ok(None) };
+        let Some(found) = ExistingTable::at(&self.client, &target).await? else { return Ok(None) };
         let Some(mirror) = found.into_mirror(target, table)? else { return Ok(None) };
-        let policy = Policy::new(self.options.unfit_values, Warnings::default());
-        let shape = Shape::new(table.clone(), mirror, policy);
-        Ok(Some(Box::new(StoredRows { shape, client: self.client.clone() })))
+        let policy = UnfitPolicy::new(self.options.unfit_values, Warnings::default());
+        let encoder = RowEncoder::new(table.clone(), mirror, policy);
+        Ok(Some(Box::new(StoredRows { encoder, client: self.client.clone() })))
     }
 }

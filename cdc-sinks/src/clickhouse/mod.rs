@@ -16,6 +16,7 @@ mod tables;
 mod values;
 
 pub use self::{
+    client::ClickHouseError,
     offsets::ClickHouseOffsetStore,
     options::{ClickHouseTable, UnfitValues},
     sink::ClickHouseSink,

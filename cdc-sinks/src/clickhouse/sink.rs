@@ -1,4 +1,4 @@
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, fmt, sync::Arc, time::Duration};
 
 use cdc_core::{
     AdminContext, Batch, Checkpoint, DateTime, Error, Event, Finding, Flushed, Meta, Mirror,
@@ -12,11 +12,11 @@ use tokio::{sync::oneshot, task::JoinSet};
 
 use super::{
     ClickHouseTable, UnfitValues,
-    client::{Client, Work},
+    client::{Client, InFlight},
     endpoint::Endpoint,
     inspect::Inspector,
     options::Options,
-    rows::{Buffer, Policy, Shape, check_outranks, delete_before, drain},
+    rows::{Buffer, RowEncoder, UnfitPolicy, check_outranks, delete_before, drain},
     sql::literal,
     tables::Catalog,
     values::Zone,
@@ -25,8 +25,8 @@ use crate::shared::not_open;
 
 /// ClickHouse likes about one insert a second for each table.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(750);
-/// As much again can be on its way.
-const MOST_BUFFERED_BYTES: usize = 32 << 20;
+/// The buffers that are being sent can hold as much again.
+const MAX_BUFFERED_BYTES: usize = 32 << 20;
 const TABLES_AT_ONCE: usize = 4;
 
 /// Keeps a live copy of each table in ClickHouse, where `SELECT … FINAL` gives what the source holds.
@@ -53,7 +53,18 @@ pub struct ClickHouseSink {
     client: Client,
     options: Options,
     flush_interval: Duration,
-    run: Option<Run>,
+    session: Option<Session>,
+}
+
+impl fmt::Debug for ClickHouseSink {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ClickHouseSink")
+            .field("server", &self.client.location())
+            .field("database", &self.options.database)
+            .field("tables", &self.options.tables)
+            .field("flush_interval", &self.flush_interval)
+            .finish_non_exhaustive()
+    }
 }
 
 impl ClickHouseSink {
@@ -71,7 +82,7 @@ impl ClickHouseSink {
             tables: Vec::new(),
         };
         let client = Client::new(endpoint);
-        Ok(Self { client, options, flush_interval: FLUSH_INTERVAL, run: None })
+        Ok(Self { client, options, flush_interval: FLUSH_INTERVAL, session: None })
     }
 
     /// Adds overrides. Where several match a table, the later ones prevail.
@@ -143,18 +154,18 @@ impl ClickHouseSink {
         Inspector { client: self.client.clone(), options: self.options.clone() }
     }
 
-    fn run(&mut self) -> Result<&mut Run> {
-        self.run.as_mut().ok_or_else(not_open)
+    fn session(&mut self) -> Result<&mut Session> {
+        self.session.as_mut().ok_or_else(not_open)
     }
 }
 
 #[async_trait]
 impl Sink for ClickHouseSink {
     async fn open(&mut self, cx: &SinkContext) -> Result<Opened> {
-        (self.run, self.client.sink) = (None, Some(cx.clone()));
+        (self.session, self.client.sink) = (None, Some(cx.clone()));
         self.client.execute("SELECT 1").await?;
         self.compare_zones(cx.warnings()).await?;
-        self.run = Some(Run {
+        self.session = Some(Session {
             client: self.client.clone(),
             catalog: Catalog::new(&self.client, Arc::new(self.options.clone()), cx.clone()),
             unfit_values: self.options.unfit_values,
@@ -170,17 +181,17 @@ impl Sink for ClickHouseSink {
     }
 
     async fn write(&mut self, batch: Batch) -> Result<()> {
-        self.run()?.write(&batch).await
+        self.session()?.write(&batch).await
     }
 
     async fn flush(&mut self, _at: &Checkpoint) -> Result<Flushed> {
-        let run = self.run()?;
-        run.send().await?;
-        Ok(Flushed::later(run.sent.clone()))
+        let session = self.session()?;
+        session.send().await?;
+        Ok(Flushed::later(session.sent.clone()))
     }
 
     async fn close(&mut self) -> Result<()> {
-        self.run = None;
+        self.session = None;
         Ok(())
     }
 
@@ -201,8 +212,8 @@ impl Sink for ClickHouseSink {
     }
 }
 
-/// From one `open` to the next.
-struct Run {
+/// The state from one `open` to the next.
+struct Session {
     client: Client,
     catalog: Catalog,
     unfit_values: UnfitValues,
@@ -212,7 +223,7 @@ struct Run {
     tables: HashMap<String, HashMap<String, Table>>,
     bytes: usize,
     /// The outcome of the buffers that are on their way, while the next ones fill.
-    sent: Work,
+    sent: InFlight,
     sender: JoinSet<()>,
 }
 
@@ -221,7 +232,7 @@ struct Table {
     buffer: Buffer,
 }
 
-impl Run {
+impl Session {
     async fn write(&mut self, batch: &Batch) -> Result<()> {
         let mut has_applied_schemas = false;
         for event in batch.events() {
@@ -235,7 +246,7 @@ impl Run {
                     let before = buffer.bytes();
                     buffer.push(change)?;
                     self.bytes = (buffer.bytes() + self.bytes).saturating_sub(before);
-                    if self.bytes >= MOST_BUFFERED_BYTES {
+                    if self.bytes >= MAX_BUFFERED_BYTES {
                         self.send().await?;
                     }
                 }
@@ -266,7 +277,7 @@ impl Run {
         Ok(())
     }
 
-    /// Unless the table has yet to be prepared for this schema.
+    /// Returns `None` if the table has not been prepared for this schema yet.
     #[inline]
     fn buffer(&mut self, schema: &Arc<TableSchema>) -> Option<&mut Buffer> {
         let table = self.tables.get_mut(schema.namespace())?.get_mut(schema.name())?;
@@ -280,7 +291,7 @@ impl Run {
         self.tables.get_mut(table.namespace())?.remove(table.name())
     }
 
-    /// Sends what a table has under another schema than this one.
+    /// Sends the rows that are buffered under the table's previous schema, and forgets it.
     async fn retire(&mut self, table: &TableSchema) -> Result<()> {
         if self.tables.get(table.namespace()).is_some_and(|it| it.contains_key(table.name())) {
             self.settle().await?;
@@ -295,8 +306,9 @@ impl Run {
         let mirror = self.catalog.prepare(meta).await;
         let mirror = mirror.map_err(|error| error.context(schema.full_name()))?;
         let has_rows = !mirror.is_empty;
-        let policy = Policy::new(self.unfit_values, self.warnings.clone());
-        let buffer = Buffer::new(Arc::new(Shape::new(schema.clone(), mirror, policy)), has_rows);
+        let policy = UnfitPolicy::new(self.unfit_values, self.warnings.clone());
+        let buffer =
+            Buffer::new(Arc::new(RowEncoder::new(schema.clone(), mirror, policy)), has_rows);
         let tables = self.tables.entry(schema.namespace().into()).or_default();
         let table = Table { schema: schema.clone(), buffer };
         Ok(&mut tables.entry(schema.name().into()).or_insert(table).buffer)
@@ -322,7 +334,8 @@ impl Run {
         }
     }
 
-    /// Starts to send every buffer, once the ones before are in. They are compressed meanwhile.
+    /// Starts to send every buffer. They are compressed at once, and inserted after the previous
+    /// ones have been.
     async fn send(&mut self) -> Result<()> {
         let before = self.sent.clone();
         let client = self.client.after(before.clone());

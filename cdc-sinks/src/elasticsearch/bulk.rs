@@ -8,18 +8,27 @@ use std::{
 };
 
 use bytes::Bytes;
-use cdc_core::{Error, Result, Value, Warnings};
+use cdc_core::{Error, Result, Value, Warnings, retry::Backoff};
 use cdc_formats::Native;
 use reqwest::StatusCode;
 use serde::Deserialize;
 
 use super::{
-    client::{CLOSED, Client, reason},
-    mark::require_mark,
+    ElasticsearchError,
+    client::{CLOSED, Client},
+    metadata::require_metadata,
 };
 
-const FIRST_PAUSE: Duration = Duration::from_millis(50);
-const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+const BACKOFF: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(5));
+
+// The HTTP statuses of items.
+const OK: u16 = 200;
+const CREATED: u16 = 201;
+const BAD_REQUEST: u16 = 400;
+const NOT_FOUND: u16 = 404;
+const CONFLICT: u16 = 409;
+const TOO_MANY_REQUESTS: u16 = 429;
+const FIRST_SERVER_ERROR: u16 = 500;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Action {
@@ -31,7 +40,7 @@ pub(super) enum Action {
     Sweep,
 }
 
-/// A document's place, and the version of a write to it.
+/// A document's index and id, and the version of a write to it.
 #[derive(Clone, Copy)]
 pub(super) struct Target<'a> {
     pub(super) index: &'a str,
@@ -56,18 +65,18 @@ pub(super) struct Bulk {
 }
 
 #[derive(Deserialize)]
-struct Results {
-    items: Vec<Wrapper>,
+struct BulkResponse {
+    items: Vec<ItemEnvelope>,
 }
 
 #[derive(Deserialize)]
-struct Wrapper {
+struct ItemEnvelope {
     #[serde(alias = "delete")]
-    index: Outcome,
+    index: ItemResult,
 }
 
 #[derive(Deserialize)]
-struct Outcome {
+struct ItemResult {
     status: u16,
     _seq_no: Option<u64>,
     error: Option<serde_json::Value>,
@@ -120,46 +129,49 @@ impl Bulk {
     ) -> Result<()> {
         let Self { lines, mut items } = self;
         let lines = Bytes::from(lines);
-        let (mut most, mut pause) = (items.len(), FIRST_PAUSE);
+        let mut max_items = items.len();
+        let mut failures = 0;
         while !items.is_empty() {
-            let sent = &items[..most.min(items.len())];
+            let sent = &items[..max_items.min(items.len())];
             let answer = client.bulk(body(&lines, sent)).await?;
             let cause = match answer.status {
                 StatusCode::PAYLOAD_TOO_LARGE if sent.len() == 1 => {
                     return Err(Error::fatal("it is larger than the server takes")
-                        .context(Place::of(&lines, &sent[0]))
+                        .context(DocumentName::of(&lines, &sent[0]))
                         .with_hint(
                             "raise http.max_content_length, or drop a column by a transform",
                         ));
                 }
                 // Its limit on the requests under way can be less than this one alone.
                 StatusCode::PAYLOAD_TOO_LARGE | StatusCode::TOO_MANY_REQUESTS if sent.len() > 1 => {
-                    most = sent.len() / 2;
-                    answer.parse::<Results>().err().map(|error| error.to_string())
+                    max_items = sent.len() / 2;
+                    answer.parse::<BulkResponse>().err().map(|error| error.to_string())
                 }
                 StatusCode::TOO_MANY_REQUESTS => {
-                    answer.parse::<Results>().err().map(|error| error.to_string())
+                    answer.parse::<BulkResponse>().err().map(|error| error.to_string())
                 }
                 _ => {
-                    let results = answer.parse::<Results>()?.items;
-                    let (again, cause) = judge(&lines, sent, &results, (warnings, is_repeat))
-                        .map_err(|it| client.blame(it))?;
+                    let results = answer.parse::<BulkResponse>()?.items;
+                    let (again, cause) =
+                        items_to_retry(&lines, sent, &results, warnings, is_repeat)
+                            .map_err(|it| client.add_server_name(it))?;
                     // A write to an index that has been deleted makes a new one, and is its first.
                     for (item, _) in
                         sent.iter().zip(&results).filter(|(_, it)| it.index._seq_no == Some(0))
                     {
-                        require_mark(client, &Place::of(&lines, item)._index).await?;
+                        require_metadata(client, &DocumentName::of(&lines, item)._index).await?;
                     }
                     items.splice(..sent.len(), again);
-                    most = most.saturating_mul(2);
+                    max_items = max_items.saturating_mul(2);
                     cause
                 }
             };
             if let Some(cause) = cause.filter(|_| answer.status != StatusCode::PAYLOAD_TOO_LARGE) {
                 warnings
                     .raise("elasticsearch_busy", format_args!("writes are sent again: {cause}"));
-                tokio::time::sleep(pause).await;
-                (pause, is_repeat) = ((2 * pause).min(LONGEST_PAUSE), true);
+                failures += 1;
+                is_repeat = true;
+                tokio::time::sleep(BACKOFF.delay(failures)).await;
             }
         }
         Ok(())
@@ -174,11 +186,12 @@ fn body(lines: &Bytes, items: &[Item]) -> Bytes {
 }
 
 /// Returns the items to send again, and why.
-fn judge(
+fn items_to_retry(
     lines: &[u8],
     items: &[Item],
-    results: &[Wrapper],
-    (warnings, is_repeat): (&Warnings, bool),
+    results: &[ItemEnvelope],
+    warnings: &Warnings,
+    is_repeat: bool,
 ) -> Result<(Vec<Item>, Option<String>)> {
     if results.len() != items.len() {
         return Err(Error::transient(format!(
@@ -188,29 +201,31 @@ fn judge(
         )));
     }
     let (mut again, mut held_up, mut cause) = (Vec::new(), HashSet::new(), None);
-    for (item, Wrapper { index: Outcome { status, error, .. } }) in items.iter().zip(results) {
-        let said = || error.as_ref().map_or(format!("status {status}"), reason);
-        match (status, item.action) {
-            (200 | 201, _) | (409, Action::Rewrite | Action::Sweep) => {}
-            (404, Action::Delete | Action::Sweep) if error.is_none() => {}
-            (409, _) if is_repeat => {}
-            (409, _) => warnings.raise(
+    for (item, ItemEnvelope { index: ItemResult { status, error, .. } }) in
+        items.iter().zip(results)
+    {
+        let refusal = || ElasticsearchError::new(*status, &error.clone().unwrap_or_default());
+        match (*status, item.action) {
+            (OK | CREATED, _) | (CONFLICT, Action::Rewrite | Action::Sweep) => {}
+            (NOT_FOUND, Action::Delete | Action::Sweep) if error.is_none() => {}
+            (CONFLICT, _) if is_repeat => {}
+            (CONFLICT, _) => warnings.raise(
                 "elasticsearch_newer_document",
                 format_args!(
                     "{} has a newer version from another writer, and stays as it is",
-                    Place::of(lines, item)
+                    DocumentName::of(lines, item)
                 ),
             ),
-            (429 | 500.., _) => {
+            (TOO_MANY_REQUESTS | FIRST_SERVER_ERROR.., _) => {
                 held_up.insert(item.hash);
-                cause.get_or_insert_with(said);
+                cause.get_or_insert_with(|| refusal().to_string());
             }
-            (400, _) if error.as_ref().is_none_or(|it| it["type"] != CLOSED) => {
-                return Err(Error::fatal(said())
-                    .context(Place::of(lines, item))
+            (BAD_REQUEST, _) if error.as_ref().is_none_or(|it| it["type"] != CLOSED) => {
+                return Err(Error::fatal(refusal())
+                    .context(DocumentName::of(lines, item))
                     .with_hint("give the column a mapping that takes the value, and delete the index to have it made again"));
             }
-            _ => return Err(Error::transient(said()).context(Place::of(lines, item))),
+            _ => return Err(Error::transient(refusal()).context(DocumentName::of(lines, item))),
         }
         // The later writes of its id follow it again, in case the server forgets a delete meanwhile.
         if held_up.contains(&item.hash) {
@@ -222,12 +237,12 @@ fn judge(
 
 /// From an item's first line.
 #[derive(Deserialize, Default)]
-struct Place {
+struct DocumentName {
     _index: String,
     _id: String,
 }
 
-impl Place {
+impl DocumentName {
     fn of(lines: &[u8], item: &Item) -> Self {
         let mut values =
             serde_json::Deserializer::from_slice(&lines[item.lines.clone()]).into_iter();
@@ -236,7 +251,7 @@ impl Place {
     }
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for DocumentName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "document {:?} of {}", self._id, self._index)
     }

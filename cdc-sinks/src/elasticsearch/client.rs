@@ -13,9 +13,9 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokio::sync::OnceCell;
 
+use super::error::{ElasticsearchError, MAX_MESSAGE_CHARS};
 use crate::http::{Address, unreachable};
 
-const LONGEST_MESSAGE: usize = 1000;
 /// It comes with the status 400.
 pub(super) const CLOSED: &str = "index_closed_exception";
 
@@ -31,21 +31,10 @@ pub(super) struct Client {
     http: Arc<OnceCell<reqwest::Client>>,
 }
 
-pub(super) struct Answer {
+pub(super) struct Response {
     pub(super) status: StatusCode,
     body: Vec<u8>,
     server: Client,
-}
-
-/// The server's own account of an error, with its causes.
-pub(super) fn reason(error: &Value) -> String {
-    let chain = std::iter::successors(Some(error), |it| it.get("caused_by"));
-    let reasons: Vec<_> = chain.filter_map(|it| it["reason"].as_str().or(it.as_str())).collect();
-    format!(
-        "{:.LONGEST_MESSAGE$} ({})",
-        reasons.join(": "),
-        error["type"].as_str().unwrap_or("error")
-    )
 }
 
 impl Client {
@@ -68,7 +57,7 @@ impl Client {
         path: &[&str],
         query: &str,
         body: &Value,
-    ) -> Result<Answer> {
+    ) -> Result<Response> {
         let body = if body.is_null() { String::new() } else { body.to_string() };
         self.send(method, path, query, ("application/json", body.into())).await
     }
@@ -83,7 +72,7 @@ impl Client {
         }
     }
 
-    pub(super) async fn bulk(&self, lines: Bytes) -> Result<Answer> {
+    pub(super) async fn bulk(&self, lines: Bytes) -> Result<Response> {
         let query = "filter_path=items.*.status,items.*._seq_no,items.*.error,error";
         self.send(Method::POST, &["_bulk"], query, ("application/x-ndjson", lines)).await
     }
@@ -94,7 +83,7 @@ impl Client {
         path: &[&str],
         query: &str,
         (kind, body): (&str, Bytes),
-    ) -> Result<Answer> {
+    ) -> Result<Response> {
         let Address { url, user, password, .. } = &*self.address;
         let mut url = url.clone();
         url.path_segments_mut().expect("an HTTP URL has a path").pop_if_empty().extend(path);
@@ -117,17 +106,17 @@ impl Client {
             {
                 body.extend_from_slice(&chunk);
             }
-            Ok(Answer { status: response.status(), body, server: self.clone() })
+            Ok(Response { status: response.status(), body, server: self.clone() })
         };
-        within(self.timeout, exchange).await.map_err(|error| self.blame(error))
+        within(self.timeout, exchange).await.map_err(|error| self.add_server_name(error))
     }
 
-    pub(super) fn blame(&self, error: Error) -> Error {
+    pub(super) fn add_server_name(&self, error: Error) -> Error {
         error.context(format_args!("Elasticsearch at {}", self.address.url.authority()))
     }
 }
 
-impl Answer {
+impl Response {
     fn error(&self) -> Option<Value> {
         serde_json::from_slice::<Value>(&self.body).ok()?.get_mut("error").map(Value::take)
     }
@@ -144,7 +133,7 @@ impl Answer {
     /// a person can mend that there: a privilege, a block, a full disk.
     pub(super) fn parse<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
         let foreign = || {
-            let start = &self.body[..self.body.len().min(LONGEST_MESSAGE)];
+            let start = &self.body[..self.body.len().min(MAX_MESSAGE_CHARS)];
             let text = String::from_utf8_lossy(start);
             Error::transient(format!(
                 "the answer is not one of its API: {}: {}",
@@ -156,14 +145,17 @@ impl Answer {
             status if status.is_success() => {
                 serde_json::from_slice(&self.body).map_err(|_| foreign())
             }
-            status => Err(self.error().map_or_else(foreign, |error| match status {
-                StatusCode::BAD_REQUEST if error.is_string() => Error::fatal(reason(&error))
-                    .with_hint("the URL's path can only be a proxy's, and not an index"),
-                StatusCode::BAD_REQUEST if error["type"] != CLOSED => Error::fatal(reason(&error)),
-                _ => Error::transient(format!("{status}: {}", reason(&error))),
+            status => Err(self.error().map_or_else(foreign, |error| {
+                let cause = ElasticsearchError::new(status.as_u16(), &error);
+                match status {
+                    StatusCode::BAD_REQUEST if error.is_string() => Error::fatal(cause)
+                        .with_hint("the URL's path can only be a proxy's, and not an index"),
+                    StatusCode::BAD_REQUEST if cause.kind != CLOSED => Error::fatal(cause),
+                    _ => Error::transient(cause).context(status),
+                }
             })),
         };
-        outcome.map_err(|error| self.server.blame(error))
+        outcome.map_err(|error| self.server.add_server_name(error))
     }
 
     /// For a change of an index.
@@ -172,7 +164,9 @@ impl Answer {
         struct Outcome {
             acknowledged: bool,
         }
-        let late = || self.server.blame(Error::transient("the cluster did not confirm it in time"));
+        let late = || {
+            self.server.add_server_name(Error::transient("the cluster did not confirm it in time"))
+        };
         self.parse::<Outcome>()?.acknowledged.then_some(()).ok_or_else(late)
     }
 }

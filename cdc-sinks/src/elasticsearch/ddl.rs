@@ -7,8 +7,8 @@ use cdc_formats::Native;
 
 use super::{
     bulk::{Action, Target},
-    document::{Shape, members, write_raw},
-    mark::{Found, Owner},
+    document::{DocumentEncoder, members, write_raw},
+    metadata::{ExistingIndex, Owner},
     scan::Scan,
     stored,
     writer::Writer,
@@ -44,33 +44,34 @@ impl Writer {
         }
         let Some(table) = change.after() else { return Ok(()) };
 
-        let shape = self.indexes.design(table)?;
-        let mut found = Found::at(&self.client, &shape.index).await?;
+        let encoder = self.indexes.design(table)?;
+        let mut found = ExistingIndex::at(&self.client, &encoder.index).await?;
         let is_ours = found.as_ref().is_some_and(|it| it.is_of(&Owner::new(table, &self.cx)));
-        let conflicting = found.take_if(|it| is_ours && it.conflict(&shape).is_some());
-        let is_whole =
-            |found: &Found| shape.fields.iter().all(|it| !found.may_hide(shape.name(it)));
+        let conflicting = found.take_if(|it| is_ours && it.conflict(&encoder).is_some());
+        let is_whole = |found: &ExistingIndex| {
+            encoder.fields.iter().all(|it| !found.may_hide(encoder.name(it)))
+        };
         let edits = match change.before().filter(|_| is_in_place && conflicting.is_none()) {
-            Some(old) => edits(change, &self.indexes.design(old)?, &shape)?,
+            Some(old) => edits(change, &self.indexes.design(old)?, &encoder)?,
             None => None,
         };
         let edits = edits.filter(|edits| edits.is_empty() || found.iter().all(is_whole));
         if is_ours && ((is_in_place && edits.is_none()) || change.has_unlogged_rows()) {
-            self.reload(change, &shape.index).await?;
+            self.reload(change, &encoder.index).await?;
         } else if is_in_place && !is_ours && self.cx.takes_snapshots() {
             self.cx.snapshot(table).await?;
         }
         if let Some(conflicting) = conflicting {
-            self.indexes.give_up(&shape, conflicting).await?;
+            self.indexes.give_up(&encoder, conflicting).await?;
         }
-        self.indexes.prepare(&shape, found, version).await?;
+        self.indexes.prepare(&encoder, found, version).await?;
 
         let will_be_read = change.has_unlogged_rows() && self.cx.takes_snapshots();
         match edits {
             _ if will_be_read => Ok(()),
-            Some(edits) if !edits.is_empty() => self.rewrite(&shape.index, &edits, version).await,
+            Some(edits) if !edits.is_empty() => self.rewrite(&encoder.index, &edits, version).await,
             None if change.before().is_none() && !change.has_unlogged_rows() => {
-                self.sweep(&shape.index, version).await
+                self.sweep(&encoder.index, version).await
             }
             _ => Ok(()),
         }
@@ -85,7 +86,7 @@ impl Writer {
             return self.cx.snapshot(change.table()).await;
         }
         let mut scan = Scan::new(&self.client, index);
-        if Found::at(&self.client, index).await?.is_none() || scan.next().await?.is_none() {
+        if ExistingIndex::at(&self.client, index).await?.is_none() || scan.next().await?.is_none() {
             return Ok(());
         }
         scan.close().await;
@@ -98,18 +99,18 @@ impl Writer {
     }
 
     async fn remove(&mut self, table: &Arc<TableSchema>, version: u64) -> Result<()> {
-        let shape = self.indexes.design(table)?;
-        let Some(found) = Found::at(&self.client, &shape.index)
+        let encoder = self.indexes.design(table)?;
+        let Some(found) = ExistingIndex::at(&self.client, &encoder.index)
             .await?
             .filter(|it| it.is_of(&Owner::new(table, &self.cx)))
         else {
             return Ok(());
         };
-        if !found.mark.is_created {
-            self.sweep(&shape.index, version).await?;
+        if !found.metadata.is_created {
+            self.sweep(&encoder.index, version).await?;
             self.lanes.drain().await?;
         }
-        self.indexes.give_up(&shape, found).await
+        self.indexes.give_up(&encoder, found).await
     }
 
     async fn rewrite(&mut self, index: &Arc<str>, edits: &[Edit<'_>], version: u64) -> Result<()> {
@@ -117,10 +118,10 @@ impl Writer {
         while let Some(mut hits) = scan.next().await? {
             hits.retain(|hit| hit.version < version);
             while !hits.is_empty() {
-                let start = hits.len().saturating_sub(self.stride);
+                let start = hits.len().saturating_sub(self.fetch_size);
                 let places = hits[start..].iter().map(|hit| (index.clone(), hit.id.clone()));
                 let Some(stored) =
-                    stored::fetch(&self.client, places.collect(), &mut self.stride).await?
+                    stored::fetch(&self.client, places.collect(), &mut self.fetch_size).await?
                 else {
                     continue;
                 };
@@ -165,13 +166,14 @@ fn write_edited(document: &[u8], edits: &[Edit<'_>], out: &mut Vec<u8>) -> Resul
 /// `None` if the documents need more than edits that can be made twice.
 fn edits<'a>(
     change: &'a SchemaChange,
-    old: &Shape,
-    shape: &Shape,
+    old: &DocumentEncoder,
+    encoder: &DocumentEncoder,
 ) -> Result<Option<Vec<Edit<'a>>>> {
-    let (before, after) = (&old.schema, &shape.schema);
-    let is_quoted =
-        |shape: &Shape, column| shape.fields.iter().any(|it| it.column == column && it.is_quoted);
-    let field = |name: &str| shape.fields.iter().find(|field| shape.name(field) == name);
+    let (before, after) = (&old.schema, &encoder.schema);
+    let is_quoted = |encoder: &DocumentEncoder, column| {
+        encoder.fields.iter().any(|it| it.column == column && it.is_quoted)
+    };
+    let field = |name: &str| encoder.fields.iter().find(|field| encoder.name(field) == name);
     // Where each of the old columns is now.
     let mut names: Vec<_> = before.columns().iter().map(|it| Some(it.name())).collect();
     let (mut edits, mut is_reused) = (Vec::new(), false);
@@ -185,7 +187,7 @@ fn edits<'a>(
                     .and_then(|it| Some((it, after.columns()[it.column].default_value()?)));
                 if let Some((field, value)) = default.filter(|(_, value)| *value != Value::Null) {
                     let mut json = Vec::new();
-                    shape.write_value(field, value, &mut json)?;
+                    encoder.write_value(field, value, &mut json)?;
                     edits.push(Edit::Set(name, String::from_utf8(json).map_err(Error::fatal)?));
                 }
                 continue;
@@ -200,7 +202,7 @@ fn edits<'a>(
     let keeps_values = |index| {
         heir(index).is_none_or(|it| {
             looks_the_same(before.columns()[index].data_type(), after.columns()[it].data_type())
-                && is_quoted(old, index) == is_quoted(shape, it)
+                && is_quoted(old, index) == is_quoted(encoder, it)
         })
     };
     let keeps_ids =

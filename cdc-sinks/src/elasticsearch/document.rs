@@ -14,7 +14,7 @@ const LONGEST_ID: usize = 512;
 pub(super) type Members<'a> = BTreeMap<String, &'a RawValue>;
 
 /// How the rows of one schema are written.
-pub(super) struct Shape {
+pub(super) struct DocumentEncoder {
     pub(super) schema: Arc<TableSchema>,
     pub(super) index: Arc<str>,
     pub(super) fields: Vec<Field>,
@@ -60,7 +60,7 @@ pub(super) fn is_partial(change: Change<'_>) -> bool {
         && columns.any(|(index, column)| given(change, column, index).is_none())
 }
 
-impl Shape {
+impl DocumentEncoder {
     pub(super) fn new(
         schema: &Arc<TableSchema>,
         overrides: &Overrides,

@@ -1,7 +1,7 @@
 //! Makes indexes, and keeps their mappings in step.
 //!
-//! An index with no [mark](super::mark) may lack rows, so its table is read again.
-//! That is asked for first, since nothing would show after a crash that it is still owed.
+//! An index with no [metadata](super::metadata) may lack rows, so its table is read again. The
+//! snapshot is requested before the metadata is written, so that a crash in between cannot lose it.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -12,9 +12,9 @@ use serde_json::{Map, Value, json};
 use super::{
     ElasticsearchTable,
     client::Client,
-    document::Shape,
+    document::DocumentEncoder,
     mapping,
-    mark::{Found, Mark, Owner, defaulted},
+    metadata::{ExistingIndex, IndexMetadata, Owner, defaulted},
     options::Overrides,
 };
 use crate::shared::version_origin;
@@ -29,7 +29,7 @@ pub(super) struct Indexes {
     tables: Arc<[ElasticsearchTable]>,
     cx: SinkContext,
     /// By the table's name.
-    shapes: HashMap<String, Arc<Shape>>,
+    shapes: HashMap<String, Arc<DocumentEncoder>>,
     /// Those that this run has made, with a version that none of their documents is below.
     created: HashMap<Arc<str>, u64>,
 }
@@ -39,12 +39,12 @@ impl Indexes {
         Self { client, tables, cx, shapes: HashMap::new(), created: HashMap::new() }
     }
 
-    pub(super) fn design(&self, table: &Arc<TableSchema>) -> Result<Shape> {
-        Shape::new(table, &Overrides::of(table, &self.tables), self.cx.warnings())
+    pub(super) fn design(&self, table: &Arc<TableSchema>) -> Result<DocumentEncoder> {
+        DocumentEncoder::new(table, &Overrides::of(table, &self.tables), self.cx.warnings())
     }
 
     pub(super) fn in_use(&self) -> impl Iterator<Item = &str> {
-        self.shapes.values().map(|shape| &*shape.index)
+        self.shapes.values().map(|encoder| &*encoder.index)
     }
 
     pub(super) fn has_nothing_before(&self, index: &str, version: u64) -> bool {
@@ -52,61 +52,62 @@ impl Indexes {
     }
 
     /// With its index ready for rows.
-    pub(super) async fn shape(&mut self, meta: Meta<'_>) -> Result<Arc<Shape>> {
+    pub(super) async fn encoder(&mut self, meta: Meta<'_>) -> Result<Arc<DocumentEncoder>> {
         let table = meta.schema();
-        let is_current =
-            |shape: &&Arc<Shape>| Arc::ptr_eq(&shape.schema, table) || shape.schema == *table;
-        if let Some(shape) = self.shapes.get(table.full_name()).filter(is_current) {
-            return Ok(shape.clone());
+        let is_current = |encoder: &&Arc<DocumentEncoder>| {
+            Arc::ptr_eq(&encoder.schema, table) || encoder.schema == *table
+        };
+        if let Some(encoder) = self.shapes.get(table.full_name()).filter(is_current) {
+            return Ok(encoder.clone());
         }
-        let mut shape = self.design(table)?;
-        let found = Found::at(&self.client, &shape.index).await?;
-        if self.cx.takes_snapshots() && found.iter().all(|it| it.mark.owner.is_none()) {
+        let mut encoder = self.design(table)?;
+        let found = ExistingIndex::at(&self.client, &encoder.index).await?;
+        if self.cx.takes_snapshots() && found.iter().all(|it| it.metadata.owner.is_none()) {
             self.cx.snapshot(table).await?;
         }
         let message = Some(meta).filter(|_| !self.cx.can_snapshot());
-        let found = self.prepare_for(&shape, found, meta.version(), message).await?;
-        for field in &mut shape.fields {
+        let found = self.prepare_for(&encoder, found, meta.version(), message).await?;
+        for field in &mut encoder.fields {
             field.may_be_hidden = found.may_hide(table.columns()[field.column].name());
         }
-        let shape = Arc::new(shape);
-        self.shapes.insert(table.full_name().into(), shape.clone());
-        Ok(shape)
+        let encoder = Arc::new(encoder);
+        self.shapes.insert(table.full_name().into(), encoder.clone());
+        Ok(encoder)
     }
 
     /// The table's schema may be one that a replayed change is about to replace.
     pub(super) async fn start_snapshot(&mut self, meta: Meta<'_>) -> Result<()> {
-        let shape = self.design(meta.schema())?;
-        match Found::at(&self.client, &shape.index).await? {
+        let encoder = self.design(meta.schema())?;
+        match ExistingIndex::at(&self.client, &encoder.index).await? {
             Some(found) if found.is_of(&Owner::new(meta.schema(), &self.cx)) => Ok(()),
-            found => self.prepare(&shape, found, meta.version()).await.map(drop),
+            found => self.prepare(&encoder, found, meta.version()).await.map(drop),
         }
     }
 
-    /// Makes the index, or gives it the mark and the fields that it lacks.
+    /// Makes the index, or gives it the metadata and the fields that it lacks.
     pub(super) async fn prepare(
         &mut self,
-        shape: &Shape,
-        found: Option<Found>,
+        encoder: &DocumentEncoder,
+        found: Option<ExistingIndex>,
         version: u64,
-    ) -> Result<Found> {
-        self.prepare_for(shape, found, version, None).await
+    ) -> Result<ExistingIndex> {
+        self.prepare_for(encoder, found, version, None).await
     }
 
-    /// The shape of a `message`, which no event has announced, may be older or newer than the index.
+    /// The schema of a `message`, which no event has announced, may be older or newer than the index.
     async fn prepare_for(
         &mut self,
-        shape: &Shape,
-        mut found: Option<Found>,
+        encoder: &DocumentEncoder,
+        mut found: Option<ExistingIndex>,
         version: u64,
         message: Option<Meta<'_>>,
-    ) -> Result<Found> {
-        let (table, index) = (&shape.schema, &*shape.index);
+    ) -> Result<ExistingIndex> {
+        let (table, index) = (&encoder.schema, &*encoder.index);
         let overrides = Overrides::of(table, &self.tables);
         for name in overrides
             .mappings
             .keys()
-            .filter(|it| shape.fields.iter().all(|field| shape.name(field) != *it))
+            .filter(|it| encoder.fields.iter().all(|field| encoder.name(field) != *it))
         {
             let table = table.full_name();
             self.cx.warnings().announce(
@@ -116,39 +117,40 @@ impl Indexes {
         }
         let own = Owner::new(table, &self.cx);
         if found.is_none() {
-            let mut mark = Mark::new(Some(own.clone()));
-            mark.defaulted.extend(defaulted(table).into_iter().filter(|_| message.is_some()));
-            let (meta, properties) = (json!({"cdc": mark}), properties(shape, |_| true));
+            let mut metadata = IndexMetadata::new(Some(own.clone()));
+            metadata.defaulted.extend(defaulted(table).into_iter().filter(|_| message.is_some()));
+            let (meta, properties) = (json!({"cdc": metadata}), properties(encoder, |_| true));
             let mappings =
                 json!({"_meta": meta, "date_detection": false, "properties": properties});
             let body = json!({"settings": settings(overrides.settings), "mappings": mappings});
             let answer = self.client.ask(Method::PUT, &[index], "", &body).await?;
             if !answer.is("resource_already_exists_exception") {
                 answer.acknowledged().map_err(|error| refused(error, index))?;
-                self.created.insert(shape.index.clone(), version);
+                self.created.insert(encoder.index.clone(), version);
             }
-            found = Found::at(&self.client, index).await?;
+            found = ExistingIndex::at(&self.client, index).await?;
         }
         let mut found =
             found.ok_or_else(|| Error::transient(format!("the index {index} came and went")))?;
         found.check_owner(index, &own)?;
         match message {
             Some(meta) => {
-                found.mark.origin = version_origin(found.mark.origin.as_deref(), meta)?;
-                found.check_defaults(shape)?;
+                found.metadata.origin = version_origin(found.metadata.origin.as_deref(), meta)?;
+                found.check_defaults(encoder)?;
             }
-            None => found.mark.defaulted.clear(),
+            None => found.metadata.defaulted.clear(),
         }
-        if let Some(field) = found.conflict(shape) {
-            let (name, wanted) = (shape.name(field), &field.mapping);
+        if let Some(field) = found.conflict(encoder) {
+            let (name, wanted) = (encoder.name(field), &field.mapping);
             return Err(Error::fatal(format!(
                 "{name} should be mapped as {wanted}, and is not in the index {index}"
             ))
             .with_hint(DELETE));
         }
-        let is_wanted =
-            |name: &str| found.mark.is_created || mapping::find(&found.mappings, name).is_none();
-        self.put(index, found.meta_for(Some(own)), properties(shape, is_wanted))
+        let is_wanted = |name: &str| {
+            found.metadata.is_created || mapping::find(&found.mappings, name).is_none()
+        };
+        self.put(index, found.meta_for(Some(own)), properties(encoder, is_wanted))
             .await
             .map(|()| found)
     }
@@ -159,13 +161,17 @@ impl Indexes {
         answer.acknowledged().map_err(|error| refused(error, index))
     }
 
-    /// Deletes the index, or if it is the user's takes the mark away.
-    pub(super) async fn give_up(&mut self, shape: &Shape, found: Found) -> Result<()> {
-        self.shapes.remove(shape.schema.full_name());
-        if !found.mark.is_created {
-            return self.put(&shape.index, found.meta_for(None), json!({})).await;
+    /// Deletes the index, or if it is the user's removes our metadata.
+    pub(super) async fn give_up(
+        &mut self,
+        encoder: &DocumentEncoder,
+        found: ExistingIndex,
+    ) -> Result<()> {
+        self.shapes.remove(encoder.schema.full_name());
+        if !found.metadata.is_created {
+            return self.put(&encoder.index, found.meta_for(None), json!({})).await;
         }
-        let answer = self.client.ask(Method::DELETE, &[&shape.index], "", &Value::Null).await?;
+        let answer = self.client.ask(Method::DELETE, &[&encoder.index], "", &Value::Null).await?;
         if answer.is("index_not_found_exception") { Ok(()) } else { answer.acknowledged() }
     }
 }
@@ -184,9 +190,9 @@ fn refused(error: Error, index: &str) -> Error {
     error.context(format_args!("the index {index}")).with_hint(hint)
 }
 
-fn properties(shape: &Shape, is_wanted: impl Fn(&str) -> bool) -> Value {
-    let wanted = shape.fields.iter().filter(|field| is_wanted(shape.name(field)));
-    wanted.map(|field| (shape.name(field), field.mapping.clone())).collect()
+fn properties(encoder: &DocumentEncoder, is_wanted: impl Fn(&str) -> bool) -> Value {
+    let wanted = encoder.fields.iter().filter(|field| is_wanted(encoder.name(field)));
+    wanted.map(|field| (encoder.name(field), field.mapping.clone())).collect()
 }
 
 fn settings(mut chosen: Map<String, Value>) -> Map<String, Value> {

@@ -11,8 +11,8 @@ use super::{
     ElasticsearchTable,
     bulk::{Action, Bulk, Target},
     client::Client,
-    document::{Shape, members},
-    mark::{Found, Owner},
+    document::{DocumentEncoder, members},
+    metadata::{ExistingIndex, Owner},
     options::Overrides,
     scan, stored,
 };
@@ -30,12 +30,13 @@ impl Inspector {
         &self,
         cx: &AdminContext,
         table: &Arc<TableSchema>,
-    ) -> Result<(Shape, Option<Found>)> {
-        let shape = Shape::new(table, &Overrides::of(table, &self.tables), &Warnings::default())?;
-        let found = Found::at(&self.client, &shape.index).await?;
+    ) -> Result<(DocumentEncoder, Option<ExistingIndex>)> {
+        let encoder =
+            DocumentEncoder::new(table, &Overrides::of(table, &self.tables), &Warnings::default())?;
+        let found = ExistingIndex::at(&self.client, &encoder.index).await?;
         let own = Owner::of(table, Some(cx.pipeline()));
-        found.iter().try_for_each(|found| found.check_owner(&shape.index, &own))?;
-        Ok((shape, found))
+        found.iter().try_for_each(|found| found.check_owner(&encoder.index, &own))?;
+        Ok((encoder, found))
     }
 
     pub(super) async fn check(&self, cx: &AdminContext) -> Result<Vec<Finding>> {
@@ -63,15 +64,15 @@ impl Mirror for Inspector {
         cx: &AdminContext,
         table: &Arc<TableSchema>,
     ) -> Result<Option<Box<dyn MirrorTable>>> {
-        let (shape, Some(found)) = self.find(cx, table).await? else { return Ok(None) };
+        let (encoder, Some(found)) = self.find(cx, table).await? else { return Ok(None) };
         let may_hide = table.columns().iter().map(|column| found.may_hide(column.name())).collect();
-        Ok(Some(Box::new(Documents { client: self.client.clone(), shape, may_hide })))
+        Ok(Some(Box::new(Documents { client: self.client.clone(), encoder, may_hide })))
     }
 }
 
 struct Documents {
     client: Client,
-    shape: Shape,
+    encoder: DocumentEncoder,
     /// By column.
     may_hide: Vec<bool>,
 }
@@ -95,21 +96,21 @@ fn respell(start: usize, out: &mut Vec<u8>) {
 impl MirrorTable for Documents {
     fn write_id(&self, key: Row<'_>, out: &mut Vec<u8>) -> Result<()> {
         let mut id = String::new();
-        self.shape.id(key, &mut id).map(|()| out.extend(id.bytes()))
+        self.encoder.id(key, &mut id).map(|()| out.extend(id.bytes()))
     }
 
     fn write_value(&self, column: usize, value: Value<'_>, out: &mut Vec<u8>) -> Result<()> {
-        let (fields, start) = (&self.shape.fields, out.len());
+        let (fields, start) = (&self.encoder.fields, out.len());
         match fields.binary_search_by_key(&column, |field| field.column) {
             Ok(index) => {
-                self.shape.write_value(&fields[index], value, out).map(|()| respell(start, out))
+                self.encoder.write_value(&fields[index], value, out).map(|()| respell(start, out))
             }
             Err(_is_the_id) => Ok(()),
         }
     }
 
     async fn scan(&self, out: &mut Scan) -> Result<()> {
-        let Shape { schema, index, fields, .. } = &self.shape;
+        let DocumentEncoder { schema, index, fields, .. } = &self.encoder;
         let mut pages = scan::Scan::new(&self.client, index).with_documents();
         let mut values = vec![(Vec::new(), false); schema.columns().len()];
         while let Some(hits) = pages.next().await? {
@@ -119,7 +120,7 @@ impl MirrorTable for Documents {
                 )?;
                 for field in fields {
                     let (member, (value, is_known)) =
-                        (members.get(self.shape.name(field)), &mut values[field.column]);
+                        (members.get(self.encoder.name(field)), &mut values[field.column]);
                     *is_known = member.is_some() || !self.may_hide[field.column];
                     value.clear();
                     value.extend(member.map_or("null", |it| it.get()).bytes());
@@ -145,7 +146,7 @@ impl MirrorTable for Documents {
             let mut next = || parts.next().transpose().map_err(Error::fatal);
             let (id, routing) = (next()?.unwrap_or_default(), next()?);
             let target = Target {
-                index: &self.shape.index,
+                index: &self.encoder.index,
                 id,
                 version: version.saturating_add(1),
                 routing,

@@ -11,15 +11,16 @@ mod bulk;
 mod client;
 mod ddl;
 mod document;
+mod error;
 mod indexes;
 mod inspect;
 mod lanes;
 mod mapping;
-mod mark;
+mod metadata;
 mod options;
 mod scan;
 mod sink;
 mod stored;
 mod writer;
 
-pub use self::{options::ElasticsearchTable, sink::ElasticsearchSink};
+pub use self::{error::ElasticsearchError, options::ElasticsearchTable, sink::ElasticsearchSink};

@@ -5,7 +5,7 @@ use reqwest::Method;
 use serde::Deserialize;
 use serde_json::{Value, json, value::RawValue};
 
-use super::client::{Answer, Client};
+use super::client::{Client, Response};
 
 const IDS_PER_PAGE: usize = 5000;
 const DOCUMENTS_PER_PAGE: usize = 2000;
@@ -50,10 +50,9 @@ pub(super) async fn refresh(client: &Client, index: &str) -> Result<()> {
         .await?;
     match answer.parse::<Refreshed>()?._shards.failed {
         0 => Ok(()),
-        _ => {
-            Err(client
-                .blame(Error::transient(format!("some shards of {index} were not refreshed"))))
-        }
+        _ => Err(client.add_server_name(Error::transient(format!(
+            "some shards of {index} were not refreshed"
+        )))),
     }
 }
 
@@ -66,7 +65,7 @@ impl<'a> Scan<'a> {
         Self { has_documents: true, ..self }
     }
 
-    async fn first_page(&self) -> Result<Answer> {
+    async fn first_page(&self) -> Result<Response> {
         refresh(self.client, self.index).await?;
         let (mut client, query) = (self.client.clone(), format!("scroll={KEPT_FOR}"));
         let mut size = if self.has_documents { DOCUMENTS_PER_PAGE } else { IDS_PER_PAGE };
@@ -104,7 +103,8 @@ impl<'a> Scan<'a> {
         };
         let Page { _scroll_id, _shards, timed_out, hits } = answer.parse()?;
         if timed_out || _shards.successful < _shards.total {
-            return Err(client.blame(Error::transient(format!("only part of {index} can be read"))));
+            return Err(client
+                .add_server_name(Error::transient(format!("only part of {index} can be read"))));
         }
         self.cursor = _scroll_id;
         if !hits.hits.is_empty() {

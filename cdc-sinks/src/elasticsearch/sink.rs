@@ -1,4 +1,4 @@
-use std::{sync::Arc, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 use cdc_core::{
     AdminContext, Batch, Checkpoint, Error, Finding, Flushed, Mirror, Opened, Result, Sink,
@@ -13,7 +13,7 @@ use super::{
 use crate::http::Address;
 use crate::shared::not_open;
 
-const MOST_CONCURRENCY: usize = 64;
+const MAX_CONCURRENCY: usize = 64;
 
 /// Keeps an index for each table or view, in Elasticsearch 7 to 9 or in OpenSearch.
 ///
@@ -35,6 +35,17 @@ pub struct ElasticsearchSink {
     concurrency: usize,
     flush_interval: Duration,
     writer: Option<Writer>,
+}
+
+impl fmt::Debug for ElasticsearchSink {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ElasticsearchSink")
+            .field("server", &self.client.address.location())
+            .field("tables", &self.tables)
+            .field("concurrency", &self.concurrency)
+            .field("flush_interval", &self.flush_interval)
+            .finish_non_exhaustive()
+    }
 }
 
 impl ElasticsearchSink {
@@ -85,7 +96,7 @@ impl ElasticsearchSink {
     /// Limits how many bulk requests are under way at once, from 1 to 64. The default is 4.
     pub fn concurrency(self, requests: usize) -> Result<Self> {
         match requests {
-            1..=MOST_CONCURRENCY => Ok(Self { concurrency: requests, ..self }),
+            1..=MAX_CONCURRENCY => Ok(Self { concurrency: requests, ..self }),
             _ => Err(Error::fatal("the concurrency must be from 1 to 64")),
         }
     }

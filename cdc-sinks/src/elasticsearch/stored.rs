@@ -9,24 +9,24 @@ use reqwest::Method;
 use serde::Deserialize;
 use serde_json::{Value, json, value::RawValue};
 
-use super::client::{Client, reason};
+use super::{ElasticsearchError, client::Client};
 
 /// An index and an id.
-pub(super) type Place = (Arc<str>, String);
+pub(super) type DocumentKey = (Arc<str>, String);
 
-/// What each place holds, as the changes go by.
-pub(super) type Stored = HashMap<Place, Option<Vec<u8>>>;
+/// Each document's source, or `None` if there is none. It is updated as changes are applied.
+pub(super) type StoredDocuments = HashMap<DocumentKey, Option<Vec<u8>>>;
 
 const FETCHED_BYTES: usize = 16 << 20;
-const MOST_FETCHED: usize = 2048;
+const MAX_FETCHED: usize = 2048;
 
-/// Every earlier write has been taken. There are about `stride` places, and it sets how many to ask
-/// for next. If they are too large together, it returns `None`.
+/// Call it once all earlier writes are done, with about `fetch_size` keys. It adjusts `fetch_size`
+/// for the next call, and returns `None` if the documents are too large together.
 pub(super) async fn fetch(
     client: &Client,
-    mut places: Vec<Place>,
-    stride: &mut usize,
-) -> Result<Option<Stored>> {
+    mut keys: Vec<DocumentKey>,
+    fetch_size: &mut usize,
+) -> Result<Option<StoredDocuments>> {
     #[derive(Deserialize)]
     struct Documents<'a> {
         #[serde(borrow)]
@@ -40,28 +40,29 @@ pub(super) async fn fetch(
         #[serde(default)]
         error: Value,
     }
-    places.sort();
-    places.dedup();
+    keys.sort();
+    keys.dedup();
     let wanted: Value =
-        places.iter().map(|(index, id)| json!({"_index": &**index, "_id": id})).collect();
+        keys.iter().map(|(index, id)| json!({"_index": &**index, "_id": id})).collect();
     let mut client = client.clone();
-    client.most_bytes = if *stride > 1 { FETCHED_BYTES } else { usize::MAX };
+    client.most_bytes = if *fetch_size > 1 { FETCHED_BYTES } else { usize::MAX };
     let answer = client.ask(Method::POST, &["_mget"], "", &json!({"docs": wanted})).await?;
     if answer.bytes() > client.most_bytes {
-        *stride = (places.len().min(*stride) / 4).max(1);
+        *fetch_size = (keys.len().min(*fetch_size) / 4).max(1);
         return Ok(None);
     }
-    let fitting = places.len() * (FETCHED_BYTES / 2) / answer.bytes().max(1);
-    *stride = fitting.clamp(1, MOST_FETCHED.min(8 * *stride));
+    let fitting = keys.len() * (FETCHED_BYTES / 2) / answer.bytes().max(1);
+    *fetch_size = fitting.clamp(1, MAX_FETCHED.min(8 * *fetch_size));
     let mut documents = answer.parse::<Documents<'_>>()?.docs.into_iter();
-    let each = places.into_iter().map(|place| match documents.next() {
-        Some(Document { found: Some(false), .. }) => Ok((place, None)),
-        Some(Document { _source: Some(source), .. }) => Ok((place, Some(source.get().into()))),
-        Some(Document { found: Some(true), .. }) => Err(no_source(&place.0)),
+    let each = keys.into_iter().map(|key| match documents.next() {
+        Some(Document { found: Some(false), .. }) => Ok((key, None)),
+        Some(Document { _source: Some(source), .. }) => Ok((key, Some(source.get().into()))),
+        Some(Document { found: Some(true), .. }) => Err(no_source(&key.0)),
         other => {
-            let cause = reason(&other.map(|it| it.error).unwrap_or_default());
-            Err(client
-                .blame(Error::transient(format!("cannot read a document of {}: {cause}", place.0))))
+            let error = other.map(|it| it.error).unwrap_or_default();
+            let cause = ElasticsearchError::new(answer.status.as_u16(), &error);
+            let context = format!("cannot read a document of {}", key.0);
+            Err(client.add_server_name(Error::transient(cause).context(context)))
         }
     });
     each.collect::<Result<_>>().map(Some)

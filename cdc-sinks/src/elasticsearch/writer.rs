@@ -7,11 +7,11 @@ use cdc_core::{Batch, Change, Error, Event, Meta, Op, Result, SinkContext};
 use super::{
     bulk::{Action, Target},
     client::Client,
-    document::{Members, Shape, is_partial, members},
+    document::{DocumentEncoder, Members, is_partial, members},
     indexes::Indexes,
     lanes::Lanes,
     scan::Scan,
-    stored::{self, Place, Stored},
+    stored::{self, DocumentKey, StoredDocuments},
 };
 
 /// Batches with partial updates wait for this much, so that one read serves many.
@@ -25,14 +25,22 @@ pub(super) struct Writer {
     waiting: Vec<Batch>,
     waiting_bytes: usize,
     /// How many stored documents to read at once.
-    pub(super) stride: usize,
+    pub(super) fetch_size: usize,
     ids: (String, String),
 }
 
 impl Writer {
     pub(super) fn new(client: Client, cx: SinkContext, indexes: Indexes, lanes: Lanes) -> Self {
-        let (waiting, waiting_bytes, ids) = Default::default();
-        Self { client, cx, indexes, lanes, waiting, waiting_bytes, stride: 4, ids }
+        Self {
+            client,
+            cx,
+            indexes,
+            lanes,
+            waiting: Vec::new(),
+            waiting_bytes: 0,
+            fetch_size: 4,
+            ids: Default::default(),
+        }
     }
 
     pub(super) async fn write(&mut self, batch: Batch) -> Result<()> {
@@ -50,7 +58,8 @@ impl Writer {
         let batches = std::mem::take(&mut self.waiting);
         self.waiting_bytes = 0;
         let events: Vec<_> = batches.iter().flat_map(Batch::events).collect();
-        let (mut stored, mut fetched_to, mut latest) = (Stored::new(), 0, None::<Arc<Shape>>);
+        let (mut stored, mut fetched_to, mut latest) =
+            (StoredDocuments::new(), 0, None::<Arc<DocumentEncoder>>);
         for (turn, event) in events.iter().enumerate() {
             let Some(meta) = event.meta() else { continue };
             let Event::Change(change) = *event else {
@@ -67,13 +76,13 @@ impl Writer {
                     (stored, count) = self.fetch(&events[turn..]).await?;
                     fetched_to = turn + count;
                 }
-                let shape = match latest.take().filter(|it| Arc::ptr_eq(&it.schema, meta.schema()))
-                {
-                    Some(shape) => shape,
-                    None => self.indexes.shape(meta).await?,
-                };
+                let encoder =
+                    match latest.take().filter(|it| Arc::ptr_eq(&it.schema, meta.schema())) {
+                        Some(encoder) => encoder,
+                        None => self.indexes.encoder(meta).await?,
+                    };
                 let stored = (turn < fetched_to).then_some(&mut stored);
-                self.change(latest.insert(shape), change, is_partial, stored).await
+                self.change(latest.insert(encoder), change, is_partial, stored).await
             };
             outcome.await.map_err(|error| error.context(meta.table()))?;
         }
@@ -81,33 +90,33 @@ impl Writer {
     }
 
     /// Also returns how many of the events it has read for.
-    async fn fetch(&mut self, events: &[Event<'_>]) -> Result<(Stored, usize)> {
+    async fn fetch(&mut self, events: &[Event<'_>]) -> Result<(StoredDocuments, usize)> {
         loop {
             let (places, count) = self.places(events).await?;
             if places.is_empty() {
-                return Ok((Stored::new(), count));
+                return Ok((StoredDocuments::new(), count));
             }
             self.lanes.drain().await?;
-            if let Some(stored) = stored::fetch(&self.client, places, &mut self.stride).await? {
+            if let Some(stored) = stored::fetch(&self.client, places, &mut self.fetch_size).await? {
                 return Ok((stored, count));
             }
         }
     }
 
     /// Those that the first few partial updates need, and how many events that covers.
-    async fn places(&mut self, events: &[Event<'_>]) -> Result<(Vec<Place>, usize)> {
+    async fn places(&mut self, events: &[Event<'_>]) -> Result<(Vec<DocumentKey>, usize)> {
         let (mut places, mut count) = (Vec::new(), 0);
         for event in events {
             match *event {
-                Event::Change(_) if places.len() >= self.stride => break,
+                Event::Change(_) if places.len() >= self.fetch_size => break,
                 Event::Change(change)
                     if is_partial(change) && !change.meta().schema().key().is_empty() =>
                 {
-                    let shape = self.indexes.shape(change.meta()).await?;
+                    let encoder = self.indexes.encoder(change.meta()).await?;
                     for key in change.old_key().into_iter().chain([change.key()]) {
                         let mut id = String::new();
-                        shape.id(key, &mut id)?;
-                        places.push((shape.index.clone(), id));
+                        encoder.id(key, &mut id)?;
+                        places.push((encoder.index.clone(), id));
                     }
                 }
                 Event::Change(_) | Event::Commit(_) => {}
@@ -120,13 +129,13 @@ impl Writer {
 
     async fn change(
         &mut self,
-        shape: &Shape,
+        encoder: &DocumentEncoder,
         change: Change<'_>,
         is_partial: bool,
-        stored: Option<&mut Stored>,
+        stored: Option<&mut StoredDocuments>,
     ) -> Result<()> {
         let ((id, old_id), op) = (&mut self.ids, change.op());
-        match (shape.schema.key(), op) {
+        match (encoder.schema.key(), op) {
             ([], Op::Read | Op::Insert) => *id = change.meta().id().to_string(),
             ([], _) => {
                 return Err(Error::fatal(format!(
@@ -134,13 +143,13 @@ impl Writer {
                 ))
                 .with_hint("give the table a primary key, or leave it out"));
             }
-            _ => shape.id(change.key(), id)?,
+            _ => encoder.id(change.key(), id)?,
         }
         let old_id =
-            change.old_key().map(|key| shape.id(key, old_id).map(|()| &*old_id)).transpose()?;
+            change.old_key().map(|key| encoder.id(key, old_id).map(|()| &*old_id)).transpose()?;
         let old_id = old_id.filter(|old| *old != id);
         let target = |id| Target {
-            index: &shape.index,
+            index: &encoder.index,
             id,
             version: change.meta().version(),
             routing: None,
@@ -154,14 +163,14 @@ impl Writer {
                 _ => {
                     self.lanes
                         .push(Action::Index, target(id), |out| {
-                            shape.write(change, &Members::new(), out)
+                            encoder.write(change, &Members::new(), out)
                         })
                         .await
                 }
             };
         };
 
-        let place = |id: &String| -> Place { (shape.index.clone(), id.clone()) };
+        let place = |id: &String| -> DocumentKey { (encoder.index.clone(), id.clone()) };
         let mut take = |id| stored.get_mut(&place(id)).and_then(Option::take);
         // On a replay the row may have moved already.
         let (moved, own) = (old_id.and_then(&mut take), take(id));
@@ -179,7 +188,7 @@ impl Writer {
             return Ok(());
         }
         let mut document = Vec::new();
-        shape.write(
+        encoder.write(
             change,
             &base.as_deref().map(members).transpose()?.unwrap_or_default(),
             &mut document,
@@ -206,8 +215,8 @@ impl Writer {
     }
 
     async fn sweep_table(&mut self, meta: Meta<'_>, version: u64) -> Result<()> {
-        let shape = self.indexes.shape(meta).await?;
-        self.sweep(&shape.index, version).await
+        let encoder = self.indexes.encoder(meta).await?;
+        self.sweep(&encoder.index, version).await
     }
 
     /// Deletes the documents from before this version.

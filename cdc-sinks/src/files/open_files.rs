@@ -11,16 +11,16 @@ const LEAST_MEMORY: usize = 32 << 20;
 /// What a writer is taken to need for each column, before it has any record.
 const COLUMN_OVERHEAD: usize = 512;
 
-pub(super) struct Finished {
+pub(super) struct FinishedFile {
     /// The folder that it belongs in.
     pub(super) partition: String,
     pub(super) extension: String,
     pub(super) content: Vec<u8>,
 }
 
-struct Open {
+struct OpenFile {
     /// The number of its columns, and its folder.
-    place: (usize, String),
+    key: (usize, String),
     writer: Box<dyn RecordWriter>,
     bytes: usize,
 }
@@ -29,16 +29,22 @@ pub(super) struct OpenFiles {
     format: FileFormat,
     file_size: usize,
     /// That of the last record, which the next is likely to share.
-    current: Option<Open>,
-    others: HashMap<(usize, String), Open>,
+    current: Option<OpenFile>,
+    others: HashMap<(usize, String), OpenFile>,
     bytes: usize,
-    finished: Vec<Finished>,
+    finished: Vec<FinishedFile>,
 }
 
 impl OpenFiles {
     pub(super) fn new(format: FileFormat, file_size: usize) -> Self {
-        let (current, others, bytes, finished) = Default::default();
-        Self { format, file_size, current, others, bytes, finished }
+        Self {
+            format,
+            file_size,
+            current: None,
+            others: HashMap::new(),
+            bytes: 0,
+            finished: Vec::new(),
+        }
     }
 
     #[inline]
@@ -48,7 +54,7 @@ impl OpenFiles {
         partition: &str,
         record: &[Value<'_>],
     ) -> Result<()> {
-        let is_here = |Open { place: (width, folder), .. }: &Open| {
+        let is_here = |OpenFile { key: (width, folder), .. }: &OpenFile| {
             *width == record.len() && folder.strip_prefix(&table.folder) == Some(partition)
         };
         let file = match &mut self.current {
@@ -73,40 +79,40 @@ impl OpenFiles {
     }
 
     fn put_current_away(&mut self) {
-        self.others.extend(self.current.take().map(|file| (file.place.clone(), file)));
+        self.others.extend(self.current.take().map(|file| (file.key.clone(), file)));
     }
 
-    fn open(&mut self, table: &Table, partition: &str, width: usize) -> Result<Open> {
+    fn open(&mut self, table: &Table, partition: &str, width: usize) -> Result<OpenFile> {
         self.put_current_away();
-        let place = (width, format!("{}{partition}", table.folder));
-        if let Some(file) = self.others.remove(&place) {
+        let key = (width, format!("{}{partition}", table.folder));
+        if let Some(file) = self.others.remove(&key) {
             return Ok(file);
         }
         let columns = record::columns(&table.fields[..width - record::OWN_COLUMNS.len()]);
-        Ok(Open { place, writer: self.format.writer(&columns)?, bytes: 0 })
+        Ok(OpenFile { key, writer: self.format.writer(&columns)?, bytes: 0 })
     }
 
     /// Finishes the largest files, until the rest take no more than this.
     pub(super) fn shrink_to(&mut self, bytes: usize) -> Result<()> {
         self.put_current_away();
-        let mut all: Vec<_> = self.others.values().map(|it| (it.bytes, it.place.clone())).collect();
+        let mut all: Vec<_> = self.others.values().map(|it| (it.bytes, it.key.clone())).collect();
         all.sort_unstable();
         while self.bytes > bytes
-            && let Some(file) = all.pop().and_then(|(_, place)| self.others.remove(&place))
+            && let Some(file) = all.pop().and_then(|(_, key)| self.others.remove(&key))
         {
             self.finish(file)?;
         }
         Ok(())
     }
 
-    fn finish(&mut self, Open { place: (_, partition), writer, bytes }: Open) -> Result<()> {
+    fn finish(&mut self, OpenFile { key: (_, partition), writer, bytes }: OpenFile) -> Result<()> {
         self.bytes -= bytes;
         let (extension, content) = (self.format.extension(), writer.finish()?);
-        self.finished.push(Finished { partition, extension, content });
+        self.finished.push(FinishedFile { partition, extension, content });
         Ok(())
     }
 
-    pub(super) fn take_finished(&mut self) -> Vec<Finished> {
+    pub(super) fn take_finished(&mut self) -> Vec<FinishedFile> {
         std::mem::take(&mut self.finished)
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use cdc_core::{Meta, SinkContext, TableSchema};
 
-use super::catalog::{Catalog, Moment, Shape, Table};
+use super::catalog::{Catalog, FieldIndexes, Moment, Table};
 
 pub(super) struct Placement {
     /// It keeps the address, by which this is found, from being used again.
@@ -28,7 +28,7 @@ pub(super) fn moment(meta: Meta<'_>) -> Moment {
 
 /// A message may have only some columns, or be older than one from another partition. So it can add
 /// columns to its table, and take none away. Nor does it narrow a type.
-fn widened(table: &Table, own: &Shape, is_latest: bool) -> Shape {
+fn widened(table: &Table, own: &FieldIndexes, is_latest: bool) -> FieldIndexes {
     let current = table.shape();
     let is_news = is_latest && !table.holds(&current, own);
     let (first, second) = match is_news && table.lacking(&current, own).is_empty() {
@@ -36,7 +36,7 @@ fn widened(table: &Table, own: &Shape, is_latest: bool) -> Shape {
         false => (&current, own),
     };
     let fields = [&first.fields[..], &table.lacking(second, first)].concat();
-    Shape { fields, key: first.key.clone() }
+    FieldIndexes { fields, key: first.key.clone() }
 }
 
 impl Placement {

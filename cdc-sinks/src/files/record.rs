@@ -61,9 +61,9 @@ pub(super) fn images(change: Change<'_>) -> impl Iterator<Item = Image<'_>> {
     old.into_iter().chain(new)
 }
 
-/// The fields of a record that have no value to go by.
+/// The fields of a record that are unchanged, or whose value does not fit their type.
 #[derive(Default)]
-pub(super) struct Gaps {
+pub(super) struct MissingFields {
     /// Their names, with commas between them.
     pub(super) absent: String,
     /// A JSON object.
@@ -78,7 +78,7 @@ impl<'a> Image<'a> {
         (slots, fields): (&[usize], &[Field]),
         encoding: Encoding,
         out: &mut [Value<'a>],
-        gaps: &mut Gaps,
+        gaps: &mut MissingFields,
     ) -> Result<()> {
         for (index, ((column, mut value), slot)) in self.row.iter().zip(slots).enumerate() {
             let field = &fields[*slot];
@@ -110,7 +110,7 @@ impl<'a> Image<'a> {
     }
 }
 
-impl Gaps {
+impl MissingFields {
     #[cold]
     fn add_unfit(&mut self, field: &Field, value: Value<'_>) -> Result<()> {
         let mut json = Vec::new();

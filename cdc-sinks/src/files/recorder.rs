@@ -16,7 +16,7 @@ use super::{
     open_files::OpenFiles,
     partition::Partitioner,
     placement::{Placement, moment},
-    record::{self, Gaps, Image, OWN_COLUMNS},
+    record::{self, Image, MissingFields, OWN_COLUMNS},
 };
 use crate::shared::version_origin;
 
@@ -55,20 +55,19 @@ impl Recorder {
         partitioner: Partitioner,
         cx: SinkContext,
     ) -> Self {
-        let (outdated, placements, has_seen_ddl, id) = Default::default();
-        let (now, is_in_order) = (DateTime::from_unix_micros(0), cx.can_snapshot());
+        let is_in_order = cx.can_snapshot();
         Self {
             catalog,
             files,
-            outdated,
+            outdated: Vec::new(),
             version,
             partitioner,
             cx,
-            placements,
+            placements: BTreeMap::new(),
             is_in_order,
-            has_seen_ddl,
-            now,
-            id,
+            has_seen_ddl: false,
+            now: DateTime::from_unix_micros(0),
+            id: String::new(),
         }
     }
 
@@ -229,7 +228,7 @@ impl Recorder {
         let mut record = vec![Value::Null; OWN_COLUMNS.len() + placement.width];
         let places = (&placement.slots[..], &self.catalog.tables[placement.table].fields[..]);
         let out = &mut record[OWN_COLUMNS.len()..];
-        let mut gaps = Gaps { absent: placement.absent.clone(), unfit: String::new() };
+        let mut gaps = MissingFields { absent: placement.absent.clone(), unfit: String::new() };
         image.spread(places, self.catalog.layout.encoding, out, &mut gaps)?;
         if !gaps.unfit.is_empty() {
             let (table, values) = (meta.table(), &gaps.unfit);
@@ -242,7 +241,7 @@ impl Recorder {
 
     fn cut(&mut self, event: Event<'_>, meta: Meta<'_>, table: usize, op: &str) -> Result<()> {
         let record = vec![Value::Null; OWN_COLUMNS.len() + self.catalog.tables[table].fields.len()];
-        self.add((event, meta), table, op, &Gaps::default(), record)
+        self.add((event, meta), table, op, &MissingFields::default(), record)
     }
 
     /// Fills in the record's own columns.
@@ -252,7 +251,7 @@ impl Recorder {
         (event, meta): (Event<'_>, Meta<'_>),
         table: usize,
         op: &str,
-        gaps: &Gaps,
+        gaps: &MissingFields,
         record: Vec<Value<'_>>,
     ) -> Result<()> {
         let version = if let Event::SnapshotEnd(_, since) = event { since } else { meta.version() };

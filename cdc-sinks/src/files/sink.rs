@@ -1,4 +1,4 @@
-use std::{sync::Arc, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 use cdc_core::{
     AdminContext, Batch, Checkpoint, Error, Event, Finding, Flushed, OffsetStore, Opened, Result,
@@ -9,16 +9,16 @@ use jiff::tz::TimeZoneDatabase;
 use super::{
     FileFormat, HiveScript,
     catalog::Layout,
-    commit::{Claim, Keeper, Latest, Owner, Store},
+    commit::{CheckpointStore, Claim, LatestCommit, Owner, Store},
     open_files::OpenFiles,
     partition::Partitioner,
     recorder::Recorder,
-    storage::{Lock, Place},
+    storage::{Location, Lock},
 };
 use crate::{file_mode::FileMode, shared::not_open};
 
 /// A file is built in memory, and goes to S3 in one request.
-const LARGEST_FILE: usize = 2 << 30;
+const MAX_FILE_BYTES: usize = 2 << 30;
 
 /// Keeps each table's changes as files in Hive partitions, on local disk, S3 or HDFS.
 ///
@@ -42,22 +42,33 @@ const LARGEST_FILE: usize = 2 << 30;
 /// ```
 #[must_use]
 pub struct FilesSink {
-    place: Place,
+    location: Location,
     format: FileFormat,
     partitioner: Partitioner,
     file_size: usize,
     file_age: Duration,
     owner: Arc<Owner>,
     claim: Claim,
-    run: Option<Run>,
+    session: Option<Session>,
 }
 
-struct Run {
-    /// It is away while it works.
+struct Session {
+    /// It is `None` while it works on a blocking thread.
     recorder: Option<Recorder>,
     cx: SinkContext,
-    /// A lease holds it instead, if there is one.
+    /// With exactly-once delivery, the offset store's lease holds the lock instead.
     _lock: Option<Lock>,
+}
+
+impl fmt::Debug for FilesSink {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("FilesSink")
+            .field("folder", &self.location.destination())
+            .field("format", &self.format)
+            .field("file_size", &self.file_size)
+            .field("file_age", &self.file_age)
+            .finish_non_exhaustive()
+    }
 }
 
 impl FilesSink {
@@ -66,21 +77,21 @@ impl FilesSink {
     /// The folder belongs to one pipeline.
     pub fn new(url: &str) -> Result<Self> {
         Ok(Self {
-            place: Place::parse(url)?,
+            location: Location::parse(url)?,
             format: FileFormat::parquet(),
             partitioner: Partitioner::default(),
             file_size: 64 << 20,
             file_age: Duration::from_secs(60),
             owner: Owner::new(),
             claim: Claim::default(),
-            run: None,
+            session: None,
         })
     }
 
     /// For S3, sets `endpoint`, `region`, `access_key_id`, `secret_access_key` and so on, over the
     /// `AWS_` environment variables. For HDFS, sets `user` or one of Hadoop's properties.
     pub fn property(mut self, name: &str, value: &str) -> Result<Self> {
-        self.place.set(name, value).map(|()| self)
+        self.location.set(name, value).map(|()| self)
     }
 
     /// Sets the format. The default is [Parquet](FileFormat::parquet).
@@ -118,7 +129,7 @@ impl FilesSink {
     /// take a quarter more memory than this, or 32 MiB, and beyond that the largest end early.
     pub fn file_size(self, bytes: usize) -> Result<Self> {
         match bytes {
-            1..=LARGEST_FILE => Ok(Self { file_size: bytes, ..self }),
+            1..=MAX_FILE_BYTES => Ok(Self { file_size: bytes, ..self }),
             _ => Err(Error::fatal("a file's size must be over 0, and at most 2 GiB")),
         }
     }
@@ -132,27 +143,27 @@ impl FilesSink {
     /// same, with the matching search bits. By default the umask decides, and on HDFS files are
     /// `0o644`. S3 has no such permissions, so there it is an error.
     pub fn file_mode(mut self, mode: u32) -> Result<Self> {
-        self.place.set_mode(FileMode::new(mode)?).map(|()| self)
+        self.location.set_mode(FileMode::new(mode)?).map(|()| self)
     }
 
     /// Limits how long one request may take, such as a file's upload. The default is two minutes.
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.place.timeout = timeout;
+        self.location.timeout = timeout;
         self
     }
 
     /// The SQL for the files in this sink's folder. It works whether a pipeline is running or not.
     pub fn hive(&self) -> HiveScript {
-        HiveScript::new(self.place.clone())
+        HiveScript::new(self.location.clone())
     }
 
     /// Takes the folder, for a pipeline whose checkpoint is elsewhere.
     async fn claim(&mut self, cx: &SinkContext) -> Result<Lock> {
         *self.claim.lock().await = None;
-        let folder = self.place.connect().await?;
+        let folder = self.location.connect().await?;
         let (journal, latest, lock) =
             self.owner.claim(folder.clone(), cx.pipeline(), !cx.may_evict()).await?;
-        if matches!(latest.manifest.checkpoint, Keeper::Manifest { .. }) {
+        if matches!(latest.manifest.checkpoint, CheckpointStore::Manifest { .. }) {
             return Err(Error::fatal(format!("{} has the pipeline's checkpoint", folder.name()))
                 .with_hint("set exactly_once = true, and then `cdc remove` can start it afresh"));
         }
@@ -165,12 +176,12 @@ impl FilesSink {
         &mut self,
         work: impl FnOnce(&mut Recorder) -> Result<()> + Send + 'static,
     ) -> Result<()> {
-        let run = self.run.as_mut().ok_or_else(not_open)?;
-        let mut recorder = run.recorder.take().ok_or_else(not_open)?;
+        let session = self.session.as_mut().ok_or_else(not_open)?;
+        let mut recorder = session.recorder.take().ok_or_else(not_open)?;
         let working = tokio::task::spawn_blocking(move || work(&mut recorder).map(|()| recorder));
-        let recorder = run.recorder.insert(working.await.map_err(Error::fatal)??);
+        let recorder = session.recorder.insert(working.await.map_err(Error::fatal)??);
         for table in std::mem::take(&mut recorder.outdated) {
-            run.cx.snapshot(&table).await?;
+            session.cx.snapshot(&table).await?;
         }
         let files = recorder.files.take_finished();
         if files.is_empty() {
@@ -183,7 +194,7 @@ impl FilesSink {
 #[async_trait]
 impl Sink for FilesSink {
     async fn open(&mut self, cx: &SinkContext) -> Result<Opened> {
-        self.run = None;
+        self.session = None;
         let lock = if cx.stores_checkpoint() { None } else { Some(self.claim(cx).await?) };
         let mut claim = self.claim.lock().await;
         let (journal, catalog) = claim.as_mut().ok_or_else(not_open)?;
@@ -192,7 +203,7 @@ impl Sink for FilesSink {
         let files = OpenFiles::new(self.format.clone(), self.file_size);
         let stored = (std::mem::take(catalog), journal.version());
         let recorder = Recorder::new(stored, files, self.partitioner.clone(), cx.clone());
-        self.run = Some(Run { recorder: Some(recorder), cx: cx.clone(), _lock: lock });
+        self.session = Some(Session { recorder: Some(recorder), cx: cx.clone(), _lock: lock });
         let policy = Opened::default().flush_after_rows(usize::MAX).flush_after_bytes(usize::MAX);
         Ok(policy.flush_after(self.file_age))
     }
@@ -203,7 +214,8 @@ impl Sink for FilesSink {
 
     async fn flush(&mut self, at: &Checkpoint) -> Result<Flushed> {
         self.record(|recorder| recorder.files.shrink_to(0)).await?;
-        let Some(Run { recorder: Some(Recorder { catalog, version, .. }), cx, .. }) = &mut self.run
+        let Some(Session { recorder: Some(Recorder { catalog, version, .. }), cx, .. }) =
+            &mut self.session
         else {
             return Err(not_open());
         };
@@ -215,7 +227,7 @@ impl Sink for FilesSink {
     }
 
     async fn close(&mut self) -> Result<()> {
-        self.run = None;
+        self.session = None;
         Ok(())
     }
 
@@ -224,21 +236,24 @@ impl Sink for FilesSink {
     }
 
     fn destination(&self) -> Option<String> {
-        Some(self.place.destination())
+        Some(self.location.destination())
     }
 
     async fn check(&mut self, cx: &AdminContext) -> Result<Vec<Finding>> {
-        if let Some(path) = self.place.local_path()
+        if let Some(path) = self.location.local_path()
             && let Some(finding) = Finding::unless_writable(path).await
         {
             return Ok(vec![finding]);
         }
-        let folder = self.place.connect().await?;
-        Latest::read(&folder).await?.check_pipeline(&folder, cx.pipeline()).map(|()| Vec::new())
+        let folder = self.location.connect().await?;
+        LatestCommit::read(&folder)
+            .await?
+            .check_pipeline(&folder, cx.pipeline())
+            .map(|()| Vec::new())
     }
 
     fn offset_store(&self) -> Option<Arc<dyn OffsetStore>> {
-        Some(Arc::new(Store::new(self.place.clone(), self.owner.clone(), self.claim.clone())))
+        Some(Arc::new(Store::new(self.location.clone(), self.owner.clone(), self.claim.clone())))
     }
 
     fn is_mirror(&self) -> bool {

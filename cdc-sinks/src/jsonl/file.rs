@@ -1,4 +1,5 @@
 use std::{
+    fmt,
     fs::{self, File, TryLockError},
     io::{self, BufReader, Seek, SeekFrom, Write},
     os::unix::fs::{FileExt, MetadataExt},
@@ -33,6 +34,15 @@ pub struct JsonlSink {
     mode: FileMode,
     lines: Lines,
     file: Option<Arc<OpenFile>>,
+}
+
+impl fmt::Debug for JsonlSink {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("JsonlSink")
+            .field("path", &self.path)
+            .field("mode", &self.mode)
+            .finish_non_exhaustive()
+    }
 }
 
 impl JsonlSink {

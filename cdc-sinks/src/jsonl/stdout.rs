@@ -1,4 +1,5 @@
 use std::{
+    fmt,
     io::{self, Write},
     time::Duration,
 };
@@ -14,6 +15,12 @@ use super::lines::Lines;
 #[must_use]
 pub struct StdoutSink {
     lines: Lines,
+}
+
+impl fmt::Debug for StdoutSink {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StdoutSink").finish_non_exhaustive()
+    }
 }
 
 impl StdoutSink {

@@ -28,13 +28,12 @@ pub(super) struct Routing {
 
 impl Default for Routing {
     fn default() -> Self {
-        let (labels, topic_rules, hash_rules, partitioning) = Default::default();
         Self {
             template: "{database}.{table}".into(),
-            labels,
-            topic_rules,
-            hash_rules,
-            partitioning,
+            labels: Vec::new(),
+            topic_rules: TopicRules::default(),
+            hash_rules: HashRules::default(),
+            partitioning: Partitioning::default(),
         }
     }
 }

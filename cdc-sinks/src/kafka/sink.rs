@@ -1,4 +1,4 @@
-use std::{sync::Arc, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 use cdc_core::{
     AdminContext, Batch, Checkpoint, Finding, Flushed, OffsetStore, Opened, Result, Sink,
@@ -46,13 +46,22 @@ pub struct KafkaSink {
     options: Options,
     messages: Messages,
     handover: Handover,
-    run: Option<Run>,
+    session: Option<Session>,
 }
 
-struct Run {
+struct Session {
     writer: Writer,
     /// Only if it is exactly once.
     journal: Option<Journal>,
+}
+
+impl fmt::Debug for KafkaSink {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("KafkaSink")
+            .field("cluster", &self.cluster)
+            .field("topics", &self.options.routing.naming())
+            .finish_non_exhaustive()
+    }
 }
 
 impl KafkaSink {
@@ -65,9 +74,15 @@ impl KafkaSink {
             has_tombstones: true,
             dead_letter_topic: None,
         };
-        let (messages, handover, run) = Default::default();
         let encoder = Box::new(Native::new());
-        Ok(Self { cluster: Cluster::parse(url)?, encoder, options, messages, handover, run })
+        Ok(Self {
+            cluster: Cluster::parse(url)?,
+            encoder,
+            options,
+            messages: Messages::new(),
+            handover: Handover::default(),
+            session: None,
+        })
     }
 
     /// Sets one of librdkafka's properties, such as `security.protocol`.
@@ -157,7 +172,7 @@ impl KafkaSink {
 #[async_trait]
 impl Sink for KafkaSink {
     async fn open(&mut self, cx: &SinkContext) -> Result<Opened> {
-        self.run = None;
+        self.session = None;
         self.encoder.open(cx);
         let (producer, journal, mut policy) = match cx.stores_checkpoint() {
             true => {
@@ -170,12 +185,12 @@ impl Sink for KafkaSink {
         producer.reach().await?;
         let has_partitioner = self.cluster.get("partitioner").is_some();
         let writer = Writer::new(producer, self.options.clone(), has_partitioner, cx.clone());
-        self.run = Some(Run { writer, journal });
+        self.session = Some(Session { writer, journal });
         Ok(policy)
     }
 
     async fn write(&mut self, batch: Batch) -> Result<()> {
-        let Run { writer, journal } = self.run.as_mut().ok_or_else(not_open)?;
+        let Session { writer, journal } = self.session.as_mut().ok_or_else(not_open)?;
         let can_join = !self.options.routing.hash_rules.has_columns();
         self.messages.fill(&mut *self.encoder, &batch, |one, next| {
             can_join && one.label() == next.label()
@@ -185,7 +200,7 @@ impl Sink for KafkaSink {
     }
 
     async fn flush(&mut self, at: &Checkpoint) -> Result<Flushed> {
-        let Run { writer, journal } = self.run.as_mut().ok_or_else(not_open)?;
+        let Session { writer, journal } = self.session.as_mut().ok_or_else(not_open)?;
         match journal {
             Some(journal) => {
                 journal.commit(at, &mut writer.producer).await.map(|()| Flushed::done())
@@ -195,7 +210,7 @@ impl Sink for KafkaSink {
     }
 
     async fn close(&mut self) -> Result<()> {
-        if let Some(Run { mut writer, journal: Some(journal) }) = self.run.take()
+        if let Some(Session { mut writer, journal: Some(journal) }) = self.session.take()
             && journal.is_open()
             && let Err(error) = writer.producer.abort().await
         {

@@ -37,7 +37,7 @@ struct Route {
     spread: Spread,
 }
 
-/// From one `open` to the next.
+/// The state from one `open` to the next.
 pub(super) struct Writer {
     pub(super) producer: Producer,
     options: Options,
@@ -53,7 +53,7 @@ pub(super) struct Writer {
 
 /// A message, with the event that it was made from.
 #[derive(Clone, Copy)]
-struct Letter<'a> {
+struct EventMessage<'a> {
     message: Message<'a>,
     event: Event<'a>,
     meta: Meta<'a>,
@@ -68,16 +68,15 @@ impl Writer {
         has_partitioner: bool,
         cx: SinkContext,
     ) -> Self {
-        let (routes, partitions, id) = Default::default();
         Self {
             producer,
             options,
             cx,
-            routes,
-            partitions,
+            routes: HashMap::new(),
+            partitions: HashMap::new(),
             counted_at: Instant::now(),
             has_partitioner,
-            id,
+            id: Vec::new(),
         }
     }
 
@@ -85,10 +84,11 @@ impl Writer {
         self.producer.check()?;
         if self.counted_at.elapsed() >= RECOUNT_INTERVAL {
             self.producer.delivered().await?;
-            (self.routes, self.partitions) = Default::default();
+            self.routes.clear();
+            self.partitions.clear();
             self.counted_at = Instant::now();
         }
-        let (mut latest, mut previous) = (None::<Arc<Route>>, None::<Letter<'_>>);
+        let (mut latest, mut previous) = (None::<Arc<Route>>, None::<EventMessage<'_>>);
         let mut schema_changes = Vec::new();
         for message in messages.iter() {
             if let Some(topic) = message.topic() {
@@ -102,7 +102,7 @@ impl Writer {
                 continue;
             }
             let same = previous.filter(|it| it.message.event() == message.event());
-            let letter = *previous.insert(Letter {
+            let item = *previous.insert(EventMessage {
                 message,
                 event,
                 meta,
@@ -118,14 +118,12 @@ impl Writer {
                         Some(route) => route,
                         None => self.route(meta.schema(), label).await?,
                     };
-                    self.send_row(letter, change, &route).await?;
+                    self.send_row(item, change, &route).await?;
                     latest = Some(route);
                 }
-                Event::Schema(..) if message.is_for_every_partition() => {
-                    schema_changes.push(letter)
-                }
+                Event::Schema(..) if message.is_for_every_partition() => schema_changes.push(item),
                 _ if matches!(event, Event::Truncate(_)) || message.is_for_every_partition() => {
-                    self.send_as_barrier(&[letter]).await?;
+                    self.send_as_barrier(&[item]).await?;
                     latest = None;
                 }
                 _ => {
@@ -133,14 +131,14 @@ impl Writer {
                         self.options.routing.topic(self.cx.pipeline(), meta.schema(), None)?
                     {
                         self.partitions(&topic).await?;
-                        self.send(letter, &topic, Some(self.options.routing.lead()), None).await?;
+                        self.send(item, &topic, Some(self.options.routing.lead()), None).await?;
                     }
                 }
             }
         }
         // Each part goes to the topics of all, so they stay together only if a name links them.
         let mut names = HashSet::new();
-        let are_linked = schema_changes.iter().any(|letter| match letter.event {
+        let are_linked = schema_changes.iter().any(|item| match item.event {
             Event::Schema(meta, change) => {
                 let is_rename = change.before().is_some_and(|it| it.full_name() != meta.table());
                 is_rename || !names.insert(meta.table())
@@ -148,8 +146,8 @@ impl Writer {
             _ => false,
         });
         let together = if are_linked { usize::MAX } else { 1 };
-        for letters in schema_changes.chunks(together) {
-            self.send_as_barrier(letters).await?;
+        for items in schema_changes.chunks(together) {
+            self.send_as_barrier(items).await?;
         }
         Ok(())
     }
@@ -157,12 +155,12 @@ impl Writer {
     #[inline]
     async fn send_row(
         &mut self,
-        letter: Letter<'_>,
+        item: EventMessage<'_>,
         change: Change<'_>,
         route: &Route,
     ) -> Result<()> {
         let Route { spread, partitions, .. } = route;
-        let (message, key) = (letter.message, letter.message.key());
+        let (message, key) = (item.message, item.message.key());
         let partition =
             spread.partition(change, message.is_of_old_row(), key.is_some(), *partitions)?;
         // The producer would take up new partitions at a moment that no message shows.
@@ -178,7 +176,7 @@ impl Writer {
         } else {
             Some((PARTITIONS, &*route.partitions_header))
         };
-        self.send(letter, &route.topic, partition, order).await
+        self.send(item, &route.topic, partition, order).await
     }
 
     async fn route(
@@ -226,13 +224,13 @@ impl Writer {
     }
 
     /// Sends events about whole tables in the order that a [`Barrier`] promises.
-    async fn send_as_barrier(&mut self, letters: &[Letter<'_>]) -> Result<()> {
-        let Some(first) = letters.first() else { return Ok(()) };
+    async fn send_as_barrier(&mut self, items: &[EventMessage<'_>]) -> Result<()> {
+        let Some(first) = items.first() else { return Ok(()) };
         let mut topics = Vec::new();
-        for letter in letters {
+        for item in items {
             let old =
-                if let Event::Schema(_, change) = letter.event { change.before() } else { None };
-            for table in old.into_iter().chain([letter.meta.schema()]) {
+                if let Event::Schema(_, change) = item.event { change.before() } else { None };
+            for table in old.into_iter().chain([item.meta.schema()]) {
                 topics.push(self.topic(table, None)?);
             }
         }
@@ -270,11 +268,11 @@ impl Writer {
             if !is_alone {
                 self.producer.delivered().await?;
             }
-            for (part, letter) in (1..).zip(letters) {
-                let parts = letters.len() as u32;
+            for (part, item) in (1..).zip(items) {
+                let parts = items.len() as u32;
                 let header = Barrier { part, parts, lead, topics: topics.clone() }.to_string();
                 for (topic, partition) in round {
-                    self.send(*letter, topic, Some(*partition), Some((BARRIER, &header))).await?;
+                    self.send(*item, topic, Some(*partition), Some((BARRIER, &header))).await?;
                 }
             }
         }
@@ -284,7 +282,7 @@ impl Writer {
     #[inline]
     async fn send(
         &mut self,
-        Letter { message, event, meta, turn }: Letter<'_>,
+        EventMessage { message, event, meta, turn }: EventMessage<'_>,
         topic: &str,
         partition: Option<i32>,
         order: Option<(&str, &str)>,

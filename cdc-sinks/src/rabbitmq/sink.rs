@@ -1,5 +1,6 @@
 use std::{
     collections::{HashMap, HashSet},
+    fmt,
     sync::Arc,
     time::Duration,
 };
@@ -62,6 +63,17 @@ struct Session {
     /// By the route's index, and the table's namespace and name if they matter.
     targets: HashMap<(usize, [String; 2]), Target>,
     declared: HashSet<Target>,
+}
+
+impl fmt::Debug for RabbitMqSink {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RabbitMqSink")
+            .field("host", &self.address.host)
+            .field("port", &self.address.port)
+            .field("virtual_host", &self.address.virtual_host)
+            .field("routes", &self.routes)
+            .finish_non_exhaustive()
+    }
 }
 
 impl RabbitMqSink {

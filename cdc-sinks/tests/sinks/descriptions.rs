@@ -1,6 +1,6 @@
 //! What sinks say about themselves. None of them is opened.
 
-use std::{collections::HashSet, time::Duration};
+use std::{collections::HashSet, fmt::Debug, time::Duration};
 
 use cdc_core::{Result, Sink};
 use cdc_sinks::*;
@@ -59,5 +59,27 @@ fn accounts_and_tuning_are_no_part_of_a_destination() -> Result<()> {
     assert_eq!(describe(tuned), describe(KafkaSink::new("kafka://127.0.0.1:9092")?));
     let tuned = RabbitMqSink::new("amqp://u:p@127.0.0.1:5672/?heartbeat=1")?;
     assert_eq!(describe(tuned), describe(RabbitMqSink::new("amqp://127.0.0.1")?));
+    Ok(())
+}
+
+#[test]
+fn debug_output_names_the_server_and_has_no_secret() -> Result<()> {
+    let clickhouse = "http://u:hunter2@127.0.0.1:8123/db?password=hunter2&token=hunter2";
+    let s3 = FilesSink::new("s3://bucket?endpoint=http://127.0.0.1&secret_access_key=hunter2")?;
+    let hdfs = FilesSink::new("hdfs://127.0.0.1:8020/a?ssl.keystore.password=hunter2")?;
+    let values: [&dyn Debug; 9] = [
+        &ClickHouseSink::new(clickhouse)?,
+        &ClickHouseOffsetStore::new(clickhouse)?,
+        &ElasticsearchSink::new("http://u:hunter2@127.0.0.1:9200")?,
+        &ElasticsearchSink::new("http://127.0.0.1:9200")?.api_key("hunter2")?,
+        &s3,
+        &s3.hive(),
+        &hdfs,
+        &KafkaSink::new("kafka://127.0.0.1:9092")?.property("sasl.password", "hunter2")?,
+        &RabbitMqSink::new("amqp://u:hunter2@127.0.0.1")?,
+    ];
+    for text in values.map(|value| format!("{value:?}")) {
+        assert!(text.contains("127.0.0.1") && !text.contains("hunter2"), "{text}");
+    }
     Ok(())
 }

@@ -113,3 +113,18 @@ async fn tls_and_accounts_are_checked_and_no_log_has_the_password() {
     tokio::task::block_in_place(|| mirror.catch_up());
     assert_eq!(mirror.difference(clickhouse).await, None);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_program_can_downcast_the_servers_exception() {
+    const UNKNOWN_SETTING: u32 = 115;
+    let mirror = Mirror::of(MySql::shared(), "downcast", TABLE).await;
+    let url = format!("{}?no_such_setting=1", ClickHouse::shared().url());
+    let pipeline = cdc_core::Pipeline::builder("downcast")
+        .source(cdc_mysql::MySqlSource::new(&mirror.source_url).unwrap())
+        .sink(cdc_sinks::ClickHouseSink::new(&url).unwrap())
+        .offsets(cdc_core::MemoryOffsetStore::new())
+        .retry_for(std::time::Duration::ZERO);
+    let error = soon(pipeline.spawn().join()).await.unwrap_err();
+    let code = error.downcast_ref::<cdc_sinks::ClickHouseError>().map(|cause| cause.code);
+    assert_eq!(code, Some(UNKNOWN_SETTING), "{error}");
+}

@@ -306,3 +306,21 @@ async fn a_refused_write_is_not_sent_again_while_the_lease_is_in_doubt() {
     deadline.extend(later);
     converges(&mut source, async |source| difference(source, OpenSearch::shared()).await).await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_program_can_downcast_the_refusal_of_a_request_or_of_a_document() {
+    let setup = "CREATE TABLE t (id int PRIMARY KEY, word text); INSERT INTO t VALUES (1, 'one')";
+    let shop = crate::clickhouse::mirror::Mirror::of(MySql::shared(), "es_downcast", setup).await;
+    for (mapping, expected) in [("no_such_type", "no_such_type"), ("integer", "one")] {
+        let table = cdc_sinks::ElasticsearchTable::matching("*.t").unwrap();
+        let sink = cdc_sinks::ElasticsearchSink::new(&OpenSearch::shared().url()).unwrap();
+        let pipeline = Pipeline::builder("downcast")
+            .source(cdc_mysql::MySqlSource::new(&shop.source_url).unwrap())
+            .sink(sink.table(table.mapping("word", mapping).unwrap()))
+            .offsets(MemoryOffsetStore::new());
+        let error = pipeline.until_caught_up().spawn().join().await.unwrap_err();
+        let cause = error.downcast_ref::<cdc_sinks::ElasticsearchError>().unwrap();
+        assert_eq!((cause.status, &*cause.kind), (400, "mapper_parsing_exception"), "{error}");
+        assert!(cause.reason.contains(expected), "{error}");
+    }
+}

@@ -10,6 +10,7 @@ use cdc_testkit::{MySql, Postgres, Spark, Version, eventually};
 use super::{
     capture, lake,
     oracle::{self, Text},
+    stores::Store,
 };
 use crate::clickhouse::mirror::Mirror;
 
@@ -133,6 +134,22 @@ fn by_region(event: Event<'_>) -> Result<Vec<String>> {
         Some(Value::Text(region)) => region.into(),
         _ => String::new(),
     }])
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn on_hdfs_every_file_and_folder_gets_the_file_mode() {
+    let setup = "CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)";
+    let shop = Mirror::of(MySql::shared(), "hdfs_mode", setup).await;
+    let Store::Hdfs { url, path, client } = Store::hdfs("mode") else { unreachable!() };
+    let source = MySqlSource::new(&shop.source_url).unwrap();
+    let sink = FilesSink::new(&url).unwrap().file_mode(0o640).unwrap();
+    let pipeline = Pipeline::builder("mode").source(source).sink(sink).until_caught_up().spawn();
+    pipeline.join().await.unwrap();
+    let entries = client.list_status(&path, true).await.unwrap();
+    assert!(entries.iter().any(|entry| entry.path.ends_with(".parquet")));
+    for entry in entries {
+        assert_eq!(entry.permission, if entry.isdir { 0o750 } else { 0o640 }, "{}", entry.path);
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -3,18 +3,18 @@ use cdc_core::{
     offsets::{LeaseDeadline, Renewer},
 };
 
-use super::stored::Stored;
+use super::stored::CheckpointRows;
 use crate::clickhouse::{sql::literal, values::write_string};
 
-pub(super) struct Owned {
-    pub(super) stored: Stored,
+pub(super) struct ClickHouseLease {
+    pub(super) stored: CheckpointRows,
     pub(super) owner: String,
     /// The id and the slot of the saved schemas, once they are known.
     pub(super) schemas: Option<(String, u8)>,
     pub(super) renewer: Option<Renewer>,
 }
 
-impl Owned {
+impl ClickHouseLease {
     fn is_ours(&self) -> String {
         format!("owner = {}", literal(&self.owner))
     }
@@ -27,7 +27,7 @@ impl Owned {
     }
 
     async fn write_schemas(&self, slot: u8, schemas: &str) -> Result<()> {
-        let Stored { writer, database, pipeline, .. } = &self.stored;
+        let CheckpointRows { writer, database, pipeline, .. } = &self.stored;
         let revision = format!(
             "(SELECT max(revision) FROM {} AND {})",
             self.stored.rows("checkpoints"),
@@ -44,7 +44,7 @@ impl Owned {
 }
 
 #[async_trait]
-impl Lease for Owned {
+impl Lease for ClickHouseLease {
     async fn load(&mut self) -> Result<Option<Checkpoint>> {
         let saved = self.stored.load().await?;
         let schemas = saved.as_ref().map(|(saved, slot)| (saved.schemas_id().into(), *slot));
@@ -94,7 +94,7 @@ impl Lease for Owned {
     }
 }
 
-impl Drop for Owned {
+impl Drop for ClickHouseLease {
     fn drop(&mut self) {
         self.stored.store.claimant.abandon(&self.owner);
     }

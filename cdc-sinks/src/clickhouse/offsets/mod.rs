@@ -7,7 +7,10 @@
 mod lease;
 mod stored;
 
-use std::time::{Duration, Instant};
+use std::{
+    fmt,
+    time::{Duration, Instant},
+};
 
 use cdc_core::{
     Checkpoint, Finding, Lease, OffsetStore, Result, StoreContext, async_trait,
@@ -15,8 +18,8 @@ use cdc_core::{
 };
 
 use self::{
-    lease::Owned,
-    stored::{Stored, TABLES},
+    lease::ClickHouseLease,
+    stored::{CheckpointRows, TABLES},
 };
 use super::{
     client::{Client, is_missing_table},
@@ -39,6 +42,15 @@ pub struct ClickHouseOffsetStore {
     claimant: Claimant,
 }
 
+impl fmt::Debug for ClickHouseOffsetStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ClickHouseOffsetStore")
+            .field("server", &self.client.location())
+            .field("database", &self.database)
+            .finish_non_exhaustive()
+    }
+}
+
 impl ClickHouseOffsetStore {
     /// Takes a URL as [`ClickHouseSink`](super::ClickHouseSink::new) does. Its tables go in the
     /// URL's database, or else in `cdc`.
@@ -54,10 +66,10 @@ impl ClickHouseOffsetStore {
         Ok(Self { claimant: self.claimant.takeover_after(lease)?, ..self })
     }
 
-    fn of(&self, cx: &StoreContext) -> Stored {
+    fn of(&self, cx: &StoreContext) -> CheckpointRows {
         let (database, pipeline) = (identifier(&self.database), literal(cx.pipeline()));
         let writer = self.client.locking(format_args!("{database} {} checkpoint", cx.pipeline()));
-        Stored { store: self.clone(), writer, database, pipeline }
+        CheckpointRows { store: self.clone(), writer, database, pipeline }
     }
 }
 
@@ -66,7 +78,8 @@ impl OffsetStore for ClickHouseOffsetStore {
     async fn acquire(&self, cx: &StoreContext) -> Result<Box<dyn Lease>> {
         let stored = self.of(cx);
         let owner = self.claimant.new_owner();
-        let mut lease = Owned { stored: stored.clone(), owner, schemas: None, renewer: None };
+        let mut lease =
+            ClickHouseLease { stored: stored.clone(), owner, schemas: None, renewer: None };
         let (mut has_waited, mut claimed) = (false, Instant::now());
         loop {
             match stored.owner().await? {

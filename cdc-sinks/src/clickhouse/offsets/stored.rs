@@ -30,14 +30,14 @@ pub(super) const TABLES: [(&str, &str, &str, &str); 3] = [
 
 /// One pipeline's rows. Its names are quoted.
 #[derive(Clone)]
-pub(super) struct Stored {
+pub(super) struct CheckpointRows {
     pub(super) store: ClickHouseOffsetStore,
     pub(super) writer: Client,
     pub(super) database: String,
     pub(super) pipeline: String,
 }
 
-impl Stored {
+impl CheckpointRows {
     pub(super) fn rows(&self, table: &str) -> String {
         format!("{}.{table} FINAL WHERE pipeline = {}", self.database, self.pipeline)
     }

@@ -1,10 +1,10 @@
-//! What one table has yet to be sent.
+//! One table's changes that have not been sent yet.
 
 use std::sync::Arc;
 
 use cdc_core::{Change, Result};
 
-use super::{Shape, keyed::Unfinished, keyless::Removals};
+use super::{RowEncoder, keyed::PendingLookups, keyless::Removals};
 
 /// A buffer that grows this large gets all its room at once. That is only address space until it is
 /// used, and goes back to the system, whereas the allocator keeps each step of a growing one.
@@ -12,27 +12,28 @@ const LARGE_BYTES: usize = 1 << 20;
 const ROOM_BYTES: usize = 40 << 20;
 
 pub(crate) struct Buffer {
-    pub(super) shape: Arc<Shape>,
+    pub(super) encoder: Arc<RowEncoder>,
     /// Whole rows and tombstones, in RowBinary.
     pub(super) rows: Vec<u8>,
-    pub(super) unfinished: Unfinished,
+    pub(super) unfinished: PendingLookups,
     pub(super) removals: Removals,
-    /// Rows from before this version go first.
+    /// A truncate: rows older than this version are deleted before the insert.
     pub(super) truncated_at: Option<u64>,
-    /// Rows from before this version go last, so that none is missing meanwhile.
+    /// A snapshot's end: rows older than this version are deleted after the insert, so that no row
+    /// is missing in between.
     pub(super) swept_at: Option<u64>,
     /// The highest version of its changes.
     newest: u64,
-    /// The mirror may have a row in a place that the source never had it in.
+    /// The mirror may hold a row under sorting or partition values that the source never had.
     pub(super) may_be_misplaced: bool,
 }
 
 impl Buffer {
-    pub(crate) fn new(shape: Arc<Shape>, may_be_misplaced: bool) -> Self {
+    pub(crate) fn new(encoder: Arc<RowEncoder>, may_be_misplaced: bool) -> Self {
         Self {
-            shape,
+            encoder,
             rows: Vec::new(),
-            unfinished: Unfinished::default(),
+            unfinished: PendingLookups::default(),
             removals: Removals::default(),
             truncated_at: None,
             swept_at: None,
@@ -47,7 +48,7 @@ impl Buffer {
             self.rows.reserve(ROOM_BYTES);
         }
         self.newest = self.newest.max(change.meta().version());
-        match self.shape.layout.id {
+        match self.encoder.layout.id {
             None => self.push_keyed(change),
             Some(_) => self.push_keyless(change),
         }
@@ -76,7 +77,7 @@ impl Buffer {
     /// Leaves it empty, and returns what it had, if anything.
     pub(crate) fn take(&mut self) -> Option<Self> {
         (self.bytes() > 0 || self.truncated_at.or(self.swept_at).is_some()).then(|| {
-            let empty = Self::new(self.shape.clone(), self.may_be_misplaced);
+            let empty = Self::new(self.encoder.clone(), self.may_be_misplaced);
             std::mem::replace(self, empty)
         })
     }

@@ -10,9 +10,9 @@ use std::collections::{HashMap, HashSet};
 use cdc_core::{Change, Error, Op, Result};
 
 use super::{
-    Buffer, Shape,
+    Buffer, RowEncoder,
+    encoder::{fill, write_end},
     keyed::OVERHEAD,
-    shape::{fill, write_end},
 };
 use crate::clickhouse::{
     client::Client,
@@ -48,9 +48,9 @@ fn strings<'a>(items: impl Iterator<Item = &'a [u8]>) -> String {
 
 impl Buffer {
     pub(super) fn push_keyless(&mut self, change: Change<'_>) -> Result<()> {
-        let (shape, meta) = (&*self.shape, change.meta());
+        let (encoder, meta) = (&*self.encoder, change.meta());
         if let Op::Update | Op::Delete = change.op() {
-            let old = shape.old_cells(change)?;
+            let old = encoder.old_cells(change)?;
             if old.contains(&None) {
                 let table = meta.table();
                 return Err(Error::fatal(format!("{table} has no key, and no whole old row"))
@@ -64,11 +64,11 @@ impl Buffer {
             if change.op() == Op::Delete {
                 return Ok(());
             }
-            let mut new = shape.new_cells(change)?;
+            let mut new = encoder.new_cells(change)?;
             fill(&mut new, old.into_iter());
-            shape.write_cells(new.iter().map(Option::as_deref), &mut self.rows);
+            encoder.write_cells(new.iter().map(Option::as_deref), &mut self.rows);
         } else {
-            shape.write_after(change, &mut self.rows)?;
+            encoder.write_after(change, &mut self.rows)?;
         }
         write_own(meta.id().to_string().as_bytes(), meta.version(), false, &mut self.rows);
         Ok(())
@@ -77,11 +77,15 @@ impl Buffer {
 
 impl Removals {
     /// The tombstones and receipts to insert. The buffer's rows must be in the mirror.
-    pub(super) async fn resolve(mut self, shape: &Shape, client: &Client) -> Result<Vec<u8>> {
-        let (Some(id), false) = (&shape.layout.id, self.by_values.is_empty()) else {
+    pub(super) async fn resolve(
+        mut self,
+        encoder: &RowEncoder,
+        client: &Client,
+    ) -> Result<Vec<u8>> {
+        let (Some(id), false) = (&encoder.layout.id, self.by_values.is_empty()) else {
             return Ok(Vec::new());
         };
-        let (target, id) = (&shape.target, identifier(id));
+        let (target, id) = (&encoder.target, identifier(id));
         let ids = strings(self.by_values.values().flatten().map(|receipt| receipt.id.as_bytes()));
         let done = format!("SELECT {id} FROM {target} WHERE {id} IN {ids}");
         let mut done: HashSet<_> =
@@ -94,13 +98,13 @@ impl Removals {
         let Some(most) = self.by_values.values().map(Vec::len).max() else { return Ok(Vec::new()) };
 
         // As bytes, NULL equals NULL and NaN equals NaN.
-        let values = match shape.fields.len() {
+        let values = match encoder.fields.len() {
             0 => "materialize('')".into(),
-            count => format!("formatRowNoNewline('RowBinary', {})", shape.names(0..count)),
+            count => format!("formatRowNoNewline('RowBinary', {})", encoder.names(0..count)),
         };
         let wanted = strings(self.by_values.keys().map(|values| &values[..]));
         // The newest, since a sweep may be about to remove an older copy of the same row.
-        let version = identifier(&shape.layout.version);
+        let version = identifier(&encoder.layout.version);
         let sql = format!(
             "SELECT {values}, {id} FROM {target} FINAL WHERE {values} IN {wanted} \
              ORDER BY {version} DESC LIMIT {most} BY {values}"

@@ -10,18 +10,18 @@
 
 mod buffer;
 mod drain;
+mod encoder;
 mod keyed;
 mod keyless;
 mod policy;
-mod shape;
 mod stored;
 mod versions;
 
 pub(super) use self::{
     buffer::Buffer,
     drain::drain,
-    policy::{Field, Policy},
-    shape::Shape,
+    encoder::RowEncoder,
+    policy::{Field, UnfitPolicy},
     stored::StoredRows,
     versions::{check_outranks, delete_before},
 };

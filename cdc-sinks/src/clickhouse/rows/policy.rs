@@ -15,12 +15,12 @@ pub(crate) struct Field {
     pub(crate) data_type: Type,
 }
 
-pub(crate) struct Policy {
+pub(crate) struct UnfitPolicy {
     unfit_values: UnfitValues,
     pub(super) warnings: Warnings,
 }
 
-impl Policy {
+impl UnfitPolicy {
     pub(crate) fn new(unfit_values: UnfitValues, warnings: Warnings) -> Self {
         Self { unfit_values, warnings }
     }

@@ -2,7 +2,7 @@
 
 use cdc_core::{Error, MirrorTable, Result, Row, Scan, Value, async_trait};
 
-use super::{Shape, keyed::tombstone_version};
+use super::{RowEncoder, keyed::tombstone_version};
 use crate::clickhouse::{
     client::Client,
     sql::{given, identifier, literal},
@@ -13,13 +13,13 @@ use crate::clickhouse::{
 const MARKER: u8 = 0;
 
 pub(crate) struct StoredRows {
-    pub(crate) shape: Shape,
+    pub(crate) encoder: RowEncoder,
     pub(crate) client: Client,
 }
 
 impl StoredRows {
     fn select(&self) -> String {
-        let Shape { schema, fields, layout, target, .. } = &self.shape;
+        let RowEncoder { schema, fields, layout, target, .. } = &self.encoder;
         let shown = match schema.key() {
             [] => (0..fields.len()).collect(),
             key => key.to_vec(),
@@ -48,7 +48,7 @@ impl StoredRows {
         *rest = after;
         let name = take_string(rest)?;
         values.clear();
-        for field in &self.shape.fields {
+        for field in &self.encoder.fields {
             values.push(field.data_type.take(rest)?);
         }
         Some((*marker, u64::from_le_bytes(*version), name))
@@ -56,22 +56,22 @@ impl StoredRows {
 
     /// The condition that a row is one of these.
     fn is_among(&self, rows: &[&(Vec<u8>, u64)]) -> String {
-        let (shape, key) = (&self.shape, self.shape.schema.key());
-        let types = key.iter().map(|index| shape.fields[*index].data_type.to_string());
+        let (encoder, key) = (&self.encoder, self.encoder.schema.key());
+        let types = key.iter().map(|index| encoder.fields[*index].data_type.to_string());
         let pairs =
             rows.iter().flat_map(|(id, version)| id.iter().copied().chain(version.to_le_bytes()));
         format!(
             "{} AND ({}, {}) IN {}",
-            shape.has_key(rows.iter().map(|(id, _)| id)),
-            shape.names(key.iter().copied()),
-            identifier(&shape.layout.version),
+            encoder.has_key(rows.iter().map(|(id, _)| id)),
+            encoder.names(key.iter().copied()),
+            identifier(&encoder.layout.version),
             given(types.chain(["UInt64".into()]), &pairs.collect::<Vec<_>>())
         )
     }
 
     fn is_key(&self, mut id: &[u8]) -> bool {
-        let mut key = self.shape.schema.key().iter();
-        key.all(|index| self.shape.fields[*index].data_type.take(&mut id).is_some())
+        let mut key = self.encoder.schema.key().iter();
+        key.all(|index| self.encoder.fields[*index].data_type.take(&mut id).is_some())
             && id.is_empty()
     }
 }
@@ -79,12 +79,12 @@ impl StoredRows {
 #[async_trait]
 impl MirrorTable for StoredRows {
     fn write_id(&self, key: Row<'_>, out: &mut Vec<u8>) -> Result<()> {
-        let mut parts = self.shape.schema.key().iter().zip(key.values());
+        let mut parts = self.encoder.schema.key().iter().zip(key.values());
         parts.try_for_each(|(index, value)| self.write_value(*index, value, out))
     }
 
     fn write_value(&self, column: usize, value: Value<'_>, out: &mut Vec<u8>) -> Result<()> {
-        self.shape.policy.write(&self.shape.fields[column], value, out);
+        self.encoder.policy.write(&self.encoder.fields[column], value, out);
         Ok(())
     }
 
@@ -98,7 +98,7 @@ impl MirrorTable for StoredRows {
                     return Err(Error::transient("an answer broke off"));
                 }
                 id.clear();
-                self.shape.schema.key().iter().for_each(|index| id.extend(values[*index]));
+                self.encoder.schema.key().iter().for_each(|index| id.extend(values[*index]));
                 out.push(
                     &id,
                     version,
@@ -114,8 +114,8 @@ impl MirrorTable for StoredRows {
     }
 
     async fn remove(&self, rows: &[(Vec<u8>, u64)], next_version: u64) -> Result<()> {
-        let (shape @ Shape { target, layout, .. }, writer) =
-            (&self.shape, self.shape.writer(&self.client));
+        let (encoder @ RowEncoder { target, layout, .. }, writer) =
+            (&self.encoder, self.encoder.writer(&self.client));
         if !rows.iter().all(|(id, _)| self.is_key(id)) {
             return Err(Error::fatal(format!("the key of {target} has another type now")));
         }
@@ -133,7 +133,7 @@ impl MirrorTable for StoredRows {
             return Ok(());
         }
         let (version, is_deleted) = (identifier(&layout.version), identifier(&layout.is_deleted));
-        let (names, condition) = (shape.names(0..shape.fields.len()), self.is_among(&past));
+        let (names, condition) = (encoder.names(0..encoder.fields.len()), self.is_among(&past));
         let sql = format!(
             "INSERT INTO {target} ({names}, {version}, {is_deleted}) \
              SELECT {names}, {version} + 1, 1 FROM {target} WHERE {condition} AND {is_deleted} = 0"

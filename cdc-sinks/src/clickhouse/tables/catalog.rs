@@ -6,13 +6,13 @@ use cdc_core::{Batch, Error, Event, Meta, Result, SchemaChange, SinkContext, Tab
 
 use super::{
     design::{Design, Layout, Mirrored, name_of},
-    found::{Found, Mirror},
-    plan::{Actual, Plan},
+    existing::{ExistingTable, Mirror},
+    plan::{AlterPlan, ExistingColumn},
 };
 use crate::clickhouse::{
     client::Client,
     options::Options,
-    rows::{Field, Policy},
+    rows::{Field, UnfitPolicy},
     sql::Target,
 };
 use crate::shared::version_origin;
@@ -70,7 +70,7 @@ impl Catalog {
         let is_shared = self.is_shared();
         let stored = found.as_ref().and_then(|found| found.design.as_ref()?.origin.as_deref());
         let origin = version_origin(stored, meta)?;
-        let relabel = |design: &mut Design, wanted: &mut Design, actual: &[Actual]| {
+        let relabel = |design: &mut Design, wanted: &mut Design, actual: &[ExistingColumn]| {
             design.origin = origin;
             match is_shared {
                 true => design.cover(wanted, actual),
@@ -78,7 +78,7 @@ impl Catalog {
             }
         };
         let mut design = self.converge(&target, found, table, relabel).await?;
-        // Rows follow the checkpoint after a schema change, so the request is past being lost.
+        // Rows come only after the schema change's checkpoint, so the request cannot be lost now.
         if std::mem::take(&mut design.owes_snapshot) {
             self.alter(&target, "", &design).await?;
         }
@@ -128,7 +128,7 @@ impl Catalog {
 
     /// A consumer group that starts again would repeat old schema changes on newer rows. A member
     /// that has only fallen out of its group gets over this by rejoining.
-    fn check_not_ahead(&self, found: &Found, target: &Target, version: u64) -> Result<()> {
+    fn check_not_ahead(&self, found: &ExistingTable, target: &Target, version: u64) -> Result<()> {
         if !self.is_shared() || found.design.as_ref().is_none_or(|it| it.version <= version) {
             return Ok(());
         }
@@ -164,7 +164,7 @@ impl Catalog {
                 let old = old.filter(|old| old.mirrors(before) || old.has_taken_in(id));
                 found = match old {
                     Some(old) if from == target => Some(old),
-                    Some(Found { design: Some(mut design), .. }) => {
+                    Some(ExistingTable { design: Some(mut design), .. }) => {
                         if design.change.as_deref() != Some(id) {
                             design.take_in((id, version), change, is_shared);
                             design.owes_snapshot |= is_unaccounted;
@@ -181,7 +181,7 @@ impl Catalog {
             }
         }
         let is_new = found.as_ref().is_none_or(|found| found.design.is_none());
-        let relabel = |design: &mut Design, _: &mut Design, _: &[Actual]| {
+        let relabel = |design: &mut Design, _: &mut Design, _: &[ExistingColumn]| {
             match design.change.as_deref() {
                 Some(taken) if taken == id => return,
                 _ if is_new => (design.change, design.version) = (Some(id.into()), version),
@@ -192,13 +192,13 @@ impl Catalog {
         self.converge(&target, found, table, relabel).await.map(drop)
     }
 
-    /// Brings what was found, or nothing, to the design that `table` calls for.
+    /// Creates the mirror, or alters the existing one, to have the design that `table` needs.
     async fn converge(
         &mut self,
         target: &Target,
-        found: Option<Found>,
+        found: Option<ExistingTable>,
         table: &TableSchema,
-        relabel: impl FnOnce(&mut Design, &mut Design, &[Actual]),
+        relabel: impl FnOnce(&mut Design, &mut Design, &[ExistingColumn]),
     ) -> Result<Design> {
         let mut wanted = Design::of(table, &self.options)?;
         let stored = found.as_ref().and_then(|found| found.design.clone());
@@ -214,7 +214,7 @@ impl Catalog {
             ))
             .with_hint(RELOAD));
         }
-        let policy = Policy::new(self.options.unfit_values, self.cx.warnings().clone());
+        let policy = UnfitPolicy::new(self.options.unfit_values, self.cx.warnings().clone());
         relabel(&mut design, &mut wanted, found.as_ref().map_or(&[], |found| &found.columns));
         let Some(found) = found else {
             self.request_if_owed(&design, table).await?;
@@ -240,8 +240,9 @@ impl Catalog {
             index.map_or(Ok(None), |index| policy.default_as_sql(table, index, field))
         };
         let (change, version) = (design.change.clone(), design.version);
-        let plan = Plan::new(design, &found.columns, &wanted, table, &self.options, default_of)?;
-        let Some(Plan { alters, design }) = plan else {
+        let plan =
+            AlterPlan::new(design, &found.columns, &wanted, table, &self.options, default_of)?;
+        let Some(AlterPlan { alters, design }) = plan else {
             let design = Design { change, version, owes_snapshot: true, ..wanted };
             self.request(table).await?;
             self.rebuild(target, &design).await?;
@@ -265,7 +266,7 @@ impl Catalog {
         target: &Target,
         table: &TableSchema,
         starts_afresh: bool,
-    ) -> Result<Option<Found>> {
+    ) -> Result<Option<ExistingTable>> {
         let Some(found) = self.find(target).await? else { return Ok(None) };
         found.check_occupant(target, table)?;
         let source = match &found.design {
@@ -288,7 +289,7 @@ impl Catalog {
         self.client.execute(&format!("RENAME TABLE {from} TO {to}")).await
     }
 
-    /// There is no moment at which the name stands for nothing.
+    /// The swap is atomic, so a query never finds the table missing.
     async fn rebuild(&self, target: &Target, design: &Design) -> Result<()> {
         self.cx.warnings().announce(
             "clickhouse_table_rebuilt",
@@ -349,7 +350,7 @@ impl Catalog {
         Ok(())
     }
 
-    async fn find(&self, target: &Target) -> Result<Option<Found>> {
-        Found::at(&self.client, target).await
+    async fn find(&self, target: &Target) -> Result<Option<ExistingTable>> {
+        ExistingTable::at(&self.client, target).await
     }
 }

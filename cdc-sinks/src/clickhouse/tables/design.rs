@@ -1,9 +1,9 @@
-//! What a mirror is meant to be.
+//! A mirror's definition: its engine, keys and columns, and what each column mirrors.
 
 use cdc_core::{Column, Error, Result, SchemaChange, SchemaStep, TableSchema};
 use serde::{Deserialize, Serialize};
 
-use super::plan::Actual;
+use super::plan::ExistingColumn;
 use crate::clickhouse::{
     options::{FAMILY, Options},
     sql::{DURABLE, Target, identifier, list, literal},
@@ -200,7 +200,7 @@ impl Design {
 
     /// For rows that come in several shapes with no schema change between: makes `wanted` keep every
     /// column that this has, and takes as its own any that another process has just added.
-    pub(super) fn cover(&mut self, wanted: &mut Self, actual: &[Actual]) {
+    pub(super) fn cover(&mut self, wanted: &mut Self, actual: &[ExistingColumn]) {
         let is_new = |it: &&Mirrored| self.columns.iter().all(|own| own.source != it.source);
         let new: Vec<_> = wanted.columns.iter().filter(is_new).cloned().collect();
         let goal = |own: &Mirrored| {

@@ -11,11 +11,11 @@
 
 mod catalog;
 mod design;
-mod found;
+mod existing;
 mod plan;
 
 pub(super) use self::{
     catalog::Catalog,
     design::Layout,
-    found::{Found, Mirror},
+    existing::{ExistingTable, Mirror},
 };

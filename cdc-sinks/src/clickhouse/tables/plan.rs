@@ -7,25 +7,25 @@ use crate::clickhouse::{options::Options, rows::Field, sql::identifier};
 
 /// A column as ClickHouse has it.
 #[derive(Clone)]
-pub(crate) struct Actual {
+pub(crate) struct ExistingColumn {
     pub(crate) name: String,
     pub(crate) type_name: String,
     /// It has a part in the sorting or the partitioning, and so cannot be altered.
     pub(crate) is_placing: bool,
 }
 
-pub(super) struct Plan {
+pub(super) struct AlterPlan {
     /// Each clause, with the design that holds after it. ClickHouse refuses many combinations of
     /// clauses, so each is an ALTER of its own.
     pub(super) alters: Vec<(String, Design)>,
     pub(super) design: Design,
 }
 
-impl Plan {
+impl AlterPlan {
     /// Gives none if the table must be rebuilt.
     pub(super) fn new(
         design: Design,
-        actual: &[Actual],
+        actual: &[ExistingColumn],
         wanted: &Design,
         table: &TableSchema,
         options: &Options,

@@ -11,7 +11,7 @@ use std::collections::{HashMap, HashSet};
 use cdc_core::{Error, Result, TableSchema};
 use serde::{Deserialize, Serialize};
 
-pub(super) use self::table::{Field, Lineage, Moment, Shape, Table};
+pub(super) use self::table::{Field, FieldIndexes, Lineage, Moment, Table};
 use super::{format::Encoding, names};
 
 /// What all files of a folder must have in common.

@@ -66,7 +66,7 @@ pub(in crate::files) struct Lineage {
 
 /// The field of each column, and the first field of each column of the key.
 #[derive(Clone, PartialEq)]
-pub(in crate::files) struct Shape {
+pub(in crate::files) struct FieldIndexes {
     pub(in crate::files) fields: Vec<usize>,
     pub(in crate::files) key: Vec<usize>,
 }
@@ -151,27 +151,30 @@ impl Table {
         self.lineages.iter().find(|it| it.fields.contains(&field)).map_or(field, |it| it.fields[0])
     }
 
-    pub(in crate::files) fn shape(&self) -> Shape {
+    pub(in crate::files) fn shape(&self) -> FieldIndexes {
         let mut current: Vec<_> = self.lineages.iter().filter_map(|it| it.current).collect();
         current.sort_unstable();
-        Shape { fields: current.iter().map(|(_, field)| *field).collect(), key: self.key.clone() }
+        FieldIndexes {
+            fields: current.iter().map(|(_, field)| *field).collect(),
+            key: self.key.clone(),
+        }
     }
 
     /// `slots` are from [`place`](Self::place).
-    pub(in crate::files) fn shape_of(&self, schema: &TableSchema, slots: &[usize]) -> Shape {
+    pub(in crate::files) fn shape_of(&self, schema: &TableSchema, slots: &[usize]) -> FieldIndexes {
         let mut key: Vec<_> = schema.key().iter().map(|index| self.origin(slots[*index])).collect();
         key.sort_unstable();
-        Shape { fields: slots.into(), key }
+        FieldIndexes { fields: slots.into(), key }
     }
 
     /// The fields of `one` whose columns `other` lacks.
-    pub(in crate::files) fn lacking(&self, one: &Shape, other: &Shape) -> Vec<usize> {
+    pub(in crate::files) fn lacking(&self, one: &FieldIndexes, other: &FieldIndexes) -> Vec<usize> {
         let origins: Vec<_> = other.fields.iter().map(|field| self.origin(*field)).collect();
         one.fields.iter().copied().filter(|it| !origins.contains(&self.origin(*it))).collect()
     }
 
     /// Whether `wide` has the key of `narrow`, and a type for each of its columns that holds it.
-    pub(in crate::files) fn holds(&self, wide: &Shape, narrow: &Shape) -> bool {
+    pub(in crate::files) fn holds(&self, wide: &FieldIndexes, narrow: &FieldIndexes) -> bool {
         let holds = |wide: usize, narrow: usize| {
             self.origin(wide) == self.origin(narrow)
                 && fields::casts_exactly(
@@ -185,7 +188,7 @@ impl Table {
 
     /// Makes these the current columns. Returns why the older records no longer add up to the
     /// table, if they do not.
-    pub(in crate::files) fn reshape(&mut self, shape: Shape) -> Option<String> {
+    pub(in crate::files) fn reshape(&mut self, shape: FieldIndexes) -> Option<String> {
         let mut reason = (self.key != shape.key).then(|| "it has another key".into());
         for lineage in &mut self.lineages {
             let mut slots = shape.fields.iter().copied().enumerate();

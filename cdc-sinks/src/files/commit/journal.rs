@@ -12,10 +12,12 @@ use bytes::Bytes;
 use cdc_core::{Checkpoint, Error, Result};
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::manifest::{self, FORMAT, Keeper, Latest, Manifest, Move, PARTS, STAGING};
+use super::manifest::{
+    self, CheckpointStore, FORMAT, LatestCommit, Manifest, Move, PARTS, STAGING,
+};
 use crate::files::{
     catalog::Catalog,
-    open_files::Finished,
+    open_files::FinishedFile,
     storage::{Folder, Lock},
 };
 
@@ -44,11 +46,11 @@ impl Owner {
         folder: Folder,
         pipeline: &str,
         yields: bool,
-    ) -> Result<(Journal, Latest, Lock)> {
-        // A pipeline that has no business here must not wait for its turn.
-        Latest::read(&folder).await?.check_pipeline(&folder, pipeline)?;
+    ) -> Result<(Journal, LatestCommit, Lock)> {
+        // A pipeline that does not own this folder fails now, and not after waiting for the lock.
+        LatestCommit::read(&folder).await?.check_pipeline(&folder, pipeline)?;
         let lock = lock(&folder).await?;
-        let latest = Latest::read(&folder).await?;
+        let latest = LatestCommit::read(&folder).await?;
         latest.check_pipeline(&folder, pipeline)?;
         if self.has_owned.load(Ordering::Relaxed) {
             if latest.number == 0 {
@@ -131,9 +133,9 @@ impl Journal {
         self.manifest.version
     }
 
-    pub(in crate::files) async fn stage(&mut self, files: Vec<Finished>) -> Result<()> {
+    pub(in crate::files) async fn stage(&mut self, files: Vec<FinishedFile>) -> Result<()> {
         let (folder, mut uploads) = (&self.folder.clone(), Vec::new());
-        for Finished { partition, extension, content } in files {
+        for FinishedFile { partition, extension, content } in files {
             let name = self.new_name(&extension);
             let path = format!("{STAGING}/{name}");
             uploads.push(async move { folder.put(&path, content).await });
@@ -152,16 +154,16 @@ impl Journal {
     ) -> Result<()> {
         let mut next = Manifest { version, ..self.manifest.clone() };
         next.checkpoint = match (checkpoint, next.checkpoint) {
-            (None, _) => Keeper::OffsetStore,
-            (Some(new), Keeper::Manifest { schemas, .. })
+            (None, _) => CheckpointStore::OffsetStore,
+            (Some(new), CheckpointStore::Manifest { schemas, .. })
                 if self.schemas_id.as_deref() == Some(new.schemas_id()) =>
             {
-                Keeper::Manifest { state: new.state(), schemas }
+                CheckpointStore::Manifest { state: new.state(), schemas }
             }
             (Some(new), _) => {
                 self.schemas_id = Some(new.schemas_id().into());
                 let schemas = self.put_part("schemas", new.schemas().into()).await?;
-                Keeper::Manifest { state: new.state(), schemas }
+                CheckpointStore::Manifest { state: new.state(), schemas }
             }
         };
         if let Some(catalog) = catalog {
@@ -181,7 +183,7 @@ impl Journal {
     }
 
     pub(super) async fn clear_checkpoint(&mut self) -> Result<()> {
-        self.append(Manifest { checkpoint: Keeper::Nobody, ..self.manifest.clone() }).await
+        self.append(Manifest { checkpoint: CheckpointStore::Nobody, ..self.manifest.clone() }).await
     }
 
     async fn put_part(&mut self, extension: &str, content: Vec<u8>) -> Result<String> {

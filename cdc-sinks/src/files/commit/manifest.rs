@@ -18,7 +18,7 @@ pub(in crate::files) struct Manifest {
     pub(super) format: u32,
     pub(super) pipeline: String,
     pub(super) owner: String,
-    pub(in crate::files) checkpoint: Keeper,
+    pub(in crate::files) checkpoint: CheckpointStore,
     /// The name of a part.
     pub(super) catalog: Option<String>,
     /// The highest of any record.
@@ -26,10 +26,10 @@ pub(in crate::files) struct Manifest {
     pub(super) files: Vec<Move>,
 }
 
-/// Who has the checkpoint of these files.
+/// Where the checkpoint of these files is stored.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(in crate::files) enum Keeper {
+pub(in crate::files) enum CheckpointStore {
     #[default]
     Nobody,
     OffsetStore,
@@ -49,7 +49,7 @@ pub(super) struct Move {
 impl Manifest {
     pub(super) fn parts(&self) -> impl Iterator<Item = &String> {
         let schemas = match &self.checkpoint {
-            Keeper::Manifest { schemas, .. } => Some(schemas),
+            CheckpointStore::Manifest { schemas, .. } => Some(schemas),
             _ => None,
         };
         self.catalog.iter().chain(schemas)
@@ -82,7 +82,7 @@ fn parse<T: DeserializeOwned>(folder: &Folder, path: &str, json: &[u8]) -> Resul
 
 /// The latest manifest with its parts. A folder with none has the number 0.
 #[derive(Default)]
-pub(in crate::files) struct Latest {
+pub(in crate::files) struct LatestCommit {
     pub(in crate::files) number: u64,
     /// Its files are only those that are still staged.
     pub(in crate::files) manifest: Manifest,
@@ -90,7 +90,7 @@ pub(in crate::files) struct Latest {
     pub(super) checkpoint: Option<Checkpoint>,
 }
 
-impl Latest {
+impl LatestCommit {
     pub(in crate::files) async fn read(folder: &Folder) -> Result<Self> {
         let mut missed = None;
         while let Some(number) = numbers(folder).await?.pop() {
@@ -130,7 +130,7 @@ impl Latest {
             let Some(json) = folder.get(&path).await? else { return Ok(Err(path)) };
             latest.catalog = parse::<Catalog>(folder, &path, &json)?.indexed()?;
         }
-        if let Keeper::Manifest { state, schemas } = &latest.manifest.checkpoint {
+        if let CheckpointStore::Manifest { state, schemas } = &latest.manifest.checkpoint {
             let path = format!("{PARTS}/{schemas}");
             let Some(text) = folder.get(&path).await? else { return Ok(Err(path)) };
             let schemas = String::from_utf8_lossy(&text).into();

@@ -20,6 +20,6 @@ mod store;
 
 pub(super) use self::{
     journal::{Journal, Owner},
-    manifest::{Keeper, Latest, commit_of},
+    manifest::{CheckpointStore, LatestCommit, commit_of},
     store::{Claim, Store},
 };

@@ -6,10 +6,10 @@ use cdc_core::{Checkpoint, Error, Lease, OffsetStore, Result, StoreContext, asyn
 use sha2::{Digest, Sha256};
 use tokio::sync::Mutex;
 
-use super::{Journal, Keeper, Latest, Owner};
+use super::{CheckpointStore, Journal, LatestCommit, Owner};
 use crate::files::{
     catalog::Catalog,
-    storage::{Folder, Lock, Place},
+    storage::{Folder, Location, Lock},
 };
 
 const REPORT: &str = "_cdc/report.json";
@@ -19,21 +19,21 @@ const REQUESTS: &str = "_cdc/requests";
 pub(in crate::files) type Claim = Arc<Mutex<Option<(Journal, Catalog)>>>;
 
 pub(in crate::files) struct Store {
-    place: Place,
+    location: Location,
     owner: Arc<Owner>,
     claim: Claim,
     folder: Mutex<Option<Folder>>,
 }
 
 impl Store {
-    pub(in crate::files) fn new(place: Place, owner: Arc<Owner>, claim: Claim) -> Self {
-        Self { place, owner, claim, folder: Mutex::default() }
+    pub(in crate::files) fn new(location: Location, owner: Arc<Owner>, claim: Claim) -> Self {
+        Self { location, owner, claim, folder: Mutex::default() }
     }
 
     async fn folder(&self) -> Result<Folder> {
         match &mut *self.folder.lock().await {
             Some(folder) => Ok(folder.clone()),
-            none => Ok(none.insert(self.place.connect().await?).clone()),
+            none => Ok(none.insert(self.location.connect().await?).clone()),
         }
     }
 }
@@ -42,8 +42,8 @@ fn name_of(request: &str) -> String {
     format!("{}.json", hex::encode(&Sha256::digest(request)[..16]))
 }
 
-fn checkpoint_of(latest: &mut Latest, folder: &Folder) -> Result<Option<Checkpoint>> {
-    if latest.manifest.checkpoint != Keeper::OffsetStore {
+fn checkpoint_of(latest: &mut LatestCommit, folder: &Folder) -> Result<Option<Checkpoint>> {
+    if latest.manifest.checkpoint != CheckpointStore::OffsetStore {
         return Ok(latest.checkpoint.take());
     }
     Err(Error::fatal(format!("an offset store has the checkpoint of {}", folder.name())).with_hint(
@@ -61,12 +61,12 @@ impl OffsetStore for Store {
             self.owner.claim(folder.clone(), cx.pipeline(), true).await?;
         let saved = checkpoint_of(&mut latest, &folder);
         *self.claim.lock().await = Some((journal, latest.catalog));
-        Ok(Box::new(Owned { saved, claim: self.claim.clone(), _lock: lock }))
+        Ok(Box::new(FolderLease { saved, claim: self.claim.clone(), _lock: lock }))
     }
 
     async fn peek(&self, cx: &StoreContext) -> Result<Option<Checkpoint>> {
         let folder = self.folder().await?;
-        let mut latest = Latest::read(&folder).await?;
+        let mut latest = LatestCommit::read(&folder).await?;
         latest.check_pipeline(&folder, cx.pipeline())?;
         checkpoint_of(&mut latest, &folder)
     }
@@ -100,17 +100,17 @@ impl OffsetStore for Store {
     }
 
     fn fences(&self) -> bool {
-        self.place.local_path().is_none()
+        self.location.local_path().is_none()
     }
 }
 
-struct Owned {
+struct FolderLease {
     saved: Result<Option<Checkpoint>>,
     claim: Claim,
     _lock: Lock,
 }
 
-impl Owned {
+impl FolderLease {
     async fn replace(&mut self, checkpoint: Option<&Checkpoint>) -> Result<()> {
         let mut claim = self.claim.lock().await;
         let (journal, _) = claim.as_mut().ok_or_else(|| Error::transient("the lease has ended"))?;
@@ -124,7 +124,7 @@ impl Owned {
 }
 
 #[async_trait]
-impl Lease for Owned {
+impl Lease for FolderLease {
     async fn load(&mut self) -> Result<Option<Checkpoint>> {
         self.saved.clone()
     }

@@ -24,6 +24,20 @@ pub trait RecordWriter: Send {
     fn finish(self: Box<Self>) -> Result<Vec<u8>>;
 }
 
+impl<T: RecordWriter + ?Sized> RecordWriter for Box<T> {
+    fn write(&mut self, record: &[Value<'_>]) -> Result<()> {
+        (**self).write(record)
+    }
+
+    fn size(&self) -> usize {
+        (**self).size()
+    }
+
+    fn finish(self: Box<Self>) -> Result<Vec<u8>> {
+        T::finish(*self)
+    }
+}
+
 /// How a file is compressed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -88,6 +102,15 @@ pub struct FileFormat {
     encoding: Encoding,
     compression: Compression,
     custom: Option<(String, Arc<MakeWriter>)>,
+}
+
+impl fmt::Debug for FileFormat {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("FileFormat")
+            .field("encoding", &self.encoding)
+            .field("compression", &self.compression)
+            .finish_non_exhaustive()
+    }
 }
 
 impl FileFormat {

@@ -5,7 +5,7 @@ mod dialect;
 mod merge;
 mod progress;
 
-use std::collections::HashSet;
+use std::{collections::HashSet, fmt};
 
 use cdc_core::{Error, Result, TableFilter};
 
@@ -13,10 +13,10 @@ pub use self::dialect::HiveEngine;
 use self::{ddl::Ddl, dialect::Dialect, merge::Merge, progress::Progress};
 use super::{
     catalog::Table,
-    commit::Latest,
+    commit::LatestCommit,
     format::Encoding,
     names::{self, LOG, NEXT, SLOTS},
-    storage::Place,
+    storage::Location,
 };
 
 const DATABASE: &str = "{database}";
@@ -29,7 +29,7 @@ const DATABASE: &str = "{database}";
 #[derive(Clone)]
 #[must_use]
 pub struct HiveScript {
-    place: Place,
+    folder_location: Location,
     patterns: Vec<String>,
     database: String,
     location: Option<String>,
@@ -42,9 +42,19 @@ enum Job {
     IncrementalMerge,
 }
 
+impl fmt::Debug for HiveScript {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("HiveScript")
+            .field("folder", &self.folder_location.destination())
+            .field("patterns", &self.patterns)
+            .field("database", &self.database)
+            .finish_non_exhaustive()
+    }
+}
+
 impl HiveScript {
-    pub(super) fn new(place: Place) -> Self {
-        Self { place, patterns: Vec::new(), database: DATABASE.into(), location: None }
+    pub(super) fn new(folder_location: Location) -> Self {
+        Self { folder_location, patterns: Vec::new(), database: DATABASE.into(), location: None }
     }
 
     /// Limits it to the tables that match any of these patterns, as in `shop.*`.
@@ -84,8 +94,8 @@ impl HiveScript {
     }
 
     async fn write(&self, job: Job, engine: HiveEngine) -> Result<Vec<String>> {
-        let folder = self.place.connect().await?;
-        let latest = Latest::read(&folder).await?;
+        let folder = self.folder_location.connect().await?;
+        let latest = LatestCommit::read(&folder).await?;
         let layout = &latest.catalog.layout;
         let tables = self.choose(&latest).map_err(|error| error.context(folder.name()))?;
         let root = self.location.as_deref().unwrap_or(folder.name());
@@ -112,7 +122,7 @@ impl HiveScript {
     }
 
     /// Each with the names of its database and its table in Hive.
-    fn choose<'a>(&self, latest: &'a Latest) -> Result<Vec<((String, &'a str), &'a Table)>> {
+    fn choose<'a>(&self, latest: &'a LatestCommit) -> Result<Vec<((String, &'a str), &'a Table)>> {
         let catalog = &latest.catalog;
         if catalog.tables.is_empty() {
             return Err(Error::fatal("no table has been committed").with_hint("run the pipeline"));

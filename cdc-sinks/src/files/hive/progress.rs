@@ -14,7 +14,7 @@ use percent_encoding::percent_decode_str;
 use super::{ddl::Ddl, dialect::strings, merge::Merge};
 use crate::files::{
     catalog::Table,
-    commit::{Latest, commit_of},
+    commit::{LatestCommit, commit_of},
     format::read_number,
     partition::UNNAMED,
     storage::Folder,
@@ -55,7 +55,11 @@ async fn mark(folder: &Folder, path: &str) -> Result<u64> {
 }
 
 impl Progress {
-    pub(super) async fn read(folder: &Folder, latest: &Latest, table: &Table) -> Result<Self> {
+    pub(super) async fn read(
+        folder: &Folder,
+        latest: &LatestCommit,
+        table: &Table,
+    ) -> Result<Self> {
         let (mut slot, mut merged) = (None, 0);
         for index in 0..2 {
             let [records, path] = folders(table, index);
@@ -92,7 +96,7 @@ impl Progress {
         Ok(Self { slot, news, next_mark: latest.published(), is_target_new })
     }
 
-    /// Adds the statements that take in the log's news. Returns the table that then has the records.
+    /// Adds the statements that merge the new records. Returns the table that then has the records.
     pub(super) fn advance(
         &self,
         ddl: &Ddl<'_>,

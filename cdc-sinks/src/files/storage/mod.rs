@@ -3,7 +3,7 @@
 #[cfg(feature = "hdfs")]
 mod hdfs;
 mod local;
-mod place;
+mod location;
 #[cfg(feature = "s3")]
 mod s3;
 
@@ -13,7 +13,7 @@ use bytes::Bytes;
 use cdc_core::{Result, async_trait};
 use cdc_net::within;
 
-pub(super) use self::place::Place;
+pub(super) use self::location::Location;
 
 #[async_trait]
 trait Storage: Send + Sync {
@@ -52,7 +52,7 @@ fn trace(step: &str, path: &str) {
     tracing::debug!(step, path);
 }
 
-/// A connected [`Place`]. Each operation has a deadline, and its error names the file.
+/// A connected [`Location`]. Each operation has a deadline, and its error names the file.
 #[derive(Clone)]
 pub(super) struct Folder {
     storage: Arc<dyn Storage>,

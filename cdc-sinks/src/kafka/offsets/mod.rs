@@ -133,7 +133,7 @@ impl OffsetStore for Store {
             .await??;
         journal.note(saved.as_ref());
         *lock(&self.handover.0) = Some((producer, journal));
-        Ok(Box::new(Owned { saved, handover: self.handover.clone() }))
+        Ok(Box::new(KafkaLease { saved, handover: self.handover.clone() }))
     }
 
     async fn peek(&self, cx: &StoreContext) -> Result<Option<Checkpoint>> {
@@ -169,12 +169,12 @@ impl OffsetStore for Store {
     }
 }
 
-struct Owned {
+struct KafkaLease {
     saved: Option<Checkpoint>,
     handover: Handover,
 }
 
-impl Owned {
+impl KafkaLease {
     async fn replace(&mut self, checkpoint: Option<&Checkpoint>) -> Result<()> {
         let taken = || Error::transient("the sink has the producer, and saves checkpoints itself");
         let (mut producer, mut journal) = self.handover.take().ok_or_else(taken)?;
@@ -189,7 +189,7 @@ impl Owned {
 }
 
 #[async_trait]
-impl Lease for Owned {
+impl Lease for KafkaLease {
     async fn load(&mut self) -> Result<Option<Checkpoint>> {
         Ok(self.saved.clone())
     }

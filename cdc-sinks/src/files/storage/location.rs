@@ -9,7 +9,7 @@ use super::{Folder, Storage, local::Local};
 use crate::file_mode::FileMode;
 
 #[derive(Clone)]
-pub(in crate::files) struct Place {
+pub(in crate::files) struct Location {
     kind: Kind,
     mode: FileMode,
     pub(in crate::files) timeout: Duration,
@@ -36,7 +36,7 @@ fn local(path: &str) -> Result<Kind> {
     Ok(Kind::Local(path.into()))
 }
 
-impl Place {
+impl Location {
     pub(in crate::files) fn parse(url: &str) -> Result<Self> {
         let url = url.trim();
         let is_scheme = |text: &str| text.len() > 1 && text.chars().all(char::is_alphanumeric);
@@ -72,7 +72,7 @@ impl Place {
         if parts.iter().any(|part| matches!(*part, "." | "..") || part.contains(char::is_control)) {
             return Err(Error::fatal("the URL's path cannot have . or .. or a control character"));
         }
-        let mut place = Self::of(match scheme {
+        let mut location = Self::of(match scheme {
             #[cfg(feature = "s3")]
             "s3" | "s3a" => Kind::S3(super::s3::Settings::new(authority, parts.join("/"))?.into()),
             #[cfg(feature = "hdfs")]
@@ -82,9 +82,9 @@ impl Place {
         for parameter in query.split('&').filter(|it| !it.is_empty()) {
             let unnamed = || Error::fatal("each parameter of the URL is NAME=VALUE");
             let (name, value) = parameter.split_once('=').ok_or_else(unnamed)?;
-            place.set(&decoded(name)?, &decoded(value)?)?;
+            location.set(&decoded(name)?, &decoded(value)?)?;
         }
-        Ok(place)
+        Ok(location)
     }
 
     pub(in crate::files) fn set(&mut self, name: &str, value: &str) -> Result<()> {
@@ -130,7 +130,7 @@ impl Place {
     }
 
     /// As Hadoop names it.
-    pub(in crate::files) fn location(&self) -> Result<String> {
+    pub(in crate::files) fn url(&self) -> Result<String> {
         let mut location = match &self.kind {
             Kind::Local(path) => {
                 format!("file://{}", std::path::absolute(path).map_err(Error::fatal)?.display())
@@ -155,7 +155,7 @@ impl Place {
             #[cfg(feature = "hdfs")]
             Kind::Hdfs(settings) => Arc::new(settings.connect(self.mode)?),
         };
-        Ok(Folder { storage, name: self.location()?.into(), timeout: self.timeout })
+        Ok(Folder { storage, name: self.url()?.into(), timeout: self.timeout })
     }
 }
 

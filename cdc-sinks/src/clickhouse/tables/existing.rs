@@ -4,7 +4,7 @@ use cdc_core::{Column, Error, Result, TableSchema};
 
 use super::{
     design::{Design, Layout, name_of},
-    plan::Actual,
+    plan::ExistingColumn,
 };
 use crate::clickhouse::{
     client::Client,
@@ -19,14 +19,14 @@ pub(crate) struct Mirror {
     pub(crate) target: Target,
     pub(crate) layout: Layout,
     /// For each of the source's columns, its mirror and the server's own name for the type.
-    pub(crate) fields: Vec<(Field, Actual)>,
+    pub(crate) fields: Vec<(Field, ExistingColumn)>,
     pub(crate) is_empty: bool,
     pub(crate) is_shared: bool,
 }
 
-pub(crate) struct Found {
+pub(crate) struct ExistingTable {
     pub(super) design: Option<Design>,
-    pub(super) columns: Vec<Actual>,
+    pub(super) columns: Vec<ExistingColumn>,
     engine: String,
     is_empty: bool,
     /// The server has started since it was last altered.
@@ -34,7 +34,7 @@ pub(crate) struct Found {
     server_zone: String,
 }
 
-impl Found {
+impl ExistingTable {
     pub(super) fn mirrors(&self, table: &TableSchema) -> bool {
         self.design.as_ref().is_some_and(|design| design.source == name_of(table))
     }
@@ -58,7 +58,8 @@ impl Found {
         else {
             return Ok(None);
         };
-        let actual = |(name, type_name, keys)| Actual { name, type_name, is_placing: keys > 0 };
+        let actual =
+            |(name, type_name, keys)| ExistingColumn { name, type_name, is_placing: keys > 0 };
         Ok(Some(Self {
             design: Design::read(&comment).map_err(|error| error.context(target))?,
             columns: columns.into_iter().map(actual).collect(),
@@ -95,7 +96,7 @@ impl Found {
         found.check_engine(&wanted.layout, target)
     }
 
-    /// It as it stands, if it is the table's mirror.
+    /// Its current design, if it is this table's mirror.
     pub(crate) fn into_mirror(self, target: Target, table: &TableSchema) -> Result<Option<Mirror>> {
         self.check_occupant(&target, table)?;
         let design = self.design.clone().filter(|_| self.mirrors(table));

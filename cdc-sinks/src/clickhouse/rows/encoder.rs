@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use cdc_core::{Change, Op, Result, Row, TableSchema, Value};
 
-use super::{Field, Policy};
+use super::{Field, UnfitPolicy};
 use crate::clickhouse::{
     client::Client,
     sql::{Target, given, identifier, list},
@@ -15,22 +15,22 @@ use crate::clickhouse::{
 /// A row's values in RowBinary, of which some may be unknown.
 pub(super) type Cells = Vec<Option<Vec<u8>>>;
 
-pub(crate) struct Shape {
+pub(crate) struct RowEncoder {
     pub(super) schema: Arc<TableSchema>,
     pub(super) target: Target,
     pub(super) layout: Layout,
     pub(super) fields: Vec<Field>,
     /// The columns of the placement that are not in the key.
     pub(super) placing: Vec<usize>,
-    pub(super) policy: Policy,
+    pub(super) policy: UnfitPolicy,
     /// The statement that takes its rows, and the names and types that go before them.
     pub(super) insert: (String, Vec<u8>),
     /// Other processes write other partitions of the same stream.
     pub(super) is_shared: bool,
 }
 
-impl Shape {
-    pub(crate) fn new(schema: Arc<TableSchema>, mirror: Mirror, policy: Policy) -> Self {
+impl RowEncoder {
+    pub(crate) fn new(schema: Arc<TableSchema>, mirror: Mirror, policy: UnfitPolicy) -> Self {
         let Mirror { target, layout, fields, is_shared, .. } = mirror;
         let mirrored = fields.iter().map(|(_, actual)| (&*actual.name, &*actual.type_name));
         let (names, types): (Vec<_>, Vec<_>) = mirrored.chain(layout.own_columns()).unzip();
@@ -145,7 +145,7 @@ impl Shape {
         Ok(())
     }
 
-    /// They always have the old key.
+    /// The cells that it returns always include the old key.
     fn old_values<'a>(&self, change: Change<'a>) -> impl Iterator<Item = Value<'a>> {
         let mut before = change.before().map(|row| row.values());
         let key = change.old_key().unwrap_or(change.key());

@@ -1,4 +1,4 @@
-//! An index as it is found, with the mark in `_meta.cdc` that says whose it is.
+//! An existing index, and the metadata in its `_meta.cdc` that says which table owns it.
 
 use std::{collections::BTreeMap, fmt};
 
@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::{
     client::Client,
-    document::{Field, Shape},
+    document::{DocumentEncoder, Field},
     mapping,
 };
 
@@ -24,13 +24,14 @@ pub(super) struct Owner {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Mark {
+pub(super) struct IndexMetadata {
     format: u32,
     /// None once the table has gone.
     pub(super) owner: Option<Owner>,
     /// If not, the index is the user's, and is never deleted.
     pub(super) is_created: bool,
-    /// The index's own, since people copy mappings to a new one. It is unknown at the creation.
+    /// The index's UUID, which exposes metadata that was copied from another index along with its
+    /// mappings. It is unknown until the index has been created.
     uuid: Option<String>,
     /// The columns with a default in the message that it was made for, until a schema change comes.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -40,9 +41,9 @@ pub(super) struct Mark {
     pub(super) origin: Option<String>,
 }
 
-pub(super) struct Found {
+pub(super) struct ExistingIndex {
     pub(super) mappings: Value,
-    pub(super) mark: Mark,
+    pub(super) metadata: IndexMetadata,
 }
 
 impl Owner {
@@ -63,7 +64,7 @@ impl fmt::Display for Owner {
     }
 }
 
-impl Mark {
+impl IndexMetadata {
     /// With an owner, for an index that is about to be created.
     pub(super) fn new(owner: Option<Owner>) -> Self {
         Self {
@@ -77,7 +78,7 @@ impl Mark {
     }
 }
 
-impl Found {
+impl ExistingIndex {
     pub(super) async fn at(client: &Client, index: &str) -> Result<Option<Self>> {
         #[derive(Deserialize)]
         struct Index {
@@ -93,25 +94,35 @@ impl Found {
             return Err(Error::fatal(format!("{index} is not one index"))
                 .with_hint("give the table another `index`"));
         };
-        let mark = match &mappings["_meta"]["cdc"] {
-            Value::Null => Some(Mark::new(None)),
-            stored => Mark::deserialize(stored).ok().filter(|mark| mark.format == FORMAT),
+        let metadata = match &mappings["_meta"]["cdc"] {
+            Value::Null => Some(IndexMetadata::new(None)),
+            stored => {
+                IndexMetadata::deserialize(stored).ok().filter(|metadata| metadata.format == FORMAT)
+            }
         };
-        let mark = mark.ok_or_else(|| {
+        let metadata = metadata.ok_or_else(|| {
             Error::fatal(format!("cannot read _meta.cdc of the index {index}"))
                 .with_hint("run the release that wrote it, or a later one")
         })?;
         let uuid = settings["index"]["uuid"].as_str().map(String::from);
-        let mark = if mark.uuid.is_none() || mark.uuid == uuid { mark } else { Mark::new(None) };
+        let metadata = if metadata.uuid.is_none() || metadata.uuid == uuid {
+            metadata
+        } else {
+            IndexMetadata::new(None)
+        };
         // An alias is the user's, whoever made its index.
         Ok(Some(Self {
             mappings,
-            mark: Mark { uuid, is_created: mark.is_created && name == index, ..mark },
+            metadata: IndexMetadata {
+                uuid,
+                is_created: metadata.is_created && name == index,
+                ..metadata
+            },
         }))
     }
 
     pub(super) fn is_of(&self, other: &Owner) -> bool {
-        self.mark.owner.as_ref().is_some_and(|own| {
+        self.metadata.owner.as_ref().is_some_and(|own| {
             (&own.namespace, &own.table) == (&other.namespace, &other.table)
                 && own
                     .pipeline
@@ -122,7 +133,7 @@ impl Found {
     }
 
     pub(super) fn check_owner(&self, index: &str, own: &Owner) -> Result<()> {
-        let Some(other) = self.mark.owner.as_ref().filter(|_| !self.is_of(own)) else {
+        let Some(other) = self.metadata.owner.as_ref().filter(|_| !self.is_of(own)) else {
             return Ok(());
         };
         Err(Error::fatal(format!("the index {index} is that of {other}"))
@@ -130,26 +141,26 @@ impl Found {
     }
 
     /// A field that would need another type. In the user's index that is the user's choice.
-    pub(super) fn conflict<'a>(&self, shape: &'a Shape) -> Option<&'a Field> {
-        let mut fields = shape.fields.iter().filter(|_| self.mark.is_created);
-        fields.find(|field| mapping::conflicts(&self.mappings, shape.name(field), &field.mapping))
+    pub(super) fn conflict<'a>(&self, encoder: &'a DocumentEncoder) -> Option<&'a Field> {
+        let mut fields = encoder.fields.iter().filter(|_| self.metadata.is_created);
+        fields.find(|field| mapping::conflicts(&self.mappings, encoder.name(field), &field.mapping))
     }
 
     /// For rows that come in several shapes with no schema change between. A document has no
     /// default, so the rows from before such a column would lack it, whichever come first.
-    pub(super) fn check_defaults(&self, shape: &Shape) -> Result<()> {
-        if self.mark.owner.is_none() {
+    pub(super) fn check_defaults(&self, encoder: &DocumentEncoder) -> Result<()> {
+        if self.metadata.owner.is_none() {
             return Ok(());
         }
-        let columns = shape.schema.columns();
-        let mut defaulted = defaulted(&shape.schema).into_iter();
+        let columns = encoder.schema.columns();
+        let mut defaulted = defaulted(&encoder.schema).into_iter();
         let added = defaulted.find(|name| mapping::find(&self.mappings, name).is_none());
         let lacking =
-            self.mark.defaulted.iter().find(|name| columns.iter().all(|it| it.name() != *name));
+            self.metadata.defaulted.iter().find(|name| columns.iter().all(|it| it.name() != *name));
         let Some(name) = added.as_ref().or(lacking) else { return Ok(()) };
         Err(Error::fatal(format!(
             "older documents in the index {} would lack the default of the new column {name}",
-            shape.index
+            encoder.index
         ))
         .with_hint(
             "stop the group, delete the index, reset the group's offsets for the topic to the \
@@ -167,7 +178,7 @@ impl Found {
     /// What to put in place of its `_meta`.
     pub(super) fn meta_for(&self, owner: Option<Owner>) -> Value {
         let mut meta = self.mappings["_meta"].clone();
-        meta["cdc"] = json!(Mark { owner, ..self.mark.clone() });
+        meta["cdc"] = json!(IndexMetadata { owner, ..self.metadata.clone() });
         meta
     }
 }
@@ -178,10 +189,11 @@ pub(super) fn defaulted(table: &TableSchema) -> Vec<String> {
     table.columns().iter().filter(has_default).map(|it| it.name().into()).collect()
 }
 
-/// The error is transient, since the next run takes the index in and has it loaded.
-pub(super) async fn require_mark(client: &Client, index: &str) -> Result<()> {
-    let is_marked = Found::at(client, index).await?.is_some_and(|found| found.mark.owner.is_some());
-    is_marked.then_some(()).ok_or_else(|| {
+/// The error is transient, since the retry adopts the index and requests a snapshot.
+pub(super) async fn require_metadata(client: &Client, index: &str) -> Result<()> {
+    let has_owner =
+        ExistingIndex::at(client, index).await?.is_some_and(|found| found.metadata.owner.is_some());
+    has_owner.then_some(()).ok_or_else(|| {
         Error::transient(format!("the index {index} has been deleted and made again")).with_hint(
             "for it to have the sink's mappings, delete it while the pipeline is stopped",
         )
