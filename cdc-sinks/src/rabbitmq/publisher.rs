@@ -138,13 +138,21 @@ impl Publisher {
     /// Creates the target's queue or topic exchange, as a durable one. One that exists is left as
     /// it is, whatever its settings.
     pub(super) async fn declare(&mut self, target: &Target) -> Result<()> {
-        match self.try_declare(target, true).await {
-            Err(error) if has_code(&error, AMQPSoftError::NOTFOUND) => {
-                self.try_declare(target, false).await
+        let failure = self.failure();
+        let declaration = async {
+            match self.try_declare(target, true).await {
+                Err(error) if has_code(&error, AMQPSoftError::NOTFOUND) => {
+                    self.try_declare(target, false).await
+                }
+                outcome => outcome,
             }
-            outcome => outcome,
+        };
+        tokio::select! {
+            // If the connection has failed, this says why.
+            biased;
+            error = failure => Err(error),
+            outcome = declaration => outcome.map_err(explain_on_channel),
         }
-        .map_err(explain_on_channel)
     }
 
     pub(super) async fn close(self) {
@@ -178,8 +186,9 @@ impl Publisher {
         }
     }
 
-    async fn failure(&self) -> Error {
-        self.confirmed(u64::MAX).await.expect_err("no connection confirms so many messages")
+    /// Ends only when the connection fails.
+    fn failure(&self) -> impl Future<Output = Error> + use<> {
+        self.confirmed(u64::MAX).map(|it| it.expect_err("no connection confirms so many messages"))
     }
 }
 

@@ -266,6 +266,7 @@ async fn relay(listener: TcpListener, mut frames: mpsc::UnboundedReceiver<&'stat
             tokio::select! {
                 Ok(1..) = from_broker.read_buf(&mut bytes) => {}
                 Some(frame) = frames.recv() => bytes.extend(frame),
+                else => break,
             }
             let _ = to_client.write_all(&bytes).await;
         }
