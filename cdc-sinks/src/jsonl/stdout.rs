@@ -1,4 +1,5 @@
 use std::{
+    fmt,
     io::{self, Write},
     time::Duration,
 };
@@ -14,6 +15,12 @@ use super::lines::Lines;
 #[must_use]
 pub struct StdoutSink {
     lines: Lines,
+}
+
+impl fmt::Debug for StdoutSink {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StdoutSink").finish_non_exhaustive()
+    }
 }
 
 impl StdoutSink {
@@ -43,6 +50,14 @@ impl Sink for StdoutSink {
 
     async fn flush(&mut self, _at: &Checkpoint) -> Result<Flushed> {
         self.lines.written().await.map(|()| Flushed::done())
+    }
+
+    fn kind(&self) -> Option<&'static str> {
+        Some("stdout")
+    }
+
+    fn destination(&self) -> Option<String> {
+        Some("standard output".into())
     }
 
     async fn close(&mut self) -> Result<()> {
