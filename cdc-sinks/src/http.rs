@@ -84,6 +84,11 @@ impl Address {
         Ok(Self { url, user, password, tls: Tls { verify, authorities, identity } })
     }
 
+    /// The host, port and path, with no account and no parameters.
+    pub(crate) fn location(&self) -> String {
+        format!("{}{}", self.url.authority(), self.url.path().trim_end_matches('/'))
+    }
+
     pub(crate) async fn client(&self) -> Result<reqwest::Client> {
         reqwest::Client::builder()
             .tls_backend_preconfigured(self.tls.config().await?)

@@ -22,6 +22,8 @@
 mod clickhouse;
 #[cfg(feature = "elasticsearch")]
 mod elasticsearch;
+#[cfg(any(feature = "files", feature = "jsonl"))]
+mod file_mode;
 #[cfg(feature = "files")]
 mod files;
 #[cfg(any(feature = "clickhouse", feature = "elasticsearch"))]

@@ -74,6 +74,11 @@ impl Cluster {
         Ok(())
     }
 
+    /// The hosts and ports in the URL.
+    pub fn servers(&self) -> &str {
+        &self.servers
+    }
+
     /// What the user has set a property to.
     pub fn get(&self, name: &str) -> Option<&str> {
         self.properties.get(name).map(String::as_str)

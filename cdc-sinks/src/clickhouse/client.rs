@@ -83,6 +83,10 @@ pub(super) fn is_missing_table(error: &Error) -> bool {
 }
 
 impl Client {
+    pub(super) fn location(&self) -> String {
+        self.endpoint.address.location()
+    }
+
     pub(super) fn new(endpoint: Endpoint) -> Self {
         Self {
             endpoint: endpoint.into(),

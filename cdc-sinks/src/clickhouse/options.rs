@@ -130,6 +130,19 @@ pub(super) struct Options {
 }
 
 impl Options {
+    /// Describes the settings that decide which table a row goes to.
+    pub(super) fn naming(&self) -> String {
+        let mut naming = self.database.clone().unwrap_or_default();
+        for ClickHouseTable { pattern, overrides } in &self.tables {
+            if overrides.database.is_some() || overrides.name.is_some() {
+                let database = overrides.database.as_deref().unwrap_or_default();
+                let name = overrides.name.as_deref().unwrap_or_default();
+                naming += &format!(", {pattern} to {database}.{name}");
+            }
+        }
+        naming
+    }
+
     /// Where several match, the later ones prevail.
     pub(super) fn overrides(&self, table: &TableSchema) -> Overrides {
         let matching =

@@ -184,6 +184,14 @@ impl Sink for ClickHouseSink {
         Ok(())
     }
 
+    fn kind(&self) -> Option<&'static str> {
+        Some("clickhouse")
+    }
+
+    fn destination(&self) -> Option<String> {
+        Some(format!("{}/{}", self.client.location(), self.options.naming()))
+    }
+
     async fn check(&mut self, cx: &AdminContext) -> Result<Vec<Finding>> {
         self.inspector().check(cx).await
     }

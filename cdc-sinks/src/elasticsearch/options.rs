@@ -67,6 +67,11 @@ impl ElasticsearchTable {
         self.overrides.settings = object(json)?;
         Ok(self)
     }
+
+    /// Describes which index the tables go to, if these overrides choose it.
+    pub(super) fn naming(&self) -> Option<String> {
+        Some(format!("{} to {}", self.pattern, self.overrides.index.as_ref()?))
+    }
 }
 
 impl Overrides {

@@ -141,6 +141,16 @@ impl Sink for ElasticsearchSink {
         Ok(())
     }
 
+    fn kind(&self) -> Option<&'static str> {
+        Some("elasticsearch")
+    }
+
+    fn destination(&self) -> Option<String> {
+        let mut parts = vec![self.client.address.location()];
+        parts.extend(self.tables.iter().filter_map(ElasticsearchTable::naming));
+        Some(parts.join(", "))
+    }
+
     async fn check(&mut self, cx: &AdminContext) -> Result<Vec<Finding>> {
         self.inspector().check(cx).await
     }

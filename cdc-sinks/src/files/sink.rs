@@ -15,7 +15,7 @@ use super::{
     recorder::Recorder,
     storage::{Lock, Place},
 };
-use crate::shared::not_open;
+use crate::{file_mode::FileMode, shared::not_open};
 
 /// A file is built in memory, and goes to S3 in one request.
 const LARGEST_FILE: usize = 2 << 30;
@@ -128,6 +128,13 @@ impl FilesSink {
         Self { file_age: age, ..self }
     }
 
+    /// Sets the Unix permissions of the files that it creates, such as `0o640`. New folders get the
+    /// same, with the matching search bits. By default the umask decides, and on HDFS files are
+    /// `0o644`. S3 has no such permissions, so there it is an error.
+    pub fn file_mode(mut self, mode: u32) -> Result<Self> {
+        self.place.set_mode(FileMode::new(mode)?).map(|()| self)
+    }
+
     /// Limits how long one request may take, such as a file's upload. The default is two minutes.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.place.timeout = timeout;
@@ -210,6 +217,14 @@ impl Sink for FilesSink {
     async fn close(&mut self) -> Result<()> {
         self.run = None;
         Ok(())
+    }
+
+    fn kind(&self) -> Option<&'static str> {
+        Some("files")
+    }
+
+    fn destination(&self) -> Option<String> {
+        Some(self.place.destination())
     }
 
     async fn check(&mut self, cx: &AdminContext) -> Result<Vec<Finding>> {

@@ -16,7 +16,10 @@ use serde::de::IgnoredAny;
 use tokio::task::spawn_blocking;
 
 use super::lines::Lines;
-use crate::shared::not_open;
+use crate::{
+    file_mode::{FileMode, sync_name},
+    shared::not_open,
+};
 
 /// Appends a line of JSON for each change to one file, at least once.
 ///
@@ -27,6 +30,7 @@ use crate::shared::not_open;
 #[must_use]
 pub struct JsonlSink {
     path: PathBuf,
+    mode: FileMode,
     lines: Lines,
     file: Option<Arc<OpenFile>>,
 }
@@ -34,7 +38,7 @@ pub struct JsonlSink {
 impl JsonlSink {
     /// A sink in the [native](cdc_formats::Native) format. It creates the file and its folder.
     pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self { path: path.into(), lines: Lines::default(), file: None }
+        Self { path: path.into(), mode: FileMode::default(), lines: Lines::default(), file: None }
     }
 
     /// Sets the format.
@@ -42,14 +46,20 @@ impl JsonlSink {
         self.lines.encoder = Box::new(encoder);
         self
     }
+
+    /// Sets the Unix permissions of the file, such as `0o640`, if the sink creates it. New folders
+    /// get the same, with the matching search bits. By default the umask decides.
+    pub fn file_mode(self, mode: u32) -> Result<Self> {
+        Ok(Self { mode: FileMode::new(mode)?, ..self })
+    }
 }
 
 #[async_trait]
 impl Sink for JsonlSink {
     async fn open(&mut self, cx: &SinkContext) -> Result<Opened> {
         let _replayed_anyway = self.close().await;
-        let path = self.path.clone();
-        let file = spawn_blocking(move || open(&path).map_err(|cause| failed(&path, cause)));
+        let (path, mode) = (self.path.clone(), self.mode);
+        let file = spawn_blocking(move || open(&path, mode).map_err(|cause| failed(&path, cause)));
         let open = Arc::new(OpenFile {
             file: file.await.map_err(Error::fatal)??,
             path: self.path.clone(),
@@ -127,12 +137,10 @@ fn failed(path: &Path, cause: io::Error) -> Error {
     .context(path.display())
 }
 
-fn open(path: &Path) -> io::Result<File> {
+fn open(path: &Path, mode: FileMode) -> io::Result<File> {
     let path = std::path::absolute(path)?;
-    let folders = path.ancestors().skip(1);
-    let new_folders = folders.clone().take_while(|folder| !folder.exists()).count();
-    folders.clone().take(1).try_for_each(fs::create_dir_all)?;
-    let file = File::options().create(true).read(true).append(true).open(&path)?;
+    mode.create_folder_for(&path)?;
+    let file = mode.open(File::options().read(true).append(true), &path)?;
     if !file.metadata()?.is_file() {
         return Err(io::Error::new(io::ErrorKind::InvalidInput, "it is not a regular file"));
     }
@@ -140,8 +148,7 @@ fn open(path: &Path) -> io::Result<File> {
         TryLockError::WouldBlock => io::Error::other("another sink has it open"),
         TryLockError::Error(cause) => cause,
     })?;
-    // Syncing a file does not make its name durable.
-    folders.take(new_folders + 1).try_for_each(|folder| File::open(folder)?.sync_all())?;
+    sync_name(&path)?;
     mend_last_line(&file, &path)?;
     Ok(file)
 }

@@ -45,6 +45,14 @@ impl Sink for StdoutSink {
         self.lines.written().await.map(|()| Flushed::done())
     }
 
+    fn kind(&self) -> Option<&'static str> {
+        Some("stdout")
+    }
+
+    fn destination(&self) -> Option<String> {
+        Some("standard output".into())
+    }
+
     async fn close(&mut self) -> Result<()> {
         self.lines.close().await
     }

@@ -40,6 +40,17 @@ impl Default for Routing {
 }
 
 impl Routing {
+    /// Describes the settings that decide which topic, or which fixed partition, a message goes to.
+    pub(super) fn naming(&self) -> String {
+        let mut parts = vec![self.template.clone()];
+        parts.extend(self.labels.iter().map(|(label, topic)| format!("label {label} to {topic}")));
+        parts.extend(self.topic_rules.naming());
+        if let Partitioning::Fixed(partition) = self.partitioning {
+            parts.push(format!("partition {partition}"));
+        }
+        parts.join(", ")
+    }
+
     pub(super) fn set_template(&mut self, template: &str) -> Result<()> {
         checked(template).map(|template| self.template = template)
     }

@@ -45,6 +45,12 @@ impl TopicRules {
         each(rules).map(rule).collect::<Result<_>>().map(Self)
     }
 
+    pub(super) fn naming(&self) -> impl Iterator<Item = String> {
+        self.0.iter().map(|(topic, pattern)| {
+            format!("{} to {}", pattern.regex, topic.as_deref().unwrap_or("its name"))
+        })
+    }
+
     pub(super) fn topic(&self, table: &TableSchema) -> Option<String> {
         let first = |name: &str, is_table: bool| {
             let (topic, _) = self.0.iter().find(|(_, pattern)| {

@@ -204,6 +204,14 @@ impl Sink for KafkaSink {
         Ok(())
     }
 
+    fn kind(&self) -> Option<&'static str> {
+        Some("kafka")
+    }
+
+    fn destination(&self) -> Option<String> {
+        Some(format!("{}/{}", self.cluster.servers(), self.options.routing.naming()))
+    }
+
     async fn check(&mut self, _: &AdminContext) -> Result<Vec<Finding>> {
         Producer::new(&self.cluster, None)?.reach().await.map(|()| Vec::new())
     }

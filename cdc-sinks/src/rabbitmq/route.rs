@@ -59,6 +59,14 @@ impl RabbitMqRoute {
         Self::new(String::new(), "{database}.{table}".into())
     }
 
+    /// Describes which messages it takes, and where they go.
+    pub(super) fn naming(&self) -> String {
+        let mut parts = Vec::from_iter(self.label.iter().map(|label| format!("label {label}")));
+        parts.extend(self.tables.iter().flat_map(TableFilter::included).map(ToString::to_string));
+        parts.push(format!("to {}/{}", self.exchange, self.key));
+        parts.join(" ")
+    }
+
     pub(super) fn takes(&self, table: &TableSchema, label: Option<&str>) -> bool {
         self.label.as_deref().is_none_or(|wanted| label == Some(wanted))
             && self.tables.as_ref().is_none_or(|it| it.matches(table.namespace(), table.name()))

@@ -239,6 +239,16 @@ impl Sink for RabbitMqSink {
         }
     }
 
+    fn kind(&self) -> Option<&'static str> {
+        Some("rabbitmq")
+    }
+
+    fn destination(&self) -> Option<String> {
+        let Address { host, port, virtual_host, .. } = &self.address;
+        let routes: Vec<_> = self.routes.iter().map(RabbitMqRoute::naming).collect();
+        Some(format!("{host}:{port}/{virtual_host} {}", routes.join(", ")))
+    }
+
     async fn check(&mut self, cx: &AdminContext) -> Result<Vec<Finding>> {
         let link = Link::open(&self.address, cx.pipeline(), Warnings::default()).await;
         link.map_err(|it| it.context(self.address.name()))?.close().await.map(|()| Vec::new())

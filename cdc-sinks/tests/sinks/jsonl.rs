@@ -6,7 +6,7 @@ use cdc_core::{model::Place, *};
 use cdc_sinks::JsonlSink;
 
 /// Sends one row, and then ends if asked to.
-struct OneRow;
+pub(crate) struct OneRow;
 
 #[async_trait]
 impl Source for OneRow {

@@ -5,8 +5,10 @@ use cdc_core::{Error, Result, async_trait};
 use hdfs_native::{Client, ClientBuilder, HdfsError, WriteOptions};
 
 use super::{Storage, trace};
+use crate::file_mode::FileMode;
 
-const FOLDER_PERMISSION: u32 = 0o755;
+const DEFAULT_FILE_MODE: u32 = 0o644;
+const DEFAULT_FOLDER_MODE: u32 = 0o755;
 
 #[derive(Clone)]
 pub(super) struct Settings {
@@ -47,7 +49,7 @@ impl Settings {
         format!("hdfs://{}{}/", self.server, self.path)
     }
 
-    pub(super) fn connect(&self) -> Result<Hdfs> {
+    pub(super) fn connect(&self, mode: FileMode) -> Result<Hdfs> {
         let builder = ClientBuilder::new()
             .with_url(format!("hdfs://{}", self.server))
             .with_config(&self.properties);
@@ -57,13 +59,14 @@ impl Settings {
                 "give the NameNode's port, as in hdfs://host:8020/folder, or set HADOOP_CONF_DIR",
             )
         })?;
-        Ok(Hdfs { client, root: self.path.clone() })
+        Ok(Hdfs { client, root: self.path.clone(), mode })
     }
 }
 
 pub(super) struct Hdfs {
     client: Client,
     root: String,
+    mode: FileMode,
 }
 
 fn explain(error: HdfsError) -> Error {
@@ -95,10 +98,21 @@ impl Hdfs {
         format!("{}/{path}", self.root)
     }
 
+    async fn create_folder_for(&self, full_path: &str) -> hdfs_native::Result<()> {
+        let (folder, _) = full_path.rsplit_once('/').unwrap_or_default();
+        let mode = self.mode.for_folders().unwrap_or(DEFAULT_FOLDER_MODE);
+        // One call for each level, since a parent that is created on the way does not get the mode.
+        if self.mode.for_folders().is_some() {
+            for (end, _) in folder.match_indices('/').skip(1) {
+                self.client.mkdirs(&folder[..end], mode, true).await?;
+            }
+        }
+        self.client.mkdirs(folder, mode, true).await
+    }
+
     async fn rename(&self, from: &str, to: &str, replaces: bool) -> hdfs_native::Result<()> {
         let to = self.full(to);
-        let (folder, _) = to.rsplit_once('/').unwrap_or_default();
-        self.client.mkdirs(folder, FOLDER_PERMISSION, true).await?;
+        self.create_folder_for(&to).await?;
         self.client.rename(&self.full(from), &to, replaces).await
     }
 }
@@ -106,7 +120,11 @@ impl Hdfs {
 #[async_trait]
 impl Storage for Hdfs {
     async fn put(&self, path: &str, content: Bytes) -> Result<()> {
-        let options = WriteOptions::default().overwrite(true);
+        if self.mode.for_folders().is_some() {
+            self.create_folder_for(&self.full(path)).await.map_err(explain)?;
+        }
+        let mode = self.mode.for_files().unwrap_or(DEFAULT_FILE_MODE);
+        let options = WriteOptions::default().overwrite(true).permission(mode);
         let mut file = self.client.create(&self.full(path), options).await.map_err(explain)?;
         file.write_bytes(content).await.map_err(explain)?;
         match file.hsync().await {

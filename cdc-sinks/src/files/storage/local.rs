@@ -8,8 +8,12 @@ use bytes::Bytes;
 use cdc_core::{Error, Result, async_trait};
 
 use super::{Lock, Storage, trace};
+use crate::file_mode::{FileMode, sync_name};
 
-pub(super) struct Local(pub(super) PathBuf);
+pub(super) struct Local {
+    pub(super) root: PathBuf,
+    pub(super) mode: FileMode,
+}
 
 async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> io::Result<T> + Send + 'static,
@@ -30,21 +34,9 @@ fn unless<T>(expected: ErrorKind, outcome: io::Result<T>) -> io::Result<Option<T
     }
 }
 
-/// A name survives a power cut only once its folder is synced.
-fn sync_name(path: &Path) -> io::Result<()> {
-    path.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())
-}
-
-fn make_folder_for(path: &Path) -> io::Result<()> {
-    let Some(folder) = path.parent().filter(|folder| !folder.exists()) else { return Ok(()) };
-    make_folder_for(folder)?;
-    unless(ErrorKind::AlreadyExists, fs::create_dir(folder))?;
-    sync_name(folder)
-}
-
-fn write(path: &Path, content: &[u8]) -> io::Result<()> {
-    make_folder_for(path)?;
-    let mut file = File::create(path)?;
+fn write(path: &Path, content: &[u8], mode: FileMode) -> io::Result<()> {
+    mode.create_folder_for(path)?;
+    let mut file = mode.open(File::options().write(true).truncate(true), path)?;
     file.write_all(content)?;
     file.sync_all()
 }
@@ -64,16 +56,17 @@ fn walk(folder: &Path, prefix: &str, found: &mut Vec<String>) -> io::Result<()> 
 #[async_trait]
 impl Storage for Local {
     async fn put(&self, path: &str, content: Bytes) -> Result<()> {
-        let path = self.0.join(path);
-        blocking(move || write(&path, &content).and_then(|()| sync_name(&path))).await
+        let (path, mode) = (self.root.join(path), self.mode);
+        blocking(move || write(&path, &content, mode).and_then(|()| sync_name(&path))).await
     }
 
     async fn create(&self, path: &str, draft: &str, content: Bytes) -> Result<bool> {
-        let (path, name, draft) = (self.0.join(path), draft.to_string(), self.0.join(draft));
+        let (path, name, draft) = (self.root.join(path), draft.to_string(), self.root.join(draft));
+        let mode = self.mode;
         blocking(move || {
-            write(&draft, &content)?;
+            write(&draft, &content, mode)?;
             trace("draft", &name);
-            make_folder_for(&path)?;
+            mode.create_folder_for(&path)?;
             // Unlike a rename, a link never replaces a file.
             let is_new = unless(ErrorKind::AlreadyExists, fs::hard_link(&draft, &path))?.is_some();
             sync_name(&path)?;
@@ -84,9 +77,9 @@ impl Storage for Local {
     }
 
     async fn publish(&self, from: &str, to: &str) -> Result<()> {
-        let (from, to) = (self.0.join(from), self.0.join(to));
+        let (from, to, mode) = (self.root.join(from), self.root.join(to), self.mode);
         blocking(move || {
-            make_folder_for(&to)?;
+            mode.create_folder_for(&to)?;
             match fs::rename(&from, &to) {
                 Err(error) if from.try_exists()? => Err(error),
                 _ => sync_name(&to),
@@ -96,25 +89,25 @@ impl Storage for Local {
     }
 
     async fn get(&self, path: &str) -> Result<Option<Bytes>> {
-        let path = self.0.join(path);
+        let path = self.root.join(path);
         blocking(move || unless(ErrorKind::NotFound, fs::read(path).map(Bytes::from))).await
     }
 
     async fn list(&self, folder: &str) -> Result<Vec<String>> {
-        let (folder, mut found) = (self.0.join(folder), Vec::new());
+        let (folder, mut found) = (self.root.join(folder), Vec::new());
         blocking(move || walk(&folder, "", &mut found).map(|()| found)).await
     }
 
     async fn delete(&self, path: &str) -> Result<()> {
-        let path = self.0.join(path);
+        let path = self.root.join(path);
         blocking(move || unless(ErrorKind::NotFound, fs::remove_file(path)).map(drop)).await
     }
 
     async fn lock(&self, path: &str) -> Result<Lock> {
-        let path = self.0.join(path);
+        let (path, mode) = (self.root.join(path), self.mode);
         blocking(move || {
-            make_folder_for(&path)?;
-            let file = File::options().create(true).append(true).open(path)?;
+            mode.create_folder_for(&path)?;
+            let file = mode.open(File::options().append(true), &path)?;
             match file.try_lock() {
                 Ok(()) => Ok(Lock::Held { _file: file }),
                 Err(TryLockError::WouldBlock) => Ok(Lock::Busy),

@@ -6,10 +6,12 @@ use cdc_core::{Error, Result};
 use percent_encoding::percent_decode_str;
 
 use super::{Folder, Storage, local::Local};
+use crate::file_mode::FileMode;
 
 #[derive(Clone)]
 pub(in crate::files) struct Place {
     kind: Kind,
+    mode: FileMode,
     pub(in crate::files) timeout: Duration,
 }
 
@@ -54,7 +56,7 @@ impl Place {
     }
 
     fn of(kind: Kind) -> Self {
-        Self { kind, timeout: Duration::from_secs(120) }
+        Self { kind, mode: FileMode::default(), timeout: Duration::from_secs(120) }
     }
 
     #[cfg(any(feature = "s3", feature = "hdfs"))]
@@ -97,6 +99,28 @@ impl Place {
         }
     }
 
+    pub(in crate::files) fn set_mode(&mut self, mode: FileMode) -> Result<()> {
+        #[cfg(feature = "s3")]
+        if matches!(self.kind, Kind::S3(_)) {
+            return Err(Error::fatal("objects in S3 have no file mode")
+                .with_hint("remove file_mode, and control access with the bucket's policy"));
+        }
+        self.mode = mode;
+        Ok(())
+    }
+
+    /// Names the folder with no account or key. A relative path stays relative, so that it is the
+    /// same when a project is moved.
+    pub(in crate::files) fn destination(&self) -> String {
+        match &self.kind {
+            Kind::Local(path) => path.components().as_path().display().to_string(),
+            #[cfg(feature = "s3")]
+            Kind::S3(settings) => settings.destination(),
+            #[cfg(feature = "hdfs")]
+            Kind::Hdfs(settings) => settings.location(),
+        }
+    }
+
     pub(in crate::files) fn local_path(&self) -> Option<&std::path::Path> {
         match &self.kind {
             Kind::Local(path) => Some(path),
@@ -122,11 +146,14 @@ impl Place {
 
     pub(in crate::files) async fn connect(&self) -> Result<Folder> {
         let storage: Arc<dyn Storage> = match &self.kind {
-            Kind::Local(path) => Arc::new(Local(std::path::absolute(path).map_err(Error::fatal)?)),
+            Kind::Local(path) => {
+                let root = std::path::absolute(path).map_err(Error::fatal)?;
+                Arc::new(Local { root, mode: self.mode })
+            }
             #[cfg(feature = "s3")]
             Kind::S3(settings) => Arc::new(settings.connect().await?),
             #[cfg(feature = "hdfs")]
-            Kind::Hdfs(settings) => Arc::new(settings.connect()?),
+            Kind::Hdfs(settings) => Arc::new(settings.connect(self.mode)?),
         };
         Ok(Folder { storage, name: self.location()?.into(), timeout: self.timeout })
     }

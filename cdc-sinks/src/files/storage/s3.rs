@@ -65,6 +65,14 @@ impl Settings {
         format!("s3a://{}/{}", self.bucket, self.prefix)
     }
 
+    /// Two servers can each have a bucket of one name.
+    pub(super) fn destination(&self) -> String {
+        match self.properties.iter().rfind(|(key, _)| *key == Key::S3Endpoint) {
+            Some((_, endpoint)) => format!("{} at {endpoint}", self.location()),
+            None => self.location(),
+        }
+    }
+
     pub(super) async fn connect(&self) -> Result<S3> {
         let mut builder = AmazonS3Builder::from_env().with_bucket_name(&self.bucket);
         for (key, value) in &self.properties {
