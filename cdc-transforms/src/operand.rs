@@ -151,7 +151,8 @@ impl<'a> Operand<'a> {
                     (Some((left, right)), ..) => order_digits(left, right),
                     (None, left, right) => {
                         let floats = left.float().zip(right.float());
-                        let (left, right) = floats.ok_or_else(|| self.misfit("compare", other))?;
+                        let (left, right) =
+                            floats.ok_or_else(|| self.type_mismatch("compare", other))?;
                         return Ok(left.partial_cmp(&right));
                     }
                 }
@@ -206,14 +207,14 @@ impl<'a> Operand<'a> {
                     }
                     (None, Some((_, 0.0))) if divides => Self::Null,
                     (None, Some((left, right))) => Self::Float(apply(operation, left, right)),
-                    (None, None) => return Err(left.misfit("do arithmetic on", &right)),
+                    (None, None) => return Err(left.type_mismatch("do arithmetic on", &right)),
                 }
             }
         })
     }
 
     #[cold]
-    pub(crate) fn misfit(&self, verb: &str, other: &Self) -> Error {
+    pub(crate) fn type_mismatch(&self, verb: &str, other: &Self) -> Error {
         Error::fatal(format!("cannot {verb} {} and {}", self.kind(), other.kind()))
     }
 }

@@ -1,3 +1,5 @@
+use std::fmt;
+
 use cdc_core::{
     Batch, BatchBuilder, Change, Event, Op, Output, Plan, Result, Row, SchemaChange, Transform,
     Value, async_trait,
@@ -24,36 +26,37 @@ const FILTER: &str = "a row filter";
 /// ```
 #[must_use]
 pub struct Rows {
-    test: Test,
+    test: RowTest,
     skips_truncates: bool,
     scope: Scope,
     bound: Cache<Bound>,
     builder: BatchBuilder,
     /// Something of the transaction under way has been passed on, so its end must be too.
-    owes_commit: bool,
+    needs_commit: bool,
 }
 
 type Predicate = dyn FnMut(Row<'_>) -> Result<bool> + Send;
 
-enum Test {
+enum RowTest {
     Expression(Expression),
     Closure(Box<Predicate>),
     Operations(Vec<Op>),
     Unchanged,
 }
 
-enum Fate {
-    Kept,
-    Skipped,
+enum Decision {
+    Keep,
+    Skip,
     /// An update becomes this.
-    Turned(Op),
-    /// The end of a snapshot no longer has a copy delete the rows that the source lacks.
-    Sparing,
+    Convert(Op),
+    /// The end of a snapshot is passed on, but without telling a mirror to delete the rows that the
+    /// snapshot lacked.
+    EndWithoutSweep,
 }
 
-impl Fate {
+impl Decision {
     fn of(is_kept: bool) -> Self {
-        if is_kept { Self::Kept } else { Self::Skipped }
+        if is_kept { Self::Keep } else { Self::Skip }
     }
 }
 
@@ -64,19 +67,19 @@ impl Rows {
     /// An update that takes a row out of the filter becomes a delete, and one that brings it in
     /// an insert. So it needs old values, unless it reads only the key.
     pub fn matching(condition: &str) -> Result<Self> {
-        Ok(Self::new(Test::Expression(Expression::parse(condition, Subject::Row)?)))
+        Ok(Self::new(RowTest::Expression(Expression::parse(condition, Subject::Row)?)))
     }
 
     /// The same with a closure, which always gets whole rows. Nothing shows when a closure has
     /// been changed, so then ask for a [snapshot](cdc_core::Pipeline::snapshot).
     pub fn matching_with(test: impl FnMut(Row<'_>) -> Result<bool> + Send + 'static) -> Self {
-        Self::new(Test::Closure(Box::new(test)))
+        Self::new(RowTest::Closure(Box::new(test)))
     }
 
     /// Leaves out changes of these kinds. With [`Op::Read`] go a snapshot's start and end. Where
     /// deletes or truncates are left out, the end of a snapshot removes no row from a copy either.
     pub fn skip(operations: impl IntoIterator<Item = Op>) -> Self {
-        Self::new(Test::Operations(operations.into_iter().collect()))
+        Self::new(RowTest::Operations(operations.into_iter().collect()))
     }
 
     /// Leaves out truncates too.
@@ -86,7 +89,7 @@ impl Rows {
 
     /// Leaves out the updates that change none of the columns that are left. It needs old values.
     pub fn skip_unchanged() -> Self {
-        Self::new(Test::Unchanged)
+        Self::new(RowTest::Unchanged)
     }
 
     /// Limits it to the tables that match one of these [patterns](cdc_core::TablePattern). The
@@ -95,23 +98,23 @@ impl Rows {
         Self { scope: Scope::of(patterns), ..self }
     }
 
-    fn new(test: Test) -> Self {
+    fn new(test: RowTest) -> Self {
         let (scope, bound, builder) = (Scope::all(), Cache::new(), BatchBuilder::new());
-        Self { test, skips_truncates: false, scope, bound, builder, owes_commit: false }
+        Self { test, skips_truncates: false, scope, bound, builder, needs_commit: false }
     }
 
     fn skips(&self, op: Op) -> bool {
-        matches!(&self.test, Test::Operations(skipped) if skipped.contains(&op))
+        matches!(&self.test, RowTest::Operations(skipped) if skipped.contains(&op))
     }
 
-    fn fate(&mut self, event: Event<'_>) -> Result<Fate> {
+    fn decision(&mut self, event: Event<'_>) -> Result<Decision> {
         let is_skipped = match event {
             Event::Change(change) => {
-                let fate = self.fate_of_row(change);
-                return fate
+                let decision = self.fate_of_row(change);
+                return decision
                     .map_err(|it| it.context(format_args!("{FILTER}, on {}", describe(change))));
             }
-            Event::Commit(_) => !self.owes_commit,
+            Event::Commit(_) => !self.needs_commit,
             Event::Truncate(meta) => self.skips_truncates && self.scope.covers(meta.schema())?,
             Event::SnapshotStart(meta) | Event::SnapshotEnd(meta, _)
                 if !self.scope.covers(meta.schema())? =>
@@ -121,28 +124,30 @@ impl Rows {
             // A copy would take the end of a snapshot with no rows to mean that the table is empty.
             Event::SnapshotStart(_) | Event::SnapshotEnd(..) if self.skips(Op::Read) => true,
             Event::SnapshotEnd(..) if self.skips(Op::Delete) || self.skips_truncates => {
-                return Ok(Fate::Sparing);
+                return Ok(Decision::EndWithoutSweep);
             }
             _ => false,
         };
-        Ok(Fate::of(!is_skipped))
+        Ok(Decision::of(!is_skipped))
     }
 
     #[inline]
-    fn fate_of_row(&mut self, change: Change<'_>) -> Result<Fate> {
-        let expression = if let Test::Expression(it) = &self.test { Some(it) } else { None };
+    fn fate_of_row(&mut self, change: Change<'_>) -> Result<Decision> {
+        let expression = if let RowTest::Expression(it) = &self.test { Some(it) } else { None };
         let table = change.meta().schema();
         let bound = self.bound.get(table, || Bound::new(table, &self.scope, expression))?;
         let images = Images::of(change);
         match (&self.test, bound) {
-            (_, Bound::Outside) => return Ok(Fate::Kept),
-            (Test::Operations(skipped), _) => return Ok(Fate::of(!skipped.contains(&change.op()))),
-            (Test::Unchanged, _) => return Ok(Fate::of(!is_unchanged(&images))),
+            (_, Bound::Outside) => return Ok(Decision::Keep),
+            (RowTest::Operations(skipped), _) => {
+                return Ok(Decision::of(!skipped.contains(&change.op())));
+            }
+            (RowTest::Unchanged, _) => return Ok(Decision::of(!is_unchanged(&images))),
             _ => {}
         }
         let mut is_in = |side| match (bound, &mut self.test) {
             (Bound::To(condition), _) => condition.holds(&images, side),
-            (_, Test::Closure(test)) => ask(test, &images, side),
+            (_, RowTest::Closure(test)) => ask(test, &images, side),
             _ => Ok(true),
         };
         let (was_in, is_in) = match change.op() {
@@ -151,15 +156,15 @@ impl Rows {
             _ => is_in(Side::New).map(|it| (it, it))?,
         };
         Ok(match (was_in, is_in) {
-            (true, false) => Fate::Turned(Op::Delete),
-            (false, true) => Fate::Turned(Op::Insert),
-            _ => Fate::of(is_in),
+            (true, false) => Decision::Convert(Op::Delete),
+            (false, true) => Decision::Convert(Op::Insert),
+            _ => Decision::of(is_in),
         })
     }
 
     /// Whether a rename takes the table into or out of a row filter.
     fn changes_rows(&self, change: &SchemaChange) -> Result<bool> {
-        let (Some(before), Some(after), Test::Expression(_) | Test::Closure(_)) =
+        let (Some(before), Some(after), RowTest::Expression(_) | RowTest::Closure(_)) =
             (change.before(), change.after(), &self.test)
         else {
             return Ok(false);
@@ -171,32 +176,32 @@ impl Rows {
         // Nothing is copied until something differs.
         let mut is_copying = false;
         for (index, event) in batch.events().enumerate() {
-            let fate = self.fate(event)?;
+            let decision = self.decision(event)?;
             let outdating = match event {
                 Event::Schema(meta, change) if self.changes_rows(change)? => Some((meta, change)),
                 _ => None,
             };
-            if !matches!(fate, Fate::Skipped) {
-                self.owes_commit = event.meta().is_some();
+            if !matches!(decision, Decision::Skip) {
+                self.needs_commit = event.meta().is_some();
             }
-            if !is_copying && (outdating.is_some() || !matches!(fate, Fate::Kept)) {
+            if !is_copying && (outdating.is_some() || !matches!(decision, Decision::Keep)) {
                 is_copying = true;
                 batch.events().take(index).try_for_each(|earlier| self.builder.copy(earlier))?;
             }
-            match (fate, event, outdating) {
+            match (decision, event, outdating) {
                 (.., Some((meta, change))) => {
                     self.builder.join(meta.transaction())?;
                     self.builder
                         .schema_change(change.clone().with_unlogged_rows(true), meta.place())?;
                 }
-                (Fate::Turned(op), Event::Change(change), _) => {
+                (Decision::Convert(op), Event::Change(change), _) => {
                     turn(&Images::of(change), op, &mut self.builder)?
                 }
-                (Fate::Sparing, Event::SnapshotEnd(meta, _), _) => {
+                (Decision::EndWithoutSweep, Event::SnapshotEnd(meta, _), _) => {
                     self.builder.join(meta.transaction())?;
                     self.builder.snapshot_end(meta.schema(), 0, meta.place())?;
                 }
-                (Fate::Kept, ..) if is_copying => self.builder.copy(event)?,
+                (Decision::Keep, ..) if is_copying => self.builder.copy(event)?,
                 _ => {}
             }
         }
@@ -254,7 +259,7 @@ fn is_identical(old: Value<'_>, new: Value<'_>) -> bool {
 #[async_trait]
 impl Transform for Rows {
     fn plan(&self, plan: &mut Plan) -> Result<()> {
-        if let Test::Expression(expression) = &self.test {
+        if let RowTest::Expression(expression) = &self.test {
             return expression.plan((&self.scope, FILTER), plan, |table, condition| {
                 table.rewrite_rows(format!("where {}", expression.text()));
                 if condition.needs_old_row {
@@ -264,12 +269,12 @@ impl Transform for Rows {
         }
         for table in self.scope.tables(plan)? {
             match self.test {
-                Test::Closure(_) => {
+                RowTest::Closure(_) => {
                     table.rewrite_rows("where a closure holds");
                     (0..table.schema().columns().len()).for_each(|it| table.read_column(it));
                     table.need_old_values(FILTER);
                 }
-                Test::Unchanged => table.need_old_values("skipping unchanged rows"),
+                RowTest::Unchanged => table.need_old_values("skipping unchanged rows"),
                 _ => {}
             }
         }
@@ -279,5 +284,11 @@ impl Transform for Rows {
     async fn apply(&mut self, batch: Batch, out: &mut Output<'_>) -> Result<()> {
         let batch = self.filter(batch).inspect_err(|_| self.builder = BatchBuilder::new())?;
         out.send(batch).await
+    }
+}
+
+impl fmt::Debug for Rows {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Rows").field("tables", &self.scope.describe()).finish_non_exhaustive()
     }
 }

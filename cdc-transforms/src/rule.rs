@@ -1,3 +1,5 @@
+use std::fmt;
+
 use cdc_core::{Batch, Change, Event, Op, Output, Plan, Result, Transform, async_trait};
 
 use crate::{
@@ -23,7 +25,7 @@ use crate::{
 #[must_use]
 pub struct Rule {
     label: String,
-    test: Test,
+    test: RuleTest,
     scope: Scope,
     bound: Cache<Bound>,
 }
@@ -31,7 +33,7 @@ pub struct Rule {
 type OnChange = dyn FnMut(Change<'_>) -> Result<bool> + Send;
 type OnUpdate = dyn FnMut(Transition<'_>) -> Result<bool> + Send;
 
-enum Test {
+enum RuleTest {
     Expression(Expression),
     OnChange(Box<OnChange>),
     OnUpdate(Box<OnUpdate>),
@@ -47,7 +49,7 @@ impl Rule {
     pub fn when(label: impl Into<String>, condition: &str) -> Result<Self> {
         Ok(Self::new(
             label.into(),
-            Test::Expression(Expression::parse(condition, Subject::Change)?),
+            RuleTest::Expression(Expression::parse(condition, Subject::Change)?),
         ))
     }
 
@@ -56,7 +58,7 @@ impl Rule {
         label: impl Into<String>,
         test: impl FnMut(Transition<'_>) -> Result<bool> + Send + 'static,
     ) -> Self {
-        Self::new(label.into(), Test::OnUpdate(Box::new(test)))
+        Self::new(label.into(), RuleTest::OnUpdate(Box::new(test)))
     }
 
     /// Asks a closure about every change, with whatever the source sent of it.
@@ -64,7 +66,7 @@ impl Rule {
         label: impl Into<String>,
         test: impl FnMut(Change<'_>) -> Result<bool> + Send + 'static,
     ) -> Self {
-        Self::new(label.into(), Test::OnChange(Box::new(test)))
+        Self::new(label.into(), RuleTest::OnChange(Box::new(test)))
     }
 
     /// Limits it to the tables that match one of these [patterns](cdc_core::TablePattern).
@@ -72,7 +74,7 @@ impl Rule {
         Self { scope: Scope::of(patterns), ..self }
     }
 
-    fn new(label: String, test: Test) -> Self {
+    fn new(label: String, test: RuleTest) -> Self {
         Self { label, test, scope: Scope::all(), bound: Cache::new() }
     }
 
@@ -82,7 +84,7 @@ impl Rule {
 
     #[inline]
     fn holds(&mut self, change: Change<'_>) -> Result<bool> {
-        let expression = if let Test::Expression(it) = &self.test { Some(it) } else { None };
+        let expression = if let RuleTest::Expression(it) = &self.test { Some(it) } else { None };
         let table = change.meta().schema();
         let bound = self.bound.get(table, || Bound::new(table, &self.scope, expression))?;
         match (bound, &mut self.test, change.op()) {
@@ -90,8 +92,8 @@ impl Rule {
             _ if change.label().is_some() => Ok(false),
             (Bound::To(condition), _, Op::Read) if condition.is_transition => Ok(false),
             (Bound::To(condition), ..) => condition.holds(&Images::of(change), Side::New),
-            (_, Test::OnChange(test), _) => test(change),
-            (_, Test::OnUpdate(test), Op::Update) => test(Transition(Images::of(change))),
+            (_, RuleTest::OnChange(test), _) => test(change),
+            (_, RuleTest::OnUpdate(test), Op::Update) => test(Transition(Images::of(change))),
             _ => Ok(false),
         }
     }
@@ -102,17 +104,17 @@ impl Transform for Rule {
     fn plan(&self, plan: &mut Plan) -> Result<()> {
         let name = self.name();
         match &self.test {
-            Test::Expression(expression) => {
+            RuleTest::Expression(expression) => {
                 expression.plan((&self.scope, &name), plan, |table, condition| {
                     if condition.needs_old_row {
                         table.need_old_values(&name);
                     }
                 })?
             }
-            Test::OnUpdate(_) => {
+            RuleTest::OnUpdate(_) => {
                 self.scope.tables(plan)?.into_iter().for_each(|it| it.need_old_values(&name))
             }
-            Test::OnChange(_) => drop(self.scope.tables(plan)?),
+            RuleTest::OnChange(_) => drop(self.scope.tables(plan)?),
         }
         Ok(())
     }
@@ -130,5 +132,14 @@ impl Transform for Rule {
         }
         labelled.into_iter().try_for_each(|index| batch.label(index, &self.label))?;
         out.send(batch).await
+    }
+}
+
+impl fmt::Debug for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Rule")
+            .field("label", &self.label)
+            .field("tables", &self.scope.describe())
+            .finish_non_exhaustive()
     }
 }

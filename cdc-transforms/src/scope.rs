@@ -32,7 +32,7 @@ impl Scope {
         patterns.any(|it| it.exact_parts() == (Some(table.namespace()), Some(table.name())))
     }
 
-    /// Doubts any table or namespace that it names outright and the plan lacks.
+    /// Also reports each table or namespace that it names with no wildcard and that is not captured.
     pub(crate) fn tables<'a>(&self, plan: &'a mut Plan) -> Result<Vec<&'a mut PlannedTable>> {
         let filter = self.filter()?;
         for pattern in filter.included() {

@@ -1,4 +1,7 @@
-use std::{cmp::Ordering, fmt::Display};
+use std::{
+    cmp::Ordering,
+    fmt::{self, Display},
+};
 
 use cdc_core::{Change, Error, Op, Result, Value};
 
@@ -95,4 +98,10 @@ pub(crate) fn crossed<'a>(
     };
     Ok(Operand::of(low)?.order(threshold)?.is_some_and(Ordering::is_lt)
         && Operand::of(high)?.order(threshold)?.is_some_and(Ordering::is_ge))
+}
+
+impl fmt::Debug for Transition<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Transition").field(&self.0.change).finish()
+    }
 }

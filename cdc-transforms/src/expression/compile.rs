@@ -39,17 +39,16 @@ struct Compiler<'a> {
 }
 
 pub(super) fn compile(expression: &Expression, table: &TableSchema) -> Result<Condition> {
-    let (locals, missing, optional, is_transition, needs_old_row) = Default::default();
     let mut compiler = Compiler {
         expression,
         table,
         depth: 0,
-        locals,
+        locals: Vec::new(),
         read: BTreeSet::new(),
-        missing,
-        optional,
-        is_transition,
-        needs_old_row,
+        missing: BTreeSet::new(),
+        optional: BTreeSet::new(),
+        is_transition: false,
+        needs_old_row: false,
     };
     let root = compiler.typed(&expression.tree, &[Kind::Bool], "a condition")?;
     let Compiler { read, missing, optional, is_transition, needs_old_row, .. } = compiler;

@@ -100,7 +100,7 @@ impl Node {
                 (key, object @ Operand::Object(_)) => {
                     Some(!matches!(part(object, &key)?, Operand::Null))
                 }
-                (wanted, other) => return Err(wanted.misfit("use `in` on", &other)),
+                (wanted, other) => return Err(wanted.type_mismatch("use `in` on", &other)),
             },
             Self::Matches(text, pattern) => match text.value(cx)? {
                 Operand::Null => None,

@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 use super::kind::Kind;
 use crate::operand::{Operand, parse_json};
 
-type Run = for<'a> fn(&[Operand<'a>]) -> Option<Operand<'a>>;
+type Implementation = for<'a> fn(&[Operand<'a>]) -> Option<Operand<'a>>;
 
 pub(super) struct Function {
     pub(super) name: &'static str,
@@ -16,7 +16,7 @@ pub(super) struct Function {
     pub(super) takes: &'static [&'static [Kind]],
     pub(super) gives: Kind,
     /// It gives none for an argument that is of no use.
-    run: Run,
+    run: Implementation,
 }
 
 const TEXT: &[Kind] = &[Kind::Text];

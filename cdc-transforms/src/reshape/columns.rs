@@ -1,3 +1,5 @@
+use std::fmt;
+
 use cdc_core::{Batch, Column, Error, Output, Plan, Result, TableSchema, Transform, async_trait};
 
 use super::{
@@ -20,9 +22,9 @@ use crate::scope::Scope;
 /// let pseudonyms = Columns::mask(["email"], Mask::hash("a secret"));
 /// ```
 #[must_use]
-pub struct Columns(Reshaper<Columnwise>);
+pub struct Columns(Reshaper<ColumnEdit>);
 
-struct Columnwise {
+struct ColumnEdit {
     action: Action,
     may_drop_key: bool,
 }
@@ -77,11 +79,11 @@ impl Columns {
     }
 
     fn new(action: Action) -> Self {
-        Self(Reshaper::new(Columnwise { action, may_drop_key: false }))
+        Self(Reshaper::new(ColumnEdit { action, may_drop_key: false }))
     }
 }
 
-impl Columnwise {
+impl ColumnEdit {
     /// A placeholder has no name to match, so each name that the table seems to lack drops one.
     fn placeholders_to_drop(&self, table: &TableSchema) -> Result<usize> {
         let Action::Drop(names) = &self.action else { return Ok(0) };
@@ -93,7 +95,7 @@ impl Columnwise {
     }
 }
 
-impl Edit for Columnwise {
+impl Edit for ColumnEdit {
     fn mapping(&self, table: &TableSchema) -> Result<Mapping> {
         let (mut columns, mut picks) = (Vec::new(), Vec::new());
         let mut placeholders_to_drop = self.placeholders_to_drop(table)?;
@@ -186,5 +188,11 @@ impl Transform for Columns {
 
     async fn apply(&mut self, batch: Batch, out: &mut Output<'_>) -> Result<()> {
         out.send(self.0.apply(batch)?).await
+    }
+}
+
+impl fmt::Debug for Columns {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Columns").field("tables", &self.0.scope.describe()).finish_non_exhaustive()
     }
 }

@@ -1,3 +1,5 @@
+use std::fmt;
+
 use cdc_core::{Column, DataType, Error, Result, Value};
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
@@ -5,10 +7,10 @@ use sha2::Sha256;
 /// What stands in for a column's values, in [`Columns::mask`](crate::Columns::mask). NULL stays
 /// NULL.
 #[derive(Clone)]
-pub struct Mask(Kind);
+pub struct Mask(Replacement);
 
 #[derive(Clone)]
-enum Kind {
+enum Replacement {
     Null,
     Text(String),
     Hash(Box<Hmac<Sha256>>),
@@ -20,33 +22,33 @@ pub(super) type Scratch = [u8; 64];
 impl Mask {
     /// NULL. The column keeps its type.
     pub fn null() -> Self {
-        Self(Kind::Null)
+        Self(Replacement::Null)
     }
 
     /// This text.
     pub fn text(text: impl Into<String>) -> Self {
-        Self(Kind::Text(text.into()))
+        Self(Replacement::Text(text.into()))
     }
 
     /// The HMAC-SHA-256 of the value's text, in hexadecimal. Equal values stay equal, so this can
     /// mask a key.
     pub fn hash(secret: impl AsRef<[u8]>) -> Self {
         let keyed = Hmac::new_from_slice(secret.as_ref()).expect("HMAC takes a key of any length");
-        Self(Kind::Hash(keyed.into()))
+        Self(Replacement::Hash(keyed.into()))
     }
 
     pub(super) fn keeps_values_apart(&self) -> bool {
-        matches!(self.0, Kind::Hash(_))
+        matches!(self.0, Replacement::Hash(_))
     }
 
     /// It differs between masks that give different values.
-    pub(super) fn recipe(&self) -> Result<String> {
+    pub(super) fn fingerprint(&self) -> Result<String> {
         Ok(format!("{:?}", self.apply(Value::Text(""), &mut [0; 64])?))
     }
 
     pub(super) fn column(&self, column: &Column) -> Result<Column> {
         let masked = match self.0 {
-            Kind::Null => {
+            Replacement::Null => {
                 return Ok(Column::new(
                     column.name(),
                     column.data_type().clone(),
@@ -72,9 +74,9 @@ impl Mask {
     ) -> Result<Value<'a>> {
         Ok(match (&self.0, value) {
             (_, Value::Absent) => Value::Absent,
-            (Kind::Null, _) | (_, Value::Null) => Value::Null,
-            (Kind::Text(text), _) => Value::Text(text),
-            (Kind::Hash(keyed), _) => {
+            (Replacement::Null, _) | (_, Value::Null) => Value::Null,
+            (Replacement::Text(text), _) => Value::Text(text),
+            (Replacement::Hash(keyed), _) => {
                 let mut hash = (**keyed).clone();
                 feed(&mut hash, value)?;
                 hex::encode_to_slice(hash.finalize().into_bytes(), scratch)
@@ -116,4 +118,14 @@ fn feed(hash: &mut Hmac<Sha256>, value: Value<'_>) -> Result<()> {
         _ => return Err(Error::fatal("the value is of a kind that cannot be hashed")),
     }
     Ok(())
+}
+
+impl fmt::Debug for Mask {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Replacement::Null => f.write_str("Mask::null()"),
+            Replacement::Text(text) => write!(f, "Mask::text({text:?})"),
+            Replacement::Hash(_) => f.write_str("Mask::hash(..)"),
+        }
+    }
 }

@@ -75,7 +75,7 @@ impl<E: Edit> Reshaper<E> {
         for (origin, _) in picks.iter().filter(|(_, is_masked)| *is_masked) {
             table.mask(
                 *origin,
-                &self.edit.mask().map(Mask::recipe).transpose()?.unwrap_or_default(),
+                &self.edit.mask().map(Mask::fingerprint).transpose()?.unwrap_or_default(),
             );
         }
         if schema.key().is_empty() && !table.schema().key().is_empty() {

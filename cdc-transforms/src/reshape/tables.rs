@@ -1,4 +1,4 @@
-use std::collections::HashMap;
+use std::{collections::HashMap, fmt};
 
 use cdc_core::{Batch, Error, Event, Output, Plan, Result, TableSchema, Transform, async_trait};
 
@@ -102,5 +102,14 @@ impl Transform for RenameTables {
         self.claim_names(&batch, &renamed)?;
         drop(batch);
         out.send(renamed).await
+    }
+}
+
+impl fmt::Debug for RenameTables {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RenameTables")
+            .field("to", &self.reshaper.edit.0.join("."))
+            .field("tables", &self.reshaper.scope.describe())
+            .finish_non_exhaustive()
     }
 }

@@ -168,7 +168,7 @@ fn key(query: &Query, given: &[usize]) -> Result<Vec<usize>> {
     found.filter(|key| key.len() == given.len() && !key.is_empty()).ok_or_else(|| {
         let names: Vec<_> = first.key().iter().map(|it| first.columns()[*it].name()).collect();
         let key = if names.is_empty() { "it has none".into() } else { names.join(", ") };
-        Error::fatal(format!("its key must be that of its first table, {} ({key}), as it is", first.full_name()))
+        Error::fatal(format!("its key must be that of its first table, {} ({key}), with no expression around it", first.full_name()))
             .with_hint("start the FROM with the table that has one row for each of the view's, and select its key. \
                  On Postgres that is its replica identity")
     })

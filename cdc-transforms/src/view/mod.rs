@@ -4,20 +4,20 @@
 //! rows of the tables before it meet its ON, with the old values put in and with the new.
 //!
 //! The server answers as it is by then, so a link on the way may have gone. That loses nothing. Of
-//! the tables whose changes bear on a row after its last read, take the earliest in the FROM. What
+//! the tables whose changes affect a row after its last read, take the earliest in the FROM. What
 //! the tables before it give for that row never changes again, so its lookup finds the row.
 
 mod catalog;
 mod fold;
 mod fragment;
+mod impact;
 mod layout;
+mod maintainer;
 mod parse;
 mod query;
-mod sight;
-mod upkeep;
 mod values;
 
-use std::sync::Arc;
+use std::{fmt, sync::Arc};
 
 use cdc_core::{
     Change, Error, ErrorKind, Event, Result, TableSchema, View, async_trait,
@@ -25,7 +25,10 @@ use cdc_core::{
     view::{ViewContext, ViewOutput},
 };
 
-use self::{layout::Layout, parse::Parsed, query::Query, sight::Sights, upkeep::Upkeep};
+use self::{
+    impact::ImpactAnalyzer, layout::Layout, maintainer::Maintainer, parse::ParsedSelect,
+    query::Query,
+};
 
 /// One SELECT with inner and left joins, delivered as a table with one row for each key.
 ///
@@ -53,9 +56,9 @@ pub struct JoinView {
     key: Vec<String>,
     sql: String,
     nests: Vec<(String, Vec<String>)>,
-    parsed: Option<Parsed>,
-    outline: Option<(Arc<TableSchema>, String)>,
-    upkeep: Option<Upkeep>,
+    parsed: Option<ParsedSelect>,
+    definition: Option<(Arc<TableSchema>, String)>,
+    maintainer: Option<Maintainer>,
 }
 
 fn texts(items: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<String> {
@@ -85,8 +88,8 @@ impl JoinView {
             sql: sql.into(),
             nests: Vec::new(),
             parsed: None,
-            outline: None,
-            upkeep: None,
+            definition: None,
+            maintainer: None,
         })
     }
 
@@ -102,8 +105,8 @@ impl JoinView {
     }
 }
 
-fn out_of_turn() -> Error {
-    Error::fatal("it has not been opened")
+fn not_opened() -> Error {
+    Error::fatal("the view was used before it was opened")
 }
 
 #[async_trait]
@@ -113,13 +116,13 @@ impl View for JoinView {
     }
 
     fn inputs(&mut self, dialect: Dialect) -> Result<Vec<(String, String)>> {
-        let tables = self.parsed.insert(Parsed::new(&self.sql, dialect)?).tables.iter();
+        let tables = self.parsed.insert(ParsedSelect::new(&self.sql, dialect)?).tables.iter();
         let namespace = |given: &Option<String>| given.as_ref().unwrap_or(&self.namespace).clone();
         Ok(tables.map(|table| (namespace(&table.namespace), table.name.clone())).collect())
     }
 
     async fn open(&mut self, cx: &mut ViewContext) -> Result<(Arc<TableSchema>, String)> {
-        let mut query = Query::new(self.parsed.as_ref().ok_or_else(out_of_turn)?, cx.inputs())?;
+        let mut query = Query::new(self.parsed.as_ref().ok_or_else(not_opened)?, cx.inputs())?;
         query.fit_links(cx)?;
         // The whole query goes first, since the server's error for that says the most.
         cx.query(&query.rows("FALSE")).await.map_err(|error| match error.kind() {
@@ -130,29 +133,40 @@ impl View for JoinView {
         })?;
         query.find_collations(cx).await?;
         query.find_branches(&catalog::unique_keys(query.dialect, cx).await?);
-        let sights = Sights::new(&query, catalog::cascades(query.dialect, cx).await?);
+        let impact = ImpactAnalyzer::new(&query, catalog::cascades(query.dialect, cx).await?);
         let layout =
             Layout::new(self, &query, cx.query(&query.rows("FALSE")).await?.schema().columns())?;
-        let outline = (
+        let definition = (
             layout.schema.clone(),
-            format!("{} {} {:?}", query.recipe(), sights.recipe(), self.nests),
+            format!("{} {} {:?}", query.fingerprint(), impact.fingerprint(), self.nests),
         );
 
-        let mut upkeep = Upkeep::new(query, layout, sights);
-        if self.outline.replace(outline.clone()).as_ref() == Some(&outline) {
-            upkeep.misfits = self.upkeep.as_ref().map_or(0, |earlier| earlier.misfits);
+        let mut maintainer = Maintainer::new(query, layout, impact);
+        if self.definition.replace(definition.clone()).as_ref() == Some(&definition) {
+            maintainer.type_mismatches =
+                self.maintainer.as_ref().map_or(0, |earlier| earlier.type_mismatches);
         }
-        self.upkeep = Some(upkeep);
-        Ok(outline)
+        self.maintainer = Some(maintainer);
+        Ok(definition)
     }
 
     fn is_outdated_by(&mut self, event: Event<'_>) -> bool {
-        self.upkeep
+        self.maintainer
             .as_mut()
-            .is_some_and(|upkeep| upkeep.sights.is_outdated_by(event, &upkeep.query))
+            .is_some_and(|maintainer| maintainer.impact.is_outdated_by(event, &maintainer.query))
     }
 
     async fn apply(&mut self, changes: &[Change<'_>], out: &mut ViewOutput<'_>) -> Result<()> {
-        self.upkeep.as_mut().ok_or_else(out_of_turn)?.apply(changes, out).await
+        self.maintainer.as_mut().ok_or_else(not_opened)?.apply(changes, out).await
+    }
+}
+
+impl fmt::Debug for JoinView {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("JoinView")
+            .field("namespace", &self.namespace)
+            .field("name", &self.name)
+            .field("key", &self.key)
+            .finish_non_exhaustive()
     }
 }

@@ -17,7 +17,7 @@ use super::fragment::{FOLDING, Fragment, Path, name_of, refusal};
 const LONGEST_SQL: usize = 32 << 10;
 const JOINS: &str = "write each table after the first as JOIN or LEFT JOIN, with ON or USING";
 
-pub(super) struct Parsed {
+pub(super) struct ParsedSelect {
     pub(super) dialect: Dialect,
     pub(super) tables: Vec<Table>,
     pub(super) items: Vec<Item>,
@@ -65,7 +65,7 @@ impl<Hole> Term<Hole> {
     }
 }
 
-impl Parsed {
+impl ParsedSelect {
     pub(super) fn new(sql: &str, dialect: Dialect) -> Result<Self> {
         let Select { projection, mut from, selection, .. } = select(statement(sql, dialect)?)?;
         let (Some(first), []) = (from.pop(), &from[..]) else {

@@ -195,3 +195,11 @@ async fn tables_are_renamed_in_every_kind_of_event_and_never_merged() {
         assert!(RenameTables::to(template).is_err(), "{template}");
     }
 }
+
+#[test]
+fn debug_does_not_show_a_hashs_secret() {
+    let mask = Mask::hash("hunter2");
+    assert_eq!(format!("{mask:?}"), "Mask::hash(..)");
+    let columns = Columns::mask(["email"], mask).tables(["shop.users"]);
+    assert_eq!(format!("{columns:?}"), r#"Columns { tables: "shop.users", .. }"#);
+}

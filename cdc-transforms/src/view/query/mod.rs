@@ -51,7 +51,7 @@ impl Query {
     }
 
     /// It changes when the rows would.
-    pub(super) fn recipe(&self) -> String {
+    pub(super) fn fingerprint(&self) -> String {
         format!("{} {:?}", self.rows("TRUE"), Vec::from_iter(self.collations.values()))
     }
 

@@ -7,17 +7,17 @@ use cdc_core::{Error, Result, TableSchema, source::Dialect};
 use super::{Field, Join, Query};
 use crate::view::{
     fragment::{Fragment, Path},
-    parse::{Item, Parsed, Table, Term},
+    parse::{Item, ParsedSelect, Table, Term},
 };
 
 /// The tables that an expression can name.
-struct Scope<'a> {
+struct NameScope<'a> {
     dialect: Dialect,
     written: &'a [Table],
     tables: &'a [Arc<TableSchema>],
 }
 
-impl Scope<'_> {
+impl NameScope<'_> {
     fn is(&self, name: &str, other: &str) -> bool {
         name == other
             || (self.dialect == Dialect::MySql && name.to_lowercase() == other.to_lowercase())
@@ -117,8 +117,8 @@ impl Scope<'_> {
 
 impl Query {
     /// `tables` are the server's for those of `parsed`.
-    pub(in crate::view) fn new(parsed: &Parsed, tables: &[Arc<TableSchema>]) -> Result<Self> {
-        let scope = Scope { dialect: parsed.dialect, written: &parsed.tables, tables };
+    pub(in crate::view) fn new(parsed: &ParsedSelect, tables: &[Arc<TableSchema>]) -> Result<Self> {
+        let scope = NameScope { dialect: parsed.dialect, written: &parsed.tables, tables };
         let joins = (1..=tables.len()).map(|count| scope.first(count).last_join());
         let joins = joins.collect::<Result<_>>()?;
         let mut outputs = Vec::new();

@@ -1,7 +1,8 @@
-//! What an event of an input means for the view.
+//! Finds the rows of the view that an event of an input table affects.
 //!
-//! The view is made for the tables as they are on the server, and the stream may be behind. So
-//! columns go by name, and a change that cannot be placed has all of the view read again.
+//! The view is planned against the tables as they are on the server now, and the log may be behind
+//! that. So columns are matched by name, and if a change's columns cannot be matched, the whole view
+//! is read again.
 
 use std::sync::Arc;
 
@@ -14,26 +15,28 @@ use super::{
 };
 use crate::cache::Cache;
 
-pub(super) struct Sights {
+pub(super) struct ImpactAnalyzer {
     cascades: Vec<Cascade>,
-    cache: Cache<Option<Sight>>,
+    cache: Cache<Option<InputColumns>>,
 }
 
 /// Where one schema of an input has the columns that matter.
-struct Sight {
-    joins: Vec<Occurrence>,
-    /// A delete, or a change of one of these columns, changes other inputs unlogged.
-    cascades: (bool, Vec<usize>),
+struct InputColumns {
+    joins: Vec<JoinColumns>,
+    /// A delete cascades to another input, which the log does not show.
+    cascades_on_delete: bool,
+    /// So does an update of one of these columns.
+    cascades_on_update: Vec<usize>,
 }
 
-struct Occurrence {
+struct JoinColumns {
     join: usize,
     used: Vec<usize>,
     linked: Vec<usize>,
 }
 
-/// What a change leads to.
-pub(super) enum Lead<'a> {
+/// What a change affects.
+pub(super) enum Affected<'a> {
     /// A key of the first table.
     Key(Row<'a>),
     /// A row of a later join, by its linked columns.
@@ -58,7 +61,7 @@ fn may_alter(change: Change<'_>, columns: &[usize]) -> bool {
     columns.iter().any(differs)
 }
 
-impl Sights {
+impl ImpactAnalyzer {
     pub(super) fn new(query: &Query, mut cascades: Vec<Cascade>) -> Self {
         let parents: Vec<_> = cascades.iter().map(|it| it.parent.clone()).collect();
         // If only the parent's own row of the view has its children, reading that covers them.
@@ -79,8 +82,8 @@ impl Sights {
         Self { cascades, cache: Cache::new() }
     }
 
-    /// It changes when they do.
-    pub(super) fn recipe(&self) -> String {
+    /// It changes when the cascades do. It is stored, so its form must stay.
+    pub(super) fn fingerprint(&self) -> String {
         let each = self
             .cascades
             .iter()
@@ -88,26 +91,28 @@ impl Sights {
         format!("{:?}", Vec::from_iter(each))
     }
 
-    fn of(&mut self, table: &Arc<TableSchema>, query: &Query) -> Option<&Sight> {
-        self.cache.get(table, || Ok(Sight::new(table, query, &self.cascades))).ok()?.as_ref()
+    fn of(&mut self, table: &Arc<TableSchema>, query: &Query) -> Option<&InputColumns> {
+        self.cache.get(table, || Ok(InputColumns::new(table, query, &self.cascades))).ok()?.as_ref()
     }
 
-    /// Returns false if the change may bear on more than it has been seen to lead to.
-    pub(super) fn follow<'a>(
+    /// Returns false if the change may affect more rows than were passed to `found`.
+    pub(super) fn find_affected<'a>(
         &mut self,
         change: Change<'a>,
         query: &Query,
-        mut found: impl FnMut(Lead<'a>),
+        mut found: impl FnMut(Affected<'a>),
     ) -> bool {
         let (op, table) = (change.op(), change.meta().schema());
-        let Some(Sight { joins, cascades: (on_delete, referenced) }) = self.of(table, query) else {
+        let Some(InputColumns { joins, cascades_on_delete, cascades_on_update }) =
+            self.of(table, query)
+        else {
             return false;
         };
         let mut is_complete = match op {
-            Op::Update => !may_alter(change, referenced),
-            _ => op != Op::Delete || !on_delete,
+            Op::Update => !may_alter(change, cascades_on_update),
+            _ => op != Op::Delete || !cascades_on_delete,
         };
-        for Occurrence { join, linked, .. } in
+        for JoinColumns { join, linked, .. } in
             joins.iter().filter(|it| op != Op::Update || may_alter(change, &it.used))
         {
             if *join == 0 {
@@ -115,7 +120,7 @@ impl Sights {
                     .old_key()
                     .into_iter()
                     .chain([change.key()])
-                    .map(Lead::Key)
+                    .map(Affected::Key)
                     .for_each(&mut found);
                 continue;
             }
@@ -125,7 +130,7 @@ impl Sights {
             let after = (op != Op::Delete).then(|| linked.iter().map(|it| new(*it)).collect());
             for row in before.into_iter().chain(after) {
                 match row {
-                    Some(row) => found(Lead::Link(*join, row)),
+                    Some(row) => found(Affected::Link(*join, row)),
                     None => is_complete = false,
                 }
             }
@@ -135,7 +140,7 @@ impl Sights {
 
     pub(super) fn is_outdated_by(&mut self, event: Event<'_>, query: &Query) -> bool {
         match event {
-            Event::Change(change) => !self.follow(change, query, drop),
+            Event::Change(change) => !self.find_affected(change, query, drop),
             Event::Truncate(meta) => {
                 query.joins[1..].iter().any(|it| it.table.has_name_of(meta.schema()))
             }
@@ -148,7 +153,7 @@ impl Sights {
     }
 }
 
-impl Sight {
+impl InputColumns {
     fn new(table: &TableSchema, query: &Query, cascades: &[Cascade]) -> Option<Self> {
         let find = |of: &TableSchema, column: &usize| {
             let wanted = &of.columns()[*column];
@@ -168,7 +173,7 @@ impl Sight {
             if join == 0 && each(of.key())? != table.key() {
                 return None;
             }
-            joins.push(Occurrence {
+            joins.push(JoinColumns {
                 join,
                 used: each(&Vec::from_iter(query.used(join)))?,
                 linked: each(linked)?,
@@ -180,7 +185,8 @@ impl Sight {
             updated.flat_map(|it| it.columns.iter().map(|(_, theirs)| find(&it.parent, theirs)));
         Some(Self {
             joins,
-            cascades: (own().any(|it| it.on_delete), referenced.collect::<Option<_>>()?),
+            cascades_on_delete: own().any(|it| it.on_delete),
+            cascades_on_update: referenced.collect::<Option<_>>()?,
         })
     }
 }
@@ -212,7 +218,7 @@ fn alters_rows(change: &SchemaChange, query: &Query) -> bool {
         || change.steps().iter().any(matters)
 }
 
-/// One that has come and gone may have changed rows unlogged in between.
+/// A foreign key that was added and dropped again may have cascaded in between, unlogged.
 fn is_about_foreign_keys(sql: &str) -> bool {
     sql.split(|it: char| !it.is_alphanumeric() && it != '_')
         .any(|word| word.eq_ignore_ascii_case("foreign"))

@@ -1,4 +1,4 @@
-//! From changes to the keys that they bear on, and from those to the view's rows.
+//! Keeps the view up to date: looks up the keys that changes affect, and reads their rows again.
 
 use std::collections::BTreeSet;
 
@@ -8,9 +8,9 @@ use cdc_core::{
 
 use super::{
     fold::cells,
+    impact::{Affected, ImpactAnalyzer},
     layout::Layout,
     query::{Field, Query},
-    sight::{Lead, Sights},
     values::{fits, is_alike, order_all},
 };
 
@@ -21,22 +21,22 @@ const FEW_PAGES: usize = 2;
 /// What an answer may take. If it would take more, half as much is asked for.
 const ANSWER_BYTES: usize = 8 << 20;
 const LARGEST_ROW: usize = 256 << 20;
-const MOST_MISFITS: u32 = 3;
+const MOST_TYPE_MISMATCHES: u32 = 3;
 /// Far less than a server's limit on a statement.
 const LITERAL_BYTES: usize = 256 << 10;
 
-pub(super) struct Upkeep {
+pub(super) struct Maintainer {
     pub(super) query: Query,
-    pub(super) sights: Sights,
+    pub(super) impact: ImpactAnalyzer,
     layout: Layout,
     keys_per_read: usize,
     keys_per_page: usize,
-    /// How often its rows have not fitted, since it last turned out different when it was opened.
-    pub(super) misfits: u32,
+    /// How often the server's rows have not had the view's types, since its definition last changed.
+    pub(super) type_mismatches: u32,
 }
 
 /// How many of these go in one statement, which is at least one.
-fn fitting(rows: &[Vec<String>], most: usize) -> usize {
+fn rows_per_statement(rows: &[Vec<String>], most: usize) -> usize {
     let mut bytes = 0;
     let has_room = |row: &&Vec<String>| {
         bytes += row.iter().map(String::len).sum::<usize>();
@@ -45,15 +45,15 @@ fn fitting(rows: &[Vec<String>], most: usize) -> usize {
     rows.iter().take(most).take_while(has_room).count().max(1)
 }
 
-impl Upkeep {
-    pub(super) fn new(query: Query, layout: Layout, sights: Sights) -> Self {
+impl Maintainer {
+    pub(super) fn new(query: Query, layout: Layout, impact: ImpactAnalyzer) -> Self {
         Self {
             query,
-            sights,
+            impact,
             layout,
             keys_per_read: MOST_KEYS_PER_READ,
             keys_per_page: MOST_KEYS_PER_PAGE,
-            misfits: 0,
+            type_mismatches: 0,
         }
     }
 
@@ -69,9 +69,9 @@ impl Upkeep {
         }
         let (mut keys, mut rows) = (Vec::new(), Vec::new());
         for change in changes {
-            self.sights.follow(*change, &self.query, |lead| match lead {
-                Lead::Key(key) => keys.push(key),
-                Lead::Link(join, row) => rows.push((join, row)),
+            self.impact.find_affected(*change, &self.query, |affected| match affected {
+                Affected::Key(key) => keys.push(key),
+                Affected::Link(join, row) => rows.push((join, row)),
             });
         }
         let mut links = vec![BTreeSet::new(); self.query.joins.len()];
@@ -90,7 +90,7 @@ impl Upkeep {
             let mut rest = &links[..];
             while !rest.is_empty() {
                 let some;
-                (some, rest) = rest.split_at(fitting(rest, LINKS_PER_LOOKUP));
+                (some, rest) = rest.split_at(rows_per_statement(rest, LINKS_PER_LOOKUP));
                 let lookup = self.query.lookup(join, some);
                 match self.page(&format!("{} {lookup}", self.query.select(false)), out).await? {
                     (_, true) => self.rebuild_in_pages(&lookup, out).await?,
@@ -183,7 +183,7 @@ impl Upkeep {
         while !rest.is_empty() {
             let literals = rest.iter().take(self.keys_per_read).map(|key| self.literals(*key, out));
             let literals = literals.collect::<Result<Vec<_>>>()?;
-            let count = fitting(&literals, self.keys_per_read);
+            let count = rows_per_statement(&literals, self.keys_per_read);
             let sql = self.query.rows(&self.query.has_key_among(&literals[..count]));
             let Some(answer) =
                 out.query(&sql, if count == 1 { LARGEST_ROW } else { ANSWER_BYTES }).await?
@@ -216,7 +216,7 @@ impl Upkeep {
         let mut rows: Vec<_> = answer.rows().collect();
         rows.sort_by(|left, right| order_all(key_of(*left), key_of(*right)));
 
-        // Deletes are first, in case a sink takes one of those keys for one that is there.
+        // Deletes go first, since a sink may treat a deleted key as equal to one that remains.
         for asked in keys.iter().filter(|_| op != Op::Read) {
             if rows.binary_search_by(|row| order_all(key_of(*row), asked.values())).is_err() {
                 let value =
@@ -238,12 +238,17 @@ impl Upkeep {
                 .count();
             let group;
             (group, rest) = rest.split_at_mut(count);
-            // Opening it again has it fit the server, unless the query is to blame.
-            let judge = |misfit: Error| {
-                self.misfits += 1;
-                if self.misfits < MOST_MISFITS { Error::transient(misfit) } else { misfit }
+            // A retry reopens the view with the server's new types. If that does not help, the
+            // query is at fault.
+            let classify = |mismatch: Error| {
+                self.type_mismatches += 1;
+                if self.type_mismatches < MOST_TYPE_MISMATCHES {
+                    Error::transient(mismatch)
+                } else {
+                    mismatch
+                }
             };
-            out.send(op, |row| self.layout.write(group, row).map_err(judge)).await?;
+            out.send(op, |row| self.layout.write(group, row).map_err(classify)).await?;
         }
         Ok(())
     }
