@@ -1,13 +1,15 @@
+//! `cdc check`.
+
 use std::{io::Write, path::Path};
 
 use cdc_core::{Error, Finding, Pipeline, Result};
 
-use crate::config::{Config, Source};
+use crate::{config, source_url::UrlSource};
 
 pub(crate) async fn check(config_or_url: &Path) -> Result<()> {
     let pipeline = match config_or_url.to_str().filter(|text| text.contains("://")) {
-        Some(url) => Source::at(url)?.feeding(Pipeline::builder("check")),
-        None => Config::load(config_or_url)?.pipeline,
+        Some(url) => UrlSource::parse(url)?.add_to(Pipeline::builder("check")),
+        None => config::load(config_or_url)?.pipeline()?,
     };
     report(&pipeline.check().await?, std::io::stdout())?;
     writeln!(std::io::stdout(), "ok: it is ready for capture").map_err(Error::fatal)

@@ -3,10 +3,10 @@
 use std::{io::Write, path::PathBuf};
 
 use cdc_core::{Error, Result};
-use cdc_sinks::HiveEngine;
+use cdc_sinks::{HiveEngine, HiveScript};
 use clap::{Args, ValueEnum};
 
-use crate::config::Config;
+use crate::config;
 
 #[derive(Args)]
 pub(crate) struct Arguments {
@@ -27,9 +27,9 @@ pub(crate) struct Arguments {
     /// The URL of the sink's folder, if the engine knows it by another
     #[arg(long, value_name = "URL")]
     location: Option<String>,
-    /// Which of several files sinks, from 1
-    #[arg(long, value_name = "NUMBER")]
-    sink: Option<usize>,
+    /// Which of several files sinks, by its name or by its number from 1
+    #[arg(long, value_name = "NAME")]
+    sink: Option<String>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -48,19 +48,12 @@ enum Merge {
 
 pub(crate) async fn hive(arguments: Arguments) -> Result<()> {
     let Arguments { config, tables, engine, merge, database, location, sink } = arguments;
-    let scripts = Config::load(&config)?.hive_scripts;
-    let script = match (&scripts[..], sink) {
-        ([], _) => Err(Error::fatal("the config has no sink of the type files")),
-        ([only], None) => Ok(only),
-        (_, number) => number.and_then(|it| scripts.get(it.checked_sub(1)?)).ok_or_else(|| {
-            Error::fatal(format!("give --sink a number from 1 to {}", scripts.len()))
-        }),
-    };
+    let script = choose_sink(config::load(&config)?.hive_scripts()?, sink)?;
     let engine = match engine {
         Engine::Hive => HiveEngine::Hive,
         Engine::Spark => HiveEngine::Spark,
     };
-    let mut script = script?.clone().tables(tables).database(&database)?;
+    let mut script = script.tables(tables).database(&database)?;
     if let Some(url) = location {
         script = script.location(&url);
     }
@@ -70,4 +63,21 @@ pub(crate) async fn hive(arguments: Arguments) -> Result<()> {
         Some(Merge::Incremental) => script.incremental_merge(engine).await?,
     };
     writeln!(std::io::stdout(), "{};", statements.join(";\n\n")).map_err(Error::fatal)
+}
+
+fn choose_sink(mut sinks: Vec<(String, HiveScript)>, chosen: Option<String>) -> Result<HiveScript> {
+    if sinks.is_empty() {
+        return Err(Error::fatal("the config has no sink of the type files"));
+    }
+    let index = match chosen {
+        None => (sinks.len() == 1).then_some(0),
+        Some(chosen) => (sinks.iter().position(|(name, _)| *name == chosen))
+            .or_else(|| chosen.parse::<usize>().ok()?.checked_sub(1)),
+    };
+    if let Some(index) = index.filter(|index| *index < sinks.len()) {
+        return Ok(sinks.swap_remove(index).1);
+    }
+    let names: Vec<_> = sinks.iter().map(|(name, _)| name.as_str()).collect();
+    Err(Error::fatal(format!("give --sink a number from 1 to {}, or a name", sinks.len()))
+        .with_hint(format!("the sinks of the type files are {}", names.join(", "))))
 }

@@ -7,6 +7,7 @@ mod progress;
 mod readable;
 mod run;
 mod serve;
+mod source_url;
 mod status;
 mod tail;
 mod terminal;
@@ -14,11 +15,11 @@ mod verify;
 mod watch;
 
 use std::{
-    net::SocketAddr,
     path::{Path, PathBuf},
     process::ExitCode,
 };
 
+use cdc_config::ListenAddress;
 use cdc_core::{Error, Result};
 use clap::{Parser, Subcommand, ValueEnum};
 use tracing::Level;
@@ -53,8 +54,8 @@ enum Command {
         #[arg(long)]
         until_caught_up: bool,
         /// Serve /metrics, /healthz and /readyz on this port of loopback, or at this address
-        #[arg(long, value_name = "ADDRESS", value_parser = serve::address)]
-        listen: Option<SocketAddr>,
+        #[arg(long, value_name = "ADDRESS")]
+        listen: Option<ListenAddress>,
     },
     /// Show live changes, with no config and no stored state
     Tail {
@@ -77,8 +78,11 @@ enum Command {
         /// The tables, as in shop.orders or 'shop.*'; the default is every captured table
         #[arg(value_name = "PATTERN")]
         tables: Vec<String>,
+        /// Give the rows only to the sink of this name; can be repeated
+        #[arg(long = "sink", value_name = "NAME")]
+        sinks: Vec<String>,
     },
-    /// Show the state, the owner, the position, the lag, the snapshots, the last error and the spools
+    /// Show the state, the owner, the position, the lag, the snapshots, the last error and the sinks
     Status {
         /// The pipeline's TOML file
         config: PathBuf,
@@ -135,7 +139,7 @@ fn execute(command: Command) -> Result<()> {
             Command::Tail { url, tables, publication, snapshot } => {
                 tail::tail(&url, tables, publication, snapshot).await
             }
-            Command::Snapshot { config, tables } => snapshot(&config, tables).await,
+            Command::Snapshot { config, tables, sinks } => snapshot(&config, tables, sinks).await,
             Command::Status { config, json } => status::status(&config, json).await,
             Command::Verify(arguments) => verify::verify(arguments).await,
             Command::Retry { config } => status::retry(&config).await,
@@ -149,9 +153,13 @@ fn execute(command: Command) -> Result<()> {
     outcome
 }
 
-async fn snapshot(config: &Path, tables: Vec<String>) -> Result<()> {
+async fn snapshot(config: &Path, tables: Vec<String>, sinks: Vec<String>) -> Result<()> {
     let tables = if tables.is_empty() { vec!["*".into()] } else { tables };
-    config::Config::load(config)?.pipeline.request_snapshot(tables).await?;
+    let pipeline = config::load(config)?.pipeline()?;
+    match sinks.is_empty() {
+        true => pipeline.request_snapshot(tables).await?,
+        false => pipeline.request_snapshot_for(sinks, tables).await?,
+    }
     tracing::info!(
         "stored the request; the pipeline takes it up now if it is running, or else at its next run"
     );
@@ -159,7 +167,7 @@ async fn snapshot(config: &Path, tables: Vec<String>) -> Result<()> {
 }
 
 async fn remove(config: &Path) -> Result<()> {
-    config::Config::load(config)?.pipeline.remove().await?;
+    config::load(config)?.pipeline()?.remove().await?;
     tracing::info!("removed the pipeline; its next run is a first run");
     Ok(())
 }

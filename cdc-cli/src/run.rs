@@ -1,9 +1,12 @@
-use std::{net::SocketAddr, path::Path, sync::Arc, time::Duration};
+//! `cdc run`.
 
+use std::{path::Path, sync::Arc, time::Duration};
+
+use cdc_config::ListenAddress;
 use cdc_core::{Error, Pipeline, Result};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use crate::{config::Config, progress, serve::Server, watch::Watcher};
+use crate::{config, progress, serve::Server, watch::Watcher};
 
 /// A run that is meant to end should not hang on a server that is gone.
 const CATCH_UP_RETRY: Duration = Duration::from_secs(30);
@@ -11,25 +14,25 @@ const CATCH_UP_RETRY: Duration = Duration::from_secs(30);
 pub(crate) async fn run(
     path: &Path,
     until_caught_up: bool,
-    listen: Option<SocketAddr>,
+    listen: Option<ListenAddress>,
 ) -> Result<()> {
     let mut signals = Signals::new()?;
     let watched = std::path::absolute(path).map_err(Error::fatal)?;
-    let config = Config::load(path)?;
-    let retry_for = config.retry_for.or(until_caught_up.then_some(CATCH_UP_RETRY));
-    let mut builder = config.pipeline.retry_for(retry_for.unwrap_or(Duration::MAX));
+    let (config, text) = config::load_with_text(path)?;
+    let mut builder = config.pipeline()?;
     if until_caught_up {
-        builder = builder.until_caught_up();
+        let retry_for = config.retry_for.as_ref().map_or(CATCH_UP_RETRY, |limit| limit.0);
+        builder = builder.until_caught_up().retry_for(retry_for);
     }
-    let server = match listen.or(config.listen) {
-        Some(address) => Some(Server::bind(address).await?),
+    let server = match listen.or_else(|| Some(config.metrics.clone()?.listen)) {
+        Some(address) => Some(Server::bind(address.0).await?),
         None => None,
     };
     let pipeline = Arc::new(builder.spawn());
     let serving = async { Some(server?.run(pipeline.clone()).await) };
     let ending = tokio::select! {
         ending = signals.supervise(&pipeline) => ending?,
-        never = Watcher::new(watched, config.settings).run(config.text, pipeline.reloader()) => match never {},
+        never = Watcher::new(watched, config).run(text, pipeline.reloader()) => match never {},
         Some(never) = serving => match never {},
         never = progress::show(&pipeline) => match never {},
     };

@@ -1,11 +1,6 @@
 //! `/metrics`, `/healthz` and `/readyz`.
 
-use std::{
-    convert::Infallible,
-    net::{Ipv4Addr, SocketAddr, ToSocketAddrs},
-    sync::Arc,
-    time::Duration,
-};
+use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 
 use axum::{
     Router,
@@ -16,23 +11,9 @@ use cdc_core::{Error, Pipeline, Result, State};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use tokio::net::TcpListener;
 
-pub(crate) const DEFAULT_ADDRESS: SocketAddr =
-    SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 9464);
 const BUCKETS: [f64; 12] = [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0];
-/// Unless something scrapes them, the times of flushes pile up.
-const UPKEEP: Duration = Duration::from_secs(5);
-
-/// With no host, it is loopback.
-pub(crate) fn address(text: &str) -> Result<SocketAddr> {
-    let text = text.trim();
-    let found = match text.strip_prefix(':').unwrap_or(text).parse() {
-        Ok(port) => Some(SocketAddr::new(DEFAULT_ADDRESS.ip(), port)),
-        Err(_) => text.to_socket_addrs().ok().and_then(Iterator::min),
-    };
-    found.ok_or_else(|| {
-        Error::fatal("expected a port such as 9464, or an address such as \"0.0.0.0:9464\"")
-    })
-}
+/// Histogram samples pile up in memory until they are scraped, or drained at this interval.
+const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
 
 pub(crate) struct Server {
     listener: TcpListener,
@@ -75,7 +56,7 @@ impl Server {
             .route("/readyz", probe(|state| state == State::Running));
         tokio::spawn(axum::serve(self.listener, routes).into_future());
         loop {
-            tokio::time::sleep(UPKEEP).await;
+            tokio::time::sleep(UPKEEP_INTERVAL).await;
             self.metrics.run_upkeep();
         }
     }

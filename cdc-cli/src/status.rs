@@ -6,23 +6,36 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use cdc_config::Config;
 use cdc_core::{Error, Event, Meta, Result, Status};
 use cdc_sinks::{SetAside, Spool, SpoolStatus};
 use indicatif::HumanBytes;
 use serde_json::{Value, json};
 
-use crate::{config::Config, progress, readable, terminal::print};
+use crate::{config, progress, readable, terminal::print};
+
+/// A sink's spool. Its folder is as the config has it.
+struct SinkSpool {
+    sink: String,
+    folder: PathBuf,
+    status: SpoolStatus,
+}
 
 pub(crate) async fn status(config: &Path, as_json: bool) -> Result<()> {
-    let Config { pipeline, spools: folders, has_store, .. } = Config::load(config)?;
+    let config = config::load(config)?;
+    let pipeline = config.pipeline()?;
+    let has_store = config.has_offset_store()?;
     // The spools are shown even if the offset store is out of reach.
     let status = if has_store { pipeline.status().await.map(Some) } else { Ok(None) };
-    let (known, mut spools) = (status.as_ref().ok().and_then(Option::as_ref), Vec::new());
-    for folder in folders {
-        spools.push((Spool::status(&folder).await?, folder));
+    let known = status.as_ref().ok().and_then(Option::as_ref);
+    let mut spools = Vec::new();
+    for (sink, folder) in spool_folders(&config) {
+        let status = Spool::status(&folder).await?;
+        spools.push(SinkSpool { sink, folder, status });
     }
     if as_json {
-        writeln!(std::io::stdout(), "{:#}", json_of(known, &spools)).map_err(Error::fatal)?;
+        let json = json_of(&config, known, &spools);
+        writeln!(std::io::stdout(), "{json:#}").map_err(Error::fatal)?;
         return status.map(drop);
     }
     match known {
@@ -32,10 +45,17 @@ pub(crate) async fn status(config: &Path, as_json: bool) -> Result<()> {
             print(0, "checkpoint: the consumer group's; /metrics and /readyz tell how it is doing")?
         }
     }
-    for (spool, folder) in &spools {
-        show_spool(spool, folder).await?;
+    print(0, &format!("sinks: {}", config.sink_names().join(", ")))?;
+    for spool in &spools {
+        show_spool(spool).await?;
     }
     status.map(drop)
+}
+
+/// Each after its sink's name.
+fn spool_folders(config: &Config) -> impl Iterator<Item = (String, PathBuf)> {
+    let sinks = config.sink_names().into_iter().zip(&config.sinks);
+    sinks.filter_map(|(name, sink)| Some((name, sink.spool.as_ref()?.path.0.clone())))
 }
 
 fn time(at: SystemTime) -> String {
@@ -71,7 +91,7 @@ fn show(status: &Status) -> Result<()> {
     line("last error", error.map(|(at, error)| format!("{} {error}", time(at))))
 }
 
-fn json_of(status: Option<&Status>, spools: &[(SpoolStatus, PathBuf)]) -> Value {
+fn json_of(config: &Config, status: Option<&Status>, spools: &[SinkSpool]) -> Value {
     let error = |at, message: String| json!({"at": time(at), "message": message});
     let snapshot = |it: &cdc_core::SnapshotStatus| json!({"table": it.table(), "rows": it.rows(), "estimated_rows": it.estimated_rows()});
     let mut all = status.map_or(json!({"state": "unknown"}), |status| {
@@ -91,8 +111,9 @@ fn json_of(status: Option<&Status>, spools: &[(SpoolStatus, PathBuf)]) -> Value 
             "last_error": status.last_error_at().zip(status.last_error()).map(|(at, it)| error(at, it.to_string())),
         })
     });
-    let spool = |(spool, folder): &(SpoolStatus, PathBuf)| {
+    let spool = |SinkSpool { sink, folder, status: spool }: &SinkSpool| {
         json!({
+            "sink": sink,
             "path": folder.display().to_string(),
             "pending_changes": spool.pending_changes(),
             "pending_bytes": spool.pending_bytes(),
@@ -101,12 +122,16 @@ fn json_of(status: Option<&Status>, spools: &[(SpoolStatus, PathBuf)]) -> Value 
             "set_aside": spool.set_aside().len(),
         })
     };
+    let sinks = config.sink_names().into_iter().zip(&config.sinks);
+    all["sinks"] =
+        sinks.map(|(name, sink)| json!({"name": name, "type": sink.kind.name()})).collect();
     all["spools"] = spools.iter().map(spool).collect();
     all
 }
 
-async fn show_spool(status: &SpoolStatus, folder: &Path) -> Result<()> {
+async fn show_spool(SinkSpool { sink, folder, status }: &SinkSpool) -> Result<()> {
     print(0, &format!("spool: {}", folder.display()))?;
+    print(1, &format!("sink: {sink}"))?;
     let (changes, bytes) = (status.pending_changes(), HumanBytes(status.pending_bytes()));
     print(1, &format!("pending: {changes} changes, {bytes}"))?;
     print(1, &format!("failed attempts: {}", status.attempts()))?;
@@ -141,7 +166,7 @@ fn describe(event: Event<'_>, meta: Meta<'_>) -> String {
 
 pub(crate) async fn retry(config: &Path) -> Result<()> {
     let mut count = 0;
-    for folder in Config::load(config)?.spools {
+    for (_, folder) in spool_folders(&config::load(config)?) {
         count += Spool::retry(folder).await?;
     }
     match count {

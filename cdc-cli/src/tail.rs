@@ -1,9 +1,11 @@
+//! `cdc tail`.
+
 use std::io;
 
 use cdc_core::{Error, Pipeline, Result, SnapshotMode};
 use cdc_sinks::StdoutSink;
 
-use crate::{check, config::Source, readable::Readable, run::Signals};
+use crate::{check, readable::Readable, run::Signals, source_url::UrlSource};
 
 pub(crate) async fn tail(
     url: &str,
@@ -11,24 +13,28 @@ pub(crate) async fn tail(
     publication: Option<String>,
     snapshot: bool,
 ) -> Result<()> {
-    let mut source = match (Source::at(url)?.replace_invalid_text(true), publication) {
-        (Source::MySql(_), Some(_)) => return Err(Error::fatal("--publication is for Postgres")),
-        (Source::Postgres(source), Some(name)) => Source::Postgres(source.publication(name)),
-        (source, _) => source,
+    let mut source = match (UrlSource::parse(url)?, publication) {
+        (UrlSource::MySql(_), Some(_)) => {
+            return Err(Error::fatal("--publication is for Postgres"));
+        }
+        (UrlSource::MySql(source), None) => UrlSource::MySql(source.replace_invalid_text(true)),
+        (UrlSource::Postgres(mut source), publication) => {
+            if let Some(name) = publication {
+                source = source.publication(name);
+            }
+            // It keeps no copy that could go wrong, so a table needs no replica identity.
+            UrlSource::Postgres(source.replace_invalid_text(true).insert_only_tables(["*"]))
+        }
     };
-    // It shows the log as it is, and keeps no copy that could go wrong.
-    if let Source::Postgres(postgres) = source {
-        source = Source::Postgres(postgres.insert_only_tables(["*"]));
-    }
     if !tables.is_empty() {
         source = source.tables(tables);
     }
     let mode = if snapshot { SnapshotMode::Initial } else { SnapshotMode::Never };
-    let pipeline = || source.clone().feeding(Pipeline::builder("tail").snapshot_mode(mode));
+    let pipeline = || source.clone().add_to(Pipeline::builder("tail").snapshot_mode(mode));
     // A wrong address or account should be an error now, and not a retry for ever.
     let mut findings = pipeline().check().await?;
-    // This one logs its warnings as it runs.
-    findings.retain(|finding| finding.is_error() || !matches!(source, Source::Postgres(_)));
+    // A Postgres source logs its warnings itself once it runs.
+    findings.retain(|finding| finding.is_error() || !matches!(source, UrlSource::Postgres(_)));
     check::report(&findings, io::stderr())?;
 
     let mut signals = Signals::new()?;

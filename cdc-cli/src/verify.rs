@@ -6,13 +6,13 @@ use cdc_core::{Difference, Error, Pipeline, PipelineBuilder, Result, State, Veri
 use indicatif::HumanCount;
 use serde_json::json;
 
-use crate::{config::Config, terminal::print};
+use crate::{config, terminal::print};
 
 /// For a run that is started only to repair.
-const RETRY: Duration = Duration::from_secs(30);
-const OUTLASTED: &str = "they have outlasted the repair: see the pipeline's log, and try again in a minute; \
+const RETRY_LIMIT: Duration = Duration::from_secs(30);
+const UNREPAIRED_HINT: &str = "they have outlasted the repair: see the pipeline's log, and try again in a minute; \
     if another writer has raised their versions, drop that table or index and run `cdc snapshot`";
-const TAKEOVER: Duration = Duration::from_secs(10);
+const TAKEOVER_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -30,9 +30,8 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) async fn verify(Arguments { config, tables, repair, json }: Arguments) -> Result<()> {
-    let path = std::path::absolute(&config).map_err(Error::fatal)?;
-    let Config { pipeline, text, .. } = Config::load(&config)?;
-    let again = || Config::parse(&path, &text).map(|config| config.pipeline);
+    let config = config::load(&config)?;
+    let pipeline = config.pipeline()?;
     // The exit status still tells, if nothing reads the list to its end.
     let list = |wrong: Difference| drop(show(&wrong, json));
     if !repair {
@@ -44,31 +43,31 @@ pub(crate) async fn verify(Arguments { config, tables, repair, json }: Arguments
     }
     let mut found = pipeline.repair(&tables, list).await?;
     let mut owner = None;
-    let mending = async {
+    let repairing = async {
         if found.is_pipeline_behind() {
             (found.differences() > 0).then(|| summarize(&found, json)).transpose()?;
-            owner = stand_in(again()?).await?;
-            found = again()?.repair(&tables, list).await?;
+            owner = run_for_repair(config.pipeline()?).await?;
+            found = config.pipeline()?.repair(&tables, list).await?;
         }
         if found.differences() > 0 && !found.is_pipeline_behind() {
             summarize(&found, json)?;
             tracing::info!("comparing again, after the repair");
-            found = again()?.verify(&tables, list).await?;
+            found = config.pipeline()?.verify(&tables, list).await?;
         }
         Ok::<_, Error>(())
     };
-    let outcome = mending.await;
+    let outcome = repairing.await;
     if let Some(owner) = owner {
         owner.shutdown().await?;
     }
-    outcome.and_then(|()| conclude(&found, json, OUTLASTED))
+    outcome.and_then(|()| conclude(&found, json, UNREPAIRED_HINT))
 }
 
 /// Runs the pipeline, unless its owner turns out to be there after all.
-async fn stand_in(builder: PipelineBuilder) -> Result<Option<Pipeline>> {
+async fn run_for_repair(builder: PipelineBuilder) -> Result<Option<Pipeline>> {
     tracing::info!("the pipeline is not running, so it is run here until the repair is done");
-    let pipeline = builder.retry_for(RETRY).spawn();
-    tokio::time::timeout(TAKEOVER, pipeline.ready()).await.ok().transpose()?;
+    let pipeline = builder.retry_for(RETRY_LIMIT).spawn();
+    tokio::time::timeout(TAKEOVER_TIMEOUT, pipeline.ready()).await.ok().transpose()?;
     Ok((pipeline.status().state() != State::Standby).then_some(pipeline))
 }
 
@@ -79,6 +78,7 @@ fn show(wrong: &Difference, as_json: bool) -> Result<()> {
     let line = json!({
         "kind": wrong.kind().to_string(),
         "sink": wrong.sink(),
+        "sink_name": wrong.sink_name(),
         "table": wrong.table(),
         "row": wrong.row(),
         "columns": wrong.columns(),

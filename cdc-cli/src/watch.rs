@@ -9,33 +9,32 @@ use std::{
     time::Duration,
 };
 
+use cdc_config::Config;
 use cdc_core::{ErrorKind, Reloader, Result};
 use tokio::time::sleep;
 
-use crate::config::{self, Settings};
-
 const INTERVAL: Duration = Duration::from_millis(400);
-const SECOND_THOUGHTS: Duration = Duration::from_secs(3);
+const REMOVAL_DELAY: Duration = Duration::from_secs(3);
 const RETRY: Duration = Duration::from_secs(5);
 
 /// The file's text, or why it cannot be read.
-type Reading = std::result::Result<String, String>;
+type FileText = std::result::Result<String, String>;
 
 pub(crate) struct Watcher {
     path: PathBuf,
-    in_force: Settings,
-    /// Set if a reload was overtaken by a further edit, and so may have taken effect: whether it
-    /// had a source.
-    overtaken: Option<bool>,
+    current: Config,
+    /// Set if a further edit cancelled a reload, which may still have taken effect. It is true if
+    /// that reload replaced the source.
+    cancelled_reload: Option<bool>,
 }
 
 impl Watcher {
-    pub(crate) fn new(path: PathBuf, in_force: Settings) -> Self {
-        Self { path, in_force, overtaken: None }
+    pub(crate) fn new(path: PathBuf, current: Config) -> Self {
+        Self { path, current, cancelled_reload: None }
     }
 
     pub(crate) async fn run(mut self, text: String, reloader: Reloader) -> Infallible {
-        self.in_force.warn_of_idle_routes();
+        self.warn_of_unmatched_labels();
         let path = self.path.clone();
         let mut seen = next_edit(&path, &Ok(text)).await;
         loop {
@@ -50,7 +49,7 @@ impl Watcher {
         }
     }
 
-    async fn apply(&mut self, reading: &Reading, reloader: &Reloader) {
+    async fn apply(&mut self, reading: &FileText, reloader: &Reloader) {
         let text = match reading {
             Ok(text) => text,
             Err(cause) => return tracing::warn!("the old settings stay: {cause}"),
@@ -65,34 +64,42 @@ impl Watcher {
     }
 
     async fn try_apply(&mut self, text: &str, reloader: &Reloader) -> Result<()> {
-        let edited = self.in_force.edited(&self.path, text)?;
-        if edited.lacks_keys_of(&self.in_force) {
+        let edited = Config::parse_file(text, &self.path)?;
+        self.current.check_edit(&edited)?;
+        if edited.lacks_keys_of(&self.current) {
             tracing::info!(
-                "the edit removes settings, so it waits {SECOND_THOUGHTS:?} in case the file is half written"
+                "the edit removes settings, so it waits {REMOVAL_DELAY:?} in case the file is half written"
             );
-            sleep(SECOND_THOUGHTS).await;
+            sleep(REMOVAL_DELAY).await;
         }
-        if edited != self.in_force || self.overtaken.is_some() {
-            let with_source = self.overtaken == Some(true) || !edited.has_filter_of(&self.in_force);
-            let earlier = self.overtaken.replace(with_source);
-            let outcome = config::reload(reloader, &self.path, text, with_source).await;
-            self.overtaken = earlier.filter(|_| outcome.is_err());
-            self.in_force = outcome.map(|()| edited)?;
+        if !edited.has_settings_of(&self.current) || self.cancelled_reload.is_some() {
+            let with_source =
+                self.cancelled_reload == Some(true) || !edited.has_table_filter_of(&self.current);
+            let earlier = self.cancelled_reload.replace(with_source);
+            let outcome = edited.reload(reloader, with_source).await;
+            self.cancelled_reload = earlier.filter(|_| outcome.is_err());
+            self.current = outcome.map(|()| edited)?;
         }
-        self.in_force.warn_of_idle_routes();
+        self.warn_of_unmatched_labels();
         tracing::info!("reloaded {}", self.path.display());
         Ok(())
+    }
+
+    fn warn_of_unmatched_labels(&self) {
+        for key in self.current.unmatched_labels() {
+            tracing::warn!("no rule gives the label that {key} names");
+        }
     }
 }
 
 /// It must read the same twice, since half a file can be a valid config that lacks a mask.
-async fn next_edit(path: &Path, seen: &Reading) -> Reading {
+async fn next_edit(path: &Path, seen: &FileText) -> FileText {
     let mut earlier = seen.clone();
     loop {
         sleep(INTERVAL).await;
         let file = path.to_path_buf();
         let read = tokio::task::spawn_blocking(move || {
-            config::read_file(&file).map_err(|it| it.to_string())
+            Config::read_text(&file).map_err(|it| it.to_string())
         });
         let reading = read.await.unwrap_or_else(|cause| Err(cause.to_string()));
         if reading == earlier && reading != *seen {

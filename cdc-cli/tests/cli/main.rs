@@ -34,6 +34,7 @@ mod operating;
 mod packaging;
 mod postgres;
 mod project;
+mod routes;
 mod snapshots;
 mod stalled_pass;
 mod standby;

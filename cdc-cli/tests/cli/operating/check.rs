@@ -83,15 +83,15 @@ async fn every_part_that_is_wrong_is_named() {
     ];
     let expected = [
         ["offsets", "no file can be made"],
-        ["sink 1", "has rows that no pipeline put there"],
-        ["sink 2", "Authentication failed"],
-        ["sink 3", "is that of other.t"],
-        ["sink 4", &format!("Elasticsearch at {nobody}")],
-        ["sink 5", "no file can be made"],
-        ["sink 5", "ACCESS_REFUSED"],
-        ["sink 6", "no file can be made"],
-        ["sink 7", "Is a directory"],
-        ["sink 8", &nobody],
+        ["sink clickhouse", "has rows that no pipeline put there"],
+        ["sink clickhouse-2", "Authentication failed"],
+        ["sink elasticsearch", "is that of other.t"],
+        ["sink elasticsearch-2", &format!("Elasticsearch at {nobody}")],
+        ["sink rabbitmq", "no file can be made"],
+        ["sink rabbitmq", "ACCESS_REFUSED"],
+        ["sink files", "no file can be made"],
+        ["sink jsonl", "Is a directory"],
+        ["sink kafka", &nobody],
     ];
     assert_finds(&source, &parts.concat(), &expected);
 }
@@ -104,7 +104,10 @@ async fn a_clickhouse_account_that_cannot_write_is_named() {
     assert_finds(
         &source,
         &parts,
-        &[["offsets", "CREATE TABLE ON `cdc`.*"], ["sink 1", "DROP TABLE ON `ungranted_mysql`.*"]],
+        &[
+            ["offsets", "CREATE TABLE ON `cdc`.*"],
+            ["sink clickhouse", "DROP TABLE ON `ungranted_mysql`.*"],
+        ],
     );
 }
 

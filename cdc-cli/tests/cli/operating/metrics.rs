@@ -59,8 +59,8 @@ async fn metrics_follow_an_outage_of_the_sink(server: &impl Server) {
     served.until("cdc_warnings_total,warning=\"clickhouse_unfit_value\"", |it| it == 2.0).await;
     for metric in [
         "cdc_bytes_total",
-        "cdc_flush_seconds_count,sink=\"1\"",
-        "cdc_flush_seconds_sum,sink=\"1\"",
+        "cdc_flush_seconds_count,sink=\"clickhouse\"",
+        "cdc_flush_seconds_sum,sink=\"clickhouse\"",
         "cdc_state,state=\"running\"",
     ] {
         served.until(metric, |it| it > 0.0).await;

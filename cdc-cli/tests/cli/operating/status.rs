@@ -61,7 +61,7 @@ async fn it_tells_of_a_pipeline_that_runs_stops_or_fails(server: &impl Server) {
         retrying["last_error"]["message"]
             .as_str()
             .unwrap()
-            .starts_with(&format!("sink 1: ClickHouse at {}", refusing_address()))
+            .starts_with(&format!("sink clickhouse: ClickHouse at {}", refusing_address()))
     );
     drop(pipeline);
     source.configure("[[sinks.tables]]\nmatch = '$db.u'\ncolumn_types.s = 'Int8'");

@@ -38,6 +38,7 @@ async fn verify(source: &Mirror, arguments: &[&str]) -> Vec<Round> {
             .unwrap()
             .iter()
             .map(|it| format!(" {}", it.as_str().unwrap()));
+        assert!(["clickhouse", "elasticsearch"].iter().any(|it| word("sink_name").starts_with(it)));
         let table = word("table").split_once('.').unwrap().1;
         wrong.push(format!(
             "{} {} {table} {}{}",

@@ -39,7 +39,7 @@ async fn a_stopped_pipeline_is_run_for_the_repair(server: &impl Server) {
         source.project.command("verify").arg(format!("{}.t", source.name)).output().unwrap();
     let (listed, log) = (text(&output.stdout), text(&output.stderr));
     assert!(
-        listed.contains(&format!("different {}.t id=1 in sink 1: n\n", source.name)),
+        listed.contains(&format!("different {}.t id=1 in sink clickhouse: n\n", source.name)),
         "{listed}{log}"
     );
     assert!(
@@ -144,7 +144,7 @@ async fn a_removal_that_is_refused_does_not_hold_up_the_log() {
     let _pipeline = source.spawn();
     source.project.logs("following the log").await;
     verify(&source, &["--repair"]).await[1].assert_lists(["extra 1 t id=9"]);
-    source.project.logs("wrong rows of constrained_mysql.t stay in sink 1").await;
+    source.project.logs("wrong rows of constrained_mysql.t stay in sink clickhouse").await;
     source.each(&["INSERT INTO t VALUES (9, 9)"]).await;
     source.converges(ClickHouse::shared()).await;
 }

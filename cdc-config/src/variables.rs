@@ -1,3 +1,5 @@
+//! `${NAME}` in a config's text.
+
 use std::env::{self, VarError};
 
 use cdc_core::{Error, Result};
@@ -6,7 +8,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 /// Replaces each `${NAME}` with that environment variable, and each `$${` with `${`.
 ///
 /// In a URL's user or password, the value is percent-encoded, so that any password works.
-pub(super) fn expand(text: &str) -> Result<String> {
+pub(crate) fn expand(text: &str) -> Result<String> {
     let (mut expanded, mut rest) = (String::new(), text);
     while let Some((before, after)) = rest.split_once("${") {
         expanded.push_str(before);

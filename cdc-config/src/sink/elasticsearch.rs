@@ -1,0 +1,79 @@
+use cdc_sinks::{ElasticsearchSink, ElasticsearchTable};
+use serde::Deserialize;
+
+use crate::{
+    error::{AtKey, KeyResult, build_each},
+    folder::Folder,
+    value::{Entries, Interval, Json, Positive, Secret, Timeout},
+};
+
+/// The keys of a sink of the type `elasticsearch`.
+#[derive(Clone, Debug, Deserialize)]
+#[non_exhaustive]
+pub struct ElasticsearchConfig {
+    /// The server and the account.
+    pub url: Secret,
+    /// An encoded API key, in place of an account.
+    pub api_key: Option<Secret>,
+    /// How many requests are sent at once.
+    pub concurrency: Option<Positive>,
+    /// How long changes are gathered for one request.
+    pub flush_interval: Option<Interval>,
+    /// How long a request may take.
+    pub timeout: Option<Timeout>,
+    /// Overrides for some tables.
+    #[serde(default)]
+    pub tables: Vec<ElasticsearchTableConfig>,
+}
+
+/// An Elasticsearch sink's `[[sinks.tables]]` section.
+#[derive(Clone, Debug, Deserialize)]
+#[non_exhaustive]
+pub struct ElasticsearchTableConfig {
+    /// The key `match`: the tables that it is for.
+    #[serde(rename = "match")]
+    pub pattern: String,
+    /// A template of the index's name.
+    pub index: Option<String>,
+    /// Mappings, by the source's column.
+    #[serde(default)]
+    pub mappings: Entries<Json>,
+    /// The index's settings.
+    pub settings: Option<Json>,
+}
+
+impl ElasticsearchConfig {
+    pub(super) fn build(&self, folder: &Folder) -> KeyResult<ElasticsearchSink> {
+        let mut sink = ElasticsearchSink::new(&folder.url(&self.url)).at("url")?;
+        if let Some(key) = &self.api_key {
+            sink = sink.api_key(key).at("api_key")?;
+        }
+        if let Some(requests) = &self.concurrency {
+            sink = sink.concurrency(requests.0 as usize).at("concurrency")?;
+        }
+        if let Some(interval) = &self.flush_interval {
+            sink = sink.flush_interval(interval.0);
+        }
+        if let Some(timeout) = &self.timeout {
+            sink = sink.timeout(timeout.0);
+        }
+        let tables = build_each("tables", &self.tables, ElasticsearchTableConfig::build)?;
+        Ok(tables.into_iter().fold(sink, ElasticsearchSink::table))
+    }
+}
+
+impl ElasticsearchTableConfig {
+    fn build(&self) -> KeyResult<ElasticsearchTable> {
+        let mut table = ElasticsearchTable::matching(&self.pattern).at("match")?;
+        if let Some(template) = &self.index {
+            table = table.index(template).at("index")?;
+        }
+        for (column, mapping) in &self.mappings.0 {
+            table = table.mapping(column, &mapping.0).at(&**column).at("mappings")?;
+        }
+        if let Some(settings) = &self.settings {
+            table = table.settings(&settings.0).at("settings")?;
+        }
+        Ok(table)
+    }
+}

@@ -1,0 +1,145 @@
+//! The `[[sinks]]` sections. [`SinkKind`] is the registry of their types.
+
+mod clickhouse;
+mod elasticsearch;
+mod files;
+mod jsonl;
+mod kafka;
+mod rabbitmq;
+mod spool;
+
+use std::path::PathBuf;
+
+use cdc_core::{Route, Sink};
+use cdc_sinks::StdoutSink;
+use serde::Deserialize;
+
+pub use self::{
+    clickhouse::{ClickHouseConfig, ClickHouseTableConfig, UnfitValuesPolicy},
+    elasticsearch::{ElasticsearchConfig, ElasticsearchTableConfig},
+    files::{FileCompression, FileFormatName, FilesConfig},
+    jsonl::JsonlConfig,
+    kafka::{KafkaCount, KafkaRouteConfig, KafkaSinkConfig, PartitionBy, PartitionNumber},
+    rabbitmq::{RabbitMqConfig, RabbitMqRouteConfig, RabbitMqTarget},
+    spool::SpoolConfig,
+};
+use crate::{
+    error::KeyResult,
+    folder::Folder,
+    format::EncoderConfig,
+    transform::{self, TransformConfig},
+    value::{Pattern, non_empty_texts, texts},
+};
+
+/// The keys that every sink has, around those of its type.
+#[derive(Clone, Debug, Deserialize)]
+#[non_exhaustive]
+pub struct SinkConfig {
+    /// Its name in messages, metrics and the checkpoint.
+    pub name: Option<String>,
+    /// The tables that it gets, by the names that the pipeline's transforms leave.
+    pub include_tables: Option<Vec<Pattern>>,
+    /// The tables that it does not get.
+    #[serde(default)]
+    pub exclude_tables: Vec<Pattern>,
+    /// Transforms for it alone, after its filter.
+    #[serde(default)]
+    pub transforms: Vec<TransformConfig>,
+    /// A buffer on disk in front of it.
+    pub spool: Option<SpoolConfig>,
+    /// Its `type`, and the keys of that type.
+    #[serde(rename = "..")]
+    pub kind: SinkKind,
+}
+
+/// The types of sink.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename = "tag:type", rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum SinkKind {
+    /// A mirror in ClickHouse.
+    ClickHouse(ClickHouseConfig),
+    /// A mirror in Elasticsearch.
+    Elasticsearch(ElasticsearchConfig),
+    /// Files on disk, S3 or HDFS.
+    Files(FilesConfig),
+    /// One file of JSON lines.
+    Jsonl(JsonlConfig),
+    /// Kafka topics.
+    Kafka(KafkaSinkConfig),
+    /// RabbitMQ queues and exchanges.
+    RabbitMq(RabbitMqConfig),
+    /// Standard output, in this format.
+    Stdout(EncoderConfig),
+}
+
+impl SinkConfig {
+    pub(crate) fn build(&self, folder: &Folder) -> KeyResult<Route> {
+        let sink = self.kind.build(folder)?;
+        let mut route = match &self.spool {
+            Some(spool) => Route::new(spool.build(sink, folder)),
+            None => Route::new(sink),
+        };
+        if let Some(patterns) = &self.include_tables {
+            route = route.tables(non_empty_texts("include_tables", patterns)?);
+        }
+        route = route.exclude_tables(texts(&self.exclude_tables));
+        Ok(transform::build_all(&self.transforms)?.into_iter().fold(route, Route::transform))
+    }
+
+    /// The files and folders that it writes to, each after the key that names it.
+    pub(crate) fn local_paths(&self, folder: &Folder) -> Vec<(&'static str, PathBuf)> {
+        let output = match &self.kind {
+            SinkKind::Files(files) => Some(("url", files.comparable_path(folder))),
+            SinkKind::Jsonl(jsonl) => Some(("path", folder.path(&jsonl.path.0))),
+            _ => None,
+        };
+        let spool = self.spool.as_ref().map(|spool| ("spool.path", folder.path(&spool.path.0)));
+        output.into_iter().chain(spool).collect()
+    }
+}
+
+impl SinkKind {
+    /// Its `type`, as in `jsonl`.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::ClickHouse(_) => "clickhouse",
+            Self::Elasticsearch(_) => "elasticsearch",
+            Self::Files(_) => "files",
+            Self::Jsonl(_) => "jsonl",
+            Self::Kafka(_) => "kafka",
+            Self::RabbitMq(_) => "rabbitmq",
+            Self::Stdout(_) => "stdout",
+        }
+    }
+
+    pub(crate) fn build(&self, folder: &Folder) -> KeyResult<Box<dyn Sink>> {
+        Ok(match self {
+            Self::ClickHouse(config) => Box::new(config.build(folder)?),
+            Self::Elasticsearch(config) => Box::new(config.build(folder)?),
+            Self::Files(config) => Box::new(config.build(folder)?),
+            Self::Jsonl(config) => Box::new(config.build(folder)?),
+            Self::Kafka(config) => Box::new(config.build(folder)?),
+            Self::RabbitMq(config) => Box::new(config.build(folder)?),
+            Self::Stdout(format) => Box::new(StdoutSink::new().format(format.build()?)),
+        })
+    }
+
+    /// The key `exactly_once`, if its type has one and it is set.
+    pub(crate) fn exactly_once(&self) -> Option<bool> {
+        match self {
+            Self::Files(config) => config.exactly_once,
+            Self::Kafka(config) => config.exactly_once,
+            _ => None,
+        }
+    }
+
+    /// The label of each `[[sinks.routes]]` section.
+    pub(crate) fn route_labels(&self) -> Vec<Option<&str>> {
+        match self {
+            Self::Kafka(config) => config.routes.iter().map(|it| Some(&*it.label)).collect(),
+            Self::RabbitMq(config) => config.routes.iter().map(|it| it.label.as_deref()).collect(),
+            _ => Vec::new(),
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! The config reader, as a library.
+
+mod errors;
+mod library;
+mod manual;
