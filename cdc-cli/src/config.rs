@@ -9,6 +9,12 @@ pub(crate) fn load(path: &Path) -> Result<Config> {
     load_with_text(path).map(|(config, _)| config)
 }
 
+/// For a command that uses only a part of the config, and should still refuse a wrong one.
+pub(crate) fn load_checked(path: &Path) -> Result<Config> {
+    let config = load(path)?;
+    config.pipeline().map(|_| config)
+}
+
 /// Also moves to the file's folder, where a relative path in an environment variable such as
 /// `HADOOP_CONF_DIR` then starts too.
 pub(crate) fn load_with_text(path: &Path) -> Result<(Config, String)> {

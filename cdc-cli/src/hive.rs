@@ -48,7 +48,7 @@ enum Merge {
 
 pub(crate) async fn hive(arguments: Arguments) -> Result<()> {
     let Arguments { config, tables, engine, merge, database, location, sink } = arguments;
-    let script = choose_sink(config::load(&config)?.hive_scripts()?, sink)?;
+    let script = choose_sink(config::load_checked(&config)?.hive_scripts()?, sink)?;
     let engine = match engine {
         Engine::Hive => HiveEngine::Hive,
         Engine::Spark => HiveEngine::Spark,

@@ -166,7 +166,7 @@ fn describe(event: Event<'_>, meta: Meta<'_>) -> String {
 
 pub(crate) async fn retry(config: &Path) -> Result<()> {
     let mut count = 0;
-    for (_, folder) in spool_folders(&config::load(config)?) {
+    for (_, folder) in spool_folders(&config::load_checked(config)?) {
         count += Spool::retry(folder).await?;
     }
     match count {

@@ -107,13 +107,16 @@ async fn a_filter_and_a_mask_act_on_their_sink_alone() {
     assert_eq!(read_counts(&project, ["public", "all"]), [3, 3]);
     assert!(!project.folder.read("public").contains('@'));
 
-    for (included, column, expected) in
-        [("'*'", "emial", "emial"), ("['*.users', '*.ordres']", "email", "ordres")]
-    {
+    for (included, column, expected) in [
+        ("'*'", "emial", "there is no column emial"),
+        ("['*.users', 'own_filter.ordres']", "email", "sink public takes own_filter.ordres"),
+    ] {
         project.folder.write("cdc.toml", configure(included, column));
         let checked = project.command("check").output().unwrap();
-        let shown = text(&checked.stdout);
-        assert!(shown.contains("sink public") && shown.contains(expected), "{checked:?}");
+        assert!(
+            !checked.status.success() && text(&checked.stdout).contains(expected),
+            "{checked:?}"
+        );
     }
 }
 

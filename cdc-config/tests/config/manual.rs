@@ -7,7 +7,7 @@ use toml::Table;
 const REST: &str = "name = 'a'\nsource.url = 'mysql://cdc@h'\nsinks = [{ type = 'stdout' }]";
 
 #[test]
-fn every_config_in_the_manual_makes_a_pipeline() {
+fn every_whole_config_in_the_manual_makes_a_pipeline() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
     let pages = fs::read_dir(root.join("docs")).unwrap().map(|entry| entry.unwrap().path());
     let (mut count, mut failures) = (0, Vec::new());
@@ -17,7 +17,7 @@ fn every_config_in_the_manual_makes_a_pipeline() {
             let example = block.split("```").next().unwrap().replace("${", "$${");
             let example = example.replace("$${API_KEY}", "a2V5");
             let mut table: Table = example.parse().unwrap();
-            if table.contains_key("dependencies") {
+            if !has_whole_sections(&table) {
                 continue;
             }
             for (key, value) in REST.parse::<Table>().unwrap() {
@@ -31,4 +31,13 @@ fn every_config_in_the_manual_makes_a_pipeline() {
         }
     }
     assert!(count > 10 && failures.is_empty(), "{count} examples: {}", failures.join("\n"));
+}
+
+/// Other examples continue a section from the text before them, or are of a `Cargo.toml`.
+fn has_whole_sections(example: &Table) -> bool {
+    example.iter().all(|(key, value)| match key.as_str() {
+        "source" => value.get("url").is_some(),
+        "sinks" => value.is_array(),
+        other => !["url", "dependencies"].contains(&other),
+    })
 }
