@@ -164,7 +164,7 @@ async fn a_condition_that_cannot_work_says_why() {
         (&parts, "not valid CEL"),
     ];
     for (condition, expected) in at_once {
-        let error = Rule::when("x", condition).err().expect(condition).to_string();
+        let error = Rule::when("x", condition).expect_err(condition).to_string();
         assert!(error.contains(expected), "{condition:.50}: {error}");
     }
     assert!(Rows::matching("changed(a)").err().unwrap().to_string().contains("is for rules"));
