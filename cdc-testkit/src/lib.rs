@@ -2,6 +2,8 @@
 //!
 //! Everything here panics with a message when it fails, so a missing server fails a test.
 
+#![allow(missing_debug_implementations, reason = "the crate is not published")]
+
 pub mod capture;
 mod certificates;
 mod clickhouse;

@@ -18,7 +18,7 @@ const SETUP: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
     CREATE TABLE IF NOT EXISTS checkpoints (pipeline TEXT PRIMARY KEY, state TEXT, schemas TEXT)";
 
 /// Appends to the table `changes`, in which the rows are JSON.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct SqliteSink {
     connection: Arc<Mutex<Connection>>,
     /// It has the lock that makes one process the owner, and all that needs no transaction.

@@ -114,7 +114,7 @@ async fn a_signal_is_a_clean_stop_unless_it_cuts_catching_up_short() {
     let project = Project::new(&nobody_listens(), "d", JSONL);
     for (flags, success) in [(&[][..], true), (&["--until-caught-up"], false)] {
         let mut process = project.spawn(project.command("run").args(flags));
-        project.logs("retrying in 400ms").await;
+        project.logs("retrying in").await;
         process.signal("TERM");
         assert_eq!(process.wait().await.success(), success, "{}", project.folder.read("log"));
     }

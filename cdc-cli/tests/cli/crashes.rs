@@ -81,6 +81,7 @@ async fn on_the_newest_postgres_the_output_folds_to_the_tables() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "`cargo test-all` runs it"]
 async fn on_the_oldest_postgres_the_output_folds_to_the_tables() {
     survives(Postgres::start(Postgres::OLDEST, &[QUICK_DEADLOCKS]), 5).await;
 }

@@ -42,20 +42,33 @@ pub(crate) fn match_sinks<'a>(
     current: &[SinkRecord],
     saved: &'a [SinkRecord],
 ) -> Vec<Option<&'a SinkRecord>> {
-    let rules: [fn(&SinkRecord, &SinkRecord) -> bool; 3] = [
-        |new, old| new.name == old.name && new.destination == old.destination,
-        |new, old| new.destination.is_some() && new.destination == old.destination,
-        |new, old| new.name == old.name,
-    ];
-    let mut unmatched: Vec<_> = saved.iter().collect();
-    let mut matches = vec![None; current.len()];
-    for is_same in rules {
-        for (new, found) in current.iter().zip(&mut matches).filter(|(_, found)| found.is_none()) {
-            let index = unmatched.iter().position(|old| is_same(new, old));
-            *found = index.map(|index| unmatched.remove(index));
+    let mut matching =
+        Matching { current, found: vec![None; current.len()], left: saved.iter().collect() };
+    matching.pair(|new, old| new.name == old.name && new.destination == old.destination);
+    matching.pair(|new, old| new.destination.is_some() && new.destination == old.destination);
+    // If one sink has moved and another is new, the new one may have taken the other's name.
+    let has_new_sink = current.len() > saved.len();
+    matching.pair(|new, old| {
+        let has_moved = new.destination.is_some() && old.destination.is_some();
+        new.name == old.name && !(has_moved && has_new_sink)
+    });
+    matching.found
+}
+
+struct Matching<'c, 's> {
+    current: &'c [SinkRecord],
+    found: Vec<Option<&'s SinkRecord>>,
+    left: Vec<&'s SinkRecord>,
+}
+
+impl Matching<'_, '_> {
+    fn pair(&mut self, is_same: impl Fn(&SinkRecord, &SinkRecord) -> bool) {
+        for (new, found) in self.current.iter().zip(&mut self.found).filter(|(_, it)| it.is_none())
+        {
+            let index = self.left.iter().position(|old| is_same(new, old));
+            *found = index.map(|index| self.left.remove(index));
         }
     }
-    matches
 }
 
 /// Each saved sink's name now. It lacks the sinks that have been removed.

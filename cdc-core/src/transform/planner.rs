@@ -78,7 +78,11 @@ impl<'a> Planner<'a> {
         self.pipeline.plan(&mut plan)?;
         if let Some(RouteChain { sink, filter, chain }) = self.route {
             filter.iter().for_each(|filter| filter.plan(&mut plan, sink));
+            let shared = plan.unmatched.len();
             chain.plan(&mut plan)?;
+            for problem in plan.unmatched.iter_mut().skip(shared) {
+                *problem = format!("sink {sink}: {problem}");
+            }
         }
         if plan.tables.is_empty() && plan.excluded.is_empty() {
             plan.unmatched.clear();

@@ -34,6 +34,19 @@ async fn a_sink_that_is_added_gets_the_existing_rows_alone_wherever_it_stands() 
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_new_sink_is_not_taken_for_one_that_has_moved() {
+    let (shop, one, _) = started().await;
+    let moved = Journal::at("moved");
+    shop.catch_up([one.route(), moved.route()]).await;
+    assert_eq!([one.take(), moved.take()], [NOTHING; 2]);
+
+    let (new, moved) = (Journal::at("new"), Journal::at("moved again"));
+    shop.catch_up([one.route(), new.route(), moved.route()]).await;
+    assert_eq!([new.take(), moved.take()], [EVERYTHING; 2]);
+    assert_eq!(one.take(), NOTHING);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_sink_that_comes_back_is_read_for_again() {
     let (shop, one, two) = started().await;
     shop.catch_up([one.route()]).await;
@@ -254,7 +267,9 @@ async fn a_reload_that_takes_a_column_from_under_a_sinks_transform_is_refused() 
         reloader.reload(transforms()).await,
         reloader.reload_with_source(shop.clone(), transforms()).await,
     ] {
-        assert!(outcome.unwrap_err().to_string().starts_with("no table has a secret"));
+        assert!(
+            outcome.unwrap_err().to_string().starts_with("sink journal: no table has a secret")
+        );
     }
     pipeline.shutdown().await.unwrap();
     assert_eq!(sink.take(), NOTHING);

@@ -148,6 +148,7 @@ async fn every_type_decodes_to_what_select_gives_on_the_newest_version() {
 }
 
 #[tokio::test]
+#[ignore = "`cargo test-all` runs it"]
 async fn so_it_does_on_the_oldest() {
     round_trip(Postgres::OLDEST).await;
 }

@@ -97,10 +97,6 @@ impl Client {
         }
     }
 
-    pub(super) fn location(&self) -> String {
-        self.endpoint.address.location()
-    }
-
     /// Its statements wait for any other with this name, from any process, even one that has been
     /// killed. The server runs only one query with a given id at a time.
     pub(super) fn locking(&self, name: impl fmt::Display) -> Self {

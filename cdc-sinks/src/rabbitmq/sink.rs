@@ -271,16 +271,6 @@ impl Sink for RabbitMqSink {
         Some(format!("{host}:{port}/{virtual_host} {}", routes.join(", ")))
     }
 
-    fn kind(&self) -> Option<&'static str> {
-        Some("rabbitmq")
-    }
-
-    fn destination(&self) -> Option<String> {
-        let Address { host, port, virtual_host, .. } = &self.address;
-        let routes: Vec<_> = self.routes.iter().map(RabbitMqRoute::naming).collect();
-        Some(format!("{host}:{port}/{virtual_host} {}", routes.join(", ")))
-    }
-
     async fn check(&mut self, cx: &AdminContext) -> Result<Vec<Finding>> {
         Publisher::open(&self.address, cx.pipeline(), Warnings::default()).await?.close().await;
         Ok(Vec::new())

@@ -28,7 +28,7 @@ const SLOT: usize = 8192;
 pub(super) const LASTING_FAILURE: u64 = 8;
 const SAVE_INTERVAL: Duration = Duration::from_millis(250);
 
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Progress {
     /// Counts the saves.
     serial: u64,

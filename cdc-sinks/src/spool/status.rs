@@ -14,12 +14,14 @@ use super::{
 };
 
 /// What [`Spool::status`](crate::Spool::status) found. It can be a quarter of a second behind.
+#[derive(Debug)]
 pub struct SpoolStatus {
     progress: Progress,
     set_aside: Vec<PathBuf>,
 }
 
 /// An event that a spool could not deliver, and [went on without](crate::Spool::set_aside).
+#[derive(Debug)]
 pub struct SetAside {
     batch: Batch,
     reason: String,

@@ -1,7 +1,7 @@
 //! What an earlier release stored, from `tests/samples`, is put back and must be carried on with.
 //!
 //! A sample is never edited. When a format changes, record another under the next number:
-//! `CDC_TEST_SAMPLE=3 cargo test --workspace --test cli compatibility::record -- --ignored`.
+//! `CDC_TEST_SAMPLE=4 cargo test --workspace --test cli compatibility::record -- --ignored`.
 
 mod damage;
 mod record;
@@ -32,6 +32,8 @@ const HISTORY: [&str; 5] = [
 const EXISTING: usize = 2;
 /// These append to `NAME.jsonl`, and each has its checkpoint in the store of its name.
 const SQL_STORES: [&str; 3] = ["mysql", "postgres", "clickhouse"];
+/// The name makes it the same sink, although it is down in the sample and a file afterwards.
+const SPOOLED: &str = "name = 'spooled'\nspool.path = 'spool'";
 
 fn samples() -> Vec<PathBuf> {
     let folders = std::fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples"));
@@ -215,7 +217,7 @@ async fn unfinished_work_is_finished(setting: &mut Setting) {
     let documents = OpenSearch::shared().documents(&format!("{DATABASE}.t")).await.unwrap();
     assert_eq!((documents.len(), &documents["50"]["n"]), (40, &json!(7)));
 
-    setting.configure("spool", &format!("{}spool.path = 'spool'", jsonl("spooled")));
+    setting.configure("spool", &format!("{}{SPOOLED}", jsonl("spooled")));
     setting.source.catch_up();
     let spooled = setting.file("spooled.jsonl");
     assert_eq!(operations(&spooled, "op"), WHOLE);

@@ -7,7 +7,7 @@ use cdc_mysql::MySqlSource;
 use cdc_sinks::{ClickHouseSink, ElasticsearchSink};
 use cdc_testkit::{ClickHouse, OpenSearch, Postgres, Server, eventually, refusing_address, run};
 
-use super::{EXISTING, HISTORY, SQL_STORES, Setting, jsonl, masked, servers};
+use super::{EXISTING, HISTORY, SPOOLED, SQL_STORES, Setting, jsonl, masked, servers};
 use crate::clickhouse::mirror::Mirror;
 
 #[tokio::test(flavor = "multi_thread")]
@@ -18,6 +18,10 @@ async fn a_sample() {
         .join(std::env::var("CDC_TEST_SAMPLE").unwrap());
     std::fs::create_dir(&sample).unwrap();
     let mut setting = Setting::new().await;
+    // A spool would otherwise note this machine's name and folder.
+    let folder = &setting.source.project.folder;
+    std::fs::create_dir(folder.join("spool")).unwrap();
+    folder.write("spool/location", "spool 00000001, made at /var/lib/cdc/spool on cdc-1");
     for statements in [&HISTORY[..EXISTING], &HISTORY[EXISTING..]] {
         setting.commit(statements).await;
         for pipeline in ["mirrors", "kafka", "files"].into_iter().chain(SQL_STORES) {
@@ -26,7 +30,7 @@ async fn a_sample() {
         setting.configure(
             "spool",
             &format!(
-                "[[sinks]]\ntype = 'clickhouse'\nurl = 'http://{}'\nspool.path = 'spool'",
+                "[[sinks]]\ntype = 'clickhouse'\nurl = 'http://{}'\n{SPOOLED}",
                 refusing_address()
             ),
         );

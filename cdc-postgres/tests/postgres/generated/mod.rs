@@ -165,6 +165,7 @@ async fn a_copy_equals_the_server(major: u32) {
 }
 
 #[tokio::test]
+#[ignore = "`cargo test-all` runs it"]
 async fn a_copy_equals_the_oldest_server() {
     a_copy_equals_the_server(Postgres::OLDEST).await;
 }
