@@ -53,10 +53,12 @@ async fn a_sample() {
         let _ = std::fs::remove_file(folder.join(name));
     }
     run(Command::new("cp").arg("-R").arg(folder.path()).arg(sample.join("folder")));
-    // A report names the host.
-    let script =
-        "grep -rlI process . | xargs sed -i -E 's/(process [0-9]+ on )[A-Za-z0-9._-]+/\\1cdc-1/g'";
-    run(Command::new("sh").args(["-c", script]).current_dir(&sample));
+    // A report names the host and the folder.
+    let script = format!(
+        "grep -rlI process . | xargs sed -i -E 's/(process [0-9]+ on )[A-Za-z0-9._-]+/\\1cdc-1/g; s|{}|/var/lib/cdc|g'",
+        folder.path().display()
+    );
+    run(Command::new("sh").args(["-c", &script]).current_dir(&sample));
 }
 
 async fn leave_a_repair(setting: &Setting) {
