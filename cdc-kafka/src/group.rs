@@ -6,7 +6,7 @@ use std::{
 };
 
 use cdc_core::{Error, Result};
-use cdc_net::kafka::{Cluster, PATIENCE, Reporter};
+use cdc_net::kafka::{Cluster, REQUEST_TIMEOUT, Reporter};
 use rdkafka::{
     ClientContext, Offset, TopicPartitionList,
     config::RDKafkaLogLevel,
@@ -199,7 +199,7 @@ impl Group {
         partitions: impl IntoIterator<Item = &'a Partition>,
     ) -> Result<Marks> {
         self.ask(partitions, Offset::Invalid, |list| {
-            self.observer.client.committed_offsets(list, PATIENCE)
+            self.observer.client.committed_offsets(list, REQUEST_TIMEOUT)
         })
     }
 
@@ -210,7 +210,7 @@ impl Group {
         partitions: impl IntoIterator<Item = &'a Partition>,
     ) -> Result<Marks> {
         self.ask(partitions, Offset::Invalid, |list| {
-            let committed = self.observer.client.committed_offsets(list, PATIENCE)?;
+            let committed = self.observer.client.committed_offsets(list, REQUEST_TIMEOUT)?;
             let mut reset = TopicPartitionList::new();
             for it in committed.elements().iter().filter(|it| !it.metadata().starts_with(METADATA))
             {
@@ -226,12 +226,16 @@ impl Group {
         partitions: impl IntoIterator<Item = &'a Partition>,
         at: Offset,
     ) -> Result<Marks> {
-        self.ask(partitions, at, |list| self.observer.client.offsets_for_times(list, PATIENCE))
+        self.ask(partitions, at, |list| {
+            self.observer.client.offsets_for_times(list, REQUEST_TIMEOUT)
+        })
     }
 
     /// The offset up to which each partition can be read now.
     pub(crate) fn readable_ends(&self, partitions: &[Partition]) -> Result<Marks> {
-        self.ask(partitions, Offset::End, |list| self.consumer.offsets_for_times(list, PATIENCE))
+        self.ask(partitions, Offset::End, |list| {
+            self.consumer.offsets_for_times(list, REQUEST_TIMEOUT)
+        })
     }
 
     fn ask<'a>(

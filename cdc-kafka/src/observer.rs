@@ -10,7 +10,7 @@ use std::{
 };
 
 use cdc_core::Result;
-use cdc_net::kafka::{Cluster, PATIENCE, Reporter, partitions_of};
+use cdc_net::kafka::{Cluster, REQUEST_TIMEOUT, Reporter, partitions_of};
 use rdkafka::{
     ClientContext, Message, Offset, TopicPartitionList,
     config::RDKafkaLogLevel,
@@ -99,7 +99,7 @@ impl Observer {
     }
 
     pub(crate) fn topics(&self, filter: &Filter) -> Result<Topics> {
-        let metadata = self.explained(self.client.fetch_metadata(None, PATIENCE))?;
+        let metadata = self.explained(self.client.fetch_metadata(None, REQUEST_TIMEOUT))?;
         let found = metadata.topics().iter().filter(|topic| filter.matches(topic.name()));
         found
             .map(|topic| {
@@ -112,7 +112,7 @@ impl Observer {
     fn id_of(&self, topic: &str) -> Result<Option<String>> {
         let listener = self.client.context();
         if !listener.log_state().ids.contains_key(topic) {
-            self.explained(self.client.fetch_metadata(Some(topic), PATIENCE))?;
+            self.explained(self.client.fetch_metadata(Some(topic), REQUEST_TIMEOUT))?;
         }
         Ok(listener.log_state().ids.entry(topic.into()).or_default().clone())
     }
@@ -128,16 +128,16 @@ impl Observer {
         if partitions_of(self.client.client(), topic)?.is_none() {
             return Ok(values);
         }
-        let (mut next, end) = self.client.fetch_watermarks(topic, 0, PATIENCE)?;
+        let (mut next, end) = self.client.fetch_watermarks(topic, 0, REQUEST_TIMEOUT)?;
         let mut list = TopicPartitionList::new();
         list.add_partition_offset(topic, 0, Offset::Offset(next))?;
         self.client.assign(&list)?;
-        let mut deadline = Instant::now() + PATIENCE;
+        let mut deadline = Instant::now() + REQUEST_TIMEOUT;
         while next < end {
             match self.client.poll(Duration::from_millis(100)).transpose()? {
                 Some(message) => {
                     values.extend(message.payload().map(Vec::from));
-                    (next, deadline) = (message.offset() + 1, Instant::now() + PATIENCE);
+                    (next, deadline) = (message.offset() + 1, Instant::now() + REQUEST_TIMEOUT);
                 }
                 None if Instant::now() < deadline => {}
                 None => {

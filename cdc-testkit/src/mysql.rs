@@ -8,7 +8,7 @@ use std::{
 };
 
 use crate::{
-    Dialect, PATIENCE, Process, Release, Scratch, Server, Session, Version, run,
+    Dialect, Process, Release, Scratch, Server, Session, TEST_TIMEOUT, Version, run,
     server::unused_port,
 };
 
@@ -145,7 +145,7 @@ impl OwnServer {
                 .is_ok()
         };
         while !greets() {
-            let hopeful = process.exited().is_none() && started.elapsed() < PATIENCE;
+            let hopeful = process.exited().is_none() && started.elapsed() < TEST_TIMEOUT;
             assert!(hopeful, "the server did not start:\n{}", self.scratch.read("log"));
             std::thread::sleep(Duration::from_millis(20));
         }

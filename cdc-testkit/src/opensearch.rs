@@ -11,7 +11,8 @@ use std::{
 use serde_json::{Value, json};
 
 use crate::{
-    PATIENCE, Process, Scratch, eventually, install, server::unused_port, tls_front::http_client,
+    Process, Scratch, TEST_TIMEOUT, eventually, install, server::unused_port,
+    tls_front::http_client,
 };
 
 const VERSION: &str = "2.19.1";
@@ -98,7 +99,7 @@ impl OpenSearch {
         }
         let (mut process, started) = (Process::spawn(&mut command), Instant::now());
         while TcpStream::connect(self.address()).is_err() {
-            let hopeful = process.exited().is_none() && started.elapsed() < 2 * PATIENCE;
+            let hopeful = process.exited().is_none() && started.elapsed() < 2 * TEST_TIMEOUT;
             assert!(hopeful, "the server did not start:\n{}", self.scratch.read("log"));
             std::thread::sleep(Duration::from_millis(20));
         }

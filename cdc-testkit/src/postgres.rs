@@ -8,7 +8,7 @@ use std::{
 };
 
 use crate::{
-    Dialect, PATIENCE, Process, Scratch, Server, Session, install, run, server::unused_port,
+    Dialect, Process, Scratch, Server, Session, TEST_TIMEOUT, install, run, server::unused_port,
 };
 
 const RELEASES: [&str; 5] = ["14.23", "15.18", "16.14", "17.10", "18.6"];
@@ -161,7 +161,8 @@ impl OwnServer {
             let log = self.scratch.read("log");
             // The children of a killed server take a moment to notice.
             let is_early = log.contains("shared memory block");
-            let hopeful = (process.exited().is_none() || is_early) && started.elapsed() < PATIENCE;
+            let hopeful =
+                (process.exited().is_none() || is_early) && started.elapsed() < TEST_TIMEOUT;
             assert!(hopeful, "the server did not start:\n{log}");
             std::thread::sleep(Duration::from_millis(10));
             if is_early && process.exited().is_some() {

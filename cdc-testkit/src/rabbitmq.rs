@@ -14,7 +14,9 @@ use lapin::{
     types::FieldTable,
 };
 
-use crate::{PATIENCE, Process, Scratch, install, server::unused_port, soon, write_certificates};
+use crate::{
+    Process, Scratch, TEST_TIMEOUT, install, server::unused_port, soon, write_certificates,
+};
 
 const VERSION: &str = "4.2.5";
 
@@ -104,7 +106,7 @@ impl RabbitMq {
             .stderr(self.scratch.log("log"));
         let (mut process, started) = (Process::spawn(&mut command), Instant::now());
         while TcpStream::connect(("127.0.0.1", plain)).is_err() {
-            let hopeful = process.exited().is_none() && started.elapsed() < PATIENCE;
+            let hopeful = process.exited().is_none() && started.elapsed() < TEST_TIMEOUT;
             assert!(hopeful, "the broker did not start:\n{}", self.scratch.read("log"));
             std::thread::sleep(Duration::from_millis(20));
         }

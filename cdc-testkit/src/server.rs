@@ -6,7 +6,7 @@ use std::{
 
 use tokio::net::TcpSocket;
 
-use crate::{PATIENCE, Process, Scratch, Session};
+use crate::{Process, Scratch, Session, TEST_TIMEOUT};
 
 /// Which SQL a server speaks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,7 +70,7 @@ pub(crate) fn unused_port() -> u16 {
 pub(crate) fn await_port(port: u16, process: &mut Process, scratch: &Scratch) {
     let started = Instant::now();
     while TcpStream::connect(("127.0.0.1", port)).is_err() {
-        let is_hopeful = process.exited().is_none() && started.elapsed() < PATIENCE;
+        let is_hopeful = process.exited().is_none() && started.elapsed() < TEST_TIMEOUT;
         assert!(is_hopeful, "the server did not start:\n{}", scratch.read("log"));
         std::thread::sleep(Duration::from_millis(20));
     }

@@ -18,7 +18,7 @@ use rdkafka::{
 };
 
 /// How long a request may take.
-pub const PATIENCE: Duration = Duration::from_secs(10);
+pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const QUIET_PERIOD: Duration = Duration::from_secs(10);
 /// The broker's words. librdkafka has one code for this and for a login that was cut off.
 const WRONG_ACCOUNT: &str = "Authentication failed";
@@ -174,7 +174,7 @@ impl Reporter {
     /// The same, unless the code is of a refusal too.
     pub fn explain_code(&self, code: Option<RDKafkaErrorCode>, error: impl fmt::Display) -> Error {
         let latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
-        let latest = latest.as_ref().filter(|it| it.at.elapsed() < 10 * PATIENCE);
+        let latest = latest.as_ref().filter(|it| it.at.elapsed() < 10 * REQUEST_TIMEOUT);
         let reason = latest.map(|it| format!(", after: {}", it.reason)).unwrap_or_default();
         // A request for a group that may not be used only times out.
         let is_group_denied =
@@ -250,7 +250,7 @@ pub fn partitions_of<C: ClientContext>(
     client: &Client<C>,
     topic: &str,
 ) -> Result<Option<i32>, KafkaError> {
-    let metadata = client.fetch_metadata(Some(topic), PATIENCE)?;
+    let metadata = client.fetch_metadata(Some(topic), REQUEST_TIMEOUT)?;
     let Some(found) = metadata.topics().first() else { return Ok(None) };
     match found.error().map(RDKafkaErrorCode::from) {
         None => Ok(Some(found.partitions().len() as i32).filter(|count| *count > 0)),

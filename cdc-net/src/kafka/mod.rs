@@ -5,7 +5,9 @@ mod headers;
 mod producer;
 
 pub use self::{
-    cluster::{Cluster, PATIENCE, Reporter, blocking, check_topic, is_topic_letter, partitions_of},
+    cluster::{
+        Cluster, REQUEST_TIMEOUT, Reporter, blocking, check_topic, is_topic_letter, partitions_of,
+    },
     headers::{BARRIER, Barrier, ID, PARTITIONS, VERSION, WAITS},
     producer::{NewTopics, Producer, Record, Sent, headers},
 };

@@ -18,7 +18,7 @@ use rdkafka::{
 };
 use tokio::sync::oneshot;
 
-use super::{Cluster, PATIENCE, Reporter, blocking, cluster::is_denied, partitions_of};
+use super::{Cluster, REQUEST_TIMEOUT, Reporter, blocking, cluster::is_denied, partitions_of};
 
 /// A longer queue falls out of the processor's cache, and is slower.
 const QUEUED_KIB: usize = 8 << 10;
@@ -235,7 +235,7 @@ impl Producer {
 
     /// Fences every earlier producer with its id, and ends that one's transaction.
     pub async fn take_over(&self) -> Result<()> {
-        self.call(|client| client.init_transactions(PATIENCE)).await
+        self.call(|client| client.init_transactions(REQUEST_TIMEOUT)).await
     }
 
     /// Starts a transaction.
@@ -246,14 +246,14 @@ impl Producer {
     /// After an error, whether it committed shows only once a new producer has taken over.
     pub async fn commit(&mut self) -> Result<()> {
         self.delivered().await?;
-        self.call(|client| client.commit_transaction(3 * PATIENCE)).await
+        self.call(|client| client.commit_transaction(3 * REQUEST_TIMEOUT)).await
     }
 
     /// Undoes the transaction, so that readers need not wait for its timeout.
     pub async fn abort(&mut self) -> Result<()> {
         // The broker refuses the abort of a transaction whose first request is still on its way.
-        let _ = tokio::time::timeout(PATIENCE, self.delivered()).await;
-        self.call(|client| client.abort_transaction(PATIENCE)).await
+        let _ = tokio::time::timeout(REQUEST_TIMEOUT, self.delivered()).await;
+        self.call(|client| client.abort_transaction(REQUEST_TIMEOUT)).await
     }
 
     /// Fails unless a broker answers.
@@ -272,7 +272,7 @@ impl Producer {
     /// Creates a topic if it is missing, and returns how many partitions it has.
     pub async fn ensure_topic(&self, name: &str, new: &NewTopics) -> Result<i32> {
         let (started, mut is_created) = (Instant::now(), false);
-        while started.elapsed() < 3 * PATIENCE {
+        while started.elapsed() < 3 * REQUEST_TIMEOUT {
             let topic = name.to_string();
             let found = self.call(move |client| partitions_of(client.client(), &topic)).await;
             match found.map_err(|error| error.context(format_args!("topic {name}")))? {
@@ -290,7 +290,7 @@ impl Producer {
         let replicas = TopicReplication::Fixed(new.replicas.unwrap_or(-1));
         let topic = NewTopic::new(name, new.partitions.unwrap_or(-1), replicas);
         let topic = new.config.iter().fold(topic, |topic, (name, value)| topic.set(name, value));
-        let options = AdminOptions::new().request_timeout(Some(PATIENCE));
+        let options = AdminOptions::new().request_timeout(Some(REQUEST_TIMEOUT));
         let answer = admin.create_topics([&topic], &options).await;
         tokio::task::spawn_blocking(|| drop(admin));
         match answer.map_err(|error| self.explain(error))?.pop() {

@@ -9,7 +9,7 @@ use std::{
 };
 
 pub use self::gate::{Gate, Held};
-use crate::{PATIENCE, Process, Scratch, server::unused_port, tls_front::http_client};
+use crate::{Process, Scratch, TEST_TIMEOUT, server::unused_port, tls_front::http_client};
 
 /// `cdc` has the password `p@ss/wörd`, and `reader` can write nothing.
 const USERS: &str = "<clickhouse>
@@ -92,7 +92,7 @@ impl ClickHouse {
             .stderr(self.scratch.log("log"));
         let (mut process, started) = (Process::spawn(&mut command), Instant::now());
         while TcpStream::connect(self.address()).is_err() {
-            let hopeful = process.exited().is_none() && started.elapsed() < PATIENCE;
+            let hopeful = process.exited().is_none() && started.elapsed() < TEST_TIMEOUT;
             assert!(hopeful, "the server did not start:\n{}", self.scratch.read("log"));
             std::thread::sleep(Duration::from_millis(20));
         }

@@ -17,7 +17,7 @@ use rdkafka::{
 use serde_json::Value;
 
 use super::Kafka;
-use crate::{PATIENCE, eventually};
+use crate::{TEST_TIMEOUT, eventually};
 
 /// A message whose parts are text.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -71,7 +71,7 @@ impl Kafka {
     /// Each topic whose name starts so, with its number of partitions.
     pub fn topics(&self, prefix: &str) -> BTreeMap<String, usize> {
         let client: BaseConsumer = self.config().create().unwrap();
-        let metadata = client.fetch_metadata(None, PATIENCE).unwrap();
+        let metadata = client.fetch_metadata(None, TEST_TIMEOUT).unwrap();
         let topics = metadata.topics().iter().filter(|topic| topic.name().starts_with(prefix));
         topics.map(|topic| (topic.name().into(), topic.partitions().len())).collect()
     }
@@ -134,14 +134,14 @@ impl Kafka {
     /// The sum of a group's committed offsets in a topic.
     pub fn committed(&self, group: &str, topic: &str) -> i64 {
         let client: BaseConsumer = self.config().set("group.id", group).create().unwrap();
-        let list = client.committed_offsets(self.partitions(topic), PATIENCE).unwrap();
+        let list = client.committed_offsets(self.partitions(topic), TEST_TIMEOUT).unwrap();
         list.elements().iter().map(|it| it.offset().to_raw().unwrap().max(0)).sum()
     }
 
     /// How many members a group has, those that are joining included.
     pub fn members(&self, group: &str) -> usize {
         let client: BaseConsumer = self.config().create().unwrap();
-        let groups = client.fetch_group_list(Some(group), PATIENCE).unwrap();
+        let groups = client.fetch_group_list(Some(group), TEST_TIMEOUT).unwrap();
         groups.groups().iter().map(|group| group.members().len()).sum()
     }
 
@@ -172,7 +172,7 @@ impl Kafka {
             };
             producer.send(record).map_err(|(error, _)| error).unwrap();
         }
-        producer.flush(PATIENCE).unwrap();
+        producer.flush(TEST_TIMEOUT).unwrap();
     }
 
     /// What a `read_committed` consumer sees of a topic now, partition after partition.
@@ -187,7 +187,7 @@ impl Kafka {
         let (mut messages, mut ended, started) =
             (Vec::new(), vec![false; list.count()], Instant::now());
         while ended.contains(&false) {
-            assert!(started.elapsed() < PATIENCE, "cannot read {topic}");
+            assert!(started.elapsed() < TEST_TIMEOUT, "cannot read {topic}");
             match consumer.poll(Duration::from_millis(100)) {
                 Some(Ok(message)) => {
                     let text = |bytes: &[u8]| String::from_utf8(bytes.into()).unwrap();

@@ -10,7 +10,9 @@ use std::{
 use rdkafka::consumer::Consumer;
 
 pub use self::clients::Message;
-use crate::{PATIENCE, Process, Scratch, install, run, server::unused_port, write_certificates};
+use crate::{
+    Process, Scratch, TEST_TIMEOUT, install, run, server::unused_port, write_certificates,
+};
 
 /// The version of Apache Kafka.
 const VERSION: &str = "4.4.0";
@@ -138,7 +140,7 @@ impl Kafka {
         let (mut process, started) = (Process::spawn(&mut command), Instant::now());
         let client = self.consumer("read_committed");
         while client.fetch_metadata(None, Duration::from_millis(200)).is_err() {
-            let hopeful = process.exited().is_none() && started.elapsed() < PATIENCE;
+            let hopeful = process.exited().is_none() && started.elapsed() < TEST_TIMEOUT;
             assert!(hopeful, "the broker did not start:\n{}", self.scratch.read("log"));
         }
         self.process = Some(process);

@@ -11,7 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use cdc_testkit::{Dialect, PATIENCE, Process, Proxy, Server};
+use cdc_testkit::{Dialect, Process, Proxy, Server, TEST_TIMEOUT};
 use fastrand::Rng;
 
 use self::{
@@ -114,7 +114,7 @@ impl Side {
             let Some(difference) = difference else { return };
             self.assert_running();
             assert!(
-                started.elapsed() < PATIENCE,
+                started.elapsed() < TEST_TIMEOUT,
                 "{difference}\n{}",
                 self.source.project.folder.read("log")
             );

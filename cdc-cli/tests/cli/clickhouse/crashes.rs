@@ -161,7 +161,7 @@ async fn rows_that_change_partition_with_unsent_values_survive_a_kill_between_pa
     mirror.each(&["SET binlog_row_image = NOBLOB", "UPDATE t SET p = p + 1000"]).await;
     let (process, started) = (mirror.spawn(), std::time::Instant::now());
     while parts() < before + 10 {
-        assert!(started.elapsed() < cdc_testkit::PATIENCE);
+        assert!(started.elapsed() < cdc_testkit::TEST_TIMEOUT);
     }
     clickhouse.kill();
     drop(process);

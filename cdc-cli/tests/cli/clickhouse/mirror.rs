@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use cdc_testkit::{ClickHouse, Dialect, PATIENCE, Process, Server, Session};
+use cdc_testkit::{ClickHouse, Dialect, Process, Server, Session, TEST_TIMEOUT};
 
 use super::oracle;
 use crate::project::{Project, text};
@@ -123,7 +123,7 @@ impl Mirror {
         while let Some(difference) = self.difference(clickhouse).await {
             let log = self.project.folder.read("log");
             assert!(
-                started.elapsed() < PATIENCE && !log.contains("error: "),
+                started.elapsed() < TEST_TIMEOUT && !log.contains("error: "),
                 "{difference}\n{log}"
             );
             tokio::time::sleep(Duration::from_millis(100)).await;

@@ -7,7 +7,7 @@ mod indexes;
 
 use std::time::{Duration, Instant};
 
-use cdc_testkit::{OpenSearch, PATIENCE, Server};
+use cdc_testkit::{OpenSearch, Server, TEST_TIMEOUT};
 
 use crate::{
     clickhouse::mirror::Mirror,
@@ -82,7 +82,10 @@ pub(crate) async fn converges(
     let started = Instant::now();
     while let Some(difference) = difference(source).await {
         let log = source.project.folder.read("log");
-        assert!(started.elapsed() < PATIENCE && !log.contains("\nerror: "), "{difference}\n{log}");
+        assert!(
+            started.elapsed() < TEST_TIMEOUT && !log.contains("\nerror: "),
+            "{difference}\n{log}"
+        );
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
 }

@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use cdc_testkit::{ClickHouse, Kafka, MySql, PATIENCE, Postgres, Process, Server, eventually, run};
+use cdc_testkit::{
+    ClickHouse, Kafka, MySql, Postgres, Process, Server, TEST_TIMEOUT, eventually, run,
+};
 use fastrand::Rng;
 
 use super::{capture, following, to_clickhouse};
@@ -39,7 +41,7 @@ async fn converges(source: &mut Mirror, consumers: &mut [Consumer], when: impl s
         let projects = consumers.iter().map(|consumer| &consumer.project).chain([&source.project]);
         let logs: Vec<_> = projects.map(|project| project.folder.read("log")).collect();
         assert!(
-            is_running && started.elapsed() < PATIENCE,
+            is_running && started.elapsed() < TEST_TIMEOUT,
             "{when:?}: {difference}\n{}",
             logs.join("\n\n")
         );

@@ -11,7 +11,7 @@ use std::{
 
 use cdc_core::{MemoryOffsetStore, Pipeline, PipelineBuilder, sink_fn};
 use cdc_postgres::PostgresSource;
-use cdc_testkit::{PATIENCE, Postgres, Server, Session};
+use cdc_testkit::{Postgres, Server, Session, TEST_TIMEOUT};
 use tokio::{runtime::Runtime, sync::watch};
 
 use crate::{capture::version, copy::Copy};
@@ -220,10 +220,10 @@ impl Trial {
         // A session reports its statistics when it ends, and catching up waits for those that have not.
         (self.session, self.is_in_transaction) = (Session::to(&self.elsewhere).await, false);
         self.allowance.send_replace(usize::MAX);
-        let (started, patience) = (Instant::now(), PATIENCE / 4);
+        let (started, limit) = (Instant::now(), TEST_TIMEOUT / 4);
         if self.running.is_none() {
             let running = self.spawn(self.builder().until_caught_up());
-            let outcome = tokio::time::timeout(patience, running.0.join()).await;
+            let outcome = tokio::time::timeout(limit, running.0.join()).await;
             outcome
                 .map_err(|_| format!("it did not catch up: {:?}", running.0.status().warnings()))?
                 .map_err(|error| error.to_string())?;
@@ -233,7 +233,7 @@ impl Trial {
             let copy = self.copy.lock().map_err(|_| "the copy refused an event")?.clone();
             let Some(difference) = copy.difference(&mut self.session).await else { return Ok(()) };
             let Some(Running(pipeline, _)) =
-                self.running.as_ref().filter(|_| started.elapsed() < patience)
+                self.running.as_ref().filter(|_| started.elapsed() < limit)
             else {
                 return Err(difference);
             };

@@ -6,7 +6,7 @@ use std::{
 };
 
 use cdc_core::Result;
-use cdc_net::kafka::{Cluster, PATIENCE, Reporter, partitions_of};
+use cdc_net::kafka::{Cluster, REQUEST_TIMEOUT, Reporter, partitions_of};
 use rdkafka::{
     Message, Offset, TopicPartitionList,
     consumer::{BaseConsumer, Consumer},
@@ -44,7 +44,7 @@ impl Follower {
         let outcome = loop {
             match reading.catch_up(topic).map(|()| look(&reading.records)) {
                 Ok(Some(found)) => break Ok(found),
-                Ok(None) if started.elapsed() < PATIENCE => std::thread::sleep(POLL),
+                Ok(None) if started.elapsed() < REQUEST_TIMEOUT => std::thread::sleep(POLL),
                 Ok(None) => break Err("another process has written to it".into()),
                 Err(error) => break Err(error.to_string()),
             }
@@ -91,7 +91,7 @@ impl Reading {
             *is_assigned = consumer.assign(&start).map(|()| true)?;
         }
         // The end is before any open transaction, so no checkpoint is seen in part.
-        let (first, end) = consumer.fetch_watermarks(topic, 0, PATIENCE)?;
+        let (first, end) = consumer.fetch_watermarks(topic, 0, REQUEST_TIMEOUT)?;
         let mut last_news = Instant::now();
         loop {
             let position =
@@ -113,7 +113,7 @@ impl Reading {
                 )) => {
                     return Err(error);
                 }
-                _ if last_news.elapsed() < PATIENCE => {}
+                _ if last_news.elapsed() < REQUEST_TIMEOUT => {}
                 _ => {
                     return Err(KafkaError::MessageConsumption(
                         RDKafkaErrorCode::OperationTimedOut,
