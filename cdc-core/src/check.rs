@@ -49,7 +49,7 @@ impl AdminContext {
     }
 
     /// In a source's check, whether transforms may leave out the columns that the account may not
-    /// read. The pipeline then judges those itself, by the [inventory](crate::Inventory::deny_column).
+    /// read. The pipeline then judges those itself, by the [inventory](crate::source::Inventory::deny_column).
     pub fn has_transforms(&self) -> bool {
         self.has_transforms
     }

@@ -26,7 +26,7 @@ impl Place {
         Self { offset, row, ..self }
     }
 
-    /// Gives the event this [version](Meta::version), in place of one from the pipeline. It is for
+    /// Gives the event this [version](crate::Meta::version), in place of one from the pipeline. It is for
     /// a source that several processes read together, and fails unless the version is below 2^63.
     #[inline]
     pub fn with_version(self, version: u64) -> Result<Self> {

@@ -72,7 +72,7 @@ impl SinkContext {
         Ok(())
     }
 
-    /// For a sink with a [backlog](Opened::with_backlog), before it delivers any of that. It fails
+    /// For a sink with a [backlog](crate::Opened::with_backlog), before it delivers any of that. It fails
     /// if the sink's changes wait elsewhere, or if another sink's wait here.
     ///
     /// Returns whether what it holds is still to be delivered. If not, the sink has been served

@@ -55,7 +55,7 @@ impl Opened {
         Self { rows, ..self }
     }
 
-    /// Limits the [size](Batch::memory_bytes) of the unflushed batches.
+    /// Limits the [size](crate::Batch::memory_bytes) of the unflushed batches.
     pub fn flush_after_bytes(self, bytes: usize) -> Self {
         Self { bytes, ..self }
     }
@@ -98,7 +98,7 @@ impl Opened {
     }
 }
 
-/// The outcome of [`Sink::flush`].
+/// The outcome of [`Sink::flush`](crate::Sink::flush).
 #[must_use = "nothing is durable until it is confirmed"]
 pub struct Flushed(Option<BoxFuture<'static, Result<()>>>);
 

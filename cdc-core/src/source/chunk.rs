@@ -25,7 +25,7 @@ pub enum Scope {
         /// The most rows to read.
         limit: usize,
     },
-    /// Those that have one of these [keys](crate::TableReader::key).
+    /// Those that have one of these [keys](crate::source::TableReader::key).
     Keys(Vec<String>),
     /// All of a table that has no key, as it is at one moment.
     Whole,
@@ -129,7 +129,7 @@ impl Chunk {
         self.order.needed_columns.get(column).is_none_or(|is_needed| *is_needed)
     }
 
-    /// The [part](crate::Reread::Part) of the table to which the scope is confined, if any.
+    /// The [part](crate::source::Reread::Part) of the table to which the scope is confined, if any.
     pub fn part(&self) -> Option<&str> {
         self.order.part.as_deref()
     }

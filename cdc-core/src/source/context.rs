@@ -181,7 +181,7 @@ impl SourceContext {
 
 /// A watch of the newest position that is durable in every sink and in the offset store.
 ///
-/// The last save comes after [`Source::run`] has ended. A task that holds this can still confirm
+/// The last save comes after [`Source::run`](crate::Source::run) has ended. A task that holds this can still confirm
 /// it, since the pipeline waits up to five seconds for every copy to be dropped.
 #[derive(Clone, Debug)]
 pub struct DurablePositions {

@@ -65,7 +65,7 @@ pub trait Source: Send + 'static {
     }
 
     /// Captures these tables, by namespace and name, whatever its filter says. Its
-    /// [inventory](crate::Inventory::hide) tells which of them the filter lacks. A pipeline with
+    /// [inventory](crate::source::Inventory::hide) tells which of them the filter lacks. A pipeline with
     /// views calls it once, before `tables`.
     fn capture_also(&mut self, _tables: &[(String, String)]) {}
 

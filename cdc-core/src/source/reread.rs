@@ -4,7 +4,7 @@
 pub enum Reread {
     /// All of them, after any snapshot of the table that has begun to deliver rows.
     Table,
-    /// Those of one [part](crate::Chunk::part), such as a partition, under a name that only the
+    /// Those of one [part](crate::source::Chunk::part), such as a partition, under a name that only the
     /// source's reader understands. They are added to a copy, and none is removed from it.
     ///
     /// With no key, the copy must have none of them. So ask only if the log has delivered none, and

@@ -32,7 +32,7 @@ pub trait TableReader: Send + Sync + 'static {
         Ok(Inventory::default())
     }
 
-    /// A row's key, for [`Scope::Keys`](crate::Scope::Keys). With none, all of its table is read.
+    /// A row's key, for [`Scope::Keys`](crate::source::Scope::Keys). With none, all of its table is read.
     fn key(&self, _key: Row<'_>) -> Option<String> {
         None
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::model::{Column, TableName, TableSchema};
 
-/// The captured tables, as the transforms before this one leave them. See [`Transform::plan`].
+/// The captured tables, as the transforms before this one leave them. See [`Transform::plan`](crate::Transform::plan).
 ///
 /// It has no tables if the source cannot list them, as Kafka's cannot.
 #[derive(Debug)]

@@ -8,7 +8,7 @@ use crate::{
 
 const LARGEST_ANSWER: usize = 16 << 20;
 
-/// The server as it is now, for [`View::open`].
+/// The server as it is now, for [`View::open`](crate::View::open).
 pub struct ViewContext {
     pub(super) inventory: Inventory,
     pub(super) inputs: Vec<Arc<TableSchema>>,
@@ -16,7 +16,7 @@ pub struct ViewContext {
 }
 
 impl ViewContext {
-    /// The view's [inputs](View::inputs), in their order.
+    /// The view's [inputs](crate::View::inputs), in their order.
     pub fn inputs(&self) -> &[Arc<TableSchema>] {
         &self.inputs
     }
