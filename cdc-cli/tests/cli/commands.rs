@@ -114,7 +114,12 @@ async fn a_signal_is_a_clean_stop_unless_it_cuts_catching_up_short() {
     let project = Project::new(&nobody_listens(), "d", JSONL);
     for (flags, success) in [(&[][..], true), (&["--until-caught-up"], false)] {
         let mut process = project.spawn(project.command("run").args(flags));
-        project.logs("retrying in").await;
+        // The fourth pause, less its jitter.
+        cdc_testkit::eventually("it has backed off", async || {
+            let log = project.folder.read("log");
+            (300..=400).any(|pause| log.contains(&format!("retrying in {pause}ms")))
+        })
+        .await;
         process.signal("TERM");
         assert_eq!(process.wait().await.success(), success, "{}", project.folder.read("log"));
     }

@@ -79,10 +79,10 @@ async fn a_copy_from_a_standby_is_equal_through_writes_ddl_and_a_promotion() {
         mirrored.session = Session::to(&standby.url_of("shop")).await;
         mirrored.session.each(&["SELECT pg_promote()", "INSERT INTO t VALUES (1)"]).await;
         mirrored.converge(&mut stream).await;
-        // The source may notice the promotion only now, when it is too late to reconnect.
-        if let Err(error) = stream.close().await {
-            assert!(error.to_string().contains("was promoted"), "{error}");
-        }
+        // A read needs a new connection, so the source has noticed the promotion before it stops.
+        mirrored.session.execute("ALTER TABLE keyless ALTER n TYPE int USING n + 1").await;
+        mirrored.converge(&mut stream).await;
+        stream.close().await.unwrap();
         eventually("the slot is free", async || {
             mirrored.session.rows("SELECT FROM pg_replication_slots WHERE active").await.is_empty()
         })
