@@ -7,7 +7,7 @@ use cdc_core::{
 
 use crate::{
     cursor::{Cursor, FORMAT, Lsn},
-    decoder::{Decoder, Step},
+    decoder::{Decoder, Step, WrittenKeys},
     replication::{ReplicationStream, unix_micros},
     schema::{Read, Redefinition, Tracker},
     tables::Tables,
@@ -157,6 +157,8 @@ impl<'a> Follower<'a> {
             }
             // The new definition may clear `is_uncertain`, so ask for the rows first.
             self.reread_uncertain_rows()?;
+            let fits = |keys: &WrittenKeys| new.as_ref().is_some_and(|it| keys.fits(&it.table));
+            self.decoder.written_keys.retain(|table, keys| *table != oid || fits(keys));
             let revision = self.tracker.catalog.define(oid, new)?;
             if revision.is_none() && reads.is_empty() {
                 continue;

@@ -3,6 +3,8 @@
 //!
 //! The server's statistics count those changes. A count that differs from the baseline's has the
 //! table read again. A change is counted only after it commits, so that read sees it.
+//!
+//! A table whose values show the names of other objects is read the same way, when those change.
 
 use std::{
     collections::BTreeMap,
@@ -27,11 +29,20 @@ const LONGEST_DELIVERY: Duration = Duration::from_secs(600);
 /// A session that has gone idle reports its counts within ten seconds.
 const REPORTING_DELAY: Duration = Duration::from_secs(11);
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Writes {
     pub(crate) count: u64,
     /// When the statistics were last reset, which a crash does too.
     since: String,
+    /// See [`name_digests`](crate::schema::name_digests).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) names: Option<String>,
+}
+
+impl Writes {
+    pub(crate) fn is_from_statistics(&self) -> bool {
+        !self.since.is_empty()
+    }
 }
 
 /// The time that has gone into reading such tables since the counts were last passed on.

@@ -16,7 +16,7 @@ use crate::{
     names::Names,
     poll::{self, Counts, Writes},
     publication::PublicationChange,
-    schema::ObservedTable,
+    schema::{ObservedTable, name_digests},
     selection::{Selection, UnloggedPolicy},
     server::Server,
     slot::Slot,
@@ -136,7 +136,8 @@ impl<'a> Watcher<'a> {
         is_first: bool,
     ) -> Result<()> {
         check::require(&self.survey(connection, is_first).await?)?;
-        let is_polling = self.selection.unlogged == UnloggedPolicy::Poll && !self.counts.is_empty();
+        let is_polling = self.selection.unlogged == UnloggedPolicy::Poll
+            && self.counts.values().any(Writes::is_from_statistics);
         if is_polling && self.cx.until_caught_up() && !is_first {
             self.counts_unreliable_at = poll::until_reported(connection).await?;
             check::require(&self.survey(connection, false).await?)?;
@@ -161,8 +162,9 @@ impl<'a> Watcher<'a> {
         self.report(&survey);
 
         let started = Instant::now();
-        let missed = self.count(connection, &survey).await?;
         let oids: Vec<_> = survey.captured().map(|tree| tree.root.oid).collect();
+        let observed = ObservedTable::load(connection, &oids, publications).await?;
+        let missed = self.count(connection, &survey, &observed).await?;
         let delivered = survey.captured().filter(|tree| self.selection.delivers(tree));
         let delivered: HashSet<_> = delivered.map(|tree| tree.root.oid).collect();
         let version = |now: &ObservedTable| TableVersion {
@@ -170,7 +172,6 @@ impl<'a> Watcher<'a> {
             writes: self.counts.get(&now.oid).cloned(),
             is_delivered: delivered.contains(&now.oid),
         };
-        let observed = ObservedTable::load(connection, &oids, publications).await?;
         self.versions.send_replace(observed.iter().map(|now| (now.oid, version(now))).collect());
         cost += started.elapsed();
         self.next_survey = started + (cost * SURVEY_SHARE).min(Duration::from_secs(60));
@@ -235,10 +236,16 @@ impl<'a> Watcher<'a> {
         &mut self,
         connection: &mut Connection,
         survey: &Survey,
+        observed: &[ObservedTable],
     ) -> Result<Option<Finding>> {
         let mut counts =
             poll::counts(connection, survey, self.selection, self.counts_unreliable_at.as_deref())
                 .await?;
+        if self.selection.unlogged == UnloggedPolicy::Poll {
+            for (oid, digest) in name_digests(connection, observed).await? {
+                counts.entry(oid).or_default().names = Some(digest);
+            }
+        }
         let polled =
             survey.captured().map(|tree| &tree.root).filter(|root| counts.contains_key(&root.oid));
         self.polled = polled.map(|root| format!("{}.{}", root.namespace, root.name)).collect();

@@ -4,11 +4,17 @@ mod relations;
 mod row;
 #[cfg(test)]
 mod tests;
+mod written_keys;
+
+use std::collections::BTreeMap;
 
 use cdc_core::{BatchBuilder, DateTime, Error, Op, Result, Value, model::Place};
 use cdc_net::malformed;
 
-pub(crate) use self::relations::{PartitionEvent, UNANNOUNCED};
+pub(crate) use self::{
+    relations::{PartitionEvent, UNANNOUNCED},
+    written_keys::WrittenKeys,
+};
 use self::{
     relations::{RelationState, Relations},
     row::RowError,
@@ -26,6 +32,8 @@ pub(crate) struct Decoder {
     pub(crate) relations: Relations,
     /// The ids of the transactions that have begun since this was last emptied.
     pub(crate) xids: Vec<u32>,
+    /// By oid, for the tables of which the stream has shown a partition before any scan did.
+    pub(crate) written_keys: BTreeMap<u32, WrittenKeys>,
     database: String,
     open: Option<CurrentTransaction>,
     scratch: Scratch,
@@ -61,6 +69,7 @@ impl Decoder {
             cursor,
             relations: Relations::default(),
             xids: Vec::new(),
+            written_keys: BTreeMap::new(),
             database,
             open: None,
             scratch: Scratch::default(),
@@ -171,6 +180,11 @@ impl Decoder {
                             .ok_or_else(|| error.context(format_args!("{table} at {record}")));
                     }
                     open.has_events = true;
+                    if let Some(keys) = self.written_keys.get_mut(&table)
+                        && keys.apply(images).is_none()
+                    {
+                        self.written_keys.remove(&table);
+                    }
                 }
             }
         }

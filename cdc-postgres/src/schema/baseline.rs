@@ -20,9 +20,9 @@
 //!
 //! That leaves what comes and goes between two fingerprints: a partition, a column or an enum
 //! label. Only the stream can have delivered rows of it, and the stream notes that in the baseline.
-//! One thing there goes by the order of transaction ids: whether a partition that the stream showed
-//! first has been detached and attached again since. That order is trusted only for a transaction
-//! that created the partition, or whose first write attached it.
+//! An attached partition that the stream showed first may have been detached, changed and attached
+//! again since, which leaves no trace. Its read repairs that, but for rows that were deleted. So the
+//! [keys that the stream wrote](crate::decoder::WrittenKeys) must all be on the server still.
 //!
 //! **What is read.** A partition that brings rows is read by itself. Rows that must leave a copy
 //! take the whole table. A partition that the copy has no row of, and that has none, costs nothing.
@@ -45,7 +45,7 @@ pub(crate) struct Baseline {
     pub(super) horizon: u64,
     /// The oid of the constraint or index behind the key.
     pub(super) key: u32,
-    /// The server's count of the changes that it does not publish.
+    /// What shows the changes that the server does not publish.
     pub(crate) writes: Option<Writes>,
     /// The leaves that a copy may have rows of.
     pub(super) filled: BTreeSet<u32>,
@@ -65,6 +65,8 @@ pub(super) struct RequiredReads {
     pub(super) needs_table: bool,
     /// Those that have brought rows.
     pub(super) partitions: Vec<u32>,
+    /// Those that may have lost rows that the stream delivered. If they have, the table is read.
+    pub(super) suspects: Vec<u32>,
 }
 
 fn has_gained(old: &[u32], new: &[u32]) -> bool {
@@ -101,6 +103,11 @@ impl Baseline {
         self.admits(&now.fingerprint)
             && self.streamed.is_empty()
             && (self.key, self.writes.as_ref()) == (key, writes)
+    }
+
+    /// Whether neither a scan nor the stream has shown this partition.
+    pub(super) fn lacks_partition(&self, leaf: u32) -> bool {
+        !self.fingerprint.has_leaf(leaf) && !self.streamed.contains_key(&leaf)
     }
 
     /// The stream has announced a row of this partition. Returns whether that is news.
@@ -175,7 +182,7 @@ impl Baseline {
                 || has_gained(&old.memberships, &new.memberships)
                 || has_gained(&old.publications, &new.publications)
                 || self.filled.iter().any(|leaf| !new.leaves.contains_key(leaf)),
-            partitions: Vec::new(),
+            ..RequiredReads::default()
         };
         let dropped_since = Probe::default();
         for (oid, leaf) in &new.leaves {
@@ -201,6 +208,9 @@ impl Baseline {
                         Some(before) => self.is_outdated(*oid, before, now, probe),
                         None => self.may_have_unlogged_changes(*oid, leaf, key, probe),
                     };
+                if was_filled && before.is_none() && !self.was_never_detached(*oid, leaf, probe) {
+                    required.suspects.push(*oid);
+                }
             }
             next.filled.extend(
                 (was_filled && (before == Some(leaf) || !required.needs_table)).then_some(oid),
@@ -229,19 +239,22 @@ impl Baseline {
     /// For a partition that the stream showed first: whether its rows may have changed unlogged
     /// since the stream began to deliver them.
     fn may_have_unlogged_changes(&self, oid: u32, leaf: &Leaf, key: u32, probe: &Probe) -> bool {
-        let is_not_before_rows =
-            |xid: &u32| self.streamed.get(&oid).is_none_or(|first| !precedes(*xid, *first));
-        // A transaction's id is from its first write, which can be long before it attaches.
-        let may_be_late = |xid: &u32| {
-            is_not_before_rows(xid)
-                || (probe.late_links.contains(xid) && !precedes(*xid, self.horizon as u32))
-        };
         // A truncate in the transaction that created it keeps the file. With no index it leaves no trace.
-        let may_be_truncated = is_not_before_rows(&probe.created_by)
+        let may_be_truncated = !self.was_created_before_rows(oid, probe)
             && (key == 0 || !probe.may_have_rows || self.repeated.contains(&oid));
-        leaf.file != oid
-            || !leaf.memberships.is_empty()
-            || may_be_truncated
-            || (!probe.is_created_as_partition && leaf.links.iter().any(may_be_late))
+        leaf.file != oid || !leaf.memberships.is_empty() || may_be_truncated
+    }
+
+    /// For the same: whether it has been in its place since the stream's first row of it.
+    fn was_never_detached(&self, oid: u32, leaf: &Leaf, probe: &Probe) -> bool {
+        probe.is_created_as_partition
+            || (self.was_created_before_rows(oid, probe)
+                && leaf.links.iter().all(|xid| *xid == probe.created_by))
+    }
+
+    /// Another transaction can write to a table only once the one that created it has ended. A
+    /// subtransaction of the writer has a higher id.
+    fn was_created_before_rows(&self, oid: u32, probe: &Probe) -> bool {
+        self.streamed.get(&oid).is_some_and(|first| precedes(probe.created_by, *first))
     }
 }

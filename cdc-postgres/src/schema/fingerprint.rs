@@ -12,7 +12,7 @@ use std::{
 use cdc_core::Result;
 use serde::{Deserialize, Serialize};
 
-use super::Table;
+use super::{Table, aliases};
 use crate::{
     client::{Connection, Row, array, execute_by_index, from_json},
     publication,
@@ -59,6 +59,8 @@ pub(crate) struct ObservedTable {
     pub(super) horizon: u64,
     /// Those of its `types` that were added or altered after their type was created.
     pub(super) altered_types: Vec<AlteredType>,
+    /// The oids of the [aliases] in its columns, at any depth.
+    pub(super) aliases: Vec<u32>,
     /// It changes with the table's name, its identity and its indexes.
     definition: String,
 }
@@ -153,16 +155,18 @@ fn query(version: u32) -> String {
             'file', part.relfilenode::int8, 'links', links, 'memberships', {of_leaf})), '{{}}')
           FROM member JOIN pg_class part USING (oid) WHERE part.relkind <> 'p')"
     );
+    let aliases = array(aliases::oids(), "oid");
     let fingerprint = fingerprint_sql(version, &leaves, "coalesce(types.versions, '{}')");
     format!(
         "SELECT c.oid::int8, pg_snapshot_xmin(pg_current_snapshot())::text::int8 AS horizon,
            concat_ws(' ', c.xmin, (SELECT xmin FROM pg_namespace WHERE oid = c.relnamespace),
              (SELECT sum(xmin::text::int8) FROM pg_index WHERE indrelid = c.oid)) AS definition,
-           coalesce(types.altered, '[]') AS altered_types, {fingerprint} AS fingerprint
+           coalesce(types.altered, '[]') AS altered_types, types.aliases, {fingerprint} AS fingerprint
          FROM pg_class c, LATERAL (
            WITH RECURSIVE used (number, oid, is_opaque) AS (
              SELECT attnum, atttypid, false FROM pg_attribute
-             WHERE attrelid = c.oid AND attnum > 0 AND atttypid >= {FIRST_USER_OID}
+             WHERE attrelid = c.oid AND attnum > 0
+               AND (atttypid >= {FIRST_USER_OID} OR atttypid = ANY({aliases}))
              UNION
              SELECT number, inside.oid, used.is_opaque OR inside.is_opaque
              FROM used JOIN pg_type t USING (oid), LATERAL (
@@ -170,8 +174,10 @@ fn query(version: u32) -> String {
                UNION ALL SELECT atttypid, true FROM pg_attribute WHERE attrelid = t.typrelid
                UNION ALL SELECT rngsubtype, true FROM pg_range WHERE rngtypid = t.oid
                UNION ALL SELECT rngtypid, true FROM pg_range WHERE rngmultitypid = t.oid
-             ) inside (oid, is_opaque) WHERE inside.oid >= {FIRST_USER_OID})
+             ) inside (oid, is_opaque)
+             WHERE inside.oid >= {FIRST_USER_OID} OR inside.oid = ANY({aliases}))
            SELECT json_object_agg(part.oid, part.version) AS versions,
+             ARRAY(SELECT oid::int8 FROM used WHERE oid < {FIRST_USER_OID}) AS aliases,
              json_agg(json_build_object('oid', part.oid::int8, 'column', number,
                'is_opaque', is_opaque OR t.typtype = 'c')) FILTER (WHERE part.is_altered) AS altered
            FROM used JOIN pg_type t USING (oid), LATERAL (

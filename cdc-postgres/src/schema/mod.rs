@@ -11,6 +11,7 @@
 //!
 //! Where such a guess can be wrong, and wherever DDL changes rows, they are read again ([`baseline`]).
 
+mod aliases;
 mod align;
 mod baseline;
 mod catalog;
@@ -27,6 +28,7 @@ mod tracker;
 mod types;
 
 pub(crate) use self::{
+    aliases::name_digests,
     baseline::Baseline,
     catalog::{Catalog, Revision},
     current::CurrentTables,

@@ -24,9 +24,6 @@ pub(super) struct Probe {
     pub(super) is_logged: bool,
     /// It and the partitions above it were created in their place, and never attached.
     pub(super) is_created_as_partition: bool,
-    /// The transactions that attached it, or a partition above it, after other writes, and that did
-    /// not create what they attached.
-    pub(super) late_links: Vec<u32>,
     /// The transaction that created it.
     pub(super) created_by: u32,
     /// It was created after the pipeline first started.
@@ -58,11 +55,7 @@ pub(super) async fn load(connection: &mut Connection, oids: &[u32], since: u64) 
              WHERE part.relispartition AND NOT EXISTS (
                SELECT FROM pg_attribute a JOIN pg_attribute system USING (attrelid)
                WHERE attrelid = part.oid AND system.attnum = -1 AND a.attnum > 0
-                 AND a.xmin = system.xmin AND a.cmin = system.cmin AND a.xmax = 0)) AS is_created_as_partition,
-           ARRAY(SELECT link.xmin::text::int8 FROM pg_partition_ancestors(c.oid) above
-             JOIN pg_inherits link ON link.inhrelid = above.relid
-             JOIN pg_attribute system ON system.attrelid = above.relid AND system.attnum = -1
-             WHERE link.cmin::text <> '0' AND NOT link.xmin IN (system.xmin, birth.xmin)) AS late_links
+                 AND a.xmin = system.xmin AND a.cmin = system.cmin AND a.xmax = 0)) AS is_created_as_partition
          FROM pg_class c
          JOIN pg_attribute birth ON birth.attrelid = c.oid AND birth.attnum = -1
          CROSS JOIN LATERAL (SELECT

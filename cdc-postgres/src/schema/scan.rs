@@ -35,6 +35,8 @@ pub(super) struct ScannedTable {
     pub(super) awaits_writers: bool,
     /// See [`Tracker::needs_reconnect`](super::Tracker::needs_reconnect).
     pub(super) needs_reconnect: bool,
+    /// See [`RequiredReads::suspects`](super::baseline::RequiredReads::suspects).
+    pub(super) suspects: Vec<u32>,
 }
 
 impl ScannedTable {
@@ -66,6 +68,7 @@ impl ScannedTable {
                     new: None,
                     awaits_writers: false,
                     needs_reconnect: false,
+                    suspects: Vec::new(),
                 });
                 continue;
             };
@@ -74,6 +77,7 @@ impl ScannedTable {
             let writes =
                 version.map_or(baseline.and_then(|it| it.writes.as_ref()), |it| it.writes.as_ref());
             let mut needs_reconnect = false;
+            let mut suspects = Vec::new();
             if baseline.is_some_and(|it| it.is_current(now, definition.key_id, writes)) {
                 new.table.baseline = baseline.cloned();
             } else {
@@ -94,18 +98,35 @@ impl ScannedTable {
                 let comparison =
                     Comparison { now, key: definition.key_id, writes, probes, selection };
                 match old.zip(baseline) {
-                    Some((old, baseline)) => comparison.update_baseline(&mut new, old, baseline),
+                    Some((old, baseline)) => {
+                        suspects = comparison.update_baseline(&mut new, old, baseline)
+                    }
                     None => comparison.set_first_baseline(&mut new, old),
                 }
             }
             let version =
                 version.map(|version| TableVersion { digest: now.digest(), ..version.clone() });
             let may_be_in_old_form = match baseline {
-                Some(baseline) => new.is_rewritten || baseline.is_uncertain,
-                None => !now.fingerprint.types.is_empty() || !selection.owns_publications,
+                Some(baseline) => {
+                    let has_other_names =
+                        !now.aliases.is_empty() && baseline.writes.as_ref() != writes;
+                    new.is_rewritten || baseline.is_uncertain || has_other_names
+                }
+                None => {
+                    !now.fingerprint.types.is_empty()
+                        || !now.aliases.is_empty()
+                        || !selection.owns_publications
+                }
             };
             let awaits_writers = may_be_in_old_form && selection.takes_snapshots;
-            scanned.push(Self { oid, version, new: Some(new), awaits_writers, needs_reconnect });
+            scanned.push(Self {
+                oid,
+                version,
+                new: Some(new),
+                awaits_writers,
+                needs_reconnect,
+                suspects,
+            });
         }
         Ok(scanned)
     }
@@ -155,7 +176,8 @@ impl Comparison<'_> {
         (new.table.baseline, new.table.is_stale) = (Some(baseline), false);
     }
 
-    fn update_baseline(&self, new: &mut TableChange, old: &Table, baseline: &Baseline) {
+    /// Returns the partitions that may have lost rows.
+    fn update_baseline(&self, new: &mut TableChange, old: &Table, baseline: &Baseline) -> Vec<u32> {
         let mut baseline = baseline.clone();
         baseline.note_types(self.now, |number| old.field(number).is_some());
         let (next, required) =
@@ -179,6 +201,7 @@ impl Comparison<'_> {
             new.reads.push(Read::Table);
         }
         new.table.baseline = Some(next);
+        required.suspects
     }
 
     /// With snapshots off, existing rows are not wanted. Those of a table that was created after

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     client::Connection,
-    decoder::{Decoder, PartitionEvent},
+    decoder::{Decoder, PartitionEvent, WrittenKeys},
     pgoutput::Relation,
     selection::Selection,
     server,
@@ -78,6 +78,12 @@ impl<'a> Tracker<'a> {
             let changed = match hint {
                 PartitionEvent::RowOf { root, leaf, xid } => {
                     self.written_partitions.push((root, leaf));
+                    if let Some(table) = self.catalog.get(root)
+                        && table.baseline.as_ref().is_some_and(|it| it.lacks_partition(leaf))
+                    {
+                        let keys = decoder.written_keys.entry(root);
+                        keys.or_insert_with(|| WrittenKeys::new(table)).partitions.push(leaf);
+                    }
                     self.catalog.note_partition(root, leaf, xid)
                 }
                 PartitionEvent::TruncatedPartitionOf(root) => self.catalog.note_stale(root),
@@ -270,7 +276,7 @@ impl<'a> Tracker<'a> {
             if decoder.cursor.lsn < pending.head {
                 return Ok(None);
             }
-            let Some(ScannedTable { oid, version, new, needs_reconnect, .. }) =
+            let Some(ScannedTable { oid, version, new, needs_reconnect, suspects, .. }) =
                 pending.tables.pop()
             else {
                 // Scan again, for the tables that were discarded from this scan.
@@ -279,16 +285,33 @@ impl<'a> Tracker<'a> {
             };
             self.known.insert(oid, version);
             self.needs_reconnect |= needs_reconnect;
-            let Some(new) = new else {
+            let written = decoder.written_keys.remove(&oid);
+            let Some(mut new) = new else {
                 decoder.relations.invalidate(oid);
                 return Ok(Some(vec![(oid, None)]));
             };
+            if !suspects.is_empty() && !new.is_rewritten {
+                new.is_rewritten = self.may_have_lost_rows(&new.table, &suspects, written).await?;
+            }
             if self.catalog.get(oid).is_none_or(|old| !old.looks_like(&new.table)) {
                 decoder.relations.replace_columns(new.table.relation(oid));
             }
             decoder.relations.invalidate_partitions(oid);
             return self.resolve_name_conflict(oid, new).await.map(Some);
         }
+    }
+
+    async fn may_have_lost_rows(
+        &self,
+        table: &Table,
+        partitions: &[u32],
+        written: Option<WrittenKeys>,
+    ) -> Result<bool> {
+        let covers = |written: &WrittenKeys| {
+            written.fits(table) && partitions.iter().all(|it| written.partitions.contains(it))
+        };
+        let Some(written) = written.filter(covers) else { return Ok(true) };
+        Ok(!written.all_exist(&mut *self.connection.lock().await, table).await?)
     }
 
     async fn scan_changed_tables(&mut self) -> Result<Option<CatalogScan>> {

@@ -35,8 +35,23 @@ async fn an_attached_partition_costs_its_own_rows() {
         CREATE TABLE public.even PARTITION OF public.p FOR VALUES WITH (MODULUS 2, REMAINDER 0); \
         CREATE TABLE public.odd PARTITION OF public.p FOR VALUES WITH (MODULUS 2, REMAINDER 1)";
     let large = "INSERT INTO public.p SELECT generate_series(200, 5199)";
-    let cases: [(&[&str], _); 6] = [
+    let detach = "ALTER TABLE t DETACH PARTITION public.p";
+    let moves = "UPDATE t SET id = id + 20 WHERE id IN (99, 200); DELETE FROM t WHERE id = 220";
+    let cases: [(&[&str], _); 9] = [
         (&[NEW, SEED, ATTACH, "INSERT INTO t VALUES (210)"], 11),
+        (&[NEW, &format!("{SEED}; {ATTACH}; INSERT INTO t VALUES (210)")], 11),
+        (&[NEW, SEED, ATTACH, &moves], 9),
+        (
+            &[
+                NEW,
+                ATTACH,
+                "INSERT INTO t VALUES (200)",
+                detach,
+                "UPDATE public.p SET a = 1",
+                ATTACH,
+            ],
+            1,
+        ),
         (&[&at_once], 10),
         (&[&at_once, "UPDATE t SET a = 1 WHERE id = 200", "DELETE FROM t WHERE id = 201"], 9),
         (&[nested, SEED, ATTACH], 10),
@@ -44,6 +59,19 @@ async fn an_attached_partition_costs_its_own_rows() {
         (&[CREATE, "INSERT INTO t VALUES (200); ANALYZE t; INSERT INTO t VALUES (201)"], 0),
     ];
     assert_reads("attached", PARTED, &cases).await;
+}
+
+#[tokio::test]
+async fn an_attached_partition_costs_the_table_if_too_many_keys_are_written_before_it_is_seen() {
+    let setup = "CREATE TABLE t (id text PRIMARY KEY) PARTITION BY LIST (id); \
+        CREATE TABLE first PARTITION OF t FOR VALUES IN ('a'); INSERT INTO t VALUES ('a')";
+    let attach = "ALTER TABLE t ATTACH PARTITION public.p DEFAULT";
+    let write = |rows| {
+        format!("INSERT INTO t SELECT lpad(n::text, 1900) FROM generate_series(1, {rows}) n")
+    };
+    let (few, many) = (write(2000), write(2200));
+    let cases: [(&[&str], _); 2] = [(&[NEW, attach, &few], 2000), (&[NEW, attach, &many], 2201)];
+    assert_reads("many_keys", setup, &cases).await;
 }
 
 #[tokio::test]
@@ -190,6 +218,47 @@ async fn ddl_that_changes_what_select_shows_has_the_table_read_once() {
         ),
     ];
     assert_reads("converted", PLAIN, &cases).await;
+}
+
+#[tokio::test]
+async fn a_value_that_shows_an_objects_name_follows_it() {
+    let setup = "CREATE SCHEMA s; CREATE TABLE s.r (); CREATE TYPE s.e AS ENUM (); \
+        CREATE FUNCTION s.f(int, int) RETURNS int RETURN 1; \
+        CREATE OPERATOR s.=== (FUNCTION = s.f, LEFTARG = int, RIGHTARG = int); \
+        CREATE TEXT SEARCH CONFIGURATION s.c (COPY = simple); \
+        CREATE TEXT SEARCH DICTIONARY s.d (TEMPLATE = simple); CREATE COLLATION s.o FROM \"C\"; \
+        CREATE ROLE named_in_rows; CREATE DOMAIN owner AS regrole; CREATE TYPE owned AS (by owner[])";
+    let values = [
+        ("regclass", "s.r"),
+        ("regclass[]", "{s.r}"),
+        ("regtype", "s.e"),
+        ("regproc", "s.f"),
+        ("regprocedure", "s.f(int, int)"),
+        ("regoper", "s.==="),
+        ("regoperator", "s.===(int, int)"),
+        ("regconfig", "s.c"),
+        ("regdictionary", "s.d"),
+        ("regcollation", "s.o"),
+        ("regnamespace", "s"),
+        ("aclitem", "named_in_rows=r/named_in_rows"),
+        ("owned", "({named_in_rows})"),
+    ];
+    let tables = values.iter().enumerate().map(|(n, (kind, value))| {
+        format!("; CREATE TABLE t{n} (id int PRIMARY KEY, v {kind}); INSERT INTO t{n} VALUES (1, '{value}')")
+    });
+    // A server of its own, since other tests make roles.
+    let server = Postgres::start(Postgres::usual(), &[]);
+    let setup = setup.to_string() + &tables.collect::<String>();
+    let mut mirrored = Mirrored::new(&server, "named", &setup).await;
+    for (statement, expected) in [
+        ("CREATE TEMPORARY TABLE scratch (a text); TRUNCATE s.r", 0),
+        ("ALTER TABLE s.r RENAME TO q", 3),
+        ("ALTER ROLE named_in_rows RENAME TO renamed_in_rows", 2),
+        ("ALTER SCHEMA s RENAME TO z", 11),
+        ("DROP TABLE z.q", 3),
+    ] {
+        assert_eq!(mirrored.reads_after(&[statement]).await, expected, "{statement}");
+    }
 }
 
 #[tokio::test]

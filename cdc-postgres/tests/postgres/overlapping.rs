@@ -116,3 +116,19 @@ async fn a_new_partition_that_an_older_transaction_changes_while_it_is_detached_
     older.execute("ALTER TABLE t ATTACH PARTITION high DEFAULT; COMMIT").await;
     assert_eq!(mirrored.reads_after(&[]).await, 2);
 }
+
+#[tokio::test]
+async fn a_new_partition_that_an_idle_transaction_attaches_again_is_healed() {
+    let server = Postgres::start(Postgres::usual(), &[]);
+    let mut mirrored = Mirrored::new(&server, "idled", PARTED).await;
+    let mut older = Session::to(&server.url_of("idled")).await;
+    older.execute("BEGIN; SELECT pg_current_xact_id()").await;
+    let unseen = [
+        "CREATE TABLE high PARTITION OF t DEFAULT",
+        "INSERT INTO t VALUES (10), (11)",
+        "ALTER TABLE t DETACH PARTITION high; DELETE FROM high WHERE id = 10",
+    ];
+    mirrored.session.each(&unseen).await;
+    older.execute("ALTER TABLE t ATTACH PARTITION high DEFAULT; COMMIT").await;
+    assert_eq!(mirrored.reads_after(&[]).await, 2);
+}
