@@ -126,3 +126,15 @@ impl Mirror {
         self.0.iter().map(|(table, rows)| (table.clone(), sorted(rows))).collect()
     }
 }
+
+/// The lines of JSON in a file, or in all the files under a folder.
+pub fn json_lines(path: &std::path::Path) -> Vec<Value> {
+    match std::fs::read_dir(path) {
+        Ok(entries) => entries.flat_map(|entry| json_lines(&entry.unwrap().path())).collect(),
+        Err(_) => std::fs::read_to_string(path)
+            .unwrap_or_default()
+            .lines()
+            .map(|it| it.parse().unwrap())
+            .collect(),
+    }
+}

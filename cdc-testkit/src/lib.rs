@@ -8,16 +8,20 @@ pub mod capture;
 mod certificates;
 mod clickhouse;
 mod copy;
+mod demo;
+mod each;
 pub mod every_type;
 mod fold;
 mod hdfs;
 pub mod install;
 mod kafka;
 mod minio;
+mod mirror;
 mod mysql;
 mod opensearch;
 mod postgres;
 mod process;
+mod project;
 mod proxy;
 mod rabbitmq;
 mod release;
@@ -37,14 +41,17 @@ pub use crate::{
     certificates::write_certificates,
     clickhouse::{ClickHouse, Gate, Held},
     copy::TableCopy,
-    fold::{Folded, Tables, fold_with_snapshots},
+    demo::demo,
+    fold::{Folded, Tables, fold_with_snapshots, json_lines},
     hdfs::Hdfs,
     kafka::{Kafka, Message},
     minio::MinIo,
+    mirror::{Mirror, mix, queues, search, shop, topics, users, views},
     mysql::MySql,
     opensearch::OpenSearch,
     postgres::Postgres,
     process::{Process, Scratch, build_cdc, run},
+    project::{DEBUG_LOG, JSONL, Project, run_pipeline_process, text},
     proxy::Proxy,
     rabbitmq::{Delivery, RabbitMq},
     release::{Release, Version},

@@ -1,8 +1,8 @@
-//! The checks that other tests rely on can fail, and the demo runs.
+//! The checks that other tests rely on can fail.
 
 use std::{net::TcpStream, panic::catch_unwind, path::Path, process::Command};
 
-use cdc_testkit::{Folded, MySql, Process, Scratch, Server, eventually, run};
+use cdc_testkit::{Folded, MySql, Process, Scratch, Server, eventually};
 use serde_json::{Value, json};
 
 #[test]
@@ -63,15 +63,4 @@ async fn a_server_and_its_files_go_away_when_their_owner_is_killed() {
         TcpStream::connect(address).is_err() && !Path::new(folder).exists()
     })
     .await;
-}
-
-#[test]
-fn the_demo_shows_changes_arriving() {
-    let printed = run(&mut Command::new(env!("CARGO_BIN_EXE_demo")));
-    assert!(
-        printed.contains(r#"read     shop.sku  id=7  name="Teapot"  price=24.50  stock=31"#)
-            && printed.contains("update   shop.sku  id=7  stock: 31 → 29")
-            && printed.contains("delete   shop.sku  id=8"),
-        "{printed}"
-    );
 }

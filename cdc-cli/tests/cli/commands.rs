@@ -1,9 +1,9 @@
 use std::{io::BufRead, process::Stdio};
 
-use cdc_testkit::{MySql, Server, eventually, refusing_address, run};
+use cdc_testkit::{JSONL, MySql, Project, Server, eventually, refusing_address, run, text};
 use serde_json::json;
 
-use crate::project::{JSONL, Project, cdc, text};
+use crate::cdc;
 
 const SKU: &str = "CREATE TABLE sku (id int PRIMARY KEY, stock int, name text)";
 
@@ -233,7 +233,7 @@ async fn changes_do_not_vanish_into_a_file_that_was_removed() {
     let mut session = MySql::shared().database("rotated").await;
     session.execute(SKU).await;
     let project = Project::new(MySql::shared().url(), "rotated", JSONL);
-    let _process = project.spawn(&mut project.command("run"));
+    let _process = project.start();
     project.logs("following the log").await;
     std::fs::remove_file(project.folder.join("changes.jsonl")).unwrap();
     session.execute("INSERT INTO sku VALUES (1, 2, 'kept')").await;

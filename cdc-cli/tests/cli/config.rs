@@ -1,7 +1,4 @@
-use cdc_testkit::{MySql, Server, refusing_address};
-use regex::Regex;
-
-use crate::project::{Project, text};
+use cdc_testkit::{MySql, Project, Server};
 
 const VALID: &str = "name = 'shop'\n[source]\nurl = 'mysql://cdc:hunter2@127.0.0.1:1'\n\
     [[sinks]]\ntype = 'stdout'\n";
@@ -13,26 +10,7 @@ fn an_error_names_the_file_and_exits_non_zero() {
         (":1'", ":1?a=b'", "cdc.toml, line 3: source.url: "),
         ("'shop'", &format!("'a'\n#{}", "x".repeat(1 << 20)), "at most 1 MiB"),
     ];
-    assert_refused(VALID, &cases);
-}
-
-/// Each case is a part of the config, what replaces it, and a part of the error.
-///
-/// A port of one digit stands for an address that refuses connections.
-pub(crate) fn assert_refused(valid: &str, cases: &[(&str, &str, &str)]) {
-    let stand_in = Regex::new(r"127\.0\.0\.1:\d\b").unwrap();
-    for (right, wrong, expected) in cases {
-        assert!(valid.contains(right));
-        let config = valid.replacen(right, wrong, 1);
-        let config = stand_in.replace_all(&config, refusing_address());
-        let output = Project::with_config(&*config).try_catch_up();
-        let log = text(&output.stderr);
-        assert!(
-            output.status.code() == Some(1) && log.contains("cdc.toml") && log.contains(expected),
-            "expected {expected:?} in: {log}"
-        );
-        assert!(!log.contains("hunter2"), "{log}");
-    }
+    Project::assert_refused(VALID, &cases);
 }
 
 #[tokio::test]

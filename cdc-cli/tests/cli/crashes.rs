@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use cdc_testkit::{Folded, MySql, Postgres, Proxy, Replica, Server, Version, Workload, eventually};
-
-use crate::project::{JSONL, Project};
+use cdc_testkit::{
+    Folded, JSONL, MySql, Postgres, Project, Proxy, Replica, Server, Version, Workload, eventually,
+};
 
 /// `CDC_TEST_FAULTS` raises it, for a long run.
 const FAULTS: usize = 40;
@@ -22,7 +22,7 @@ async fn survives(mut server: impl Server, seed: u64) {
     workload.start(seed);
 
     let written = || std::fs::metadata(project.folder.join("changes.jsonl")).unwrap().len();
-    let mut process = project.spawn(&mut project.command("run"));
+    let mut process = project.start();
     for fault in 0..std::env::var("CDC_TEST_FAULTS").map_or(FAULTS, |count| count.parse().unwrap())
     {
         // Most faults should land while changes flow, and the rest while it starts.
@@ -44,7 +44,7 @@ async fn survives(mut server: impl Server, seed: u64) {
             (_, 0) => proxy.cut(),
             _ => {
                 drop(process);
-                process = project.spawn(&mut project.command("run"));
+                process = project.start();
             }
         }
     }
@@ -95,11 +95,11 @@ async fn a_rolling_deploy_hands_over_with_no_gap() {
 async fn hands_over(server: &impl Server) {
     let mut workload = Workload::create(server, "rolling").await;
     let project = Project::new(&server.url_of("rolling"), "rolling", JSONL);
-    let mut owner = project.spawn(&mut project.command("run"));
+    let mut owner = project.start();
     project.logs("following the log").await;
     workload.start(3);
     for signal in ["TERM", "INT"] {
-        let standby = project.spawn(&mut project.command("run"));
+        let standby = project.start();
         project.logs("another process owns").await;
         workload.commits(50).await;
         owner.signal(signal);
@@ -116,7 +116,7 @@ async fn hands_over(server: &impl Server) {
 }
 
 /// The writers never pause. The primary is fenced and killed, and they move to the replica.
-async fn follows_a_promotion(version: Version) {
+async fn it_follows_a_promotion_under_load(version: Version) {
     let (primary, replica) = Replica::with_primary(version, &[SHORT_FILES]).await;
     let (mut workload, router) =
         (Workload::create(&primary, "shop").await, Proxy::to(primary.address()).await);
@@ -124,7 +124,7 @@ async fn follows_a_promotion(version: Version) {
     let (reader, written) = (Proxy::to(primary.address()).await, "changes.jsonl");
     let url = format!("{},{}", reader.url_for(primary.url()), replica.address());
     let project = Project::new(&url, "shop", &format!("read_timeout = '2s'\n{JSONL}"));
-    let mut process = project.spawn(&mut project.command("run"));
+    let mut process = project.start();
     project.logs("following the log").await;
     workload.start(version as u64);
     workload.commits(200).await;
@@ -153,9 +153,4 @@ async fn follows_a_promotion(version: Version) {
     assert!(folded.tables == tables, "the output does not fold to the new primary's tables");
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn it_follows_the_promotion_of_a_replica_under_load() {
-    for version in [Version::V5_7, Version::V8_4, Version::MariaDb] {
-        follows_a_promotion(version).await;
-    }
-}
+cdc_testkit::on_each_version!(it_follows_a_promotion_under_load: V5_7, V8_4, MariaDb);

@@ -1,9 +1,7 @@
 //! The config keys and the output that only MySQL has.
 
-use cdc_testkit::{MySql, Server};
+use cdc_testkit::{JSONL, MySql, Project, Server, text};
 use serde_json::{Value, json};
-
-use crate::project::{JSONL, Project, text};
 
 fn fields(project: &Project, names: &[&str]) -> Value {
     let pick = |message: &Value| names.iter().map(|name| message[name].clone()).collect::<Value>();

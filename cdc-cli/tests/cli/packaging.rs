@@ -1,8 +1,6 @@
 use std::process::Command;
 
-use cdc_testkit::{Postgres, run};
-
-use crate::{clickhouse::mirror::Mirror, project::JSONL, views};
+use cdc_testkit::{JSONL, Mirror, Postgres, run, views};
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "`.ci/packaging` builds the programs, and runs it"]

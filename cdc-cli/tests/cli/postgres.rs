@@ -2,10 +2,10 @@
 
 use std::{io::BufRead, process::Stdio};
 
-use cdc_testkit::{Postgres, Server, run};
+use cdc_testkit::{JSONL, Postgres, Project, Server, run, text};
 use serde_json::json;
 
-use crate::project::{JSONL, Project, cdc, text};
+use crate::cdc;
 
 const CREATED: &str = "SELECT pubname FROM pg_publication UNION ALL \
     SELECT slot_name FROM pg_replication_slots WHERE database = current_database()";
@@ -48,7 +48,7 @@ async fn check_creates_nothing_and_remove_takes_what_run_created() {
     run(&mut project.command("check"));
     assert_eq!(session.texts(CREATED).await, [""; 0]);
 
-    let mut process = project.spawn(&mut project.command("run"));
+    let mut process = project.start();
     project.logs("following the log").await;
     let refused = project.command("remove").output().unwrap();
     assert!(!refused.status.success() && text(&refused.stderr).contains("is running"));

@@ -2,10 +2,10 @@
 
 use std::os::unix::fs::PermissionsExt;
 
-use cdc_testkit::{MySql, Server, run};
+use cdc_testkit::{MySql, Project, Server, run, text};
 use serde_json::{Value, json};
 
-use crate::project::{Project, cdc, text};
+use crate::cdc;
 
 const TABLES: &str = "CREATE TABLE users (id int PRIMARY KEY, email text); \
     CREATE TABLE orders (id int PRIMARY KEY); CREATE TABLE audit (id int PRIMARY KEY); \

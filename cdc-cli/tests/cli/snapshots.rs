@@ -3,13 +3,10 @@
 use std::{process::Command, time::Duration};
 
 use cdc_testkit::{
-    Dialect, MySql, Postgres, Server, Session, Version, Workload, eventually, fold_with_snapshots,
-    run,
+    Dialect, JSONL, MySql, Postgres, Project, Server, Session, Version, Workload, eventually,
+    fold_with_snapshots, run, text,
 };
-
 use serde_json::json;
-
-use crate::project::{JSONL, Project, text};
 
 const KILLS: usize = 12;
 const MYSQL_DELAY: &str = "--binlog-group-commit-sync-delay=2000";
@@ -55,26 +52,26 @@ async fn survives<S: Server>(server: S, delay: Option<&'static str>, seed: u64) 
     let config = project.folder.read("cdc.toml");
     // Chunks of a few rows.
     project.folder.write("cdc.toml", format!("memory_budget = '64KiB'\n{config}"));
-    let mut process = project.spawn(&mut project.command("run"));
+    let mut process = project.start();
     project.logs("following the log").await;
     for _ in 0..KILLS {
         let reads = count(&project, "read") + random.usize(..200);
         run(project.command("snapshot").arg(["shop.accounts", "shop.*"][random.usize(..2)]));
         drop(process);
-        process = project.spawn(&mut project.command("run"));
+        process = project.start();
         eventually("rows are read", async || {
             assert!(process.exited().is_none(), "{}", project.folder.read("log"));
             count(&project, "read") > reads || project.folder.read("log").contains("is complete")
         })
         .await;
         drop(process);
-        process = project.spawn(&mut project.command("run"));
+        process = project.start();
         project.logs("following the log").await;
         workload.commits(random.u64(..20)).await;
     }
     drop(process);
     run(&mut project.command("snapshot"));
-    process = project.spawn(&mut project.command("run"));
+    process = project.start();
     project.logs("the snapshot is complete").await;
     workload.commits(20).await;
     let tables = workload.finish().await;
@@ -134,7 +131,7 @@ async fn resumes_at_the_chunk(server: &impl Server) {
         &server.url_of("resumed"),
         "snapshot_rows_per_second = 500\nsnapshot_parallelism = 2",
     );
-    let process = project.spawn(&mut project.command("run"));
+    let process = project.start();
     let saved = || {
         let state = std::fs::read(project.folder.join("state/snap/checkpoint.json")).ok()?;
         serde_json::from_slice::<serde_json::Value>(&state).ok()?["snapshots"]["reading"][0]["rows"]
@@ -176,7 +173,7 @@ async fn a_snapshot_can_be_asked_of_a_running_or_a_stopped_pipeline() {
     project.catch_up();
     assert_eq!(count(&project, "read"), 2000);
 
-    let _process = project.spawn(&mut project.command("run"));
+    let _process = project.start();
     project.logs("following the log").await;
     run(&mut project.command("snapshot"));
     eventually("both are read", async || count(&project, "snapshot_end") == 3).await;

@@ -6,12 +6,8 @@ use cdc_core::{Checkpoint, OffsetStore, Position, StoreContext};
 use cdc_mysql::MySqlOffsetStore;
 use cdc_postgres::PostgresOffsetStore;
 use cdc_testkit::{
-    ClickHouse, Dialect, MySql, Postgres, Process, Server, Version, eventually, run, soon,
-};
-
-use crate::{
-    clickhouse::{mirror::Mirror, mix::Mix},
-    project::JSONL,
+    ClickHouse, Dialect, JSONL, Mirror, MySql, Postgres, Process, Server, Version, eventually,
+    from_each_source, mix::Mix, run, soon,
 };
 
 /// In the source's own database, beside the captured tables.
@@ -108,12 +104,10 @@ async fn one_of_many_owns_and_a_deposed_one_changes_nothing(server: &impl Server
 }
 from_each_source!(one_of_many_owns_and_a_deposed_one_changes_nothing);
 
-#[tokio::test(flavor = "multi_thread")]
-async fn so_it_is_on_older_servers() {
-    for version in [Version::V5_7, Version::MariaDb] {
-        one_of_many_owns_and_a_deposed_one_changes_nothing(MySql::shared_of(version)).await;
-    }
+async fn so_it_is_on_other_servers(version: Version) {
+    one_of_many_owns_and_a_deposed_one_changes_nothing(MySql::shared_of(version)).await;
 }
+cdc_testkit::on_each_version!(so_it_is_on_other_servers: V5_7, MariaDb);
 
 async fn a_standby_takes_over_under_load(server: &impl Server) {
     let mut source = Mirror::of(server, "failover", "SELECT 1").await;

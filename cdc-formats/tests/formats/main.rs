@@ -1,5 +1,5 @@
-//! The formats on events that are built by hand. The executable's tests compare them with Debezium
-//! and with the servers.
+//! The formats. Only the tests in `servers` need any.
 
 mod reading;
+mod servers;
 mod writing;

@@ -24,28 +24,4 @@ mod transactions;
 mod unlogged_ddl;
 mod values;
 
-/// Makes a module of tests from a function that takes a version.
-macro_rules! on_each_version {
-    ($test:ident) => {
-        crate::on_each_version!($test: V5_7, V8_0, V8_4, V9, MariaDb);
-    };
-    ($test:ident: $($version:ident),*) => {
-        #[allow(non_snake_case, reason = "each test is named after its version")]
-        mod $test {
-            $(crate::on_each_version!(@ $test $version);)*
-        }
-    };
-    (@ $test:ident V8_4) => { crate::on_each_version!(@ $test V8_4:); };
-    (@ $test:ident MariaDb) => { crate::on_each_version!(@ $test MariaDb:); };
-    (@ $test:ident $version:ident) => {
-        crate::on_each_version!(@ $test $version: #[ignore = "`cargo test-all` runs it"]);
-    };
-    (@ $test:ident $version:ident: $(#[$attribute:meta])*) => {
-        #[tokio::test(flavor = "multi_thread")]
-        $(#[$attribute])*
-        async fn $version() {
-            super::$test(cdc_testkit::Version::$version).await;
-        }
-    };
-}
-use on_each_version;
+use cdc_testkit::on_each_version;

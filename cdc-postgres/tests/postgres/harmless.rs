@@ -16,26 +16,23 @@ const TABLE: &str = "CREATE TABLE t (n int PRIMARY KEY, pad text)";
 const LEFT_BEHIND: &str = "SELECT pubname FROM pg_publication UNION ALL \
     SELECT slot_name FROM pg_replication_slots WHERE database = current_database() ORDER BY 1";
 
-#[tokio::test]
-async fn the_slot_advances_while_only_other_tables_and_databases_are_busy() {
-    for major in [Postgres::OLDEST, Postgres::NEWEST] {
-        let server = Postgres::start(major, &[]);
-        let (capture, mut session) = capture_of(&server, "idle", TABLE).await;
-        let pipeline = capture.builder().sink(sink_fn(|_| async { Ok(()) })).spawn();
-        for busy in [&mut session, &mut server.session().await] {
-            busy.execute("CREATE TABLE public.busy AS SELECT generate_series(1, 20000)").await;
-            let lsn = busy.text("SELECT pg_current_wal_lsn()").await;
-            eventually("the server can free its log", async || {
-                let freed =
-                    format!("SELECT FROM pg_replication_slots WHERE restart_lsn >= '{lsn}'");
-                busy.execute("CHECKPOINT").await;
-                !busy.rows(&freed).await.is_empty()
-            })
-            .await;
-        }
-        assert_eq!(pipeline.status().changes(), 0);
+async fn the_slot_advances_while_only_other_tables_and_databases_are_busy(major: u32) {
+    let server = Postgres::start(major, &[]);
+    let (capture, mut session) = capture_of(&server, "idle", TABLE).await;
+    let pipeline = capture.builder().sink(sink_fn(|_| async { Ok(()) })).spawn();
+    for busy in [&mut session, &mut server.session().await] {
+        busy.execute("CREATE TABLE public.busy AS SELECT generate_series(1, 20000)").await;
+        let lsn = busy.text("SELECT pg_current_wal_lsn()").await;
+        eventually("the server can free its log", async || {
+            let freed = format!("SELECT FROM pg_replication_slots WHERE restart_lsn >= '{lsn}'");
+            busy.execute("CHECKPOINT").await;
+            !busy.rows(&freed).await.is_empty()
+        })
+        .await;
     }
+    assert_eq!(pipeline.status().changes(), 0);
 }
+cdc_testkit::on_each_postgres!(the_slot_advances_while_only_other_tables_and_databases_are_busy);
 
 #[tokio::test]
 async fn a_run_that_ends_has_confirmed_its_checkpoint_and_no_more() {
@@ -96,45 +93,39 @@ async fn a_stalled_sink_keeps_its_connection_and_shows_the_retained_log() {
     server.restart(true).await;
 }
 
-#[tokio::test]
-async fn publishing_never_makes_a_write_fail() {
-    for major in [Postgres::OLDEST, Postgres::NEWEST] {
-        let server = Postgres::start(major, &[]);
-        let generated = "(n int, twice int GENERATED ALWAYS AS (2 * n)";
-        let mut setup = format!(
-            "CREATE TABLE keyless (n int); CREATE TABLE deferred (n int PRIMARY KEY DEFERRABLE); \
+async fn publishing_never_makes_a_write_fail(major: u32) {
+    let server = Postgres::start(major, &[]);
+    let generated = "(n int, twice int GENERATED ALWAYS AS (2 * n)";
+    let mut setup = format!(
+        "CREATE TABLE keyless (n int); CREATE TABLE deferred (n int PRIMARY KEY DEFERRABLE); \
              CREATE TABLE nothing (n int PRIMARY KEY); ALTER TABLE nothing REPLICA IDENTITY NOTHING; \
              CREATE TABLE parent (n int PRIMARY KEY); CREATE TABLE public.child () INHERITS (parent); \
              CREATE TABLE stored {generated} STORED PRIMARY KEY); CREATE UNLOGGED TABLE unlogged (n int); \
              CREATE TABLE parted (n int) PARTITION BY LIST (n); ALTER TABLE parted REPLICA IDENTITY FULL; \
              CREATE TABLE one PARTITION OF parted FOR VALUES IN (1); ALTER TABLE one REPLICA IDENTITY FULL;"
+    );
+    let mut tables =
+        vec!["keyless", "deferred", "nothing", "public.child", "stored", "unlogged", "parted"];
+    if major >= 18 {
+        setup += &format!(
+            "CREATE TABLE unstored {generated} VIRTUAL); ALTER TABLE unstored REPLICA IDENTITY FULL"
         );
-        let mut tables =
-            vec!["keyless", "deferred", "nothing", "public.child", "stored", "unlogged", "parted"];
-        if major >= 18 {
-            setup += &format!(
-                "CREATE TABLE unstored {generated} VIRTUAL); ALTER TABLE unstored REPLICA IDENTITY FULL"
-            );
-            tables.push("unstored");
-        }
-        let (capture, mut session) = capture_of(&server, "writes", &setup).await;
-        session.execute("CREATE TABLE two PARTITION OF parted DEFAULT").await;
-        for table in tables {
-            let sql = format!(
-                "INSERT INTO {table} VALUES (1), (2); UPDATE {table} SET n = n; DELETE FROM {table}"
-            );
-            session.execute(&sql).await;
-        }
-        let found = capture.lines().await;
-        let of =
-            |table: &str| -> Vec<_> { found.iter().filter(|line| line.contains(table)).collect() };
-        assert_eq!(of("keyless"), ["insert keyless [Int(1)]", "insert keyless [Int(2)]"]);
-        assert_eq!(
-            of("parted")[2..],
-            ["update parted [Int(1)] [Int(1)]", "delete parted [Int(1)]"]
-        );
+        tables.push("unstored");
     }
+    let (capture, mut session) = capture_of(&server, "writes", &setup).await;
+    session.execute("CREATE TABLE two PARTITION OF parted DEFAULT").await;
+    for table in tables {
+        let sql = format!(
+            "INSERT INTO {table} VALUES (1), (2); UPDATE {table} SET n = n; DELETE FROM {table}"
+        );
+        session.execute(&sql).await;
+    }
+    let found = capture.lines().await;
+    let of = |table: &str| -> Vec<_> { found.iter().filter(|line| line.contains(table)).collect() };
+    assert_eq!(of("keyless"), ["insert keyless [Int(1)]", "insert keyless [Int(2)]"]);
+    assert_eq!(of("parted")[2..], ["update parted [Int(1)] [Int(1)]", "delete parted [Int(1)]"]);
 }
+cdc_testkit::on_each_postgres!(publishing_never_makes_a_write_fail);
 
 #[tokio::test]
 async fn a_table_that_loses_or_gains_its_identity_is_moved_and_reported() {

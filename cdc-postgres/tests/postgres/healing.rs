@@ -40,7 +40,7 @@ async fn an_attached_partition_costs_its_own_rows() {
     let cases: [(&[&str], _); 9] = [
         (&[NEW, SEED, ATTACH, "INSERT INTO t VALUES (210)"], 11),
         (&[NEW, &format!("{SEED}; {ATTACH}; INSERT INTO t VALUES (210)")], 11),
-        (&[NEW, SEED, ATTACH, &moves], 9),
+        (&[NEW, SEED, ATTACH, moves], 9),
         (
             &[
                 NEW,

@@ -233,35 +233,32 @@ async fn a_stop_inside_a_large_transaction_replays_all_of_it() {
     assert_eq!(capture.lines().await.len(), 5000);
 }
 
-#[tokio::test]
-async fn a_generated_column_has_its_value_or_is_left_out() {
-    for major in [Postgres::OLDEST, Postgres::NEWEST] {
-        let server = Postgres::start(major, &[]);
-        let setup = "CREATE TABLE t (a int, twice int GENERATED ALWAYS AS (2 * a) STORED, b int); \
+async fn a_generated_column_has_its_value_or_is_left_out(major: u32) {
+    let server = Postgres::start(major, &[]);
+    let setup = "CREATE TABLE t (a int, twice int GENERATED ALWAYS AS (2 * a) STORED, b int); \
             ALTER TABLE t REPLICA IDENTITY FULL; \
             CREATE TABLE keyed (a int, b int, twice int GENERATED ALWAYS AS (2 * b) STORED, PRIMARY KEY (a, twice))";
-        let (capture, mut session) = capture_of(&server, "generated", setup).await;
-        session
-            .execute(
-                "INSERT INTO t (a) VALUES (1); UPDATE t SET a = 2; INSERT INTO keyed VALUES (1, 2)",
-            )
-            .await;
-        let batches = capture.batches().await;
-        let key =
-            batches.iter().flat_map(Batch::changes).next_back().unwrap().meta().schema().key();
-        let found: Vec<_> = batches.iter().flat_map(lines).collect();
-        if version(&mut session).await < 18 {
-            assert_eq!(
-                found[1..],
-                ["update t [Int(1), Null] [Int(2), Null]", "insert keyed [Int(1), Int(2)]"]
-            );
-            assert_eq!(key, [0; 0], "half a key would merge rows");
-        } else {
-            assert_eq!(found[1], "update t [Int(1), Int(2), Null] [Int(2), Int(4), Null]");
-            assert_eq!(key, [0, 2]);
-        }
+    let (capture, mut session) = capture_of(&server, "generated", setup).await;
+    session
+        .execute(
+            "INSERT INTO t (a) VALUES (1); UPDATE t SET a = 2; INSERT INTO keyed VALUES (1, 2)",
+        )
+        .await;
+    let batches = capture.batches().await;
+    let key = batches.iter().flat_map(Batch::changes).next_back().unwrap().meta().schema().key();
+    let found: Vec<_> = batches.iter().flat_map(lines).collect();
+    if version(&mut session).await < 18 {
+        assert_eq!(
+            found[1..],
+            ["update t [Int(1), Null] [Int(2), Null]", "insert keyed [Int(1), Int(2)]"]
+        );
+        assert_eq!(key, [0; 0], "half a key would merge rows");
+    } else {
+        assert_eq!(found[1], "update t [Int(1), Int(2), Null] [Int(2), Int(4), Null]");
+        assert_eq!(key, [0, 2]);
     }
 }
+cdc_testkit::on_each_postgres!(a_generated_column_has_its_value_or_is_left_out);
 
 #[tokio::test]
 async fn odd_names_and_another_encoding_arrive_as_text() {

@@ -14,22 +14,20 @@ fn on_each(statement: &str) -> String {
     ["keyless", "unlogged", "parted"].map(|table| statement.replace('@', table)).join("; ")
 }
 
-#[tokio::test]
-async fn a_table_with_no_identity_or_no_log_converges() {
-    for major in [Postgres::OLDEST, Postgres::NEWEST] {
-        let server = Postgres::start(major, &[]);
-        let mut mirrored = Mirrored::new(&server, "polled", TABLES).await;
-        let mut stream = mirrored.capture.live().await;
-        for statement in [
-            "INSERT INTO @ VALUES (1), (2), (3)",
-            "UPDATE @ SET n = 4 WHERE n = 1",
-            "DELETE FROM @ WHERE n = 2",
-        ] {
-            mirrored.session.execute(&on_each(statement)).await;
-            mirrored.converge(&mut stream).await;
-        }
+async fn a_table_with_no_identity_or_no_log_converges(major: u32) {
+    let server = Postgres::start(major, &[]);
+    let mut mirrored = Mirrored::new(&server, "polled", TABLES).await;
+    let mut stream = mirrored.capture.live().await;
+    for statement in [
+        "INSERT INTO @ VALUES (1), (2), (3)",
+        "UPDATE @ SET n = 4 WHERE n = 1",
+        "DELETE FROM @ WHERE n = 2",
+    ] {
+        mirrored.session.execute(&on_each(statement)).await;
+        mirrored.converge(&mut stream).await;
     }
 }
+cdc_testkit::on_each_postgres!(a_table_with_no_identity_or_no_log_converges);
 
 #[tokio::test]
 async fn catching_up_waits_for_the_counts_and_reads_only_what_changed() {

@@ -1,15 +1,9 @@
-//! Sinks under faults that are made up. The executable's tests run them against real servers.
+//! The sinks. Only the tests in `servers` need any.
 
-#[cfg(all(
-    feature = "clickhouse",
-    feature = "elasticsearch",
-    feature = "hdfs",
-    feature = "kafka",
-    feature = "rabbitmq",
-    feature = "s3"
-))]
 mod descriptions;
 mod file_mode;
 mod jsonl;
-#[cfg(feature = "spool")]
+mod servers;
 mod spool;
+
+cdc_testkit::pipeline_process!();

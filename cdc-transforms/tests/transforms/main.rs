@@ -1,6 +1,9 @@
-//! Each transform on events that are made up. The executable's tests run them on real servers.
+//! The transforms and views. Only the tests in `servers` need any.
 
 mod columns;
 mod conditions;
 mod log;
 mod rows;
+mod servers;
+
+cdc_testkit::pipeline_process!();

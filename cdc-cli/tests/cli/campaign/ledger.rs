@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
+use cdc_testkit::{Mirror, json_lines};
 use fastrand::Rng;
 use lapin::options::BasicGetOptions;
 use serde_json::{Value, json};
 
 use super::faults::Servers;
-use crate::{clickhouse::mirror::Mirror, conformance::lines};
 
 #[derive(Default)]
 pub(super) struct Ledger {
@@ -101,7 +101,7 @@ fn records(source: &Mirror) -> Vec<Value> {
     let (folder, mut all) = (source.project.folder.join("lake").join(&source.name), Vec::new());
     for table in std::fs::read_dir(folder).unwrap().map(Result::unwrap) {
         let name = format!("{}.{}", source.name, table.file_name().display());
-        all.extend(lines(&table.path()).into_iter().map(|record| {
+        all.extend(json_lines(&table.path()).into_iter().map(|record| {
             let after = Some(&record).filter(|it| it["_cdc_op"] != "delete");
             json!({"op": record["_cdc_op"], "id": record["_cdc_id"], "version": record["_cdc_version"], "table": name, "key": record, "after": after})
         }));

@@ -11,19 +11,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use cdc_testkit::{Dialect, Process, Proxy, Server, TEST_TIMEOUT};
+use cdc_testkit::{
+    Dialect, Mirror, Process, Proxy, Server, TEST_TIMEOUT,
+    mix::{Ddl, Mix, OVERRIDES},
+    views,
+};
 use fastrand::Rng;
 
 use self::{
     faults::{Fault, Servers},
     ledger::Ledger,
-};
-use crate::{
-    clickhouse::{
-        mirror::Mirror,
-        mix::{Ddl, Mix, OVERRIDES},
-    },
-    elasticsearch, views,
 };
 
 /// A later snapshot could hide a wrong row, so the sinks are compared this often.
@@ -77,7 +74,7 @@ impl Side {
         source.source_url = direct;
         // From here on, every change is in the log.
         let first = source.project.try_catch_up();
-        assert!(first.status.success(), "{}", crate::project::text(&first.stderr));
+        assert!(first.status.success(), "{}", cdc_testkit::text(&first.stderr));
         let pipeline = source.spawn();
         Self { source, mix, ddl: Vec::new(), ledger, proxies, pipeline }
     }
@@ -106,7 +103,8 @@ impl Side {
         loop {
             let mut difference = self.source.difference(&servers.clickhouse).await;
             if difference.is_none() {
-                difference = elasticsearch::difference(&mut self.source, &servers.search).await;
+                difference =
+                    cdc_testkit::search::difference(&mut self.source, &servers.search).await;
             }
             if difference.is_none() {
                 difference = self.ledger.difference(&mut self.source, servers).await;

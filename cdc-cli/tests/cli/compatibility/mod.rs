@@ -13,10 +13,8 @@ use std::{
 };
 
 use cdc_core::Source;
-use cdc_testkit::{ClickHouse, Kafka, MySql, OpenSearch, Postgres, run};
+use cdc_testkit::{ClickHouse, Kafka, Mirror, MySql, OpenSearch, Postgres, json_lines, run};
 use serde_json::{Value, json};
-
-use crate::{clickhouse::mirror::Mirror, conformance::lines};
 
 const DATABASE: &str = "sample_mysql";
 /// The same transactions have the same GTIDs on a new server, so a checkpoint holds there.
@@ -115,7 +113,7 @@ impl Setting {
     }
 
     fn file(&self, name: &str) -> Vec<Value> {
-        lines(&self.source.project.folder.join(name))
+        json_lines(&self.source.project.folder.join(name))
     }
 }
 

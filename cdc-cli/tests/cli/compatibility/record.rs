@@ -5,10 +5,11 @@ use std::{path::Path, process::Command};
 use cdc_core::{FileOffsetStore, Pipeline};
 use cdc_mysql::MySqlSource;
 use cdc_sinks::{ClickHouseSink, ElasticsearchSink};
-use cdc_testkit::{ClickHouse, OpenSearch, Postgres, Server, eventually, refusing_address, run};
+use cdc_testkit::{
+    ClickHouse, Mirror, OpenSearch, Postgres, Server, eventually, refusing_address, run,
+};
 
 use super::{EXISTING, HISTORY, SPOOLED, SQL_STORES, Setting, jsonl, masked, servers};
-use crate::clickhouse::mirror::Mirror;
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "it writes a sample"]

@@ -2,11 +2,10 @@
 
 use std::path::Path;
 
-use cdc_testkit::{ClickHouse, Kafka, Message, OpenSearch};
+use cdc_testkit::{ClickHouse, Kafka, Message, Mirror, OpenSearch, text};
 use serde_json::{Value, json};
 
 use super::{DATABASE, Setting};
-use crate::{clickhouse::mirror::Mirror, project::text};
 
 const FILE: &str = "servers.json";
 const TABLES: [&str; 3] = ["cdc_checkpoints", "cdc_checkpoint_schemas", "cdc_checkpoint_requests"];

@@ -1,12 +1,10 @@
-use cdc_testkit::{ClickHouse, Kafka, MySql, OpenSearch, RabbitMq, Server, refusing_address, run};
+use cdc_testkit::{
+    ClickHouse, JSONL, Kafka, Mirror, MySql, OpenSearch, RabbitMq, Server, from_each_source,
+    refusing_address, run, text, views,
+};
 use serde_json::json;
 
 use super::TABLE;
-use crate::{
-    clickhouse::mirror::Mirror,
-    project::{JSONL, text},
-    views,
-};
 
 fn sink(kind: &str, keys: &str) -> String {
     format!("[[sinks]]\ntype = '{kind}'\n{keys}\n")

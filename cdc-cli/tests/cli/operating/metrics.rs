@@ -1,17 +1,12 @@
 use std::net::{TcpListener, TcpStream};
 
 use cdc_testkit::{
-    ClickHouse, Dialect, MySql, Process, Proxy, Server, eventually, http_client, refusing_address,
+    ClickHouse, Dialect, JSONL, Mirror, MySql, Process, Project, Proxy, Server, eventually,
+    from_each_source, http_client, refusing_address, text, users, views,
 };
 use serde_json::Value;
 
 use super::TABLE;
-use crate::{
-    clickhouse::mirror::Mirror,
-    config::assert_refused,
-    project::{JSONL, Project, text},
-    views::{self, users},
-};
 
 struct Served {
     process: Process,
@@ -148,7 +143,7 @@ fn a_wrong_address_is_refused() {
         "name = 'p'\n[metrics]\nlisten = 9464\n[source]\nurl = 'mysql://root@127.0.0.1:1'\n{JSONL}"
     );
     let expected = "expected a port such as 9464";
-    assert_refused(
+    Project::assert_refused(
         &valid,
         &[
             ("9464", "70000", expected),

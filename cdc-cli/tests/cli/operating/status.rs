@@ -1,12 +1,10 @@
-use cdc_testkit::{ClickHouse, Kafka, MySql, Postgres, Server, eventually, refusing_address, run};
+use cdc_testkit::{
+    ClickHouse, JSONL, Kafka, Mirror, MySql, Postgres, Server, eventually, from_each_source,
+    refusing_address, run, users, views,
+};
 use serde_json::{Value, json};
 
 use super::TABLE;
-use crate::{
-    clickhouse::mirror::Mirror,
-    project::JSONL,
-    views::{self, users},
-};
 
 fn status(source: &Mirror) -> Value {
     run(source.project.command("status").arg("--json")).parse().unwrap()
@@ -117,7 +115,7 @@ async fn a_killed_owner_goes_silent_and_its_snapshot_still_shows() {
     configure("");
     // It waits for as long as the owner may be alive.
     let output = source.project.command("verify").arg("--json").output().unwrap();
-    assert!(crate::project::text(&output.stdout).contains(r#""pipeline_behind":true"#));
+    assert!(cdc_testkit::text(&output.stdout).contains(r#""pipeline_behind":true"#));
     let silent = status(&source);
     assert_eq!([&silent["state"], &silent["snapshots"][0]["table"]], ["silent", "silent_mysql.t"]);
     assert!(run(&mut source.project.command("status")).contains(" of about 1,003 rows"));

@@ -5,19 +5,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use cdc_testkit::{ClickHouse, MySql, OpenSearch, Process, Server, Session, Version};
+use cdc_testkit::{
+    ClickHouse, JSONL, Mirror, MySql, OpenSearch, Process, Server, Session, Version,
+    from_each_source,
+    mix::{Mix, OVERRIDES},
+    users, views,
+};
 use fastrand::Rng;
 use serde_json::{Value, json};
 
 use super::{Round, configure_both, tamper, verify};
-use crate::{
-    clickhouse::{
-        mirror::Mirror,
-        mix::{Mix, OVERRIDES},
-    },
-    project::JSONL,
-    views::{self, users},
-};
 
 /// Commits transactions for as long as `work` takes.
 async fn beside_writes<T>(
@@ -132,8 +129,8 @@ async fn planted_rows_are_found_and_just_those_are_mended(server: &impl Server) 
     left.assert_clean();
     assert!(left.count("rows") > 18_000 && left.count("rows_in_flux") > 0, "{left:?}");
     source.converges(ClickHouse::shared()).await;
-    crate::elasticsearch::converges(&mut source, async |it| {
-        crate::elasticsearch::difference(it, OpenSearch::shared()).await
+    cdc_testkit::search::converges(&mut source, async |it| {
+        cdc_testkit::search::difference(it, OpenSearch::shared()).await
     })
     .await;
     let later = source.project.changes().split_off(earlier);
@@ -143,6 +140,7 @@ async fn planted_rows_are_found_and_just_those_are_mended(server: &impl Server) 
 from_each_source!(planted_rows_are_found_and_just_those_are_mended);
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "`cargo test-all` runs it"]
 async fn so_they_are_among_a_million() {
     let source = filled(MySql::shared(), "million", 1000).await;
     let _pipeline = running(&source).await;
@@ -189,12 +187,10 @@ async fn busy_rows_raise_no_alarm_on_postgres() {
     busy_rows_raise_no_alarm(cdc_testkit::Postgres::shared(), "flux").await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn busy_rows_raise_no_alarm_on_mysql_and_mariadb() {
-    for version in [Version::V5_7, Version::MariaDb] {
-        busy_rows_raise_no_alarm(MySql::shared_of(version), &format!("flux_{version:?}")).await;
-    }
+async fn busy_rows_raise_no_alarm_on_mysql_and_mariadb(version: Version) {
+    busy_rows_raise_no_alarm(MySql::shared_of(version), &format!("flux_{version:?}")).await;
 }
+cdc_testkit::on_each_version!(busy_rows_raise_no_alarm_on_mysql_and_mariadb: V5_7, V8_4, MariaDb);
 
 async fn rows_are_compared_as_views_and_transforms_leave_them(server: &impl Server) {
     let more = "INSERT INTO users VALUES (101, 'di', 0), (102, 'ed', 0), (103, 'flo', 0);

@@ -1,15 +1,12 @@
 //! Verification and repair.
 
-mod library;
 mod live;
 mod stopped;
 
 use std::collections::BTreeSet;
 
-use cdc_testkit::{ClickHouse, OpenSearch};
+use cdc_testkit::{ClickHouse, Mirror, OpenSearch, text, views};
 use serde_json::Value;
-
-use crate::{clickhouse::mirror::Mirror, project::text, views};
 
 /// One comparison, as `cdc verify --json` prints it.
 #[derive(Debug)]
@@ -77,7 +74,7 @@ impl Round {
 }
 
 /// Asserts that some rows are compared, and that none is wrong.
-pub(crate) async fn assert_verified(source: &Mirror) {
+async fn assert_verified(source: &Mirror) {
     let round = verify(source, &[]).await.remove(0);
     round.assert_clean();
     assert!(round.count("rows") > 0);

@@ -1,13 +1,11 @@
 //! With nothing running, and mirrors that are spoilt in odd ways.
 
-use cdc_testkit::{ClickHouse, MySql, Postgres, Server};
+use cdc_testkit::{
+    ClickHouse, JSONL, Mirror, MySql, Postgres, Server, from_each_source, mix::OVERRIDES, text,
+    users, views,
+};
 
 use super::{assert_verified, verify};
-use crate::{
-    clickhouse::{mirror::Mirror, mix::OVERRIDES},
-    project::{JSONL, text},
-    views::{self, users},
-};
 
 const TABLE: &str =
     "CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t VALUES (1, 1), (2, 2), (3, 3)";

@@ -1,0 +1,3 @@
+//! The formats on real servers.
+
+mod debezium;

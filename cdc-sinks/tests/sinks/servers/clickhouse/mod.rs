@@ -1,0 +1,9 @@
+//! The ClickHouse sink and offset store, from both sources.
+
+mod connection;
+mod crashes;
+mod ddl;
+mod offsets;
+mod overrides;
+mod rows;
+mod values;

@@ -1,0 +1,4 @@
+//! The Kafka sink.
+
+mod exactly_once;
+mod sink;

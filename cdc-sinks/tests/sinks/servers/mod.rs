@@ -1,0 +1,11 @@
+//! The sinks on real servers.
+
+mod clickhouse;
+mod conformance;
+mod elasticsearch;
+mod files;
+mod kafka;
+mod own_mirror;
+mod rabbitmq;
+mod spool;
+mod stalled_pass;
