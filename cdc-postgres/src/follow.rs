@@ -204,6 +204,9 @@ impl<'a> Follower<'a> {
                 self.cx.reread(&*table.schema()?, Reread::UnreadPart(leaf.to_string()));
             }
         }
+        for table in self.tracker.take_missed(&mut self.decoder)? {
+            self.cx.reread(&table, Reread::Table);
+        }
         self.reread_uncertain_rows()?;
         let cursor = FORMAT.write(&self.decoder.cursor)?;
         let summary = self.decoder.cursor.to_string();

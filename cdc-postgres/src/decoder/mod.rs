@@ -6,7 +6,7 @@ mod row;
 mod tests;
 mod written_keys;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use cdc_core::{BatchBuilder, DateTime, Error, Op, Result, Value, model::Place};
 use cdc_net::malformed;
@@ -34,6 +34,8 @@ pub(crate) struct Decoder {
     pub(crate) xids: Vec<u32>,
     /// By oid, for the tables of which the stream has shown a partition before any scan did.
     pub(crate) written_keys: BTreeMap<u32, WrittenKeys>,
+    /// The tables in which a change [may have missed its row](row::RowDecoder::may_miss_its_row).
+    pub(crate) missed: BTreeSet<u32>,
     database: String,
     open: Option<CurrentTransaction>,
     scratch: Scratch,
@@ -70,6 +72,7 @@ impl Decoder {
             relations: Relations::default(),
             xids: Vec::new(),
             written_keys: BTreeMap::new(),
+            missed: BTreeSet::new(),
             database,
             open: None,
             scratch: Scratch::default(),
@@ -180,6 +183,9 @@ impl Decoder {
                             .ok_or_else(|| error.context(format_args!("{table} at {record}")));
                     }
                     open.has_events = true;
+                    if row_decoder.may_miss_its_row(images) {
+                        self.missed.insert(self.relations.relation(table)?.oid);
+                    }
                     if let Some(keys) = self.written_keys.get_mut(&table)
                         && keys.apply(images).is_none()
                     {

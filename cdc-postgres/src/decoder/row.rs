@@ -17,6 +17,8 @@ pub(crate) struct RowDecoder {
     /// An old row has NULL for every column outside the replica identity. So NULL there is a value
     /// only if the identity is FULL.
     pub(super) old_nulls_are_values: bool,
+    /// The indexes of the table's [`unsure_nulls`](Table::unsure_nulls).
+    unsure_nulls: Vec<usize>,
     /// Where a row has each field, if it is a partition's.
     order: Option<Vec<usize>>,
 }
@@ -45,6 +47,9 @@ impl RowDecoder {
             schema: table.schema()?,
             fields: table.fields.clone(),
             old_nulls_are_values,
+            unsure_nulls: (0..table.fields.len())
+                .filter(|index| table.unsure_nulls.contains(&table.fields[*index].number))
+                .collect(),
             order,
         })
     }
@@ -72,6 +77,14 @@ impl RowDecoder {
                     datum @ (Datum::Text(_) | Datum::Invalid(_)) => {
                         self.push(column, datum, row, scratch, invalid)?
                     }
+                    // With no key, sinks need a whole row. See `may_miss_its_row`.
+                    Datum::Null
+                        if self.unsure_nulls.contains(&column)
+                            && !self.schema.key().is_empty()
+                            && !self.schema.key().contains(&column) =>
+                    {
+                        row.push(Value::Absent)
+                    }
                     Datum::Null if self.old_nulls_are_values => {
                         self.push(column, Datum::Null, row, scratch, invalid)?
                     }
@@ -90,6 +103,21 @@ impl RowDecoder {
             }
         }
         Ok(())
+    }
+
+    /// Whether a change's old row may not be the one that a copy has, and no key tells which is.
+    #[inline]
+    pub(super) fn may_miss_its_row(&self, images: Images<'_>) -> bool {
+        let Some(mut old) = images.old.filter(|_| !self.unsure_nulls.is_empty()) else {
+            return false;
+        };
+        let mut is_unsure_null = |at| {
+            let index =
+                self.order.as_ref().map_or(Some(at), |order| order.iter().position(|it| *it == at));
+            matches!(old.next(), Ok(Datum::Null))
+                && index.is_some_and(|it| self.unsure_nulls.contains(&it))
+        };
+        self.schema.key().is_empty() && (0..self.fields.len()).any(&mut is_unsure_null)
     }
 
     #[inline(always)]

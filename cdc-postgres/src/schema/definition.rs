@@ -36,6 +36,9 @@ pub(crate) struct Definition {
     pub(super) key_is_later: bool,
     /// The oid of its constraint, which a reindex keeps, or else of its index. It is 0 with no key.
     pub(super) key_id: u32,
+    /// This server sends NULL for a column's `fill` in the table's old rows. Postgres 14 does for
+    /// partitions, and 15 and 16 did for every table until 15.6 and 16.2.
+    pub(super) loses_fills: bool,
 }
 
 #[derive(Debug, Deserialize)]
@@ -152,6 +155,8 @@ fn query(version: u32) -> String {
         "SELECT c.oid::int8, n.nspname AS namespace, c.relname AS name,
            c.relreplident = 'f' AS has_full_identity,
            c.relpersistence = 'p' AS is_logged,
+           (SELECT v < 150000 AND c.relkind = 'p' OR v BETWEEN 150000 AND 150005 OR v BETWEEN 160000 AND 160001
+            FROM CAST(current_setting('server_version_num') AS int) v) AS loses_fills,
            (SELECT top.oid::int8 FROM pg_class top
             WHERE c.relispartition AND top.oid = nullif(pg_partition_root(c.oid), c.oid)
               AND (cardinality({publications}) > 1 OR EXISTS (

@@ -50,6 +50,7 @@ impl TableChange {
             storage: None,
             baseline: old.and_then(|old| old.baseline.clone()),
             is_stale: old.is_some_and(|old| old.is_stale),
+            unsure_nulls: unsure_nulls(&numbers, old, now),
         });
         if let Some((old, now)) = old.zip(now) {
             change.fill_added_columns(old, now);
@@ -114,6 +115,17 @@ fn is_rewritten(old: &Table, new: &Table, types: &Types) -> bool {
             field.number <= last_column || old.fields.iter().any(replaces)
         }
     })
+}
+
+/// A column stays one of them, since the log can be older than a rewrite that forgets its fill.
+fn unsure_nulls(numbers: &[i16], old: Option<&Table>, now: Option<&Definition>) -> Vec<i16> {
+    let is_unsure = |number: &i16| {
+        let has_fill =
+            now.and_then(|now| now.attribute(*number)).is_some_and(|it| it.fill.is_some());
+        has_fill || old.is_some_and(|old| old.unsure_nulls.contains(number))
+    };
+    let is_affected = now.is_none_or(|now| now.loses_fills);
+    numbers.iter().copied().filter(|number| is_affected && is_unsure(number)).collect()
 }
 
 fn field(

@@ -29,6 +29,10 @@ pub(crate) struct Table {
     /// While it has no baseline: the stream has shown that it must be read again.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) is_stale: bool,
+    /// The numbers of the columns in which an old row's NULL may stand for the default that the
+    /// column was added with.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) unsure_nulls: Vec<i16>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

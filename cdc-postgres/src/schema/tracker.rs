@@ -1,8 +1,11 @@
 //! Reads the server's catalog when the stream announces a table, and when a survey finds DDL.
 
-use std::collections::{BTreeSet, HashMap};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
 
-use cdc_core::{Result, Warnings};
+use cdc_core::{Result, TableSchema, Warnings};
 use cdc_net::malformed;
 use tokio::sync::{Mutex, watch};
 
@@ -97,6 +100,20 @@ impl<'a> Tracker<'a> {
                 }
             }
         }
+    }
+
+    /// Returns the tables to read again for a change that may have missed its row. With snapshots
+    /// off, a schema event reports each instead.
+    pub(crate) fn take_missed(&mut self, decoder: &mut Decoder) -> Result<Vec<Arc<TableSchema>>> {
+        let missed = std::mem::take(&mut decoder.missed).into_iter();
+        if self.selection.takes_snapshots {
+            return missed.filter_map(|oid| self.catalog.get(oid)).map(Table::schema).collect();
+        }
+        for oid in missed {
+            self.catalog.note_stale(oid);
+            self.schedule_scan(oid);
+        }
+        Ok(Vec::new())
     }
 
     /// Handles a table that the current transaction has announced. Returns the oid of the table
@@ -293,7 +310,10 @@ impl<'a> Tracker<'a> {
             if !suspects.is_empty() && !new.is_rewritten {
                 new.is_rewritten = self.may_have_lost_rows(&new.table, &suspects, written).await?;
             }
-            if self.catalog.get(oid).is_none_or(|old| !old.looks_like(&new.table)) {
+            let is_decoded_alike = |old: &Table| {
+                old.looks_like(&new.table) && old.unsure_nulls == new.table.unsure_nulls
+            };
+            if !self.catalog.get(oid).is_some_and(is_decoded_alike) {
                 decoder.relations.replace_columns(new.table.relation(oid));
             }
             decoder.relations.invalidate_partitions(oid);

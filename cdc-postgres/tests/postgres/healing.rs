@@ -261,6 +261,26 @@ async fn a_value_that_shows_an_objects_name_follows_it() {
     }
 }
 
+/// Postgres 14 sends NULL for it in a partition's old row.
+#[tokio::test]
+async fn an_added_columns_default_does_not_turn_into_null_in_an_old_row() {
+    let server = Postgres::start(Postgres::OLDEST, &[]);
+    let history = ["ALTER TABLE t ADD c int DEFAULT 16", "INSERT INTO t VALUES (101, 0, NULL)"];
+    let full = "; ALTER TABLE filled REPLICA IDENTITY FULL; ALTER TABLE empty REPLICA IDENTITY FULL; \
+        ALTER TABLE t REPLICA IDENTITY FULL";
+    let mut keyed = Mirrored::new(&server, "keyed", &format!("{PARTED}{full}")).await;
+    assert_eq!(keyed.reads_after(&history).await, 0);
+    keyed.session.each(&["DELETE FROM t WHERE id = 1", "VACUUM FULL t"]).await;
+    assert_eq!(keyed.catch_up().await, ["delete t [Int(1), Int(1), Absent]"]);
+
+    let mut keyless =
+        Mirrored::new(&server, "keyless", &(PARTED.replace(" PRIMARY KEY", "") + full)).await;
+    assert_eq!(keyless.reads_after(&history).await, 0);
+    assert_eq!(keyless.reads_after(&["UPDATE t SET c = 2 WHERE id = 1"]).await, 101);
+    assert_eq!(keyless.reads_after(&["DELETE FROM t WHERE id = 1"]).await, 0);
+    assert_eq!(keyless.reads_after(&["DELETE FROM t WHERE id = 2", "VACUUM FULL t"]).await, 99);
+}
+
 #[tokio::test]
 async fn ddl_that_leaves_the_rows_alone_has_none_read() {
     let mut mirrored = Mirrored::new(Postgres::shared(), "untouched", PLAIN).await;
