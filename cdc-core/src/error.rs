@@ -91,14 +91,23 @@ impl Error {
         self.0.hint.as_deref()
     }
 
-    /// The first of its causes that has this type.
+    /// The first of its causes that has this type, also inside another `Error`.
+    ///
+    /// ```
+    /// # use cdc_core::Error;
+    /// let error = Error::transient(Error::fatal(std::fmt::Error));
+    /// assert!(error.downcast_ref::<std::fmt::Error>().is_some());
+    /// ```
     pub fn downcast_ref<T: std::error::Error + 'static>(&self) -> Option<&T> {
         self.causes().find_map(|cause| cause.downcast_ref())
     }
 
     fn causes(&self) -> impl Iterator<Item = &(dyn std::error::Error + 'static)> {
         let first: &(dyn std::error::Error + 'static) = &*self.0.cause;
-        std::iter::successors(Some(first), |cause| (*cause).source())
+        std::iter::successors(Some(first), |cause| match cause.downcast_ref::<Self>() {
+            Some(wrapped) => Some(&*wrapped.0.cause),
+            None => (*cause).source(),
+        })
     }
 }
 

@@ -3,10 +3,12 @@
 use std::collections::HashMap;
 
 use cdc_testkit::{
-    JSONL, Mirror, Server, Workload, eventually, from_each_source,
+    ClickHouse, JSONL, Mirror, MySql, Server, Workload, eventually, from_each_source,
     shop::{SKU, brief, configure, shop},
+    users,
+    views::view,
 };
-use serde_json::Value;
+use serde_json::{Value, json};
 
 /// Edits the config of a running pipeline, and returns what the log says of that.
 async fn edit(shop: &Mirror, rest: &str) -> String {
@@ -170,4 +172,39 @@ async fn under_load_and_kills_no_transaction_and_no_row_has_the_wrong_shape<S: S
     entries.sort();
     assert!(entries == tables[&format!("{database}.ledger")], "the ledger differs");
     assert_eq!(columns, "bcabca");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_view_takes_a_new_transform_as_a_table_does() {
+    let mut source = Mirror::of(MySql::shared(), "onward", users::TABLES).await;
+    let sinks =
+        format!("{JSONL}[[sinks]]\ntype = 'clickhouse'\nurl = '{}'", ClickHouse::shared().url());
+    let with = |transform: &str| format!("{}{transform}\n{sinks}", view("'id'", users::SQL));
+    configure(&source, &with(""));
+    let mut pipeline = source.spawn();
+    let mirrored = "SELECT * EXCEPT (_version, is_deleted) FROM onward_mysql.v FINAL ORDER BY id";
+    let becomes = async |expected: &str| {
+        eventually(expected, async || {
+            ClickHouse::shared().try_query(mirrored).await.is_ok_and(|it| it == expected.as_bytes())
+        })
+        .await;
+    };
+    becomes("1\tann\t[10,20]\t['admin','editor']\n2\tbob\t[20]\t['editor']\n3\tcy\t[]\t[]\n").await;
+
+    configure(
+        &source,
+        &with("[[transforms]]\ntype = 'drop_columns'\ntables = ['$db.v']\ncolumns = ['role_id']"),
+    );
+    source.project.logs("reloaded").await;
+    source
+        .each(&["DELETE FROM users WHERE id = 2", "UPDATE roles SET name = NULL WHERE id = 10"])
+        .await;
+    becomes("1\tann\t[NULL,'editor']\n3\tcy\t[]\n").await;
+    pipeline.signal("TERM");
+    assert!(pipeline.wait().await.success());
+    let is_ann = |line: &Value| line["table"] == "onward_mysql.v" && line["key"]["id"] == 1;
+    assert_eq!(
+        source.project.changes().into_iter().rfind(is_ann).unwrap()["after"],
+        json!({"id": 1, "name": "ann", "role": [null, "editor"]})
+    );
 }

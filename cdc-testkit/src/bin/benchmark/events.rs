@@ -19,7 +19,7 @@ use crate::{
 
 /// Every row is copied and every update tested. The column that goes is a small one, so that little
 /// is saved in writing.
-const TRANSFORMS: &str = "[[transforms]]\ntype = 'keep_columns'\ntables = 'bench.orders'\n\
+pub(crate) const TRANSFORMS: &str = "[[transforms]]\ntype = 'keep_columns'\ntables = 'bench.orders'\n\
     columns = ['id', 'c', 'pad', 'amount', 'ts']\n\
     [[transforms]]\ntype = 'rule'\ntables = 'bench.orders'\nlabel = 'large'\nwhen = 'rose_to(amount, 2500.50)'";
 

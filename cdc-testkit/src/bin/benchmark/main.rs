@@ -1,5 +1,6 @@
 //! Runs `cdc` beside Debezium and a reader that decodes nothing, and prints Markdown tables.
 
+mod against;
 mod backlog;
 mod bare_socket;
 mod chart;
@@ -44,6 +45,12 @@ struct Arguments {
     /// Where the server and the output go. It should be a tmpfs, with 12 GB free for `memory`
     #[arg(long, default_value = "/dev/shm")]
     folder: PathBuf,
+    /// Measure this executable, and do not build one
+    #[arg(long, value_name = "PATH")]
+    cdc: Option<PathBuf>,
+    /// In place of the parts, compare with this earlier executable
+    #[arg(long, value_name = "PATH")]
+    against: Option<PathBuf>,
     /// Only redraw the chart in the docs, from the table beside it
     #[arg(long)]
     chart: bool,
@@ -103,7 +110,7 @@ async fn main() {
     if arguments.chart {
         return chart::draw();
     }
-    let cdc = build_cdc();
+    let cdc = arguments.cdc.clone().unwrap_or_else(build_cdc);
     for kind in &arguments.source {
         match kind {
             Kind::Mysql => run::<MySql>(&arguments, cdc.clone()).await,
@@ -112,10 +119,11 @@ async fn main() {
     }
 }
 
-async fn run<S: Subject>(Arguments { parts, rounds, tls, folder, .. }: &Arguments, cdc: PathBuf) {
+async fn run<S: Subject>(arguments: &Arguments, cdc: PathBuf) {
+    let Arguments { parts, rounds, tls, folder, against, .. } = arguments;
     let setup = Setup {
         server: S::start(Scratch::inside(folder), *tls),
-        cdc,
+        cdc: against.clone().unwrap_or_else(|| cdc.clone()),
         folder: folder.clone(),
         tls: *tls,
     };
@@ -125,6 +133,9 @@ async fn run<S: Subject>(Arguments { parts, rounds, tls, folder, .. }: &Argument
         (session.text("SELECT VERSION()").await, std::thread::available_parallelism().unwrap());
     println!("\n{}: {version}; Debezium {}, {cores} cores, TLS: {tls}", S::NAME, debezium::VERSION);
 
+    if against.is_some() {
+        return against::compare(&setup, &cdc, (*rounds).into()).await;
+    }
     if parts
         .iter()
         .any(|part| matches!(part, Part::Backlog | Part::Snapshot | Part::Latency | Part::Files))

@@ -22,11 +22,14 @@ async fn a_pipeline_needs_no_disk(server: &impl Server) {
     mirror.check().await;
     let (first, first_schemas) = (mirror.query(position).await, mirror.query(schemas).await);
     mirror.each(&["INSERT INTO t VALUES (2, 'y')"]).await;
-    let (log, second) = (mirror.check().await, mirror.query(position).await);
-    assert!(
-        first != second && log.contains(&format!("stopped at {} after 1 ", second[0])),
-        "{second:?} {log}"
-    );
+    let status = mirror.project.call(async |config| {
+        let pipeline = config.pipeline()?.until_caught_up().spawn();
+        pipeline.join().await.map(|()| pipeline.status())
+    });
+    let second = mirror.query(position).await;
+    assert_ne!(first, second);
+    assert_eq!((status.changes(), status.checkpoint().unwrap().summary()), (1, &*second[0]));
+    assert_eq!(mirror.difference(ClickHouse::shared()).await, None);
     assert_eq!(mirror.query(schemas).await, first_schemas);
 
     // Only the stored schemas can decode this row.

@@ -210,9 +210,10 @@ async fn a_folder_keeps_its_pipeline_its_layout_and_its_checkpoint() {
     configure(&other, &store.url(), "");
     other.stops_with("has the files of the pipeline guarded_mysql");
 
-    configure(&source, "lake", "exactly_once = true\n[[sinks]]\ntype = 'stdout'");
+    configure(&source, "lake", &format!("exactly_once = true\n{}", cdc_testkit::JSONL));
     // The added sink gets a snapshot, which the files do not.
-    assert_eq!(source.project.catch_up().matches(r#""op":"read""#).count(), 2);
+    source.project.catch_up();
+    assert_eq!(source.project.changes().iter().filter(|it| it["op"] == "read").count(), 2);
     has_ids(&store, &source, 2).await;
     let own = store.paths("_cdc/").await;
     let latest = own.iter().rfind(|path| path.contains("manifests")).unwrap();

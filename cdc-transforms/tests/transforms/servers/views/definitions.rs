@@ -1,7 +1,7 @@
 //! DDL on a view's tables, and edits of the config.
 
 use cdc_testkit::{
-    ClickHouse, JSONL, MySql, Server, eventually, from_each_source, users,
+    JSONL, Server, eventually, from_each_source, users,
     views::{Oracle, configure, view},
 };
 use serde_json::json;
@@ -162,37 +162,3 @@ async fn nests_have_an_object_for_each_row(server: &impl Server) {
     assert_eq!(rows["3"]["roles"], json!([]));
 }
 from_each_source!(nests_have_an_object_for_each_row);
-
-#[tokio::test(flavor = "multi_thread")]
-async fn transforms_and_any_sink_take_it_as_a_table() {
-    let mut source = viewing(MySql::shared(), "onward", users::TABLES, "").await;
-    let sinks =
-        format!("{JSONL}[[sinks]]\ntype = 'clickhouse'\nurl = '{}'", ClickHouse::shared().url());
-    let with = |transform: &str| format!("{}{transform}\n{sinks}", view("'id'", users::SQL));
-    configure(&source, &with(""));
-    let mut pipeline = source.spawn();
-    let mirrored = "SELECT * EXCEPT (_version, is_deleted) FROM onward_mysql.v FINAL ORDER BY id";
-    let becomes = async |expected: &str| {
-        eventually(expected, async || {
-            ClickHouse::shared().try_query(mirrored).await.is_ok_and(|it| it == expected.as_bytes())
-        })
-        .await;
-    };
-    becomes("1\tann\t[10,20]\t['admin','editor']\n2\tbob\t[20]\t['editor']\n3\tcy\t[]\t[]\n").await;
-
-    configure(
-        &source,
-        &with("[[transforms]]\ntype = 'drop_columns'\ntables = ['$db.v']\ncolumns = ['role_id']"),
-    );
-    source.project.logs("reloaded").await;
-    source
-        .each(&["DELETE FROM users WHERE id = 2", "UPDATE roles SET name = NULL WHERE id = 10"])
-        .await;
-    becomes("1\tann\t[NULL,'editor']\n3\tcy\t[]\n").await;
-    pipeline.signal("TERM");
-    assert!(pipeline.wait().await.success());
-    assert_eq!(
-        folded(&source, "v")["1"],
-        json!({"id": "1", "name": "ann", "role": [null, "editor"]})
-    );
-}

@@ -1,0 +1,197 @@
+//! This build beside an earlier one, on the same logs and tables, in turns.
+
+use std::{
+    fs,
+    path::Path,
+    process::{Command, Stdio},
+    time::Duration,
+};
+
+use cdc_testkit::{ClickHouse, Kafka, OpenSearch, Process, RabbitMq, Scratch, run};
+
+use crate::{
+    Setup, backlog, events,
+    measure::{self, Usage},
+    ours::Ours,
+    subject::{Subject, filling},
+};
+
+const TABLES: usize = 500;
+
+/// `setup` has the earlier executable, whose checkpoints both can read.
+struct Pair<'a, S> {
+    setup: &'a Setup<S>,
+    later: &'a Path,
+    rounds: usize,
+}
+
+struct Run<'a> {
+    /// No other run of its row has it.
+    name: String,
+    program: &'a Path,
+}
+
+pub(crate) async fn compare<S: Subject>(setup: &Setup<S>, later: &Path, rounds: usize) {
+    println!(
+        "\n| Work | Earlier, s | Now, s | Ratio | CPU s | Peak MB |\n|---|---|---|---|---|---|"
+    );
+    let pair = Pair { setup, later, rounds };
+    pair.backlog().await;
+    pair.small_backlog().await;
+    pair.snapshots().await;
+}
+
+impl<S: Subject> Pair<'_, S> {
+    /// Times the command that `prepare` gives for each run, and keeps its other value meanwhile.
+    /// The ratio is the median of those within a round, since the machine's speed drifts.
+    async fn row<T>(&self, work: &str, mut prepare: impl AsyncFnMut(&Run<'_>) -> (Command, T)) {
+        let mut runs: [Vec<Usage>; 2] = Default::default();
+        for round in 0..self.rounds {
+            for side in [round % 2, 1 - round % 2] {
+                let program = [&self.setup.cdc, self.later][side];
+                let (prepared, _kept) =
+                    prepare(&Run { name: format!("run{round}-{side}"), program }).await;
+                let mut command = Command::new(program);
+                command.args(prepared.get_args()).stdout(Stdio::null());
+                runs[side].push(measure::until_exit(Process::spawn(&mut command)));
+            }
+        }
+        let median = |mut all: Vec<f64>| {
+            all.sort_by(f64::total_cmp);
+            all[all.len() / 2]
+        };
+        let both =
+            |of: fn(&Usage) -> f64| runs.each_ref().map(|it| median(it.iter().map(of).collect()));
+        let ratio =
+            median(runs[0].iter().zip(&runs[1]).map(|(a, b)| b.seconds / a.seconds).collect());
+        let ([earlier, now], cpu, peak) =
+            (both(|it| it.seconds), both(|it| it.cpu_seconds), both(|it| it.peak_megabytes));
+        println!("| {work} | {earlier:.2} | {now:.2} | {ratio:.2} | {cpu:.2?} | {peak:.0?} |");
+    }
+
+    async fn backlog(&self) {
+        let setup = self.setup;
+        setup.session().await.execute(S::whole_old_rows(true)).await;
+        let ours = Ours::at_head(setup);
+        backlog::write(setup, S::SHAPES[S::SHAPES.len() - 1]).await;
+        let file = "type = 'jsonl'\npath = 'state/output'";
+        for (work, sink) in [
+            ("A backlog, to Debezium's JSON", format!("{file}\nformat = 'debezium'")),
+            ("With a column filter and a rule", format!("{file}\n{}", events::TRANSFORMS)),
+            ("Through a spool", format!("{file}\nspool.path = 'state/spool'")),
+            ("To Parquet", "type = 'files'\nurl = 'state/lake'\nexactly_once = false".into()),
+        ] {
+            self.row(work, async |_| (drain(&ours, &sink), ())).await;
+        }
+        self.row("To ClickHouse", async |_| {
+            let server = ClickHouse::start_in(setup.scratch());
+            (drain(&ours, &format!("type = 'clickhouse'\nurl = '{}'", server.url())), server)
+        })
+        .await;
+        setup.session().await.execute(S::whole_old_rows(false)).await;
+    }
+
+    /// A fifth of the backlog, for the sinks that their servers hold up.
+    async fn small_backlog(&self) {
+        let setup = self.setup;
+        setup.session().await.execute("TRUNCATE orders").await;
+        let ours = Ours::at_head(setup);
+        backlog::write_some(setup, S::SHAPES[0], 2000).await;
+
+        let kafka = Kafka::start_tuned_in(setup.scratch());
+        let to_kafka =
+            |topic: &str| format!("type = 'kafka'\nurl = '{}'\ntopic = '{topic}'", kafka.url());
+        run(&mut drain(&ours, &to_kafka("read")));
+        self.row("A fifth of it, to Kafka", async |Run { name, .. }| {
+            (drain(&ours, &to_kafka(name)), ())
+        })
+        .await;
+        self.row("From Kafka", async |Run { name, .. }| {
+            let (scratch, mut command) = (setup.scratch(), Command::new(self.later));
+            let config = format!(
+                "name = '{name}'\nsource = {{ url = '{}', topics = 'read' }}\nsinks = [{{ type = 'stdout' }}]",
+                kafka.url()
+            );
+            command.args(["--log", "error", "run", "--until-caught-up"]);
+            command.arg(scratch.write("cdc.toml", config));
+            (command, scratch)
+        })
+        .await;
+        drop(kafka);
+
+        let broker = RabbitMq::start_in(Scratch::new());
+        self.row("To RabbitMQ", async |Run { name, .. }| {
+            (
+                drain(
+                    &ours,
+                    &format!("type = 'rabbitmq'\nurl = '{}'\nqueue = '{name}'", broker.url()),
+                ),
+                (),
+            )
+        })
+        .await;
+        drop(broker);
+
+        let search = OpenSearch::start_tuned_in(setup.scratch());
+        let sink = format!("type = 'elasticsearch'\nurl = '{}'", search.url());
+        // Its JVM is slow at first.
+        run(&mut drain(&ours, &sink));
+        self.row("To OpenSearch", async |_| {
+            search.send("DELETE /bench.orders", "").await;
+            (drain(&ours, &sink), ())
+        })
+        .await;
+    }
+
+    async fn snapshots(&self) {
+        let (setup, mut session) = (self.setup, self.setup.session().await);
+        session.execute("TRUNCATE orders").await;
+        for table in ["orders", "unindexed"] {
+            session
+                .each(&[&filling::<S>(table, 0..100), &format!("SELECT SUM(k) FROM {table}")])
+                .await;
+        }
+        for table in 0..TABLES {
+            let create =
+                format!("CREATE TABLE small{table} (id int PRIMARY KEY, k int, note text)");
+            let fill =
+                format!("INSERT INTO small{table} SELECT n, 0, 'note' FROM numbers WHERE n < 10");
+            session.each(&[&create, &fill]).await;
+        }
+        setup.server.settle().await;
+        let ours = Ours::unstarted(setup);
+        let first_run = |tables: &str| {
+            let sink = "type = 'jsonl'\npath = 'output'\nformat = 'debezium'";
+            let command = ours.next_run(&format!("tables = ['bench.{tables}']"), sink);
+            run(Command::new(self.later).arg("remove").arg(ours.config()));
+            let _ = fs::remove_file(ours.config().with_file_name("output"));
+            command
+        };
+        for (work, tables) in [
+            ("A snapshot", "orders"),
+            ("With no key", "unindexed"),
+            ("Of 500 small tables", "small*"),
+        ] {
+            self.row(work, async |_| (first_run(tables), ())).await;
+        }
+        for (work, updated) in [("A start of those", 0), ("With 10 updates in each", TABLES)] {
+            self.row(work, async |Run { program, .. }| {
+                let command = first_run("small*");
+                run(Command::new(program).args(command.get_args()));
+                for table in 0..updated {
+                    session.execute(&format!("UPDATE small{table} SET k = k + 1")).await;
+                }
+                // Otherwise Postgres's reader waits for the log to be flushed.
+                tokio::time::sleep(Duration::from_millis(300)).await;
+                (command, ())
+            })
+            .await;
+        }
+    }
+}
+
+fn drain(ours: &Ours<'_, impl Subject>, sink: &str) -> Command {
+    let mut command = ours.deliver(sink);
+    command.arg("--until-caught-up");
+    command
+}
