@@ -74,10 +74,19 @@ impl Selection {
         let is_whole = tree.has_identity_throughout();
         tree.leaves().filter(move |_| self.delivers(tree)).filter_map(move |leaf| {
             let lacks_inserts = !leaf.is_logged || is_unpublishable;
-            // With another's publication, the server refuses the updates that it cannot send.
             let listed = if is_whole { root } else { leaf };
             let cannot_be_listed = listed.lacking_grant.is_some() && !listed.is_listed_for_updates;
-            let lacks_updates = self.owns_publications && (!leaf.has_identity || cannot_be_listed);
+            let lacks_updates = match self.owns_publications {
+                true => !leaf.has_identity || cannot_be_listed,
+                // The server refuses the updates that it cannot send. But it sends those of a
+                // partition by its own key, which does not identify a row of the root.
+                false => {
+                    leaf.has_any_identity
+                        && !leaf.has_identity
+                        && !leaf.has_full_identity
+                        && self.unlogged == UnloggedPolicy::Poll
+                }
+            };
             let is_polled_anyway = lacks_inserts
                 && self.unlogged == UnloggedPolicy::Poll
                 && self.has_counts

@@ -15,7 +15,7 @@ use crate::{
     publication,
     replication::ReplicationStream,
     schema::{Catalog, CurrentTables, Tracker},
-    selection::Selection,
+    selection::{Selection, UnloggedPolicy},
     server::{self, Server},
     slot::{self, Slot, TimelineHistory},
     tables::Tables,
@@ -97,7 +97,9 @@ impl SourceRun<'_> {
                 cx.warnings(),
                 surveyed,
             );
-            let decoder = Decoder::new(cursor, options.database.clone(), self.invalid_text.clone());
+            let mut decoder =
+                Decoder::new(cursor, options.database.clone(), self.invalid_text.clone());
+            decoder.can_reread = selection.unlogged == UnloggedPolicy::Poll;
             let follower = Follower::new(cx, decoder, tracker, tables);
             tokio::select! {
                 biased;

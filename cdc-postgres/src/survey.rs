@@ -44,6 +44,8 @@ pub(crate) struct TableInfo {
     /// The server would let it be updated while its updates are published.
     pub(crate) has_identity: bool,
     pub(crate) has_full_identity: bool,
+    /// It has an identity, though perhaps one that is of no use here.
+    pub(crate) has_any_identity: bool,
     /// Generated columns that this server cannot send.
     pub(crate) unsent_columns: Vec<String>,
     /// The publications that name it.
@@ -143,6 +145,8 @@ fn query(publications: &[String], version: u32) -> String {
              WHEN 'f' THEN NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 'v')
              ELSE false END AS has_identity,
            c.relreplident = 'f' AS has_full_identity,
+           c.relreplident = 'f' OR EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indimmediate
+             AND CASE c.relreplident WHEN 'd' THEN indisprimary ELSE indisreplident END) AS has_any_identity,
            ARRAY(SELECT attname FROM pg_attribute
                  WHERE attrelid = c.oid AND attgenerated = {unsent} ORDER BY attnum) AS unsent_columns,
            ARRAY(SELECT pubname FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid

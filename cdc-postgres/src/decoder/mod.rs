@@ -36,6 +36,10 @@ pub(crate) struct Decoder {
     pub(crate) written_keys: BTreeMap<u32, WrittenKeys>,
     /// The tables in which a change [may have missed its row](row::RowDecoder::may_miss_its_row).
     pub(crate) missed: BTreeSet<u32>,
+    /// Set it to have a change that [identifies no row](row::RowDecoder::identifies_no_row) left out.
+    pub(crate) can_reread: bool,
+    /// The tables that have had such a change.
+    pub(crate) skipped: BTreeSet<u32>,
     database: String,
     open: Option<CurrentTransaction>,
     scratch: Scratch,
@@ -73,6 +77,8 @@ impl Decoder {
             xids: Vec::new(),
             written_keys: BTreeMap::new(),
             missed: BTreeSet::new(),
+            can_reread: false,
+            skipped: BTreeSet::new(),
             database,
             open: None,
             scratch: Scratch::default(),
@@ -153,6 +159,11 @@ impl Decoder {
             match self.relations.state(table)? {
                 RelationState::Announced => return Ok(Step::Describe(table)),
                 RelationState::Skipped => {}
+                RelationState::Captured(row_decoder)
+                    if self.can_reread && row_decoder.identifies_no_row(images) =>
+                {
+                    self.skipped.insert(self.relations.relation(table)?.oid);
+                }
                 RelationState::Captured(row_decoder) => {
                     open.begin_events(&mut self.builder, &self.cursor, &self.database)?;
                     let op = match images.new {

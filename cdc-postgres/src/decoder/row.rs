@@ -105,6 +105,14 @@ impl RowDecoder {
         Ok(())
     }
 
+    /// Whether it is an update or a delete with neither a key nor a whole old row.
+    #[inline]
+    pub(super) fn identifies_no_row(&self, images: Images<'_>) -> bool {
+        let is_insert = images.new.is_some() && !images.is_update;
+        let has_whole_row = images.old.is_some() && self.old_nulls_are_values;
+        !is_insert && !has_whole_row && self.schema.key().is_empty()
+    }
+
     /// Whether a change's old row may not be the one that a copy has, and no key tells which is.
     #[inline]
     pub(super) fn may_miss_its_row(&self, images: Images<'_>) -> bool {

@@ -191,6 +191,8 @@ impl Comparison<'_> {
         }
         let has_unlogged_writes = match (&baseline.writes, self.writes) {
             (Some(old), Some(new)) => old != new,
+            // Its last changes may not have been counted, and no publication changes with that.
+            (Some(old), None) if !self.selection.owns_publications => old.is_from_statistics(),
             (old, new) => old.as_ref().or(new).is_some_and(|it| it.count > 0),
         };
         let is_published_late = baseline.fingerprint.publications.is_empty()

@@ -19,6 +19,7 @@ use crate::{
     client::Connection,
     decoder::{Decoder, PartitionEvent, WrittenKeys},
     pgoutput::Relation,
+    poll::Writes,
     selection::Selection,
     server,
     transactions::OpenTransactions,
@@ -105,6 +106,16 @@ impl<'a> Tracker<'a> {
     /// Returns the tables to read again for a change that may have missed its row. With snapshots
     /// off, a schema event reports each instead.
     pub(crate) fn take_missed(&mut self, decoder: &mut Decoder) -> Result<Vec<Arc<TableSchema>>> {
+        // A table that is polled is read again anyway, at a bounded share of the time.
+        let needs_read = |oid: &u32| {
+            self.catalog.get(*oid).is_some_and(|Table { namespace, name, baseline, .. }| {
+                let writes = baseline.as_ref().and_then(|it| it.writes.as_ref());
+                !writes.is_some_and(Writes::is_from_statistics)
+                    && !self.selection.insert_only.matches(namespace, name)
+            })
+        };
+        let skipped = std::mem::take(&mut decoder.skipped).into_iter();
+        decoder.missed.extend(skipped.filter(needs_read));
         let missed = std::mem::take(&mut decoder.missed).into_iter();
         if self.selection.takes_snapshots {
             return missed.filter_map(|oid| self.catalog.get(oid)).map(Table::schema).collect();

@@ -359,6 +359,34 @@ async fn a_table_that_leaves_anothers_publication_for_a_while_is_healed() {
 }
 
 #[tokio::test]
+async fn a_table_whose_partitions_alone_have_keys_converges_in_anothers_publication() {
+    let server = Postgres::shared();
+    let mut session = server.database("templated").await;
+    let publish = "CREATE PUBLICATION theirs FOR ALL TABLES WITH (publish_via_partition_root)";
+    session.each(&[&PARTED.replace(" PRIMARY KEY", ""), publish]).await;
+    let mut mirrored = Mirrored::unstarted(
+        "templated",
+        source(server, "templated").publication("theirs"),
+        session,
+    );
+    mirrored.catch_up().await;
+    let [key, unkey] = ["ADD PRIMARY KEY (id)", "DROP CONSTRAINT filled_pkey"]
+        .map(|it| format!("ALTER TABLE filled {it}"));
+    let update = "UPDATE filled SET a = a + 1 WHERE id = 1";
+    let cases: [(&[&str], _); 6] = [
+        (&[&key, update, &unkey], 100),
+        (&[&key], 100),
+        (&["INSERT INTO t VALUES (100)"], 0),
+        (&[update], 101),
+        (&["DELETE FROM filled WHERE id = 2"], 100),
+        (&[update, &unkey], 100),
+    ];
+    for (statements, expected) in cases {
+        assert_eq!(mirrored.reads_after(statements).await, expected, "{statements:?}");
+    }
+}
+
+#[tokio::test]
 async fn with_snapshots_off_seed_rows_come_and_existing_rows_do_not() {
     let server = Postgres::shared();
     let mut session = server.database("seeded").await;

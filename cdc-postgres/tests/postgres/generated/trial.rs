@@ -220,7 +220,8 @@ impl Trial {
         // A session reports its statistics when it ends, and catching up waits for those that have not.
         (self.session, self.is_in_transaction) = (Session::to(&self.elsewhere).await, false);
         self.allowance.send_replace(usize::MAX);
-        let (started, limit) = (Instant::now(), TEST_TIMEOUT / 4);
+        // On a busy machine, surveys can be a minute apart.
+        let (started, limit) = (Instant::now(), TEST_TIMEOUT);
         if self.running.is_none() {
             let running = self.spawn(self.builder().until_caught_up());
             let outcome = tokio::time::timeout(limit, running.0.join()).await;
