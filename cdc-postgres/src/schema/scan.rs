@@ -104,8 +104,12 @@ impl ScannedTable {
                     None => comparison.set_first_baseline(&mut new, old),
                 }
             }
-            let version =
-                version.map(|version| TableVersion { digest: now.digest(), ..version.clone() });
+            // One that no survey has seen yet needs a version too, or its drop would change nothing.
+            let version = Some(TableVersion {
+                digest: now.digest(),
+                writes: writes.cloned(),
+                is_delivered: version.is_none_or(|it| it.is_delivered),
+            });
             let may_be_in_old_form = match baseline {
                 Some(baseline) => {
                     let has_other_names =

@@ -132,3 +132,25 @@ async fn a_new_partition_that_an_idle_transaction_attaches_again_is_healed() {
     older.execute("ALTER TABLE t ATTACH PARTITION high DEFAULT; COMMIT").await;
     assert_eq!(mirrored.reads_after(&[]).await, 2);
 }
+
+#[tokio::test]
+async fn a_table_that_comes_and_goes_between_two_surveys_is_dropped() {
+    let server = Postgres::shared();
+    let mut session = server.database("fleeting").await;
+    session
+        .execute("CREATE PUBLICATION theirs FOR ALL TABLES WITH (publish_via_partition_root)")
+        .await;
+    let mut mirrored =
+        Mirrored::unstarted("fleeting", source(server, "fleeting").publication("theirs"), session);
+    mirrored.catch_up().await;
+    let mut stream = mirrored.capture.live().await;
+    mirrored.session.execute("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)").await;
+    // It is read only once it has a baseline.
+    while mirrored.copy.reads == 0 {
+        let batch = cdc_testkit::soon(stream.try_next()).await.unwrap().unwrap();
+        mirrored.copy.apply(&batch);
+        stream.commit(&batch);
+    }
+    mirrored.session.execute("DROP TABLE t").await;
+    mirrored.converge(&mut stream).await;
+}
