@@ -50,7 +50,9 @@ async fn the_sql_can_be_narrowed_and_moved() {
     let merge = |kind| {
         run(source.project.command("hive").args(["--engine=spark", "--sink=1", "--merge", kind]))
     };
-    assert!(merge("full").contains("INSERT") && merge("full") != merge("incremental"));
+    let [full, incremental] = ["full", "incremental"].map(merge);
+    assert!(full.contains("`a__next`") && !full.contains("`a__merged_a`"), "{full}");
+    assert!(incremental.contains("`a__merged_a`"), "{incremental}");
     configure(&source, "[[sinks]]\ntype = 'files'\nurl = 'file://./lake'");
     assert!(refusal(&[]).contains("another sink writes to this file or folder"));
 }
