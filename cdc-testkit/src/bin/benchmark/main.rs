@@ -90,6 +90,8 @@ enum Kind {
 struct Setup<S> {
     server: S,
     cdc: PathBuf,
+    /// `cdc` is the executable to compare with.
+    is_earlier: bool,
     folder: PathBuf,
     tls: bool,
 }
@@ -124,6 +126,7 @@ async fn run<S: Subject>(arguments: &Arguments, cdc: PathBuf) {
     let setup = Setup {
         server: S::start(Scratch::inside(folder), *tls),
         cdc: against.clone().unwrap_or_else(|| cdc.clone()),
+        is_earlier: against.is_some(),
         folder: folder.clone(),
         tls: *tls,
     };

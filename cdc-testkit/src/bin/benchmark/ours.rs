@@ -106,9 +106,12 @@ impl<'a, S: Subject> Ours<'a, S> {
     }
 
     fn run(&self, keys: &str, sink: &str) -> Command {
-        // The tables with no key are only inserted into.
-        let declared =
-            if self.url.starts_with("postgres") { "insert_only_tables = ['*']" } else { "" };
+        // The tables with no key are only inserted into. The first release lacks the key.
+        let declared = if self.url.starts_with("postgres") && !self.setup.is_earlier {
+            "insert_only_tables = ['*']"
+        } else {
+            ""
+        };
         let config = format!(
             "name = 'bench'\n[source]\nurl = '{}'\n{declared}\n{keys}\n[[sinks]]\n{sink}\n",
             self.url

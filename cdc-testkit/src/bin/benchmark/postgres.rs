@@ -43,7 +43,8 @@ impl Subject for Postgres {
     const TABLES: &str = "CREATE TABLE unindexed (id int, k int, c char(120), pad char(60), amount decimal(12,2), ts timestamp(6)); \
         CREATE TABLE orders (LIKE unindexed, PRIMARY KEY (id)); CREATE TABLE documents (body text); CREATE TABLE primer (id int); \
         ALTER TABLE documents REPLICA IDENTITY FULL; CREATE TABLE numbers AS SELECT generate_series(0, 9999) AS n; \
-        CREATE PUBLICATION peers FOR ALL TABLES";
+        ALTER TABLE unindexed REPLICA IDENTITY FULL; ALTER TABLE primer REPLICA IDENTITY FULL; \
+        ALTER TABLE numbers REPLICA IDENTITY FULL; CREATE PUBLICATION peers FOR ALL TABLES";
     const ROW: &str = "$n, $n % 100003, left(encode(sha512(int4send($n)), 'hex'), 120), \
         left(encode(sha256(int4send($n)), 'hex'), 60), $n % 1000003 * 0.01, now() AT TIME ZONE 'UTC'";
     const LONG_TEXT: &str = "text";
