@@ -4,7 +4,8 @@
 //! The server's statistics count those changes. A count that differs from the baseline's has the
 //! table read again. A change is counted only after it commits, so that read sees it.
 //!
-//! A table whose values show the names of other objects is read the same way, when those change.
+//! A table whose values show the names of other objects is read the same way, when those may
+//! have changed.
 
 use std::{
     collections::BTreeMap,
@@ -28,13 +29,16 @@ const SHORTEST_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_DELIVERY: Duration = Duration::from_secs(600);
 /// A session that has gone idle reports its counts within ten seconds.
 const REPORTING_DELAY: Duration = Duration::from_secs(11);
+/// SQL for the times at which the statistics were last reset, which a crash does too.
+pub(crate) const STATISTICS_RESET: &str = "(SELECT stats_reset FROM pg_stat_archiver), \
+    (SELECT stats_reset FROM pg_stat_database WHERE datname = current_database())";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Writes {
     pub(crate) count: u64,
-    /// When the statistics were last reset, which a crash does too.
+    /// See [`STATISTICS_RESET`].
     since: String,
-    /// See [`name_digests`](crate::schema::name_digests).
+    /// See [`name_versions`](crate::schema::name_versions).
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) names: Option<String>,
 }
@@ -91,8 +95,7 @@ pub(crate) async fn counts(
         "SELECT root::int8, json_build_object(
            'count', sum(pg_stat_get_tuples_updated(leaf) + pg_stat_get_tuples_deleted(leaf)
              + CASE WHEN lacks_inserts THEN pg_stat_get_tuples_inserted(leaf) ELSE 0 END),
-           'since', concat_ws(' ', (SELECT stats_reset FROM pg_stat_archiver),
-             (SELECT stats_reset FROM pg_stat_database WHERE datname = current_database()), {})) AS writes
+           'since', concat_ws(' ', {STATISTICS_RESET}, {})) AS writes
          FROM unnest({}, {}, {}) gap (root, leaf, lacks_inserts) GROUP BY root",
         counts_unreliable_at.map_or("NULL".into(), literal),
         array(gaps.iter().map(|gap| gap.root.oid), "oid"),

@@ -16,11 +16,11 @@ use crate::{
     names::Names,
     poll::{self, Counts, Writes},
     publication::PublicationChange,
-    schema::{ObservedTable, name_digests},
+    schema::{ObservedTable, name_versions},
     selection::{Selection, UnloggedPolicy},
     server::Server,
     slot::Slot,
-    survey::Survey,
+    survey::{Survey, TableTree},
     tables::Tables,
     transactions::PgSnapshot,
 };
@@ -137,7 +137,8 @@ impl<'a> Watcher<'a> {
     ) -> Result<()> {
         check::require(&self.survey(connection, is_first).await?)?;
         let is_polling = self.selection.unlogged == UnloggedPolicy::Poll
-            && self.counts.values().any(Writes::is_from_statistics);
+            && self.selection.has_counts
+            && !self.counts.is_empty();
         if is_polling && self.cx.until_caught_up() && !is_first {
             self.counts_unreliable_at = poll::until_reported(connection).await?;
             check::require(&self.survey(connection, false).await?)?;
@@ -242,8 +243,8 @@ impl<'a> Watcher<'a> {
             poll::counts(connection, survey, self.selection, self.counts_unreliable_at.as_deref())
                 .await?;
         if self.selection.unlogged == UnloggedPolicy::Poll {
-            for (oid, digest) in name_digests(connection, observed).await? {
-                counts.entry(oid).or_default().names = Some(digest);
+            for (oid, version) in self.name_versions(connection, survey, observed).await? {
+                counts.entry(oid).or_default().names = Some(version);
             }
         }
         let polled =
@@ -260,5 +261,32 @@ impl<'a> Watcher<'a> {
         }
         self.counts = counts;
         Ok(missed)
+    }
+
+    /// For the tables whose values show names, less those that are declared insert-only.
+    async fn name_versions(
+        &self,
+        connection: &mut Connection,
+        survey: &Survey,
+        observed: &[ObservedTable],
+    ) -> Result<BTreeMap<u32, String>> {
+        let Selection { insert_only, has_counts, .. } = self.selection;
+        let roots = survey.captured().map(|tree| &tree.root);
+        let declared: HashSet<_> = roots
+            .filter(|it| insert_only.matches(&it.namespace, &it.name))
+            .map(|it| it.oid)
+            .collect();
+        let tables: Vec<_> = observed.iter().filter(|it| !declared.contains(&it.oid)).collect();
+        let versions = name_versions(connection, &tables, *has_counts).await?;
+        let is_new = |it: &&TableTree| {
+            versions.contains_key(&it.root.oid) && !self.counts.contains_key(&it.root.oid)
+        };
+        for table in survey.captured().filter(is_new).map(|tree| &tree.root.sql_name) {
+            tracing::info!(
+                "{table} has a column that shows the names of other objects, so it is read again \
+                 when one may have changed, unless it is listed in insert_only_tables"
+            );
+        }
+        Ok(versions)
     }
 }

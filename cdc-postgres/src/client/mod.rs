@@ -13,7 +13,7 @@ mod server_error;
 
 use std::time::Duration;
 
-use cdc_core::{Error, Result};
+use cdc_core::{Error, ErrorKind, Result};
 use cdc_net::{malformed, within};
 use serde::de::DeserializeOwned;
 
@@ -169,6 +169,19 @@ impl Connection {
                 // The server's error explains more than the closed socket does.
                 Err(error) => return Err(failure.unwrap_or(error)),
             }
+        }
+    }
+
+    /// Whether a query returns rows. It is `None` if the server refuses it or a table is locked.
+    pub(crate) async fn has_rows(&mut self, sql: &str) -> Result<Option<bool>> {
+        match self.query(sql).await {
+            Ok(rows) => Ok(Some(!rows.is_empty())),
+            Err(error)
+                if error.kind() == ErrorKind::Fatal || error_code(&error) == Some(code::LOCKED) =>
+            {
+                Ok(None)
+            }
+            Err(error) => Err(error),
         }
     }
 

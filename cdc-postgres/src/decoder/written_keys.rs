@@ -6,10 +6,10 @@
 
 use std::collections::HashSet;
 
-use cdc_core::{ErrorKind, Result};
+use cdc_core::Result;
 
 use crate::{
-    client::{Connection, array, code, error_code, identifier},
+    client::{Connection, array, identifier},
     pgoutput::{Datum, Images, Tuple, TypeId},
     schema::Table,
 };
@@ -100,15 +100,7 @@ impl WrittenKeys {
             identifier(&table.name),
             conditions.join(" AND ")
         );
-        match connection.query(&sql).await {
-            Ok(missing) => Ok(missing.is_empty()),
-            // With no proof, the table is read again.
-            Err(error)
-                if error.kind() == ErrorKind::Fatal || error_code(&error) == Some(code::LOCKED) =>
-            {
-                Ok(false)
-            }
-            Err(error) => Err(error),
-        }
+        // With no proof, the table is read again.
+        Ok(connection.has_rows(&sql).await? == Some(false))
     }
 }

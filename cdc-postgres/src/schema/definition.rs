@@ -62,9 +62,11 @@ pub(super) struct Attribute {
 pub(super) struct StreamPosition {
     /// The transaction being decoded.
     pub(super) xid: u32,
-    /// The number of the last column that the stream knows. Partitions are searched only for the
-    /// `fill` of a later column.
+    /// The number of the last column that the stream knows. All partitions are searched only for
+    /// the `fill` of a later column.
     pub(super) last_column: i16,
+    /// The partition that holds the next row, which can have a `fill` of its own.
+    pub(super) partition: Option<u32>,
 }
 
 impl Definition {
@@ -78,10 +80,12 @@ impl Definition {
     ) -> Result<(Vec<Self>, Types)> {
         let xid = position.map_or("NULL".into(), |it| format!("'{}'", it.xid));
         let last_column = position.map_or(0, |it| it.last_column).to_string();
-        let arguments = [array(oids, "oid"), array(publications, "name"), xid, last_column];
+        let partition = array(position.and_then(|it| it.partition), "oid");
+        let arguments =
+            [array(oids, "oid"), array(publications, "name"), xid, last_column, partition];
         let sql = query(connection.version);
         let mut tables: Vec<Self> = connection
-            .select_prepared(("definitions", "oid[], name[], xid, int"), &sql, &arguments)
+            .select_prepared(("definitions", "oid[], name[], xid, int, oid[]"), &sql, &arguments)
             .await?;
         let attributes = tables.iter().flat_map(|table| &table.attributes);
         let wanted: Vec<_> = attributes
@@ -155,8 +159,7 @@ fn query(version: u32) -> String {
         "SELECT c.oid::int8, n.nspname AS namespace, c.relname AS name,
            c.relreplident = 'f' AS has_full_identity,
            c.relpersistence = 'p' AS is_logged,
-           (SELECT v < 150000 AND c.relkind = 'p' OR v BETWEEN 150000 AND 150005 OR v BETWEEN 160000 AND 160001
-            FROM CAST(current_setting('server_version_num') AS int) v) AS loses_fills,
+           server.loses_fills,
            (SELECT top.oid::int8 FROM pg_class top
             WHERE c.relispartition AND top.oid = nullif(pg_partition_root(c.oid), c.oid)
               AND (cardinality({publications}) > 1 OR EXISTS (
@@ -189,13 +192,17 @@ fn query(version: u32) -> String {
          FROM pg_class c
          JOIN pg_namespace n ON n.oid = c.relnamespace
          CROSS JOIN LATERAL (
+           SELECT v < 150000 AND c.relkind = 'p' OR v BETWEEN 150000 AND 150005 OR v BETWEEN 160000 AND 160001
+             AS loses_fills
+           FROM CAST(current_setting('server_version_num') AS int) v) server
+         CROSS JOIN LATERAL (
            WITH RECURSIVE member (oid) AS (
              SELECT c.oid
              UNION ALL
              SELECT inhrelid FROM pg_inherits JOIN member ON inhparent = oid
              WHERE c.relkind = 'p' AND NOT inhdetachpending AND EXISTS (
                SELECT FROM pg_attribute WHERE attrelid = c.oid AND attnum > $4 AND NOT attisdropped))
-           SELECT array_agg(oid) AS oids FROM member) tree
+           SELECT array_agg(oid) || CASE WHEN server.loses_fills THEN $5 END AS oids FROM member) tree
          CROSS JOIN LATERAL (
            SELECT array_agg(number::int2) AS numbers
            FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid,

@@ -94,6 +94,10 @@ impl TableChange {
             if attribute.is_later {
                 field.default.clone_from(&fill);
             }
+            if now.loses_fills && fill.is_some() && attribute.fill.is_none() {
+                self.table.unsure_nulls.push(field.number);
+                self.table.unsure_nulls.sort_unstable();
+            }
             self.fills.push((field.number, fill));
         }
     }

@@ -28,7 +28,7 @@ mod tracker;
 mod types;
 
 pub(crate) use self::{
-    aliases::name_digests,
+    aliases::name_versions,
     baseline::Baseline,
     catalog::{Catalog, Revision},
     current::CurrentTables,

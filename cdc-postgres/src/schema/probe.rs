@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use cdc_core::{ErrorKind, Result};
+use cdc_core::Result;
 use serde::Deserialize;
 
 use crate::{
@@ -92,16 +92,8 @@ impl Probe {
              WHERE age(writer) > age('{horizon}'::xid8::xid) AND tableoid = {} LIMIT 1",
             self.sql_name, self.oid
         );
-        self.has_old_rows = match connection.query(&sql).await {
-            Ok(rows) => !rows.is_empty(),
-            // With no proof, the table is read again.
-            Err(error)
-                if error.kind() == ErrorKind::Fatal || error_code(&error) == Some(code::LOCKED) =>
-            {
-                false
-            }
-            Err(error) => return Err(error),
-        };
+        // With no proof, the table is read again.
+        self.has_old_rows = connection.has_rows(&sql).await? == Some(true);
         Ok(())
     }
 }

@@ -210,7 +210,12 @@ impl<'a> Tracker<'a> {
         let sent = relation.iter().flat_map(|it| &it.columns).map(|column| column.type_id);
         let last_field =
             self.catalog.get(oid).map(|it| it.fields.last().map_or(0, |field| field.number));
-        let position = StreamPosition { xid, last_column: last_field.unwrap_or(i16::MAX) };
+        let written = self.written_partitions.last().filter(|(root, _)| *root == oid);
+        let position = StreamPosition {
+            xid,
+            last_column: last_field.unwrap_or(i16::MAX),
+            partition: written.map(|(_, leaf)| *leaf),
+        };
         let also: Vec<_> = old.chain(sent).collect();
         let mut connection = self.connection.lock().await;
         let (mut found, types) =

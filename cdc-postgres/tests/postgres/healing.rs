@@ -1,6 +1,6 @@
 //! DDL that changes rows with nothing in the log, and what healing it costs.
 
-use cdc_testkit::{Postgres, Server, eventually, soon};
+use cdc_testkit::{Postgres, Server, Session, eventually, soon};
 use futures::FutureExt;
 
 use crate::{capture::source, mirrored::Mirrored};
@@ -17,6 +17,12 @@ const NEW: &str = "CREATE TABLE public.p (LIKE t INCLUDING ALL)";
 const SEED: &str = "INSERT INTO public.p SELECT generate_series(200, 209)";
 const ATTACH: &str = "ALTER TABLE t ATTACH PARTITION public.p FOR VALUES FROM (200) TO (300)";
 const CREATE: &str = "CREATE TABLE p PARTITION OF t FOR VALUES FROM (200) TO (300)";
+/// Each writes a name into `t (id int, v regclass)` that no survey can see. They need a table `public.r`.
+pub(crate) const PASSING_NAMES: [&str; 3] = [
+    "CREATE TABLE gone (); INSERT INTO t VALUES (1, 'gone'); DROP TABLE gone",
+    "ALTER TABLE public.r RENAME TO q; INSERT INTO t VALUES (2, 'public.q'); ALTER TABLE public.q RENAME TO r",
+    "CREATE TEMPORARY TABLE brief () ON COMMIT DROP; INSERT INTO t VALUES (3, 'brief')",
+];
 
 /// Each case has transactions that run while the pipeline is stopped, and how many rows it then reads.
 async fn assert_reads(name: &str, setup: &str, cases: &[(&[&str], usize)]) {
@@ -250,14 +256,28 @@ async fn a_value_that_shows_an_objects_name_follows_it() {
     let server = Postgres::start(Postgres::usual(), &[]);
     let setup = setup.to_string() + &tables.collect::<String>();
     let mut mirrored = Mirrored::new(&server, "named", &setup).await;
+    // The setup's own counts can come after the first start.
+    mirrored.catch_up().await;
     for (statement, expected) in [
-        ("CREATE TEMPORARY TABLE scratch (a text); TRUNCATE s.r", 0),
-        ("ALTER TABLE s.r RENAME TO q", 3),
+        ("ANALYZE; UPDATE t0 SET v = v", 0),
+        ("ALTER TABLE s.r RENAME TO q", 5),
         ("ALTER ROLE named_in_rows RENAME TO renamed_in_rows", 2),
         ("ALTER SCHEMA s RENAME TO z", 11),
-        ("DROP TABLE z.q", 3),
+        ("DROP TABLE z.q", 5),
     ] {
         assert_eq!(mirrored.reads_after(&[statement]).await, expected, "{statement}");
+    }
+}
+
+#[tokio::test]
+async fn a_name_that_comes_and_goes_does_not_stay_in_a_row() {
+    let setup = "CREATE TABLE t (id int PRIMARY KEY, v regclass); CREATE TABLE public.r ()";
+    let mut mirrored = Mirrored::new(Postgres::shared(), "passing_names", setup).await;
+    let mut stream = mirrored.capture.live().await;
+    for statement in PASSING_NAMES {
+        // A session reports its counts when it ends.
+        Session::to(&Postgres::shared().url_of("passing_names")).await.execute(statement).await;
+        mirrored.converge(&mut stream).await;
     }
 }
 
@@ -272,6 +292,21 @@ async fn an_added_columns_default_does_not_turn_into_null_in_an_old_row() {
     assert_eq!(keyed.reads_after(&history).await, 0);
     keyed.session.each(&["DELETE FROM t WHERE id = 1", "VACUUM FULL t"]).await;
     assert_eq!(keyed.catch_up().await, ["delete t [Int(1), Int(1), Absent]"]);
+
+    // The catalog has forgotten this one by the time that the row is decoded.
+    let late = ["ALTER TABLE t ADD d int DEFAULT 3", "DELETE FROM t WHERE id = 2", "VACUUM FULL t"];
+    keyed.session.each(&late).await;
+    let deleted = "delete t [Int(2), Int(2), Int(16), Absent]".to_string();
+    assert!(keyed.catch_up().await.contains(&deleted));
+
+    // This one is the partition's own.
+    let mut attached = Mirrored::new(&server, "attached", &format!("{PARTED}{full}")).await;
+    let own = "CREATE TABLE public.p (id int PRIMARY KEY); INSERT INTO public.p VALUES (200); \
+        ALTER TABLE public.p ADD a int DEFAULT 16, REPLICA IDENTITY FULL";
+    attached.reads_after(&[own]).await;
+    attached.session.each(&[ATTACH, "DELETE FROM t WHERE id = 200"]).await;
+    let delivered = attached.catch_up().await;
+    assert!(delivered.contains(&"delete t [Int(200), Absent]".into()), "{delivered:?}");
 
     let mut keyless =
         Mirrored::new(&server, "keyless", &(PARTED.replace(" PRIMARY KEY", "") + full)).await;

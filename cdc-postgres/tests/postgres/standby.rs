@@ -7,7 +7,7 @@ use cdc_testkit::{
     eventually,
 };
 
-use crate::{capture::source, mirrored::Mirrored};
+use crate::{capture::source, healing::PASSING_NAMES, mirrored::Mirrored};
 
 const FIRST_WITH_DECODING: u32 = 16;
 const TABLES: &str = "CREATE TABLE t (id int PRIMARY KEY, a int) PARTITION BY RANGE (id); \
@@ -88,6 +88,33 @@ async fn a_copy_from_a_standby_is_equal_through_writes_ddl_and_a_promotion() {
         })
         .await;
         assert_eq!(mirrored.reads_after(&["INSERT INTO t VALUES (2)"]).await, 0);
+    }
+}
+
+#[tokio::test]
+async fn names_in_rows_are_followed_with_no_counts() {
+    let primary = Postgres::start(Postgres::NEWEST, &[]);
+    let mut session = primary.database("shop").await;
+    let setup = "CREATE TABLE t (id int PRIMARY KEY, v regclass); CREATE TABLE public.r (); \
+        CREATE PUBLICATION theirs FOR TABLE t";
+    session.execute(setup).await;
+    let standby = primary.standby(&["hot_standby_feedback = on"]);
+    let mut mirrored =
+        Mirrored::unstarted("shop", source(&standby, "shop").publication("theirs"), session);
+    let mut writer = primary.session().await;
+    let lets_the_slot_start = async {
+        loop {
+            writer.execute("SELECT pg_sleep(0.05), pg_log_standby_snapshot()").await;
+        }
+    };
+    tokio::select! {
+        batches = mirrored.capture.batches() => batches.iter().for_each(|batch| mirrored.copy.apply(batch)),
+        () = lets_the_slot_start => {}
+    }
+    let mut stream = mirrored.capture.live().await;
+    for statement in PASSING_NAMES {
+        mirrored.session.execute(statement).await;
+        mirrored.converge(&mut stream).await;
     }
 }
 
