@@ -46,6 +46,7 @@ pub(crate) struct Publication {
     /// As in `insert, truncate`.
     pub(crate) operations: String,
     pub(crate) names_roots: bool,
+    pub(crate) has_all_tables: bool,
     pub(crate) is_owned: bool,
 }
 
@@ -53,6 +54,7 @@ pub(crate) struct Publication {
 pub(crate) async fn read(connection: &mut Connection, names: &Names) -> Result<Vec<Publication>> {
     let sql = format!(
         "SELECT pubname AS name, pubviaroot AS names_roots, pg_has_role(pubowner, 'USAGE') AS is_owned,
+           puballtables AS has_all_tables,
            concat_ws(', ', CASE WHEN pubinsert THEN 'insert' END, CASE WHEN pubupdate THEN 'update' END,
              CASE WHEN pubdelete THEN 'delete' END, CASE WHEN pubtruncate THEN 'truncate' END) AS operations
          FROM pg_publication WHERE pubname::text = ANY({})",

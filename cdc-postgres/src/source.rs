@@ -188,9 +188,16 @@ impl PostgresSource {
         start::require_same_role(&server, saved.as_ref())?;
         let unlogged = UnloggedPolicy::of(cx.takes_snapshots(), cx.is_ephemeral());
         let selection = self.selection(&mut connection, cx.takes_snapshots(), unlogged).await?;
-        let mut findings =
-            check::setup(&mut connection, &self.options, &names, &selection, saved.is_none())
-                .await?;
+        let survey = Survey::read(&mut connection, &names.publications, &filter).await?;
+        let mut findings = check::setup(
+            &mut connection,
+            &self.options,
+            &names,
+            &selection,
+            &survey,
+            saved.is_none(),
+        )
+        .await?;
         if check::require(&findings).is_ok() {
             let slot = Slot::read(&mut connection, &names.slot).await?;
             let history = TimelineHistory::read(
@@ -207,7 +214,6 @@ impl PostgresSource {
             findings.extend(proof.err().map(Finding::if_fatal).transpose()?);
         }
         if cx.takes_snapshots() {
-            let survey = Survey::read(&mut connection, &names.publications, &filter).await?;
             findings.extend(check::snapshots(
                 &survey,
                 &selection,

@@ -18,6 +18,7 @@ use crate::{
     selection::{Selection, UnloggedPolicy},
     server::{self, Server},
     slot::{self, Slot, TimelineHistory},
+    survey::Survey,
     tables::Tables,
     values::InvalidText,
     watch::Watcher,
@@ -53,7 +54,10 @@ impl SourceRun<'_> {
         let saved = self.saved_cursor()?;
         require_same_role(server, saved.as_ref())?;
         let is_first = saved.is_none();
-        check::require(&check::setup(&mut connection, options, names, selection, is_first).await?)?;
+        let survey = Survey::read(&mut connection, &names.publications, &selection.filter).await?;
+        check::require(
+            &check::setup(&mut connection, options, names, selection, &survey, is_first).await?,
+        )?;
         if cx.may_evict() {
             slot::evict(&mut connection, &names.slot).await?;
         }
@@ -63,18 +67,17 @@ impl SourceRun<'_> {
 
         tables.read_from(server, &names.publications, &self.invalid_text);
         let mut watcher = Watcher::new(cx, names, selection, tables);
-        let (cursor, catalog) = match saved.zip(cx.resume_from()) {
+        let (cursor, catalog, observed) = match saved.zip(cx.resume_from()) {
             Some((mut cursor, position)) => {
                 history.check_continuity(&cursor)?;
                 let catalog = self.resume(&mut connection, &mut cursor, position.schemas()).await?;
-                watcher.start(&mut connection, false).await?;
-                (cursor, catalog)
+                (cursor, catalog, watcher.resume(&mut connection, survey).await?)
             }
             None => {
                 let (lsn, catalog) =
                     self.begin(&mut connection, &mut replication, &mut watcher).await?;
                 let cursor = Cursor::at(history.system.clone(), 0, String::new(), lsn);
-                (Cursor { is_on_standby: server.is_standby, ..cursor }, catalog)
+                (Cursor { is_on_standby: server.is_standby, ..cursor }, catalog, Vec::new())
             }
         };
         let cursor = Cursor { timeline: history.timeline, slot: names.slot.clone(), ..cursor };
@@ -96,6 +99,7 @@ impl SourceRun<'_> {
                 selection,
                 cx.warnings(),
                 surveyed,
+                observed,
             );
             let mut decoder =
                 Decoder::new(cursor, options.database.clone(), self.invalid_text.clone());
@@ -226,7 +230,7 @@ impl SourceRun<'_> {
             publication::create(connection, names).await?;
         }
         let since = server::next_xid(connection).await?;
-        watcher.start(connection, true).await?;
+        watcher.begin(connection).await?;
         let versions = watcher.versions.borrow().clone();
         // An existing slot has a backlog, which today's definitions may not describe.
         let delivered =

@@ -10,6 +10,7 @@ use crate::{
     publication,
 };
 
+pub(crate) const FIRST_TO_NOTICE_ATTACHMENT: u32 = 15;
 pub(crate) const FIRST_WITH_ROW_FILTERS: u32 = 15;
 pub(crate) const FIRST_WITH_GENERATED_COLUMNS: u32 = 18;
 

@@ -116,7 +116,7 @@ impl<'a> Watcher<'a> {
         self.tables.forget_visible(&PgSnapshot::now(connection).await?);
         let mut findings = check::while_running(connection, &server.options, self.names).await?;
         if self.next_survey <= Instant::now() {
-            findings.extend(self.survey(connection, false).await?);
+            findings.extend(self.survey(connection, None, false).await?.0);
         }
         Ok(findings)
     }
@@ -129,21 +129,28 @@ impl<'a> Watcher<'a> {
         Ok(())
     }
 
-    /// The survey with which a run starts. Before a first start every table must be published.
-    pub(crate) async fn start(
+    /// The survey of a first start, before which every table must be published.
+    pub(crate) async fn begin(&mut self, connection: &mut Connection) -> Result<()> {
+        check::require(&self.survey(connection, None, true).await?.0)
+    }
+
+    /// That of a later start, which has just read `survey`. Returns the fingerprints that it took.
+    pub(crate) async fn resume(
         &mut self,
         connection: &mut Connection,
-        is_first: bool,
-    ) -> Result<()> {
-        check::require(&self.survey(connection, is_first).await?)?;
+        survey: Survey,
+    ) -> Result<Vec<ObservedTable>> {
+        let (mut findings, mut observed) = self.survey(connection, Some(survey), false).await?;
+        check::require(&findings)?;
         let is_polling = self.selection.unlogged == UnloggedPolicy::Poll
             && self.selection.has_counts
             && !self.counts.is_empty();
-        if is_polling && self.cx.until_caught_up() && !is_first {
+        if is_polling && self.cx.until_caught_up() {
             self.counts_unreliable_at = poll::until_reported(connection).await?;
-            check::require(&self.survey(connection, false).await?)?;
+            (findings, observed) = self.survey(connection, None, false).await?;
+            check::require(&findings)?;
         }
-        Ok(())
+        Ok(observed)
     }
 
     /// Brings the pipeline's own publications into line with the filter, and updates the tables'
@@ -151,11 +158,15 @@ impl<'a> Watcher<'a> {
     async fn survey(
         &mut self,
         connection: &mut Connection,
+        fresh: Option<Survey>,
         is_first: bool,
-    ) -> Result<Vec<Finding>> {
+    ) -> Result<(Vec<Finding>, Vec<ObservedTable>)> {
         let started = Instant::now();
         let publications = &self.names.publications;
-        let mut survey = Survey::read(connection, publications, &self.selection.filter).await?;
+        let mut survey = match fresh {
+            Some(survey) => survey,
+            None => Survey::read(connection, publications, &self.selection.filter).await?,
+        };
         let mut cost = started.elapsed();
         if self.update_publications(connection, &survey, is_first).await? {
             survey = Survey::read(connection, publications, &self.selection.filter).await?;
@@ -176,7 +187,7 @@ impl<'a> Watcher<'a> {
         self.versions.send_replace(observed.iter().map(|now| (now.oid, version(now))).collect());
         cost += started.elapsed();
         self.next_survey = started + (cost * SURVEY_SHARE).min(Duration::from_secs(60));
-        Ok(check::uncounted_gaps(&survey, self.selection).chain(missed).collect())
+        Ok((check::uncounted_gaps(&survey, self.selection).chain(missed).collect(), observed))
     }
 
     /// Returns whether there was anything to do.

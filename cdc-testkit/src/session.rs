@@ -20,7 +20,8 @@ impl Session {
         Self::open(url).await.expect("cannot connect to the test server")
     }
 
-    pub(crate) async fn open(url: &str) -> Outcome<Self> {
+    /// Opens one that may fail to.
+    pub async fn open(url: &str) -> Outcome<Self> {
         if url.starts_with("postgres") {
             let (client, connection) = tokio_postgres::connect(url, NoTls).await?;
             tokio::spawn(connection);

@@ -14,7 +14,7 @@ use crate::{
     publication::{self, OWN_OPERATIONS, Publication},
     selection::Selection,
     slot::Slot,
-    survey::{Survey, TableTree},
+    survey::{FIRST_TO_NOTICE_ATTACHMENT, Survey, TableTree},
 };
 
 const FIRST_WITH_STANDBY_DECODING: u32 = 16;
@@ -60,11 +60,11 @@ pub(crate) async fn setup(
     options: &Options,
     names: &Names,
     selection: &Selection,
+    survey: &Survey,
     is_first: bool,
 ) -> Result<Vec<Finding>> {
     let settings = ServerSettings::read(connection).await?;
     let has_slot = Slot::read(connection, &names.slot).await?.is_some();
-    let survey = Survey::read(connection, &names.publications, &selection.filter).await?;
 
     let mut findings = server(&settings, options, !has_slot && is_first);
     if settings.keeps_any_amount && !matches!(names.slot_origin, Origin::Temporary(_)) {
@@ -89,14 +89,15 @@ pub(crate) async fn setup(
         ));
     }
     let existing = publication::read(connection, names).await?;
-    findings.extend(publications(&existing, &settings, names, &survey, is_first));
+    findings.extend(publications(&existing, &settings, names, survey, is_first));
+    findings.extend(existing.iter().find_map(|it| crash_risk(it, survey, connection.version)));
     if names.publication_origin != Origin::Given || !existing.is_empty() {
-        findings.extend(tables(&survey, selection, names, is_first));
+        findings.extend(tables(survey, selection, names, is_first));
         // A first start is refused for a table that it cannot publish, which says enough.
         let is_reported =
             |gap: &Finding| findings.iter().any(|it| gap.problem().starts_with(it.problem()));
-        let gaps: Vec<_> = gaps(&survey, selection, true).filter(|gap| !is_reported(gap)).collect();
-        findings.extend(gaps.into_iter().chain(uncounted_gaps(&survey, selection)));
+        let gaps: Vec<_> = gaps(survey, selection, true).filter(|gap| !is_reported(gap)).collect();
+        findings.extend(gaps.into_iter().chain(uncounted_gaps(survey, selection)));
     }
     Ok(findings)
 }
@@ -192,6 +193,24 @@ fn standby(
     ];
     let found = problems.into_iter().filter(|(is_wrong, ..)| *is_wrong);
     found.map(|(_, problem, fix)| Finding::error(problem, fix))
+}
+
+/// That server's decoder goes on using a detached partition's old root, even once it is dropped.
+/// Dropping a table that a publication lists makes it look again.
+fn crash_risk(publication: &Publication, survey: &Survey, version: u32) -> Option<Finding> {
+    let is_exposed = version < FIRST_TO_NOTICE_ATTACHMENT
+        && publication.has_all_tables
+        && publication.names_roots
+        && survey.0.iter().any(|tree| tree.root.is_partitioned);
+    is_exposed.then(|| {
+        Finding::warning(
+            format!(
+                "publication {} is of all tables, so Postgres 14 crashes if a partitioned table is dropped and a partition that was detached from it is then written",
+                identifier(&publication.name)
+            ),
+            "name no publication, or one that lists its tables",
+        )
+    })
 }
 
 fn publications(

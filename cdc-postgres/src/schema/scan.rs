@@ -14,10 +14,9 @@ use crate::{
     cursor::Lsn,
     poll::Writes,
     selection::{Selection, UnloggedPolicy},
+    survey::FIRST_TO_NOTICE_ATTACHMENT,
     watch::{TableVersion, TableVersions},
 };
-
-const FIRST_TO_NOTICE_ATTACHMENT: u32 = 15;
 
 /// A scan applies once the stream reaches `head`, except to a table that the stream announces
 /// before that.
@@ -43,13 +42,11 @@ impl ScannedTable {
     pub(super) async fn load(
         connection: &mut Connection,
         oids: &[u32],
+        observed: &HashMap<u32, ObservedTable>,
         versions: &TableVersions,
         catalog: &Catalog,
         (publications, selection): (&[String], &Selection),
     ) -> Result<Vec<Self>> {
-        // Fingerprints come first, so that DDL in between makes a difference to the next ones.
-        let observed = ObservedTable::load(connection, oids, publications).await?;
-        let observed: HashMap<_, _> = observed.into_iter().map(|it| (it.oid, it)).collect();
         let old_types: Vec<_> =
             oids.iter().filter_map(|oid| catalog.get(*oid)).flat_map(Table::type_ids).collect();
         let (found, types) =

@@ -40,6 +40,8 @@ pub(crate) struct Tracker<'a> {
     /// Each table's version at its last applied scan, or `None` if it was gone.
     known: HashMap<u32, Option<TableVersion>>,
     needs_scan: bool,
+    /// Fingerprints from just before the stream began, which the first scan need not take again.
+    observed: Vec<ObservedTable>,
     pending: Option<CatalogScan>,
     /// The open transactions that each table's scan waits for, and the table's digest when they
     /// were found.
@@ -59,6 +61,7 @@ impl<'a> Tracker<'a> {
         selection: &'a Selection,
         warnings: &'a Warnings,
         surveyed: watch::Receiver<TableVersions>,
+        observed: Vec<ObservedTable>,
     ) -> Self {
         Self {
             catalog,
@@ -69,6 +72,7 @@ impl<'a> Tracker<'a> {
             surveyed,
             known: HashMap::new(),
             needs_scan: true,
+            observed,
             pending: None,
             writers: HashMap::new(),
             needs_reconnect: false,
@@ -351,6 +355,10 @@ impl<'a> Tracker<'a> {
     }
 
     async fn scan_changed_tables(&mut self) -> Result<Option<CatalogScan>> {
+        let mut observed: HashMap<_, _> = self.observed.drain(..).map(|it| (it.oid, it)).collect();
+        if self.surveyed.has_changed().unwrap_or(true) {
+            observed.clear();
+        }
         let versions = self.surveyed.borrow_and_update().clone();
         let delivered =
             versions.iter().filter(|(_, version)| version.is_delivered).map(|(oid, _)| *oid);
@@ -364,9 +372,23 @@ impl<'a> Tracker<'a> {
             return Ok(None);
         }
         let mut connection = self.connection.lock().await;
+        // Fingerprints come first, so that DDL in between makes a difference to the next ones.
+        let missing: Vec<_> =
+            stale.iter().copied().filter(|it| !observed.contains_key(it)).collect();
+        if !missing.is_empty() {
+            let loaded = ObservedTable::load(&mut connection, &missing, self.publications).await?;
+            observed.extend(loaded.into_iter().map(|it| (it.oid, it)));
+        }
         let source = (self.publications, self.selection);
-        let scanned =
-            ScannedTable::load(&mut connection, &stale, &versions, &self.catalog, source).await?;
+        let scanned = ScannedTable::load(
+            &mut connection,
+            &stale,
+            &observed,
+            &versions,
+            &self.catalog,
+            source,
+        )
+        .await?;
         let is_unchanged =
             |it: &ScannedTable| it.new.as_ref().map(|new| &new.table) == self.catalog.get(it.oid);
         let (same, mut tables): (Vec<_>, Vec<_>) = scanned.into_iter().partition(is_unchanged);

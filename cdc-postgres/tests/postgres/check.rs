@@ -5,7 +5,7 @@ use cdc_testkit::{
     capture::{assert_fatal, assert_found, check},
 };
 
-use crate::capture::source;
+use crate::{capture::source, mirrored::Mirrored};
 
 #[tokio::test]
 async fn every_problem_is_reported_at_once_and_its_statement_fixes_it() {
@@ -118,4 +118,21 @@ async fn a_log_that_a_slot_can_keep_without_limit_is_reported_with_its_statement
     session.each(&findings[0].fix().split(';').take(2).collect::<Vec<_>>()).await;
     session.until("SELECT WHERE current_setting('max_slot_wal_keep_size') <> '-1'").await;
     assert_found(&capture.builder().check().await.unwrap(), &[]);
+}
+
+#[tokio::test]
+async fn a_publication_that_can_crash_postgres_14_is_named_and_our_own_cannot() {
+    let server = Postgres::start(Postgres::OLDEST, &[]);
+    let setup = "CREATE TABLE t (id int PRIMARY KEY) PARTITION BY LIST (id); CREATE TABLE p PARTITION OF t DEFAULT; \
+        CREATE PUBLICATION theirs FOR ALL TABLES WITH (publish_via_partition_root = true)";
+    let mut mirrored = Mirrored::new(&server, "shop", setup).await;
+    let findings = check(source(&server, "shop").publication("theirs")).await.unwrap();
+    assert_found(&findings, &["warning: publication \"theirs\" is of all tables"]);
+    let history = [
+        "INSERT INTO t VALUES (1)",
+        "ALTER TABLE t DETACH PARTITION p",
+        "DROP TABLE t",
+        "INSERT INTO p VALUES (2)",
+    ];
+    mirrored.reads_after(&history).await;
 }

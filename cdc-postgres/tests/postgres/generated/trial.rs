@@ -135,9 +135,12 @@ impl Trial {
 
     pub(super) async fn end(mut self, server: &Postgres) {
         self.running = None;
-        let mut session = server.session().await;
         let drop = format!("DROP DATABASE {} (FORCE)", self.name);
         cdc_testkit::eventually("the slot is free", async || {
+            // A fault of its decoder can have restarted the server.
+            let Ok(mut session) = Session::open(&server.url_of("postgres")).await else {
+                return false;
+            };
             session.try_execute(&drop).await.is_ok()
         })
         .await;
