@@ -128,18 +128,22 @@ async fn has_same_file(client: &mut QueryClient, head: &Head, saved: &Cursor) ->
     if let Some(end) =
         log_files(client.connection().await?).await?.iter().find(|end| end.file == saved.at.file)
     {
-        let is_same = *end >= saved.at
-            && file_created(&client.options, &end.file).await? == saved.file_created
-            && has_fingerprinted_event(&client.options, saved).await?;
+        let is_same = *end >= saved.at && is_recorded_file(&client.options, saved).await?;
         return if is_same { Ok(true) } else { Err(rewritten(saved)) };
     }
     if saved.at > head.at { Err(rewritten(saved)) } else { Ok(false) }
 }
 
-async fn has_fingerprinted_event(options: &Options, saved: &Cursor) -> Result<bool> {
-    let Some(fingerprint) = saved.fingerprint else { return Ok(true) };
+/// Whether the file of that name was created at the recorded time, and has the recorded commit.
+async fn is_recorded_file(options: &Options, saved: &Cursor) -> Result<bool> {
+    let Some(fingerprint) = saved.fingerprint else {
+        return Ok(file_created(options, &saved.at.file).await? == saved.file_created);
+    };
     let search_from = async |start: FilePosition| {
         let mut dump = Dump::open(options, Start::At(&start), None).await?;
+        if dump.file_created().await? != saved.file_created {
+            return Ok(false);
+        }
         loop {
             let event = dump.next().await?;
             if EventFingerprint::of(&event) == Some(fingerprint) {

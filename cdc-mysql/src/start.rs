@@ -8,7 +8,7 @@ use crate::{
     client::{Options, QueryClient},
     continuity,
     cursor::{Cursor, FORMAT},
-    schema::{Catalog, Selection, Tracker, visible_tables},
+    schema::{Catalog, Prefetch, Selection, Tracker, visible_tables},
     seek::{FirstStart, first_cursor},
     server::{Head, Settings},
 };
@@ -33,11 +33,18 @@ pub(crate) async fn start<'a>(
     let mut client = QueryClient::new(options);
     let settings = Settings::read(client.connection().await?).await?;
     client.options.pinned_server = Some(settings.identity().into());
+    let stored = cx.resume_from().map(|saved| Catalog::from_stored(saved.schemas()));
+    let stored = stored.transpose()?.unwrap_or_default();
+    let prefetch = match cx.until_caught_up() && !selection.is_observer {
+        true => Prefetch::start(&client.options, &stored),
+        false => Prefetch::default(),
+    };
     check::require_row_log(client.connection().await?, &settings).await?;
     if cx.resume_from().is_none() {
         continuity::wait_past_creation_second(&mut client, &settings).await?;
     }
     let mut tracker = Tracker::new(client, settings, selection, cx.warnings()).await?;
+    (tracker.catalog, tracker.prefetch) = (stored, prefetch);
 
     let mut attempt = 0;
     let (cursor, head) = loop {
@@ -45,13 +52,14 @@ pub(crate) async fn start<'a>(
         let head = Head::read(client.connection().await?, settings).await?;
         let visible = visible_tables(client.connection().await?, settings).await?;
         check::require_logged_tables(client.connection().await?, &head, filter, &visible).await?;
-        let cursor;
-        (cursor, *catalog) = match cx.resume_from() {
-            Some(saved) => (
-                continuity::resume(client, settings, &head, FORMAT.read(saved.cursor())?).await?,
-                Catalog::from_stored(saved.schemas())?,
-            ),
-            None => (first_cursor(first, client, settings, &head).await?, Catalog::default()),
+        let cursor = match cx.resume_from() {
+            Some(saved) => {
+                continuity::resume(client, settings, &head, FORMAT.read(saved.cursor())?).await?
+            }
+            None => {
+                *catalog = Catalog::default();
+                first_cursor(first, client, settings, &head).await?
+            }
         };
         attempt += 1;
         let may_move =

@@ -25,6 +25,7 @@ enum Matcher {
 
 #[derive(Clone, Debug)]
 enum Glob {
+    Any,
     Exact(String),
     /// In lower case.
     Caseless(String),
@@ -34,6 +35,9 @@ enum Glob {
 impl Glob {
     /// Takes each character with whether a backslash preceded it.
     fn new(characters: &[(char, bool)], ignores_case: bool) -> Result<Self> {
+        if characters == [('*', false)] {
+            return Ok(Self::Any);
+        }
         if !characters.iter().any(|character| matches!(character, ('*' | '?', false))) {
             let name: String = characters.iter().map(|(character, _)| character).collect();
             return Ok(if ignores_case {
@@ -52,6 +56,7 @@ impl Glob {
 
     fn matches(&self, name: &str) -> bool {
         match self {
+            Self::Any => true,
             Self::Exact(exact) => exact == name,
             Self::Caseless(lower) => *lower == name.to_lowercase(),
             Self::Wild(regex) => regex.is_match(name),
@@ -61,20 +66,20 @@ impl Glob {
     fn exact(&self) -> Option<&str> {
         match self {
             Self::Exact(exact) | Self::Caseless(exact) => Some(exact),
-            Self::Wild(_) => None,
+            Self::Any | Self::Wild(_) => None,
         }
     }
 }
 
 fn anchored(expression: &str, ignores_case: bool) -> Result<Regex> {
+    let mut builder = RegexBuilder::new(&format!("^(?s:{expression})$"));
+    builder.case_insensitive(ignores_case).build().map_err(Error::fatal)
+}
+
+fn parse_regex(expression: &str, ignores_case: bool) -> Result<Matcher> {
     // Alone first, so that a stray parenthesis cannot close the group around it.
-    Regex::new(expression)
-        .and_then(|_| {
-            RegexBuilder::new(&format!("^(?s:{expression})$"))
-                .case_insensitive(ignores_case)
-                .build()
-        })
-        .map_err(Error::fatal)
+    Regex::new(expression).map_err(Error::fatal)?;
+    anchored(expression, ignores_case).map(Matcher::Regex)
 }
 
 fn parse_glob(text: &str, ignores_case: bool) -> Result<Matcher> {
@@ -131,7 +136,7 @@ impl TablePattern {
     fn parse(text: &str, ignores_case: bool) -> Result<Self> {
         let text = text.trim();
         let matcher = match text.strip_prefix('/').and_then(|rest| rest.strip_suffix('/')) {
-            Some(expression) => anchored(expression, ignores_case).map(Matcher::Regex),
+            Some(expression) => parse_regex(expression, ignores_case),
             None => parse_glob(if text == "*" { "*.*" } else { text }, ignores_case),
         };
         let matcher =

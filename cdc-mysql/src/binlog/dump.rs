@@ -80,6 +80,14 @@ impl Dump {
         Ok(dump)
     }
 
+    /// Reads the first event, for the time at which its file was created.
+    pub(crate) async fn file_created(&mut self) -> Result<u32> {
+        match self.next().await? {
+            event if event.kind == kind::FORMAT_DESCRIPTION => Ok(event.timestamp),
+            _ => Err(malformed("a binlog file does not start with its format description")),
+        }
+    }
+
     /// Says where a dump by GTID left off, since the server may skip over 4 GiB to get there.
     pub(crate) fn continue_from(&mut self, at: &FilePosition) {
         self.events.framing.floor = Some(at.clone());
@@ -213,8 +221,5 @@ fn explained(error: Error) -> Error {
 /// When a binlog file was created, in Unix seconds. With no name, it is the oldest file.
 pub(crate) async fn file_created(options: &Options, file: &str) -> Result<u32> {
     let mut dump = Dump::open(options, Start::At(&FilePosition::start_of(file)), None).await?;
-    match dump.next().await? {
-        event if event.kind == kind::FORMAT_DESCRIPTION => Ok(event.timestamp),
-        _ => Err(malformed("a binlog file does not start with its format description")),
-    }
+    dump.file_created().await
 }

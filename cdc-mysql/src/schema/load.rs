@@ -45,6 +45,17 @@ pub(super) async fn databases(
     connection.query(sql).await?.iter().map(entry).collect()
 }
 
+/// A row for each column in the database that the account can see.
+pub(super) async fn list_columns(client: &mut QueryClient, database: &str) -> Result<Vec<Row>> {
+    let sql = format!(
+        "SELECT column_name, column_type, is_nullable, character_set_name, NULL, '', column_key, \
+         table_name FROM information_schema.columns WHERE table_schema = {} \
+         ORDER BY ordinal_position",
+        literal(database)
+    );
+    client.connection().await?.query(&sql).await
+}
+
 /// What the account can read of a table.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Access {
@@ -141,20 +152,14 @@ impl Loader<'_> {
         }
     }
 
-    /// By table, the columns that the account can see, less those of an unsupported type.
-    pub(super) async fn columns_in(
-        &mut self,
-        database: &str,
+    /// By table, the columns in the rows of [`list_columns`], less those of an unsupported type.
+    pub(super) fn columns_by_table(
+        &self,
+        rows: &[Row],
     ) -> Result<BTreeMap<String, Vec<ListedColumn>>> {
-        let sql = format!(
-            "SELECT column_name, column_type, is_nullable, character_set_name, NULL, '', \
-             column_key, table_name FROM information_schema.columns WHERE table_schema = {} \
-             ORDER BY ordinal_position",
-            literal(database)
-        );
         let mut tables = BTreeMap::<_, Vec<_>>::new();
-        for row in self.client.connection().await?.query(&sql).await? {
-            let Ok(column) = self.column(&row) else { continue };
+        for row in rows {
+            let Ok(column) = self.column(row) else { continue };
             let listed = ListedColumn { column, is_in_key: row.text(6)? == "PRI" };
             tables.entry(self.settings.folded(row.text(7)?)).or_default().push(listed);
         }

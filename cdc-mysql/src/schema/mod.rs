@@ -35,7 +35,7 @@ pub(crate) use self::{
     inventory::inventory,
     load::{Access, visible_tables, wait_for_table, with_grant},
     patterns::{Patterns, filter_of},
-    tracker::{Notice, Revision, Selection, Tracker},
+    tracker::{Notice, Prefetch, Revision, Selection, Tracker},
 };
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {

@@ -3,19 +3,21 @@
 //! The server is ahead of the reader, so a difference proves nothing at first. It does once the
 //! reader has reached the end that the log had after the comparison, with no DDL on that table.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use cdc_core::{ErrorKind, Result, SchemaChange};
+use tokio::task::JoinSet;
 
 use super::{Revision, Tracker, captures};
 use crate::{
+    client::{Options, QueryClient, Row},
     cursor::Cursor,
     schema::{
-        ColumnType, IndexKind, TableName,
+        Catalog, ColumnType, IndexKind, TableName,
         catalog::{Correction, Entry},
         ddl_effect::DdlEffect,
         definition::{Column, Definition},
-        load::wait_for_table,
+        load::{list_columns, wait_for_table},
     },
     server::Head,
 };
@@ -30,6 +32,34 @@ pub(super) struct SuspectedDrift {
     head: Head,
 }
 
+/// The rows for the first comparison, by database. They only pick the tables to read, so they can
+/// be old.
+#[derive(Default)]
+pub(crate) struct Prefetch(JoinSet<Option<BTreeMap<String, Vec<Row>>>>);
+
+impl Prefetch {
+    /// Asks on a connection of its own, so that a short run does not wait for them at its end.
+    pub(crate) fn start(options: &Options, catalog: &Catalog) -> Self {
+        let databases: BTreeSet<_> = catalog.names().map(|it| it.database).collect();
+        let (mut client, mut task) = (QueryClient::new(options.clone()), JoinSet::new());
+        task.spawn(async move {
+            let mut listed = BTreeMap::new();
+            for database in databases {
+                let rows = list_columns(&mut client, &database).await.ok()?;
+                listed.insert(database, rows);
+            }
+            client.close().await;
+            Some(listed)
+        });
+        Self(task)
+    }
+
+    /// It is empty after the first time, and if a query failed.
+    async fn take(&mut self) -> BTreeMap<String, Vec<Row>> {
+        self.0.join_next().await.and_then(|it| it.ok()?).unwrap_or_default()
+    }
+}
+
 impl Tracker<'_> {
     pub(crate) fn has_suspects(&self) -> bool {
         self.suspects.is_some()
@@ -39,8 +69,13 @@ impl Tracker<'_> {
     pub(crate) async fn compare_definitions(&mut self) -> Result<()> {
         let names: Vec<_> = self.catalog.names().filter(|it| captures(&self.filter, it)).collect();
         let mut tables = BTreeMap::new();
+        let mut prefetched = self.prefetch.take().await;
         for names in names.chunk_by(|left, right| left.database == right.database) {
-            let listed = self.loader().columns_in(&names[0].database).await?;
+            let rows = match prefetched.remove(&names[0].database) {
+                Some(rows) => rows,
+                None => list_columns(&mut self.client, &names[0].database).await?,
+            };
+            let listed = self.loader().columns_by_table(&rows)?;
             for name in names {
                 let stored = self.catalog.get(name).and_then(Entry::known);
                 let stored = stored.filter(|it| !it.has_placeholders());

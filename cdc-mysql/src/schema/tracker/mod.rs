@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use cdc_core::{Result, SchemaChange, TableFilter, TableSchema, Warnings};
 
+pub(crate) use self::drift::Prefetch;
 use self::drift::SuspectedDrift;
 use super::{
     Catalog, Patterns, TableName, catalog::Entry, changes::SchemaChanges, ddl_effect::DdlEffect,
@@ -42,6 +43,7 @@ pub(crate) struct Tracker<'a> {
     encodings: Encodings,
     lookahead: Lookahead,
     suspects: Option<SuspectedDrift>,
+    pub(crate) prefetch: Prefetch,
 }
 
 /// An event other than a row change.
@@ -108,6 +110,7 @@ impl<'a> Tracker<'a> {
             encodings,
             lookahead: Lookahead::default(),
             suspects: None,
+            prefetch: Prefetch::default(),
         })
     }
 
