@@ -10,13 +10,15 @@ use std::{
 use cdc_testkit::{ClickHouse, Kafka, OpenSearch, Process, RabbitMq, Scratch, run};
 
 use crate::{
-    Setup, backlog, events,
+    Part, Setup, backlog, events,
     measure::{self, Usage},
     ours::Ours,
     subject::{Subject, filling},
+    tables, views,
 };
 
 const TABLES: usize = 500;
+const FILE: &str = "type = 'jsonl'\npath = 'output'\nformat = 'debezium'";
 
 /// `setup` has the earlier executable, whose checkpoints both can read.
 struct Pair<'a, S> {
@@ -31,14 +33,31 @@ struct Run<'a> {
     program: &'a Path,
 }
 
-pub(crate) async fn compare<S: Subject>(setup: &Setup<S>, later: &Path, rounds: usize) {
+pub(crate) async fn compare<S: Subject>(
+    setup: &Setup<S>,
+    later: &Path,
+    parts: &[Part],
+    rounds: usize,
+) {
     println!(
         "\n| Work | Earlier, s | Now, s | Ratio | CPU s | Peak MB |\n|---|---|---|---|---|---|"
     );
     let pair = Pair { setup, later, rounds };
-    pair.backlog().await;
-    pair.small_backlog().await;
-    pair.snapshots().await;
+    for part in parts {
+        setup.session().await.each(&["TRUNCATE orders", "TRUNCATE unindexed"]).await;
+        match part {
+            Part::Backlog => pair.backlog().await,
+            Part::Kafka => pair.kafka().await,
+            Part::Events => pair.rabbitmq().await,
+            Part::Search => pair.search().await,
+            Part::Snapshot => pair.snapshots().await,
+            Part::Memory => pair.large_transaction().await,
+            Part::Views => pair.view().await,
+            Part::Verify => pair.verify().await,
+            Part::Tables => pair.tables().await,
+            Part::Latency | Part::Files | Part::Scale | Part::Mirrors => {}
+        }
+    }
 }
 
 impl<S: Subject> Pair<'_, S> {
@@ -66,7 +85,7 @@ impl<S: Subject> Pair<'_, S> {
             median(runs[0].iter().zip(&runs[1]).map(|(a, b)| b.seconds / a.seconds).collect());
         let ([earlier, now], cpu, peak) =
             (both(|it| it.seconds), both(|it| it.cpu_seconds), both(|it| it.peak_megabytes));
-        println!("| {work} | {earlier:.2} | {now:.2} | {ratio:.2} | {cpu:.2?} | {peak:.0?} |");
+        println!("| {work} | {earlier:.3} | {now:.3} | {ratio:.2} | {cpu:.2?} | {peak:.0?} |");
     }
 
     async fn backlog(&self) {
@@ -92,12 +111,14 @@ impl<S: Subject> Pair<'_, S> {
     }
 
     /// A fifth of the backlog, for the sinks that their servers hold up.
-    async fn small_backlog(&self) {
-        let setup = self.setup;
-        setup.session().await.execute("TRUNCATE orders").await;
-        let ours = Ours::at_head(setup);
-        backlog::write_some(setup, S::SHAPES[0], 2000).await;
+    async fn small_backlog(&self) -> Ours<'_, S> {
+        let ours = Ours::at_head(self.setup);
+        backlog::write_some(self.setup, S::SHAPES[0], 2000).await;
+        ours
+    }
 
+    async fn kafka(&self) {
+        let (setup, ours) = (self.setup, self.small_backlog().await);
         let kafka = Kafka::start_tuned_in(setup.scratch());
         let to_kafka =
             |topic: &str| format!("type = 'kafka'\nurl = '{}'\ntopic = '{topic}'", kafka.url());
@@ -117,8 +138,10 @@ impl<S: Subject> Pair<'_, S> {
             (command, scratch)
         })
         .await;
-        drop(kafka);
+    }
 
+    async fn rabbitmq(&self) {
+        let ours = self.small_backlog().await;
         let broker = RabbitMq::start_in(Scratch::new());
         self.row("To RabbitMQ", async |Run { name, .. }| {
             (
@@ -130,9 +153,11 @@ impl<S: Subject> Pair<'_, S> {
             )
         })
         .await;
-        drop(broker);
+    }
 
-        let search = OpenSearch::start_tuned_in(setup.scratch());
+    async fn search(&self) {
+        let ours = self.small_backlog().await;
+        let search = OpenSearch::start_tuned_in(self.setup.scratch());
         let sink = format!("type = 'elasticsearch'\nurl = '{}'", search.url());
         // Its JVM is slow at first.
         run(&mut drain(&ours, &sink));
@@ -143,14 +168,66 @@ impl<S: Subject> Pair<'_, S> {
         .await;
     }
 
+    /// The command of a run that finds no checkpoint and no output.
+    fn first_run(&self, ours: &Ours<'_, S>, keys: &str, sink: &str) -> Command {
+        let command = ours.next_run(keys, sink);
+        run(Command::new(self.later).arg("remove").arg(ours.config()));
+        let _ = fs::remove_file(ours.config().with_file_name("output"));
+        command
+    }
+
+    async fn fill(&self, table: &str) {
+        let statements = [filling::<S>(table, 0..100), format!("SELECT SUM(k) FROM {table}")];
+        self.setup.session().await.each(&[&statements[0], &statements[1]]).await;
+        self.setup.server.settle().await;
+    }
+
     async fn snapshots(&self) {
-        let (setup, mut session) = (self.setup, self.setup.session().await);
-        session.execute("TRUNCATE orders").await;
-        for table in ["orders", "unindexed"] {
-            session
-                .each(&[&filling::<S>(table, 0..100), &format!("SELECT SUM(k) FROM {table}")])
-                .await;
+        let ours = Ours::unstarted(self.setup);
+        for (work, table) in [("A snapshot", "orders"), ("With no key", "unindexed")] {
+            self.fill(table).await;
+            let keys = format!("tables = ['bench.{table}']");
+            self.row(work, async |_| (self.first_run(&ours, &keys, FILE), ())).await;
         }
+    }
+
+    async fn large_transaction(&self) {
+        let ours = Ours::at_head(self.setup);
+        self.fill("unindexed").await;
+        self.row("One transaction", async |_| (drain(&ours, "type = 'stdout'"), ())).await;
+    }
+
+    async fn view(&self) {
+        let mut session = self.setup.session().await;
+        views::create::<S>(&mut session).await;
+        let (ours, sink) =
+            (Ours::unstarted(self.setup), format!("type = 'stdout'\n{}", views::VIEW));
+        self.row("A view's snapshot", async |_| (self.first_run(&ours, "", &sink), ())).await;
+        let ours = Ours::at_head(self.setup);
+        for number in 1..=views::TRANSACTIONS {
+            session.execute(&views::transaction(number)).await;
+        }
+        self.row("Its backlog", async |_| (drain(&ours, &sink), ())).await;
+        session.execute("DROP TABLE users, roles, user_role").await;
+    }
+
+    async fn verify(&self) {
+        self.fill("orders").await;
+        self.row("Verifying ClickHouse", async |Run { program, .. }| {
+            let (ours, server) =
+                (Ours::unstarted(self.setup), ClickHouse::start_in(self.setup.scratch()));
+            let sink = format!("type = 'clickhouse'\nurl = '{}'", server.url());
+            run(Command::new(program)
+                .args(self.first_run(&ours, "tables = ['bench.orders']", &sink).get_args()));
+            let mut command = Command::new(program);
+            command.args(["--log", "error", "verify"]).arg(ours.config());
+            (command, (ours, server))
+        })
+        .await;
+    }
+
+    async fn tables(&self) {
+        let (ours, mut session) = (Ours::unstarted(self.setup), self.setup.session().await);
         for table in 0..TABLES {
             let create =
                 format!("CREATE TABLE small{table} (id int PRIMARY KEY, k int, note text)");
@@ -158,34 +235,25 @@ impl<S: Subject> Pair<'_, S> {
                 format!("INSERT INTO small{table} SELECT n, 0, 'note' FROM numbers WHERE n < 10");
             session.each(&[&create, &fill]).await;
         }
-        setup.server.settle().await;
-        let ours = Ours::unstarted(setup);
-        let first_run = |tables: &str| {
-            let sink = "type = 'jsonl'\npath = 'output'\nformat = 'debezium'";
-            let command = ours.next_run(&format!("tables = ['bench.{tables}']"), sink);
-            run(Command::new(self.later).arg("remove").arg(ours.config()));
-            let _ = fs::remove_file(ours.config().with_file_name("output"));
-            command
-        };
-        for (work, tables) in [
-            ("A snapshot", "orders"),
-            ("With no key", "unindexed"),
-            ("Of 500 small tables", "small*"),
-        ] {
-            self.row(work, async |_| (first_run(tables), ())).await;
-        }
-        for (work, updated) in [("A start of those", 0), ("With 10 updates in each", TABLES)] {
-            self.row(work, async |Run { program, .. }| {
-                let command = first_run("small*");
-                run(Command::new(program).args(command.get_args()));
-                for table in 0..updated {
-                    session.execute(&format!("UPDATE small{table} SET k = k + 1")).await;
-                }
-                // Otherwise Postgres's reader waits for the log to be flushed.
-                tokio::time::sleep(Duration::from_millis(300)).await;
-                (command, ())
-            })
-            .await;
+        self.setup.server.settle().await;
+        for (work, sink) in
+            [("A snapshot of 500 small tables", FILE), ("The same, with a transform", tables::SINK)]
+        {
+            let first_run = || self.first_run(&ours, tables::KEYS, sink);
+            self.row(work, async |_| (first_run(), ())).await;
+            for (work, updated) in [("A start of those", 0), ("With 10 updates in each", TABLES)] {
+                self.row(work, async |Run { program, .. }| {
+                    let command = first_run();
+                    run(Command::new(program).args(command.get_args()));
+                    for table in 0..updated {
+                        session.execute(&format!("UPDATE small{table} SET k = k + 1")).await;
+                    }
+                    // Otherwise Postgres's reader waits for the log to be flushed.
+                    tokio::time::sleep(Duration::from_millis(300)).await;
+                    (command, ())
+                })
+                .await;
+            }
         }
     }
 }

@@ -48,7 +48,7 @@ struct Arguments {
     /// Measure this executable, and do not build one
     #[arg(long, value_name = "PATH")]
     cdc: Option<PathBuf>,
-    /// In place of the parts, compare with this earlier executable
+    /// Compare with this earlier executable, and not with other tools
     #[arg(long, value_name = "PATH")]
     against: Option<PathBuf>,
     /// Only redraw the chart in the docs, from the table beside it
@@ -137,7 +137,7 @@ async fn run<S: Subject>(arguments: &Arguments, cdc: PathBuf) {
     println!("\n{}: {version}; Debezium {}, {cores} cores, TLS: {tls}", S::NAME, debezium::VERSION);
 
     if against.is_some() {
-        return against::compare(&setup, &cdc, (*rounds).into()).await;
+        return against::compare(&setup, &cdc, parts, (*rounds).into()).await;
     }
     if parts
         .iter()

@@ -41,7 +41,9 @@ pub(crate) fn until_exit(mut process: Process) -> Usage {
             assert!(status.success(), "a measured process failed");
             return Usage { seconds: started.elapsed().as_secs_f64(), ..usage };
         }
-        std::thread::sleep(Duration::from_millis(5));
+        // A short run needs a finer clock.
+        let pause = (started.elapsed() / 200).min(Duration::from_millis(5));
+        std::thread::sleep(pause.max(Duration::from_micros(500)));
     }
 }
 

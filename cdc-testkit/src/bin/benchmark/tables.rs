@@ -15,8 +15,8 @@ use crate::{
 const COUNTS: [usize; 2] = [500, 5000];
 const ROWS: usize = 10;
 const ALTERS: usize = 20;
-const KEYS: &str = "tables = ['bench.small*']";
-const SINK: &str = "type = 'stdout'\nformat = 'debezium'\n[[transforms]]\ntype = 'drop_columns'\ncolumns = ['note']";
+pub(crate) const KEYS: &str = "tables = ['bench.small*']";
+pub(crate) const SINK: &str = "type = 'stdout'\nformat = 'debezium'\n[[transforms]]\ntype = 'drop_columns'\ncolumns = ['note']";
 const WORK: [&str; 5] = [
     "A snapshot of 10 rows in each",
     "A start with nothing to do",

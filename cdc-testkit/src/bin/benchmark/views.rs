@@ -11,7 +11,7 @@ use cdc_testkit::{Process, Session};
 use crate::{Setup, measure, ours::Ours, subject::Subject};
 
 const USERS: usize = 1_000_000;
-const TRANSACTIONS: usize = 1000;
+pub(crate) const TRANSACTIONS: usize = 1000;
 const TABLES: &str = "CREATE TABLE users (id int PRIMARY KEY, name varchar(40));
     CREATE TABLE roles (id int PRIMARY KEY, name varchar(40));
     CREATE TABLE user_role (user_id int, role_id int, PRIMARY KEY (user_id, role_id));
@@ -19,12 +19,12 @@ const TABLES: &str = "CREATE TABLE users (id int PRIMARY KEY, name varchar(40));
     INSERT INTO users SELECT a.n * 10000 + b.n, concat('user ', a.n, '-', b.n) FROM numbers a CROSS JOIN numbers b WHERE a.n < 100 ORDER BY 1;
     INSERT INTO user_role SELECT id, n * (1 + id % 9000) FROM users CROSS JOIN numbers WHERE n < 2 ORDER BY 1, 2;
     CREATE INDEX by_role ON user_role (role_id)";
-const VIEW: &str = "[[views]]\nname = 'bench.user_roles'\nkey = 'id'\n\
+pub(crate) const VIEW: &str = "[[views]]\nname = 'bench.user_roles'\nkey = 'id'\n\
     sql = 'SELECT u.id, u.name, r.name AS roles FROM users u \
     LEFT JOIN user_role ur ON ur.user_id = u.id LEFT JOIN roles r ON r.id = ur.role_id'";
 
 /// 60 users are renamed, 39 get a role, and a role of about 110 is renamed.
-fn transaction(number: usize) -> String {
+pub(crate) fn transaction(number: usize) -> String {
     let users = |count: usize| {
         let ids = (0..count).map(|turn| ((number * 100 + turn + count) * 7919 % USERS).to_string());
         ids.collect::<Vec<_>>().join(",")
@@ -43,12 +43,16 @@ async fn queries<S: Subject>(session: &mut Session) -> u64 {
     str::from_utf8(row.last().unwrap().as_ref().unwrap()).unwrap().parse().unwrap()
 }
 
-pub(crate) async fn report<S: Subject>(setup: &Setup<S>) {
-    let (mut session, scratch) = (setup.session().await, setup.scratch());
+pub(crate) async fn create<S: Subject>(session: &mut Session) {
     session.execute(TABLES).await;
     for table in ["users", "roles", "user_role"] {
         session.execute(&format!("{} {table}", S::ANALYZE)).await;
     }
+}
+
+pub(crate) async fn report<S: Subject>(setup: &Setup<S>) {
+    let (mut session, scratch) = (setup.session().await, setup.scratch());
+    create::<S>(&mut session).await;
     let output = scratch.join("output");
     let sink = format!("type = 'jsonl'\npath = '{}'\n{VIEW}", output.display());
     let measure = async |name: &str, command: &mut Command| {
