@@ -70,9 +70,16 @@ pub const TEST_TIMEOUT: Duration = Duration::from_secs(120);
 /// Waits until `condition` holds.
 pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) {
     let started = Instant::now();
-    while !condition().await {
+    loop {
+        let asked = Instant::now();
+        if condition().await {
+            return;
+        }
         assert!(started.elapsed() < TEST_TIMEOUT, "gave up waiting until {what}");
-        tokio::time::sleep(Duration::from_millis(10)).await;
+        // A costly condition would otherwise take the processor from what it waits for.
+        let pause = asked.elapsed() * 3;
+        tokio::time::sleep(pause.clamp(Duration::from_millis(10), Duration::from_millis(300)))
+            .await;
     }
 }
 

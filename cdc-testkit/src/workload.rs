@@ -123,7 +123,7 @@ async fn write(
     let mut session = None;
     while !progress.stop.load(SeqCst) {
         // Leaves the processor to whatever is under test.
-        tokio::time::sleep(Duration::from_millis(5)).await;
+        tokio::time::sleep(Duration::from_millis(20)).await;
         let Some(open) = &mut session else {
             session = Session::open(&url).await.ok();
             continue;
