@@ -1,16 +1,28 @@
 //! Macros that make a test for each source or version.
 
-/// Makes a test for each source of a function that takes a server.
+/// Makes a test for each source of a function that takes a server. A long one can name the source
+/// that it `usually` runs on, and leave the other to `cargo test-all`.
 #[macro_export]
 macro_rules! from_each_source {
     ($test:ident) => {
+        $crate::from_each_source!(@ $test [] []);
+    };
+    ($test:ident, usually mysql) => {
+        $crate::from_each_source!(@ $test [] [#[ignore = "`cargo test-all` runs it"]]);
+    };
+    ($test:ident, usually postgres) => {
+        $crate::from_each_source!(@ $test [#[ignore = "`cargo test-all` runs it"]] []);
+    };
+    (@ $test:ident [$(#[$mysql:meta])?] [$(#[$postgres:meta])?]) => {
         mod $test {
             #[tokio::test(flavor = "multi_thread")]
+            $(#[$mysql])?
             async fn mysql() {
                 super::$test($crate::MySql::shared()).await;
             }
 
             #[tokio::test(flavor = "multi_thread")]
+            $(#[$postgres])?
             async fn postgres() {
                 super::$test($crate::Postgres::shared()).await;
             }

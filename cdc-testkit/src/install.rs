@@ -65,8 +65,13 @@ pub fn conda_packages(name: &str, packages: &[&str]) -> PathBuf {
 }
 
 /// They make a JVM start sooner, and leave the cores to the tests.
-pub(crate) const QUICK_JVM: [&str; 4] =
-    ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-BytecodeVerificationRemote", "-Xmn128m"];
+pub(crate) const QUICK_JVM: [&str; 5] = [
+    "-XX:TieredStopAtLevel=1",
+    "-XX:+UseSerialGC",
+    "-Xmn128m",
+    "-XX:+UnlockDiagnosticVMOptions",
+    "-XX:-BytecodeVerificationRemote",
+];
 
 /// `java`, `javac` or `mvn`: the machine's own, or else conda-forge's.
 pub fn java_tool(name: &str) -> PathBuf {

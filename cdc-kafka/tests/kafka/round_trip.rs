@@ -10,6 +10,7 @@ use fastrand::Rng;
 
 /// A snapshot, and then inserts, updates and deletes.
 async fn write(source: &mut Mirror, columns: &[Column], random: &mut Rng) {
+    source.ignore_renames_of_objects();
     source.each(&[&create_table(columns)]).await;
     source.session.execute(&insert_rows(columns, random)).await;
     source.catch_up();

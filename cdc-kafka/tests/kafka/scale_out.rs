@@ -89,6 +89,7 @@ async fn from_mysql_the_mirror_survives_kills_of_consumers_the_producer_and_the_
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "`cargo test-all` runs it"]
 async fn so_it_does_from_postgres() {
     survives(Postgres::shared()).await;
 }

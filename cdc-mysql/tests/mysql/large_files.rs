@@ -56,6 +56,7 @@ async fn resumes_past_4_gib(options: &[&str]) {
 }
 
 #[tokio::test]
+#[ignore = "`cargo test-all` runs it"]
 async fn by_position() {
     resumes_past_4_gib(&[]).await;
 }

@@ -158,7 +158,8 @@ async fn every_type_with_an_order_serves_as_a_key() {
     let (server, random) = (Postgres::start(Postgres::usual(), &[]), &mut Rng::with_seed(1));
     let mut session = server.database("d").await;
     session.execute(POSTGRES_TYPES).await;
-    let (source, columns) =
-        (crate::capture::source(&server, "d"), every_type::of_postgres(Postgres::usual(), random));
+    // Otherwise the setup's DDL can have a table with a `regclass` read twice.
+    let source = crate::capture::source(&server, "d").insert_only_tables(["*"]);
+    let columns = every_type::of_postgres(Postgres::usual(), random);
     assert!(round_trip::as_keys(source, &mut session, Postgres::DIALECT, &columns).await > 50);
 }

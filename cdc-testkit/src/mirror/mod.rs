@@ -63,6 +63,14 @@ impl Mirror {
         self.project.folder.write("cdc.toml", config.replace("$db", &self.name));
     }
 
+    /// Other tests' roles would have a table with a `regrole` read again, which could hide a wrong
+    /// value from the log. Call it once the config is written.
+    pub fn ignore_renames_of_objects(&self) {
+        let keys = self.either("[source]", "[source]\ninsert_only_tables = ['*']");
+        let config = self.project.folder.read("cdc.toml").replacen("[source]", keys, 1);
+        self.project.folder.write("cdc.toml", config);
+    }
+
     /// Runs each statement at the source, as a transaction of its own.
     pub async fn each(&mut self, statements: &[&str]) {
         for statement in statements {

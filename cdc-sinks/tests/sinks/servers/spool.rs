@@ -19,6 +19,7 @@ async fn spool_is_exact(server: &impl Server, setup: &str, columns: &[Column], r
     };
     let rule = "[[transforms]]\ntype = 'rule'\nlabel = 'é'\nwhen = 'op == \"delete\"'\n";
     configure(&source, &format!("{rule}{}{}", twice("native"), twice("debezium")));
+    source.ignore_renames_of_objects();
     source.each(&[&create_table(columns)]).await;
     source.session.execute(&insert_rows(columns, random)).await;
     source.catch_up();

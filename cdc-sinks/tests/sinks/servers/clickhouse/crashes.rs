@@ -47,7 +47,7 @@ async fn kills_at_random_moments_change_no_value(server: &impl Server) {
     assert!(!mirror.project.folder.join("state").exists());
 }
 
-from_each_source!(kills_at_random_moments_change_no_value);
+from_each_source!(kills_at_random_moments_change_no_value, usually mysql);
 
 /// What tells a statement from others, and is the same on a replay.
 fn ddl_in(statement: &str) -> Option<String> {
@@ -100,7 +100,7 @@ async fn so_do_kills_just_before_and_after_each_ddl_statement(server: &impl Serv
     }
 }
 
-from_each_source!(so_do_kills_just_before_and_after_each_ddl_statement);
+from_each_source!(so_do_kills_just_before_and_after_each_ddl_statement, usually postgres);
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_delete_with_no_key_that_lands_after_its_sender_is_killed_takes_one_row() {

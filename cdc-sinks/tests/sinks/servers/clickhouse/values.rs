@@ -12,6 +12,7 @@ use fastrand::Rng;
 /// By a snapshot, by the log, by lookups of unchanged columns, and as the defaults of new columns.
 async fn mirrors_every_type(mut mirror: Mirror, columns: &[Column], random: &mut Rng) {
     mirror.configure("unfit_values = 'null'");
+    mirror.ignore_renames_of_objects();
     mirror.session.execute(&create_table(columns)).await;
     mirror.session.execute(&insert_rows(columns, random)).await;
     assert!(mirror.check().await.contains("clickhouse_unfit_value"));

@@ -81,7 +81,7 @@ async fn tables_survive_partial_rows_ddl_and_kills(server: &impl Server) {
         .await;
     }
 }
-from_each_source!(tables_survive_partial_rows_ddl_and_kills);
+from_each_source!(tables_survive_partial_rows_ddl_and_kills, usually postgres);
 
 #[tokio::test(flavor = "multi_thread")]
 async fn it_takes_the_repeated_versions_of_a_spool_and_of_kafka() {

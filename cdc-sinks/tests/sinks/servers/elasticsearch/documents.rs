@@ -66,6 +66,7 @@ from_each_source!(absent_columns_keep_their_values);
 async fn holds_every_type(mut source: Mirror, columns: &[Column], random: &mut Rng) {
     let search = OpenSearch::shared();
     super::configure(&source, &search.url(), JSONL);
+    source.ignore_renames_of_objects();
     source.each(&[&create_table(columns), &insert_rows(columns, random)]).await;
     assert!(source.catch_up().contains("elasticsearch_unindexed_value"));
     fn without_bounds(value: &Value) -> Value {

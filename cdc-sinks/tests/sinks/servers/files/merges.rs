@@ -34,6 +34,7 @@ async fn postgres_to_parquet_merges_to_the_source() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "`cargo test-all` runs it"]
 async fn mysql_to_text_merges_to_the_source() {
     follows_a_mix(MySql::shared(), "mix_text", "hive_text").await;
 }

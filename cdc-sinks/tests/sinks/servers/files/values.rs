@@ -44,6 +44,7 @@ async fn check_each(source: &mut Mirror, sinks: &[(&str, &str, Text)]) {
 
 async fn has_every_type(mut source: Mirror, columns: &[Column], random: &mut Rng) {
     to_each(&source, &FORMATS);
+    source.ignore_renames_of_objects();
     source.each(&[&create_table(columns), &insert_rows(columns, random)]).await;
     assert!(source.catch_up().contains("files_unfit_value"));
     source.each(&["UPDATE t SET id = id + 1000", &insert_rows(columns, random)]).await;

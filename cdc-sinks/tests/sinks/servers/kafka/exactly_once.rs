@@ -47,6 +47,7 @@ async fn each_change_is_seen_once(server: &impl Server, name: &str) {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "`cargo test-all` runs it"]
 async fn across_kills_each_change_of_mysql_is_seen_once() {
     each_change_is_seen_once(MySql::shared(), "once_mysql").await;
 }
