@@ -4,10 +4,7 @@ use std::time::Duration;
 
 use cdc_core::{Error, Result, Warnings};
 use cdc_net::within;
-use futures::{
-    FutureExt,
-    future::{MaybeDone, maybe_done},
-};
+use futures::{FutureExt, future::maybe_done};
 use lapin::{
     BasicProperties, Channel, Connection, ExchangeKind, PublisherConfirm,
     options::{BasicPublishOptions, ExchangeDeclareOptions, QueueDeclareOptions},
@@ -29,8 +26,6 @@ use super::{
 
 /// A batch waits while more than this are unconfirmed, since each takes some memory until then.
 const MAX_UNCONFIRMED: u64 = 50_000;
-/// How many messages are handed to lapin at once. More would only push each other out of the cache.
-const GROUP: usize = 256;
 /// How long to wait for the reason why a channel was closed.
 const REASON_TIMEOUT: Duration = Duration::from_secs(1);
 /// A clean close is only a courtesy, since everything has been confirmed by then.
@@ -198,36 +193,24 @@ impl Publisher {
 }
 
 /// lapin queues a message when its future is first polled, and completes the future once its
-/// thread has written the message. So a group is polled before any is awaited, and goes out together.
+/// thread has written the message. So all are polled before any is awaited, and go out together.
 async fn publish_in_order(
     channel: &Channel,
     messages: Vec<Publication<'_>>,
 ) -> lapin::Result<Vec<PublisherConfirm>> {
     let options = BasicPublishOptions { mandatory: true, immediate: false };
-    let mut confirms = Vec::with_capacity(messages.len());
-    // The futures are large, so their boxes are reused.
-    let mut writes: Vec<_> =
-        (0..messages.len().min(GROUP)).map(|_| Box::pin(MaybeDone::Gone)).collect();
-    let mut messages = messages.into_iter();
-    while messages.len() > 0 {
-        writes.truncate(messages.len());
-        for (write, Publication { target, properties, body }) in
-            writes.iter_mut().zip(&mut messages)
-        {
-            let Target { exchange, routing_key } = target;
-            write.set(maybe_done(channel.basic_publish(
-                exchange,
-                routing_key,
-                options,
-                body,
-                properties,
-            )));
-            write.as_mut().now_or_never();
-        }
-        for write in &mut writes {
-            write.as_mut().await;
-            confirms.push(write.as_mut().take_output().expect("it has just completed")?);
-        }
+    let mut writes = Vec::with_capacity(messages.len());
+    for Publication { target, properties, body } in messages {
+        let Target { exchange, routing_key } = target;
+        let write = channel.basic_publish(exchange, routing_key, options, body, properties);
+        let mut write = Box::pin(maybe_done(write));
+        write.as_mut().now_or_never();
+        writes.push(write);
+    }
+    let mut confirms = Vec::with_capacity(writes.len());
+    for mut write in writes {
+        write.as_mut().await;
+        confirms.push(write.as_mut().take_output().expect("it has just completed")?);
     }
     Ok(confirms)
 }
