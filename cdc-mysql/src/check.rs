@@ -102,12 +102,18 @@ fn setting_findings(settings: &Settings) -> Vec<Finding> {
     findings
 }
 
-async fn unlogged_replication(
+/// The setting, if it is off, by which a replica logs what it applies.
+pub(crate) fn unlogged_updates_setting(settings: &Settings) -> Option<&'static str> {
+    ["log_replica_updates", "log_slave_updates"]
+        .into_iter()
+        .find(|name| settings.get(name) == Some("OFF"))
+}
+
+pub(crate) async fn unlogged_replication(
     connection: &mut Connection,
     settings: &Settings,
 ) -> Result<Option<Finding>> {
-    let mut names = ["log_replica_updates", "log_slave_updates"].into_iter();
-    let Some(name) = names.find(|name| settings.get(name) == Some("OFF")) else { return Ok(None) };
+    let Some(name) = unlogged_updates_setting(settings) else { return Ok(None) };
     let problem =
         format!("{name} is OFF, so changes that this server replicates are not in its log");
     let fix = match settings.is_mysql_8_or_later() {

@@ -9,7 +9,7 @@ use cdc_core::{
 
 use crate::{
     binlog::{Dump, Event, Query, Start, TableMap, kind},
-    continuity,
+    check, continuity,
     cursor::FORMAT,
     decoder::{Decoder, PendingRows, SKIP_IT, Step},
     prepared,
@@ -108,12 +108,16 @@ impl<'a> Follower<'a> {
         }
     }
 
-    /// Looks for DDL that is not in the log, if that is due. Call it between transactions.
+    /// Looks for changes that are not in the log, if that is due. Call it between transactions.
     async fn check_definitions(&mut self) -> Result<()> {
         let is_due = self.compared.0.elapsed() >= self.compared.1;
         if is_due && !self.tracker.has_suspects() && !self.tracker.selection.is_observer {
             let started = Instant::now();
-            match self.tracker.compare_definitions().await {
+            let checks = async {
+                self.require_logged_replication().await?;
+                self.tracker.compare_definitions().await
+            };
+            match checks.await {
                 // The binlog connection is unaffected, and this check runs again later.
                 Err(error) if error.kind() == ErrorKind::Transient => {
                     self.tracker.client.discard_connection()
@@ -128,6 +132,19 @@ impl<'a> Follower<'a> {
             self.correct_definitions().await?;
         }
         Ok(())
+    }
+
+    /// A server can become a replica while it is being read.
+    async fn require_logged_replication(&mut self) -> Result<()> {
+        let Tracker { client, settings, .. } = &mut self.tracker;
+        if check::unlogged_updates_setting(settings).is_none() {
+            return Ok(());
+        }
+        match check::unlogged_replication(client.connection().await?, settings).await? {
+            Some(it) if it.is_error() => Err(Error::fatal(it.problem().to_string())
+                .with_hint(format!("{} Then run `cdc snapshot`", it.fix()))),
+            _ => Ok(()),
+        }
     }
 
     async fn correct_definitions(&mut self) -> Result<()> {

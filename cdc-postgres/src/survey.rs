@@ -54,6 +54,8 @@ pub(crate) struct TableInfo {
     pub(crate) is_listed_for_updates: bool,
     /// Some publication has it, by name or among others.
     pub(crate) is_published: bool,
+    /// Between them, the publications leave out a kind of change.
+    pub(crate) lacks_operations: bool,
     /// One has only some of its rows.
     pub(crate) is_filtered: bool,
     /// A SELECT of it also reads tables that are not its partitions.
@@ -156,6 +158,8 @@ fn query(publications: &[String], version: u32) -> String {
                    WHERE r.prrelid = c.oid AND pubname = ANY({publications}) AND pubupdate) AS is_listed_for_updates,
            EXISTS (SELECT FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
                    WHERE r.prrelid = c.oid AND pubname = ANY({publications}) AND {filtered}) AS is_filtered,
+           (SELECT coalesce(NOT (bool_or(pubinsert) AND bool_or(pubupdate) AND bool_or(pubdelete) AND bool_or(pubtruncate)), false)
+            FROM pg_publication WHERE pubname = ANY({publications})) AS lacks_operations,
            c.relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid) AS has_child_tables,
            EXISTS (SELECT FROM pg_publication p WHERE p.pubname = ANY({publications}) AND {covers}) AS is_published
          FROM pg_class c

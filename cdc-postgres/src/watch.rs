@@ -187,7 +187,9 @@ impl<'a> Watcher<'a> {
         self.versions.send_replace(observed.iter().map(|now| (now.oid, version(now))).collect());
         cost += started.elapsed();
         self.next_survey = started + (cost * SURVEY_SHARE).min(Duration::from_secs(60));
-        Ok((check::uncounted_gaps(&survey, self.selection).chain(missed).collect(), observed))
+        let omitted = check::omitted_operations(&survey, self.selection, self.names);
+        let findings = check::uncounted_gaps(&survey, self.selection).chain(omitted).chain(missed);
+        Ok((findings.collect(), observed))
     }
 
     /// Returns whether there was anything to do.

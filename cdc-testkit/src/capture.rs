@@ -197,6 +197,15 @@ fn schema_line(change: &SchemaChange) -> String {
     }
 }
 
+/// Reads until the stream fails.
+pub async fn next_error(mut stream: ChangeStream) -> Error {
+    loop {
+        if let Err(error) = soon(stream.try_next()).await {
+            return error;
+        }
+    }
+}
+
 /// Reads and commits until there are so many lines.
 pub async fn next_lines(stream: &mut ChangeStream, count: usize) -> Vec<String> {
     let mut all = Vec::new();

@@ -5,7 +5,7 @@ use std::time::Duration;
 use cdc_mysql::MySqlSource;
 use cdc_testkit::{
     Capture, MySql, Replica, Server, Version,
-    capture::{assert_fatal, assert_found, check, lines, next_lines},
+    capture::{assert_fatal, assert_found, check, lines, next_error, next_lines},
 };
 
 use crate::capture::{capture_of, executed_gtids, inserts, source};
@@ -160,6 +160,12 @@ async fn every_host_is_checked_and_a_replica_must_log_what_it_applies() {
     assert_found(&check(both(&primary, &replica)).await.unwrap(), &[&problem]);
     let refusal = Capture::unstarted(source(replica.url(), "d")).run(true).await.1.unwrap_err();
     assert_fatal(refusal, "log_replica_updates is OFF");
+
+    replica.control("STOP REPLICA").await;
+    let impatient = source(replica.url(), "d").read_timeout(Duration::from_secs(2));
+    let stream = Capture::unstarted(impatient).live().await;
+    replica.control("START REPLICA").await;
+    assert_fatal(next_error(stream).await, "log_replica_updates is OFF");
 
     let (source, down) =
         (both(&primary, &replica), format!("warning: MySQL at {}", replica.address()));

@@ -6,7 +6,7 @@ use cdc_core::{Error, Finding, Result};
 use serde::Deserialize;
 
 pub(crate) use self::tables::{
-    gaps, old_values, refusal, snapshots, tables, uncounted_gaps, view_problem,
+    gaps, old_values, omitted_operations, refusal, snapshots, tables, uncounted_gaps, view_problem,
 };
 use crate::{
     client::{Connection, Options, identifier, literal},
@@ -19,7 +19,6 @@ use crate::{
 };
 
 const FIRST_WITH_STANDBY_DECODING: u32 = 16;
-const EVERY_OPERATION: &str = "insert, update, delete, truncate";
 
 #[derive(Deserialize)]
 struct ServerSettings {
@@ -99,6 +98,7 @@ pub(crate) async fn setup(
             |gap: &Finding| findings.iter().any(|it| gap.problem().starts_with(it.problem()));
         let gaps: Vec<_> = gaps(survey, selection, true).filter(|gap| !is_reported(gap)).collect();
         findings.extend(gaps.into_iter().chain(uncounted_gaps(survey, selection)));
+        findings.extend(omitted_operations(survey, selection, names));
     }
     Ok(findings)
 }
@@ -222,12 +222,6 @@ fn publications(
         // An observer reads the two publications of the pipeline's owner.
         (Origin::Given, [_, _]) => {}
         (Origin::Given, [given, ..]) => {
-            if given.operations != EVERY_OPERATION {
-                findings.push(Finding::warning(
-                    format!("publication {name} leaves out some kinds of change"),
-                    format!("ALTER PUBLICATION {name} SET (publish = '{EVERY_OPERATION}');"),
-                ));
-            }
             let is_split = |tree: &TableTree| tree.root.is_partitioned && tree.root.is_published;
             if !given.names_roots && survey.captured().any(is_split) {
                 findings.push(Finding::error(

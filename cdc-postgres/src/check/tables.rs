@@ -2,16 +2,17 @@
 
 use cdc_core::{Error, Finding, Result, TablePattern};
 
-use super::EVERY_OPERATION;
 use crate::{
     client::identifier,
     names::{Names, Origin},
-    publication::Publication,
     selection::{CaptureGap, Selection, UnloggedPolicy},
     survey::{Survey, TableInfo, TableTree},
 };
 
-/// The tables and columns that match the filter and are left out.
+const EVERY_OPERATION: &str = "insert, update, delete, truncate";
+
+/// The tables and columns that match the filter and are left out. A wildcard asks only for the
+/// tables that can be had, but one that is named is required.
 pub(crate) fn tables(
     survey: &Survey,
     selection: &Selection,
@@ -32,12 +33,17 @@ pub(crate) fn tables(
         let TableInfo { sql_name: table, unsent_columns, is_logged, .. } = &tree.root;
         if !selection.delivers(tree) {
             let publication = identifier(&names.publications[0]);
+            let is_named = selection.filter.included().iter().any(|pattern| {
+                pattern.exact_parts().1.is_some()
+                    && pattern.matches(&tree.root.namespace, &tree.root.name)
+            });
+            let finding = if is_named { Finding::error } else { Finding::warning };
             findings.push(match is_logged {
-                true => Finding::warning(
+                true => finding(
                     format!("{table} is not in publication {publication}, so it is not captured"),
                     format!("ALTER PUBLICATION {publication} ADD TABLE {table};"),
                 ),
-                false => Finding::warning(
+                false => finding(
                     format!("{table} is not in the log, so it is not captured"),
                     format!("ALTER TABLE {table} SET LOGGED;"),
                 ),
@@ -103,6 +109,29 @@ pub(crate) fn uncounted_gaps<'a>(
         true => refusal(&gap, "and nothing on this server shows when it changes"),
         false => refusal(&gap, "and track_counts is off"),
     })
+}
+
+/// Reading the table again would be wrong here: deletes are sometimes left out to keep an archive.
+pub(crate) fn omitted_operations(
+    survey: &Survey,
+    selection: &Selection,
+    names: &Names,
+) -> Option<Finding> {
+    let is_affected = |tree: &&TableTree| {
+        tree.root.lacks_operations
+            && !selection.owns_publications
+            && selection.unlogged != UnloggedPolicy::Ignore
+            && selection.delivers(tree)
+            && !selection.insert_only.matches(&tree.root.namespace, &tree.root.name)
+    };
+    let table = &survey.captured().find(is_affected)?.root.sql_name;
+    let publication = identifier(&names.publications[0]);
+    Some(Finding::error(
+        format!("publication {publication} leaves out some kinds of change of {table}"),
+        format!(
+            "ALTER PUBLICATION {publication} SET (publish = '{EVERY_OPERATION}'); or list its tables in insert_only_tables if what it has is all that you need"
+        ),
+    ))
 }
 
 pub(crate) fn refusal(gap: &CaptureGap<'_>, circumstance: &str) -> Finding {
@@ -172,22 +201,17 @@ pub(crate) fn old_values(tree: &TableTree) -> Result<()> {
 }
 
 /// Why a SELECT of the table could change with no word in the log, so that no view can rest on it.
-pub(crate) fn view_problem(
-    tree: &TableTree,
-    names: &Names,
-    publications: &[Publication],
-) -> Option<Error> {
+pub(crate) fn view_problem(tree: &TableTree, names: &Names) -> Option<Error> {
     let root = &tree.root;
     let is_given = names.publication_origin == Origin::Given;
     let table = &root.sql_name;
     let publication = identifier(&names.publications[0]);
-    let lacks_some = publications.iter().any(|it| it.operations != EVERY_OPERATION);
     let has_gap = |leaf: &&TableInfo| !leaf.is_logged || !(leaf.has_identity || is_given);
     let (problem, fix) = if let Some(leaf) = tree.leaves().find(has_gap) {
         explain(&CaptureGap { root, leaf, lacks_inserts: false })
     } else if root.has_child_tables {
         (format!("other tables inherit from {table}"), "use partitions".into())
-    } else if is_given && (!root.is_published || root.is_filtered || lacks_some) {
+    } else if is_given && (!root.is_published || root.is_filtered || root.lacks_operations) {
         let fix = "publish the table, with no WHERE, and with every operation";
         (format!("publication {publication} lacks changes of {table}"), fix.to_string())
     } else {

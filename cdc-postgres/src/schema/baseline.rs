@@ -105,6 +105,10 @@ impl Baseline {
             && (self.key, self.writes.as_ref()) == (key, writes)
     }
 
+    pub(super) fn has_left_publication(&self, now: &ObservedTable) -> bool {
+        !self.fingerprint.publications.is_empty() && now.fingerprint.publications.is_empty()
+    }
+
     /// Whether neither a scan nor the stream has shown this partition.
     pub(super) fn lacks_partition(&self, leaf: u32) -> bool {
         !self.fingerprint.has_leaf(leaf) && !self.streamed.contains_key(&leaf)

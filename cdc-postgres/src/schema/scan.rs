@@ -3,14 +3,14 @@
 
 use std::collections::HashMap;
 
-use cdc_core::Result;
+use cdc_core::{Error, Result};
 
 use super::{
     Baseline, Catalog, Definition, ObservedTable, Read, Table, TableChange,
     probe::{self, Probes},
 };
 use crate::{
-    client::Connection,
+    client::{Connection, identifier},
     cursor::Lsn,
     poll::Writes,
     selection::{Selection, UnloggedPolicy},
@@ -71,6 +71,12 @@ impl ScannedTable {
             };
             let mut new = TableChange::new(old, &definition.relation(), Some(definition), &types);
             let baseline = old.and_then(|old| old.baseline.as_ref());
+            if baseline.is_some_and(|it| it.has_left_publication(now))
+                && !selection.owns_publications
+                && selection.unlogged != UnloggedPolicy::Ignore
+            {
+                return Err(unpublished(&new.table, &publications[0]));
+            }
             let writes =
                 version.map_or(baseline.and_then(|it| it.writes.as_ref()), |it| it.writes.as_ref());
             let mut needs_reconnect = false;
@@ -131,6 +137,11 @@ impl ScannedTable {
         }
         Ok(scanned)
     }
+}
+
+fn unpublished(Table { namespace, name, .. }: &Table, publication: &str) -> Error {
+    let problem = format!("{namespace}.{name} has left publication {}", identifier(publication));
+    Error::fatal(problem).with_hint("publish it again, which has it read again, or exclude it")
 }
 
 async fn probes(

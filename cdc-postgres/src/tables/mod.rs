@@ -26,7 +26,6 @@ use crate::{
     cursor::FORMAT,
     names::Names,
     poll::ReadTime,
-    publication,
     schema::{Catalog, CurrentTables},
     server::Server,
     survey::Survey,
@@ -77,7 +76,6 @@ impl Tables {
         let oids: Vec<_> = survey.captured().map(|tree| tree.root.oid).collect();
         let current = CurrentTables::load(&mut connection, &oids, &names.publications).await?;
         let catalog: HashMap<_, _> = current.tables().collect();
-        let publications = publication::read(&mut connection, names).await?;
         let mut inventory = Inventory::default();
         for tree in survey.captured() {
             let Some(table) = catalog.get(&tree.root.oid) else { continue };
@@ -85,7 +83,7 @@ impl Tables {
             if !filter.lists(table.namespace(), table.name()) {
                 inventory.hide(&table);
             }
-            if let Some(problem) = check::view_problem(tree, names, &publications) {
+            if let Some(problem) = check::view_problem(tree, names) {
                 inventory.distrust(&table, problem);
             }
             for (name, grant) in &tree.root.denied_columns {

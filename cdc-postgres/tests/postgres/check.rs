@@ -80,9 +80,9 @@ async fn a_given_slot_and_publication_are_checked_against_the_filter() {
         (
             "narrow",
             &[
-                "warning: publication \"narrow\" leaves out",
                 "error: publication \"narrow\" sends partitions",
                 "warning: checked.absent is not in",
+                "error: publication \"narrow\" leaves out",
             ],
         ),
     ];

@@ -1,6 +1,10 @@
 //! DDL that changes rows with nothing in the log, and what healing it costs.
 
-use cdc_testkit::{Postgres, Server, Session, eventually, soon};
+use cdc_testkit::{
+    Capture, Postgres, Server, Session,
+    capture::{assert_fatal, assert_found, check, next_error},
+    eventually, soon,
+};
 use futures::FutureExt;
 
 use crate::{capture::source, mirrored::Mirrored};
@@ -401,6 +405,36 @@ async fn a_table_that_leaves_anothers_publication_for_a_while_is_healed() {
         let [off, on] = [off, on].map(|it| format!("ALTER PUBLICATION theirs {it}"));
         assert_eq!(mirrored.reads_after(&[&off, "UPDATE t SET a = a + 1", &on]).await, 100);
     }
+}
+
+#[tokio::test]
+async fn a_publication_that_lacks_a_copys_changes_stops_the_pipeline_until_it_has_them() {
+    let server = Postgres::shared();
+    let mut session = server.database("narrowed").await;
+    session.each(&[PLAIN, "CREATE PUBLICATION theirs FOR TABLE t"]).await;
+    let source = source(server, "narrowed").publication("theirs");
+    let mut mirrored = Mirrored::unstarted("narrowed", source.clone(), session);
+    mirrored.catch_up().await;
+    let every = "SET (publish = 'insert, update, delete, truncate')";
+    for (off, on, problem) in [
+        ("DROP TABLE t", "ADD TABLE t", "narrowed.t has left publication"),
+        ("SET (publish = 'insert, update, delete')", every, "leaves out some kinds"),
+    ] {
+        let [off, on] = [off, on].map(|it| format!("ALTER PUBLICATION theirs {it}"));
+        let stream = mirrored.capture.live().await;
+        mirrored.session.each(&[&off, "UPDATE t SET a = a + 1"]).await;
+        assert_fatal(next_error(stream).await, problem);
+        mirrored.capture.stops_with(problem).await;
+        assert_eq!(mirrored.reads_after(&[&on]).await, 100);
+    }
+
+    let session = &mut mirrored.session;
+    session.execute("ALTER PUBLICATION theirs SET (publish = 'insert'); CREATE TABLE u ()").await;
+    let declared = source.insert_only_tables(["narrowed.t"]);
+    let found = check(declared.clone()).await.unwrap();
+    assert_found(&found, &["warning: narrowed.u is not in publication"]);
+    let named = Capture::unstarted(declared.tables(["narrowed.t", "narrowed.u"]));
+    named.stops_with("narrowed.u is not in publication").await;
 }
 
 #[tokio::test]

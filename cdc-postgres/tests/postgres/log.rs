@@ -253,6 +253,9 @@ async fn a_generated_column_has_its_value_or_is_left_out(major: u32) {
             ["update t [Int(1), Null] [Int(2), Null]", "insert keyed [Int(1), Int(2)]"]
         );
         assert_eq!(key, [0; 0], "half a key would merge rows");
+        let asking = capture.builder().transform(cdc_transforms::Columns::keep(["a", "twice"]));
+        let refusal = cdc_testkit::capture::catch_up(asking).await.1.unwrap_err();
+        cdc_testkit::capture::assert_fatal(refusal, "twice");
     } else {
         assert_eq!(found[1], "update t [Int(1), Int(2), Null] [Int(2), Int(4), Null]");
         assert_eq!(key, [0, 2]);
