@@ -72,6 +72,7 @@ pub struct Received<'a> {
     version: u64,
     has_own_version: bool,
     is_in_only_partition: bool,
+    is_at_barrier: bool,
     is_for_mirror: bool,
     origin: Option<&'a str>,
     schemas: Option<&'a HashMap<String, Arc<TableSchema>>>,
@@ -89,6 +90,7 @@ impl<'a> Received<'a> {
             version: 0,
             has_own_version: true,
             is_in_only_partition: true,
+            is_at_barrier: false,
             is_for_mirror: false,
             origin: None,
             schemas: None,
@@ -109,6 +111,11 @@ impl<'a> Received<'a> {
     /// so can be compared with theirs.
     pub fn among_partitions(self, has_own_version: bool) -> Self {
         Self { is_in_only_partition: false, has_own_version, ..self }
+    }
+
+    /// Says whether it comes after all earlier rows of the other tables that it is about, too.
+    pub fn at_barrier(self, is_at_barrier: bool) -> Self {
+        Self { is_at_barrier, ..self }
     }
 
     /// Says whether it feeds a mirror, which must tell a snapshot's rows from new ones.
@@ -151,6 +158,10 @@ impl<'a> Received<'a> {
     /// is in order with the key's other changes.
     pub(crate) fn is_in_only_partition(&self) -> bool {
         self.is_in_only_partition
+    }
+
+    pub(crate) fn is_at_barrier(&self) -> bool {
+        self.is_at_barrier
     }
 
     pub(crate) fn is_for_mirror(&self) -> bool {

@@ -10,12 +10,13 @@ use std::{
 use cdc_core::{BatchBuilder, Error, Event, Result, TableSchema, Warnings};
 use cdc_formats::{Decoder, Received};
 use cdc_net::kafka::{
-    self, BARRIER, Barrier, ID, PARTITIONS, Producer, Record, Sent, VERSION, WAITS,
+    self, BARRIER, Barrier, CASCADE, CascadeHeader, ID, PARTITIONS, Producer, Record, Sent,
+    VERSION, WAITS,
 };
 use rdkafka::{Message, message::Headers};
 use tokio::runtime::Handle;
 
-use crate::ddl;
+use crate::{ddl, topics::Filter};
 
 /// A foreign message's version is its offset times 2^20, which leaves one for each of its rows.
 const ROW_BITS: u32 = 20;
@@ -37,6 +38,7 @@ pub(crate) struct SinkHeaders<'a> {
     pub(crate) id: Option<(&'a str, u64)>,
     pub(crate) version: Option<u64>,
     pub(crate) barrier: Option<Barrier>,
+    pub(crate) cascade: Option<CascadeHeader<'a>>,
     /// How many partitions its topic's rows were spread over, or 0.
     pub(crate) partitions: i32,
     pub(crate) needs_earlier_rows: bool,
@@ -62,6 +64,10 @@ impl<'a> SinkHeaders<'a> {
                 BARRIER => {
                     sink_headers.barrier = Barrier::parse(value);
                     sink_headers.barrier.is_some()
+                }
+                CASCADE => {
+                    sink_headers.cascade = CascadeHeader::parse(value);
+                    sink_headers.cascade.is_some()
                 }
                 PARTITIONS => {
                     sink_headers.partitions = text().and_then(|it| it.parse().ok()).unwrap_or(0);
@@ -103,6 +109,8 @@ pub(crate) struct Decoding {
     pub(crate) stops_at_ddl: bool,
     pub(crate) has_mirror: bool,
     pub(crate) omits_ddl: bool,
+    pub(crate) skips_cascades: bool,
+    pub(crate) filter: Filter,
     /// For a mirror: by each topic's name, that with its id.
     pub(crate) origins: HashMap<Arc<str>, String>,
 }
@@ -117,6 +125,18 @@ impl Decoding {
         out: &mut BatchBuilder,
     ) -> Result<Decoded> {
         let (topic, number, offset) = (message.topic(), message.partition(), message.offset());
+        // Topics that were copied under other names have lost the order between them.
+        let is_at_barrier =
+            sink_headers.barrier.as_ref().is_some_and(|it| it.topics.iter().any(|it| it == topic));
+        let cascade = sink_headers.cascade;
+        let is_unwanted = |it: CascadeHeader<'_>| {
+            (self.has_mirror && !it.is_ordered) || (is_at_barrier && !self.filter.matches(it.topic))
+        };
+        if cascade.is_some_and(is_unwanted) {
+            return Ok(Decoded::default());
+        }
+        let is_in_order = cascade.is_some() && (is_at_barrier || sink_headers.barrier.is_none());
+        let has_whole_table = cascade.map_or(has_whole_table, |it| it.is_ordered && is_in_order);
         let (transaction, sequence) = sink_headers.id.unwrap_or_else(|| {
             self.foreign_id.clear();
             let _ = write!(
@@ -134,6 +154,7 @@ impl Decoding {
             .with_headers(headers)
             .with_schemas(&self.schemas)
             .for_mirror(self.has_mirror)
+            .at_barrier(is_at_barrier)
             .with_origin(origin.map(String::as_str))
             .at(transaction, sequence, version);
         if !has_whole_table {
@@ -143,6 +164,13 @@ impl Decoding {
         self.decoder.lock().unwrap_or_else(PoisonError::into_inner).decode(&received, out)?;
 
         let count = out.events().len() - earlier;
+        if self.skips_cascades
+            && count > 0
+            && matches!(out.events().next_back(), Some(Event::Cascade(..)))
+        {
+            out.rollback();
+            return Ok(Decoded::default());
+        }
         let mut decoded = Decoded { events: count, ..Decoded::default() };
         if count > 1 << ROW_BITS {
             return Err(Error::fatal(format!("it has over 2^{ROW_BITS} rows")));
@@ -172,14 +200,14 @@ impl Decoding {
                         offset + 1
                     )));
                 }
-                Event::Cascade(meta, _) if self.has_mirror => {
+                Event::Cascade(meta, _) if self.has_mirror && !is_in_order => {
                     return Err(Error::fatal(format!(
-                        "a foreign key has changed rows of {}, which a mirror cannot follow from Kafka",
+                        "a foreign key has changed rows of {}, and nothing says which rows came before that",
                         meta.table()
                     ))
                     .with_hint(
                         "set reread_cascades = true on the topic's writer, and run `cdc snapshot` for \
-                         the table there; then set dead_letter_topic here, to pass the earlier cascades",
+                         the table there; then set skip_cascades = true here",
                     ));
                 }
                 Event::Change(change) => {

@@ -64,6 +64,7 @@ pub struct KafkaSource {
     schemas: HashMap<String, Arc<TableSchema>>,
     dead_letter_topic: Option<String>,
     is_partitioned_by_table: bool,
+    skips_cascades: bool,
 }
 
 /// Leaves out the properties, which can hold passwords and keys.
@@ -91,6 +92,7 @@ impl KafkaSource {
             schemas: HashMap::new(),
             dead_letter_topic: None,
             is_partitioned_by_table: false,
+            skips_cascades: false,
         };
         source.checked()
     }
@@ -142,6 +144,12 @@ impl KafkaSource {
     /// and changes of key are then in order, where they would otherwise stop the pipeline.
     pub fn partitioned_by_table(self) -> Self {
         Self { is_partitioned_by_table: true, ..self }
+    }
+
+    /// Leaves out every [cascade](cdc_core::Cascade). That gets a mirror past those which it cannot
+    /// follow, once the topic's writer reads their tables again instead.
+    pub fn skip_cascades(self, skips_cascades: bool) -> Self {
+        Self { skips_cascades, ..self }
     }
 
     /// Copies each message that cannot be read to this topic, and goes on. By default such a
@@ -202,6 +210,8 @@ impl Source for KafkaSource {
             stops_at_ddl: cx.has_mirror() && !has_schema_changes,
             has_mirror: cx.has_mirror(),
             omits_ddl,
+            skips_cascades: self.skips_cascades,
+            filter: filter.clone(),
             origins: HashMap::new(),
         };
         let saved = cx.resume_from().map(|it| cursor::read(&name, it)).transpose()?;

@@ -111,27 +111,37 @@ impl<'a> Follower<'a> {
     /// Looks for changes that are not in the log, if that is due. Call it between transactions.
     async fn check_definitions(&mut self) -> Result<()> {
         let is_due = self.compared.0.elapsed() >= self.compared.1;
-        if is_due && !self.tracker.has_suspects() && !self.tracker.selection.is_observer {
-            let started = Instant::now();
-            let checks = async {
-                self.require_logged_replication().await?;
-                self.tracker.compare_definitions().await
+        let has_work = is_due || self.tracker.has_unknown_partitions;
+        if has_work && !self.tracker.has_suspects() && !self.tracker.selection.is_observer {
+            let outcome = match is_due {
+                true => self.compare_with_server().await,
+                false => self.tracker.learn_partitions().await,
             };
-            match checks.await {
+            match outcome {
                 // The binlog connection is unaffected, and this check runs again later.
                 Err(error) if error.kind() == ErrorKind::Transient => {
+                    self.tracker.has_unknown_partitions = false;
                     self.tracker.client.discard_connection()
                 }
                 outcome => outcome?,
             }
-            let pause = started.elapsed() * COMPARISON_PAUSE;
-            self.compared = (Instant::now(), pause.max(self.tracker.client.options.read_timeout));
         }
         if self.tracker.confirm_suspects(&self.decoder.cursor) {
             self.advance().await?;
             self.correct_definitions().await?;
         }
         Ok(())
+    }
+
+    async fn compare_with_server(&mut self) -> Result<()> {
+        let started = Instant::now();
+        let checks = async {
+            self.require_logged_replication().await?;
+            self.tracker.compare_definitions().await
+        };
+        let (outcome, pause) = (checks.await, started.elapsed() * COMPARISON_PAUSE);
+        self.compared = (Instant::now(), pause.max(self.tracker.client.options.read_timeout));
+        outcome
     }
 
     /// A server can become a replica while it is being read.

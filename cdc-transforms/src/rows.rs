@@ -182,6 +182,10 @@ impl Rows {
 
     /// Whether a rename takes the table into or out of a row filter.
     fn changes_rows(&self, change: &SchemaChange) -> Result<bool> {
+        // An archive keeps the rows of a partition that is gone, as it does at a snapshot's end.
+        if change.removed_rows().is_some() && (self.skips(Op::Delete) || self.skips_truncates) {
+            return self.scope.covers(change.table());
+        }
         let (Some(before), Some(after), RowTest::Expression(_) | RowTest::Closure(_)) =
             (change.before(), change.after(), &self.test)
         else {

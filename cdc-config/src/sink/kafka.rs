@@ -42,7 +42,7 @@ pub struct KafkaSinkConfig {
     pub topic_config: Properties,
     /// Whether a tombstone follows a delete.
     pub tombstones: Option<bool>,
-    /// Whether a table is read again when a foreign key has changed its rows.
+    /// Whether a table is always, or never, read again when a foreign key has changed its rows.
     pub reread_cascades: Option<bool>,
     /// The topic that is told of messages that cannot be sent.
     pub dead_letter_topic: Option<String>,

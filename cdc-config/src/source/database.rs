@@ -23,6 +23,8 @@ pub struct DatabaseConfig<T> {
     pub snapshot_parallelism: Option<Parallelism>,
     /// A limit on reading existing rows.
     pub snapshot_rows_per_second: Option<Positive>,
+    /// Whether a table that loses a partition is read again for the sinks that are not mirrors.
+    pub reread_after_partitions: Option<bool>,
     /// How long the server may be silent before a reconnect.
     pub read_timeout: Option<Timeout>,
     /// Whether bytes that are no character become U+FFFD, instead of stopping the pipeline.
@@ -77,6 +79,9 @@ impl<T> DatabaseConfig<T> {
         }
         if let Some(rows) = &self.snapshot_rows_per_second {
             pipeline = pipeline.snapshot_rows_per_second(rows.0);
+        }
+        if let Some(rereads) = self.reread_after_partitions {
+            pipeline = pipeline.reread_after_partitions(rereads);
         }
         pipeline
     }

@@ -37,6 +37,9 @@ pub struct KafkaSourceConfig {
     /// The tables whose messages have no schema.
     #[serde(default)]
     pub schemas: Vec<SchemaConfig>,
+    /// Whether cascades are left out.
+    #[serde(default)]
+    pub skip_cascades: bool,
     /// Where messages go that cannot be read.
     pub dead_letter_topic: Option<String>,
     /// The `format`, and its keys.
@@ -95,15 +98,17 @@ impl KafkaSourceConfig {
         for schema in build_each("schemas", &self.schemas, SchemaConfig::build)? {
             source = source.schema(schema);
         }
-        Ok(source.start(match (self.start, &self.start_at_time) {
-            (Some(_), Some(_)) => {
-                return Err(KeyError::new("start_at_time", "`start` is set too")
-                    .with_hint("keep one of them"));
-            }
-            (None, Some(time)) => Start::Time(time.0),
-            (Some(StartFrom::Latest), None) => Start::Latest,
-            (Some(StartFrom::Earliest) | None, None) => Start::Earliest,
-        }))
+        Ok(source.skip_cascades(self.skip_cascades).start(
+            match (self.start, &self.start_at_time) {
+                (Some(_), Some(_)) => {
+                    return Err(KeyError::new("start_at_time", "`start` is set too")
+                        .with_hint("keep one of them"));
+                }
+                (None, Some(time)) => Start::Time(time.0),
+                (Some(StartFrom::Latest), None) => Start::Latest,
+                (Some(StartFrom::Earliest) | None, None) => Start::Earliest,
+            },
+        ))
     }
 }
 

@@ -4,6 +4,7 @@ use super::{
     cascade::Cascade,
     contents::{Contents, Entry, Kind, StoredCascade},
     event::{Change, Event, Meta, Transaction},
+    removed_rows::RemovedRows,
     schema::TableSchema,
     value::Value,
 };
@@ -141,6 +142,36 @@ impl Batch {
         };
         for index in self.cascades().filter_map(is_blurred).collect::<Vec<_>>() {
             Arc::make_mut(&mut self.contents).cascades[index as usize] = StoredCascade::default();
+        }
+    }
+
+    /// Says of each cascade whether it [follows all reads](Cascade::follows_all_reads) of its table.
+    pub(crate) fn order_cascades(&mut self, has_open_read: impl Fn(&TableSchema) -> bool) {
+        let Contents { entries, tables, cascades, .. } = Arc::make_mut(&mut self.contents);
+        for entry in entries {
+            if let Kind::Cascade(index) = entry.kind {
+                cascades[index as usize].follows_all_reads =
+                    !has_open_read(&tables[entry.table as usize]);
+            }
+        }
+    }
+
+    /// Its schema changes that have removed rows.
+    pub(crate) fn removals(&self) -> impl Iterator<Item = (Meta<'_>, &RemovedRows)> {
+        let events = self.has_schema_change().then(|| self.events());
+        events.into_iter().flatten().filter_map(|event| match event {
+            Event::Schema(meta, change) => Some((meta, change.removed_rows()?)),
+            _ => None,
+        })
+    }
+
+    /// Replaces the removed rows of each schema change that has some, by its table.
+    pub(crate) fn set_removed_rows(&mut self, of: impl Fn(&TableSchema) -> Option<RemovedRows>) {
+        if self.removals().next().is_some() {
+            let changes = Arc::make_mut(&mut self.contents).schema_changes.iter_mut();
+            for change in changes.filter(|it| it.removed_rows().is_some()) {
+                *change = change.clone().with_removed_rows(of(change.table()));
+            }
         }
     }
 

@@ -2,6 +2,7 @@ use std::sync::Arc;
 
 use super::{
     batch::Batch,
+    cascade::Cascade,
     cells::{Cell, Heap, Span},
     contents::{Contents, Entry, Kind, StoredCascade, StoredChange, StoredTransaction},
     event::{Change, Event, Transaction},
@@ -168,7 +169,18 @@ impl BatchBuilder {
             let name = table.full_name();
             return Err(Error::fatal(format!("a cascade does not fit {name}, or its batch")));
         }
-        self.add_cascade(StoredCascade { key: Some(key.clone()), cells }, table, place)
+        self.add_cascade(
+            StoredCascade { key: Some(key.clone()), cells, follows_all_reads: false },
+            table,
+            place,
+        )
+    }
+
+    /// For the cascade that has just been made from this one.
+    pub(crate) fn keep_order_of(&mut self, original: Cascade<'_>) {
+        if let Some(made) = self.contents.cascades.last_mut() {
+            made.follows_all_reads = original.follows_all_reads();
+        }
     }
 
     /// Adds an [`Event::Cascade`] that says only that the table must be read again.
@@ -265,7 +277,9 @@ impl BatchBuilder {
                     let images = cascade.before().into_iter().chain(cascade.after());
                     images.flat_map(|image| image.values()).for_each(|value| row.push(value));
                     Ok(())
-                })
+                })?;
+                self.keep_order_of(cascade);
+                Ok(())
             }
             Event::Schema(meta, change) => {
                 self.join(meta.transaction())?;

@@ -21,7 +21,8 @@ use super::{
 /// key whose parent is that row's table, and so on until nothing changes. NULL matches no row.
 ///
 /// That needs a whole copy, so a chain is inexact while its parent is being read. A row that was
-/// [read](crate::Op::Read) before a cascade can still arrive after it.
+/// [read](crate::Op::Read) before a cascade can still arrive after it, unless that
+/// [follows all reads](Self::follows_all_reads).
 #[derive(Clone, Copy)]
 pub struct Cascade<'a> {
     pub(super) contents: &'a Contents,
@@ -43,6 +44,11 @@ impl<'a> Cascade<'a> {
     /// What they have in those columns now, unless they were deleted.
     pub fn after(&self) -> Option<Row<'a>> {
         self.image(1)
+    }
+
+    /// Whether every row of its table that was read before it has been delivered before it.
+    pub fn follows_all_reads(&self) -> bool {
+        self.stored.follows_all_reads
     }
 
     fn image(&self, index: usize) -> Option<Row<'a>> {
@@ -73,7 +79,8 @@ impl Contents {
             Some((index as usize, table, &self.cascades[index as usize]))
         };
         let (mut exact, mut inexact, mut chained) = (HashSet::new(), HashSet::new(), Vec::new());
-        for (index, table, StoredCascade { key, cells }) in self.entries.iter().filter_map(cascade)
+        for (index, table, StoredCascade { key, cells, .. }) in
+            self.entries.iter().filter_map(cascade)
         {
             let Some(key) = key else {
                 inexact.insert(table);

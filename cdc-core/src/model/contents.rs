@@ -63,6 +63,7 @@ pub(super) struct StoredCascade {
     pub(super) key: Option<Arc<ForeignKey>>,
     /// No image, the before image, or both.
     pub(super) cells: Span,
+    pub(super) follows_all_reads: bool,
 }
 
 #[derive(Clone)]

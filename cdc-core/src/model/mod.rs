@@ -15,6 +15,7 @@ mod gap;
 mod name;
 mod op;
 mod place;
+mod removed_rows;
 mod row;
 mod schema;
 mod schema_change;
@@ -32,6 +33,7 @@ pub use self::{
     foreign_key::{ForeignKey, ForeignKeyAction},
     op::Op,
     place::Place,
+    removed_rows::RemovedRows,
     row::Row,
     schema::{Column, DataType, TableSchema},
     schema_change::{SchemaChange, SchemaStep},

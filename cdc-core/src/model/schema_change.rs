@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use super::schema::TableSchema;
+use super::{removed_rows::RemovedRows, schema::TableSchema};
 
 /// A table was created, altered, renamed or dropped.
 #[derive(Clone, Debug, PartialEq)]
@@ -10,6 +10,7 @@ pub struct SchemaChange {
     steps: Vec<SchemaStep>,
     statement: Option<String>,
     has_unlogged_rows: bool,
+    removed_rows: Option<RemovedRows>,
 }
 
 /// One step from a table's old columns to its new ones. Details are in the two schemas.
@@ -35,6 +36,7 @@ impl SchemaChange {
             steps: Vec::new(),
             statement: None,
             has_unlogged_rows: false,
+            removed_rows: None,
         }
     }
 
@@ -50,6 +52,7 @@ impl SchemaChange {
             steps,
             statement: None,
             has_unlogged_rows: false,
+            removed_rows: None,
         }
     }
 
@@ -61,6 +64,7 @@ impl SchemaChange {
             steps: Vec::new(),
             statement: None,
             has_unlogged_rows: false,
+            removed_rows: None,
         }
     }
 
@@ -73,7 +77,14 @@ impl SchemaChange {
     /// Sets [`has_unlogged_rows`](Self::has_unlogged_rows).
     #[must_use]
     pub fn with_unlogged_rows(self, has_unlogged_rows: bool) -> Self {
-        Self { has_unlogged_rows, ..self }
+        Self { has_unlogged_rows, removed_rows: None, ..self }
+    }
+
+    /// Sets [`removed_rows`](Self::removed_rows), if it has unlogged rows and changes nothing else.
+    #[must_use]
+    pub fn with_removed_rows(self, removed_rows: Option<RemovedRows>) -> Self {
+        let is_alone = self.has_unlogged_rows && self.steps.is_empty() && self.before == self.after;
+        Self { removed_rows: removed_rows.filter(|_| is_alone), ..self }
     }
 
     /// The old schema, unless the table is new.
@@ -100,6 +111,18 @@ impl SchemaChange {
     /// steps nor the log describe, as when a partition is dropped. A copy then needs reloading.
     pub fn has_unlogged_rows(&self) -> bool {
         self.has_unlogged_rows
+    }
+
+    /// Which those rows are, if they have only gone. The table is then not read again, so a copy must
+    /// delete them. A sink gets this only if it is a [mirror](crate::Sink::is_mirror), or if
+    /// [no such read is wanted](crate::PipelineBuilder::reread_after_partitions).
+    pub fn removed_rows(&self) -> Option<&RemovedRows> {
+        self.removed_rows.as_ref()
+    }
+
+    /// Whether a copy must be read again, since it does not say which its unlogged rows are.
+    pub fn needs_snapshot(&self) -> bool {
+        self.has_unlogged_rows && self.removed_rows.is_none()
     }
 
     /// The change as a reader of only some tables sees it. A table that is renamed from or to one

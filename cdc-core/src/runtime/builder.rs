@@ -49,6 +49,7 @@ pub struct PipelineBuilder {
     pub(super) snapshot_mode: Option<SnapshotMode>,
     snapshot_parallelism: usize,
     snapshot_rows_per_second: Option<u32>,
+    rereads_after_partitions: bool,
     pub(crate) is_monitored: bool,
     has_second_source: bool,
 }
@@ -69,6 +70,7 @@ impl Pipeline {
             snapshot_mode: None,
             snapshot_parallelism: 4,
             snapshot_rows_per_second: None,
+            rereads_after_partitions: true,
             is_monitored: true,
             has_second_source: false,
         }
@@ -132,6 +134,13 @@ impl PipelineBuilder {
     /// Limits how fast existing rows are read, over all tables. By default there is no limit.
     pub fn snapshot_rows_per_second(self, rows: u32) -> Self {
         Self { snapshot_rows_per_second: Some(rows), ..self }
+    }
+
+    /// Sets whether a table that has lost a partition is read again for a stream, and for the sinks
+    /// that are not mirrors. By default it is, so that a copy which they feed can be swept. Otherwise
+    /// they are told [which rows have gone](crate::SchemaChange::removed_rows), as mirrors are.
+    pub fn reread_after_partitions(self, rereads: bool) -> Self {
+        Self { rereads_after_partitions: rereads, ..self }
     }
 
     /// Limits the memory of queued batches. The default is 16 MiB. A larger row travels alone.
@@ -279,7 +288,12 @@ impl PipelineBuilder {
             limits: self.limits(source_budget),
             rows_per_second: self.snapshot_rows_per_second,
         };
-        let routes = self.take_routes(roster)?;
+        let mut routes = self.take_routes(roster)?;
+        if self.rereads_after_partitions && cx.takes_snapshots {
+            let is_mirror =
+                |index: &usize| self.routes.get(*index).is_some_and(|it| it.sink.is_mirror());
+            routes.rereaders = (0..roster.names().count()).filter(|it| !is_mirror(it)).collect();
+        }
         let has_own_chains = routes.has_own_chains();
         let store = self.store.unwrap_or_else(|| Arc::new(MemoryOffsetStore::new()));
         let requests = Arc::new(Requests::new(&self.name, reader, store));

@@ -279,7 +279,7 @@ fn outdated(batch: &Batch) -> Vec<(String, &Arc<TableSchema>)> {
         let Event::Schema(meta, change) = event else { continue };
         let earlier = change.before().and_then(|table| tables.remove(table.full_name()));
         let id =
-            change.has_unlogged_rows().then(|| meta.id().to_string()).or(earlier.map(|(id, _)| id));
+            change.needs_snapshot().then(|| meta.id().to_string()).or(earlier.map(|(id, _)| id));
         tables.extend(id.zip(change.after()).map(|(id, table)| (table.full_name(), (id, table))));
     }
     tables.into_values().collect()

@@ -15,6 +15,8 @@ pub(super) struct Routes {
     pub(super) pipeline: Chain,
     /// By the index of the sink.
     chains: Vec<RouteChain>,
+    /// The indexes of the sinks that get a snapshot in place of [removed rows](crate::model::RemovedRows).
+    pub(super) rereaders: Vec<usize>,
     branches: Vec<Branch>,
 }
 
@@ -27,7 +29,7 @@ pub(super) struct Branch {
 
 impl Routes {
     pub(super) fn new(pipeline: Chain, chains: Vec<RouteChain>) -> Self {
-        Self { pipeline, chains, branches: Vec::new() }
+        Self { pipeline, chains, rereaders: Vec::new(), branches: Vec::new() }
     }
 
     /// Call it before the rest. A sink that has lost its own transforms still knows its tables as
@@ -107,8 +109,8 @@ impl Routes {
         sinks: &SinkSet,
         dispatcher: Option<&mut Dispatcher>,
     ) -> Result<()> {
-        let Self { pipeline, chains, branches } = self;
-        pipeline.apply(batch, &mut FanOut { chains, branches, sinks, dispatcher }).await
+        let Self { pipeline, chains, rereaders, branches } = self;
+        pipeline.apply(batch, &mut FanOut { chains, rereaders, branches, sinks, dispatcher }).await
     }
 }
 
@@ -118,6 +120,7 @@ fn among(chains: &[RouteChain], branch: &Branch, sinks: &SinkSet) -> Vec<usize> 
 
 struct FanOut<'a> {
     chains: &'a mut [RouteChain],
+    rereaders: &'a [usize],
     branches: &'a [Branch],
     sinks: &'a SinkSet,
     dispatcher: Option<&'a mut Dispatcher>,
@@ -132,7 +135,8 @@ impl Downstream for FanOut<'_> {
             let Some(&first) = sinks.first() else { continue };
             let chain = &mut self.chains[first];
             let dispatcher = self.dispatcher.as_deref_mut();
-            chain.apply(batch.clone(), &mut BranchEnd { sinks, dispatcher }).await?;
+            let mut end = BranchEnd { sinks, rereaders: self.rereaders, dispatcher };
+            chain.apply(batch.clone(), &mut end).await?;
         }
         Ok(())
     }
@@ -140,6 +144,7 @@ impl Downstream for FanOut<'_> {
 
 struct BranchEnd<'a> {
     sinks: Vec<usize>,
+    rereaders: &'a [usize],
     dispatcher: Option<&'a mut Dispatcher>,
 }
 
@@ -147,9 +152,17 @@ struct BranchEnd<'a> {
 impl Downstream for BranchEnd<'_> {
     async fn send(&mut self, mut batch: Batch) -> Result<()> {
         batch.cut_broken_chains();
-        match &mut self.dispatcher {
-            Some(dispatcher) => dispatcher.push(self.sinks.clone(), batch).await,
-            None => Ok(()),
+        let Some(dispatcher) = &mut self.dispatcher else { return Ok(()) };
+        let mut sinks = self.sinks.clone();
+        if batch.removals().next().is_some() {
+            let rereaders: Vec<_> =
+                sinks.extract_if(.., |it| self.rereaders.contains(it)).collect();
+            if !rereaders.is_empty() {
+                let mut plain = batch.clone();
+                plain.set_removed_rows(|_| None);
+                dispatcher.push(rereaders, plain).await?;
+            }
         }
+        if sinks.is_empty() { Ok(()) } else { dispatcher.push(sinks, batch).await }
     }
 }

@@ -20,7 +20,7 @@ use crate::{
     checkpoint::Checkpoint,
     error::Result,
     queue::QueueReceiver,
-    sink::{Sink, SinkContext, SinkDriver},
+    sink::{Opened, Sink, SinkContext, SinkDriver},
 };
 
 /// After a request to stop, how long a worker goes on with what is queued.
@@ -76,7 +76,7 @@ fn named<T>(cx: &SinkContext, outcome: Result<T>) -> Result<T> {
 struct NamedDriver<'a> {
     cx: &'a SinkContext,
     driver: SinkDriver<'a, Mark>,
-    needs_cascades_healed: bool,
+    needs_healing: bool,
 }
 
 impl<'a> NamedDriver<'a> {
@@ -90,14 +90,19 @@ impl<'a> NamedDriver<'a> {
         let is_mirror = sink.is_mirror();
         let driver = named(cx, SinkDriver::open(sink, cx, acknowledge).await)?;
         named(cx, cx.adopt_backlog(driver.policy().backlog.clone()).await)?;
-        let needs_cascades_healed = is_mirror && !driver.policy().follows_cascades;
-        Ok(Self { cx, driver, needs_cascades_healed })
+        let Opened { follows_unlogged_changes, backlog, .. } = driver.policy();
+        // A spool keeps neither the order between consumers nor the rows that a change removes.
+        let needs_healing = is_mirror && (!follows_unlogged_changes || backlog.is_some());
+        Ok(Self { cx, driver, needs_healing })
     }
 
     async fn take(&mut self, delivery: &Delivery) -> Result<()> {
         if let Some(batch) = &delivery.batches[self.cx.index] {
-            if self.needs_cascades_healed {
-                named(self.cx, self.driver.wait(self.cx.heal_cascades(batch)).await.flatten())?;
+            if self.needs_healing {
+                named(
+                    self.cx,
+                    self.driver.wait(self.cx.heal_unlogged_changes(batch)).await.flatten(),
+                )?;
             }
             named(self.cx, self.driver.write(batch.clone()).await)?;
         }

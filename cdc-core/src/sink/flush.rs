@@ -16,7 +16,7 @@ pub struct Opened {
     pub(crate) bytes: usize,
     pub(crate) delay: Duration,
     pub(crate) may_skip_events: bool,
-    pub(crate) follows_cascades: bool,
+    pub(crate) follows_unlogged_changes: bool,
     pub(crate) backlog: Option<Backlog>,
 }
 
@@ -45,7 +45,7 @@ impl Default for Opened {
             bytes: 32 << 20,
             delay: Duration::from_secs(1),
             may_skip_events: false,
-            follows_cascades: false,
+            follows_unlogged_changes: false,
             backlog: None,
         }
     }
@@ -73,10 +73,11 @@ impl Opened {
         Self { may_skip_events: true, ..self }
     }
 
-    /// Says that a [mirror](crate::Sink::is_mirror) sees to [cascades](crate::Cascade) itself. Otherwise
-    /// the pipeline has their tables read again.
-    pub fn follow_cascades(self) -> Self {
-        Self { follows_cascades: true, ..self }
+    /// Says that a [mirror](crate::Sink::is_mirror) sees to [cascades](crate::Cascade) and
+    /// [removed rows](crate::SchemaChange::removed_rows) itself. Otherwise the pipeline has their
+    /// tables read again.
+    pub fn follow_unlogged_changes(self) -> Self {
+        Self { follows_unlogged_changes: true, ..self }
     }
 
     /// For a sink that acknowledges changes which it has only stored, as a spool does. `location`

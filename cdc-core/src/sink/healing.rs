@@ -110,23 +110,43 @@ impl SinkContext {
         }
     }
 
-    /// Has the tables read again that the batch's cascades reach. Call it before the sink gets the
-    /// batch, so that the holds are stored before a checkpoint can pass it.
-    pub(crate) async fn heal_cascades(&self, batch: &Batch) -> Result<()> {
+    /// Has the tables read again that the batch's cascades reach, or that it removes rows of. Call it
+    /// before the sink gets the batch, so that the holds are stored before a checkpoint can pass it.
+    pub(crate) async fn heal_unlogged_changes(&self, batch: &Batch) -> Result<()> {
         let mut seen = HashSet::new();
         for (meta, _) in batch.cascades().filter(|(meta, _)| seen.insert(meta.table())) {
-            let (table, sink) = (meta.table(), self.name());
-            let cause = "a foreign key may have changed its rows, which the log does not show";
-            if self.can_snapshot() {
-                self.snapshot_soon(meta.schema()).await?;
-                let problem = format_args!("reading {table} again for sink {sink}: {cause}");
-                self.warnings.raise("cascade_read_again", problem);
-            } else {
-                let fix = "run `cdc snapshot` on the pipeline that captures it";
-                let problem = format_args!("{table} may be wrong in sink {sink}: {cause}; {fix}");
-                self.warnings.raise("cascade_not_followed", problem);
-            }
+            self.heal_cascade(meta.schema()).await?;
         }
+        for (meta, _) in batch.removals() {
+            self.heal_removal(meta.schema()).await?;
+        }
+        Ok(())
+    }
+
+    /// For a [cascade](crate::Cascade) that it cannot follow: has the table read again
+    /// [soon](Self::snapshot_soon), or fails with the fix if the source cannot do that.
+    pub async fn heal_cascade(&self, table: &TableSchema) -> Result<()> {
+        let cause = "a foreign key has changed rows that it cannot find";
+        let fix = "set reread_cascades = true on the topic's writer, and run `cdc snapshot` for the \
+                   table there; then set skip_cascades = true here";
+        self.heal(table, "cascade_read_again", cause, fix).await
+    }
+
+    /// The same for [removed rows](crate::SchemaChange::removed_rows).
+    pub async fn heal_removal(&self, table: &TableSchema) -> Result<()> {
+        let cause = "it cannot find the rows of a partition that is gone";
+        let fix = "set reread_after_partitions = true where the table is captured, run `cdc snapshot` \
+                   for it there, and move this group's offsets to that snapshot";
+        self.heal(table, "partition_read_again", cause, fix).await
+    }
+
+    async fn heal(&self, table: &TableSchema, warning: &str, cause: &str, fix: &str) -> Result<()> {
+        let (name, sink) = (table.full_name(), self.name());
+        if !self.can_snapshot() {
+            return Err(Error::fatal(format!("{name} would be wrong: {cause}")).with_hint(fix));
+        }
+        self.snapshot_soon(table).await?;
+        self.warnings.raise(warning, format_args!("reading {name} again for sink {sink}: {cause}"));
         Ok(())
     }
 

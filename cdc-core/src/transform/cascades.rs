@@ -1,4 +1,4 @@
-//! Rewrites the cascades that a transform passes on, by its plan.
+//! Rewrites the cascades and the removed rows that a transform passes on, by its plan.
 //!
 //! A cascade has values of its table and of its parent. Since no transform has to rewrite them,
 //! none can reveal one that it hides, not even one that knows nothing of cascades.
@@ -11,7 +11,9 @@ use super::{
 };
 use crate::{
     error::Result,
-    model::{Batch, BatchBuilder, Cascade, Event, ForeignKey, Meta, TableSchema, Value},
+    model::{
+        Batch, BatchBuilder, Cascade, Event, ForeignKey, Meta, RemovedRows, TableSchema, Value,
+    },
 };
 
 /// A source of messages can make new schemas without end.
@@ -20,30 +22,41 @@ const MOST_SCHEMAS: usize = 1 << 12;
 /// The plans of the tables that cascades have named, by address, which is unique while the schema is
 /// held. A table that the transform refuses has none.
 #[derive(Default)]
-pub(super) struct CascadePlans(HashMap<usize, (Arc<TableSchema>, Option<PlannedTable>)>);
+pub(super) struct CascadePlans {
+    plans: HashMap<usize, (Arc<TableSchema>, Option<PlannedTable>)>,
+    /// Those of the latest batch, in the output's terms.
+    removals: Vec<(Arc<TableSchema>, RemovedRows)>,
+}
 
 impl CascadePlans {
     /// Call it before the transform gets the batch.
     pub(super) fn learn(&mut self, batch: &Batch, transform: &dyn Transform) {
-        if self.0.len() > MOST_SCHEMAS {
-            self.0.clear();
+        if self.plans.len() > MOST_SCHEMAS {
+            self.plans.clear();
         }
+        let plan = |table: &Arc<TableSchema>| {
+            let mut plan = Plan::of(vec![PlannedTable::new(table.clone())]);
+            transform.plan(&mut plan).ok().and_then(|()| plan.tables.pop())
+        };
         for (meta, cascade) in batch.cascades() {
             for table in [meta.schema()].into_iter().chain(cascade.key().map(|key| &key.parent)) {
-                self.0.entry(Arc::as_ptr(table).addr()).or_insert_with(|| {
-                    let mut plan = Plan::of(vec![PlannedTable::new(table.clone())]);
-                    (table.clone(), transform.plan(&mut plan).ok().and_then(|()| plan.tables.pop()))
-                });
+                let address = Arc::as_ptr(table).addr();
+                self.plans.entry(address).or_insert_with(|| (table.clone(), plan(table)));
             }
         }
+        let removal = |(meta, removed): (Meta<'_>, _)| plan(meta.schema())?.removal(removed);
+        self.removals = batch.removals().filter_map(removal).collect();
     }
 
     fn of(&self, table: &Arc<TableSchema>) -> Option<&PlannedTable> {
-        self.0.get(&Arc::as_ptr(table).addr())?.1.as_ref()
+        self.plans.get(&Arc::as_ptr(table).addr())?.1.as_ref()
     }
 
     /// Takes the transform's output.
-    pub(super) fn rewrite(&self, batch: Batch) -> Result<Batch> {
+    pub(super) fn rewrite(&self, mut batch: Batch) -> Result<Batch> {
+        batch.set_removed_rows(|table| {
+            self.removals.iter().find(|(it, _)| it.has_name_of(table)).map(|(_, it)| it.clone())
+        });
         let is_untouched = |table| self.of(table).is_some_and(PlannedTable::is_untouched);
         if batch.cascades().all(|(meta, cascade)| {
             is_untouched(meta.schema()) && cascade.key().is_none_or(|key| is_untouched(&key.parent))
@@ -75,7 +88,9 @@ impl CascadePlans {
                 }
             }
             Ok(())
-        })
+        })?;
+        builder.keep_order_of(cascade);
+        Ok(())
     }
 
     /// The key in the output's terms, if a copy of the output can follow it.
@@ -93,6 +108,14 @@ impl CascadePlans {
 impl PlannedTable {
     fn is_untouched(&self) -> bool {
         self.recipe.is_empty() && Arc::ptr_eq(&self.source, &self.schema)
+    }
+
+    /// The same rows in the output's terms, if their column is delivered as it is.
+    fn removal(&self, removed: &RemovedRows) -> Option<(Arc<TableSchema>, RemovedRows)> {
+        let column = self.source.columns().iter().position(|it| it.name() == removed.column)?;
+        let place = self.only_place_of(column).filter(|_| !self.rewrites_rows())?;
+        let column = self.schema.columns()[place].name().into();
+        Some((self.schema.clone(), RemovedRows { column, ..removed.clone() }))
     }
 
     /// Each mask has one recipe, so any further one chooses rows or alters values.

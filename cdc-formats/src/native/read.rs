@@ -129,8 +129,8 @@ impl Native {
     }
 }
 
-/// It is exact only if it is in order with all the rows that it is about. A chained one never is,
-/// since its parent's may be in another topic.
+/// It is exact only if it is in order with all the rows that it is about. For a chained one,
+/// those are its parent's too, which may be in another topic.
 fn cascade(
     envelope: &Envelope<'_>,
     table: &Arc<TableSchema>,
@@ -140,10 +140,13 @@ fn cascade(
     let (place, texts) = (message.place(0)?, &envelope.json_text);
     let key = envelope.foreign_key.as_ref().filter(|_| message.is_in_only_partition());
     let before = Image::of(envelope.before.as_ref(), &texts.before, table)?;
-    let Some((key, before)) = key.zip(before) else { return out.inexact_cascade(table, place) };
+    let Some(key) = key.filter(|_| before.is_some() || message.is_at_barrier()) else {
+        return out.inexact_cascade(table, place);
+    };
     let after = Image::of(envelope.after.as_ref(), &texts.after, table)?;
     out.cascade(table, &key.of(table)?, place, |row| {
-        [before].iter().chain(&after).try_for_each(|image| image.push(table, row))
+        let after = after.iter().filter(|_| before.is_some());
+        before.iter().chain(after).try_for_each(|image| image.push(table, row))
     })
 }
 

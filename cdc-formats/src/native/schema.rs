@@ -37,6 +37,9 @@ pub(super) fn write_change(change: &SchemaChange, out: &mut Vec<u8>) -> Result<(
         out.raw("},");
     }
     value(Value::Bool(change.has_unlogged_rows()), out.close(b']').raw(",\"unlogged_rows\":"))?;
+    if let Some(removed) = change.removed_rows() {
+        serde_json::to_writer(out.raw(",\"removed_rows\":"), removed).map_err(Error::fatal)?;
+    }
     value(change.statement().map_or(Value::Null, Value::Text), out.raw(",\"statement\":")).map(drop)
 }
 
@@ -126,9 +129,11 @@ pub(super) fn read_change(json: &[u8]) -> Result<SchemaChange> {
         after: Option<Raw<'a>>,
         steps: Vec<Step>,
         unlogged_rows: bool,
+        removed_rows: Option<cdc_core::model::RemovedRows>,
         statement: Option<String>,
     }
-    let Written { before, after, steps, unlogged_rows, statement } = read(json, "a schema change")?;
+    let Written { before, after, steps, unlogged_rows, removed_rows, statement } =
+        read(json, "a schema change")?;
     let steps = steps.into_iter().map(|step| match step {
         Step::Add { add } => SchemaStep::AddColumn(add),
         Step::Drop { drop } => SchemaStep::DropColumn(drop),
@@ -142,6 +147,6 @@ pub(super) fn read_change(json: &[u8]) -> Result<SchemaChange> {
         (Some(before), None) => SchemaChange::drop(before),
         (None, None) => return Err(Error::fatal("its schema change has no table")),
     };
-    let change = change.with_unlogged_rows(unlogged_rows);
+    let change = change.with_unlogged_rows(unlogged_rows).with_removed_rows(removed_rows);
     Ok(statement.into_iter().fold(change, SchemaChange::with_statement))
 }

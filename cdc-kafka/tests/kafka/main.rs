@@ -1,6 +1,7 @@
 //! The Kafka source, on a real broker.
 
 mod canal;
+mod cascades;
 mod continuity;
 mod library;
 mod order;

@@ -2,7 +2,7 @@
 
 use cdc_testkit::{
     ClickHouse, Kafka, Postgres, eventually,
-    topics::{self, capture, following, to_clickhouse},
+    topics::{capture, following, to_clickhouse},
 };
 
 use super::scale_out::QUICK_GROUP;
@@ -73,28 +73,5 @@ async fn a_consumer_that_was_frozen_across_a_truncate_writes_no_earlier_row() {
     process.signal("TERM");
     process.signal("CONT");
     process.wait().await;
-    assert_eq!(source.difference(clickhouse).await, None);
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn a_mirror_stops_at_a_cascade_unless_the_writer_reads_its_table_again() {
-    let tables = "CREATE TABLE p (id int PRIMARY KEY); INSERT INTO p VALUES (1), (2), (3);
-        CREATE TABLE c (id int PRIMARY KEY, p int, FOREIGN KEY (p) REFERENCES p (id) ON DELETE CASCADE);
-        INSERT INTO c SELECT id, id FROM p";
-    let (kafka, clickhouse) = (Kafka::shared().url(), ClickHouse::shared());
-    let mut source = topics::following("orphans", tables, "partitions = 3").await;
-    let name = source.name.clone();
-    let consumer = |keys| topics::to_clickhouse(&name, &kafka, keys, clickhouse.url(), "");
-    source.each(&["DELETE FROM p WHERE id = 1"]).await;
-    source.catch_up();
-    consumer("").stops_with("set reread_cascades = true on the topic's writer");
-
-    topics::configure(&source, &kafka, "partitions = 3\nreread_cascades = true");
-    source.project.request_snapshot("*.c");
-    source.catch_up();
-    consumer("dead_letter_topic = 'passed_cascades'").catch_up();
-    source.each(&["DELETE FROM p WHERE id = 2"]).await;
-    source.catch_up();
-    consumer("").catch_up();
     assert_eq!(source.difference(clickhouse).await, None);
 }

@@ -12,13 +12,13 @@ use fastrand::Rng;
 pub(super) const QUICK_GROUP: &str = "properties = { session.timeout.ms = 2000, heartbeat.interval.ms = 200, \
     topic.metadata.refresh.interval.ms = 500 }";
 
-struct Consumer {
+pub(super) struct Consumer {
     project: Project,
     process: Process,
 }
 
 impl Consumer {
-    fn start(source: &Mirror, kafka: &str, format: &str) -> Self {
+    pub(super) fn start(source: &Mirror, kafka: &str, format: &str) -> Self {
         let (settings, sink) =
             (format!("{format}\n{QUICK_GROUP}"), format!("flush_interval = '50ms'\n{OVERRIDES}"));
         let project =
@@ -27,7 +27,11 @@ impl Consumer {
     }
 }
 
-async fn converges(source: &mut Mirror, consumers: &mut [Consumer], when: impl std::fmt::Debug) {
+pub(super) async fn converges(
+    source: &mut Mirror,
+    consumers: &mut [Consumer],
+    when: impl std::fmt::Debug,
+) {
     let started = Instant::now();
     while let Some(difference) = source.difference(ClickHouse::shared()).await {
         let is_running = consumers.iter_mut().all(|consumer| consumer.process.exited().is_none());

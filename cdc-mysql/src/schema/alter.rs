@@ -92,7 +92,8 @@ impl Alteration<'_> {
         self.add_indexes(&mut indexes, &inline_indexes, &slots);
 
         let columns = slots.into_iter().map(|slot| slot.column).collect();
-        let mut new = Definition { columns, indexes, charset: charset.map(String::from) };
+        let (charset, partitions) = (charset.map(String::from), old.partitions.after(self.clauses));
+        let mut new = Definition { columns, indexes, charset, partitions };
         self.finish(&mut new);
         Ok(new)
     }

@@ -110,7 +110,9 @@ impl SchemaChanges<'_> {
         for (step, next) in &ddl_effect.names {
             let made =
                 self.comparison.changes((&name, old), (next, new), ddl_effect.has_unlogged_rows)?;
-            changes.extend(made.into_iter().map(|change| (*step, change)));
+            let made =
+                made.into_iter().map(|it| it.with_removed_rows(ddl_effect.removed_rows.clone()));
+            changes.extend(made.map(|change| (*step, change)));
             name = next.clone();
         }
         Ok(changes)

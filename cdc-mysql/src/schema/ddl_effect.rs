@@ -1,5 +1,7 @@
 //! Works out what a DDL statement does to each table that it names.
 
+use cdc_core::model::RemovedRows;
+
 use super::{Catalog, TableName, alter::Alteration, catalog::Entry, definition::Definition};
 use crate::{
     server::Settings,
@@ -19,6 +21,7 @@ pub(super) struct DdlEffect {
     /// The table after `CREATE TABLE … LIKE`, if that one's definition is unknown.
     pub(super) like: Option<TableName>,
     pub(super) has_unlogged_rows: bool,
+    pub(super) removed_rows: Option<RemovedRows>,
 }
 
 impl DdlEffect {
@@ -30,6 +33,7 @@ impl DdlEffect {
             problem: None,
             like: None,
             has_unlogged_rows: false,
+            removed_rows: None,
         }
     }
 
@@ -145,6 +149,11 @@ impl DdlAnalyzer<'_> {
             (Ok(clauses), Some(old)) => self.apply(&mut ddl_effect, old, clauses, name),
             (Ok(_), None) => {}
             (Err(problem), _) => ddl_effect.fail(problem.clone(), self.catalog),
+        }
+        if let (Ok([Clause::Partition(clause), Clause::MoveRows]), Some(old)) =
+            (clauses.as_deref(), old)
+        {
+            ddl_effect.removed_rows = old.rows_removed_by(clause);
         }
         for clause in clauses.iter().flatten() {
             let other = match clause {

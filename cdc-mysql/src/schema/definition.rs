@@ -5,7 +5,7 @@ use std::sync::Arc;
 use cdc_core::{Result, TableSchema};
 use serde::{Deserialize, Serialize};
 
-use super::{ColumnType, Kind, TableName, constant, is_default};
+use super::{ColumnType, Kind, Partitions, TableName, constant, is_default};
 use crate::{sql::Literal, values::Encodings};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -15,6 +15,8 @@ pub(crate) struct Definition {
     pub(super) indexes: Vec<Index>,
     /// The default character set of its columns, or `None` if unknown.
     pub(super) charset: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) partitions: Partitions,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// Well inside the server's limit on a SELECT's columns.
-const EXPRESSIONS_AT_ONCE: usize = 500;
+pub(super) const EXPRESSIONS_AT_ONCE: usize = 500;
 
 /// The session in which constants were written.
 pub(super) struct LiteralContext<'a> {
@@ -53,7 +53,7 @@ impl LiteralContext<'_> {
             let value = values.next().flatten().and_then(|text| stored(text, &column.column_type));
             column.fill = value.map_or(ColumnDefault::Expression, ColumnDefault::Constant);
         }
-        Ok(true)
+        definition.evaluate_partitions(client, self.time_zone).await.map(|()| true)
     }
 
     async fn labels(

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use cdc_core::{Error, Result};
+use cdc_core::{Error, ErrorKind, Result};
 
 use super::{
-    ColumnType, Index, IndexKind, Part, TableName, alter,
+    ColumnType, Index, IndexKind, Part, Partitions, TableName, alter,
     catalog::Entry,
     definition::{Column, ColumnDefault, Definition},
     evaluate::LiteralContext,
@@ -152,6 +152,25 @@ impl Loader<'_> {
         }
     }
 
+    /// Takes the table's stored definition. The account may be refused these with a grant on columns.
+    pub(super) async fn partitions(
+        &mut self,
+        name: &TableName,
+        stored: &Definition,
+    ) -> Result<Partitions> {
+        let sql = format!("SHOW CREATE TABLE {}", name.quoted());
+        let rows = match self.client.connection().await?.query(&sql).await {
+            Err(error) if error.kind() == ErrorKind::Fatal => return Ok(Partitions::Other),
+            rows => rows?,
+        };
+        let text =
+            String::from_utf8_lossy(rows.first().and_then(|it| it.bytes(1)).unwrap_or_default());
+        let partitions = self.parser(&text).partitions_of_table();
+        let mut now = Definition { partitions, ..stored.clone() };
+        now.evaluate_partitions(self.client, LiteralContext::OWN.time_zone).await?;
+        Ok(now.partitions)
+    }
+
     /// By table, the columns in the rows of [`list_columns`], less those of an unsupported type.
     pub(super) fn columns_by_table(
         &self,
@@ -176,7 +195,11 @@ impl Loader<'_> {
 
     async fn read(&mut self, name: &TableName, access: Access) -> Result<Option<Entry>> {
         let tables = self
-            .select("table_type, table_collation FROM information_schema.tables", name, "")
+            .select(
+                "table_type, table_collation, create_options FROM information_schema.tables",
+                name,
+                "",
+            )
             .await?;
         let Some(table) = tables.first() else { return Ok(None) };
         match table.text(0)? {
@@ -193,6 +216,11 @@ impl Loader<'_> {
             columns: Vec::new(),
             indexes: self.indexes(name).await?,
             charset: table.text(1)?.split('_').next().map(canonical_charset),
+            // The reader may be behind some of their DDL, which no table map would show.
+            partitions: match table.text(2)?.contains("partitioned") {
+                true => Partitions::Unknown,
+                false => Partitions::None,
+            },
         };
         for row in self.select(what, name, "ORDER BY ordinal_position").await? {
             if access == Access::SomeColumns {

@@ -140,7 +140,7 @@ impl LoggedTable<'_> {
         let key =
             Index { name: Index::PRIMARY.into(), kind: IndexKind::Primary, parts, is_hash: false };
         let indexes = [key].into_iter().filter(|key| !key.parts.is_empty()).collect();
-        self.is_full().then_some(Definition { columns, indexes, charset: None })
+        self.is_full().then_some(Definition { columns, indexes, ..Definition::default() })
     }
 
     fn column_type(&self, logged: &LoggedColumn) -> Option<ColumnType> {

@@ -24,6 +24,7 @@ mod load;
 mod logged;
 mod logged_statement;
 mod lookahead;
+mod partitions;
 mod patterns;
 mod placeholders;
 mod shadow;
@@ -37,6 +38,7 @@ pub(crate) use self::{
     foreign_keys::ForeignKey,
     inventory::inventory,
     load::{Access, visible_tables, wait_for_table, with_grant},
+    partitions::{Limit, Partition, Partitions, Scale},
     patterns::{Patterns, filter_of},
     tracker::{Notice, Prefetch, Revision, Selection, Tracker},
 };

@@ -1,7 +1,10 @@
 //! The parts of CREATE TABLE and ALTER TABLE.
 
-use super::{ColumnClause, DefaultClause, ForeignKeyClause, Parser, Unreadable, parser::Parsed};
-use crate::schema::{Index, IndexKind, Part, TableName};
+use super::{
+    ColumnClause, DefaultClause, ForeignKeyClause, Parser, PartitionClause, Unreadable,
+    parser::Parsed,
+};
+use crate::schema::{Index, IndexKind, Part, Partitions, TableName};
 
 /// MariaDB's `IF EXISTS` and `IF NOT EXISTS` make a clause `optional`.
 #[derive(Clone, Debug, PartialEq)]
@@ -53,6 +56,7 @@ pub(crate) enum Clause {
     DefaultCharset(String),
     Convert(String),
     RenameTable(TableName),
+    Partition(PartitionClause),
     /// Rows come or go with nothing in the log.
     MoveRows,
     /// A partition's rows and this table's change places.
@@ -83,7 +87,7 @@ impl Clause {
         match self {
             Self::AddIndex { index, .. } => index.kind != IndexKind::Plain,
             Self::AddForeignKey(_) | Self::DropForeignKey { .. } | Self::Engine(_) => false,
-            other => !matches!(other, Self::MoveRows | Self::Exchange(_)),
+            other => !matches!(other, Self::MoveRows | Self::Exchange(_) | Self::Partition(_)),
         }
     }
 
@@ -137,7 +141,10 @@ impl Parser<'_> {
             if self.sees("SYSTEM VERSIONING") || self.sees("AS|TABLE|VALUES|SEQUENCE") {
                 return self.unreadable();
             } else if self.accept("PARTITION BY") {
+                clauses.push(Clause::Partition(PartitionClause::Define(self.partitioning())));
                 self.skip_to_end();
+            } else if self.accept("REMOVE PARTITIONING") {
+                clauses.push(Clause::Partition(PartitionClause::Define(Partitions::None)));
             } else if self.accept("ENGINE") {
                 self.accept("=");
                 clauses.extend(self.name().map(Clause::Engine));
@@ -150,6 +157,7 @@ impl Parser<'_> {
     }
 
     fn alteration(&mut self, clauses: &mut Vec<Clause>) -> Parsed<()> {
+        clauses.extend(self.partition_clause().map(Clause::Partition));
         if self.moved_rows(clauses)? {
             self.skip_to_end();
         } else if self.accept("ADD") {

@@ -10,6 +10,7 @@ mod column_type;
 mod foreign_key;
 mod literal;
 mod parser;
+mod partition;
 mod statement;
 #[cfg(test)]
 mod tests;
@@ -24,6 +25,7 @@ pub(crate) use self::{
     literal::Literal,
     mode::NO_BACKSLASH_ESCAPES,
     parser::{Parser, Unreadable},
+    partition::PartitionClause,
     statement::{Creation, StatementEffect},
     write::Write,
 };

@@ -14,6 +14,8 @@ pub const PARTITIONS: &str = "cdc.partitions";
 /// It has no value, and marks a row that needs earlier rows of other partitions. Those are in Kafka
 /// before it.
 pub const WAITS: &str = "cdc.waits";
+/// A [`CascadeHeader`].
+pub const CASCADE: &str = "cdc.cascade";
 
 const FORMAT: &str = "v1";
 
@@ -52,5 +54,31 @@ impl fmt::Display for Barrier {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { part, parts, lead, topics } = self;
         write!(f, "{FORMAT} {part}/{parts} {lead} {}", topics.join(" "))
+    }
+}
+
+/// It marks a cascade that its writer has provided for, so that a mirror ends up right.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct CascadeHeader<'a> {
+    /// It is in order with all the rows that it is about. Otherwise its table is read again.
+    pub is_ordered: bool,
+    /// Its table's. A [`Barrier`] takes it to the topics of the other tables too.
+    pub topic: &'a str,
+}
+
+impl<'a> CascadeHeader<'a> {
+    /// Reads what `Display` writes.
+    pub fn parse(header: &'a [u8]) -> Option<Self> {
+        match str::from_utf8(header).ok()?.split_once(' ')? {
+            ("ordered", topic) => Some(Self { is_ordered: true, topic }),
+            ("reread", topic) => Some(Self { is_ordered: false, topic }),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for CascadeHeader<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", if self.is_ordered { "ordered" } else { "reread" }, self.topic)
     }
 }

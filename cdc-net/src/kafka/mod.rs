@@ -8,6 +8,6 @@ pub use self::{
     cluster::{
         Cluster, REQUEST_TIMEOUT, Reporter, blocking, check_topic, is_topic_letter, partitions_of,
     },
-    headers::{BARRIER, Barrier, ID, PARTITIONS, VERSION, WAITS},
+    headers::{BARRIER, Barrier, CASCADE, CascadeHeader, ID, PARTITIONS, VERSION, WAITS},
     producer::{NewTopics, Producer, Record, Sent, headers},
 };

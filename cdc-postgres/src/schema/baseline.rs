@@ -24,8 +24,9 @@
 //! again since, which leaves no trace. Its read repairs that, but for rows that were deleted. So the
 //! [keys that the stream wrote](crate::decoder::WrittenKeys) must all be on the server still.
 //!
-//! **What is read.** A partition that brings rows is read by itself. Rows that must leave a copy
-//! take the whole table. A partition that the copy has no row of, and that has none, costs nothing.
+//! **What is read.** A partition that brings rows is read by itself. Rows that must leave a copy are
+//! [removed by their range](super::removal), or else take the whole table. A partition that the copy
+//! has no row of, and that has none, costs nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -182,9 +183,7 @@ impl Baseline {
         let new = &now.fingerprint;
         let mut next = Self::first(now, key, writes, probes);
         let mut required = RequiredReads {
-            needs_table: self.is_stale
-                || has_gained(&old.memberships, &new.memberships)
-                || has_gained(&old.publications, &new.publications)
+            needs_table: self.has_missed_changes(new)
                 || self.filled.iter().any(|leaf| !new.leaves.contains_key(leaf)),
             ..RequiredReads::default()
         };
@@ -224,6 +223,22 @@ impl Baseline {
         required.needs_table |=
             !required.partitions.is_empty() && old.last_column != new.last_column;
         (next, required)
+    }
+
+    fn has_missed_changes(&self, new: &Fingerprint) -> bool {
+        self.is_stale
+            || has_gained(&self.fingerprint.memberships, &new.memberships)
+            || has_gained(&self.fingerprint.publications, &new.publications)
+    }
+
+    /// The partitions whose rows a copy still has right, if nothing but other partitions has changed.
+    pub(super) fn unchanged_leaves(&self, next: &Self) -> BTreeSet<u32> {
+        let (old, new) = (&self.fingerprint, &next.fingerprint);
+        let is_same_table = (old.columns, &old.types, self.key)
+            == (new.columns, &new.types, next.key)
+            && !(self.has_missed_changes(new) || self.is_uncertain);
+        let is_same = |oid: &u32| is_same_table && old.leaves.get(oid) == new.leaves.get(oid);
+        new.leaves().filter(is_same).collect()
     }
 
     /// For a leaf that both fingerprints have, and that a copy has rows of.

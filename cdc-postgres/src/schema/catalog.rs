@@ -191,7 +191,7 @@ fn alterations(old: &Table, new: &TableChange) -> Result<Vec<SchemaChange>> {
     let stages = [(old, &filled, new.is_rewritten), (&filled, &new.table, false)].into_iter();
     let alter = |(from, to, is_rewritten): (&Table, &Table, bool)| {
         let change = SchemaChange::alter(from.schema()?, to.schema()?, steps::between(from, to));
-        Ok(change.with_unlogged_rows(is_rewritten))
+        Ok(change.with_unlogged_rows(is_rewritten).with_removed_rows(new.removed.clone()))
     };
     stages
         .filter(|(from, to, is_rewritten)| *is_rewritten || !from.looks_like(to))

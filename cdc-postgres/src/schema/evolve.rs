@@ -1,6 +1,7 @@
 //! Works out a table's definition from its previous one, the server's Relation message and the
 //! current catalog.
 
+use cdc_core::model::RemovedRows;
 use serde::{Deserialize, Serialize};
 
 use super::{Definition, Field, Table, Types, align, definition::Attribute};
@@ -16,6 +17,9 @@ pub(crate) struct TableChange {
     pub(super) fills: Vec<(i16, Option<String>)>,
     /// Existing rows may have changed with nothing in the log.
     pub(crate) is_rewritten: bool,
+    /// Those are only these, which are gone unless one of `reads` brings them back.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) removed: Option<RemovedRows>,
     /// What must be read again, with no schema event to announce it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) reads: Vec<Read>,
@@ -66,7 +70,7 @@ impl TableChange {
 
     /// A change that leaves the existing rows as they are.
     pub(crate) fn to(table: Table) -> Self {
-        Self { table, fills: Vec::new(), is_rewritten: false, reads: Vec::new() }
+        Self { table, fills: Vec::new(), is_rewritten: false, removed: None, reads: Vec::new() }
     }
 
     /// Makes room in a column for a value that the log has and the catalog does not allow.

@@ -8,6 +8,7 @@ use cdc_core::{Error, Result};
 use super::{
     Baseline, Catalog, Definition, ObservedTable, Read, Table, TableChange,
     probe::{self, Probes},
+    removal,
 };
 use crate::{
     client::{Connection, identifier},
@@ -102,7 +103,11 @@ impl ScannedTable {
                     Comparison { now, key: definition.key_id, writes, probes, selection };
                 match old.zip(baseline) {
                     Some((old, baseline)) => {
-                        suspects = comparison.update_baseline(&mut new, old, baseline)
+                        let is_same_shape = !new.is_rewritten && old.looks_like(&new.table);
+                        suspects = comparison.update_baseline(&mut new, old, baseline);
+                        if is_same_shape && new.is_rewritten {
+                            comparison.narrow(connection, &mut new, baseline).await?;
+                        }
                     }
                     None => comparison.set_first_baseline(&mut new, old),
                 }
@@ -216,6 +221,36 @@ impl Comparison<'_> {
         }
         new.table.baseline = Some(next);
         required.suspects
+    }
+
+    /// Has only the changed partitions' rows removed and read again, where that will do.
+    async fn narrow(
+        &self,
+        connection: &mut Connection,
+        new: &mut TableChange,
+        old: &Baseline,
+    ) -> Result<()> {
+        let Some(next) = &new.table.baseline else { return Ok(()) };
+        let unchanged = old.unchanged_leaves(next);
+        if unchanged.is_empty() || new.reads.iter().any(|it| matches!(it, Read::Table)) {
+            return Ok(());
+        }
+        let removal = removal::load(connection, (self.now.oid, &new.table), &unchanged).await?;
+        let (Some((rows, kept)), Some(next)) = (removal, &mut new.table.baseline) else {
+            return Ok(());
+        };
+        // The stream may yet deliver a row of one that was filled, with no word of its partition.
+        let is_filled = |leaf: &u32| old.filled.contains(leaf) || next.filled.contains(leaf);
+        let reads: Vec<_> =
+            next.fingerprint.leaves().filter(|it| is_filled(it) && !kept.contains(it)).collect();
+        // With no key, rows that the stream delivers meanwhile would come twice.
+        let may_repeat = self.key == 0 && reads.iter().any(|it| old.filled.contains(it));
+        if may_repeat || !(reads.is_empty() || self.selection.takes_snapshots) {
+            return Ok(());
+        }
+        next.filled.extend(&reads);
+        (new.removed, new.reads) = (Some(rows), reads.into_iter().map(Read::Partition).collect());
+        Ok(())
     }
 
     /// With snapshots off, existing rows are not wanted. Those of a table that was created after

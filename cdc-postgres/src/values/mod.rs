@@ -4,7 +4,7 @@
 
 mod array;
 mod invalid_text;
-mod temporal;
+pub(crate) mod temporal;
 
 use cdc_core::{DataType, RowWriter, Value};
 use serde::{Deserialize, Serialize};

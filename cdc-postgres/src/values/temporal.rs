@@ -3,13 +3,13 @@
 use cdc_core::{Date, DateTime, Time};
 
 #[inline]
-pub(super) fn date(text: &str) -> Option<Date> {
+pub(crate) fn date(text: &str) -> Option<Date> {
     let (text, is_bc) = era(text);
     day(text, is_bc)
 }
 
 #[inline(always)]
-pub(super) fn date_time(text: &str, has_zone: bool) -> Option<DateTime> {
+pub(crate) fn date_time(text: &str, has_zone: bool) -> Option<DateTime> {
     let (text, is_bc) = era(text);
     let text = if has_zone { text.strip_suffix("+00")? } else { text };
     let space = text.bytes().position(|byte| byte == b' ')?;

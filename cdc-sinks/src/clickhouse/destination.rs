@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use cdc_core::{
     AdminContext, DateTime, Finding, MirrorTable, Opened, Result, SinkContext, TablePattern,
-    TableSchema, Warnings, async_trait,
+    TableSchema, Warnings, async_trait, model::RemovedRows,
 };
 
 use super::{
@@ -198,6 +198,12 @@ impl Destination for ClickHouse {
 
     async fn sweep(&self, mirror: &Prepared, version: u64) -> Result<()> {
         Versions::of(mirror, &self.client)?.delete_before(version).await
+    }
+
+    async fn remove(&self, mirror: &Prepared, rows: &RemovedRows, version: u64) -> Result<bool> {
+        let encoder = RowEncoder::new(mirror, &self.existing(&mirror.location).await?, self)?;
+        let Some(condition) = encoder.condition_of(rows) else { return Ok(false) };
+        Versions::of(mirror, &self.client)?.delete_where(&condition, version).await.map(|()| true)
     }
 
     async fn clear_later_versions(&self, mirror: &Prepared, version: u64) -> Result<()> {

@@ -4,8 +4,9 @@ use std::{sync::Arc, time::Duration};
 
 use cdc_core::{
     AdminContext, Error, Finding, MirrorTable, Opened, Result, SinkContext, TablePattern,
-    TableSchema, Warnings, async_trait,
+    TableSchema, Warnings, async_trait, model::RemovedRows,
 };
+use serde_json::json;
 
 use super::{
     ElasticsearchTable,
@@ -17,6 +18,7 @@ use super::{
     metadata::ExistingIndex,
     options::Overrides,
     scan::{self, Scan},
+    search,
     verify::Documents,
 };
 use crate::mirror::{
@@ -162,10 +164,7 @@ impl Destination for Elasticsearch {
     }
 
     async fn is_empty(&self, location: &Location) -> Result<bool> {
-        let mut scan = Scan::new(&self.client, &location.name);
-        let is_empty = scan.next().await?.is_none();
-        scan.close().await;
-        Ok(is_empty)
+        Scan::new(&self.client, &location.name).is_empty().await
     }
 
     /// It keeps its own mappings.
@@ -194,7 +193,23 @@ impl Destination for Elasticsearch {
     }
 
     async fn sweep(&self, mirror: &Prepared, version: u64) -> Result<()> {
-        self.delete_documents(&mirror.location.name, |own| (own < version).then_some(version)).await
+        let all = Scan::new(&self.client, &mirror.location.name);
+        self.delete_documents(all, |own| (own < version).then_some(version)).await
+    }
+
+    async fn remove(&self, mirror: &Prepared, rows: &RemovedRows, version: u64) -> Result<bool> {
+        let index = &mirror.location.name;
+        let mappings = self.existing(index).await?.mappings;
+        let Some(query) = search::query_of(rows, &mirror.table, &mappings) else {
+            return Ok(false);
+        };
+        let scan = |query| Scan::new(&self.client, index).matching(query);
+        // No range finds a value that was not indexed, such as a zero date.
+        if !scan(json!({"term": {"_ignored": rows.column}})).is_empty().await? {
+            return Ok(false);
+        }
+        self.delete_documents(scan(query), |own| (own < version).then_some(version)).await?;
+        Ok(true)
     }
 
     async fn writer(&self, mirror: &Prepared) -> Result<Buffer> {

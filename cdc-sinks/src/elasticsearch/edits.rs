@@ -133,10 +133,10 @@ impl Elasticsearch {
     /// Takes a document's version, and gives that of its deletion unless it is to stay.
     pub(super) async fn delete_documents(
         &self,
-        index: &str,
+        mut scan: Scan<'_>,
         deletion_of: impl Fn(u64) -> Option<u64>,
     ) -> Result<()> {
-        let mut scan = Scan::new(&self.client, index);
+        let index = scan.index;
         while let Some(hits) = scan.next().await? {
             let mut bulk = Bulk::default();
             for (hit, version) in

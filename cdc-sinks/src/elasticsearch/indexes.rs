@@ -14,6 +14,7 @@ use super::{
     mapping,
     metadata::{ExistingIndex, IndexMetadata, default_lacking, defaulted},
     options::Overrides,
+    scan::{self, Scan},
 };
 use crate::mirror::{Alteration, Location, Prepared};
 
@@ -130,7 +131,7 @@ impl Elasticsearch {
 
     pub(super) async fn swap_indexes(&self, live: &str, shadow: &str) -> Result<()> {
         let (old, new) = (self.existing(live).await?, self.existing(shadow).await?);
-        super::scan::refresh(&self.client, shadow).await?;
+        scan::refresh(&self.client, shadow).await?;
         let mut aliases = old.aliases;
         aliases.entry(live).or_insert(json!({}));
         let mut actions = vec![
@@ -149,7 +150,7 @@ impl Elasticsearch {
     pub(super) async fn drop_index(&self, index: &str) -> Result<()> {
         let Some(existing) = ExistingIndex::at(&self.client, index).await? else { return Ok(()) };
         if !existing.metadata.is_created {
-            self.delete_documents(index, |own| own.checked_add(1)).await?;
+            self.delete_documents(Scan::new(&self.client, index), |own| own.checked_add(1)).await?;
             return self.put_mappings(index, existing.meta_with(None), json!({})).await;
         }
         let answer = self.client.ask(Method::DELETE, &[&existing.name], "", &Value::Null).await?;

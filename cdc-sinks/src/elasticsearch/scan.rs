@@ -34,7 +34,7 @@ struct Shards {
 
 pub(super) struct Scan<'a> {
     client: &'a Client,
-    index: &'a str,
+    pub(super) index: &'a str,
     cursor: Option<String>,
     /// Whether to give documents, or which of their fields.
     source: Value,
@@ -67,9 +67,18 @@ impl<'a> Scan<'a> {
         Self { source: true.into(), ..self }
     }
 
-    /// Only these fields of the documents that match.
-    pub(super) fn matching(self, query: Value, fields: Vec<&str>) -> Self {
-        Self { source: fields.into(), query, ..self }
+    pub(super) fn with_fields(self, fields: Vec<&str>) -> Self {
+        Self { source: fields.into(), ..self }
+    }
+
+    pub(super) fn matching(self, query: Value) -> Self {
+        Self { query, ..self }
+    }
+
+    pub(super) async fn is_empty(mut self) -> Result<bool> {
+        let is_empty = self.next().await?.is_none();
+        self.close().await;
+        Ok(is_empty)
     }
 
     async fn first_page(&self) -> Result<Response> {

@@ -1,13 +1,14 @@
-//! Finds the documents that a cascade changes.
+//! Finds the documents that a cascade changes, and those of a partition that has left the source.
 
 use std::collections::HashSet;
 
-use cdc_core::{DataType, Error, Result};
+use cdc_core::{DataType, DateTime, Error, Result, TableSchema, model::RemovedRows};
 use serde_json::{Value, json};
 
 use super::{
     client::Client,
     document::{DocumentEncoder, members},
+    mapping,
     scan::Scan,
     stored::no_source,
 };
@@ -48,8 +49,9 @@ pub(super) async fn find_rows(
         };
         let query =
             json!({"bool": {"filter": by.iter().enumerate().map(terms).collect::<Value>()}});
-        let mut scan =
-            Scan::new(client, &encoder.index).matching(query, columns.iter().map(name).collect());
+        let mut scan = Scan::new(client, &encoder.index)
+            .matching(query)
+            .with_fields(columns.iter().map(name).collect());
         while let Some(hits) = scan.next().await? {
             for hit in hits.into_iter().filter(|hit| seen.insert(hit.id.clone())) {
                 let source = hit.source.ok_or_else(|| no_source(&encoder.index))?;
@@ -69,6 +71,39 @@ pub(super) async fn find_rows(
         }
     }
     Ok(Some(rows))
+}
+
+/// There is none unless the field has its default mapping, and that can tell the limits apart.
+pub(super) fn query_of(rows: &RemovedRows, table: &TableSchema, mappings: &Value) -> Option<Value> {
+    const MICROS_PER_DAY: i64 = 86_400_000_000;
+    let name = &rows.column;
+    let column = table.columns().iter().find(|it| it.name() == name)?;
+    mapping::find(mappings, name).filter(|it| **it == mapping::of(column))?;
+    let instant = |micros: i64| {
+        let at = DateTime::from_unix_micros(micros);
+        (micros % 1000 == 0 && (0..=9999).contains(&at.date().year())).then(|| at.to_string())
+    };
+    let limit = |count: i64| match column.data_type() {
+        DataType::Int(_) | DataType::UInt(_) => Some(count.to_string()),
+        DataType::Date => instant(count.checked_mul(MICROS_PER_DAY)?),
+        DataType::DateTime(_) | DataType::Timestamp(_) => instant(count),
+        _ => None,
+    };
+    let exists = json!({"exists": {"field": name}});
+    let mut terms = vec![match rows.nulls {
+        true => json!({"bool": {"must_not": exists}}),
+        false => json!({"match_none": {}}),
+    }];
+    for (from, to) in &rows.ranges {
+        let mut range = serde_json::Map::new();
+        for (operator, count) in [("gte", from), ("lt", to)] {
+            let Some(count) = count else { continue };
+            range.insert(operator.into(), limit(*count)?.into());
+        }
+        terms.push(if range.is_empty() { exists.clone() } else { json!({"range": {name: range}}) });
+    }
+    // The server takes at least so many clauses.
+    (terms.len() <= 1000).then(|| json!({"bool": {"should": terms}}))
 }
 
 fn scalar(json: &str) -> Result<Scalar> {

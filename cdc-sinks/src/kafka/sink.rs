@@ -72,7 +72,7 @@ impl KafkaSink {
             routing: Routing::default(),
             new_topics: NewTopics::default(),
             has_tombstones: true,
-            rereads_cascades: false,
+            rereads_cascades: None,
             dead_letter_topic: None,
         };
         let encoder = Box::new(Native::new());
@@ -161,10 +161,11 @@ impl KafkaSink {
         self
     }
 
-    /// In place of a [cascade](cdc_core::Cascade), has its table read again, for at most a tenth of the
-    /// time. A mirror that is fed from the topics needs this. It takes the native format.
+    /// Sets whether a [cascade](cdc_core::Cascade) always has its table read again, for at most a tenth
+    /// of the time, or never. By default it does where a mirror that is fed from the topics could not
+    /// follow it, unless snapshots are off. It takes the native format.
     pub fn reread_cascades(mut self, rereads: bool) -> Self {
-        self.options.rereads_cascades = rereads;
+        self.options.rereads_cascades = Some(rereads);
         self
     }
 

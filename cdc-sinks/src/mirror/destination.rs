@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use cdc_core::{
     AdminContext, Error, Finding, MirrorTable, Opened, Result, SinkContext, TablePattern,
-    TableSchema, async_trait,
+    TableSchema, async_trait, model::RemovedRows,
 };
 
 use super::{Alteration, Design, MirrorColumn, Record, Writer};
@@ -133,6 +133,13 @@ pub trait Destination: Clone + Send + Sync + 'static {
     async fn admit(&self, mirror: &Prepared) -> Result<()> {
         let problem = format!("{} was not made by a pipeline", mirror.location);
         Err(Error::fatal(problem).with_hint("drop or rename it").into_refusal())
+    }
+
+    /// Deletes these rows, of those that were written with a lower version than this. Their column is
+    /// in the key, if there is one. Returns false if it cannot tell which they are, and the table is
+    /// then read again.
+    async fn remove(&self, _mirror: &Prepared, _rows: &RemovedRows, _version: u64) -> Result<bool> {
+        Ok(false)
     }
 
     /// Deletes the rows to which a write of this version would lose, in a table that is adopted.

@@ -67,8 +67,7 @@ impl<D: Destination> Sink for MirrorSink<D> {
         self.session = None;
         let opened = self.store.open(cx).await?;
         self.session = Some(Session::open(self.store.clone(), self.settings, cx.clone()).await?);
-        // A replay needs its table read again, which would follow every cascade there.
-        Ok(if cx.repeats_versions() { opened } else { opened.follow_cascades() })
+        Ok(opened.follow_unlogged_changes())
     }
 
     async fn write(&mut self, batch: Batch) -> Result<()> {

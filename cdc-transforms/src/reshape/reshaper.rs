@@ -223,7 +223,8 @@ fn alteration(change: &SchemaChange, old: Mapping, new: Mapping) -> Result<Schem
             || (*is_masked && earlier.data_type() != column.data_type());
     }
     Ok(SchemaChange::between(old.schema, new.schema, |index| origins[index])
-        .with_unlogged_rows(is_stale))
+        .with_unlogged_rows(is_stale)
+        .with_removed_rows(change.removed_rows().cloned()))
 }
 
 /// Unless the column is new.

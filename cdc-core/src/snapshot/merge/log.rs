@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::{Merge, MergeStep, Read, ReadStage};
+use super::{MOST_INTERRUPTIONS, Merge, MergeStep, Read, ReadStage};
 use crate::{
     checkpoint::SinkSet,
     error::Result,
@@ -60,17 +60,21 @@ impl Merge {
                     logged.batch = pass::slice(&logged.batch, event..count)?;
                     self.observe(&batch);
                     self.reread(&batch, &logged.rereads);
-                    self.deliver(self.blur_cascades(batch), None);
+                    let batch = self.place_cascades(batch);
+                    self.deliver(batch, None);
                     // The rest starts a transaction, and is dealt with before anything else.
                     (self.logged, self.is_at_position) = (Some(logged), true);
                     return Ok(true);
                 }
             }
         }
-        let LogBatch { batch, position, is_withheld, rereads } = logged;
+        let LogBatch { mut batch, position, is_withheld, rereads } = logged;
+        if is_withheld {
+            batch.set_removed_rows(|_| None);
+        }
         self.observe(&batch);
         self.reread(&batch, &rereads);
-        let batch = self.blur_cascades(batch);
+        let batch = self.place_cascades(batch);
         self.is_at_position = position.is_some();
         if let Some(position) = &position {
             self.position.clone_from(position);
@@ -80,15 +84,31 @@ impl Merge {
         Ok(true)
     }
 
-    fn blur_cascades(&self, mut batch: Batch) -> Batch {
-        let progress = &self.schedule.progress;
-        if batch.cascades().next().is_some() {
-            let unread: HashSet<_> = progress.tables().collect();
-            batch.blur_cascades(|table| {
-                let name = TableName::of(table);
-                unread.contains(&name) || progress.is_under_way(&name)
-            });
+    /// A cascade cannot be folded into a chunk, so the chunk is read again while that is not futile.
+    fn place_cascades(&mut self, mut batch: Batch) -> Batch {
+        if batch.cascades().next().is_none() {
+            return batch;
         }
+        let is_reached = |read: &&Read| {
+            read.task != Task::Whole
+                && batch.cascades().any(|(meta, _)| read.name.is(meta.schema()))
+        };
+        let reached: HashSet<_> =
+            self.reads.iter().filter(is_reached).map(|it| it.name.clone()).collect();
+        for table in reached {
+            let count = self.interruptions.entry(table.clone()).or_default();
+            *count = count.saturating_add(1);
+            if *count <= MOST_INTERRUPTIONS {
+                self.reads.retain(|read| read.name != table);
+            }
+        }
+        batch.order_cascades(|table| self.reads.iter().any(|read| read.name.is(table)));
+        let progress = &self.schedule.progress;
+        let unread: HashSet<_> = progress.tables().collect();
+        batch.blur_cascades(|table| {
+            let name = TableName::of(table);
+            unread.contains(&name) || progress.is_under_way(&name)
+        });
         batch
     }
 
@@ -135,9 +155,9 @@ impl Merge {
         let progress = &self.schedule.progress;
         let has_rows_for_all =
             !progress.keys(&table).is_empty() || progress.parts().any(|(it, _)| *it == table);
-        if change.has_unlogged_rows() && self.is_automatic {
+        if change.needs_snapshot() && self.is_automatic {
             self.restart(vec![table], &SinkSet::All);
-        } else if (is_outdated || change.has_unlogged_rows()) && progress.is_under_way(&table) {
+        } else if (is_outdated || change.needs_snapshot()) && progress.is_under_way(&table) {
             let sinks = if has_rows_for_all { SinkSet::All } else { progress.sinks_of(&table) };
             self.restart(vec![table], &sinks);
         }

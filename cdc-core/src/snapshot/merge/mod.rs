@@ -4,7 +4,7 @@ mod log;
 mod tables;
 
 use std::{
-    collections::{HashSet, VecDeque},
+    collections::{HashMap, HashSet, VecDeque},
     sync::Arc,
 };
 
@@ -22,6 +22,8 @@ use crate::{
 
 /// After so many attempts in a row, a transient error is the pipeline's.
 const MOST_ATTEMPTS: u32 = 20;
+/// After so many in a row, cascades no longer interrupt the reads of a table's snapshot.
+const MOST_INTERRUPTIONS: u32 = 8;
 
 pub(crate) enum MergeStep {
     /// With a position, the batch ends there, and the progress holds there.
@@ -73,6 +75,8 @@ pub(crate) struct Merge {
     /// The keyless tables of which something has been delivered, if all of them are known.
     touched: Option<HashSet<TableName>>,
     keys_to_read: Option<usize>,
+    /// By table, how often cascades have met its reads since one was delivered.
+    interruptions: HashMap<TableName, u32>,
     /// Those that are in the log only for a view's sake.
     pub(crate) hidden: HashSet<TableName>,
     /// They make the ids of its transactions: this run's first version, and a count.
@@ -122,6 +126,7 @@ impl Merge {
             steps: VecDeque::new(),
             touched: saved.is_none().then(HashSet::new),
             keys_to_read: None,
+            interruptions: HashMap::new(),
             hidden: HashSet::new(),
             serial: (version, 0),
         })

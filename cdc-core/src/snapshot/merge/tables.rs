@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Merge, MergeStep, Read, ReadStage};
+use super::{MOST_INTERRUPTIONS, Merge, MergeStep, Read, ReadStage};
 use crate::{
     checkpoint::SinkSet,
     error::{Error, Result},
@@ -68,6 +68,7 @@ impl Merge {
         if let Some(reading) = self.schedule.edit().reading_mut(name) {
             (reading.since, reading.rows) = (Some(version), 0);
         }
+        self.interruptions.remove(name);
         let sinks = self.schedule.progress.sinks_of(name);
         self.announce(&sinks, |builder| builder.snapshot_start(table, Place::new(0)))
     }
@@ -113,6 +114,11 @@ impl Merge {
             self.deliver_to(&sinks, batch);
         }
         self.schedule.complete(&name, &task, &arrival);
+        if let Some(count) =
+            self.interruptions.get_mut(&name).filter(|it| **it <= MOST_INTERRUPTIONS)
+        {
+            *count = 0;
+        }
         if let Some(since) = self.schedule.end(&name) {
             self.announce(&sinks, |builder| builder.snapshot_end(&table, since, Place::new(0)))?;
         }

@@ -13,7 +13,7 @@ use crate::{
     client::{Options, QueryClient, Row},
     cursor::Cursor,
     schema::{
-        Catalog, ColumnType, IndexKind, TableName,
+        Catalog, ColumnType, IndexKind, Partitions, TableName,
         catalog::{Correction, Entry},
         ddl_effect::DdlEffect,
         definition::{Column, Definition},
@@ -28,6 +28,8 @@ const GENERATED_KEY: &str = "my_row_id";
 /// The server's definitions that differ from the stored ones.
 pub(super) struct SuspectedDrift {
     pub(super) tables: BTreeMap<TableName, Definition>,
+    /// These change no row, and are taken with no event.
+    pub(super) partitions: BTreeMap<TableName, Partitions>,
     /// Any logged DDL that would explain them is before this.
     head: Head,
 }
@@ -90,10 +92,34 @@ impl Tracker<'_> {
                 }
             }
         }
-        if !tables.is_empty() {
-            let head = Head::read(self.client.connection().await?, &self.settings).await?;
-            self.suspects = Some(SuspectedDrift { tables, head });
+        self.suspect(tables, |it| *it != Partitions::None).await
+    }
+
+    /// Asks only for the partitions that are unknown.
+    pub(crate) async fn learn_partitions(&mut self) -> Result<()> {
+        self.suspect(BTreeMap::new(), |it| *it == Partitions::Unknown).await
+    }
+
+    async fn suspect(
+        &mut self,
+        tables: BTreeMap<TableName, Definition>,
+        is_compared: fn(&Partitions) -> bool,
+    ) -> Result<()> {
+        let compared = |name| {
+            let stored = self.catalog.get(&name)?.known()?;
+            (is_compared(&stored.partitions) && captures(&self.filter, &name))
+                .then(|| (name, stored.clone()))
+        };
+        let mut partitions = BTreeMap::new();
+        for (name, stored) in self.catalog.names().filter_map(compared).collect::<Vec<_>>() {
+            let now = self.loader().partitions(&name, &stored).await?;
+            partitions.extend((now != stored.partitions).then_some((name, now)));
         }
+        if !(tables.is_empty() && partitions.is_empty()) {
+            let head = Head::read(self.client.connection().await?, &self.settings).await?;
+            self.suspects = Some(SuspectedDrift { tables, partitions, head });
+        }
+        self.has_unknown_partitions = false;
         Ok(())
     }
 
@@ -119,10 +145,15 @@ impl Tracker<'_> {
     /// Returns whether there is now a correction to store, and then to [make](Self::correct).
     pub(crate) fn confirm_suspects(&mut self, cursor: &Cursor) -> bool {
         let confirmed = self.suspects.take_if(|it| it.head.is_reached(cursor));
-        let Some(SuspectedDrift { tables, .. }) = confirmed.filter(|it| !it.tables.is_empty())
-        else {
+        let Some(SuspectedDrift { tables, partitions, .. }) = confirmed else { return false };
+        for (name, partitions) in partitions {
+            if let Some(stored) = self.catalog.get(&name).and_then(Entry::known).cloned() {
+                self.catalog.insert(name, Entry::Known(Definition { partitions, ..stored }));
+            }
+        }
+        if tables.is_empty() {
             return false;
-        };
+        }
         let id = format!("unlogged-{:016x}", fastrand::u64(..));
         self.catalog.correction = Some(Correction { id, tables: tables.into_iter().collect() });
         self.catalog.has_changed = true;

@@ -15,8 +15,8 @@ use cdc_core::{Result, SchemaChange, TableFilter, TableSchema, Warnings};
 pub(crate) use self::drift::Prefetch;
 use self::{drift::SuspectedDrift, foreign_keys::NewKeys};
 use super::{
-    Catalog, Patterns, TableName, catalog::Entry, changes::SchemaChanges, ddl_effect::DdlEffect,
-    filter_of, load::Loader, lookahead::Lookahead, steps::Comparison,
+    Catalog, Partitions, Patterns, TableName, catalog::Entry, changes::SchemaChanges,
+    ddl_effect::DdlEffect, filter_of, load::Loader, lookahead::Lookahead, steps::Comparison,
 };
 use crate::{
     binlog::Start, client::QueryClient, cursor::FilePosition, server::Settings, values::Encodings,
@@ -45,6 +45,8 @@ pub(crate) struct Tracker<'a> {
     encodings: Encodings,
     lookahead: Lookahead,
     suspects: Option<SuspectedDrift>,
+    /// Or it has yet to look.
+    pub(crate) has_unknown_partitions: bool,
     pub(crate) prefetch: Prefetch,
 }
 
@@ -119,6 +121,7 @@ impl<'a> Tracker<'a> {
             encodings,
             lookahead: Lookahead::default(),
             suspects: None,
+            has_unknown_partitions: true,
             prefetch: Prefetch::default(),
         })
     }
@@ -132,6 +135,7 @@ impl<'a> Tracker<'a> {
                 .flat_map(|ddl_effect| ddl_effect.from.iter().chain(ddl_effect.to()))
             {
                 suspects.tables.remove(name);
+                self.has_unknown_partitions |= suspects.partitions.remove(name).is_some();
             }
         }
         let count = self.catalog.created.len();
@@ -151,6 +155,7 @@ impl<'a> Tracker<'a> {
             match (ddl_effect.entry, captures(&self.filter, &name)) {
                 (Entry::Known(mut definition), true) => {
                     definition.forget_lineage();
+                    self.has_unknown_partitions |= definition.partitions == Partitions::Unknown;
                     self.catalog.insert(name, Entry::Known(definition));
                 }
                 (Entry::Unknown(_), false) => self.catalog.remove(&name),
@@ -182,8 +187,7 @@ impl<'a> Tracker<'a> {
             comparison: Comparison { is_strict, encodings: &self.encodings },
         };
         let changes = changes.of(ddl_effects)?;
-        for table in
-            changes.iter().filter(|it| it.has_unlogged_rows()).filter_map(SchemaChange::after)
+        for table in changes.iter().filter(|it| it.needs_snapshot()).filter_map(SchemaChange::after)
         {
             self.warnings.announce(
                 "mysql_rows_rewritten",

@@ -188,7 +188,7 @@ impl Tracker<'_> {
             if let (Entry::Known(now), Some(last)) = (&mut entry, ddl_effect.entry.latest()) {
                 now.infer_renames(last);
             }
-            ddl_effect.entry = entry;
+            (ddl_effect.entry, ddl_effect.removed_rows) = (entry, None);
             ddl_effect.has_unlogged_rows |= ddl_effect.from.is_some();
         }
         Ok(())

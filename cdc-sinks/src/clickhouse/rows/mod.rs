@@ -10,6 +10,7 @@ mod keyed;
 mod keyless;
 mod lookup;
 mod policy;
+mod removal;
 mod stored;
 mod versions;
 

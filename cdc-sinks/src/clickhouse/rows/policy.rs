@@ -23,6 +23,10 @@ impl UnfitPolicy {
         self.unfit_values == UnfitValues::Keep
     }
 
+    pub(crate) fn replaces(&self) -> bool {
+        !matches!(self.unfit_values, UnfitValues::Keep | UnfitValues::Stop)
+    }
+
     #[inline]
     pub(crate) fn prefers_null(&self) -> bool {
         matches!(self.unfit_values, UnfitValues::Keep | UnfitValues::Null)

@@ -35,6 +35,11 @@ impl Versions {
         self.delete(&format!("{} < {version}", self.version)).await
     }
 
+    /// The same, of the rows that meet a condition.
+    pub(crate) async fn delete_where(&self, condition: &str, version: u64) -> Result<()> {
+        self.delete(&format!("{condition} AND {} < {version}", self.version)).await
+    }
+
     /// Deletes the rows to which a change of this version would lose.
     pub(crate) async fn delete_from(&self, version: u64) -> Result<()> {
         self.delete(&format!("{} >= {version}", self.version)).await

@@ -37,7 +37,7 @@ impl Zone {
     }
 
     /// The instant at which its clocks first show this. They never do in a daylight-saving gap.
-    fn instant(&self, shown: i64) -> Option<(i64, bool)> {
+    pub(super) fn instant(&self, shown: i64) -> Option<(i64, bool)> {
         if self.0 == TimeZone::UTC {
             return Some((shown, true));
         }

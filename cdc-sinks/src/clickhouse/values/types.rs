@@ -91,6 +91,31 @@ impl Type {
         matches!(self.base, Base::Date | Base::Date32 | Base::DateTime(_) | Base::DateTime64(..))
     }
 
+    /// SQL that compares a column of this type with a value of the source's, as
+    /// [`RemovedRows`](cdc_core::model::RemovedRows) counts it. Counts are compared, since a literal
+    /// outside the type's range would be clamped.
+    pub(crate) fn comparison(
+        &self,
+        column: &str,
+        operator: &str,
+        source: &DataType,
+        count: i64,
+    ) -> Option<String> {
+        let (counted, count) = match (&self.base, source) {
+            (Base::Int { .. }, DataType::Int(_) | DataType::UInt(_)) => (column.into(), count),
+            (Base::Date | Base::Date32, DataType::Date) => (format!("toInt32({column})"), count),
+            (Base::DateTime64(_, zone), DataType::DateTime(_) | DataType::Timestamp(_)) => {
+                let count = match source {
+                    DataType::DateTime(_) => zone.instant(count).filter(|(_, exists)| *exists)?.0,
+                    _ => count,
+                };
+                (format!("toUnixTimestamp64Micro({column})"), count)
+            }
+            _ => return None,
+        };
+        Some(format!("{counted} {operator} {count}"))
+    }
+
     /// Whether ClickHouse converts every value of `other` to this type with no change.
     pub(crate) fn holds(&self, other: &Self) -> bool {
         use Base::*;

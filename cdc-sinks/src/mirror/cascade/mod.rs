@@ -8,6 +8,9 @@
 //!
 //! A row that was read before a cascade can arrive after it. So [recent] cascades are applied
 //! to such rows as they come.
+//!
+//! From Kafka no table can be read again, so a crash must leave what a replay can finish. There a cascade
+//! passes over the rows of later versions, and a chain's rows are deleted from its far end.
 
 mod model;
 mod pass;
@@ -91,13 +94,14 @@ pub(super) enum Step<'a> {
 }
 
 /// A chained cascade, between the tables of these indexes.
-#[derive(Clone, Copy)]
 pub(super) struct Link<'a> {
     pub(super) parent: usize,
     pub(super) child: usize,
     /// The child's.
     pub(super) schema: &'a TableSchema,
     pub(super) key: &'a ForeignKey,
+    /// The parent's columns. A key from a message has a parent with only those.
+    pub(super) referenced: Columns,
 }
 
 pub(super) fn own_columns(key: &ForeignKey) -> Columns {

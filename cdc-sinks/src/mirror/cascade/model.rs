@@ -41,9 +41,9 @@ impl Needs {
                 Step::Change(table, _) => _ = all.entry(*table).or_default(),
             }
         }
-        for Link { parent, child, key, .. } in chains.iter().flatten() {
+        for Link { parent, child, key, referenced, .. } in chains.iter().flatten() {
             all.entry(*child).or_default().searches.insert(own_columns(key));
-            all.entry(*parent).or_default().tracked.extend(key.columns.iter().map(|(_, it)| *it));
+            all.entry(*parent).or_default().tracked.extend(referenced);
         }
         for (index, Self { searches, tracked }) in &mut all {
             let Table { schema, recent, .. } = &tables[*index];

@@ -18,19 +18,28 @@ use crate::mirror::{Cell, rows::fill, table::Table};
 /// A foreign key's action on the rows with these values. With no new ones, they are deleted.
 type Action = (Search, Values, Option<Values>);
 
+struct Output<'a> {
+    table: usize,
+    /// Where there is none, it is the next of those that were made.
+    change: Option<Change<'a>>,
+    /// Those of a lower stage are durable first.
+    stage: usize,
+}
+
 pub(in crate::mirror) struct Pass<'a, 'b> {
     models: BTreeMap<usize, Model<'b>>,
     stored: &'b Stored,
     /// What it has lacked. Unless that is nothing, its output is of no use.
     pub(in crate::mirror) wanted: Wanted,
-    /// Each change with its table. Where there is none, it is the next of those that were made.
-    output: Vec<(usize, Option<Change<'a>>)>,
+    output: Vec<Output<'a>>,
+    /// A replay has the same versions, and no snapshot mends it.
+    is_shared: bool,
     made: BatchBuilder,
 }
 
 /// The outcome of a pass that lacked nothing.
 pub(in crate::mirror) struct Resolved<'a> {
-    output: Vec<(usize, Option<Change<'a>>)>,
+    output: Vec<Output<'a>>,
     made: Batch,
     /// By table, what to remember, whether that has gaps, and whether it must be read again.
     tables: Vec<(usize, Effects, bool, bool)>,
@@ -47,12 +56,14 @@ impl<'a, 'b> Pass<'a, 'b> {
         tables: &'b [Table<W>],
         needs: &'b BTreeMap<usize, Needs>,
         stored: &'b Stored,
+        is_shared: bool,
     ) -> Result<Self> {
         let model = |(index, needs): (&usize, &'b Needs)| {
             (*index, Model::new(&tables[*index].schema, &tables[*index].recent, needs))
         };
         let (models, made) = (needs.iter().map(model).collect(), BatchBuilder::new());
-        let mut pass = Self { models, stored, wanted: Wanted::new(), output: Vec::new(), made };
+        let mut pass =
+            Self { models, stored, wanted: Wanted::new(), output: Vec::new(), is_shared, made };
         pass.made.begin(super::MADE, DateTime::from_unix_micros(0), [])?;
         let mut cells = Vec::new();
         for step in steps {
@@ -61,7 +72,9 @@ impl<'a, 'b> Pass<'a, 'b> {
                     fill(change, &mut cells);
                     pass.change(table, change, &cells)?;
                 }
-                Step::Change(table, change) => pass.output.push((table, Some(change))),
+                Step::Change(table, change) => {
+                    pass.output.push(Output { table, change: Some(change), stage: 0 })
+                }
                 Step::Cascade(table, meta, cascade, chain) => {
                     let Some((key, before)) = cascade.key().zip(cascade.before()) else { continue };
                     let columns = own_columns(key);
@@ -137,33 +150,41 @@ impl<'a, 'b> Pass<'a, 'b> {
                 self.make(table, change.meta().version(), None, Some((&values, change.after())))
             }
             None => {
-                self.output.push((table, Some(change)));
+                self.output.push(Output { table, change: Some(change), stage: 0 });
                 Ok(())
             }
         }
     }
 
     fn cascade(&mut self, first: Action, version: u64, chain: &[Link<'_>]) -> Result<()> {
-        let mut queue = VecDeque::from([first]);
-        while let Some(((table, columns), old, new)) = queue.pop_front() {
+        let mut queue = VecDeque::from([(first, 0)]);
+        while let Some((((table, columns), old, new), depth)) = queue.pop_front() {
             if old.contains(&Scalar::Null) || new.as_ref() == Some(&old) {
                 continue;
             }
-            for row in self.matching((table, columns.clone()), &old) {
+            for row in self.matching((table, columns.clone()), &old, version) {
                 let next = self.act(table, &row, (&columns, new.as_ref()), version)?;
+                if self.is_shared && next.is_none() && !chain.is_empty() {
+                    self.output.last_mut().into_iter().for_each(|it| it.stage = usize::MAX - depth);
+                }
                 let model = self.model(table);
-                for Link { child, key, .. } in chain.iter().filter(|link| link.parent == table) {
-                    let referenced: Columns = key.columns.iter().map(|(_, it)| *it).collect();
-                    let before = model.pick(&row.values, &referenced);
-                    let after = next.as_ref().map(|next| model.pick(next, &referenced));
+                for Link { child, key, referenced, .. } in
+                    chain.iter().filter(|link| link.parent == table)
+                {
+                    let before = model.pick(&row.values, referenced);
+                    let after = next.as_ref().map(|next| model.pick(next, referenced));
                     let action = if after.is_some() { key.on_update } else { key.on_delete };
                     let new = match action.filter(|_| after.as_ref() != Some(&before)) {
                         Some(ForeignKeyAction::Cascade) => after,
                         Some(ForeignKeyAction::SetNull) => Some(vec![Scalar::Null; before.len()]),
                         None => continue,
                     };
-                    queue.push_back(((*child, own_columns(key)), before, new));
+                    queue.push_back((((*child, own_columns(key)), before, new), depth + 1));
                 }
+            }
+            // The writer of a topic has the table read again if a read can come late.
+            if self.is_shared {
+                continue;
             }
             let model = self.model(table);
             if let Some(new) = new.clone().filter(|new| model.effect(&columns, new).is_some()) {
@@ -177,7 +198,8 @@ impl<'a, 'b> Pass<'a, 'b> {
     }
 
     /// The rows that have these values now.
-    fn matching(&mut self, search: Search, values: &Values) -> Vec<FoundRow> {
+    fn matching(&mut self, search: Search, values: &Values, version: u64) -> Vec<FoundRow> {
+        let end = if self.is_shared { version } else { u64::MAX };
         let (stored, (table, columns)) = (self.stored(search.clone(), values), search);
         let model = self.model(table);
         let keys = model.indexes.get_mut(&columns).and_then(|index| index.remove(values));
@@ -185,7 +207,8 @@ impl<'a, 'b> Pass<'a, 'b> {
         let touched = keys.iter().filter_map(|key| model.rows.get(key)?.as_ref());
         let touched = touched.filter(|row| model.pick(&row.values, &columns) == *values);
         let is_untouched = |row: &&FoundRow| {
-            !model.rows.contains_key(&model.pick(&row.values, model.schema.key()))
+            row.version < end
+                && !model.rows.contains_key(&model.pick(&row.values, model.schema.key()))
         };
         stored.iter().filter(is_untouched).chain(touched).cloned().collect()
     }
@@ -223,7 +246,7 @@ impl<'a, 'b> Pass<'a, 'b> {
     ) -> Result<()> {
         let Model { schema, tracked, .. } = &self.models[&table];
         let op = if after.is_some() { Op::Update } else { Op::Delete };
-        self.output.push((table, None));
+        self.output.push(Output { table, change: None, stage: 0 });
         self.made.change(schema, op, Place::new(0).with_version(version)?, |out| {
             for (values, rest) in before.map(|it| (it, None)).into_iter().chain(after) {
                 for (index, column) in schema.columns().iter().enumerate() {
@@ -245,13 +268,17 @@ impl<'a, 'b> Pass<'a, 'b> {
 }
 
 impl<'a> Resolved<'a> {
-    /// Each table's changes, in order.
-    pub(in crate::mirror) fn by_table(&self) -> BTreeMap<usize, Vec<Change<'_>>> {
-        let (mut made, mut by_table) = (self.made.changes(), BTreeMap::<_, Vec<_>>::new());
-        for (table, change) in &self.output {
-            by_table.entry(*table).or_default().extend(change.or_else(|| made.next()));
+    /// For each stage, each table's changes in order.
+    pub(in crate::mirror) fn stages(
+        &self,
+    ) -> impl Iterator<Item = BTreeMap<usize, Vec<Change<'_>>>> {
+        let (mut made, mut stages) =
+            (self.made.changes(), BTreeMap::<_, BTreeMap<_, Vec<_>>>::new());
+        for Output { table, change, stage } in &self.output {
+            let changes = stages.entry(*stage).or_default().entry(*table).or_default();
+            changes.extend(change.or_else(|| made.next()));
         }
-        by_table
+        stages.into_values()
     }
 
     /// Leaves each table its effects to remember. Returns those that must be read again.

@@ -116,7 +116,7 @@ impl<D: Destination> Catalog<D> {
         }
         // The pipeline itself reads such a table, unless snapshots are off. Then a table's own
         // conversions must do, which documents lack, and so does one that is swapped in.
-        needs_snapshot |= change.has_unlogged_rows()
+        needs_snapshot |= change.needs_snapshot()
             && (self.profile.holds_documents || change.before().is_none())
             && !self.is_shared()
             && !self.cx.takes_snapshots()

@@ -246,7 +246,7 @@ impl<D: Destination> Catalog<D> {
     pub(super) fn comes_with_snapshot(&self, goal: &Goal<'_>) -> bool {
         self.is_shared()
             && self.profile.holds_documents
-            && matches!(goal.cause, Cause::Change { change, .. } if change.has_unlogged_rows())
+            && matches!(goal.cause, Cause::Change { change, .. } if change.needs_snapshot())
     }
 
     async fn carry_out(

@@ -50,7 +50,7 @@ impl<D: Destination> Catalog<D> {
 
     /// Whether other processes may write to the same mirrors. None of them can then have a table
     /// read again, so columns are matched by name.
-    fn is_shared(&self) -> bool {
+    pub(super) fn is_shared(&self) -> bool {
         !self.cx.can_snapshot()
     }
 
@@ -70,9 +70,12 @@ impl<D: Destination> Catalog<D> {
 
     /// Has a table read again, now and then.
     pub(super) async fn outdate(&mut self, table: &TableSchema) -> Result<()> {
-        self.cx.snapshot_soon(table).await?;
+        self.cx.snapshot_soon(table).await.map(|()| self.note_outdated(table))
+    }
+
+    /// For a table whose snapshot has been asked for.
+    pub(super) fn note_outdated(&mut self, table: &TableSchema) {
         self.unstarted.extend(self.store.locate(table));
-        Ok(())
     }
 
     /// Whether its mirror is known to be wrong, until a snapshot that has yet to start.

@@ -13,6 +13,8 @@ use crate::mirror::{
 
 /// Of one run of steps. A single cascade that finds more has its table read again.
 const MOST_FOUND_ROWS: usize = 100_000;
+/// From Kafka, where one that finds more stops the pipeline.
+const MOST_FOUND_SHARED: usize = 2_000_000;
 
 /// How an attempt at a run of steps has ended.
 enum Attempt<'a> {
@@ -30,8 +32,8 @@ impl<D: Destination> Session<D> {
         meta: Meta<'_>,
         cascade: Cascade<'_>,
     ) -> Result<()> {
-        // There the pipeline sees to them.
-        if self.cx.repeats_versions() {
+        // Behind a spool, the pipeline sees to them.
+        if self.cx.repeats_versions() && self.cx.can_snapshot() {
             return Ok(());
         }
         let index = self.tables.index(meta.schema(), &self.cx);
@@ -45,6 +47,8 @@ impl<D: Destination> Session<D> {
         }
         if cascade.before().is_some() {
             self.defer(index, place);
+        } else if self.catalog.is_shared() {
+            self.deferred.has_chain = true;
         }
         Ok(())
     }
@@ -63,7 +67,14 @@ impl<D: Destination> Session<D> {
             .iter()
             .any(|it| it.child == child && (std::ptr::eq(it.key, &**key) || it.key == &**key))
         {
-            chain.push(Link { parent, child, schema: meta.schema(), key });
+            let columns = self.tables.all[parent].schema.columns();
+            let place = |(_, it): &(usize, usize)| {
+                let name = key.parent.columns()[*it].name();
+                // No table can be searched by such a column.
+                columns.iter().position(|column| column.name() == name).unwrap_or(usize::MAX)
+            };
+            let referenced = key.columns.iter().map(place).collect();
+            chain.push(Link { parent, child, schema: meta.schema(), key, referenced });
         }
     }
 
@@ -72,13 +83,7 @@ impl<D: Destination> Session<D> {
         if health.is_paused() {
             return Ok(());
         }
-        self.catalog.outdate(schema).await?;
-        let (table, sink) = (schema.full_name(), self.cx.name());
-        self.cx.warnings().raise(
-            "cascade_read_again",
-            format_args!("reading {table} again for sink {sink}: a foreign key has changed rows that cannot be found"),
-        );
-        Ok(())
+        self.cx.heal_cascade(schema).await.map(|()| self.catalog.note_outdated(schema))
     }
 
     pub(super) async fn write_steps<'a>(
@@ -108,9 +113,14 @@ impl<D: Destination> Session<D> {
             for index in resolved.remember(&mut self.tables.all) {
                 self.read_again(index).await?;
             }
-            for (index, changes) in resolved.by_table() {
-                let outcome = self.complete(index, &changes).await;
-                self.report(index, outcome).await?;
+            for (turn, stage) in resolved.stages().enumerate() {
+                if turn > 0 {
+                    self.send().await?;
+                }
+                for (index, changes) in stage {
+                    let outcome = self.complete(index, &changes).await;
+                    self.report(index, outcome).await?;
+                }
             }
         }
         Ok(())
@@ -180,9 +190,11 @@ impl<D: Destination> Session<D> {
             Step::Cascade(_, meta, ..) => Some(meta.version()),
             Step::Change(..) => None,
         });
+        let is_shared = self.catalog.is_shared();
         if let Some(version) = last {
             // A replay would find the mirror as later changes have left it.
-            for (index, _) in needs.iter().filter(|(_, needs)| !needs.searches.is_empty()) {
+            for (index, _) in needs.iter().filter(|(_, it)| !(is_shared || it.searches.is_empty()))
+            {
                 self.cx.snapshot_if_replayed(&self.tables.all[*index].schema, version).await?;
             }
             let has_unsent = |index: &usize| {
@@ -197,9 +209,10 @@ impl<D: Destination> Session<D> {
                 return Ok(Attempt::Refused);
             }
         }
-        let mut room = MOST_FOUND_ROWS;
+        let mut room =
+            if is_shared && steps.len() == 1 { MOST_FOUND_SHARED } else { MOST_FOUND_ROWS };
         loop {
-            let mut pass = Pass::run(steps, chains, &self.tables.all, &needs, &stored)?;
+            let mut pass = Pass::run(steps, chains, &self.tables.all, &needs, &stored, is_shared)?;
             let wanted = std::mem::take(&mut pass.wanted);
             if wanted.is_empty() {
                 return Ok(Attempt::Resolved(pass.finish()));

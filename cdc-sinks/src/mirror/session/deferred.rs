@@ -24,6 +24,8 @@ pub(super) struct Deferred {
     /// The last of them is the one that is being written.
     is_open: bool,
     bytes: usize,
+    /// It must be written before any later change, which could hide a part of it from a replay.
+    pub(super) has_chain: bool,
 }
 
 impl Deferred {
@@ -32,14 +34,14 @@ impl Deferred {
     }
 
     pub(super) fn is_full(&self) -> bool {
-        self.bytes >= HELD_BYTES
+        self.bytes >= HELD_BYTES || self.has_chain
     }
 }
 
 impl<D: Destination> Session<D> {
     /// The table's later changes must wait behind this one.
     pub(super) fn defer(&mut self, index: usize, (batch, turn): (&Batch, usize)) {
-        let Deferred { batches, is_open, bytes } = &mut self.deferred;
+        let Deferred { batches, is_open, bytes, .. } = &mut self.deferred;
         if !std::mem::replace(is_open, true) {
             batches.push((batch.clone(), Vec::new()));
             *bytes += batch.memory_bytes();
@@ -53,16 +55,19 @@ impl<D: Destination> Session<D> {
         let Deferred { batches, .. } = std::mem::take(&mut self.deferred);
         let (mut steps, mut chains) = (Vec::new(), Vec::<Vec<Link<'_>>>::new());
         for (batch, held) in &batches {
-            // Cascades that follow one another share their chained keys.
+            // The chained keys of a change come after its other cascades. Kafka commits after each.
             let (mut held, mut is_in_chain) = (held.iter().peekable(), false);
             for (turn, event) in batch.events().enumerate() {
-                is_in_chain &= matches!(event, Event::Cascade(..));
+                is_in_chain &= matches!(event, Event::Cascade(..) | Event::Commit(_));
                 match (held.next_if(|it| it.0 == turn), event) {
                     (Some((_, table)), Event::Change(change)) => {
                         steps.push(Step::Change(*table, change))
                     }
                     (Some((_, table)), Event::Cascade(meta, cascade)) => {
-                        chains.extend((!std::mem::replace(&mut is_in_chain, true)).then(Vec::new));
+                        let is_open = std::mem::replace(&mut is_in_chain, true);
+                        if !is_open || chains.last().is_none_or(|chain| !chain.is_empty()) {
+                            chains.push(Vec::new());
+                        }
                         steps.push(Step::Cascade(*table, meta, cascade, chains.len() - 1));
                     }
                     (None, Event::Cascade(meta, cascade)) => {

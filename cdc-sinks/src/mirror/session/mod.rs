@@ -5,7 +5,7 @@ mod deferred;
 
 use std::sync::Arc;
 
-use cdc_core::{Batch, Change, Error, Event, Meta, Result, SinkContext};
+use cdc_core::{Batch, Change, Error, Event, Meta, Result, SinkContext, model::RemovedRows};
 
 use self::deferred::Deferred;
 use super::{
@@ -299,7 +299,40 @@ impl<D: Destination> Session<D> {
             let index = self.tables.index(&table, &self.cx);
             self.tables.all[index].health = Health::new(true, None);
         }
+        for event in batch.events() {
+            let Event::Schema(meta, change) = event else { continue };
+            if let Some(rows) = change.removed_rows() {
+                let index = self.tables.index(meta.schema(), &self.cx);
+                let outcome = self.remove_rows(index, meta, rows).await;
+                self.report(index, outcome).await?;
+            }
+        }
         Ok(())
+    }
+
+    async fn remove_rows(
+        &mut self,
+        index: usize,
+        meta: Meta<'_>,
+        rows: &RemovedRows,
+    ) -> Result<()> {
+        let table = meta.schema();
+        if self.tables.all[index].health.is_paused() {
+            return Ok(());
+        }
+        let Some(mirror) = self.catalog.written(table).await? else { return Ok(()) };
+        let column = table.columns().iter().position(|it| it.name() == rows.column);
+        // A store may keep a row's older versions, which must all fall on the same side.
+        let is_fixed = |column: &usize| table.key().is_empty() || table.key().contains(column);
+        let has_unfit =
+            mirror.record.columns().iter().any(|it| it.is_side && it.source_in(table) == column);
+        if column.filter(is_fixed).is_some()
+            && !has_unfit
+            && self.store.remove(&mirror, rows, meta.version()).await?
+        {
+            return Ok(());
+        }
+        self.cx.heal_removal(table).await.map(|()| self.catalog.note_outdated(table))
     }
 
     async fn send(&mut self) -> Result<()> {

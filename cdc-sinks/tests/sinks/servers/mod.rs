@@ -9,6 +9,7 @@ mod healing;
 mod kafka;
 mod own_mirror;
 mod ownership;
+mod partitions;
 mod rabbitmq;
 mod spool;
 mod stalled_pass;

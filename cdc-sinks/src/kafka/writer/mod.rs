@@ -1,7 +1,10 @@
 //! Sends the messages of each batch.
 
+mod barrier;
+mod cascades;
+
 use std::{
-    collections::{HashMap, HashSet},
+    collections::HashMap,
     io::Write,
     sync::Arc,
     time::{Duration, Instant},
@@ -10,11 +13,14 @@ use std::{
 use cdc_core::{Change, Error, Event, Meta, Op, Result, SinkContext, TableSchema};
 use cdc_formats::{Message, Messages};
 use cdc_net::kafka::{
-    BARRIER, Barrier, ID, NewTopics, PARTITIONS, Producer, Record, Sent, VERSION, WAITS,
-    check_topic, headers,
+    ID, NewTopics, PARTITIONS, Producer, Record, Sent, VERSION, WAITS, check_topic, headers,
 };
 
-use super::routing::{Partitioning, Routing, Spread, legal, partition_of_key, within};
+use self::cascades::Held;
+use super::{
+    cascade_plan::CascadePlanner,
+    routing::{Routing, Spread, legal, partition_of_key},
+};
 
 /// How soon it uses partitions that were added. It is librdkafka's own interval.
 const RECOUNT_INTERVAL: Duration = Duration::from_secs(300);
@@ -24,7 +30,7 @@ pub(super) struct Options {
     pub(super) routing: Routing,
     pub(super) new_topics: NewTopics,
     pub(super) has_tombstones: bool,
-    pub(super) rereads_cascades: bool,
+    pub(super) rereads_cascades: Option<bool>,
     pub(super) dead_letter_topic: Option<String>,
 }
 
@@ -49,6 +55,8 @@ pub(super) struct Writer {
     counted_at: Instant,
     /// The user has chosen librdkafka's, whose count of partitions may be ahead of this one.
     has_partitioner: bool,
+    /// There is none if no mirror is to be provided for.
+    cascades: Option<CascadePlanner>,
     id: Vec<u8>,
 }
 
@@ -69,7 +77,10 @@ impl Writer {
         has_partitioner: bool,
         cx: SinkContext,
     ) -> Self {
+        let provides =
+            options.rereads_cascades.unwrap_or(cx.takes_snapshots()) && cx.can_snapshot();
         Self {
+            cascades: provides.then(|| CascadePlanner::new(options.rereads_cascades == Some(true))),
             producer,
             options,
             cx,
@@ -90,7 +101,7 @@ impl Writer {
             self.counted_at = Instant::now();
         }
         let (mut latest, mut previous) = (None::<Arc<Route>>, None::<EventMessage<'_>>);
-        let mut schema_changes = Vec::new();
+        let (mut schema_changes, mut held) = (Vec::new(), Held::default());
         for message in messages.iter() {
             if let Some(topic) = message.topic() {
                 self.send_apart(message, &legal(topic)).await?;
@@ -109,6 +120,12 @@ impl Writer {
                 meta,
                 turn: same.map_or(0, |it| it.turn + 1),
             });
+            if !(held.is_empty() || matches!(event, Event::Change(_) | Event::Cascade(..))) {
+                self.send_held(&mut held, None).await?;
+            }
+            if let (Event::SnapshotStart(_), Some(planner)) = (event, &mut self.cascades) {
+                planner.start_snapshot(meta.table());
+            }
             match event {
                 Event::Change(change) => {
                     let label = self.options.routing.label_of(change);
@@ -119,24 +136,18 @@ impl Writer {
                         Some(route) => route,
                         None => self.route(meta.schema(), label).await?,
                     };
+                    if !held.is_empty() {
+                        Box::pin(self.send_held(&mut held, Some(&route.topic))).await?;
+                    }
                     self.send_row(item, change, &route).await?;
                     latest = Some(route);
                 }
-                Event::Cascade(..) if self.options.rereads_cascades => {
-                    self.cx.snapshot_soon(meta.schema()).await?
+                Event::Cascade(..) => held.group.push(item),
+                Event::Schema(..) if message.is_for_every_partition() => {
+                    schema_changes.push((item, None))
                 }
-                // Where a table has one partition, this keeps it in order with the rows.
-                Event::Cascade(..) => {
-                    let route = self.route(meta.schema(), None).await?;
-                    let partition = match route.spread {
-                        Spread::Table(hash) => within(hash, route.partitions),
-                        _ => self.options.routing.lead(),
-                    };
-                    self.send(item, &route.topic, Some(partition), None).await?;
-                }
-                Event::Schema(..) if message.is_for_every_partition() => schema_changes.push(item),
                 _ if matches!(event, Event::Truncate(_)) || message.is_for_every_partition() => {
-                    self.send_as_barrier(&[item]).await?;
+                    self.send_as_barrier(&[(item, None)]).await?;
                     latest = None;
                 }
                 _ => {
@@ -144,25 +155,14 @@ impl Writer {
                         self.options.routing.topic(self.cx.pipeline(), meta.schema(), None)?
                     {
                         self.partitions(&topic).await?;
-                        self.send(item, &topic, Some(self.options.routing.lead()), None).await?;
+                        self.send(item, &topic, Some(self.options.routing.lead()), [None; 2])
+                            .await?;
                     }
                 }
             }
         }
-        // Each part goes to the topics of all, so they stay together only if a name links them.
-        let mut names = HashSet::new();
-        let are_linked = schema_changes.iter().any(|item| match item.event {
-            Event::Schema(meta, change) => {
-                let is_rename = change.before().is_some_and(|it| it.full_name() != meta.table());
-                is_rename || !names.insert(meta.table())
-            }
-            _ => false,
-        });
-        let together = if are_linked { usize::MAX } else { 1 };
-        for items in schema_changes.chunks(together) {
-            self.send_as_barrier(items).await?;
-        }
-        Ok(())
+        self.send_held(&mut held, None).await?;
+        self.send_schema_changes(&schema_changes).await
     }
 
     #[inline]
@@ -189,7 +189,7 @@ impl Writer {
         } else {
             Some((PARTITIONS, &*route.partitions_header))
         };
-        self.send(item, &route.topic, partition, order).await
+        self.send(item, &route.topic, partition, [order, None]).await
     }
 
     async fn route(
@@ -236,69 +236,13 @@ impl Writer {
         Ok(partitions)
     }
 
-    /// Sends events about whole tables in the order that a [`Barrier`] promises.
-    async fn send_as_barrier(&mut self, items: &[EventMessage<'_>]) -> Result<()> {
-        let Some(first) = items.first() else { return Ok(()) };
-        let mut topics = Vec::new();
-        for item in items {
-            let old =
-                if let Event::Schema(_, change) = item.event { change.before() } else { None };
-            for table in old.into_iter().chain([item.meta.schema()]) {
-                topics.push(self.topic(table, None)?);
-            }
-        }
-        topics.sort();
-        topics.dedup();
-        let mut counts = Vec::new();
-        for topic in &topics {
-            // Partitions may have been added.
-            let (before, now) = (self.partitions.remove(topic), self.partitions(topic).await?);
-            if before.is_some_and(|before| before != now) {
-                self.routes.clear();
-            }
-            counts.push(now);
-        }
-
-        let Options { routing, .. } = &self.options;
-        let is_copied = first.message.is_for_every_partition();
-        let lead = match routing.spread(first.meta.schema(), self.cx.warnings())? {
-            Spread::Table(hash) if !is_copied => within(hash, counts[0]),
-            _ => routing.lead(),
-        };
-        let is_fixed = matches!(routing.partitioning, Partitioning::Fixed(_));
-        let is_copied = is_copied && !(is_fixed && routing.hash_rules.is_empty());
-        let places = topics
-            .iter()
-            .zip(&counts)
-            .flat_map(|(topic, count)| (0..*count).map(move |at| (topic, at)));
-        let (leads, others): (Vec<_>, Vec<_>) =
-            places.partition(|(_, partition)| *partition == lead);
-        let is_alone = leads.len() + others.len() == 1;
-        let rounds =
-            leads.chunks(1).chain(Some(&others[..]).filter(|it| is_copied && !it.is_empty()));
-        let rounds: Vec<_> = rounds.collect();
-        for round in rounds {
-            if !is_alone {
-                self.producer.delivered().await?;
-            }
-            for (part, item) in (1..).zip(items) {
-                let parts = items.len() as u32;
-                let header = Barrier { part, parts, lead, topics: topics.clone() }.to_string();
-                for (topic, partition) in round {
-                    self.send(*item, topic, Some(*partition), Some((BARRIER, &header))).await?;
-                }
-            }
-        }
-        Ok(())
-    }
-
     #[inline]
     async fn send(
         &mut self,
         EventMessage { message, event, meta, turn }: EventMessage<'_>,
         topic: &str,
         partition: Option<i32>,
-        order: Option<(&str, &str)>,
+        order: [Option<(&str, &str)>; 2],
     ) -> Result<()> {
         self.id.clear();
         match turn {
@@ -308,7 +252,7 @@ impl Writer {
         .map_err(Error::fatal)?;
         let mut version = itoa::Buffer::new();
         let own = [(ID, &self.id[..]), (VERSION, version.format(meta.version()).as_bytes())];
-        let order = order.map(|(name, value)| (name, value.as_bytes()));
+        let order = order.into_iter().flatten().map(|(name, value)| (name, value.as_bytes()));
         let headers = headers(message.headers().chain(own).chain(order));
         let (key, value) = (message.key(), message.value());
         match self.producer.send(Record { topic, partition, key, value, headers }).await? {

@@ -1,0 +1,216 @@
+//! A partition that leaves the source leaves each mirror, with no table read again.
+
+use cdc_testkit::{
+    JSONL, Mirror, MySql, Postgres, Version, on_each_postgres, on_each_version, users,
+};
+use serde_json::json;
+
+use super::stores::{STORES, Store};
+
+/// Runs each statement and then the pipeline, which must read no whole table.
+async fn assert_followed(source: &mut Mirror, statements: &[&str]) {
+    for statement in statements {
+        source.each(&statement.split("; ").collect::<Vec<_>>()).await;
+        let log = source.catch_up();
+        assert!(!log.contains("again") && !log.contains("rewritten"), "{statement}: {log}");
+        assert!(!log.contains("complete") || statement.contains("INSERT"), "{statement}: {log}");
+        source.assert_verified();
+    }
+}
+
+/// 400 rows, six hours apart from the start of 2020.
+fn fill(table: &str, at: &str) -> String {
+    format!("INSERT INTO {table} SELECT n, {at} FROM numbers WHERE n < 400")
+}
+
+async fn mysqls_are_deleted_by_their_limits(version: Version) {
+    let at = "TIMESTAMP('2020-01-01') + INTERVAL n * 6 HOUR";
+    let ranges = |limit: &str| {
+        let each = ["01-05", "01-20", "02-01", "03-01"].iter().zip(1..);
+        let each = each.map(|(day, n)| {
+            format!(
+                "PARTITION p{n} VALUES LESS THAN ({})",
+                limit.replace('@', &format!("'2020-{day}'"))
+            )
+        });
+        format!(
+            "({}, PARTITION rest VALUES LESS THAN (MAXVALUE))",
+            each.collect::<Vec<_>>().join(", ")
+        )
+    };
+    let tables = [
+        ("days", "date", format!("RANGE (TO_DAYS(at)) {}", ranges("TO_DAYS(@)"))),
+        ("seconds", "datetime(3)", format!("RANGE (TO_SECONDS(at)) {}", ranges("TO_SECONDS(@)"))),
+        ("typed", "datetime", format!("RANGE COLUMNS (at) {}", ranges("@"))),
+        (
+            "stamps",
+            "timestamp",
+            format!(
+                "RANGE (UNIX_TIMESTAMP(at)) SUBPARTITION BY HASH (id) SUBPARTITIONS 2 {}",
+                ranges("UNIX_TIMESTAMP(@)")
+            ),
+        ),
+    ];
+    let create = |(name, kind, by): &(&str, &str, String)| {
+        format!(
+            "CREATE TABLE {name} (id int, at {kind} DEFAULT '2020-01-01', PRIMARY KEY (id, at)) PARTITION BY {by}; {}",
+            fill(name, at)
+        )
+    };
+    let each = |clause: &str| {
+        tables
+            .iter()
+            .map(|(name, ..)| format!("ALTER TABLE {name} {clause}"))
+            .collect::<Vec<_>>()
+            .join("; ")
+    };
+    for store in STORES {
+        let setup = format!(
+            "SET time_zone = '+05:30', sql_mode = ''; {}; {}; {};
+             CREATE TABLE years (id int, at date, PRIMARY KEY (id, at)) PARTITION BY LIST (YEAR(at))
+                 (PARTITION odd VALUES IN (2019, 2021), PARTITION even VALUES IN (2020, 2022)); {};
+             CREATE TABLE bag (id int, n int) PARTITION BY RANGE (n) (PARTITION low VALUES LESS THAN (-5),
+                 PARTITION middle VALUES LESS THAN (100), PARTITION high VALUES LESS THAN (400)); {}",
+            users::numbers(),
+            create(&tables[0]),
+            create(&tables[2]),
+            fill("years", "DATE('2019-12-01') + INTERVAL n * 2 DAY"),
+            fill("bag", "NULLIF(n - 10, 7)"),
+        );
+        let mut source =
+            store.mirror(MySql::shared_of(version), &format!("kept_{version:?}"), &setup).await;
+        source.catch_up();
+        // These are known from the log, and the others from the server.
+        source.each(&[&create(&tables[1]), &create(&tables[3])]).await;
+        source.catch_up();
+        let split = "ALTER TABLE days REORGANIZE PARTITION rest INTO (PARTITION p5 VALUES LESS THAN \
+            (TO_DAYS('2020-03-09')), PARTITION rest VALUES LESS THAN MAXVALUE)";
+        let statements = [
+            &format!(
+                "{}; {}; ALTER TABLE years DROP PARTITION odd",
+                each("TRUNCATE PARTITION p3"),
+                each("DROP PARTITION p1")
+            ),
+            &format!(
+                "{split}; ALTER TABLE days DROP PARTITION p2, p5; INSERT INTO days VALUES (1, '2020-01-01')"
+            ),
+            "ALTER TABLE bag ADD PARTITION (PARTITION top VALUES LESS THAN (500)); INSERT INTO bag VALUES (1, 450), (2, 450); \
+             DELETE FROM bag WHERE n IN (150, 450) AND id <> 2; ALTER TABLE bag TRUNCATE PARTITION low, middle",
+            "ALTER TABLE bag DROP PARTITION top; ALTER TABLE typed TRUNCATE PARTITION rest",
+        ];
+        // Elasticsearch cannot follow a delete with no key.
+        let statements = statements.map(|it| match store {
+            Store::Search => {
+                it.replace("DELETE FROM bag WHERE n IN", "SELECT 1 FROM bag WHERE n IN")
+            }
+            Store::ClickHouse => it.into(),
+        });
+        assert_followed(&mut source, &statements.each_ref().map(|it| &**it)).await;
+    }
+}
+on_each_version!(mysqls_are_deleted_by_their_limits: V5_7, V8_4, MariaDb);
+
+const DAILY: &str = "CREATE TABLE t (id int, at timestamptz, PRIMARY KEY (id, at)) PARTITION BY RANGE (at);
+    CREATE TABLE d1 PARTITION OF t FOR VALUES FROM (MINVALUE) TO ('2020-01-02 00:00+02');
+    CREATE TABLE d2 PARTITION OF t FOR VALUES FROM ('2020-01-02 00:00+02') TO ('2020-01-03') PARTITION BY HASH (id);
+    CREATE TABLE d2a PARTITION OF d2 FOR VALUES WITH (MODULUS 2, REMAINDER 0);
+    CREATE TABLE d2b PARTITION OF d2 FOR VALUES WITH (MODULUS 2, REMAINDER 1);
+    CREATE TABLE d3 PARTITION OF t FOR VALUES FROM ('2020-01-03') TO ('2020-01-04');
+    CREATE TABLE later PARTITION OF t FOR VALUES FROM ('2020-01-04') TO ('2021-01-01') PARTITION BY RANGE (at);
+    CREATE TABLE d4 PARTITION OF later FOR VALUES FROM (MINVALUE) TO ('2020-01-05');
+    CREATE TABLE d5 PARTITION OF later FOR VALUES FROM ('2020-01-05') TO (MAXVALUE);
+    CREATE TABLE rest PARTITION OF t DEFAULT;
+    INSERT INTO t SELECT n, '2020-01-01'::timestamptz + n * interval '1 hour' FROM generate_series(0, 199) n";
+
+async fn postgress_are_deleted_outside_those_that_stay(major: u32) {
+    let server = Postgres::start(major, &[]);
+    let listed = "CREATE TABLE bag (n int, day date) PARTITION BY LIST (n);
+        CREATE TABLE b1 PARTITION OF bag FOR VALUES IN (-1, 1); CREATE TABLE b2 PARTITION OF bag FOR VALUES IN (0, NULL);
+        CREATE TABLE b3 PARTITION OF bag FOR VALUES IN (2); INSERT INTO bag VALUES (-1), (0), (1), (2), (NULL);
+        ALTER TABLE b1 REPLICA IDENTITY FULL; ALTER TABLE b2 REPLICA IDENTITY FULL; ALTER TABLE b3 REPLICA IDENTITY FULL";
+    for store in STORES {
+        let mut source =
+            store.mirror(&server, &format!("kept_{major}"), &format!("{DAILY}; {listed}")).await;
+        store.configure(&source, "exclude_tables = ['*.d3']", "");
+        source.catch_up();
+        let statements = [
+            "DROP TABLE d1; DROP TABLE b1",
+            "ALTER TABLE t DETACH PARTITION d3; DROP TABLE b2",
+            "TRUNCATE d4; INSERT INTO t VALUES (1, '2020-01-04 12:00')",
+            // It comes back with other bounds, and goes again, between two runs.
+            "ALTER TABLE later DETACH PARTITION d4; TRUNCATE d4; \
+             ALTER TABLE t ATTACH PARTITION d4 FOR VALUES FROM ('2010-01-01') TO ('2011-01-01'); \
+             INSERT INTO t VALUES (1, '2010-06-01'), (2, '2030-01-01'); DROP TABLE d4",
+            "DROP TABLE d2; INSERT INTO t VALUES (3, '2020-01-02 12:00')",
+        ];
+        assert_followed(&mut source, &statements).await;
+    }
+}
+on_each_postgres!(postgress_are_deleted_outside_those_that_stay);
+
+#[tokio::test(flavor = "multi_thread")]
+async fn other_sinks_get_the_table_again_unless_they_are_to_be_told_the_range() {
+    let mut source = Store::ClickHouse.mirror(Postgres::shared(), "told", DAILY).await;
+    let renamed = "[[sinks.transforms]]\ntype = 'rename_columns'\nnames = { at = 'seen' }";
+    let run = async |source: &mut Mirror, keys: &str, statement: &str| {
+        Store::ClickHouse.configure(source, keys, &format!("{JSONL}{renamed}"));
+        source.catch_up();
+        let (earlier, versions) =
+            (source.project.changes().len(), "SELECT max(_version) FROM $db.t");
+        let newest = source.query(versions).await;
+        source.each(&[statement]).await;
+        source.catch_up();
+        source.assert_verified();
+        assert_eq!(source.query(versions).await, newest, "the mirror was written to");
+        source.project.changes().split_off(earlier)
+    };
+    let told = run(&mut source, "", "DROP TABLE d3").await;
+    assert_eq!((&told[0]["unlogged_rows"], told[0].get("removed_rows")), (&json!(true), None));
+    assert_eq!(told.iter().filter(|it| it["op"] == "read").count(), 200 - 24);
+
+    let told = run(&mut source, "reread_after_partitions = false", "DROP TABLE d1").await;
+    let [change] = &told[..] else { panic!("{told:?}") };
+    let removed = &change["removed_rows"];
+    assert_eq!(
+        (&removed["column"], &removed["ranges"][0]),
+        (&json!("seen"), &json!([null, 1_577_916_000_000_000i64]))
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn rows_that_no_range_can_find_have_the_table_read_again() {
+    let setup = "SET sql_mode = ''; CREATE TABLE t (id int, at date) PARTITION BY RANGE (TO_DAYS(at))
+            (PARTITION old VALUES LESS THAN (TO_DAYS('2020-01-01')), PARTITION new VALUES LESS THAN MAXVALUE);
+        INSERT INTO t VALUES (1, '0000-00-00'), (2, '2019-01-01'), (3, '2021-00-00'), (4, '2021-01-01');
+        CREATE TABLE hashed (id int PRIMARY KEY) PARTITION BY HASH (id) PARTITIONS 2; INSERT INTO hashed VALUES (1), (2)";
+    for store in STORES {
+        let mut source = store.mirror(MySql::shared(), "unfound", setup).await;
+        source.catch_up();
+        source
+            .each(&[
+                "ALTER TABLE t TRUNCATE PARTITION new",
+                "ALTER TABLE hashed TRUNCATE PARTITION p0",
+            ])
+            .await;
+        let log = source.catch_up();
+        assert!(
+            log.contains("partition_read_again") && log.contains("mysql_rows_rewritten"),
+            "{log}"
+        );
+        source.assert_verified();
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_archive_that_skips_deletes_keeps_a_dropped_partition() {
+    let mut source = Store::ClickHouse.mirror(Postgres::shared(), "archived", DAILY).await;
+    Store::ClickHouse.configure(
+        &source,
+        "",
+        "[[transforms]]\ntype = 'skip_operations'\noperations = ['delete']",
+    );
+    source.catch_up();
+    source.each(&["DROP TABLE d1"]).await;
+    source.catch_up();
+    assert_eq!(source.query("SELECT count() FROM $db.t FINAL").await, ["200"]);
+}
