@@ -171,7 +171,13 @@ impl MySqlSource {
         let patterns = Patterns { include, exclude, also: self.also.clone() };
         filter_of(&patterns, false)?;
         let Self { ddl, account_statements, .. } = *self;
-        Ok(Selection { patterns, ddl, account_statements, is_observer: self.is_observer })
+        Ok(Selection {
+            patterns,
+            ddl,
+            account_statements,
+            is_observer: self.is_observer,
+            has_mirror: false,
+        })
     }
 
     async fn follow(&mut self, cx: &SourceContext, started: Started<'_>) -> Result<()> {
@@ -220,7 +226,7 @@ impl Source for MySqlSource {
         }
         // Keeping the id makes the server end what is left of this source's last connection.
         let server_id = *self.server_id.get_or_insert_with(|| fastrand::u32(1 << 24..));
-        let selection = self.selection()?;
+        let selection = Selection { has_mirror: cx.has_mirror(), ..self.selection()? };
         let (count, mut errors) = (self.options.addresses.len(), Vec::new());
         for host in (self.host..count).chain(0..self.host) {
             let options = self.options.at(host);

@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use cdc_core::{Column, Op, RowWriter, SchemaChange, TableSchema, Value, model::ForeignKey};
+use cdc_core::{
+    Column, Op, RowWriter, SchemaChange, TableSchema, Value,
+    model::{ForeignKey, RemovedRows},
+};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Datum {
@@ -144,6 +147,28 @@ impl Session {
         table.rows.clear();
         let event = Logged::Truncate(table.schema.clone());
         self.events.push(event);
+    }
+
+    /// As when a partition of a range of the column at this index is dropped.
+    pub(super) fn remove(
+        &mut self,
+        name: &str,
+        column: usize,
+        range: (Option<i64>, Option<i64>),
+        nulls: bool,
+    ) {
+        let Table { schema, rows } = self.table(name);
+        let removed = RemovedRows {
+            column: schema.columns()[column].name().into(),
+            ranges: vec![range],
+            nulls,
+        };
+        rows.retain(
+            |row| !matches!(row[column], Datum::One(it) if removed.contains(it) == Some(true)),
+        );
+        let change = SchemaChange::alter(schema.clone(), schema.clone(), Vec::new());
+        self.events
+            .push(Logged::Schema(change.with_unlogged_rows(true).with_removed_rows(Some(removed))));
     }
 
     /// The log lacks any `rows`, as when a table comes in from one that is not captured.

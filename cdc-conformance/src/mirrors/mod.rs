@@ -19,7 +19,8 @@ use crate::{lossy_store::LossyStore, require, with_timeout};
 const RETRY_FOR: Duration = Duration::from_secs(60);
 
 /// Tests a sink that has a [`Mirror`](cdc_core::Mirror): with key moves, absent columns, tables with
-/// no key, every type, every step of a schema change, a new key, cascades and a second owner. Each is replayed too.
+/// no key, every type, every step of a schema change, a new key, cascades, a lost partition and a
+/// second owner. Each is replayed too, unless the sink [is exactly once](Sink::prefers_exactly_once).
 ///
 /// `sink` makes it as a new process would. All such sinks write to the same place, which starts empty.
 /// `name` starts those of the pipelines and of the tables' namespaces, and has only lower-case
@@ -80,7 +81,8 @@ impl<S: Sink, F: Fn() -> Result<S>> MirrorTest<F> {
         source: ModelSource,
         store: impl OffsetStore,
     ) -> Result<PipelineBuilder> {
-        Ok(Pipeline::builder(name).source(source).sink((self.sink)()?).offsets(store))
+        let (pipeline, sink) = (Pipeline::builder(name).source(source), (self.sink)()?);
+        Ok(if sink.prefers_exactly_once() { pipeline } else { pipeline.offsets(store) }.sink(sink))
     }
 
     /// Each of the step's transactions is written, loses its checkpoint, and is written again.

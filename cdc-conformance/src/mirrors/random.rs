@@ -29,6 +29,7 @@ pub(super) fn write(log: &mut Log, random: &mut Rng) {
         }
         3..=7 => alter(db, name, random),
         8 => db.truncate(name),
+        9 => remove(db, name, random),
         _ => (0..random.u8(1..12)).for_each(|_| change_row(db, name, random)),
     });
 }
@@ -56,6 +57,18 @@ fn create(db: &mut Session, name: &str, random: &mut Rng) {
     let key = [&[0][..], &[0], &[1, 0], &[]][random.usize(..4)];
     let rows = (0..random.u8(..2)).map(|_| new_row(&columns(), random)).collect();
     db.create(name, columns(), key, rows);
+}
+
+fn remove(db: &mut Session, name: &str, random: &mut Rng) {
+    let columns = db.table(name).schema.columns();
+    let column = random.usize(..columns.len());
+    if matches!(columns[column].data_type(), DataType::Int(_)) {
+        let range = (
+            Some(random.i64(-3..9)).filter(|it| *it >= 0),
+            Some(random.i64(3..15)).filter(|it| *it < 12),
+        );
+        db.remove(name, column, range, random.bool());
+    }
 }
 
 fn change_row(db: &mut Session, name: &str, random: &mut Rng) {

@@ -10,7 +10,7 @@ use super::{
 
 type Step = (&'static str, fn(&mut Log));
 
-pub(super) const STEPS: [Step; 14] = [
+pub(super) const STEPS: [Step; 15] = [
     ("a new table", |log| {
         log.commit(|db| db.create("t", columns(), &[0], Vec::new()));
         log.commit(|db| (1..=4).for_each(|id| db.insert("t", row(id, id * 10))));
@@ -97,6 +97,14 @@ pub(super) const STEPS: [Step; 14] = [
         let random = &mut fastrand::Rng::with_seed(1);
         foreign_keys::create(log);
         (0..2).for_each(|_| log.commit(|db| (0..12).for_each(|_| foreign_keys::write(db, random))));
+    }),
+    ("a lost partition", |log| {
+        for (name, key) in [("parted", &[0][..]), ("loose", &[])] {
+            log.commit(|db| db.create(name, columns(), key, Vec::new()));
+            log.commit(|db| (1..=5).for_each(|id| db.insert(name, row(id, 0))));
+            log.commit(|db| db.remove(name, 0, (Some(2), Some(4)), false));
+            log.commit(|db| db.insert(name, row(3, 1)));
+        }
     }),
     ("a table that is made again", |log| {
         log.commit(|db| db.drop("t"));

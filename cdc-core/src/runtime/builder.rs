@@ -297,10 +297,8 @@ impl PipelineBuilder {
         let has_own_chains = routes.has_own_chains();
         let store = self.store.unwrap_or_else(|| Arc::new(MemoryOffsetStore::new()));
         let requests = Arc::new(Requests::new(&self.name, reader, store));
-        let part = |route: Route| SinkPart {
-            mirror: if route.is_exactly_once { None } else { route.sink.mirror() },
-            sink: Mutex::new(route.sink),
-        };
+        let part =
+            |route: Route| SinkPart { mirror: route.sink.mirror(), sink: Mutex::new(route.sink) };
         Ok(Parts {
             source: Mutex::new(self.source.ok_or_else(no_source)?),
             routes: Mutex::new(routes),

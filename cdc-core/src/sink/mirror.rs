@@ -62,6 +62,7 @@ pub trait MirrorTable: Send + Sync + 'static {
     /// by now must stay. Changes of `next_version` and later must show afterwards.
     ///
     /// The pipeline's owner calls it beside the sink's writes, and may do so twice. An error is only logged.
+    /// An exactly-once sink has committed all by then, and may leave this to its next commit.
     async fn remove(&self, rows: &[(Vec<u8>, u64)], next_version: u64) -> Result<()>;
 }
 

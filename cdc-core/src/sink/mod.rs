@@ -76,7 +76,7 @@ pub trait Sink: Send + 'static {
     }
 
     /// For a sink that keeps a copy of each table: what lets that be
-    /// [verified](crate::PipelineBuilder::verify) and repaired. It is not asked of an exactly-once sink.
+    /// [verified](crate::PipelineBuilder::verify) and repaired.
     fn mirror(&self) -> Option<Arc<dyn Mirror>> {
         None
     }

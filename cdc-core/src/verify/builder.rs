@@ -58,7 +58,7 @@ impl PipelineBuilder {
         let mut cx = self.resolve()?;
         let mut mirrored: Vec<_> =
             std::mem::take(&mut self.routes).into_iter().enumerate().collect();
-        mirrored.retain(|(_, route)| !route.is_exactly_once && route.sink.mirror().is_some());
+        mirrored.retain(|(_, route)| route.sink.mirror().is_some());
         if mirrored.is_empty() {
             return Err(Error::fatal("no sink of this pipeline can be verified")
                 .with_hint("ClickHouse and Elasticsearch can, unless they are behind a spool"));
@@ -86,6 +86,7 @@ impl PipelineBuilder {
                 .await
                 .mirrors
                 .insert(sink, ComparedMirror { name, mirror, has_filter });
+            route.is_exactly_once = false;
             route.sink = Box::new(schema_change_sink(comparison.clone(), sink));
             let (comparison, reader, originals) =
                 (comparison.clone(), keys.clone(), originals.clone());

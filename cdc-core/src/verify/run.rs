@@ -83,11 +83,7 @@ impl Verifier {
         self.watched.pipeline.ready().await?;
         // Until then the mirrors may have the schemas from before some DDL that was never seen here.
         self.await_owner().await?;
-        // Its backlog may give a table's name to another, whose rows would all be taken for extra.
-        if repairs && self.outcome.is_pipeline_behind {
-            self.outcome
-                .skipped
-                .push("every table: a repair needs the pipeline to be running".into());
+        if self.must_await_repair(repairs) {
             return Ok(());
         }
         for (_, StoredHold { sink, table, paused }) in self.owner.requests.holds().await? {
@@ -98,6 +94,9 @@ impl Verifier {
         let sources = self.read_source().await?;
         self.watched.comparison.lock().await.is_late = true;
         self.await_owner().await?;
+        if self.must_await_repair(repairs) {
+            return Ok(());
+        }
         self.read_mirrors().await?;
         // A view finds a change's rows by asking the server, so later changes can bear on that.
         for _ in 0..2 {
@@ -106,11 +105,19 @@ impl Verifier {
         }
         let tables = self.comparable(&sources).await?;
         let mended = self.compare(&tables, &sources, report).await?;
-        if repairs && self.outcome.differences > 0 && !self.outcome.is_pipeline_behind {
+        if repairs && self.outcome.differences > 0 {
             mended.request(&self.owner.requests).await?;
             self.await_owner().await?;
         }
         Ok(())
+    }
+
+    /// A backlog may give a table's name to another, whose rows would all be taken for extra.
+    fn must_await_repair(&mut self, repairs: bool) -> bool {
+        let must_wait = repairs && self.outcome.is_pipeline_behind;
+        let reason = "every table: a repair needs the pipeline to be running";
+        self.outcome.skipped.extend(must_wait.then(|| reason.into()));
+        must_wait
     }
 
     async fn log_end(&mut self) -> Result<Box<dyn LogEnd>> {

@@ -151,7 +151,13 @@ fn survives(version: Version, options: &[&str], own_statements: &[&str]) {
     let server = MySql::start_of(version, &options);
     let patterns = crate::schema::Patterns { include: vec!["d.*".into()], ..Default::default() };
     let (selection, warnings) = (
-        Selection { patterns, ddl: true, account_statements: true, is_observer: false },
+        Selection {
+            patterns,
+            ddl: true,
+            account_statements: true,
+            is_observer: false,
+            has_mirror: false,
+        },
         Warnings::default(),
     );
     let (mut tracker, log) = runtime.block_on(async {

@@ -33,6 +33,9 @@ pub(super) struct TableKeys {
     /// It is not known to be InnoDB's. Most other engines accept a key and ignore it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(super) may_ignore_keys: bool,
+    /// Not even their parents are shown. Every start asks again.
+    #[serde(skip)]
+    pub(super) may_have_any_parent: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -118,6 +121,12 @@ impl ForeignKeys {
     pub(super) fn in_doubt(&self) -> BTreeSet<TableName> {
         let unsure = self.tables.iter().filter(|(_, it)| it.certainty == Certainty::Unsure);
         self.with_descendants(unsure.map(|(name, _)| name.clone()).collect())
+    }
+
+    /// The tables that a change of any other may change, for all that the account can see.
+    pub(super) fn below_any_table(&self) -> BTreeSet<TableName> {
+        let hidden = self.tables.iter().filter(|(_, it)| it.may_have_any_parent);
+        self.with_descendants(hidden.map(|(name, _)| name.clone()).collect())
     }
 
     fn closure<'a>(

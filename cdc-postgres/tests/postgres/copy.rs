@@ -128,6 +128,14 @@ impl Copy {
         let Some(schema) = change.after().cloned() else { return };
         let mut table = Table { schema, rows: old.map(|old| old.rows).unwrap_or_default() };
         table.alter(change.steps());
+        if let Some(removed) = change.removed_rows() {
+            let value = |row: &Cells| {
+                row[&removed.column]
+                    .as_ref()
+                    .map_or(Value::Null, |it| Value::Int(it.parse().unwrap()))
+            };
+            table.rows.retain(|(_, row)| !removed.contains(value(row)).unwrap());
+        }
         let replaced = self.tables.insert(table.schema.full_name().into(), table);
         assert!(replaced.is_none(), "two tables have one name after {change:?}");
     }

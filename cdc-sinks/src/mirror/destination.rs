@@ -3,8 +3,8 @@
 use std::{fmt, sync::Arc};
 
 use cdc_core::{
-    AdminContext, Error, Finding, MirrorTable, Opened, Result, SinkContext, TablePattern,
-    TableSchema, async_trait, model::RemovedRows,
+    AdminContext, Checkpoint, Error, Finding, MirrorTable, OffsetStore, Opened, Result,
+    SinkContext, TablePattern, TableSchema, async_trait, model::RemovedRows,
 };
 
 use super::{Alteration, Design, MirrorColumn, Record, Writer};
@@ -76,6 +76,20 @@ pub trait Destination: Clone + Send + Sync + 'static {
     /// Called after the last flush, with the mirrors that were in use.
     async fn close(&self, _used: &[Location]) -> Result<()> {
         Ok(())
+    }
+
+    /// For a store with transactions, which can be exactly once: what reads back the checkpoints that
+    /// it [commits](Self::commit). It is exactly once unasked as the only sink of a pipeline that has been
+    /// given no offset store.
+    fn offset_store(&self) -> Option<Arc<dyn OffsetStore>> {
+        None
+    }
+
+    /// Where it [stores the checkpoint](SinkContext::stores_checkpoint), every call since the last commit
+    /// is one transaction, which `open` rolls back and a refusal does not. This ends that, together with
+    /// the checkpoint. It must fail if the lease has passed to another process.
+    async fn commit(&self, _at: &Checkpoint) -> Result<()> {
+        Err(Error::fatal("it has an offset store, and cannot commit a checkpoint"))
     }
 
     /// As [`Sink::destination`](cdc_core::Sink::destination).

@@ -1,8 +1,8 @@
 use std::{fmt, sync::Arc};
 
 use cdc_core::{
-    AdminContext, Batch, Checkpoint, Finding, Flushed, Mirror, Opened, Result, Sink, SinkContext,
-    async_trait,
+    AdminContext, Batch, Checkpoint, Finding, Flushed, Mirror, OffsetStore, Opened, Result, Sink,
+    SinkContext, async_trait,
 };
 
 use super::{Destination, inspect::Inspector, session::Session};
@@ -74,8 +74,8 @@ impl<D: Destination> Sink for MirrorSink<D> {
         self.session()?.write(&batch).await
     }
 
-    async fn flush(&mut self, _at: &Checkpoint) -> Result<Flushed> {
-        self.session()?.flush().await.map(Flushed::later)
+    async fn flush(&mut self, at: &Checkpoint) -> Result<Flushed> {
+        self.session()?.flush(at).await
     }
 
     async fn close(&mut self) -> Result<()> {
@@ -97,6 +97,14 @@ impl<D: Destination> Sink for MirrorSink<D> {
 
     fn mirror(&self) -> Option<Arc<dyn Mirror>> {
         Some(Arc::new(self.inspector()))
+    }
+
+    fn offset_store(&self) -> Option<Arc<dyn OffsetStore>> {
+        self.store.offset_store()
+    }
+
+    fn prefers_exactly_once(&self) -> bool {
+        self.offset_store().is_some()
     }
 }
 

@@ -9,6 +9,8 @@ use crate::{ClickHouse, OpenSearch, Process, Project, text};
 pub struct BothMirrors {
     project: Project,
     running: Option<Process>,
+    /// What its runs have logged.
+    pub log: String,
     /// The rows that verification has compared, and the times that it found a table paused.
     pub compared: (u64, usize),
 }
@@ -23,21 +25,28 @@ impl BothMirrors {
              [[sinks]]\ntype = 'elasticsearch'\nurl = '{search}'"
         ));
         project.catch_up();
-        Self { project, running: None, compared: (0, 0) }
+        Self { project, running: None, log: String::new(), compared: (0, 0) }
     }
 
     /// After a moment, kills the pipeline and starts another.
     pub async fn crash(&mut self, random: &mut Rng) {
         tokio::time::sleep(Duration::from_millis(random.u64(..400))).await;
-        self.running = None;
+        self.kill();
         self.running = Some(self.project.start());
+    }
+
+    fn kill(&mut self) {
+        if self.running.take().is_some() {
+            self.log += &self.project.folder.read("log");
+        }
     }
 
     /// Kills it, catches up, and fails unless every table is right or is reported as paused.
     pub fn compare(&mut self) -> Result<(), String> {
-        self.running = None;
+        self.kill();
         let output = self.project.try_catch_up();
         let log = text(&output.stderr);
+        self.log += log;
         if !output.status.success()
             && !log.rsplit("error: ").next().unwrap().contains("is paused in sink")
         {

@@ -88,8 +88,6 @@ async fn a_table_with_very_many_wrong_rows_is_read_again() {
     let mut source = Mirror::of(MySql::shared(), "emptied", &setup).await;
     source.catch_up();
     source.query("TRUNCATE TABLE $db.t").await;
-    // If the pipeline fell behind only during the comparison, the rows would be listed twice.
-    source.each(&["INSERT INTO t VALUES (-1, 0)", "DELETE FROM t WHERE id = -1"]).await;
     let output = source.project.command("verify").arg("--repair").output().unwrap();
     let log = text(&output.stderr);
     assert!(output.status.success() && log.contains(".t is read again in full"), "{log}");

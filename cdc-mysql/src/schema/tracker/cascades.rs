@@ -28,6 +28,15 @@ impl Tracker<'_> {
     /// Whether any key acts when its rows change.
     pub(crate) fn is_parent(&self, name: &TableName) -> bool {
         self.catalog.foreign_keys.links().any(|link| link.key.parent == *name)
+            || !self.below_any_table().is_empty()
+    }
+
+    /// Sinks of messages would get an event for every change, and could do nothing with it.
+    fn below_any_table(&self) -> BTreeSet<TableName> {
+        match self.selection.has_mirror {
+            true => self.catalog.foreign_keys.below_any_table(),
+            false => BTreeSet::new(),
+        }
     }
 
     /// `None` if no change of its rows can reach a captured table.
@@ -58,10 +67,25 @@ impl Tracker<'_> {
                 triggers.push(Trigger { referenced, on_delete, on_update });
             }
         }
+        let mut chained: Vec<_> =
+            std::mem::take(&mut planner.chained).into_iter().map(|it| it.1).collect();
+        for table in self.below_any_table() {
+            let Some(entry) = planner.captured(&table) else { continue };
+            let index = chained.len();
+            chained.push(Target::new(schema_of(&table, entry.latest())?, None));
+            let reach = || {
+                Some(Reach {
+                    action: ForeignKeyAction::Cascade,
+                    direct: None,
+                    chained: vec![index],
+                })
+            };
+            triggers.push(Trigger { referenced: None, on_delete: reach(), on_update: reach() });
+        }
         Ok((!triggers.is_empty()).then(|| Cascades {
             storages: layout.map(|it| it.columns.iter().map(|column| column.storage).collect()),
             triggers,
-            chained: planner.chained.into_iter().map(|(_, target)| target).collect(),
+            chained,
             is_mariadb: self.settings.is_mariadb(),
         }))
     }

@@ -205,14 +205,17 @@ impl Tracker<'_> {
             })
         };
         let mut table = old.cloned().unwrap_or_default();
-        if !rows.is_empty() || (!self.settings.is_mariadb() && captures(&self.filter, name)) {
+        table.may_have_any_parent =
+            rows.is_empty() && (self.settings.is_mariadb() || !captures(&self.filter, name));
+        if !table.may_have_any_parent {
             table.keys = rows.iter().map(key).collect::<Result<_>>()?;
         } else {
             self.warnings.announce(
                 "mysql_foreign_keys_hidden",
                 format_args!(
                     "the account cannot see whether {name} has a foreign key that changes its rows \
-                     unlogged; GRANT REFERENCES ON {} to the account",
+                     unlogged, so a mirror is read again after any update or delete on the server; \
+                     GRANT REFERENCES ON {} to the account",
                     name.quoted()
                 ),
             );

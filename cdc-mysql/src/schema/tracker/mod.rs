@@ -32,6 +32,7 @@ pub(crate) struct Selection {
     pub(crate) account_statements: bool,
     /// It only watches. The pipeline's owner is the one that reads tables again.
     pub(crate) is_observer: bool,
+    pub(crate) has_mirror: bool,
 }
 
 pub(crate) struct Tracker<'a> {

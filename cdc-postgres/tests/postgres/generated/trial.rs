@@ -73,6 +73,7 @@ pub(super) struct Trial {
     running: Option<Running>,
     pub(super) session: Session,
     is_in_transaction: bool,
+    rereads_after_partitions: bool,
 }
 
 async fn connect(url: &str) -> Session {
@@ -115,6 +116,7 @@ impl Trial {
             running: None,
             session,
             is_in_transaction: false,
+            rereads_after_partitions: has_publication,
         };
         trial.compare().await.unwrap();
         trial
@@ -203,6 +205,7 @@ impl Trial {
         Pipeline::builder(&self.name)
             .source(self.source.clone())
             .offsets(self.store.clone())
+            .reread_after_partitions(self.rereads_after_partitions)
             .sink(sink)
     }
 

@@ -103,6 +103,15 @@ impl<D: Destination> Catalog<D> {
         let Announced { ref id, version, is_reload, change } = *announced;
         let Some(table) = change.after() else { return self.remove(change.table(), later).await };
         let location = self.store.locate(table)?;
+        if is_reload && self.settings.keeps_dropped {
+            // A pause would let the checkpoint pass this, and the hidden values would stay.
+            self.purge_copies(&location, change).await.map_err(|error| {
+                match error.is_refusal() {
+                    true => Error::transient(error.to_string()),
+                    false => error,
+                }
+            })?;
+        }
         let mut found = self.find(&location).await?;
         let mut needs_snapshot = false;
         match change.before() {
@@ -121,9 +130,6 @@ impl<D: Destination> Catalog<D> {
             && !self.is_shared()
             && !self.cx.takes_snapshots()
             && found.as_ref().is_some_and(|found| found.record.is_some());
-        if is_reload && self.settings.keeps_dropped {
-            self.purge_copies(&location, change).await?;
-        }
         let cause = Cause::Change { id, change, is_reload, needs_snapshot };
         self.converge(&Goal { table, version, cause }, &location, found).await.map(drop)
     }

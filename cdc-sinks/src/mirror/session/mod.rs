@@ -5,14 +5,16 @@ mod deferred;
 
 use std::sync::Arc;
 
-use cdc_core::{Batch, Change, Error, Event, Meta, Result, SinkContext, model::RemovedRows};
+use cdc_core::{
+    Batch, Change, Checkpoint, Error, Event, Flushed, Meta, Result, SinkContext, model::RemovedRows,
+};
 
 use self::deferred::Deferred;
 use super::{
     Cell, Destination, Keyless, Location, Profile, Writer,
     catalog::Catalog,
     rows::{self, Outcome},
-    sender::{InFlight, Sender},
+    sender::Sender,
     sink::Settings,
     table::{Buffer, Health, Table, Tables, no_room},
 };
@@ -94,9 +96,13 @@ impl<D: Destination> Session<D> {
         if self.deferred.is_full() { self.write_deferred().await } else { Ok(()) }
     }
 
-    pub(super) async fn flush(&mut self) -> Result<InFlight> {
+    pub(super) async fn flush(&mut self, at: &Checkpoint) -> Result<Flushed> {
         self.write_deferred().await?;
-        self.send().await.map(|()| self.sender.sent.clone())
+        if !self.cx.stores_checkpoint() {
+            return self.send().await.map(|()| Flushed::later(self.sender.sent.clone()));
+        }
+        self.settle().await?;
+        self.store.commit(at).await.map(|()| Flushed::done())
     }
 
     pub(super) fn used(&self) -> Vec<Location> {
@@ -330,6 +336,8 @@ impl<D: Destination> Session<D> {
             && !has_unfit
             && self.store.remove(&mirror, rows, meta.version()).await?
         {
+            let (table, sink) = (meta.table(), self.cx.name());
+            tracing::info!("{table} has lost a partition, whose rows are deleted in sink {sink}");
             return Ok(());
         }
         self.cx.heal_removal(table).await.map(|()| self.catalog.note_outdated(table))

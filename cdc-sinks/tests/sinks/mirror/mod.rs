@@ -1,5 +1,6 @@
 //! The mirror engine against a model store, and the conformance suite against flawed ones.
 
+mod checkpoints;
 mod store;
 
 use cdc_conformance::{mirror, mirror_history};
@@ -8,9 +9,10 @@ use cdc_sinks::mirror::MirrorSink;
 use self::store::{Flaw, Store};
 
 #[tokio::test(flavor = "multi_thread")]
-async fn the_engine_conforms_on_tables_and_on_documents() {
-    for holds_documents in [false, true] {
-        let store = Store::new(holds_documents, None);
+async fn the_engine_conforms_on_tables_on_documents_and_exactly_once() {
+    for store in
+        [Store::new(false, None), Store::new(true, None), Store::new(false, None).exactly_once()]
+    {
         mirror("model", || Ok(MirrorSink::new(store.clone()))).await.unwrap();
     }
 }
@@ -22,6 +24,7 @@ async fn copies_end_equal_whichever_calls_fail() {
     let (first, mut faults) = (number("CDC_TEST_SEED", 0), 0);
     for seed in first..first + number("CDC_TEST_MIRROR_HISTORIES", 12) {
         let store = Store::new(seed % 3 == 0, None).failing(seed);
+        let store = if seed % 6 >= 4 { store.exactly_once() } else { store };
         let sink = || Ok(MirrorSink::new(store.anew()).keep_dropped(seed % 3 == 1));
         mirror_history("model", seed, sink).await.unwrap();
         assert_eq!(store.leftovers(), [""; 0], "seed {seed}");
@@ -44,6 +47,7 @@ async fn the_suite_finds_each_flaw_of_a_mirror() {
         (Flaw::KeepsItsFirstKey, "a new key"),
         (Flaw::SweepsNothing, "a table with no key, replayed"),
         (Flaw::FindsNoRows, "cascades"),
+        (Flaw::RemovesItsLimit, "a lost partition"),
         (Flaw::AdmitsAnyone, "a second owner"),
     ] {
         let store = Store::new(false, Some(flaw));

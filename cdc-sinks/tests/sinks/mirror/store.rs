@@ -5,11 +5,16 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use cdc_core::{Error, MirrorTable, Opened, Result, Row, Scan, SinkContext, Value, async_trait};
+use cdc_core::{
+    Checkpoint, Error, MirrorTable, OffsetStore, Opened, Result, Row, Scan, SinkContext, Value,
+    async_trait, model::RemovedRows,
+};
 use cdc_sinks::mirror::{
     Alteration, Cell, Delete, Destination, ExistingColumn, Found, FoundRow, Location, MirrorColumn,
     Prepared, Profile, Record, Scalar, StoredRows, Upsert, Writer,
 };
+
+use super::checkpoints::Checkpoints;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Flaw {
@@ -24,6 +29,7 @@ pub(super) enum Flaw {
     KeepsItsFirstKey,
     SweepsNothing,
     FindsNoRows,
+    RemovesItsLimit,
     AdmitsAnyone,
 }
 
@@ -38,6 +44,7 @@ struct Stored {
     fields: Fields,
 }
 
+#[derive(Clone)]
 struct Table {
     record: String,
     columns: Vec<String>,
@@ -47,6 +54,8 @@ struct Table {
 #[derive(Default)]
 struct State {
     tables: HashMap<Location, Table>,
+    /// What others see of a store with transactions.
+    committed: HashMap<Location, Table>,
     random: Option<fastrand::Rng>,
     faults: u32,
     /// The count at which it stops failing.
@@ -60,11 +69,17 @@ pub(super) struct Store {
     flaw: Option<Flaw>,
     /// Only a running pipeline's calls fail, since a verification does not retry.
     is_open: bool,
+    /// With these, it has transactions.
+    checkpoints: Option<Checkpoints>,
 }
 
 impl Store {
     pub(super) fn new(holds_documents: bool, flaw: Option<Flaw>) -> Self {
-        Self { state: Arc::default(), holds_documents, flaw, is_open: false }
+        Self { state: Arc::default(), holds_documents, flaw, is_open: false, checkpoints: None }
+    }
+
+    pub(super) fn exactly_once(self) -> Self {
+        Self { checkpoints: Some(Checkpoints::default()), ..self }
     }
 
     pub(super) fn failing(self, seed: u64) -> Self {
@@ -94,7 +109,9 @@ impl Store {
     }
 
     fn call<T>(&self, work: impl FnOnce(&mut HashMap<Location, Table>) -> T) -> Result<T> {
-        let State { tables, random, faults, most_faults } = &mut *self.state.lock().unwrap();
+        let State { tables, committed, random, faults, most_faults } =
+            &mut *self.state.lock().unwrap();
+        let tables = if self.is_open || self.checkpoints.is_none() { tables } else { committed };
         let fault = random
             .as_mut()
             .filter(|_| self.is_open && faults < most_faults)
@@ -131,7 +148,36 @@ impl Destination for Store {
 
     async fn open(&mut self, _: &SinkContext) -> Result<Opened> {
         self.is_open = true;
+        if self.checkpoints.is_some() {
+            let state = &mut *self.state.lock().unwrap();
+            state.tables.clone_from(&state.committed);
+        }
         Ok(Opened::default())
+    }
+
+    fn offset_store(&self) -> Option<Arc<dyn OffsetStore>> {
+        Some(Arc::new(self.checkpoints.clone()?))
+    }
+
+    async fn commit(&self, at: &Checkpoint) -> Result<()> {
+        let tables = self.call(|tables| tables.clone())?;
+        self.state.lock().unwrap().committed = tables;
+        self.checkpoints.as_ref().unwrap().commit(at);
+        // Its answer can be lost.
+        self.call(|_| ())
+    }
+
+    async fn remove(&self, mirror: &Prepared, rows: &RemovedRows, version: u64) -> Result<bool> {
+        let is_gone = |row: &Stored| {
+            let text = row.fields.get(&rows.column).map_or(NULL, |it| it);
+            let number = text
+                .strip_prefix("Int(")
+                .map(|it| it.trim_end_matches(')').parse::<i64>().unwrap());
+            let is_limit = self.has(Flaw::RemovesItsLimit) && rows.ranges[0].1 == number;
+            row.version < version
+                && (is_limit || rows.contains(number.map_or(Value::Null, Value::Int)).unwrap())
+        };
+        self.edit(&mirror.location, |table| table.rows.retain(|row| !is_gone(row))).map(|()| true)
     }
 
     async fn find(&self, location: &Location) -> Result<Option<Found>> {

@@ -187,3 +187,23 @@ async fn rows_that_are_read_while_their_parents_go_do_not_stay() {
         source.assert_verified();
     }
 }
+
+async fn keys_that_the_account_cannot_see_are_healed(version: Version) {
+    let (server, name) = (MySql::shared_of(version), format!("blind_{version:?}").to_lowercase());
+    let mut source = Mirror::of(server, &name, &numbered_shop()).await;
+    let (user, database) = (format!("{name}@'127.0.0.1'"), source.name.clone());
+    let grants = format!(
+        "CREATE USER {user}; GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO {user}; GRANT SELECT ON items TO {user}"
+    );
+    source.each(&[&grants]).await;
+    let config = source.project.folder.read("cdc.toml");
+    let narrow = config
+        .replace("://root", &format!("://{name}"))
+        .replace(&format!("{database}*.*"), &format!("{database}.items"));
+    source.project.folder.write("cdc.toml", narrow);
+    assert!(source.catch_up().contains("mysql_foreign_keys_hidden"));
+    source.each(&["DELETE FROM users WHERE id = 7"]).await;
+    source.catch_up();
+    assert_eq!(source.query("SELECT id FROM $db.items FINAL WHERE user IS NULL").await, ["7"]);
+}
+on_each_version!(keys_that_the_account_cannot_see_are_healed: V8_4, MariaDb);

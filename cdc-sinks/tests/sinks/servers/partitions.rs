@@ -1,8 +1,10 @@
 //! A partition that leaves the source leaves each mirror, with no table read again.
 
 use cdc_testkit::{
-    JSONL, Mirror, MySql, Postgres, Version, on_each_postgres, on_each_version, users,
+    BothMirrors, JSONL, Mirror, MySql, Postgres, Server, Version, from_each_source,
+    on_each_postgres, on_each_version, users,
 };
+use fastrand::Rng;
 use serde_json::json;
 
 use super::stores::{STORES, Store};
@@ -13,6 +15,7 @@ async fn assert_followed(source: &mut Mirror, statements: &[&str]) {
         source.each(&statement.split("; ").collect::<Vec<_>>()).await;
         let log = source.catch_up();
         assert!(!log.contains("again") && !log.contains("rewritten"), "{statement}: {log}");
+        assert!(log.contains("has lost a partition"), "{statement}: {log}");
         assert!(!log.contains("complete") || statement.contains("INSERT"), "{statement}: {log}");
         source.assert_verified();
     }
@@ -214,3 +217,71 @@ async fn an_archive_that_skips_deletes_keeps_a_dropped_partition() {
     source.catch_up();
     assert_eq!(source.query("SELECT count() FROM $db.t FINAL").await, ["200"]);
 }
+
+/// `{p}` is a partition, `{n}` a key, and `{from}` and `{to}` are limits. The server refuses many.
+const MYSQL_MAINTENANCE: [&str; 7] = [
+    "ALTER TABLE t ADD PARTITION (PARTITION {p} VALUES LESS THAN ({to}))",
+    "ALTER TABLE t REORGANIZE PARTITION {p} INTO (PARTITION {p} VALUES LESS THAN ({from}), PARTITION {p} VALUES LESS THAN ({to}))",
+    "ALTER TABLE t REORGANIZE PARTITION {p}, {p} INTO (PARTITION {p} VALUES LESS THAN ({to}))",
+    "ALTER TABLE t DROP PARTITION {p}",
+    "ALTER TABLE t TRUNCATE PARTITION {p}",
+    "ALTER TABLE t TRUNCATE PARTITION {p}, {p}",
+    "ALTER TABLE t PARTITION BY RANGE (id) (PARTITION {p} VALUES LESS THAN ({from}), PARTITION {p} VALUES LESS THAN ({to}), PARTITION {p} VALUES LESS THAN (90))",
+];
+const POSTGRES_MAINTENANCE: [&str; 7] = [
+    "CREATE TABLE {p} PARTITION OF t FOR VALUES FROM ({from}) TO ({to})",
+    "CREATE TABLE {p} PARTITION OF t FOR VALUES FROM ({from}) TO ({to})",
+    "CREATE TABLE {p} PARTITION OF t DEFAULT",
+    "ALTER TABLE t ATTACH PARTITION {p} FOR VALUES FROM ({from}) TO ({to})",
+    "ALTER TABLE t DETACH PARTITION {p}",
+    "DROP TABLE {p}",
+    "TRUNCATE {p}",
+];
+const WRITES: [&str; 3] = [
+    "INSERT INTO t VALUES ({n}, 0)",
+    "UPDATE t SET id = {n}, n = n + 1 WHERE id = {n}",
+    "UPDATE t SET n = n + 1 WHERE id >= {from} AND id < {to}",
+];
+
+async fn random_maintenance_under_kills_leaves_both_mirrors_equal<S: Server>(server: &S) {
+    let number = |name, default| std::env::var(name).map_or(default, |it| it.parse().unwrap());
+    let (seed, name) =
+        (number("CDC_TEST_SEED", 1), format!("maintained_{:?}", S::DIALECT).to_lowercase());
+    let (maintenance, partitions) = match S::DIALECT {
+        cdc_testkit::Dialect::MySql => (MYSQL_MAINTENANCE, "(PARTITION p0 VALUES LESS THAN (30))"),
+        _ => (POSTGRES_MAINTENANCE, ""),
+    };
+    let mut session = server.database(&name).await;
+    session
+        .execute(&format!(
+            "CREATE TABLE t (id int PRIMARY KEY, n int) PARTITION BY RANGE (id) {partitions}"
+        ))
+        .await;
+    let mut mirrors = BothMirrors::new(&name, &server.url_of(&name), &format!("'{name}.t'"));
+    let (mut random, mut history) = (Rng::with_seed(seed), Vec::new());
+    while (history.len() as u64) < number("CDC_TEST_STATEMENTS", 600) / 3 {
+        for _ in 0..3 {
+            mirrors.crash(&mut random).await;
+            for _ in 0..60 {
+                let all = if random.u8(..4) == 0 { &maintenance[..] } else { &WRITES };
+                let from = random.u8(..8) * 10;
+                let mut sql = random.choice(all).unwrap().replace("{from}", &from.to_string());
+                sql = sql.replace("{to}", &(from + random.u8(1..3) * 10).to_string());
+                while sql.contains('{') {
+                    sql = sql.replacen("{p}", &format!("p{}", random.u8(..6)), 1);
+                    sql = sql.replacen("{n}", &random.u8(..90).to_string(), 1);
+                }
+                history.extend(session.try_execute(&sql).await.map(|_| sql));
+            }
+        }
+        mirrors.compare().unwrap_or_else(|problem| panic!("seed {seed}: {problem}\n{history:#?}"));
+    }
+    eprintln!(
+        "{} statements, {} rows compared, {} removals",
+        history.len(),
+        mirrors.compared.0,
+        mirrors.log.matches("has lost a partition").count()
+    );
+    assert_eq!(mirrors.compared.1, 0, "a table was paused");
+}
+from_each_source!(random_maintenance_under_kills_leaves_both_mirrors_equal);
