@@ -5,7 +5,7 @@ use cdc_core::{
     offsets::sql::{SqlConnection, SqlStore, SqlSyntax},
 };
 
-use crate::client::{Connection, Options, Target, code, error_code, into_transient};
+use crate::client::{Connection, Options, SessionKind, Target, code, error_code, into_transient};
 
 /// Keeps each pipeline's checkpoint in Postgres, and lets one process at a time own it.
 ///
@@ -64,7 +64,12 @@ impl SqlConnection for StoreConnection {
             |error: Error| error.context(format_args!("Postgres at {}", self.options.place()));
         let mut connection = match self.open.take() {
             Some(connection) => connection,
-            None => Connection::find(&self.options, Target::Primary).await.map_err(at_server)?.0,
+            None => {
+                Connection::find(&self.options, Target::Primary, SessionKind::Queries)
+                    .await
+                    .map_err(at_server)?
+                    .0
+            }
         };
         let rows = match connection.query(sql).await {
             Ok(rows) => Some(rows),

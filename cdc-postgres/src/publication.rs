@@ -177,7 +177,7 @@ pub(crate) async fn drop_when_closed(
 ) -> Result<()> {
     let Origin::Temporary(key) = names.publication_origin else { return Ok(()) };
     holder.query(&format!("SELECT pg_advisory_lock({key})")).await?;
-    let mut cleaner = server.connect(SessionKind::Queries).await?;
+    let mut cleaner = server.connect(SessionKind::Rows).await?;
     drop_abandoned(&mut cleaner).await?;
     let body = format!(
         "BEGIN
@@ -186,7 +186,7 @@ pub(crate) async fn drop_when_closed(
          END",
         drop_sql(&names.publications)
     );
-    cleaner.submit(&format!("DO {}", literal(&body))).await
+    cleaner.raw()?.submit(&format!("DO {}", literal(&body))).await
 }
 
 /// Drops the temporary ones whose loop a restart of the server has ended.

@@ -46,7 +46,7 @@ pub(crate) struct ReplicationStream {
 
 impl ReplicationStream {
     pub(crate) async fn open(
-        mut connection: Connection,
+        connection: Connection,
         cursor: &Cursor,
         publications: &[String],
         durable: DurablePositions,
@@ -59,6 +59,7 @@ impl ReplicationStream {
             cursor.lsn,
             literal(&publications.join(","))
         );
+        let mut connection = connection.into_raw()?;
         connection.submit(&command).await?;
         let mut control = ControlMessages::default();
         loop {

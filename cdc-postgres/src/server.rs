@@ -36,7 +36,8 @@ pub(crate) struct Server {
 
 impl Server {
     pub(crate) async fn find(options: &Options) -> Result<(Self, Connection)> {
-        let (mut connection, address) = Connection::find(options, options.target).await?;
+        let (mut connection, address) =
+            Connection::find(options, options.target, SessionKind::Queries).await?;
         let started_at = connection.text(STARTED_AT).await?;
         let is_standby = connection.is_standby;
         Ok((Self { options: options.clone(), address, started_at, is_standby }, connection))

@@ -113,7 +113,7 @@ pub(crate) async fn create(
     };
     let pid = literal(&replication.text("SELECT pg_backend_pid()").await?);
     let command = format!("CREATE_REPLICATION_SLOT {} {form}", identifier(&names.slot));
-    let mut created = std::pin::pin!(replication.long_query(&command));
+    let mut created = std::pin::pin!(replication.raw()?.long_query(&command));
     let mut log_after = Duration::from_secs(2);
     let rows = loop {
         if let Ok(rows) = tokio::time::timeout(log_after, &mut created).await {

@@ -8,7 +8,7 @@ use postgres_protocol::authentication::{
 };
 
 use super::{
-    Connection, SessionKind, code,
+    Connection, Link, RawSession, SessionKind, code,
     dial::{Transport, dial},
     error_code,
     messages::{self, not_postgres},
@@ -30,7 +30,7 @@ mod request {
 
 /// A connection on which the server has made its first request, and has had no credentials.
 struct Greeted {
-    connection: Connection,
+    connection: RawSession,
     /// The server's, if the connection is encrypted.
     certificate: Option<Vec<u8>>,
     request: (u32, Vec<u8>),
@@ -66,15 +66,8 @@ async fn greet(
     session_kind: SessionKind,
 ) -> Result<Greeted> {
     let (incoming, outgoing) = messages::split(transport.socket, options.read_timeout);
-    let mut connection = Connection {
-        incoming,
-        outgoing,
-        version: 0,
-        is_low_latency: transport.is_low_latency,
-        is_standby: false,
-        is_busy: false,
-        prepared: Vec::new(),
-    };
+    let is_low_latency = transport.is_low_latency;
+    let mut connection = RawSession { incoming, outgoing, is_low_latency, is_busy: false };
     let parameters = [
         ("user", &*options.user),
         ("database", &options.database),
@@ -102,17 +95,25 @@ async fn finish(greeted: Greeted, options: &Options) -> Result<Connection> {
         Some(code::WRONG_PASSWORD) => error.with_hint("check the URL's user and password"),
         _ => error,
     })?;
+    let (mut version, mut is_standby) = (0, false);
     loop {
         match connection.incoming.next().await? {
-            (backend::READY_FOR_QUERY, _) => return Ok(connection),
+            (backend::READY_FOR_QUERY, _) => {
+                return Ok(Connection {
+                    link: Link::Raw(connection),
+                    version,
+                    is_standby,
+                    prepared: Vec::new(),
+                });
+            }
             (backend::ERROR_RESPONSE, body) => return Err(server_error(body)),
             (backend::PARAMETER_STATUS, body) => {
                 let mut reader = Reader::new(body);
                 match (&*reader.text()?, &*reader.text()?) {
-                    ("in_hot_standby", value) => connection.is_standby = value == "on",
+                    ("in_hot_standby", value) => is_standby = value == "on",
                     ("server_version", value) => {
                         let major = value.split(|letter: char| !letter.is_ascii_digit()).next();
-                        connection.version = major.unwrap_or_default().parse().unwrap_or(0);
+                        version = major.unwrap_or_default().parse().unwrap_or(0);
                     }
                     _ => {}
                 }
@@ -123,7 +124,7 @@ async fn finish(greeted: Greeted, options: &Options) -> Result<Connection> {
 }
 
 async fn authenticate(
-    connection: &mut Connection,
+    connection: &mut RawSession,
     options: &Options,
     certificate: Option<&[u8]>,
     (kind, data): (u32, Vec<u8>),
@@ -176,7 +177,7 @@ async fn authenticate(
     expect(connection, request::NOTHING_MORE).await.map(drop)
 }
 
-async fn scram(connection: &mut Connection, mechanism: &str, mut scram: ScramSha256) -> Result<()> {
+async fn scram(connection: &mut RawSession, mechanism: &str, mut scram: ScramSha256) -> Result<()> {
     let failed = |cause| Error::fatal(cause).context("SCRAM");
     let length = (scram.message().len() as u32).to_be_bytes();
     let first = [mechanism.as_bytes(), b"\0", &length, scram.message()].concat();
@@ -189,7 +190,7 @@ async fn scram(connection: &mut Connection, mechanism: &str, mut scram: ScramSha
     scram.finish(&expect(connection, request::SASL_FINAL).await?).map_err(failed)
 }
 
-async fn next_request(connection: &mut Connection) -> Result<(u32, Vec<u8>)> {
+async fn next_request(connection: &mut RawSession) -> Result<(u32, Vec<u8>)> {
     match connection.incoming.next().await? {
         (backend::AUTHENTICATION, body) => {
             let mut reader = Reader::new(body);
@@ -200,7 +201,7 @@ async fn next_request(connection: &mut Connection) -> Result<(u32, Vec<u8>)> {
     }
 }
 
-async fn expect(connection: &mut Connection, expected: u32) -> Result<Vec<u8>> {
+async fn expect(connection: &mut RawSession, expected: u32) -> Result<Vec<u8>> {
     match next_request(connection).await? {
         (kind, data) if kind == expected => Ok(data),
         _ => Err(malformed("a step of the login is out of order")),

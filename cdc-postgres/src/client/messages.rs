@@ -45,6 +45,11 @@ pub(super) fn split(socket: Box<dyn Socket>, timeout: Duration) -> (MessageReade
     )
 }
 
+/// Call it when the server has nothing more to say.
+pub(super) fn unsplit(reader: MessageReader, writer: MessageWriter) -> Box<dyn Socket> {
+    reader.socket.unsplit(writer.socket)
+}
+
 pub(super) fn not_postgres() -> Error {
     Error::fatal("the answer is not a Postgres server's").with_hint("check the host and the port")
 }

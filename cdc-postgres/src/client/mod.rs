@@ -1,14 +1,12 @@
-//! A thin connection: simple queries, and raw messages for replication.
-//!
-//! Queries do not go through tokio-postgres. It cannot start replication, so this connection is
-//! needed anyway. It also takes SQL and returns text only as UTF-8, which would fail on some names,
-//! rows and checkpoints of a `SQL_ASCII` or single-byte database (see [`code_page`]).
+//! Sessions. The catalog and the offset store are queried through tokio-postgres, and the rest are [`raw`].
 
 mod code_page;
 mod dial;
+mod driver;
 mod login;
 mod messages;
 mod options;
+mod raw;
 mod server_error;
 
 use std::time::Duration;
@@ -17,17 +15,15 @@ use cdc_core::{Error, ErrorKind, Result};
 use cdc_net::{malformed, within};
 use serde::de::DeserializeOwned;
 
-use self::code_page::CodePage;
 pub use self::server_error::ServerError;
+use self::{code_page::CodePage, driver::Driver};
 pub(crate) use self::{
     messages::{MessageReader, MessageWriter},
     options::{Address, Options, Target},
+    raw::{RawSession, data, row},
     server_error::{code, error_code, into_transient, server_error},
 };
-use crate::{
-    pgoutput::Datum,
-    wire::{Reader, backend, frontend},
-};
+use crate::wire::frontend;
 
 const OLDEST_VERSION: u32 = 14;
 
@@ -43,20 +39,22 @@ const SETTINGS: &str = "SET DateStyle = ISO; SET IntervalStyle = iso_8601; SET T
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum SessionKind {
     Queries,
+    /// For queries too, and [`raw`](Connection::raw).
+    Rows,
     Replication,
 }
 
 pub(crate) struct Connection {
-    pub(crate) incoming: MessageReader,
-    pub(crate) outgoing: MessageWriter,
+    link: Link,
     /// The major version.
     pub(crate) version: u32,
-    /// The server is close by, so the receive buffer was given a fixed size.
-    pub(crate) is_low_latency: bool,
     pub(crate) is_standby: bool,
-    /// A query has not been answered yet. The next query must not mistake that answer for its own.
-    is_busy: bool,
     prepared: Vec<&'static str>,
+}
+
+enum Link {
+    Driver(Driver),
+    Raw(RawSession),
 }
 
 pub(crate) type Row = Vec<Option<String>>;
@@ -68,11 +66,15 @@ pub(crate) fn millis(duration: Duration) -> i32 {
 
 impl Connection {
     /// Tries each address in turn.
-    pub(crate) async fn find(options: &Options, target: Target) -> Result<(Self, Address)> {
+    pub(crate) async fn find(
+        options: &Options,
+        target: Target,
+        session_kind: SessionKind,
+    ) -> Result<(Self, Address)> {
         let mut failure = Error::fatal("the URL has no host");
         let mut second_best = None;
         for address in &options.addresses {
-            let connection = match Self::open(options, address, SessionKind::Queries).await {
+            let connection = match Self::open(options, address, session_kind).await {
                 Ok(connection) => connection,
                 Err(error) if error.kind() == cdc_core::ErrorKind::Transient => {
                     failure = error;
@@ -108,7 +110,7 @@ impl Connection {
         }
         let millis = millis(options.read_timeout).max(4);
         let limits = match session_kind {
-            SessionKind::Queries => format!(
+            SessionKind::Queries | SessionKind::Rows => format!(
                 "SET synchronous_commit = local; SET lock_timeout = {}",
                 (millis / 4).min(2000)
             ),
@@ -126,50 +128,35 @@ impl Connection {
         // table. So it sends its bytes unconverted.
         if code_page.is_some() || encoding == "SQL_ASCII" {
             connection.query("SET client_encoding = SQL_ASCII").await?;
-            connection.incoming.code_page = code_page;
+            connection.raw()?.incoming.code_page = code_page;
+        } else if session_kind == SessionKind::Queries {
+            let Self { version, is_standby, .. } = connection;
+            let RawSession { incoming, outgoing, .. } = connection.into_raw()?;
+            let driver =
+                Driver::take_over(messages::unsplit(incoming, outgoing), options.read_timeout)
+                    .await?;
+            connection =
+                Self { link: Link::Driver(driver), version, is_standby, prepared: Vec::new() };
         }
         Ok(connection)
     }
 
-    /// Sends statements, without waiting for their outcome.
-    pub(crate) async fn submit(&mut self, sql: &str) -> Result<()> {
-        if sql.contains('\0') {
-            return Err(Error::fatal(
-                "a name or a value has a zero byte, which Postgres does not allow",
-            ));
-        }
-        let mut body =
-            self.incoming.code_page.map_or_else(|| Ok(sql.into()), |it| it.encode(sql))?;
-        body.push(0);
-        if std::mem::replace(&mut self.is_busy, true) {
-            return Err(Error::transient("an earlier query was never answered"));
-        }
-        self.outgoing.send(frontend::QUERY, &body).await
-    }
-
-    /// Call it when the server has said that it is ready again.
-    pub(crate) fn mark_answered(&mut self) {
-        self.is_busy = false;
-    }
-
     /// Runs statements as one transaction, and returns all of their rows.
     pub(crate) async fn query(&mut self, sql: &str) -> Result<Vec<Row>> {
-        self.submit(sql).await?;
-        let mut rows = Vec::new();
-        let mut failure = None;
-        loop {
-            match self.incoming.next().await {
-                Ok((backend::DATA_ROW, body)) => rows.push(row(body)?),
-                Ok((backend::ERROR_RESPONSE, body)) => failure = Some(server_error(body)),
-                Ok((backend::READY_FOR_QUERY, _)) => {
-                    self.mark_answered();
-                    return failure.map_or(Ok(rows), Err);
-                }
-                Ok(_description_or_notice) => {}
-                // The server's error explains more than the closed socket does.
-                Err(error) => return Err(failure.unwrap_or(error)),
-            }
+        refuse_zero_byte(sql)?;
+        match &mut self.link {
+            Link::Driver(driver) => driver.query(sql).await,
+            Link::Raw(session) => session.query(sql).await,
         }
+    }
+
+    /// It fails for a session of [queries](SessionKind::Queries).
+    pub(crate) fn raw(&mut self) -> Result<&mut RawSession> {
+        if let Link::Raw(session) = &mut self.link { Ok(session) } else { Err(not_raw()) }
+    }
+
+    pub(crate) fn into_raw(self) -> Result<RawSession> {
+        if let Link::Raw(session) = self.link { Ok(session) } else { Err(not_raw()) }
     }
 
     /// Whether a query returns rows. It is `None` if the server refuses it or a table is locked.
@@ -183,14 +170,6 @@ impl Connection {
             }
             Err(error) => Err(error),
         }
-    }
-
-    /// [`query`](Self::query), with no deadline.
-    pub(crate) async fn long_query(&mut self, sql: &str) -> Result<Vec<Row>> {
-        let timeout = std::mem::replace(&mut self.incoming.timeout, Duration::MAX);
-        let rows = self.query(sql).await;
-        self.incoming.timeout = timeout;
-        rows
     }
 
     /// A SELECT's rows, by column name.
@@ -227,14 +206,30 @@ impl Connection {
         self.select(sql).await?.pop().ok_or_else(|| malformed("a row was expected"))
     }
 
-    pub(crate) async fn close(mut self) {
-        // It only keeps a complaint out of the server's log.
-        let _ = self.outgoing.send(frontend::TERMINATE, &[]).await;
+    /// It only keeps a complaint out of the server's log.
+    pub(crate) async fn close(self) {
+        match self.link {
+            Link::Driver(driver) => driver.close().await,
+            Link::Raw(mut session) => _ = session.outgoing.send(frontend::TERMINATE, &[]).await,
+        }
     }
 
     /// The first field of the first row.
     pub(crate) async fn text(&mut self, sql: &str) -> Result<String> {
         Ok(field(&self.query(sql).await?.into_iter().next().unwrap_or_default(), 0)?.into())
+    }
+}
+
+fn not_raw() -> Error {
+    Error::fatal("this session is only for queries")
+}
+
+fn refuse_zero_byte(sql: &str) -> Result<()> {
+    match sql.contains('\0') {
+        true => {
+            Err(Error::fatal("a name or a value has a zero byte, which Postgres does not allow"))
+        }
+        false => Ok(()),
     }
 }
 
@@ -264,34 +259,6 @@ fn parsed<T: DeserializeOwned>(rows: &[Row]) -> Result<Vec<T>> {
 /// Parses a row whose only field is JSON.
 pub(crate) fn from_json<T: DeserializeOwned>(row: &Row) -> Result<T> {
     serde_json::from_str(field(row, 0)?).map_err(|cause| malformed(&cause.to_string()))
-}
-
-/// Copies a DataRow. Invalid text is replaced as it is in the log's names, so that the two compare
-/// equal.
-pub(crate) fn row(body: &[u8]) -> Result<Row> {
-    let text = |datum| match datum {
-        Datum::Text(text) => Some(text.into()),
-        Datum::Invalid(bytes) => Some(String::from_utf8_lossy(bytes).into()),
-        Datum::Null | Datum::Unchanged => None,
-    };
-    data(body)?.map(|datum| datum.map(text)).collect()
-}
-
-/// Borrows the fields of a DataRow.
-#[inline(always)]
-pub(crate) fn data(body: &[u8]) -> Result<impl Iterator<Item = Result<Datum<'_>>>> {
-    let mut reader = Reader::new(body);
-    // Most messages are valid UTF-8 as a whole, length prefixes included, and one check is quicker
-    // than one for each field.
-    let whole = simdutf8::basic::from_utf8(body).unwrap_or_default();
-    Ok((0..reader.u16()?).map(move |_| match reader.u32()? {
-        u32::MAX => Ok(Datum::Null),
-        length => {
-            let start = body.len() - reader.rest().len();
-            let bytes = reader.take(length as usize)?;
-            Ok(whole.get(start..start + bytes.len()).map_or_else(|| Datum::of(bytes), Datum::Text))
-        }
-    }))
 }
 
 pub(crate) fn field(row: &Row, index: usize) -> Result<&str> {

@@ -118,6 +118,15 @@ impl ServerError {
         }
     }
 
+    pub(super) fn reported(error: &tokio_postgres::error::DbError) -> Self {
+        Self {
+            code: error.code().code().into(),
+            message: with_detail(error.message(), error.detail()),
+            hint: error.hint().unwrap_or_default().into(),
+            routine: error.routine().unwrap_or_default().into(),
+        }
+    }
+
     /// Decides whether the pipeline should retry.
     pub(crate) fn classify(self) -> Error {
         let Self { code, message, hint, routine } = &self;

@@ -436,7 +436,7 @@ impl<'a> Tracker<'a> {
         oid: u32,
         new: TableChange,
     ) -> Result<Vec<Redefinition>> {
-        if new.is_rewritten && new.removed.is_none() {
+        if new.is_rewritten {
             let Table { namespace, name, .. } = &new.table;
             self.warnings.announce(
                 "postgres_rows_rewritten",

@@ -52,14 +52,14 @@ impl ViewSession {
             return Ok(connection);
         }
         let mut connection = match self.is_following {
-            true => self.tables.server()?.0.connect(SessionKind::Queries).await?,
-            false => Server::find(&self.tables.options).await?.1,
+            true => self.tables.server()?.0.connect(SessionKind::Rows).await?,
+            false => Server::find(&self.tables.options).await?.0.connect(SessionKind::Rows).await?,
         };
         let timeout = cdc_core::source::view_timeout(self.tables.options.read_timeout);
         // An answer that nobody is left to read would keep its tables locked.
         let unread = client::millis(timeout);
         connection.query(&format!("{SETTINGS}; SET tcp_user_timeout = {unread}")).await?;
-        connection.incoming.timeout = timeout;
+        connection.raw()?.incoming.timeout = timeout;
         Ok(connection)
     }
 }
@@ -90,7 +90,7 @@ async fn receive(
     let mut columns = Vec::<&Type>::new();
     let mut scratch = Scratch::default();
     loop {
-        match (connection.incoming.next().await?, &mut received) {
+        match (connection.raw()?.incoming.next().await?, &mut received) {
             ((backend::ROW_DESCRIPTION, body), _) => {
                 let ids = type_ids(body)?;
                 columns = ids.iter().filter_map(|id| types.get(*id)).collect();
@@ -133,7 +133,7 @@ async fn receive(
             _notice_or_unwanted_row => {}
         }
     }
-    connection.mark_answered();
+    connection.raw()?.mark_answered();
     received.ok_or_else(|| malformed("rows were expected"))
 }
 
@@ -168,7 +168,7 @@ impl SqlSession for ViewSession {
         let mut connection = self.take_connection().await?;
         let invalid_text = self.tables.state().invalid_text.clone();
         for _ in 0..2 {
-            connection.submit(sql).await?;
+            connection.raw()?.submit(sql).await?;
             match receive(&mut connection, &self.types, &invalid_text, most_bytes).await? {
                 Received::Rows(answer) => {
                     self.connection = Some(connection);

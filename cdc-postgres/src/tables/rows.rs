@@ -41,6 +41,7 @@ impl RowReceiver<'_> {
         let mut scratch = Scratch::default();
         let schema = chunk.table().clone();
         let mut partition = String::new();
+        let connection = connection.raw()?;
         connection.submit(sql).await?;
         loop {
             let body = match connection.incoming.next().await? {

@@ -63,7 +63,7 @@ impl SnapshotSession {
         if let Some(connection) = self.connection.take() {
             return Ok(connection);
         }
-        let mut connection = self.tables.server()?.0.connect(SessionKind::Queries).await?;
+        let mut connection = self.tables.server()?.0.connect(SessionKind::Rows).await?;
         connection.query(SETTINGS).await?;
         let rows = connection.query(PARTLY_GRANTED).await?;
         let oid = |row| field(row, 0)?.parse().map_err(|_| malformed("an oid was expected"));
@@ -95,7 +95,7 @@ impl SnapshotSession {
             return Ok(ReadOutcome::Later(STREAM_IS_BEHIND.into()));
         };
         let (Server { options, .. }, _) = self.tables.server()?;
-        connection.incoming.timeout = chunk.timeout(options.read_timeout);
+        connection.raw()?.incoming.timeout = chunk.timeout(options.read_timeout);
         let details = [
             ("connector", Value::Text("postgresql")),
             ("database", Value::Text(&options.database)),

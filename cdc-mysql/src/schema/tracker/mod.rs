@@ -188,7 +188,8 @@ impl<'a> Tracker<'a> {
             comparison: Comparison { is_strict, encodings: &self.encodings },
         };
         let changes = changes.of(ddl_effects)?;
-        for table in changes.iter().filter(|it| it.needs_snapshot()).filter_map(SchemaChange::after)
+        for table in
+            changes.iter().filter(|it| it.has_unlogged_rows()).filter_map(SchemaChange::after)
         {
             self.warnings.announce(
                 "mysql_rows_rewritten",

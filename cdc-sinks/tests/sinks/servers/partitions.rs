@@ -14,7 +14,7 @@ async fn assert_followed(source: &mut Mirror, statements: &[&str]) {
     for statement in statements {
         source.each(&statement.split("; ").collect::<Vec<_>>()).await;
         let log = source.catch_up();
-        assert!(!log.contains("again") && !log.contains("rewritten"), "{statement}: {log}");
+        assert!(!log.contains("again"), "{statement}: {log}");
         assert!(log.contains("has lost a partition"), "{statement}: {log}");
         assert!(!log.contains("complete") || statement.contains("INSERT"), "{statement}: {log}");
         source.assert_verified();
@@ -197,7 +197,7 @@ async fn rows_that_no_range_can_find_have_the_table_read_again() {
             .await;
         let log = source.catch_up();
         assert!(
-            log.contains("partition_read_again") && log.contains("mysql_rows_rewritten"),
+            log.contains("partition_read_again") && !log.contains("has lost a partition"),
             "{log}"
         );
         source.assert_verified();

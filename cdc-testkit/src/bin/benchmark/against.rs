@@ -90,7 +90,9 @@ impl<S: Subject> Pair<'_, S> {
             for side in [round % 2, 1 - round % 2] {
                 let program = [&self.setup.cdc, self.later][side];
                 let run = Run { name: format!("run{round}-{side}"), program };
+                self.setup.is_laters_turn.set(side == 1);
                 runs[side].push(measure(&run).await);
+                self.setup.is_laters_turn.set(false);
             }
         }
         let median = |mut all: Vec<f64>| {

@@ -21,7 +21,7 @@ mod tables;
 mod verify;
 mod views;
 
-use std::path::PathBuf;
+use std::{cell::Cell, path::PathBuf};
 
 use cdc_testkit::{MySql, Postgres, Scratch, Session, build_cdc};
 use clap::{Parser, ValueEnum};
@@ -90,8 +90,10 @@ enum Kind {
 struct Setup<S> {
     server: S,
     cdc: PathBuf,
-    /// `cdc` is the executable to compare with.
-    is_earlier: bool,
+    /// The executable to measure, where `cdc` is the one to compare with.
+    later: Option<PathBuf>,
+    /// It is that one's turn, which resumes from a checkpoint in its own format.
+    is_laters_turn: Cell<bool>,
     folder: PathBuf,
     tls: bool,
 }
@@ -126,7 +128,8 @@ async fn run<S: Subject>(arguments: &Arguments, cdc: PathBuf) {
     let setup = Setup {
         server: S::start(Scratch::inside(folder), *tls),
         cdc: against.clone().unwrap_or_else(|| cdc.clone()),
-        is_earlier: against.is_some(),
+        later: against.is_some().then(|| cdc.clone()),
+        is_laters_turn: Cell::new(false),
         folder: folder.clone(),
         tls: *tls,
     };

@@ -29,12 +29,26 @@ impl<'a, S: Subject> Ours<'a, S> {
     /// The same for a sink that stores the checkpoint, in the [`state`](Self::state).
     pub(crate) fn at_head_with(setup: &'a Setup<S>, sink: &str) -> Self {
         setup.server.release(SLOT);
+        let turn = setup.is_laters_turn.get();
         let ours = Self::unstarted(setup);
-        fs::create_dir(ours.scratch.join("start")).unwrap();
-        run(ours.deliver(sink).arg("--until-caught-up"));
-        run(Command::new("cp").arg("-R").arg(ours.state()).arg(ours.scratch.join("start")));
-        setup.server.keep(SLOT);
+        for (is_later, program) in [(false, Some(&setup.cdc)), (true, setup.later.as_ref())] {
+            let Some(program) = program else { continue };
+            setup.is_laters_turn.set(is_later);
+            fs::create_dir(ours.start()).unwrap();
+            let command =
+                if is_later { ours.run("snapshot = 'never'", sink) } else { ours.deliver(sink) };
+            run(Command::new(program).args(command.get_args()).arg("--until-caught-up"));
+            run(Command::new("cp").arg("-R").arg(ours.state()).arg(ours.start()));
+            if !is_later {
+                setup.server.keep(SLOT);
+            }
+        }
+        setup.is_laters_turn.set(turn);
         ours
+    }
+
+    fn start(&self) -> PathBuf {
+        self.scratch.join(if self.setup.is_laters_turn.get() { "later" } else { "start" })
     }
 
     /// The pipeline's folder, which each run starts from a copy of.
@@ -59,7 +73,7 @@ impl<'a, S: Subject> Ours<'a, S> {
         self.setup.server.rewind(SLOT);
         let state = self.scratch.join("state");
         let _ = fs::remove_dir_all(&state);
-        run(Command::new("cp").arg("-R").arg(self.scratch.join("start")).arg(&state));
+        run(Command::new("cp").arg("-R").arg(self.start()).arg(&state));
         state
     }
 
@@ -107,7 +121,7 @@ impl<'a, S: Subject> Ours<'a, S> {
 
     fn run(&self, keys: &str, sink: &str) -> Command {
         // The tables with no key are only inserted into. The first release lacks the key.
-        let declared = if self.url.starts_with("postgres") && !self.setup.is_earlier {
+        let declared = if self.url.starts_with("postgres") && self.setup.later.is_none() {
             "insert_only_tables = ['*']"
         } else {
             ""
