@@ -182,8 +182,10 @@ impl Rows {
 
     /// Whether a rename takes the table into or out of a row filter.
     fn changes_rows(&self, change: &SchemaChange) -> Result<bool> {
-        // An archive keeps the rows of a partition that is gone, as it does at a snapshot's end.
-        if change.removed_rows().is_some() && (self.skips(Op::Delete) || self.skips_truncates) {
+        // An archive keeps the rows of a partition that is gone, as it does at a snapshot's end. And
+        // only reads would bring back the others that are removed with them.
+        let keeps_rows = self.skips(Op::Delete) || self.skips_truncates || self.skips(Op::Read);
+        if change.removed_rows().is_some() && keeps_rows {
             return self.scope.covers(change.table());
         }
         let (Some(before), Some(after), RowTest::Expression(_) | RowTest::Closure(_)) =

@@ -1,6 +1,6 @@
 //! A mirror behind Kafka gets what MySQL's foreign keys change unlogged.
 
-use cdc_testkit::{ClickHouse, Kafka, Mirror, topics, users};
+use cdc_testkit::{ClickHouse, Kafka, Mirror, eventually, topics, users};
 use fastrand::Rng;
 
 use super::scale_out::{Consumer, converges};
@@ -61,21 +61,26 @@ async fn chains_are_followed_in_commit_order_with_no_table_read_again() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_busy_parent_costs_no_read_where_its_child_has_one_partition() {
     let tables = "CREATE TABLE p (id int PRIMARY KEY);
-        CREATE TABLE c (id int PRIMARY KEY, p int, FOREIGN KEY (p) REFERENCES p (id) ON DELETE CASCADE)";
+        CREATE TABLE c (id int PRIMARY KEY, p int, n int, FOREIGN KEY (p) REFERENCES p (id) ON DELETE CASCADE)";
     let mut source =
         topics::following("alone", tables, "partitions = 3\npartition_by = 'table'").await;
     for id in 0..100 {
         let (parent, gone) = (id % 7, (id + 3) % 7);
         let sql = format!(
-            "INSERT IGNORE INTO p VALUES ({parent}); INSERT INTO c VALUES ({id}, {parent}); DELETE FROM p WHERE id = {gone}"
+            "INSERT IGNORE INTO p VALUES ({parent}); INSERT INTO c VALUES ({id}, {parent}, 0); DELETE FROM p WHERE id = {gone}"
         );
         source.each(&[&sql]).await;
     }
-    // The second group takes every message again, and finds the mirror ahead of it.
+    let partial = "SET binlog_row_image = MINIMAL; INSERT INTO p VALUES (10), (11); INSERT INTO c VALUES (100, 10, 0);
+        UPDATE c SET n = 1 WHERE id = 100; DELETE FROM p WHERE id = 11; INSERT INTO p VALUES (11);
+        UPDATE c SET p = 11 WHERE id = 100";
+    source.each(&[partial]).await;
+    // The second group takes the messages again, and finds the mirror ahead of it.
     for group in ["", "group = 'alone_again'"] {
         let log = catch_up(&source, group);
         assert!(!log.contains("again"), "{log}");
         assert_eq!(source.difference(ClickHouse::shared()).await, None);
+        source.each(&["UPDATE c SET n = n + 1 WHERE id = 100"]).await;
     }
 }
 
@@ -128,4 +133,32 @@ async fn a_mirror_stops_at_one_that_its_writer_has_not_provided_for() {
     source.each(&["DELETE FROM users WHERE id = 2"]).await;
     catch_up(&source, "");
     assert_eq!(source.difference(clickhouse).await, None);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_consumer_follows_into_a_mirror_that_another_has_altered() {
+    let kafka = Kafka::shared().url();
+    let mut source = shop("altered", "partitions = 2").await;
+    let _writer = source.spawn();
+    let mut consumers = [(); 2].map(|()| Consumer::start(&source, &kafka, ""));
+    eventually("both have partitions", async || Kafka::shared().members(&source.name) == 2).await;
+    converges(&mut source, &mut consumers, "at first").await;
+    source.each(&["ALTER TABLE orders ADD n int; ALTER TABLE items ADD due date; DELETE FROM users WHERE id = 9"]).await;
+    converges(&mut source, &mut consumers, "new columns").await;
+    // Only one consumer gets that row, and adds a column to keep its date.
+    for id in [100, 101, 102] {
+        let statements = format!(
+            "ALTER TABLE items ADD d{id} date; UPDATE items SET d{id} = '2020-01-01' WHERE id > 700;
+             UPDATE items SET d{id} = '0000-00-00' WHERE id = {id}; DELETE FROM users WHERE id = {id} * 7 % 200"
+        );
+        source.each(&[&statements]).await;
+        let sql = format!(
+            "SELECT _cdc_unfit_d{id} FROM {}.items FINAL WHERE id = {id} AND packer IS NULL",
+            source.name
+        );
+        eventually("it has kept its date", async || {
+            ClickHouse::shared().try_query(&sql).await.is_ok_and(|it| it == b"0000-00-00\n")
+        })
+        .await;
+    }
 }

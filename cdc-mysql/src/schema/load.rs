@@ -165,7 +165,7 @@ impl Loader<'_> {
         };
         let text =
             String::from_utf8_lossy(rows.first().and_then(|it| it.bytes(1)).unwrap_or_default());
-        let partitions = self.parser(&text).partitions_of_table();
+        let partitions = self.parser(&text).partitioning().unwrap_or_default();
         let mut now = Definition { partitions, ..stored.clone() };
         now.evaluate_partitions(self.client, LiteralContext::OWN.time_zone).await?;
         Ok(now.partitions)

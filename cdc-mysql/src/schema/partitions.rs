@@ -76,6 +76,21 @@ impl Partitions {
         clauses.iter().fold(self.clone(), |all, clause| all.apply(clause).unwrap_or(Self::Unknown))
     }
 
+    /// Whether the server's show that these have been changed, and not just that they were not known.
+    pub(super) fn are_outdated_by(&self, now: &Self) -> bool {
+        let Self::Bounded { list, .. } = self else { return false };
+        let Self::Bounded { list: actual, .. } = now else { return *now == Self::None };
+        let is_same = |(old, new): (&Partition, &Partition)| {
+            let is_unknown = |it: &Partition| it.limits.contains(&Limit::Unknown);
+            let has_all = |one: &Partition, other: &Partition| {
+                one.limits.iter().all(|it| other.limits.contains(it))
+            };
+            is_same_name(&old.name, &new.name)
+                && (is_unknown(old) || is_unknown(new) || has_all(old, new) && has_all(new, old))
+        };
+        list.len() != actual.len() || !list.iter().zip(actual).all(is_same)
+    }
+
     /// Gives none if the clause does not fit what is known.
     fn apply(mut self, clause: &Clause) -> Option<Self> {
         match (&mut self, clause) {

@@ -4,7 +4,7 @@ use super::{
     ColumnClause, DefaultClause, ForeignKeyClause, Parser, PartitionClause, Unreadable,
     parser::Parsed,
 };
-use crate::schema::{Index, IndexKind, Part, Partitions, TableName};
+use crate::schema::{Index, IndexKind, Part, TableName};
 
 /// MariaDB's `IF EXISTS` and `IF NOT EXISTS` make a clause `optional`.
 #[derive(Clone, Debug, PartialEq)]
@@ -106,20 +106,20 @@ impl Clause {
 impl Parser<'_> {
     /// What follows the name in CREATE TABLE.
     pub(super) fn table_body(&mut self) -> Parsed<Vec<Clause>> {
-        let mut clauses = Vec::new();
+        let (mut clauses, start) = (Vec::new(), *self);
         self.expect("(")?;
         self.list(|it| it.element(false, &mut clauses))?;
         loop {
             self.options(&mut clauses)?;
             if !self.accept(",") {
-                return self.finished(clauses);
+                return self.finished(clauses, start);
             }
         }
     }
 
     /// What follows the name in ALTER TABLE.
     pub(super) fn alterations(&mut self) -> Parsed<Vec<Clause>> {
-        let mut clauses = Vec::new();
+        let (mut clauses, start) = (Vec::new(), *self);
         while !self.is_at_end() {
             self.alteration(&mut clauses)?;
             self.options(&mut clauses)?;
@@ -127,10 +127,12 @@ impl Parser<'_> {
                 break;
             }
         }
-        self.finished(clauses)
+        self.finished(clauses, start)
     }
 
-    fn finished(&self, clauses: Vec<Clause>) -> Parsed<Vec<Clause>> {
+    /// A new partitioning comes last, with no comma before it, so any clause may have skipped it.
+    fn finished(&self, mut clauses: Vec<Clause>, start: Self) -> Parsed<Vec<Clause>> {
+        clauses.extend(start.partitioning().map(PartitionClause::Define).map(Clause::Partition));
         if self.is_at_end() { Ok(clauses) } else { self.unreadable() }
     }
 
@@ -141,10 +143,7 @@ impl Parser<'_> {
             if self.sees("SYSTEM VERSIONING") || self.sees("AS|TABLE|VALUES|SEQUENCE") {
                 return self.unreadable();
             } else if self.accept("PARTITION BY") {
-                clauses.push(Clause::Partition(PartitionClause::Define(self.partitioning())));
                 self.skip_to_end();
-            } else if self.accept("REMOVE PARTITIONING") {
-                clauses.push(Clause::Partition(PartitionClause::Define(Partitions::None)));
             } else if self.accept("ENGINE") {
                 self.accept("=");
                 clauses.extend(self.name().map(Clause::Engine));
@@ -208,7 +207,10 @@ impl Parser<'_> {
             clauses.push(Clause::SplitOff(other(self)?));
         } else if self.sees("CONVERT TABLE") {
             clauses.push(Clause::Absorb(other(self)?));
-        } else if !self.accept("DROP|TRUNCATE PARTITION") && !self.accept("DISCARD|IMPORT") {
+        } else if !self.reorganizes_lists()
+            && !self.accept("DROP|TRUNCATE PARTITION")
+            && !self.accept("DISCARD|IMPORT")
+        {
             return Ok(self.accept("ORDER BY")
                 || self.accept("ADD|COALESCE|REORGANIZE|REBUILD PARTITION")
                 || self.accept("ANALYZE|CHECK|OPTIMIZE|REPAIR PARTITION"));

@@ -14,14 +14,20 @@ pub(crate) enum PartitionClause {
 }
 
 impl Parser<'_> {
-    /// What follows `PARTITION BY`.
-    pub(super) fn partitioning(mut self) -> Partitions {
-        self.ranges_or_lists().unwrap_or(Partitions::Other)
+    /// Reads ahead for the partitioning that the rest of a statement gives its table, if it does.
+    pub(crate) fn partitioning(mut self) -> Option<Partitions> {
+        if self.skip_past("PARTITION BY") {
+            return Some(self.ranges_or_lists().unwrap_or(Partitions::Other));
+        }
+        self.skip_past("REMOVE PARTITIONING").then_some(Partitions::None)
     }
 
-    /// Takes the text of `SHOW CREATE TABLE`.
-    pub(crate) fn partitions_of_table(mut self) -> Partitions {
-        if self.skip_past("PARTITION BY") { self.partitioning() } else { Partitions::None }
+    /// The server drops the rows that none of the new lists takes.
+    pub(super) fn reorganizes_lists(mut self) -> bool {
+        self.accept("REORGANIZE PARTITION")
+            && self.skip_past("INTO (")
+            && !self.skip_past("VALUES LESS")
+            && self.skip_past("VALUES IN")
     }
 
     /// Reads ahead, for a clause that changes the list of partitions or empties some.

@@ -106,7 +106,7 @@ impl ScannedTable {
                         let is_same_shape = !new.is_rewritten && old.looks_like(&new.table);
                         suspects = comparison.update_baseline(&mut new, old, baseline);
                         if is_same_shape && new.is_rewritten {
-                            comparison.narrow(connection, &mut new, baseline).await?;
+                            comparison.narrow(connection, publications, &mut new, baseline).await?;
                         }
                     }
                     None => comparison.set_first_baseline(&mut new, old),
@@ -227,6 +227,7 @@ impl Comparison<'_> {
     async fn narrow(
         &self,
         connection: &mut Connection,
+        publications: &[String],
         new: &mut TableChange,
         old: &Baseline,
     ) -> Result<()> {
@@ -239,6 +240,15 @@ impl Comparison<'_> {
         let (Some((rows, kept)), Some(next)) = (removal, &mut new.table.baseline) else {
             return Ok(());
         };
+        // The bounds are newer than the fingerprint, so one may have been attached again with others.
+        let later = ObservedTable::load(connection, &[self.now.oid], publications).await?.pop();
+        let has_stayed = |leaf| {
+            later.as_ref().and_then(|it| it.fingerprint.leaves.get(leaf))
+                == next.fingerprint.leaves.get(leaf)
+        };
+        if !kept.iter().all(has_stayed) {
+            return Ok(());
+        }
         // The stream may yet deliver a row of one that was filled, with no word of its partition.
         let is_filled = |leaf: &u32| old.filled.contains(leaf) || next.filled.contains(leaf);
         let reads: Vec<_> =

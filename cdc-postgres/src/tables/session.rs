@@ -171,8 +171,12 @@ impl SnapshotSession {
         );
         // A row is missing if the table was dropped, or its name is now another table's.
         let [locked, fingerprint] = &connection.query(&sql).await?[..] else { return Ok(None) };
-        let locked: LockedTable = from_json(locked)?;
+        let mut locked: LockedTable = from_json(locked)?;
         let fingerprint = Fingerprint::from_row(fingerprint)?;
+        // It has left the table since its read was asked for.
+        if partition(chunk).is_some_and(|leaf| !fingerprint.has_leaf(leaf)) {
+            locked.partition_constraint = Some("false".into());
+        }
         let is_admitted = table.baseline.as_ref().is_some_and(|it| it.admits(&fingerprint));
         Ok(Some(locked).filter(|locked| is_admitted && locked.fits(oid, table)))
     }

@@ -102,8 +102,7 @@ pub(super) fn query_of(rows: &RemovedRows, table: &TableSchema, mappings: &Value
         }
         terms.push(if range.is_empty() { exists.clone() } else { json!({"range": {name: range}}) });
     }
-    // The server takes at least so many clauses.
-    (terms.len() <= 1000).then(|| json!({"bool": {"should": terms}}))
+    Some(json!({"bool": {"should": terms}}))
 }
 
 fn scalar(json: &str) -> Result<Scalar> {

@@ -102,7 +102,7 @@ impl Tracker<'_> {
 
     async fn suspect(
         &mut self,
-        tables: BTreeMap<TableName, Definition>,
+        mut tables: BTreeMap<TableName, Definition>,
         is_compared: fn(&Partitions) -> bool,
     ) -> Result<()> {
         let compared = |name| {
@@ -113,7 +113,12 @@ impl Tracker<'_> {
         let mut partitions = BTreeMap::new();
         for (name, stored) in self.catalog.names().filter_map(compared).collect::<Vec<_>>() {
             let now = self.loader().partitions(&name, &stored).await?;
-            partitions.extend((now != stored.partitions).then_some((name, now)));
+            // Rows may have gone unlogged, or have been removed by the old limits.
+            if stored.partitions.are_outdated_by(&now) {
+                tables.entry(name).or_insert(Definition { partitions: now, ..stored });
+            } else if now != stored.partitions {
+                partitions.insert(name, now);
+            }
         }
         if !(tables.is_empty() && partitions.is_empty()) {
             let head = Head::read(self.client.connection().await?, &self.settings).await?;

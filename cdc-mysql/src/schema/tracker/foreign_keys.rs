@@ -214,7 +214,7 @@ impl Tracker<'_> {
                 "mysql_foreign_keys_hidden",
                 format_args!(
                     "the account cannot see whether {name} has a foreign key that changes its rows \
-                     unlogged, so a mirror is read again after any update or delete on the server; \
+                     unlogged, so this pipeline's mirrors are read again after any update or delete on the server; \
                      GRANT REFERENCES ON {} to the account",
                     name.quoted()
                 ),

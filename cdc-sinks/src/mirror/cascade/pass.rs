@@ -127,6 +127,13 @@ impl<'a, 'b> Pass<'a, 'b> {
                 Some(touched) => touched,
                 None => self.stored(search, &old_key).first().cloned(),
             };
+            // A replay must not take a later row's values for its own.
+            if self.is_shared
+                && old.as_ref().is_some_and(|row| row.version >= change.meta().version())
+            {
+                self.output.push(Output { table, change: Some(change), stage: 0 });
+                return Ok(());
+            }
             let old = old.into_iter().flat_map(|row| row.values);
             values.iter_mut().zip(old).for_each(|(value, old)| _ = value.get_or_insert(old));
         }

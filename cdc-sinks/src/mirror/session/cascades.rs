@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use cdc_core::{Batch, Cascade, Meta, Result};
+use cdc_core::{Batch, Cascade, Event, Meta, Result};
 
 use super::{Session, current};
 use crate::mirror::{
@@ -40,15 +40,51 @@ impl<D: Destination> Session<D> {
         if cascade.key().is_none() {
             return self.read_again(index).await;
         }
-        let table = &mut self.tables.all[index];
-        if !table.health.is_paused() && current(table, meta).is_none() {
-            let outcome = self.prepare(index, meta, &[]).await;
+        if !self.catalog.is_shared() {
+            let outcome = self.prepare_for(index, meta).await;
             self.report(index, outcome).await?;
+        } else if self.tables.all[index].buffer.is_none() {
+            return Ok(());
         }
         if cascade.before().is_some() {
             self.defer(index, place);
         } else if self.catalog.is_shared() {
             self.deferred.has_chain = true;
+        }
+        Ok(())
+    }
+
+    async fn prepare_for(&mut self, index: usize, meta: Meta<'_>) -> Result<()> {
+        let table = &mut self.tables.all[index];
+        match table.health.is_paused() || current(table, meta).is_some() {
+            true => Ok(()),
+            false => self.prepare(index, meta, &[]).await,
+        }
+    }
+
+    /// Call it at a batch's first cascade from Kafka, since other consumers may have altered the mirrors.
+    /// A table whose cascades are to be passed over is left with no buffer.
+    pub(super) async fn refresh_cascaded_tables(&mut self, batch: &Batch) -> Result<()> {
+        self.write_deferred().await?;
+        let mut seen = BTreeSet::new();
+        for event in batch.events() {
+            let Event::Cascade(meta, _) = event else { continue };
+            let index = self.tables.index(meta.schema(), &self.cx);
+            if !seen.insert(index) {
+                continue;
+            }
+            let stored = self.catalog.written(meta.schema()).await?.map(|mirror| mirror.record);
+            let buffer = self.tables.all[index].buffer.as_ref();
+            if buffer.map(|it| &it.ready.mirror.record) != stored.as_ref() {
+                self.retire(index).await?;
+            }
+            // Only a barrier that its writer broke off can come so late, and the table was then read again.
+            match stored
+                .is_some_and(|it| it.version <= meta.version() || self.profile.holds_documents)
+            {
+                true => self.prepare_for(index, meta).await?,
+                false => self.retire(index).await?,
+            }
         }
         Ok(())
     }
@@ -63,6 +99,10 @@ impl<D: Destination> Session<D> {
         let Some(key) = cascade.key().filter(|_| cascade.before().is_none()) else { return };
         let [parent, child] =
             [&key.parent, meta.schema()].map(|it| self.tables.index(it, &self.cx));
+        let is_passed_over = |index: usize| self.tables.all[index].buffer.is_none();
+        if self.catalog.is_shared() && (is_passed_over(parent) || is_passed_over(child)) {
+            return;
+        }
         if !chain
             .iter()
             .any(|it| it.child == child && (std::ptr::eq(it.key, &**key) || it.key == &**key))

@@ -19,6 +19,9 @@ use super::{
     table::{Buffer, Health, Table, Tables, no_room},
 };
 
+/// Stores limit the size of a query.
+const MOST_RANGES: usize = 1000;
+
 pub(super) struct Session<D: Destination> {
     store: D,
     profile: Profile,
@@ -49,6 +52,7 @@ impl<D: Destination> Session<D> {
 
     pub(super) async fn write(&mut self, batch: &Batch) -> Result<()> {
         let (mut cells, mut has_applied_schemas) = (Vec::new(), false);
+        let mut may_be_stale = self.catalog.is_shared();
         for (turn, event) in batch.events().enumerate() {
             let meta = match event {
                 Event::Change(change) => {
@@ -70,6 +74,9 @@ impl<D: Destination> Session<D> {
                     continue;
                 }
                 Event::Cascade(meta, cascade) => {
+                    if std::mem::take(&mut may_be_stale) {
+                        self.refresh_cascaded_tables(batch).await?;
+                    }
                     self.take_cascade((batch, turn), meta, cascade).await?;
                     continue;
                 }
@@ -334,6 +341,7 @@ impl<D: Destination> Session<D> {
             mirror.record.columns().iter().any(|it| it.is_side && it.source_in(table) == column);
         if column.filter(is_fixed).is_some()
             && !has_unfit
+            && rows.ranges.len() < MOST_RANGES
             && self.store.remove(&mirror, rows, meta.version()).await?
         {
             let (table, sink) = (meta.table(), self.cx.name());

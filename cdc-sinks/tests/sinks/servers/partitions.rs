@@ -205,18 +205,54 @@ async fn rows_that_no_range_can_find_have_the_table_read_again() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn an_archive_that_skips_deletes_keeps_a_dropped_partition() {
-    let mut source = Store::ClickHouse.mirror(Postgres::shared(), "archived", DAILY).await;
-    Store::ClickHouse.configure(
-        &source,
-        "",
-        "[[transforms]]\ntype = 'skip_operations'\noperations = ['delete']",
-    );
-    source.catch_up();
-    source.each(&["DROP TABLE d1"]).await;
-    source.catch_up();
-    assert_eq!(source.query("SELECT count() FROM $db.t FINAL").await, ["200"]);
+async fn a_mirror_that_skips_deletes_or_reads_keeps_a_dropped_partition() {
+    for operation in ["delete", "read"] {
+        let mut source =
+            Store::ClickHouse.mirror(Postgres::shared(), &format!("no_{operation}"), DAILY).await;
+        source.catch_up();
+        let skip =
+            format!("[[transforms]]\ntype = 'skip_operations'\noperations = ['{operation}']");
+        Store::ClickHouse.configure(&source, "", &skip);
+        source.each(&["INSERT INTO t VALUES (1, '2030-01-01')", "DROP TABLE d1"]).await;
+        source.catch_up();
+        assert_eq!(source.query("SELECT count() FROM $db.t FINAL").await, ["201"]);
+    }
 }
+
+async fn ddl_that_changes_the_limits_on_the_side_is_noticed(version: Version) {
+    let setup = format!(
+        "{}; CREATE TABLE t (id int PRIMARY KEY, n int) PARTITION BY RANGE (id)
+             (PARTITION p VALUES LESS THAN (300), PARTITION rest VALUES LESS THAN MAXVALUE); {};
+         CREATE TABLE listed (id int PRIMARY KEY) PARTITION BY LIST (id)
+             (PARTITION p VALUES IN (1, 2), PARTITION q VALUES IN (3), PARTITION many VALUES IN ({}));
+         INSERT INTO listed VALUES (1), (2), (3), (4)",
+        users::numbers(),
+        fill("t", "1"),
+        (2..4000).map(|it| (it * 2).to_string()).collect::<Vec<_>>().join(",")
+    );
+    let mut source =
+        Mirror::of(MySql::shared_of(version), &format!("aside_{version:?}"), &setup).await;
+    source.catch_up();
+    let by = |limit| {
+        format!(
+            "PARTITION BY RANGE (id) (PARTITION p VALUES LESS THAN ({limit}), PARTITION rest VALUES LESS THAN MAXVALUE)"
+        )
+    };
+    let split = "PARTITION rest INTO (PARTITION q VALUES LESS THAN (350), PARTITION rest VALUES LESS THAN MAXVALUE)";
+    for statements in [
+        format!("ALTER TABLE t ADD CHECK (n > 0) {}; ALTER TABLE t TRUNCATE PARTITION p", by(10)),
+        format!("ALTER TABLE t ORDER BY n {}; ALTER TABLE t TRUNCATE PARTITION p", by(20)),
+        format!(
+            "SET sql_log_bin = 0; ALTER TABLE t REORGANIZE {split}; SET sql_log_bin = 1; ALTER TABLE t TRUNCATE PARTITION rest"
+        ),
+        "ALTER TABLE listed REORGANIZE PARTITION p INTO (PARTITION p VALUES IN (1))".into(),
+        "ALTER TABLE listed DROP PARTITION many".into(),
+    ] {
+        source.each(&[&statements]).await;
+        source.check().await;
+    }
+}
+on_each_version!(ddl_that_changes_the_limits_on_the_side_is_noticed: V8_4, MariaDb);
 
 /// `{p}` is a partition, `{n}` a key, and `{from}` and `{to}` are limits. The server refuses many.
 const MYSQL_MAINTENANCE: [&str; 7] = [
