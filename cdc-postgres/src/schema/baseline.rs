@@ -241,6 +241,14 @@ impl Baseline {
         new.leaves().filter(is_same).collect()
     }
 
+    /// Whether a partition that a copy may have rows of has been out of the table since, or may have.
+    pub(super) fn may_have_lost_partition(&self, now: &Fingerprint) -> bool {
+        self.filled.iter().any(|oid| {
+            let links = [&self.fingerprint, now].map(|it| it.leaves.get(oid).map(|it| &it.links));
+            !matches!(links, [Some(old), Some(new)] if old == new)
+        })
+    }
+
     /// For a leaf that both fingerprints have, and that a copy has rows of.
     fn is_outdated(&self, oid: u32, before: &Leaf, now: &ObservedTable, probe: &Probe) -> bool {
         let old = &self.fingerprint;

@@ -232,6 +232,12 @@ impl Comparison<'_> {
         old: &Baseline,
     ) -> Result<()> {
         let Some(next) = &new.table.baseline else { return Ok(()) };
+        // Such a server goes on sending a detached table's rows as the root's, whatever their range.
+        if connection.version < FIRST_TO_NOTICE_ATTACHMENT
+            && old.may_have_lost_partition(&next.fingerprint)
+        {
+            return Ok(());
+        }
         let unchanged = old.unchanged_leaves(next);
         if unchanged.is_empty() || new.reads.iter().any(|it| matches!(it, Read::Table)) {
             return Ok(());

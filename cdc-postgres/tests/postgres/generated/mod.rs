@@ -176,6 +176,21 @@ async fn a_copy_equals_the_newest_server() {
     a_copy_equals_the_server(Postgres::NEWEST).await;
 }
 
+/// It goes on sending them as the root's.
+#[tokio::test]
+#[ignore = "`cargo test-all` runs it"]
+async fn on_the_oldest_server_a_detached_partitions_new_rows_do_not_stay() {
+    let script = [
+        "CREATE TABLE rest PARTITION OF t1 DEFAULT",
+        "INSERT INTO t1 VALUES (50, 50)",
+        "ALTER TABLE t1 DETACH PARTITION rest",
+        "INSERT INTO rest VALUES (1, -1), (2, -2)",
+    ];
+    let steps: Vec<_> =
+        script.map(|it| Step::Sql(it.into())).into_iter().chain([Step::Compare]).collect();
+    replay(&Postgres::start(Postgres::OLDEST, &[]), false, &steps).await.unwrap();
+}
+
 #[tokio::test]
 async fn a_failing_script_shrinks_to_the_steps_that_matter() {
     let sql = |text: &str| Step::Sql(text.into());

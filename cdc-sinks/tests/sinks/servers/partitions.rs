@@ -146,7 +146,16 @@ async fn postgress_are_deleted_outside_those_that_stay(major: u32) {
              INSERT INTO t VALUES (1, '2010-06-01'), (2, '2030-01-01'); DROP TABLE d4",
             "DROP TABLE d2; INSERT INTO t VALUES (3, '2020-01-02 12:00')",
         ];
-        assert_followed(&mut source, &statements).await;
+        for statement in statements {
+            if major > Postgres::OLDEST || statement.starts_with("TRUNCATE") {
+                assert_followed(&mut source, &[statement]).await;
+            } else {
+                // It has the table read again.
+                source.each(&statement.split("; ").collect::<Vec<_>>()).await;
+                source.catch_up();
+                source.assert_verified();
+            }
+        }
     }
 }
 on_each_postgres!(postgress_are_deleted_outside_those_that_stay);
