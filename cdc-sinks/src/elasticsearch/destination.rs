@@ -164,7 +164,7 @@ impl Destination for Elasticsearch {
     }
 
     async fn is_empty(&self, location: &Location) -> Result<bool> {
-        Scan::new(&self.client, &location.name).is_empty().await
+        Scan::new(&self.client, &location.name).finds_nothing().await
     }
 
     /// It keeps its own mappings.
@@ -205,7 +205,7 @@ impl Destination for Elasticsearch {
         };
         let scan = |query| Scan::new(&self.client, index).matching(query);
         // No range finds a value that was not indexed, such as a zero date.
-        if !scan(json!({"term": {"_ignored": rows.column}})).is_empty().await? {
+        if !scan(json!({"term": {"_ignored": rows.column}})).finds_nothing().await? {
             return Ok(false);
         }
         self.delete_documents(scan(query), |own| (own < version).then_some(version)).await?;

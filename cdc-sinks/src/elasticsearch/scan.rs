@@ -75,7 +75,7 @@ impl<'a> Scan<'a> {
         Self { query, ..self }
     }
 
-    pub(super) async fn is_empty(mut self) -> Result<bool> {
+    pub(super) async fn finds_nothing(mut self) -> Result<bool> {
         let is_empty = self.next().await?.is_none();
         self.close().await;
         Ok(is_empty)
