@@ -56,6 +56,9 @@ pub(super) struct Target<'a> {
 #[derive(Clone)]
 struct Item {
     lines: Range<usize>,
+    /// Where its lines have its id.
+    id: Range<usize>,
+    version: u64,
     /// Of its id.
     hash: u64,
     action: Action,
@@ -119,7 +122,9 @@ impl Bulk {
         });
         Native::write_value(Value::Text(index), lines)?;
         lines.extend(br#","_id":"#);
+        let id_start = lines.len();
         Native::write_value(Value::Text(id), lines)?;
+        let id_range = id_start..lines.len();
         if let Some(routing) = routing {
             lines.extend(br#","routing":"#);
             Native::write_value(Value::Text(routing), lines)?;
@@ -134,8 +139,23 @@ impl Bulk {
         }
         let mut hasher = DefaultHasher::new();
         id.hash(&mut hasher);
-        self.items.push(Item { lines: start..lines.len(), hash: hasher.finish(), action });
+        let (lines, hash) = (start..lines.len(), hasher.finish());
+        self.items.push(Item { lines, id: id_range, version, hash, action });
         Ok(())
+    }
+
+    /// Leaves out a row's write if a later one has a higher version, and so replaces it whole.
+    fn lasting_items(&self) -> impl Iterator<Item = &Item> {
+        let mut later_versions = HashMap::new();
+        let is_lasting = |item: &&Item| {
+            if matches!(item.action, Action::Rewrite | Action::Sweep) {
+                return true;
+            }
+            let highest = later_versions.entry(&self.lines[item.id.clone()]).or_insert(0);
+            *highest = item.version.max(*highest);
+            *highest == item.version
+        };
+        self.items.iter().rev().filter(is_lasting).collect::<Vec<_>>().into_iter().rev()
     }
 }
 
@@ -143,9 +163,9 @@ impl Elasticsearch {
     /// With an outcome for each. One that is refused does not hold up the others.
     pub(super) async fn deliver(&self, bulks: Vec<Bulk>) -> Vec<Result<()>> {
         let mut lanes = vec![Vec::new(); self.concurrency];
-        for (bulk, Bulk { lines, items }) in bulks.iter().enumerate() {
-            for item in items {
-                let entry = Entry { bulk, lines: &lines[item.lines.clone()], item };
+        for (bulk, writes) in bulks.iter().enumerate() {
+            for item in writes.lasting_items() {
+                let entry = Entry { bulk, lines: &writes.lines[item.lines.clone()], item };
                 lanes[(item.hash % self.concurrency as u64) as usize].push(entry);
             }
         }
@@ -289,5 +309,31 @@ impl DocumentName {
 impl fmt::Display for DocumentName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "document {:?} of {}", self._id, self._index)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Action::*, *};
+
+    #[test]
+    fn only_a_write_that_a_later_one_replaces_is_left_out() {
+        let mut bulk = Bulk::default();
+        let writes = [
+            (Index, "updated", 1, false),
+            (Index, "deleted", 2, false),
+            (Index, "updated", 3, true),
+            (Delete, "deleted", 4, true),
+            (Index, "out of order", 6, true),
+            (Index, "out of order", 5, true),
+            (Sweep, "swept", 7, true),
+            (Index, "swept", 8, true),
+        ];
+        for (action, id, version, _) in writes {
+            let target = Target { index: "i", id, version, routing: None };
+            bulk.push(action, target, |_| Ok(())).unwrap();
+        }
+        let lasting = writes.iter().filter(|it| it.3).map(|it| it.2);
+        assert!(bulk.lasting_items().map(|it| it.version).eq(lasting));
     }
 }
