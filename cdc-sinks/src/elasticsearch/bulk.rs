@@ -3,7 +3,7 @@
 //! Several go side by side, each in a *lane*. A lane sends one at a time, and an id takes one lane.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::HashMap,
     fmt,
     hash::{DefaultHasher, Hash, Hasher},
     ops::Range,
@@ -144,7 +144,8 @@ impl Bulk {
         Ok(())
     }
 
-    /// Leaves out a row's write if a later one has a higher version, and so replaces it whole.
+    /// Leaves out a row's write if a later one has a higher version, and so replaces it whole. So
+    /// a retry cannot bring back a row whose later delete the server has taken and forgotten.
     fn lasting_items(&self) -> impl Iterator<Item = &Item> {
         let mut later_versions = HashMap::new();
         let is_lasting = |item: &&Item| {
@@ -250,7 +251,7 @@ fn items_to_retry<'a>(
         let (answered, asked) = (results.len(), entries.len());
         return Err(Error::transient(format!("it answered {answered} of {asked} writes")));
     }
-    let (mut again, mut held_up, mut cause) = (Vec::new(), HashSet::new(), None);
+    let (mut again, mut cause) = (Vec::new(), None);
     for (entry, ItemEnvelope { index: ItemResult { status, error, .. } }) in
         entries.iter().zip(results)
     {
@@ -268,7 +269,7 @@ fn items_to_retry<'a>(
                 ),
             ),
             (TOO_MANY_REQUESTS | FIRST_SERVER_ERROR.., _) => {
-                held_up.insert(entry.item.hash);
+                again.push(*entry);
                 cause.get_or_insert_with(|| answer().to_string());
             }
             (BAD_REQUEST | FORBIDDEN, _) => {
@@ -282,10 +283,6 @@ fn items_to_retry<'a>(
                 });
             }
             _ => return Err(Error::transient(answer()).context(name())),
-        }
-        // The later writes of its id follow it again, in case the server forgets a delete meanwhile.
-        if held_up.contains(&entry.item.hash) {
-            again.push(*entry);
         }
     }
     Ok((again, cause))

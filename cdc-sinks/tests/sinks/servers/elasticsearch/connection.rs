@@ -96,7 +96,7 @@ async fn refuse_some(
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn items_that_get_a_429_are_sent_again_in_the_order_of_their_key() {
+async fn only_a_rows_last_write_is_sent_and_one_that_gets_a_429_is_sent_again() {
     let forgetful = "[[sinks.tables]]\nmatch = '*'\nsettings.gc_deletes = '0s'";
     let mut source = indexing(MySql::shared(), "busy", TABLE, forgetful).await;
     follow(&mut source, &[]).await;
@@ -111,16 +111,9 @@ async fn items_that_get_a_429_are_sent_again_in_the_order_of_their_key() {
     assert!(log.contains("writes are sent again: the queue is full"), "{log}");
 
     let taken = taken.lock().unwrap();
-    let versions =
-        |id: &str| taken.iter().filter(|it| it.0 == id).map(|it| it.1).collect::<Vec<_>>();
-    assert_eq!(
-        (refused.lock().unwrap().len(), versions("4").len(), versions("5").len()),
-        (3, 1, 1)
-    );
-    for [later, earlier, again] in ["2", "3"].map(|id| <[u64; 3]>::try_from(versions(id)).unwrap())
-    {
-        assert!(earlier < later && again == later);
-    }
+    let mut ids: Vec<_> = taken.iter().map(|it| &*it.0).collect();
+    ids.sort_unstable();
+    assert_eq!((refused.lock().unwrap().len(), ids), (1, vec!["2", "3", "4", "5"]));
 }
 
 #[tokio::test(flavor = "multi_thread")]
