@@ -43,7 +43,12 @@ impl Mask {
 
     /// It differs between masks that give different values.
     pub(super) fn fingerprint(&self) -> Result<String> {
-        Ok(format!("{:?}", self.apply(Value::Text(""), &mut [0; 64])?))
+        match self.0 {
+            // Any one value tells these apart.
+            Replacement::Null | Replacement::Text(_) | Replacement::Hash(_) => {
+                Ok(format!("{:?}", self.apply(Value::Text(""), &mut [0; 64])?))
+            }
+        }
     }
 
     pub(super) fn column(&self, column: &Column) -> Result<Column> {
