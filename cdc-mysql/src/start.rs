@@ -39,6 +39,8 @@ pub(crate) async fn start<'a>(
         true => Prefetch::start(&client.options, &stored),
         false => Prefetch::default(),
     };
+    // A new task waits for this one to yield, and the server can answer before that.
+    tokio::task::yield_now().await;
     check::require_row_log(client.connection().await?, &settings).await?;
     if cx.resume_from().is_none() {
         continuity::wait_past_creation_second(&mut client, &settings).await?;

@@ -55,13 +55,9 @@ impl Connection {
         );
         connection.query(&settings).await?;
         if let Some(pinned) = &options.pinned_server {
-            let sql = "SHOW GLOBAL VARIABLES WHERE Variable_name IN ('server_uuid', 'server_id')";
-            if connection
-                .query(sql)
-                .await?
-                .iter()
-                .all(|row| row.bytes(1) != Some(pinned.as_bytes()))
-            {
+            // MariaDB has no UUID, and skips a comment with this version.
+            let sql = "SELECT /*!50700 @@GLOBAL.server_uuid, */ @@GLOBAL.server_id";
+            if connection.text(sql).await? != **pinned {
                 return Err(Error::transient("the address now leads to another server"));
             }
         }

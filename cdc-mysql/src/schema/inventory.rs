@@ -13,7 +13,7 @@ use crate::{
     values::Encodings,
 };
 
-/// A table takes four round trips, so many tables are shared out among connections.
+/// A table takes two round trips, so many tables are shared out among connections.
 const MOST_CONNECTIONS: usize = 4;
 const LEAST_SHARE: usize = 100;
 
@@ -24,6 +24,7 @@ pub(crate) async fn inventory(options: Options, patterns: &Patterns) -> Result<I
     let mut names = visible_tables(client.connection().await?, &settings).await?;
     client.close().await;
     names.retain(|name| filter.matches(&name.database, &name.table));
+    names.sort();
 
     let shares = names.chunks(names.len().div_ceil(MOST_CONNECTIONS).max(LEAST_SHARE));
     let shares = shares.map(|names| schemas(options.clone(), &settings, names));
@@ -45,8 +46,8 @@ async fn schemas(
     let (mut client, mut tables) = (QueryClient::new(options), Vec::new());
     let encodings = &mut Encodings::read(client.connection().await?, settings).await?;
     let mut loader = Loader { client: &mut client, settings, encodings };
-    for name in names {
-        if let Some(definition) = loader.entry(name).await?.as_ref().and_then(|it| it.known()) {
+    for (name, entry) in names.iter().zip(loader.entries(names).await?) {
+        if let Some(definition) = entry?.as_ref().and_then(|it| it.known()) {
             tables.push(definition.schema(name)?);
         }
     }

@@ -1,6 +1,6 @@
 //! Reads what tables and databases are like now.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use cdc_core::{Error, ErrorKind, Result};
 
@@ -17,6 +17,9 @@ use crate::{
     sql::{Literal, Parser, canonical_charset},
     values::Encodings,
 };
+
+/// A query of `information_schema` takes longer to plan than to run for one table.
+const TABLES_PER_QUERY: usize = 100;
 
 /// The tables on which the account has any privilege.
 pub(crate) async fn visible_tables(
@@ -114,6 +117,20 @@ pub(super) struct ListedColumn {
     pub(super) is_in_key: bool,
 }
 
+/// What `information_schema` has on a table.
+struct Listing {
+    table: Row,
+    columns: Vec<Row>,
+}
+
+/// Keeps a fatal error for the caller to judge, and passes any other up.
+fn if_fatal<T>(outcome: Result<T>) -> Result<Result<T>> {
+    match outcome {
+        Err(error) if error.kind() != ErrorKind::Fatal => Err(error),
+        outcome => Ok(outcome),
+    }
+}
+
 fn unsupported(problem: String) -> Error {
     Error::fatal(problem).with_hint("exclude the table")
 }
@@ -136,10 +153,45 @@ impl Loader<'_> {
     /// `None` if there is no such table.
     pub(super) async fn entry(&mut self, name: &TableName) -> Result<Option<Entry>> {
         let access = wait_for_table(self.client.connection().await?, name).await?;
+        self.complete_entry(name, access, None).await
+    }
+
+    /// As [`entry`](Self::entry) for each, with fewer queries. A fatal error is only its table's.
+    pub(super) async fn entries(
+        &mut self,
+        names: &[TableName],
+    ) -> Result<Vec<Result<Option<Entry>>>> {
+        let mut entries = Vec::new();
+        let by_database = names.chunk_by(|left, right| left.database == right.database);
+        for names in by_database.flat_map(|names| names.chunks(TABLES_PER_QUERY)) {
+            let mut accesses = Vec::new();
+            for name in names {
+                accesses
+                    .push(if_fatal(wait_for_table(self.client.connection().await?, name).await)?);
+            }
+            let mut listings = if_fatal(self.list(names).await)?.unwrap_or_default();
+            for (name, access) in names.iter().zip(accesses) {
+                entries.push(match access {
+                    Ok(access) => if_fatal(
+                        self.complete_entry(name, access, listings.remove(&name.table)).await,
+                    )?,
+                    Err(error) => Err(error),
+                });
+            }
+        }
+        Ok(entries)
+    }
+
+    async fn complete_entry(
+        &mut self,
+        name: &TableName,
+        access: Access,
+        listing: Option<Listing>,
+    ) -> Result<Option<Entry>> {
         if access == Access::NoSuchTable {
             return Ok(None);
         }
-        match self.read(name, access).await {
+        match self.read(name, access, listing).await {
             Err(error)
                 if matches!(
                     error_code(&error),
@@ -176,32 +228,60 @@ impl Loader<'_> {
         &self,
         rows: &[Row],
     ) -> Result<BTreeMap<String, Vec<ListedColumn>>> {
-        let mut tables = BTreeMap::<_, Vec<_>>::new();
+        let (mut tables, mut parsed) = (BTreeMap::<_, Vec<_>>::new(), HashMap::new());
         for row in rows {
-            let Ok(column) = self.column(row) else { continue };
+            // Most columns differ from an earlier one only in their names.
+            let like = parsed.entry([1, 2, 3].map(|it| row.bytes(it)));
+            let Some(like) = like.or_insert_with(|| self.column(row).ok()) else { continue };
+            let column = Column { name: row.text(0)?.into(), ..like.clone() };
             let listed = ListedColumn { column, is_in_key: row.text(6)? == "PRI" };
             tables.entry(self.settings.folded(row.text(7)?)).or_default().push(listed);
         }
         Ok(tables)
     }
 
-    async fn select(&mut self, what: &str, name: &TableName, order: &str) -> Result<Vec<Row>> {
-        let (database, table) = (literal(&name.database), literal(&name.table));
+    /// By name, those of some tables of one database that exist.
+    async fn list(&mut self, names: &[TableName]) -> Result<BTreeMap<String, Listing>> {
+        let tables: Vec<_> = names.iter().map(|name| literal(&name.table)).collect();
+        let condition = match &tables[..] {
+            // Older servers then open no other table.
+            [only] => format!("= {only}"),
+            _ => format!("IN ({})", tables.join(", ")),
+        };
+        let condition =
+            format!("table_schema = {} AND table_name {condition}", literal(&names[0].database));
+        let (connection, mut listings) = (self.client.connection().await?, BTreeMap::new());
         let sql = format!(
-            "SELECT {what} WHERE table_schema = {database} AND table_name = {table} {order}"
+            "SELECT table_type, table_collation, create_options, table_name \
+             FROM information_schema.tables WHERE {condition}"
         );
-        self.client.connection().await?.query(&sql).await
+        for table in connection.query(&sql).await? {
+            let name = self.settings.folded(table.text(3)?);
+            listings.insert(name, Listing { table, columns: Vec::new() });
+        }
+        let sql = format!(
+            "SELECT column_name, column_type, is_nullable, character_set_name, column_default, \
+             extra, ordinal_position, privileges, table_name FROM information_schema.columns \
+             WHERE {condition} ORDER BY ordinal_position"
+        );
+        for column in connection.query(&sql).await? {
+            let listing = listings.get_mut(&self.settings.folded(column.text(8)?));
+            listing.into_iter().zip([column]).for_each(|(it, column)| it.columns.push(column));
+        }
+        Ok(listings)
     }
 
-    async fn read(&mut self, name: &TableName, access: Access) -> Result<Option<Entry>> {
-        let tables = self
-            .select(
-                "table_type, table_collation, create_options FROM information_schema.tables",
-                name,
-                "",
-            )
-            .await?;
-        let Some(table) = tables.first() else { return Ok(None) };
+    async fn read(
+        &mut self,
+        name: &TableName,
+        access: Access,
+        listing: Option<Listing>,
+    ) -> Result<Option<Entry>> {
+        let listing = match listing {
+            None => self.list(std::slice::from_ref(name)).await?.into_values().next(),
+            listed => listed,
+        };
+        let Some(Listing { table, columns }) = listing else { return Ok(None) };
         match table.text(0)? {
             "BASE TABLE" => {}
             "VIEW" => return Ok(None),
@@ -210,8 +290,6 @@ impl Loader<'_> {
                 return Err(unsupported(format!("a table of the kind {other} cannot be captured")));
             }
         }
-        let what = "column_name, column_type, is_nullable, character_set_name, column_default, \
-                    extra, ordinal_position, privileges FROM information_schema.columns";
         let mut definition = Definition {
             columns: Vec::new(),
             indexes: self.indexes(name).await?,
@@ -222,7 +300,7 @@ impl Loader<'_> {
                 false => Partitions::None,
             },
         };
-        for row in self.select(what, name, "ORDER BY ordinal_position").await? {
+        for row in columns {
             if access == Access::SomeColumns {
                 if !row.text(7)?.contains("select") {
                     continue;

@@ -18,6 +18,7 @@ use crate::{
         ForeignKey, TableName,
         catalog::Entry,
         changes::schema_of,
+        ddl_effect::DdlEffect,
         foreign_keys::{Certainty, ForeignKeys, TableKeys},
         load::is_select_denied,
     },
@@ -69,6 +70,15 @@ impl Tracker<'_> {
         doubted.extend(moved);
 
         keys.follow(effect, revision.changes_tables(), &self.settings);
+        let stays = |it: &DdlEffect| {
+            let before = it.from.as_ref().and_then(|name| self.catalog.get(name)?.known());
+            it.from.as_ref() == it.to() && before.and(it.entry.known()).is_some()
+        };
+        // Most DDL alters only columns, and should not cost a look at every table.
+        let is_in_place = revision.changes_tables() && effects.iter().all(stays);
+        if is_in_place && doubted.is_empty() && keys == self.catalog.foreign_keys {
+            return Ok(());
+        }
         let tables = self.tables_after(revision);
         revision.foreign_keys = self.completed(keys, doubted, &tables, Start::At(at), at).await?;
         Ok(())

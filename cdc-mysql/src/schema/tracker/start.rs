@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use cdc_core::{ErrorKind, Result};
+use cdc_core::Result;
 
 use super::{Tracker, captures, filter_of};
 use crate::{
@@ -107,16 +107,18 @@ impl Tracker<'_> {
     ) -> Result<Vec<(TableName, Entry)>> {
         let databases: BTreeSet<_> =
             visible.iter().filter(|it| is_new(it)).map(|it| &it.database).collect();
-        let mut found = Vec::new();
-        for name in visible {
-            let may_be_shadow = (name.table.starts_with('_') || is_shadow(&name.table))
+        let may_be_shadow = |name: &TableName| {
+            (name.table.starts_with('_') || is_shadow(&name.table))
                 && databases.contains(&name.database)
-                && self.catalog.get(name).is_none();
-            if is_new(name) || may_be_shadow {
-                match self.loader().entry(name).await {
-                    Err(error) if !is_new(name) && error.kind() == ErrorKind::Fatal => {}
-                    entry => found.extend(entry?.map(|entry| (name.clone(), entry))),
-                }
+                && self.catalog.get(name).is_none()
+        };
+        let mut names: Vec<_> =
+            visible.iter().filter(|it| is_new(it) || may_be_shadow(it)).cloned().collect();
+        names.sort();
+        let mut found = Vec::new();
+        for (entry, name) in self.loader().entries(&names).await?.into_iter().zip(names) {
+            if entry.is_ok() || is_new(&name) {
+                found.extend(entry?.map(|entry| (name, entry)));
             }
         }
         Ok(found)
