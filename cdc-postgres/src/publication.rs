@@ -147,6 +147,17 @@ impl<'a> PublicationChange<'a> {
         Some(change).filter(|change| !change.statements.is_empty())
     }
 
+    /// Makes all of these in one transaction, or none if a table is locked. It must not wait, since it
+    /// holds the locks of the others.
+    pub(crate) async fn apply_together(
+        changes: &[Self],
+        connection: &mut Connection,
+    ) -> Result<()> {
+        let statements: Vec<_> = changes.iter().map(|it| it.statements.join("; ")).collect();
+        let sql = format!("SET LOCAL lock_timeout = 1; {}", statements.join("; "));
+        connection.query(&sql).await.map(drop)
+    }
+
     /// Returns whether the table may have had changes that were not published. The lock that it
     /// needs does not block reads or writes, and it waits for that lock only if `waits_for_lock`.
     pub(crate) async fn apply(

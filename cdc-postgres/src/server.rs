@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 use cdc_core::{Error, Result, retry::Backoff};
 use cdc_net::malformed;
 use serde::Deserialize;
-use tokio::sync::Mutex;
 
 use crate::{
     client::{Address, Connection, Options, SessionKind},
@@ -99,19 +98,4 @@ pub(crate) async fn flushed_past(connection: &mut Connection, written: Option<Ls
 pub(crate) async fn next_xid(connection: &mut Connection) -> Result<u64> {
     let xid = connection.text("SELECT pg_snapshot_xmax(pg_current_snapshot())").await?;
     xid.parse().map_err(|_| malformed("a transaction id was expected"))
-}
-
-/// A commit reaches the log before others can see it, so the catalog may yet lack its DDL.
-pub(crate) async fn until_visible(shared: &Mutex<Connection>, xid: u32) -> Result<()> {
-    let sql = format!(
-        "SELECT FROM pg_current_snapshot() seen
-         WHERE age('{xid}'::xid) <= age(pg_snapshot_xmax(seen)::xid)
-            OR '{xid}'::xid IN (SELECT pg_snapshot_xip(seen)::xid)"
-    );
-    let mut attempts = 0;
-    while !shared.lock().await.query(&sql).await?.is_empty() {
-        attempts += 1;
-        tokio::time::sleep(QUICK_RETRY.delay(attempts)).await;
-    }
-    Ok(())
 }

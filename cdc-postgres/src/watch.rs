@@ -28,6 +28,8 @@ use crate::{
 const INTERVAL: Duration = Duration::from_secs(1);
 /// Surveys take at most one part in so many of a server process's time.
 const SURVEY_SHARE: u32 = 100;
+/// How many a first run publishes at once.
+const TABLES_PER_COMMIT: usize = 100;
 
 /// By oid, for each table that matches the filter.
 pub(crate) type TableVersions = BTreeMap<u32, TableVersion>;
@@ -205,8 +207,13 @@ impl<'a> Watcher<'a> {
         changes.sort_by_key(|change| change.publishes_more);
         // Autovacuum yields only to a session that waits for its lock. But the stream may need this
         // connection, so stop waiting after the first failure.
-        let mut waits_for_lock = true;
-        for change in &changes {
+        let (mut waits_for_lock, mut single) = (true, Vec::new());
+        for group in changes.chunks(TABLES_PER_COMMIT) {
+            if !is_first || PublicationChange::apply_together(group, connection).await.is_err() {
+                single.extend(group);
+            }
+        }
+        for change in single {
             let outcome = change.apply(connection, waits_for_lock).await;
             waits_for_lock &= outcome.is_ok();
             match outcome {

@@ -36,12 +36,18 @@ impl CursorFormat {
     /// Fails for another source's text, or a later version's.
     pub fn read<T: DeserializeOwned>(&self, text: &str) -> Result<T> {
         let Self { source: ours, version } = *self;
-        let foreign = format!("the checkpoint is not a {ours} source's");
-        let unreadable = |cause| Error::fatal(cause).context(&foreign);
-        let Stored::<IgnoredAny> { source, format, .. } =
-            serde_json::from_str(text).map_err(unreadable)?;
+        let foreign = || format!("the checkpoint is not a {ours} source's");
+        let unreadable = |cause| Error::fatal(cause).context(foreign());
+        let (source, format, value) = match serde_json::from_str::<Stored<T>>(text) {
+            Ok(Stored { source, format, value }) => (source, format, Ok(value)),
+            // Its source or its format may say why.
+            Err(cause) => {
+                let rest: Stored<IgnoredAny> = serde_json::from_str(text).map_err(unreadable)?;
+                (rest.source, rest.format, Err(unreadable(cause)))
+            }
+        };
         if source != ours {
-            return Err(Error::fatal(&*foreign).with_hint("give this pipeline another name"));
+            return Err(Error::fatal(foreign()).with_hint("give this pipeline another name"));
         }
         if !(1..=version).contains(&format) {
             return Err(Error::fatal(format!(
@@ -49,7 +55,7 @@ impl CursorFormat {
             ))
             .with_hint("run the release that wrote it, or a later one"));
         }
-        Ok(serde_json::from_str::<Stored<T>>(text).map_err(unreadable)?.value)
+        value
     }
 }
 

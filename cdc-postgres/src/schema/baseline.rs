@@ -47,16 +47,21 @@ pub(crate) struct Baseline {
     /// The oid of the constraint or index behind the key.
     pub(super) key: u32,
     /// What shows the changes that the server does not publish.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) writes: Option<Writes>,
     /// The leaves that a copy may have rows of.
     pub(super) filled: BTreeSet<u32>,
     /// The partitions that only the stream has shown, each with the first transaction that did.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(super) streamed: BTreeMap<u32, u32>,
     /// Those of them that it has shown twice in that transaction, as it does after a truncate.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub(super) repeated: BTreeSet<u32>,
     /// The stream has shown that the table must be read again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) is_stale: bool,
     /// The rows that the stream delivers until the next baseline may be wrong, and are read again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) is_uncertain: bool,
 }
 

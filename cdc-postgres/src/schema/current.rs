@@ -20,7 +20,7 @@ impl CurrentTables {
         publications: &[String],
     ) -> Result<Self> {
         let observed = ObservedTable::load(connection, oids, publications).await?;
-        let (found, types) = Definition::load(connection, oids, publications, None, &[]).await?;
+        let (found, types) = Definition::load(connection, oids, publications, &[]).await?;
         let with_table = |it: Definition| {
             let table = TableChange::new(None, &it.relation(), Some(&it), &types).table;
             (it, table)

@@ -75,8 +75,19 @@ impl Definition {
         connection: &mut Connection,
         oids: &[u32],
         publications: &[String],
-        position: Option<StreamPosition>,
         other_types: &[TypeId],
+    ) -> Result<(Vec<Self>, Types)> {
+        let types = (other_types, &mut Types::default());
+        Self::load_at(connection, oids, publications, None, types).await
+    }
+
+    /// The same, perhaps for the stream, and with the built-in types that are known.
+    pub(super) async fn load_at(
+        connection: &mut Connection,
+        oids: &[u32],
+        publications: &[String],
+        position: Option<StreamPosition>,
+        (other_types, known_types): (&[TypeId], &mut Types),
     ) -> Result<(Vec<Self>, Types)> {
         let xid = position.map_or("NULL".into(), |it| format!("'{}'", it.xid));
         let last_column = position.map_or(0, |it| it.last_column).to_string();
@@ -92,7 +103,7 @@ impl Definition {
             .map(|attribute| attribute.type_id)
             .chain(other_types.iter().copied())
             .collect();
-        let types = Types::load(connection, wanted.into_iter()).await?;
+        let types = Types::load_beyond(known_types, connection, &wanted).await?;
 
         let mut evaluated = HashMap::new();
         for attribute in tables.iter_mut().flat_map(|table| &mut table.attributes) {

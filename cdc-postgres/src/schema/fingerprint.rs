@@ -35,6 +35,7 @@ pub(crate) struct Fingerprint {
     /// By oid, the table itself or each of its partitions that holds rows.
     pub(super) leaves: BTreeMap<u32, Leaf>,
     /// By oid, the version of each enum label and composite type in its columns, at any depth.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(super) types: BTreeMap<u32, u64>,
 }
 

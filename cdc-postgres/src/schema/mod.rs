@@ -21,6 +21,7 @@ mod evolve;
 mod fingerprint;
 mod format1;
 mod probe;
+mod recent;
 mod removal;
 mod scan;
 mod steps;

@@ -50,8 +50,7 @@ impl ScannedTable {
     ) -> Result<Vec<Self>> {
         let old_types: Vec<_> =
             oids.iter().filter_map(|oid| catalog.get(*oid)).flat_map(Table::type_ids).collect();
-        let (found, types) =
-            Definition::load(connection, oids, publications, None, &old_types).await?;
+        let (found, types) = Definition::load(connection, oids, publications, &old_types).await?;
         let found: HashMap<_, _> =
             found.into_iter().filter(|it| it.is_in(selection)).map(|it| (it.oid, it)).collect();
 

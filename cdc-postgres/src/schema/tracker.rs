@@ -13,6 +13,7 @@ use super::{
     Catalog, Definition, ObservedTable, Table, TableChange, Types,
     definition::StreamPosition,
     probe,
+    recent::RecentAnswers,
     scan::{CatalogScan, ScannedTable},
 };
 use crate::{
@@ -40,6 +41,7 @@ pub(crate) struct Tracker<'a> {
     /// Each table's version at its last applied scan, or `None` if it was gone.
     known: HashMap<u32, Option<TableVersion>>,
     needs_scan: bool,
+    recent: RecentAnswers,
     /// Fingerprints from just before the stream began, which the first scan need not take again.
     observed: Vec<ObservedTable>,
     pending: Option<CatalogScan>,
@@ -72,6 +74,7 @@ impl<'a> Tracker<'a> {
             surveyed,
             known: HashMap::new(),
             needs_scan: true,
+            recent: RecentAnswers::new(),
             observed,
             pending: None,
             writers: HashMap::new(),
@@ -216,12 +219,12 @@ impl<'a> Tracker<'a> {
     }
 
     async fn definition(
-        &self,
+        &mut self,
         oid: u32,
         xid: u32,
         relation: Option<&Relation>,
     ) -> Result<(Option<Definition>, Types)> {
-        server::until_visible(self.connection, xid).await?;
+        self.recent.until_visible(self.connection, xid).await?;
         let old = self.catalog.get(oid).into_iter().flat_map(Table::type_ids);
         let sent = relation.iter().flat_map(|it| &it.columns).map(|column| column.type_id);
         let last_field =
@@ -233,8 +236,9 @@ impl<'a> Tracker<'a> {
         };
         let also: Vec<_> = old.chain(sent).collect();
         let mut connection = self.connection.lock().await;
+        let types = (&also[..], &mut self.recent.built_in_types);
         let (mut found, types) =
-            Definition::load(&mut connection, &[oid], self.publications, Some(position), &also)
+            Definition::load_at(&mut connection, &[oid], self.publications, Some(position), types)
                 .await?;
         Ok((found.pop(), types))
     }
@@ -448,7 +452,7 @@ impl<'a> Tracker<'a> {
         };
         let mut connection = self.connection.lock().await;
         let (found, _) =
-            Definition::load(&mut connection, &[other], self.publications, None, &[]).await?;
+            Definition::load(&mut connection, &[other], self.publications, &[]).await?;
         let found = found.into_iter().find(|it| it.is_in(self.selection));
         let moved = found.map(|Definition { namespace, name, .. }| {
             let mut moved = Table { namespace, name, ..old.clone() };

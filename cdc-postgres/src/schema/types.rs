@@ -100,6 +100,22 @@ impl Types {
         Ok(Self(resolved.collect()))
     }
 
+    /// Asks the server only if one is not among the built-in ones that are known, and adds to those.
+    pub(super) async fn load_beyond(
+        known: &mut Self,
+        connection: &mut Connection,
+        wanted: &[TypeId],
+    ) -> Result<Self> {
+        let found = wanted.iter().map(|id| Some((*id, known.get(*id)?.clone())));
+        if let Some(all) = found.collect() {
+            return Ok(Self(all));
+        }
+        let types = Self::load(connection, wanted.iter().copied()).await?;
+        let built_in = types.0.iter().filter(|(id, _)| id.0 < FIRST_UNFIXED_OID);
+        known.0.extend(built_in.map(|(id, it)| (*id, it.clone())));
+        Ok(types)
+    }
+
     pub(crate) fn add(&mut self, more: Self) {
         self.0.extend(more.0);
     }
