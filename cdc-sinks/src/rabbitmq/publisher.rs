@@ -25,7 +25,7 @@ use super::{
 };
 
 /// A batch waits while more than this are unconfirmed, since each takes some memory until then.
-const MAX_UNCONFIRMED: u64 = 50_000;
+const MAX_UNCONFIRMED: u64 = 10_000;
 /// How long to wait for the reason why a channel was closed.
 const REASON_TIMEOUT: Duration = Duration::from_secs(1);
 /// A clean close is only a courtesy, since everything has been confirmed by then.
@@ -108,8 +108,8 @@ impl Publisher {
         }
     }
 
-    /// Returns once the socket has taken them all, which does not wait for their confirms.
-    pub(super) async fn publish(&mut self, messages: Vec<Publication<'_>>) -> Result<()> {
+    /// Takes them all. It returns once the socket has too, which does not wait for their confirms.
+    pub(super) async fn publish(&mut self, messages: &mut Vec<Publication<'_>>) -> Result<()> {
         self.confirmed(self.published.saturating_sub(MAX_UNCONFIRMED)).await?;
         self.published += messages.len() as u64;
         let confirms = tokio::select! {
@@ -196,11 +196,11 @@ impl Publisher {
 /// thread has written the message. So all are polled before any is awaited, and go out together.
 async fn publish_in_order(
     channel: &Channel,
-    messages: Vec<Publication<'_>>,
+    messages: &mut Vec<Publication<'_>>,
 ) -> lapin::Result<Vec<PublisherConfirm>> {
     let options = BasicPublishOptions { mandatory: true, immediate: false };
     let mut writes = Vec::with_capacity(messages.len());
-    for Publication { target, properties, body } in messages {
+    for Publication { target, properties, body } in messages.drain(..) {
         let Target { exchange, routing_key } = target;
         let write = channel.basic_publish(exchange, routing_key, options, body, properties);
         let mut write = Box::pin(maybe_done(write));

@@ -21,6 +21,8 @@ use crate::shared::not_open;
 /// Messages go out as they are written. This is only how soon their confirmations are counted.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(50);
 const FLUSH_ROWS: usize = 2000;
+/// So many are published together. More would leave the cache before lapin has written them.
+const GROUP_MESSAGES: usize = 256;
 const PERSISTENT: u8 = 2;
 
 /// Publishes each change to RabbitMQ as a persistent message, with its id as the message's id.
@@ -214,7 +216,7 @@ impl Sink for RabbitMqSink {
         self.messages.fill(&mut *self.encoder, &batch, |_, _| false)?;
         let events: Vec<_> = batch.events().collect();
         let mut turns = vec![0; events.len()];
-        let mut publications = Vec::with_capacity(events.len());
+        let mut publications = Vec::new();
         for message in self.messages.iter() {
             let (Some(body), event) = (message.value(), events[message.event()]) else { continue };
             let (target, properties) = match message.topic() {
@@ -236,8 +238,11 @@ impl Sink for RabbitMqSink {
             let properties = properties.with_content_type(self.content_type.clone());
             session.publisher.note_size(body, || describe(event));
             publications.push(Publication { target, properties, body });
+            if publications.len() == GROUP_MESSAGES {
+                session.publisher.publish(&mut publications).await?;
+            }
         }
-        session.publisher.publish(publications).await
+        session.publisher.publish(&mut publications).await
     }
 
     async fn flush(&mut self, _at: &Checkpoint) -> Result<Flushed> {

@@ -97,7 +97,8 @@ impl Encoder {
 
     pub(super) fn encode(&mut self, batch: &Batch, out: &mut Vec<u8>) -> Result<()> {
         self.begin(out)?;
-        let (mut items, mut current) = (Vec::new(), None);
+        // They take less room than in memory.
+        let (mut items, mut current) = (Vec::with_capacity(batch.memory_bytes()), None);
         for event in batch.events() {
             let transaction = match event {
                 Event::Commit(transaction) => Some(transaction),
@@ -221,15 +222,19 @@ impl<'a> Step<'a> {
 
 /// Reads the records of one file.
 #[derive(Default)]
-pub(super) struct Decoder(Vec<Arc<TableSchema>>);
+pub(super) struct Decoder {
+    tables: Vec<Arc<TableSchema>>,
+    /// It sizes each batch's buffers by the last.
+    builder: BatchBuilder,
+}
 
 impl Decoder {
     pub(super) fn learn(&mut self, table: Table<'_>) -> Result<()> {
-        table.schema().map(|table| self.0.push(table))
+        table.schema().map(|table| self.tables.push(table))
     }
 
-    pub(super) fn decode(&self, mut items: &[u8]) -> Result<Batch> {
-        let mut builder = BatchBuilder::new();
+    pub(super) fn decode(&mut self, mut items: &[u8]) -> Result<Batch> {
+        let mut builder = std::mem::take(&mut self.builder);
         while !items.is_empty() {
             match take(&mut items)? {
                 Item::Begin { id, committed_at, details } => {
@@ -245,11 +250,12 @@ impl Decoder {
                 Item::About(at, happening) => self.add(&at, happening, &mut items, &mut builder)?,
             }
         }
-        Ok(builder.finish())
+        self.builder = builder;
+        Ok(self.builder.finish())
     }
 
     fn table(&self, number: usize) -> Result<&Arc<TableSchema>> {
-        self.0.get(number).ok_or_else(|| damaged("an event has no table"))
+        self.tables.get(number).ok_or_else(|| damaged("an event has no table"))
     }
 
     fn add(

@@ -107,6 +107,8 @@ pub(super) fn read_body(mut file: impl Read, body: &mut Vec<u8>) -> Result<Optio
     }
     let [length, checksum] = header.map(u32::from_le_bytes);
     body.clear();
+    // A damaged length must not size the buffer.
+    body.reserve(length.min(1 << 20) as usize);
     file.take(length.into()).read_to_end(body).map_err(failed)?;
     // A run of zeros has the right checksum for an empty body.
     let is_sound = length > 0 && body.len() == length as usize && crc32fast::hash(body) == checksum;
