@@ -39,7 +39,7 @@ use std::time::{Duration, Instant};
 pub use crate::{
     capture::Capture,
     certificates::write_certificates,
-    clickhouse::{ClickHouse, Gate, Held},
+    clickhouse::{ClickHouse, ClickHouseRelease, Gate, Held},
     copy::TableCopy,
     demo::demo,
     fold::{Folded, Tables, fold_with_snapshots, json_lines},

@@ -40,6 +40,7 @@ const SETTINGS: [(&str, &str); 7] = [
 const DEFAULT_QUERY_SIZE: usize = 256 << 10;
 
 const UNKNOWN_TABLE: u32 = 60;
+const SYNTAX_ERROR: u32 = 62;
 const UNKNOWN_DATABASE: u32 = 81;
 const QUERY_WITH_SAME_ID_IS_ALREADY_RUNNING: u32 = 216;
 
@@ -136,10 +137,13 @@ impl Client {
         Self { is_streaming: true, ..self.clone() }
     }
 
-    /// Whether the account has these privileges on a table, which need not exist.
+    /// Whether the account has these privileges on a table, which need not exist. A server before
+    /// 24.12 cannot say, and the account is taken to have them.
     pub(super) async fn may(&self, grants: &str, table: &str) -> Result<bool> {
-        let answer = self.send(&format!("CHECK GRANT {grants} ON {table}"), Vec::new()).await?;
-        Ok(answer.rest().await?.trim_ascii() != b"0")
+        match self.send(&format!("CHECK GRANT {grants} ON {table}"), Vec::new()).await {
+            Err(error) if code_of(&error) == Some(SYNTAX_ERROR) => Ok(true),
+            answer => Ok(answer?.rest().await?.trim_ascii() != b"0"),
+        }
     }
 
     pub(super) async fn execute(&self, sql: &str) -> Result<()> {

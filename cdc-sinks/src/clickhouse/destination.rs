@@ -6,18 +6,23 @@ use cdc_core::{
     AdminContext, DateTime, Finding, MirrorTable, Opened, Result, SinkContext, TablePattern,
     TableSchema, Warnings, async_trait, model::RemovedRows,
 };
+use tokio::sync::OnceCell;
 
 use super::{
     client::Client,
+    features::{self, Feature, Features},
     options::Options,
     rows::{Buffer, RowEncoder, StoredRows, UnfitPolicy, Versions},
     sql::{identifier, literal, qualified},
     tables::{self, ExistingTable, Layout},
     values::Zone,
 };
-use crate::mirror::{
-    Alteration, Design, Destination, Found, Keyless, Location, MirrorColumn, Prepared, Profile,
-    Record,
+use crate::{
+    mirror::{
+        Alteration, Design, Destination, Found, Keyless, Location, Method, MirrorColumn, Prepared,
+        Profile, Record,
+    },
+    shared::not_open,
 };
 
 const GRANTS: &str = "SELECT, INSERT, CREATE TABLE, ALTER TABLE, DROP TABLE";
@@ -26,6 +31,8 @@ const GRANTS: &str = "SELECT, INSERT, CREATE TABLE, ALTER TABLE, DROP TABLE";
 pub(super) struct ClickHouse {
     pub(super) client: Client,
     pub(super) options: Arc<Options>,
+    /// What the server lacks, once it has been asked.
+    pub(super) missing: Arc<OnceCell<Features>>,
 }
 
 impl ClickHouse {
@@ -48,6 +55,14 @@ impl ClickHouse {
 
     pub(super) fn policy(&self) -> UnfitPolicy {
         UnfitPolicy::new(self.options.unfit_values, self.warnings())
+    }
+
+    async fn identify(&self) -> Result<()> {
+        self.missing.get_or_try_init(|| features::missing(&self.client)).await.map(drop)
+    }
+
+    pub(super) fn missing(&self) -> Result<&Features> {
+        self.missing.get().ok_or_else(not_open)
     }
 
     async fn existing(&self, location: &Location) -> Result<ExistingTable> {
@@ -107,14 +122,15 @@ impl Destination for ClickHouse {
 
     async fn open(&mut self, cx: &SinkContext) -> Result<Opened> {
         self.client.sink = Some(cx.clone());
-        self.client.execute("SELECT 1").await?;
+        self.missing = Arc::default();
+        self.identify().await?;
         self.compare_zones().await?;
         let by_time = Opened::default().flush_after(self.options.flush_interval);
         Ok(by_time.flush_after_rows(usize::MAX).flush_after_bytes(usize::MAX))
     }
 
     async fn check(&self, cx: &AdminContext) -> Result<Vec<Finding>> {
-        self.client.execute("SELECT 1").await?;
+        self.identify().await?;
         let mut lacking = BTreeSet::new();
         for location in cx.tables().iter().map(|table| self.options.locate(table)) {
             if !lacking.contains(&location.database)
@@ -131,7 +147,13 @@ impl Destination for ClickHouse {
     }
 
     fn design(&self, table: &Arc<TableSchema>) -> Result<Design> {
-        tables::design(table, &self.options)
+        tables::design(table, &self.options, self.missing()?.clone(), false)
+    }
+
+    /// A table keeps its types when its server is upgraded, and a row keeps the form that it was given.
+    fn redesign(&self, table: &Arc<TableSchema>, record: &Record) -> Result<Design> {
+        let old = Layout::of(record)?;
+        tables::design(table, &self.options, self.missing()? | &old.lacks, old.has_dotted_names)
     }
 
     fn convert(
@@ -143,11 +165,21 @@ impl Destination for ClickHouse {
         tables::convert(table, &self.options, old, wanted)
     }
 
-    /// The setting for dotted names does no harm without them.
     fn keeps_layout(&self, old: &serde_json::Value, wanted: &serde_json::Value) -> bool {
-        let mut dotted = wanted.clone();
-        dotted["has_dotted_names"] = true.into();
-        old == wanted || *old == dotted
+        let mut members = wanted.as_object().into_iter().flatten();
+        members.all(|(name, value)| name == "lacks" || old[name] == *value)
+    }
+
+    /// The first release gave such a server dates that it cannot show.
+    async fn method(&self, mirror: &Prepared, _: &[Alteration]) -> Result<Method> {
+        if !self.missing()?.contains(&Feature::AllYears) {
+            return Ok(Method::InPlace);
+        }
+        let existing = self.existing(&mirror.location).await?;
+        Ok(match existing.has_far_dates(&self.client, &mirror.location).await? {
+            true => Method::InPlaceThenRead,
+            false => Method::InPlace,
+        })
     }
 
     fn make_room(&self, column: &mut MirrorColumn) -> Result<String> {
@@ -221,6 +253,7 @@ impl Destination for ClickHouse {
     }
 
     async fn verifier(&self, mirror: &Prepared) -> Result<Box<dyn MirrorTable>> {
+        self.identify().await?;
         let existing = self.existing(&mirror.location).await?;
         Ok(Box::new(StoredRows { encoder: RowEncoder::new(mirror, &existing, self)? }))
     }

@@ -7,6 +7,8 @@
 mod client;
 mod destination;
 mod endpoint;
+mod features;
+mod names;
 mod offsets;
 mod options;
 mod rows;

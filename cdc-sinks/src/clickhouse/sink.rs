@@ -37,7 +37,7 @@ delegate_sink!(ClickHouseSink);
 
 impl fmt::Debug for ClickHouseSink {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ClickHouse { client, options } = &self.0.store;
+        let ClickHouse { client, options, .. } = &self.0.store;
         f.debug_struct("ClickHouseSink")
             .field("server", &client.location())
             .field("database", &options.database)
@@ -64,6 +64,7 @@ impl ClickHouseSink {
         Ok(Self(MirrorSink::new(ClickHouse {
             client: Client::new(endpoint),
             options: options.into(),
+            missing: Arc::default(),
         })))
     }
 

@@ -63,6 +63,11 @@ pub trait Destination: Clone + Send + Sync + 'static {
         ))
     }
 
+    /// The same for a mirror that is there, which may keep to what was decided when it was made.
+    fn redesign(&self, table: &Arc<TableSchema>, _record: &Record) -> Result<Design> {
+        self.design(table)
+    }
+
     /// Whether there are no rows in this place.
     async fn is_empty(&self, location: &Location) -> Result<bool> {
         Ok(self.find(location).await?.is_none_or(|found| !found.has_rows))
@@ -127,7 +132,7 @@ pub trait Destination: Clone + Send + Sync + 'static {
         Ok((old.type_name == wanted.type_name).then(|| old.type_name.clone()))
     }
 
-    /// Whether a table with the first [layout](Design::layout) can stay, now that the second is wanted.
+    /// Whether a table with the first [layout](Design::layout) can be given the second with no rebuild.
     fn keeps_layout(&self, old: &serde_json::Value, wanted: &serde_json::Value) -> bool {
         old == wanted
     }

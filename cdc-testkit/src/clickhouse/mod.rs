@@ -3,12 +3,14 @@ mod program;
 
 use std::{
     net::TcpStream,
-    process::Command,
     sync::OnceLock,
     time::{Duration, Instant},
 };
 
-pub use self::gate::{Gate, Held};
+pub use self::{
+    gate::{Gate, Held},
+    program::ClickHouseRelease,
+};
 use crate::{Process, Scratch, TEST_TIMEOUT, server::unused_port, tls_front::http_client};
 
 /// `cdc` has the password `p@ss/wörd`, and `reader` can write nothing.
@@ -22,14 +24,11 @@ const USERS: &str = "<clickhouse>
   </users>
 </clickhouse>";
 
-/// The program ends with its last query.
-const SERVE: &str = "SYSTEM START LISTEN HTTP; \
-    SELECT sleep(1) FROM numbers(86400) SETTINGS max_block_size = 1 FORMAT Null";
-
 /// A ClickHouse server on loopback, where `default` has no password. Dropping it stops it.
 pub struct ClickHouse {
     url: String,
     port: u16,
+    release: ClickHouseRelease,
     process: Option<Process>,
     scratch: Scratch,
 }
@@ -48,6 +47,11 @@ impl ClickHouse {
 
     /// The same, in this folder.
     pub fn start_in(scratch: Scratch) -> Self {
+        Self::start_of(ClickHouseRelease::usual(), scratch)
+    }
+
+    /// The same, of this release.
+    pub fn start_of(release: ClickHouseRelease, scratch: Scratch) -> Self {
         let (port, users) = (unused_port(), scratch.write("users.xml", USERS));
         let config = format!(
             "<clickhouse>
@@ -59,7 +63,7 @@ impl ClickHouse {
         );
         scratch.write("config.xml", config);
         let url = format!("http://default@127.0.0.1:{port}");
-        let mut server = Self { url, port, process: None, scratch };
+        let mut server = Self { url, port, release, process: None, scratch };
         server.launch();
         server
     }
@@ -79,13 +83,22 @@ impl ClickHouse {
         self.process = None;
     }
 
+    /// Whether it is one of the LTS releases, which lack some features.
+    pub fn is_lts(&self) -> bool {
+        self.release != ClickHouseRelease::Newest
+    }
+
+    /// Starts another release on its files.
+    pub fn upgrade(&mut self, release: ClickHouseRelease) {
+        self.kill();
+        self.release = release;
+        self.launch();
+    }
+
     /// Starts it again on the same port. This blocks for about a second.
     pub fn launch(&mut self) {
-        let mut command = Command::new(program::program());
+        let mut command = self.release.command(&self.scratch, self.port);
         command
-            .current_dir(self.scratch.path())
-            .args(["--config-file", "config.xml", "--query", SERVE, "--path"])
-            .arg(self.scratch.join("data"))
             // It would otherwise ask a cloud's metadata service where it is.
             .env("AWS_EC2_METADATA_DISABLED", "true")
             .stdout(self.scratch.log("log"))

@@ -1,5 +1,7 @@
 //! Compares what the source and ClickHouse each print for every value.
 
+use std::ops::RangeInclusive;
+
 use crate::{ClickHouse, Dialect, Session, every_type::canonical_json};
 
 /// An array's elements, or else one value.
@@ -7,10 +9,13 @@ type Cell = Vec<Option<Vec<u8>>>;
 
 struct Column {
     name: String,
+    mirror_name: String,
     /// Of the elements, if it is an array. So is the mirror's.
     source_type: String,
     is_array: bool,
     mirror_type: String,
+    /// Those of the dates that it can hold.
+    years: RangeInclusive<i16>,
 }
 
 /// The first difference in a database's tables, their columns or their rows.
@@ -110,6 +115,9 @@ async fn columns(
     let ours = ours.iter().map(|line| line.split_once('\t').unwrap());
     let mut ours: Vec<_> = ours.map(|(name, kind)| (unhex(name), kind)).collect();
     let names: Vec<_> = theirs.iter().map(|row| text(&row[0])).collect();
+    let mirrored =
+        |name: &String| if clickhouse.is_lts() { name.replace('.', "_") } else { name.clone() };
+    let names: Vec<_> = names.iter().map(mirrored).collect();
     let is_own = |name: &str| {
         ["id", "version", "is_deleted"].contains(&name.trim_start_matches('_'))
             || name.starts_with("_cdc_unfit_")
@@ -119,8 +127,10 @@ async fn columns(
         return Err(format!("the source has {names:?}, and the mirror {ours:?}"));
     }
     let column = |(row, (name, kind)): (&Vec<_>, (String, &str))| Column {
-        name,
+        name: text(&row[0]),
+        mirror_name: name,
         source_type: text(&row[1]).trim_start_matches('_').into(),
+        years: if clickhouse.is_lts() { 1900..=2299 } else { 0..=9999 },
         is_array: kind.starts_with("Array"),
         mirror_type: kind
             .replace("Array(", "")
@@ -188,9 +198,13 @@ async fn mirror_rows(
     let value = |name: &str| format!("ifNull(hex(toString({name})), 'N') || ','");
     let expression = |column: &Column| match column.is_array {
         true => {
-            format!("arrayStringConcat(arrayMap(e -> {}, {}))", value("e"), quoted(&column.name))
+            format!(
+                "arrayStringConcat(arrayMap(e -> {}, {}))",
+                value("e"),
+                quoted(&column.mirror_name)
+            )
         }
-        false => value(&quoted(&column.name)),
+        false => value(&quoted(&column.mirror_name)),
     };
     let cell = |(list, column): (&str, &Column)| {
         elements(list.as_bytes()).into_iter().map(|value| Some(canonical(value?, column))).collect()
@@ -222,7 +236,8 @@ fn as_mirrored(printed: Vec<u8>, dialect: Dialect, column: &Column) -> Option<Ve
                 Some(early) => format!("0000{}", early.strip_prefix("0001")?),
                 None => text.into(),
             };
-            text.split(' ').next()?.parse::<jiff::civil::Date>().ok()?;
+            let date = text.split(' ').next()?.parse::<jiff::civil::Date>().ok();
+            date.filter(|it| column.years.contains(&it.year()))?;
             text.trim_end_matches("+00").into()
         }
         _ => printed,
@@ -241,7 +256,9 @@ fn canonical(printed: Vec<u8>, column: &Column) -> Vec<u8> {
         }
         () if is("Float32") => format!("{:?}", text.parse::<f32>().unwrap()).into(),
         () if is("Float64") => format!("{:?}", text.parse::<f64>().unwrap()).into(),
-        () if (is("Decimal") || is("DateTime") || is("Time")) && text.contains('.') => {
+        () if (is("Decimal") || is("DateTime") || column.source_type == "time")
+            && text.contains('.') =>
+        {
             text.trim_end_matches('0').trim_end_matches('.').into()
         }
         () if column.source_type == "json" => canonical_json(text).into(),

@@ -42,6 +42,7 @@ impl RowEncoder {
     ) -> Result<Self> {
         let Prepared { location, table, record, .. } = mirror;
         let (layout, zone) = (Layout::of(record)?, Zone::named(&existing.server_zone)?);
+        let lacks = store.missing()? | &layout.lacks;
         let ttl = split_before(split_before(&existing.engine, &[" TTL "]).1, &[" SETTINGS "]).0;
         let (mut fields, mut placing, mut columns) = (Vec::new(), Vec::new(), Vec::new());
         for (index, column) in table.columns().iter().enumerate() {
@@ -57,9 +58,13 @@ impl RowEncoder {
                 })?,
                 find(true),
             );
-            let data_type = Type::parse(type_name, &zone).map_err(|error| {
-                error.context(format_args!("column {} of {location}", actual.name)).into_refusal()
-            })?;
+            let data_type = Type::parse(type_name, &zone)
+                .map_err(|error| {
+                    error
+                        .context(format_args!("column {} of {location}", actual.name))
+                        .into_refusal()
+                })?
+                .without(&lacks);
             let is_key = table.key().contains(&index);
             placing.extend((actual.is_fixed && !is_key).then_some(index));
             columns.extend([main].into_iter().chain(side).map(|(it, kind)| (&*it.name, &**kind)));

@@ -143,7 +143,7 @@ impl Removals {
         // As bytes, NULL equals NULL and NaN equals NaN.
         let values = match encoder.fields.len() {
             0 => "materialize('')".into(),
-            count => format!("formatRowNoNewline('RowBinary', {})", encoder.names(0..count)),
+            count => format!("formatRow('RowBinary', {})", encoder.names(0..count)),
         };
         let wanted = strings(self.by_values.keys().map(|values| &values[..]));
         // The newest, since a sweep may be about to remove an older copy of the same row.

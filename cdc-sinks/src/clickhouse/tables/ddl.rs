@@ -21,7 +21,7 @@ impl ClickHouse {
             let value =
                 column.source_in(&mirror.table).filter(|_| self.is_shared() && !column.is_side);
             let value = value.and_then(|index| mirror.table.columns()[index].default_value());
-            let data_type = type_of(column)?;
+            let data_type = type_of(column)?.without(&layout.lacks);
             let default = value.map(|value| as_sql(&data_type, value, true));
             let default = default.and_then(|(sql, fit)| sql.filter(|_| fit == Fit::Exact));
             columns.push(definition(column, default.filter(|sql| sql != "NULL")));
@@ -85,7 +85,8 @@ impl ClickHouse {
             // If it comes later than its column, the values there are exact.
             return Ok(side_text(value).filter(|_| column.has_unfit_default).map(literal));
         }
-        let (data_type, policy) = (type_of(column)?, self.policy());
+        let data_type = type_of(column)?.without(&Layout::of(&mirror.record)?.lacks);
+        let policy = self.policy();
         let (sql, fit) = as_sql(&data_type, value, policy.prefers_null());
         if fit != Fit::Exact && (policy.keeps() || self.is_empty(&mirror.location).await?) {
             return Ok(None);

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     clickhouse::{
         UnfitValues,
+        features::{Feature, Features},
         options::{FAMILY, Options},
         sql::{identifier, list},
         values::{Fit, Type, Zone},
@@ -24,7 +25,10 @@ pub(crate) struct Layout {
     pub(crate) partition_by: Option<String>,
     pub(super) engine: String,
     /// Unless told otherwise, ClickHouse takes a column `a.b` for a part of a nested one.
-    pub(super) has_dotted_names: bool,
+    pub(crate) has_dotted_names: bool,
+    /// What it does without, since a server that it has been on lacked that.
+    #[serde(default, skip_serializing_if = "Features::is_empty")]
+    pub(crate) lacks: Features,
     /// The names of the mirror's own columns. Only a table with no key has an id.
     pub(crate) id: Option<String>,
     pub(crate) version: String,
@@ -55,18 +59,32 @@ pub(super) fn old_rows_value(table: &TableSchema, index: usize) -> Option<Value<
     column.default_value().or(column.is_nullable().then_some(Value::Null))
 }
 
-pub(crate) fn design(table: &TableSchema, options: &Options) -> Result<Design> {
+/// With `had_dotted_names` it keeps the setting for those, which does no harm without them.
+pub(crate) fn design(
+    table: &TableSchema,
+    options: &Options,
+    lacks: Features,
+    had_dotted_names: bool,
+) -> Result<Design> {
+    let allows_dots = !lacks.contains(&Feature::DottedNames);
     let overrides = options.overrides(table);
     let mut columns: Vec<MirrorColumn> = Vec::new();
     for (index, column) in table.columns().iter().enumerate() {
         let data_type = match overrides.column_types.get(column.name()) {
             Some(chosen) => Type::parse(chosen, &options.zone)?,
+            None if lacks.contains(&Feature::Time) => {
+                Type::of(column.data_type(), &options.zone).with_time_as_text()
+            }
             None => Type::of(column.data_type(), &options.zone),
         };
         let is_key = table.key().contains(&index);
-        let data_type = data_type.or_null(column.is_nullable() && !is_key);
+        let data_type = data_type.without(&lacks).or_null(column.is_nullable() && !is_key);
         let name = overrides.column_names.get(column.name()).map_or(column.name(), |it| it);
-        let name = if RESERVED.contains(&name) { format!("_{name}") } else { name.into() };
+        let name = match name {
+            _ if RESERVED.contains(&name) => format!("_{name}"),
+            _ if !allows_dots => name.replace('.', "_"),
+            _ => name.into(),
+        };
         if columns.iter().any(|other| other.name == name) {
             return Err(
                 Error::fatal(format!("two columns would have the name {name}")).into_refusal()
@@ -103,7 +121,9 @@ pub(crate) fn design(table: &TableSchema, options: &Options) -> Result<Design> {
         order_by: list(order_by),
         partition_by: overrides.partition_by,
         engine: format!("{engine}{version}, {is_deleted})"),
-        has_dotted_names: columns.iter().any(|column| column.name.contains('.')),
+        has_dotted_names: had_dotted_names
+            || columns.iter().any(|column| column.name.contains('.')),
+        lacks,
         id,
         version,
         is_deleted,

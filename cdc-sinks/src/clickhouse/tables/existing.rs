@@ -8,8 +8,10 @@ use super::Layout;
 use crate::{
     clickhouse::{
         client::Client,
+        features::Feature,
         options::FAMILY,
-        sql::{identifier, list, literal},
+        sql::{identifier, list, literal, qualified},
+        values::{Type, Zone},
     },
     mirror::{ExistingColumn, Found, Location, Record},
 };
@@ -57,6 +59,23 @@ impl ExistingTable {
         let columns = self.columns.into_iter().map(|(column, _)| column).collect();
         let found = Found::new(Record::from_json(&self.comment)?, columns, !self.is_empty);
         Ok(Found { has_outlived_server: self.has_outlived_server, ..found })
+    }
+
+    /// Whether it has dates outside 1900 to 2299, unless its record says that it is given none.
+    pub(crate) async fn has_far_dates(&self, client: &Client, location: &Location) -> Result<bool> {
+        let record = Record::from_json(&self.comment)?;
+        let layout = record.as_ref().map(Layout::of).transpose()?;
+        let zone = Zone::named(&self.server_zone)?;
+        let is_far = |(column, name): &(ExistingColumn, String)| {
+            Type::parse(name, &zone).ok()?.is_far_date(&identifier(&column.name))
+        };
+        let terms: Vec<_> = self.columns.iter().filter_map(is_far).collect();
+        if terms.is_empty() || layout.is_some_and(|it| it.lacks.contains(&Feature::AllYears)) {
+            return Ok(false);
+        }
+        let (table, condition) = (qualified(location), terms.join(" OR "));
+        let sql = format!("SELECT 1 FROM {table} WHERE {condition} LIMIT 1");
+        Ok(!client.rows::<(u8,)>(&sql).await?.is_empty())
     }
 
     /// For a table that a person or another tool has made, to be the mirror.

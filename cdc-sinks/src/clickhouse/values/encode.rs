@@ -4,7 +4,7 @@ use cdc_core::{Array, Value};
 
 use super::{
     Type, decimal, text,
-    time::{self, DAYS, LONGEST_TIME, clamp, ticks},
+    time::{self, LONGEST_TIME, Years, clamp, ticks},
     types::Base,
 };
 
@@ -62,7 +62,7 @@ impl Type {
         if self.is_nullable {
             out.push(0);
         }
-        let fit = self.base.write(value, prefers_null, out).unwrap_or(Fit::WrongKind);
+        let fit = self.base.write(value, self.years, prefers_null, out).unwrap_or(Fit::WrongKind);
         if fit == Fit::Replaced && prefers_null && self.is_nullable {
             out.truncate(start);
             self.write_blank(out);
@@ -73,7 +73,13 @@ impl Type {
 
 impl Base {
     #[inline]
-    fn write(&self, value: Value<'_>, prefers_null: bool, out: &mut Vec<u8>) -> Option<Fit> {
+    fn write(
+        &self,
+        value: Value<'_>,
+        years: Years,
+        prefers_null: bool,
+        out: &mut Vec<u8>,
+    ) -> Option<Fit> {
         let (number, is_exact) = match self {
             Self::String => {
                 write_string(&text::of(value)?, out);
@@ -93,11 +99,13 @@ impl Base {
             },
             Self::Float64 => (float(value)?.to_bits() as i64, true),
             Self::Date => clamp(time::days(value)?, (0, u16::MAX.into())),
-            Self::Date32 => clamp(time::days(value)?, DAYS),
+            Self::Date32 => clamp(time::days(value)?, years.days()),
             Self::DateTime(zone) => {
                 clamp(ticks(time::micros(value, zone)?, 0), (0, u32::MAX.into()))
             }
-            Self::DateTime64(digits, zone) => ticks(time::micros(value, zone)?, *digits),
+            Self::DateTime64(digits, zone) => {
+                ticks(years.limit(time::micros(value, zone)?, zone), *digits)
+            }
             Self::Time64(digits) => {
                 let Value::Time(time) = value else { return None };
                 ticks(clamp((time.micros(), true), (-LONGEST_TIME, LONGEST_TIME)), *digits)

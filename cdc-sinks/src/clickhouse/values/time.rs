@@ -11,10 +11,39 @@ use jiff::{
 const MICROS_PER_SECOND: i64 = 1_000_000;
 const MICROS_PER_DAY: i64 = 86_400 * MICROS_PER_SECOND;
 /// From 0000-01-01 to 9999-12-31. ClickHouse stores more, but shows it as one of these.
-pub(super) const DAYS: (i64, i64) = (-719_528, 2_932_896);
+const DAYS: (i64, i64) = (-719_528, 2_932_896);
 const MICROS: (i64, i64) = (DAYS.0 * MICROS_PER_DAY, (DAYS.1 + 1) * MICROS_PER_DAY - 1);
 /// To 999:59:59.999999.
 pub(super) const LONGEST_TIME: i64 = 3_600_000 * MICROS_PER_SECOND - 1;
+
+/// The years whose dates a server shows as they are.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Years {
+    All,
+    /// From 1900 to 2299, on the clocks of the column's zone.
+    Near,
+}
+
+impl Years {
+    pub(super) fn days(self) -> (i64, i64) {
+        if self == Self::All { DAYS } else { (-25_567, 120_529) }
+    }
+
+    /// The first instant and the last.
+    pub(super) fn micros(self, zone: &Zone) -> (i64, i64) {
+        let (first, last) = self.days();
+        let instant = |shown| zone.instant(shown).map_or(shown, |(instant, _)| instant);
+        (instant(first * MICROS_PER_DAY), instant((last + 1) * MICROS_PER_DAY - 1))
+    }
+
+    #[inline]
+    pub(super) fn limit(self, micros: (i64, bool), zone: &Zone) -> (i64, bool) {
+        let (first, last) = self.days();
+        // No zone is a day from UTC.
+        let is_inside = ((first + 1) * MICROS_PER_DAY..last * MICROS_PER_DAY).contains(&micros.0);
+        if self == Self::All || is_inside { micros } else { clamp(micros, self.micros(zone)) }
+    }
+}
 
 /// A time zone. Its rules are built in, so that the host's do not matter.
 #[derive(Clone, Debug, PartialEq)]

@@ -4,7 +4,8 @@ use std::fmt;
 
 use cdc_core::{DataType, Error, Result};
 
-use super::Zone;
+use super::{Zone, time::Years};
+use crate::clickhouse::features::{Feature, Features};
 
 const MOST_DIGITS: u8 = 76;
 const LONGEST_NAME: usize = 200;
@@ -14,6 +15,7 @@ pub(crate) struct Type {
     pub(super) base: Base,
     pub(crate) is_nullable: bool,
     is_low_cardinality: bool,
+    pub(super) years: Years,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -36,7 +38,7 @@ pub(super) enum Base {
 
 impl Type {
     fn plain(base: Base) -> Self {
-        Self { base, is_nullable: false, is_low_cardinality: false }
+        Self { base, is_nullable: false, is_low_cardinality: false, years: Years::All }
     }
 
     /// The one that a column has by default, before its nullability.
@@ -70,6 +72,42 @@ impl Type {
             _ => Base::String,
         };
         Self { is_low_cardinality: matches!(data_type, DataType::Enum(_)), ..Self::plain(base) }
+    }
+
+    fn map_elements(self, change: &impl Fn(Self) -> Self) -> Self {
+        match self.base {
+            Base::Array(element) => {
+                Self { base: Base::Array(element.map_elements(change).into()), ..self }
+            }
+            _ => change(self),
+        }
+    }
+
+    pub(crate) fn with_time_as_text(self) -> Self {
+        self.map_elements(&|it| match it.base {
+            Base::Time64(_) => Self { base: Base::String, ..it },
+            _ => it,
+        })
+    }
+
+    /// The same type, which holds only what it can without these.
+    pub(crate) fn without(self, features: &Features) -> Self {
+        let years = if features.contains(&Feature::AllYears) { Years::Near } else { Years::All };
+        self.map_elements(&|it| Self { years, ..it })
+    }
+
+    /// SQL for whether a value of it is outside the [near](Years::Near) years, if one can be.
+    pub(crate) fn is_far_date(&self, value: &str) -> Option<String> {
+        let (count, (least, most)) = match &self.base {
+            Base::Array(element) => {
+                let is_far = element.is_far_date("element")?;
+                return Some(format!("arrayExists(element -> ifNull({is_far}, 0), {value})"));
+            }
+            Base::Date32 => ("toInt32", Years::Near.days()),
+            Base::DateTime64(_, zone) => ("toUnixTimestamp64Micro", Years::Near.micros(zone)),
+            _ => return None,
+        };
+        Some(format!("({count}({value}) NOT BETWEEN {least} AND {most})"))
     }
 
     /// An array cannot be NULL.

@@ -116,8 +116,12 @@ impl<D: Destination> Catalog<D> {
         found: Option<&Found>,
     ) -> Result<(Record, Record, Vec<ExistingColumn>)> {
         let (table, is_shared) = (goal.table, self.is_shared());
-        let mut wanted = Record::new(table, self.store.design(table)?);
         let stored = found.and_then(|found| found.record.clone());
+        let design = match stored.as_ref().filter(|record| !record.is_bare) {
+            Some(record) => self.store.redesign(table, record),
+            None => self.store.design(table),
+        };
+        let mut wanted = Record::new(table, design?);
         let is_new = stored.is_none();
         let before = match &goal.cause {
             Cause::Change { change, .. } => change.before().unwrap_or(table),
@@ -221,12 +225,13 @@ impl<D: Destination> Catalog<D> {
         &self,
         goal: &Goal<'_>,
         location: &Location,
-        (record, wanted): (Record, &Record),
+        (mut record, wanted): (Record, &Record),
         actual: &[ExistingColumn],
     ) -> Result<Option<AlterPlan>> {
         if record.is_serving() || !self.store.keeps_layout(&record.layout, &wanted.layout) {
             return Ok(None);
         }
+        record.layout.clone_from(&wanted.layout);
         // What a transform hides is to be gone.
         let keeps = self.settings.keeps_dropped && !goal.is_reload();
         let convert = |old: &_, new: &_| self.store.convert(goal.table, old, new);

@@ -5,5 +5,6 @@ mod crashes;
 mod ddl;
 mod offsets;
 mod overrides;
+mod releases;
 mod rows;
 mod values;

@@ -19,8 +19,9 @@ async fn names_and_types_can_be_chosen() {
     assert!(mirror.catch_up().contains("the overrides name typo, which chosen_mysql.t lacks"));
     mirror.each(&["DELETE FROM t WHERE id > 1", "UPDATE t SET id = 4"]).await;
     mirror.catch_up();
-    let select = "SELECT key, shop, day, toTypeName((shop, note)) FROM raw_$db.`$db-t` FINAL";
-    let types = "Tuple(Nullable(Decimal(12, 1)), LowCardinality(Nullable(String)))";
+    let select =
+        "SELECT key, shop, day, toTypeName(shop), toTypeName(note) FROM raw_$db.`$db-t` FINAL";
+    let types = "Nullable(Decimal(12, 1))\tLowCardinality(Nullable(String))";
     assert_eq!(mirror.query(select).await, [format!("4\t1\t2024-01-05 00:00:00\t{types}")]);
 }
 
@@ -63,7 +64,8 @@ async fn a_row_that_moves_leaves_nothing_behind(server: &impl Server) {
     mirror.check().await;
     assert!(
         mirror.query(LAYOUT).await[0]
-            .contains(" PARTITION BY (toYYYYMM(day)) ORDER BY (shop, id) ")
+            .replace(['(', ')'], "")
+            .contains(" PARTITION BY toYYYYMMday ORDER BY shop, id ")
     );
     // With whole old rows, and then with only their keys.
     for images in [

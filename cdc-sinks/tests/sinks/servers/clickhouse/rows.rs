@@ -72,6 +72,15 @@ async fn equal_rows_with_no_key_stay_apart(server: &impl Server) {
 
 from_each_source!(equal_rows_with_no_key_stay_apart);
 
+#[tokio::test(flavor = "multi_thread")]
+async fn a_row_with_no_key_is_deleted_whatever_its_last_byte() {
+    let rows: Vec<_> = (0..=255).map(|byte| format!("(x'{byte:02x}')")).collect();
+    let setup = format!("CREATE TABLE bag (b blob); INSERT INTO bag VALUES {}", rows.join(", "));
+    let mut mirror = Mirror::of(MySql::shared(), "last_byte", &setup).await;
+    mirror.check().await;
+    mirror.follows(&["DELETE FROM bag WHERE b <> 'a'"]).await;
+}
+
 async fn unsent_values_come_from_one_lookup(server: &impl Server) {
     let setup = "CREATE TABLE t (id int, part varchar(9), n int, big text, PRIMARY KEY (part, id))";
     let mut mirror = Mirror::of(server, "absent", setup).await;

@@ -9,6 +9,10 @@ use cdc_testkit::{
 };
 use fastrand::Rng;
 
+fn by_release<T>(newest: T, lts: T) -> T {
+    if ClickHouse::shared().is_lts() { lts } else { newest }
+}
+
 /// By a snapshot, by the log, by lookups of unchanged columns, and as the defaults of new columns.
 async fn mirrors_every_type(mut mirror: Mirror, columns: &[Column], random: &mut Rng) {
     // The oracle goes by an array's elements, which only this policy keeps if one does not fit.
@@ -77,6 +81,7 @@ async fn columns_have_native_types(server: &impl Server) {
     };
     mirror.each(&[&format!("CREATE TABLE u (x int, y int, {columns}, PRIMARY KEY (y, x))")]).await;
     mirror.check().await;
+    let expected = expected.replace("Time64(2)", by_release("Time64(2)", "String"));
     let own = "_version UInt64, is_deleted UInt8";
     assert_eq!(mirror.columns("u").await, format!("x Int32, y Int32, {expected}, {own}"));
     let engine = mirror
@@ -126,8 +131,8 @@ async fn time_is_right_in_any_zone(server: &impl Server) {
     );
     mirror.each(&[zone, &format!("CREATE TABLE t (id int PRIMARY KEY, {types})")]).await;
     let times = [
-        "1000-01-01 00:00:00.000001",
-        "9999-12-31 23:59:59.999999",
+        by_release("1000-01-01 00:00:00.000001", "1900-01-01 00:00:00.000000"),
+        by_release("9999-12-31 23:59:59.999999", "2299-12-31 23:59:59.999999"),
         "2024-11-03 01:30:00.000000",
         "1969-12-31 23:59:59.500000",
     ];
@@ -171,6 +176,7 @@ async fn a_value_that_does_not_fit_follows_the_policy() {
         mirror.configure(&rest);
         mirror.each(&["UPDATE t SET id = id + 1"]).await;
         assert!(mirror.catch_up().contains("clickhouse_unfit_value"));
+        let expected = expected.replace("0000", by_release("0000", "1900"));
         assert_eq!(mirror.query("SELECT a, b, c FROM $db.t FINAL").await, [expected]);
     }
     mirror.configure(
@@ -219,11 +225,14 @@ async fn arrays_nest_and_those_with_dotted_names_differ_in_length() {
         INSERT INTO t VALUES (1, '{"{1,NULL}","{}"}', '{7}'), (2, '{}', NULL)"#;
     let mut mirror = Mirror::of(Postgres::shared(), "nested", setup).await;
     assert!(mirror.catch_up().contains("clickhouse_null_array"));
-    let rows = mirror.query("SELECT `a.x`, `a.y` FROM $db.t FINAL ORDER BY id").await;
+    let select = |names: &str| {
+        format!("SELECT {} FROM $db.t FINAL ORDER BY id", names.replace('.', by_release(".", "_")))
+    };
+    let rows = mirror.query(&select("`a.x`, `a.y`")).await;
     assert_eq!(rows, ["[[1,NULL],[]]\t[7]", "[]\t[]"]);
     mirror.each(&["INSERT INTO t VALUES (3, '{}', '{{1},{2}}')"]).await;
     mirror.catch_up();
-    let rows = mirror.query("SELECT `a.y`, `_cdc_unfit_a.y` FROM $db.t FINAL ORDER BY id").await;
+    let rows = mirror.query(&select("`a.y`, `_cdc_unfit_a.y`")).await;
     assert_eq!(rows, ["[7]\t\\N", "[]\tNULL", "[]\t{{\"1\"},{\"2\"}}"]);
 }
 

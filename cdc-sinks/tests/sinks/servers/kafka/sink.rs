@@ -263,7 +263,8 @@ async fn a_label_picks_the_topic_even_within_one_statement() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_cascade_goes_with_the_rows_of_its_table_and_reads_back() {
-    let child = "CREATE TABLE c (id int PRIMARY KEY, FOREIGN KEY (id) REFERENCES t (id) ON DELETE CASCADE)";
+    let child =
+        "CREATE TABLE c (id int PRIMARY KEY, FOREIGN KEY (id) REFERENCES t (id) ON DELETE CASCADE)";
     let settings = "partitions = 5\npartition_by = 'table'";
     let mut source = following("cascaded", &format!("{TABLE}; {child}"), settings).await;
     source.each(&[&inserts(2), "INSERT INTO c VALUES (1)", "DELETE FROM t WHERE id = 1"]).await;
