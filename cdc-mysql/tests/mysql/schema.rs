@@ -169,6 +169,26 @@ async fn names_follow_a_server_that_ignores_their_case(version: Version) {
 
 crate::on_each_version!(names_follow_a_server_that_ignores_their_case: V5_7, V8_4, MariaDb);
 
+async fn each_of_many_tables_gets_its_own_definition(version: Version) {
+    let names = || (0..51).flat_map(|it| [format!("t{it}"), format!("T{it}")]).enumerate();
+    let setup: String =
+        names().map(|(at, it)| format!("CREATE TABLE {it} (c{at} int, z int);")).collect();
+    let (capture, mut session) = capture_of(MySql::shared_of(version), "many", &setup).await;
+    session
+        .execute(
+            &names().map(|(_, it)| format!("INSERT INTO {it} () VALUES ();")).collect::<String>(),
+        )
+        .await;
+    let batches = capture.batches().await;
+    let columns = batches.iter().flat_map(Batch::changes).map(|change| {
+        change.meta().schema().columns().iter().map(|it| it.name().to_string()).collect::<Vec<_>>()
+    });
+    let expected = names().map(|(at, _)| vec![format!("c{at}"), "z".into()]);
+    assert_eq!(columns.collect::<Vec<_>>(), expected.collect::<Vec<_>>());
+}
+
+crate::on_each_version!(each_of_many_tables_gets_its_own_definition);
+
 #[tokio::test]
 async fn otherwise_case_tells_tables_apart() {
     let setup = "CREATE TABLE t (a int); CREATE TABLE T (a int)";

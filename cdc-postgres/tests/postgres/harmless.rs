@@ -184,6 +184,22 @@ async fn a_locked_table_does_not_hold_up_the_source() {
 }
 
 #[tokio::test]
+async fn a_first_run_that_waits_for_one_table_holds_no_lock_on_the_others() {
+    let server = Postgres::start(Postgres::usual(), &[]);
+    let mut session = server.database("waits").await;
+    session.each(&[TABLE, "CREATE TABLE u (LIKE t INCLUDING ALL)", "BEGIN; LOCK u"]).await;
+    let release = async {
+        let is_waiting = "SELECT FROM pg_stat_activity WHERE wait_event = 'relation' \
+            AND query NOT LIKE '%waits.t;%' AND application_name = 'cdc'";
+        server.session().await.until(is_waiting).await;
+        session.execute("LOCK t NOWAIT; COMMIT").await;
+    };
+    let (capture, ()) = tokio::join!(Capture::named("waits", source(&server, "waits")), release);
+    session.each(&["INSERT INTO t VALUES (1)", "INSERT INTO u VALUES (2)"]).await;
+    assert_eq!(capture.lines().await, ["insert t [Int(1), Null]", "insert u [Int(2), Null]"]);
+}
+
+#[tokio::test]
 async fn an_ephemeral_pipeline_leaves_nothing_behind() {
     let mut server = Postgres::start(Postgres::usual(), &[]);
     let mut session = server.database("fleeting").await;

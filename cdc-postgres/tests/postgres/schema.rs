@@ -261,7 +261,7 @@ async fn ddl_that_is_logged_but_not_yet_visible_is_waited_for() {
     );
     let release = async {
         let mut session = server.session().await;
-        session.until("SELECT FROM pg_stat_activity WHERE application_name = 'cdc' AND query LIKE '%pg_snapshot_xip%'").await;
+        session.until("SELECT FROM pg_stat_activity WHERE application_name = 'cdc' AND query = 'SELECT pg_current_snapshot()'").await;
         session
             .execute(
                 "SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE wait_event = 'SyncRep'",
