@@ -1,7 +1,7 @@
 //! The URL of an HTTP server, and a client for it. No error repeats the URL, which may hold a
 //! password.
 
-use std::{error::Error as _, path::PathBuf, time::Duration};
+use std::{error::Error as _, io, path::PathBuf, time::Duration};
 
 use cdc_core::{Error, Result};
 use cdc_net::{Tls, Verify};
@@ -28,11 +28,13 @@ pub(crate) fn decoded(part: &str) -> Result<String> {
 /// The outermost message alone says only that a request failed.
 pub(crate) fn unreachable(error: reqwest::Error) -> Error {
     let causes = std::iter::successors(error.source(), |cause| (*cause).source());
-    let cause = causes.last().map_or_else(|| error.to_string(), ToString::to_string);
+    let cause = causes.last().unwrap_or(&error);
+    let kind = cause.downcast_ref().map_or(io::ErrorKind::Other, io::Error::kind);
+    let cause = cause.to_string();
     match cause.contains("corrupt message") || cause.contains("invalid HTTP") {
         true => Error::transient(cause)
             .with_hint("check the port, and whether it takes http:// or https://"),
-        false => Error::transient(cause),
+        false => Error::transient(io::Error::new(kind, cause)),
     }
 }
 
@@ -90,9 +92,11 @@ impl Address {
     }
 
     pub(crate) async fn client(&self) -> Result<reqwest::Client> {
-        reqwest::Client::builder()
+        // `HTTP_PROXY` is left out, since that proxy would see the rows and the password.
+        let builder = reqwest::Client::builder();
+        let builder = if self.url.scheme() == "https" { builder } else { builder.no_proxy() };
+        builder
             .tls_backend_preconfigured(self.tls.config().await?)
-            .no_proxy()
             .redirect(Policy::none())
             .pool_idle_timeout(IDLE_CONNECTION)
             .build()

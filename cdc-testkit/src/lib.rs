@@ -48,7 +48,7 @@ pub use crate::{
     minio::MinIo,
     mirror::{Mirror, both::BothMirrors, mix, queues, search, shop, topics, users, views},
     mysql::MySql,
-    opensearch::OpenSearch,
+    opensearch::{OpenSearch, SearchRelease},
     postgres::Postgres,
     process::{Process, Scratch, build_cdc, run},
     project::{DEBUG_LOG, JSONL, Project, run_pipeline_process, text},

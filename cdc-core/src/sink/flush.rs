@@ -14,10 +14,19 @@ use crate::{checkpoint::BacklogRecord, error::Result};
 pub struct Opened {
     pub(crate) rows: usize,
     pub(crate) bytes: usize,
-    pub(crate) delay: Duration,
+    delay: Delay,
     pub(crate) may_skip_events: bool,
     pub(crate) follows_unlogged_changes: bool,
     pub(crate) backlog: Option<Backlog>,
+}
+
+#[derive(Clone)]
+struct Delay(Arc<dyn Fn() -> Duration + Send + Sync>);
+
+impl fmt::Debug for Delay {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0().fmt(f)
+    }
 }
 
 #[derive(Clone)]
@@ -43,7 +52,7 @@ impl Default for Opened {
         Self {
             rows: 100_000,
             bytes: 32 << 20,
-            delay: Duration::from_secs(1),
+            delay: Delay(Arc::new(|| Duration::from_secs(1))),
             may_skip_events: false,
             follows_unlogged_changes: false,
             backlog: None,
@@ -64,7 +73,12 @@ impl Opened {
 
     /// Limits the time since the oldest unflushed write.
     pub fn flush_after(self, delay: Duration) -> Self {
-        Self { delay, ..self }
+        self.flush_after_with(move || delay)
+    }
+
+    /// The same, with a limit that is asked for again after each write.
+    pub fn flush_after_with(self, delay: impl Fn() -> Duration + Send + Sync + 'static) -> Self {
+        Self { delay: Delay(Arc::new(delay)), ..self }
     }
 
     /// Lets a spool set an event aside, or deliver it late. That suits a sink of messages, and
@@ -103,7 +117,7 @@ impl Opened {
 
     /// How long a write may stay unflushed, when so many rows and bytes are.
     pub fn max_delay(&self, rows: usize, bytes: usize) -> Duration {
-        if rows >= self.rows || bytes >= self.bytes { Duration::ZERO } else { self.delay }
+        if rows >= self.rows || bytes >= self.bytes { Duration::ZERO } else { self.delay.0() }
     }
 }
 

@@ -1,6 +1,6 @@
 //! ClickHouse, as the mirror engine uses it.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use cdc_core::{
     AdminContext, DateTime, Finding, MirrorTable, Opened, Result, SinkContext, TablePattern,
@@ -26,6 +26,10 @@ use crate::{
 };
 
 const GRANTS: &str = "SELECT, INSERT, CREATE TABLE, ALTER TABLE, DROP TABLE";
+/// ClickHouse likes about one insert a second for each table.
+const FLUSH_INTERVAL: Duration = Duration::from_millis(750);
+/// Each insert makes a part, which costs the server about as much for one row as for a thousand.
+const TABLES_PER_FLUSH: usize = 8;
 
 #[derive(Clone)]
 pub(super) struct ClickHouse {
@@ -107,6 +111,7 @@ impl Destination for ClickHouse {
         Profile {
             keyless: Keyless::DeleteOnce,
             buffer_bytes: 32 << 20,
+            tables_per_flush: self.options.flush_interval.map_or(TABLES_PER_FLUSH, |_| usize::MAX),
             place_setting: "database",
             ..Profile::new("clickhouse")
         }
@@ -125,7 +130,8 @@ impl Destination for ClickHouse {
         self.missing = Arc::default();
         self.identify().await?;
         self.compare_zones().await?;
-        let by_time = Opened::default().flush_after(self.options.flush_interval);
+        let by_time =
+            Opened::default().flush_after(self.options.flush_interval.unwrap_or(FLUSH_INTERVAL));
         Ok(by_time.flush_after_rows(usize::MAX).flush_after_bytes(usize::MAX))
     }
 
@@ -225,7 +231,9 @@ impl Destination for ClickHouse {
     }
 
     async fn drop(&self, location: &Location) -> Result<()> {
-        self.ddl().execute(&format!("DROP TABLE {}", qualified(location))).await
+        // That limit guards against a slip of the hand, and would leave a large table in the way for good.
+        let sql = format!("DROP TABLE {} SETTINGS max_table_size_to_drop = 0", qualified(location));
+        self.ddl().execute(&sql).await
     }
 
     async fn sweep(&self, mirror: &Prepared, version: u64) -> Result<()> {

@@ -129,7 +129,8 @@ pub(super) struct Options {
     pub(super) database: Option<String>,
     pub(super) zone: Zone,
     pub(super) unfit_values: UnfitValues,
-    pub(super) flush_interval: Duration,
+    /// Unless it is chosen, it grows with the number of tables that have changed.
+    pub(super) flush_interval: Option<Duration>,
     pub(super) tables: Vec<ClickHouseTable>,
 }
 

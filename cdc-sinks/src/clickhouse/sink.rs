@@ -8,9 +8,6 @@ use super::{
 };
 use crate::mirror::{MirrorSink, delegate_sink};
 
-/// ClickHouse likes about one insert a second for each table.
-const FLUSH_INTERVAL: Duration = Duration::from_millis(750);
-
 /// Keeps a live copy of each table in ClickHouse, where `SELECT … FINAL` gives what the source holds.
 ///
 /// `a.b` is mirrored as table `b` in database `a`. Databases and tables are created as needed, and
@@ -58,7 +55,7 @@ impl ClickHouseSink {
             database: endpoint.database.clone(),
             zone: Zone::UTC,
             unfit_values: UnfitValues::default(),
-            flush_interval: FLUSH_INTERVAL,
+            flush_interval: None,
             tables: Vec::new(),
         };
         Ok(Self(MirrorSink::new(ClickHouse {
@@ -99,9 +96,10 @@ impl ClickHouseSink {
         Self(self.0.adopt(adopts))
     }
 
-    /// Limits how long a change waits to be inserted. The default is 750 ms.
+    /// Limits how long a change waits to be inserted. By default that is 750 ms for every eight tables
+    /// that have changes, up to 30 seconds, and 750 ms for a table that has 100 changes by then.
     pub fn flush_interval(mut self, flush_interval: Duration) -> Self {
-        self.options().flush_interval = flush_interval;
+        self.options().flush_interval = Some(flush_interval);
         self
     }
 

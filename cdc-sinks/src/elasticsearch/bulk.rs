@@ -191,7 +191,17 @@ impl Elasticsearch {
                 has_room
             };
             let sent = &entries[..entries.iter().take(max_items).take_while(has_room).count()];
-            let answer = client.bulk(body.into()).await?;
+            let answer = match client.bulk(body.into()).await {
+                Err(error) if is_cut_off(&error) && sent.len() > 1 => {
+                    (max_items, is_repeat) = (sent.len() / 2, true);
+                    continue;
+                }
+                Err(error) if is_cut_off(&error) => {
+                    let hint = "if this goes on, the document may be over http.max_content_length";
+                    return Err(error.context(DocumentName::of(sent[0].lines)).with_hint(hint));
+                }
+                answer => answer?,
+            };
             let cause = match answer.status {
                 StatusCode::PAYLOAD_TOO_LARGE if sent.len() == 1 => {
                     let error = Error::fatal("it is larger than the server takes")
@@ -237,6 +247,14 @@ impl Elasticsearch {
         }
         Ok(refusals)
     }
+}
+
+/// Elasticsearch 9 can hang up on a request that is too large, before its 413 has been read.
+fn is_cut_off(error: &Error) -> bool {
+    use std::io::{self, ErrorKind::*};
+    error
+        .downcast_ref::<io::Error>()
+        .is_some_and(|it| matches!(it.kind(), BrokenPipe | ConnectionReset))
 }
 
 /// Returns the items to send again, and why.

@@ -185,6 +185,9 @@ pub struct Profile {
     pub keyless: Keyless,
     /// The buffers are sent once they hold so much. Those on their way can hold as much again.
     pub buffer_bytes: usize,
+    /// With more tables to write than this, the [delay](Opened::flush_after) of a flush grows with their
+    /// number, up to 30 seconds. A table with 100 changes to write does not wait for that.
+    pub tables_per_flush: usize,
     /// The override that names a mirror, for the hints of errors.
     pub(crate) name_setting: &'static str,
     /// The one that parts two pipelines.
@@ -199,6 +202,7 @@ impl Profile {
             holds_documents: false,
             keyless: Keyless::Delete,
             buffer_bytes: 8 << 20,
+            tables_per_flush: usize::MAX,
             name_setting: "name",
             place_setting: "name",
         }

@@ -26,6 +26,7 @@ mod destination;
 mod inspect;
 mod naming;
 mod owner;
+mod pace;
 mod partial;
 mod plan;
 mod record;

@@ -5,7 +5,7 @@ use cdc_core::{
     SinkContext, async_trait,
 };
 
-use super::{Destination, inspect::Inspector, session::Session};
+use super::{Destination, inspect::Inspector, pace::Pace, session::Session};
 use crate::shared::not_open;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -66,7 +66,9 @@ impl<D: Destination> Sink for MirrorSink<D> {
     async fn open(&mut self, cx: &SinkContext) -> Result<Opened> {
         self.session = None;
         let opened = self.store.open(cx).await?;
-        self.session = Some(Session::open(self.store.clone(), self.settings, cx.clone()).await?);
+        let (pace, opened) = Pace::of(opened, self.store.profile().tables_per_flush);
+        self.session =
+            Some(Session::open(self.store.clone(), self.settings, pace, cx.clone()).await?);
         Ok(opened.follow_unlogged_changes())
     }
 

@@ -68,6 +68,8 @@ pub(super) struct Buffer<W> {
     swept_at: Option<u64>,
     /// The highest version of its changes.
     pub(super) newest: u64,
+    /// How many it has been given since it was last sent.
+    pub(super) changes: usize,
     /// Its changes wait in batches, since some of the latest were partial.
     pub(super) is_deferring: bool,
     /// How many rows to look up at once.
@@ -83,6 +85,7 @@ impl<W: Writer> Buffer<W> {
             truncated_at: None,
             swept_at: None,
             newest: 0,
+            changes: 0,
             is_deferring: false,
             lookup_size: 1 << 10,
         }
@@ -111,6 +114,7 @@ impl<W: Writer> Table<W> {
     /// Leaves its buffer empty, and returns what that had, if anything.
     pub(super) fn take(&mut self) -> Option<Job<W>> {
         let buffer = self.buffer.as_mut().filter(|buffer| !buffer.is_empty())?;
+        buffer.changes = 0;
         let has_older_rows = |version: &u64| *version > buffer.ready.oldest_version;
         Some(Job {
             truncated_at: buffer.truncated_at.take().filter(has_older_rows),

@@ -78,6 +78,11 @@ impl ClickHouse {
         format!("127.0.0.1:{}", self.port)
     }
 
+    /// Its process, which must be running.
+    pub fn process(&self) -> &Process {
+        self.process.as_ref().unwrap()
+    }
+
     /// Kills it with SIGKILL, and leaves its files.
     pub fn kill(&mut self) {
         self.process = None;

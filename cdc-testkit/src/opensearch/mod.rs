@@ -1,8 +1,10 @@
+mod program;
+
 use std::{
     collections::BTreeMap,
     fs,
     net::TcpStream,
-    os::unix::{fs::chown, process::CommandExt},
+    os::unix::process::CommandExt,
     process::Command,
     sync::OnceLock,
     time::{Duration, Instant},
@@ -10,17 +12,20 @@ use std::{
 
 use serde_json::{Value, json};
 
+pub use self::program::SearchRelease;
 use crate::{
-    Process, Scratch, TEST_TIMEOUT, eventually, install, server::unused_port,
+    Process, Scratch, TEST_TIMEOUT, eventually, install, run, server::unused_port,
     tls_front::http_client,
 };
 
-const VERSION: &str = "2.19.1";
+const QUICK: &str = "-Xms768m\n-Xmx768m\n-XX:+UseSerialGC\n-XX:TieredStopAtLevel=1";
 const NOBODY: u32 = 65534;
 
-/// One OpenSearch node on loopback, with no accounts. Dropping it stops it.
+/// One node of OpenSearch, or of another [release](SearchRelease), on loopback. Dropping it stops it.
 pub struct OpenSearch {
     port: u16,
+    release: SearchRelease,
+    has_accounts: bool,
     process: Option<Process>,
     scratch: Scratch,
 }
@@ -38,32 +43,51 @@ impl OpenSearch {
     /// A server of the caller's own, which is quick to start.
     pub fn start() -> Self {
         let limit = format!("http.max_content_length: {}b", Self::LARGEST_REQUEST);
-        Self::start_with(
-            Scratch::new(),
-            "-Xmx768m\n-XX:+UseSerialGC\n-XX:TieredStopAtLevel=1",
-            &limit,
-        )
+        Self::start_with(Scratch::new(), (SearchRelease::usual(), false), QUICK, &limit)
+    }
+
+    /// One that needs a login. Its [URL](Self::url) has a superuser's.
+    pub fn start_with_accounts(release: SearchRelease) -> Self {
+        Self::start_with(Scratch::new(), (release, true), QUICK, "")
+    }
+
+    /// Which server it is.
+    pub fn release(&self) -> SearchRelease {
+        self.release
     }
 
     /// One for the benchmark, in this folder.
     pub fn start_tuned_in(scratch: Scratch) -> Self {
-        Self::start_with(scratch, "-Xms2g\n-Xmx2g\n-XX:+UseG1GC", "")
+        Self::start_with(
+            scratch,
+            (SearchRelease::usual(), false),
+            "-Xms2g\n-Xmx2g\n-XX:+UseG1GC",
+            "",
+        )
     }
 
-    fn start_with(scratch: Scratch, java_options: &str, settings: &str) -> Self {
+    fn start_with(
+        scratch: Scratch,
+        (release, has_accounts): (SearchRelease, bool),
+        java_options: &str,
+        settings: &str,
+    ) -> Self {
         let (port, transport, folder) = (unused_port(), unused_port(), scratch.path().display());
-        fs::create_dir(scratch.join("config")).unwrap();
+        ["config", "tmp"].iter().for_each(|name| fs::create_dir(scratch.join(name)).unwrap());
         let config = format!(
             "discovery.type: single-node\nnetwork.host: 127.0.0.1\nhttp.port: {port}\n\
              transport.port: {transport}\npath.data: {folder}/data\npath.logs: {folder}/logs\n\
              cluster.routing.allocation.disk.threshold_enabled: false\n{settings}\n"
         );
-        scratch.write("config/opensearch.yml", config);
-        scratch.write("config/jvm.options", format!("{java_options}\n-Djava.io.tmpdir={folder}\n"));
+        scratch.write(
+            "config/jvm.options",
+            format!("{java_options}\n-Djava.io.tmpdir={folder}/tmp\n"),
+        );
         let logging = "appender.out.type = Console\nappender.out.name = out\n\
                        rootLogger.level = warn\nrootLogger.appenderRef.out.ref = out\n";
         scratch.write("config/log4j2.properties", logging);
-        let mut server = Self { port, process: None, scratch };
+        release.configure(&scratch, &config, has_accounts);
+        let mut server = Self { port, release, has_accounts, process: None, scratch };
         server.launch();
         server
     }
@@ -75,26 +99,13 @@ impl OpenSearch {
 
     /// Starts it again on the same port. This blocks for some seconds.
     pub fn launch(&mut self) {
-        let programs = install::conda_packages(
-            &format!("opensearch-{VERSION}"),
-            &[&format!("opensearch={VERSION}")],
-        );
-        let home = programs.join("../libexec/opensearch");
-        // The package lacks it, and the server needs it.
-        fs::create_dir_all(home.join("plugins")).unwrap();
-        let java = install::java_tool("java").canonicalize().unwrap();
-        let mut command = Command::new(home.join("bin/opensearch"));
+        let mut command = self.release.command(&self.scratch);
         command
             .current_dir(self.scratch.path())
-            .env("OPENSEARCH_PATH_CONF", self.scratch.join("config"))
-            .env("OPENSEARCH_TMPDIR", self.scratch.path())
-            .env("OPENSEARCH_JAVA_HOME", java.ancestors().nth(2).unwrap())
             .stdout(self.scratch.log("log"))
             .stderr(self.scratch.log("log"));
         if install::is_root() {
-            for folder in ["", "config"] {
-                chown(self.scratch.join(folder), Some(NOBODY), Some(NOBODY)).unwrap();
-            }
+            run(Command::new("chown").args(["-R", &NOBODY.to_string()]).arg(self.scratch.path()));
             command.uid(NOBODY).gid(NOBODY);
         }
         let (mut process, started) = (Process::spawn(&mut command), Instant::now());
@@ -113,7 +124,11 @@ impl OpenSearch {
 
     /// Its URL.
     pub fn url(&self) -> String {
-        format!("http://{}", self.address())
+        format!(
+            "http://{}{}",
+            if self.has_accounts { "admin:hunter2@" } else { "" },
+            self.address()
+        )
     }
 
     /// Sends a request, as in `GET /shop.users/_mapping`, and returns its status and its answer.

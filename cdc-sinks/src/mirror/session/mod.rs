@@ -13,6 +13,7 @@ use self::deferred::Deferred;
 use super::{
     Cell, Destination, Keyless, Location, Profile, Writer,
     catalog::Catalog,
+    pace::{BUSY_CHANGES, Pace},
     rows::{self, Outcome},
     sender::Sender,
     sink::Settings,
@@ -30,12 +31,18 @@ pub(super) struct Session<D: Destination> {
     tables: Tables<D::Writer>,
     deferred: Deferred,
     sender: Sender<D>,
+    pace: Pace,
     /// Of all buffers.
     bytes: usize,
 }
 
 impl<D: Destination> Session<D> {
-    pub(super) async fn open(store: D, settings: Settings, cx: SinkContext) -> Result<Self> {
+    pub(super) async fn open(
+        store: D,
+        settings: Settings,
+        pace: Pace,
+        cx: SinkContext,
+    ) -> Result<Self> {
         let mut catalog = Catalog::new(store.clone(), settings, cx.clone());
         catalog.heal().await?;
         Ok(Self {
@@ -46,6 +53,7 @@ impl<D: Destination> Session<D> {
             catalog,
             tables: Tables::new(),
             deferred: Deferred::default(),
+            pace,
             bytes: 0,
         })
     }
@@ -100,7 +108,10 @@ impl<D: Destination> Session<D> {
             self.report(index, outcome).await?;
         }
         self.deferred.end_batch();
-        if self.deferred.is_full() { self.write_deferred().await } else { Ok(()) }
+        if self.deferred.is_full() || self.pace.is_due() {
+            self.write_deferred().await?;
+        }
+        if self.pace.is_due() { self.send_those_with(BUSY_CHANGES).await } else { Ok(()) }
     }
 
     pub(super) async fn flush(&mut self, at: &Checkpoint) -> Result<Flushed> {
@@ -131,10 +142,14 @@ impl<D: Destination> Session<D> {
         let has_cascades = !self.tables.all[index].recent.is_empty();
         let buffer = current(&mut self.tables.all[index], change.meta())?;
         buffer.newest = buffer.newest.max(change.meta().version());
+        buffer.changes += 1;
         if buffer.is_deferring || has_cascades {
             return Some(Ok(Outcome::Partial));
         }
         let before = buffer.writer.bytes();
+        if before == 0 {
+            self.pace.add_table();
+        }
         let outcome = rows::write(&mut buffer.writer, change, self.profile.keyless, cells);
         self.bytes = (self.bytes + buffer.writer.bytes()).saturating_sub(before);
         Some(outcome)
@@ -352,8 +367,23 @@ impl<D: Destination> Session<D> {
     }
 
     async fn send(&mut self) -> Result<()> {
+        self.send_those_with(0).await
+    }
+
+    /// Sends the buffers that have at least so many changes. A round may land in any order, so leaving a
+    /// table for the next is as if it had been slow.
+    async fn send_those_with(&mut self, changes: usize) -> Result<()> {
+        let (mut jobs, mut waiting) = (Vec::new(), 0);
         self.bytes = 0;
-        let jobs: Vec<_> = self.tables.all.iter_mut().filter_map(Table::take).collect();
+        for table in &mut self.tables.all {
+            match table.buffer.as_ref().filter(|it| it.changes < changes && !it.is_empty()) {
+                Some(left) => {
+                    (self.bytes, waiting) = (self.bytes + left.writer.bytes(), waiting + 1)
+                }
+                None => jobs.extend(table.take()),
+            }
+        }
+        self.pace.restart(waiting);
         for job in jobs.iter().filter(|job| job.writer.is_some()) {
             let table = &job.ready.mirror.table;
             if table.key().is_empty() && self.profile.keyless == Keyless::Delete {

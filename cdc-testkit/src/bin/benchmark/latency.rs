@@ -80,7 +80,7 @@ async fn observe_mirror<S: Subject>(setup: &Setup<S>) {
     report("`cdc run`, to a query of ClickHouse", delays, cores);
 }
 
-fn unix_micros() -> f64 {
+pub(crate) fn unix_micros() -> f64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_micros() as f64
 }
 

@@ -18,6 +18,7 @@ mod search;
 mod snapshot;
 mod subject;
 mod tables;
+mod trickle;
 mod verify;
 mod views;
 
@@ -79,6 +80,8 @@ enum Part {
     Tables,
     /// The same, and then into ClickHouse, which takes minutes
     Mirrors,
+    /// A few rows a second in each of 200 tables, into ClickHouse
+    Trickle,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -188,5 +191,8 @@ async fn run<S: Subject>(arguments: &Arguments, cdc: PathBuf) {
     }
     if parts.contains(&Part::Tables) || parts.contains(&Part::Mirrors) {
         tables::report(&setup, parts.contains(&Part::Mirrors)).await;
+    }
+    if parts.contains(&Part::Trickle) {
+        trickle::report(&setup).await;
     }
 }

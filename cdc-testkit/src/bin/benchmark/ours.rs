@@ -119,7 +119,7 @@ impl<'a, S: Subject> Ours<'a, S> {
         command
     }
 
-    fn run(&self, keys: &str, sink: &str) -> Command {
+    pub(crate) fn run(&self, keys: &str, sink: &str) -> Command {
         // The tables with no key are only inserted into. The first release lacks the key.
         let declared = if self.url.starts_with("postgres") && self.setup.later.is_none() {
             "insert_only_tables = ['*']"

@@ -113,6 +113,79 @@ async fn tls_and_accounts_are_checked_and_no_log_has_the_password() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn https_goes_through_the_proxy_that_the_environment_names() {
+    use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+
+    let (mut mirror, clickhouse) =
+        (Mirror::of(MySql::shared(), "proxied", TABLE).await, ClickHouse::shared());
+    write_certificates(&mirror.project.folder, "ca");
+    let front = TlsFront::to(clickhouse.address(), &mirror.project.folder, "ca").await;
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let (proxy, port) = (listener.local_addr().unwrap(), front.port);
+    // The URL has the proxy's own port, so nothing but a tunnel reaches the server.
+    let request = format!("CONNECT localhost:{} ", proxy.port());
+    tokio::spawn(async move {
+        while let Ok((client, _)) = listener.accept().await {
+            let (mut client, mut head) = (BufReader::new(client), String::new());
+            while !head.ends_with("\r\n\r\n") && client.read_line(&mut head).await.unwrap() > 0 {}
+            assert!(head.starts_with(&request), "{head}");
+            client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await.unwrap();
+            let mut server = tokio::net::TcpStream::connect(("127.0.0.1", port)).await.unwrap();
+            tokio::spawn(
+                async move { tokio::io::copy_bidirectional(&mut client, &mut server).await },
+            );
+        }
+    });
+    let files = "ssl-ca=ca.pem&ssl-cert=ca-leaf.pem&ssl-key=ca-leaf.key";
+    mirror.configure_for(&format!("https://localhost:{}?{files}", proxy.port()), "");
+    let mut command = mirror.project.catch_up_command();
+    command
+        .env("HTTPS_PROXY", format!("http://{proxy}"))
+        .env_remove("NO_PROXY")
+        .env_remove("no_proxy");
+    assert!(mirror.project.spawn(&mut command).wait().await.success());
+    assert_eq!(mirror.difference(clickhouse).await, None);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn many_quiet_tables_wait_longer_and_a_busy_one_does_not() {
+    const QUIET: usize = 40;
+    let quiet: String =
+        (0..QUIET).map(|it| format!("CREATE TABLE quiet{it} (id int PRIMARY KEY);")).collect();
+    let mut mirror = Mirror::of(MySql::shared(), "paced", &format!("{quiet} {TABLE}")).await;
+    mirror.check().await;
+    let mut gate = Gate::to(ClickHouse::shared()).await;
+    mirror.configure_for(gate.url(), "");
+    let _pipeline = mirror.spawn();
+    let (mut busy, mut first_quiet) = (0, 0);
+    let count = async {
+        while first_quiet < 3 {
+            let held = gate.next().await;
+            let is_of =
+                |table| held.statement.starts_with(&format!("INSERT INTO `paced_mysql`.`{table}`"));
+            busy += usize::from(is_of("t"));
+            first_quiet += usize::from(is_of("quiet0"));
+            held.pass();
+        }
+    };
+    let write = async {
+        for id in 0.. {
+            let quiet: String =
+                (0..QUIET).map(|it| format!("INSERT INTO quiet{it} VALUES ({id});")).collect();
+            let updates = "UPDATE t SET n = n + 1;".repeat(100);
+            mirror.session.execute(&format!("BEGIN; {quiet} {updates} COMMIT")).await;
+            tokio::time::sleep(std::time::Duration::from_millis(250)).await;
+        }
+    };
+    tokio::select! {
+        () = soon(count) => {}
+        () = write => {}
+    }
+    // They would be as many, if each flush took all the tables.
+    assert!(busy > first_quiet, "{busy}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_program_can_downcast_the_servers_exception() {
     const UNKNOWN_SETTING: u32 = 115;
     let mirror = Mirror::of(MySql::shared(), "downcast", TABLE).await;

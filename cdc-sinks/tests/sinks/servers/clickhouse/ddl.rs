@@ -245,3 +245,13 @@ async fn a_name_that_is_too_long_for_the_server_is_shortened() {
     assert_eq!(mirror.query(&format!("SELECT id FROM $db.`{}` FINAL", names[0])).await, ["1"]);
     mirror.assert_verified();
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_table_over_the_servers_limit_for_a_drop_is_rebuilt_and_dropped() {
+    let mut mirror = Mirror::of(MySql::shared(), "too_large", TABLE).await;
+    mirror.configure_for(&format!("{}?max_table_size_to_drop=1", ClickHouse::shared().url()), "");
+    for statement in ["DO 0", "ALTER TABLE t MODIFY a text", "DROP TABLE t"] {
+        mirror.each(&[statement]).await;
+        mirror.check().await;
+    }
+}

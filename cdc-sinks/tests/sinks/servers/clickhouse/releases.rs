@@ -1,21 +1,15 @@
 //! The LTS releases, and an upgrade from one.
 
-use std::{env, process::Command};
-
 use cdc_testkit::{ClickHouse, ClickHouseRelease, Mirror, Postgres, Scratch, text};
 
-/// Runs the other tests of this executable with that server.
+use crate::servers::pass_with;
+
 fn passes_on(release: ClickHouseRelease) {
-    let modules = ["crashes", "ddl", "overrides", "rows", "values"];
-    let output = Command::new(env::current_exe().unwrap())
-        .env(ClickHouseRelease::VARIABLE, format!("{release:?}"))
-        .args(modules.map(|module| format!("servers::clickhouse::{module}::")))
-        // It needs two statements at once.
-        .args(["--skip", "a_delete_with_no_key_that_lands_after_its_sender_is_killed"])
-        .output()
-        .unwrap();
-    let log = text(&output.stdout);
-    assert!(output.status.success() && !log.contains(" 0 passed"), "{log}");
+    let modules =
+        ["crashes", "ddl", "overrides", "rows", "values"].map(|it| format!("::clickhouse::{it}::"));
+    // It needs two statements at once.
+    let skipped = "a_delete_with_no_key_that_lands_after_its_sender_is_killed";
+    pass_with((ClickHouseRelease::VARIABLE, release), &modules, skipped);
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! What rows become.
 
 use cdc_testkit::{
-    JSONL, Mirror, MySql, OpenSearch, Postgres, Server, Session, Version,
+    JSONL, Mirror, MySql, OpenSearch, Postgres, SearchRelease, Server, Session, Version,
     every_type::{self, POSTGRES_TYPES},
     from_each_source,
     round_trip::{Column, create_table, insert_rows},
@@ -60,6 +60,12 @@ async fn absent_columns_keep_their_values(server: &impl Server) {
 }
 from_each_source!(absent_columns_keep_their_values);
 
+/// The builds of Elasticsearch that can be had lack that type.
+fn needs_unsigned_long(kind: &str) -> bool {
+    let kind = kind.to_lowercase();
+    ["bigint unsigned", "bit(64)", "xid8"].iter().any(|it| kind.starts_with(it))
+}
+
 /// The native format's values are compared with the server's own elsewhere.
 async fn holds_every_type(mut source: Mirror, columns: &[Column], random: &mut Rng) {
     let search = OpenSearch::shared();
@@ -93,7 +99,11 @@ async fn every_type_of_mysql_is_stored() {
         Mirror::of(MySql::shared_of(Version::V9), "indexed_types", "DO 0").await,
         &mut Rng::with_seed(9),
     );
-    holds_every_type(source, &every_type::of_mysql(Version::V9, random), random).await;
+    let mut columns = every_type::of_mysql(Version::V9, random);
+    if OpenSearch::shared().release() != SearchRelease::OpenSearch {
+        columns.retain(|(kind, _)| !needs_unsigned_long(kind));
+    }
+    holds_every_type(source, &columns, random).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -102,7 +112,11 @@ async fn every_type_of_postgres_is_stored() {
         Mirror::of(Postgres::shared(), "indexed_types", POSTGRES_TYPES).await,
         &mut Rng::with_seed(9),
     );
-    holds_every_type(source, &cdc_testkit::views::of_postgres(random), random).await;
+    let mut columns = cdc_testkit::views::of_postgres(random);
+    if OpenSearch::shared().release() != SearchRelease::OpenSearch {
+        columns.retain(|(kind, _)| !needs_unsigned_long(kind));
+    }
+    holds_every_type(source, &columns, random).await;
 }
 
 async fn names_and_keys_stay_text(server: &impl Server) {

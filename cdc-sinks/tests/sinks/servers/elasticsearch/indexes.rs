@@ -150,7 +150,8 @@ async fn an_index_of_the_users_keeps_its_mappings_and_is_never_deleted() {
     assert_eq!(found("adopted-1", json!({"range": {"s": {"lt": 10}}})).await, ["1"]);
 
     source.each(&["UPDATE t SET s = 'five' WHERE id = 2"]).await;
-    source.stops_with("document \"2\" of adopted_mysql.t: failed to parse field [s]");
+    let log = source.project.stops_with("document \"2\" of adopted_mysql.t: ");
+    assert!(log.contains("failed to parse field [s]"), "{log}");
     source.project.remove();
     follow(&mut source, &["DELETE FROM t WHERE id = 2"]).await;
     follow(&mut source, &["DROP TABLE t"]).await;

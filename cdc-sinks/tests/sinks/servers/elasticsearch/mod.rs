@@ -4,6 +4,7 @@ mod connection;
 mod crashes;
 mod documents;
 mod indexes;
+mod releases;
 
 use cdc_testkit::{Mirror, OpenSearch, Server, search::difference, views};
 

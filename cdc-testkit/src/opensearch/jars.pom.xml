@@ -1,0 +1,11 @@
+<project>
+  <modelVersion>4.0.0</modelVersion>
+  <groupId>cdc</groupId>
+  <artifactId>search</artifactId>
+  <version>1</version>
+  <dependencies>
+    <dependency><groupId>org.elasticsearch</groupId><artifactId>elasticsearch</artifactId><version>${release}</version></dependency>
+    <dependency><groupId>org.elasticsearch.plugin</groupId><artifactId>transport-netty4</artifactId><version>${release}</version></dependency>
+    <dependency><groupId>org.apache.logging.log4j</groupId><artifactId>log4j-core</artifactId><version>2.26.1</version></dependency>
+  </dependencies>
+</project>

@@ -1,0 +1,9 @@
+<project>
+  <modelVersion>4.0.0</modelVersion>
+  <groupId>cdc</groupId>
+  <artifactId>search</artifactId>
+  <version>1</version>
+  <dependencies>
+    <dependency><groupId>org.elasticsearch.distribution.integ-test-zip</groupId><artifactId>elasticsearch</artifactId><version>${release}</version><type>zip</type></dependency>
+  </dependencies>
+</project>
