@@ -29,7 +29,7 @@ const GRANTS: &str = "SELECT, INSERT, CREATE TABLE, ALTER TABLE, DROP TABLE";
 /// ClickHouse likes about one insert a second for each table.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(750);
 /// Each insert makes a part, which costs the server about as much for one row as for a thousand.
-const TABLES_PER_FLUSH: usize = 8;
+const TABLES_PER_FLUSH: usize = 32;
 
 #[derive(Clone)]
 pub(super) struct ClickHouse {

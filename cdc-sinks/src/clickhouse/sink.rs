@@ -96,7 +96,7 @@ impl ClickHouseSink {
         Self(self.0.adopt(adopts))
     }
 
-    /// Limits how long a change waits to be inserted. By default that is 750 ms for every eight tables
+    /// Limits how long a change waits to be inserted. By default that is 750 ms for every 32 tables
     /// that have changes, up to 30 seconds, and 750 ms for a table that has 100 changes by then.
     pub fn flush_interval(mut self, flush_interval: Duration) -> Self {
         self.options().flush_interval = Some(flush_interval);

@@ -8,9 +8,9 @@ use crate::{Setup, latency::unix_micros, measure, ours::Ours, subject::Subject, 
 
 const TABLES: usize = 200;
 const ROWS_PER_SECOND: u32 = 400;
-/// Each is a whole number of the longest delays, or nearly.
-const WARM_UP: Duration = Duration::from_secs(20);
-const MEASURED: Duration = Duration::from_secs(57);
+const WARM_UP: Duration = Duration::from_secs(10);
+/// It is a whole number of flushes of those tables.
+const MEASURED: Duration = Duration::from_secs(21);
 
 pub(crate) async fn report<S: Subject>(setup: &Setup<S>) {
     let mut session = setup.session().await;

@@ -149,7 +149,7 @@ async fn https_goes_through_the_proxy_that_the_environment_names() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn many_quiet_tables_wait_longer_and_a_busy_one_does_not() {
-    const QUIET: usize = 40;
+    const QUIET: usize = 70;
     let quiet: String =
         (0..QUIET).map(|it| format!("CREATE TABLE quiet{it} (id int PRIMARY KEY);")).collect();
     let mut mirror = Mirror::of(MySql::shared(), "paced", &format!("{quiet} {TABLE}")).await;
