@@ -11,6 +11,7 @@ use tokio::sync::OnceCell;
 use super::{
     client::Client,
     features::{self, Feature, Features},
+    names::fitted,
     options::Options,
     rows::{Buffer, RowEncoder, StoredRows, UnfitPolicy, Versions},
     sql::{identifier, literal, qualified},
@@ -221,7 +222,7 @@ impl Destination for ClickHouse {
     }
 
     async fn rename(&self, from: &Location, to: &Location) -> Result<()> {
-        self.ddl().create_database(&to.database).await?;
+        self.ddl().create_database(&fitted(to).database).await?;
         self.ddl().execute(&format!("RENAME TABLE {} TO {}", qualified(from), qualified(to))).await
     }
 

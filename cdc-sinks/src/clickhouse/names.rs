@@ -4,10 +4,9 @@ use crate::mirror::Location;
 
 /// A dropped table's file is `database.table.uuid.sql`, in at most 255 bytes.
 const MOST_BYTES: usize = 213;
-/// For the suffix of a shadow, or of a table that is kept after its drop.
-const SUFFIX_BYTES: usize = 24;
 /// What a shortened database leaves to its tables is at least half.
 const SHORT_DATABASE_BYTES: usize = 90;
+/// That of a shortened name's checksum.
 const LEAST_TABLE_BYTES: usize = 9;
 
 /// The server writes `%XX` for every byte but ASCII letters, digits and `_`.
@@ -30,15 +29,15 @@ fn shortened(name: &str, most_bytes: usize) -> String {
     start.chain(end.chars()).collect()
 }
 
-/// A name that fits stays as it is.
-pub(super) fn fitted(Location { mut database, mut name }: Location) -> Location {
+/// The names that a place has on the server. One that fits stays as it is.
+pub(super) fn fitted(location: &Location) -> Location {
+    let Location { mut database, mut name } = location.clone();
     let fits = |database: &str, name: &str| length(database) + length(name) <= MOST_BYTES;
-    if !fits(&database, &name) && length(&database) + LEAST_TABLE_BYTES + SUFFIX_BYTES > MOST_BYTES
-    {
+    if !fits(&database, &name) && length(&database) + LEAST_TABLE_BYTES > MOST_BYTES {
         database = shortened(&database, SHORT_DATABASE_BYTES);
     }
     if !fits(&database, &name) {
-        name = shortened(&name, MOST_BYTES - SUFFIX_BYTES - length(&database));
+        name = shortened(&name, MOST_BYTES - length(&database));
     }
     Location { database, name }
 }

@@ -5,7 +5,6 @@ use std::{collections::BTreeMap, time::Duration};
 use cdc_core::{Error, Result, TablePattern, TableSchema, Warnings};
 
 use super::{
-    names::fitted,
     sql::expressions,
     values::{Type, Zone},
 };
@@ -190,9 +189,9 @@ impl Options {
             fill(&template, &[("{database}", table.namespace()), ("{table}", table.name())])
         };
         let database = database.map(fill).or_else(|| self.database.clone());
-        fitted(Location {
+        Location {
             database: database.unwrap_or_else(|| table.namespace().into()),
             name: name.map_or_else(|| table.name().into(), fill),
-        })
+        }
     }
 }

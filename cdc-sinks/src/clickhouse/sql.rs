@@ -2,12 +2,14 @@
 
 use std::fmt::Write;
 
+use super::names::fitted;
 use crate::mirror::Location;
 
 /// Without them, a power cut loses inserts that the checkpoint has passed.
 pub(super) const DURABLE: &str = "fsync_after_insert = 1, fsync_part_directory = 1";
 
-pub(super) fn qualified(Location { database, name }: &Location) -> String {
+pub(super) fn qualified(location: &Location) -> String {
+    let Location { database, name } = &fitted(location);
     format!("{}.{}", identifier(database), identifier(name))
 }
 

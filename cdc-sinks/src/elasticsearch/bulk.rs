@@ -3,7 +3,7 @@
 //! Several go side by side, each in a *lane*. A lane sends one at a time, and an id takes one lane.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     fmt,
     hash::{DefaultHasher, Hash, Hasher},
     ops::Range,
@@ -182,6 +182,8 @@ impl Elasticsearch {
         let (client, warnings) = (&self.client, self.warnings());
         let mut is_repeat = client.sink.as_ref().is_some_and(|cx| cx.repeats_versions());
         let (mut refusals, mut max_items, mut failures) = (Refusals::new(), entries.len(), 0);
+        // The indexes to which a write with no answer may have been the first.
+        let mut doubted = HashSet::new();
         while !entries.is_empty() {
             let mut body = Vec::new();
             let has_room = |entry: &&Entry<'_>| {
@@ -193,6 +195,7 @@ impl Elasticsearch {
             let sent = &entries[..entries.iter().take(max_items).take_while(has_room).count()];
             let answer = match client.bulk(body.into()).await {
                 Err(error) if is_cut_off(&error) && sent.len() > 1 => {
+                    doubted.extend(sent.iter().map(|it| DocumentName::of(it.lines)._index));
                     (max_items, is_repeat) = (sent.len() / 2, true);
                     continue;
                 }
@@ -244,6 +247,9 @@ impl Elasticsearch {
                 is_repeat = true;
                 tokio::time::sleep(BACKOFF.delay(failures)).await;
             }
+        }
+        for index in doubted {
+            require_metadata(client, &index).await?;
         }
         Ok(refusals)
     }

@@ -5,6 +5,7 @@ use cdc_core::Result;
 use crate::{
     clickhouse::{
         destination::ClickHouse,
+        names::fitted,
         sql::{expressions, identifier, literal, qualified, split_before},
     },
     mirror::{Location, Prepared},
@@ -17,6 +18,7 @@ impl ClickHouse {
         old: &Location,
         new: &Prepared,
     ) -> Result<()> {
+        let old = &fitted(old);
         let sql = format!(
             "SELECT create_table_query FROM system.tables WHERE database = {} AND name = {}",
             literal(&old.database),

@@ -1,15 +1,16 @@
 //! CREATE TABLE and ALTER TABLE.
 
-use cdc_core::{Result, Value};
+use cdc_core::{Error, Result, Value};
 
 use super::{Layout, design::old_rows_value, type_of};
 use crate::{
     clickhouse::{
         destination::ClickHouse,
+        names::fitted,
         sql::{DURABLE, identifier, list, literal, qualified},
         values::{Fit, Type, side_text},
     },
-    mirror::{Alteration, Destination, MirrorColumn, Prepared},
+    mirror::{Alteration, Destination, Location, MirrorColumn, Prepared},
 };
 
 impl ClickHouse {
@@ -40,8 +41,27 @@ impl ClickHouse {
             partition.unwrap_or_default(),
             literal(mirror.record.to_json())
         );
-        self.ddl().create_database(&mirror.location.database).await?;
+        self.refuse_longer_name(&mirror.location).await?;
+        self.ddl().create_database(&fitted(&mirror.location).database).await?;
         self.ddl().execute(&sql).await
+    }
+
+    /// 24.8 let the first release make a table whose name is too long to drop. It must not be left behind.
+    async fn refuse_longer_name(&self, location: &Location) -> Result<()> {
+        let Location { database, name } = location;
+        let sql = format!(
+            "SELECT 1 FROM system.tables WHERE database = {} AND name = {}",
+            literal(database),
+            literal(name)
+        );
+        if fitted(location) == *location || self.ddl().rows::<(u8,)>(&sql).await?.is_empty() {
+            return Ok(());
+        }
+        let (old, new) =
+            (format!("{}.{}", identifier(database), identifier(name)), qualified(location));
+        Err(Error::fatal(format!("the name of {location} is too long for the server to drop it"))
+            .with_hint(format!("RENAME TABLE {old} TO {new}"))
+            .into_refusal())
     }
 
     pub(in crate::clickhouse) async fn alter_table(

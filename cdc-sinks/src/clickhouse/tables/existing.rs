@@ -9,6 +9,7 @@ use crate::{
     clickhouse::{
         client::Client,
         features::Feature,
+        names::fitted,
         options::FAMILY,
         sql::{identifier, list, literal, qualified},
         values::{Type, Zone},
@@ -30,6 +31,7 @@ pub(crate) struct ExistingTable {
 
 impl ExistingTable {
     pub(crate) async fn at(client: &Client, location: &Location) -> Result<Option<Self>> {
+        let location = fitted(location);
         let (database, name) = (literal(&location.database), literal(&location.name));
         let sql = format!(
             "SELECT comment, engine_full, total_rows, timezone(), \
@@ -74,8 +76,14 @@ impl ExistingTable {
             return Ok(false);
         }
         let (table, condition) = (qualified(location), terms.join(" OR "));
-        let sql = format!("SELECT 1 FROM {table} WHERE {condition} LIMIT 1");
-        Ok(!client.rows::<(u8,)>(&sql).await?.is_empty())
+        // The first is much quicker, and finds old versions too.
+        for rows in ["", "FINAL"] {
+            let sql = format!("SELECT 1 FROM {table} {rows} WHERE {condition} LIMIT 1");
+            if client.rows::<(u8,)>(&sql).await?.is_empty() {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// For a table that a person or another tool has made, to be the mirror.
@@ -104,6 +112,7 @@ pub(crate) async fn records(
     client: &Client,
     locations: &[Location],
 ) -> Result<Vec<Option<Record>>> {
+    let locations: Vec<_> = locations.iter().map(fitted).collect();
     let databases: BTreeSet<_> = locations.iter().map(|it| literal(&it.database)).collect();
     if databases.is_empty() {
         return Ok(Vec::new());

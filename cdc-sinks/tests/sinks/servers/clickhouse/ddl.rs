@@ -231,18 +231,23 @@ from_each_source!(a_rename_does_not_lose_the_snapshot_of_a_rebuilt_table);
 #[tokio::test(flavor = "multi_thread")]
 async fn a_name_that_is_too_long_for_the_server_is_shortened() {
     let [one, other] = ["一", "二"].map(|end| "表".repeat(24) + end);
+    // It fits, and its shadow's name does not.
+    let barely = "字".repeat(21) + "abc";
     let mut mirror = Mirror::of(MySql::shared(), "long_names", "DO 0").await;
-    for (id, name) in [(1, &one), (2, &other)] {
+    for (id, name) in [(1, &one), (2, &other), (3, &barely)] {
         let create = format!("CREATE TABLE {name} (id int PRIMARY KEY, n int NOT NULL)");
         mirror.each(&[&create, &format!("INSERT INTO {name} VALUES ({id}, 0)")]).await;
     }
     mirror.catch_up();
-    let rekey = format!("ALTER TABLE {one} DROP PRIMARY KEY, ADD PRIMARY KEY (n, id)");
-    mirror.each(&[&rekey, &format!("DROP TABLE {other}")]).await;
+    let rekey = |name| format!("ALTER TABLE {name} DROP PRIMARY KEY, ADD PRIMARY KEY (n, id)");
+    mirror.each(&[&rekey(&one), &rekey(&barely), &format!("DROP TABLE {other}")]).await;
     mirror.catch_up();
     let names = mirror.query("SHOW TABLES FROM $db").await;
-    assert!(matches!(&names[..], [only] if only.starts_with("表表表")), "{names:?}");
-    assert_eq!(mirror.query(&format!("SELECT id FROM $db.`{}` FINAL", names[0])).await, ["1"]);
+    assert!(
+        matches!(&names[..], [kept, cut] if *kept == barely && cut.starts_with("表表表")),
+        "{names:?}"
+    );
+    assert_eq!(mirror.query(&format!("SELECT id FROM $db.`{}` FINAL", names[1])).await, ["1"]);
     mirror.assert_verified();
 }
 

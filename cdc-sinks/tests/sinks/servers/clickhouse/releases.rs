@@ -89,3 +89,22 @@ async fn only_a_table_to_which_the_first_release_gave_far_dates_is_read_again() 
     assert_eq!(mirror.difference(&server).await, None, "{log}");
     assert!(!log.contains("near"), "{log}");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "`cargo test-all` runs it"]
+async fn a_mirror_with_a_name_that_only_24_8_allows_is_not_left_behind() {
+    let name = "表".repeat(25);
+    let setup = format!("CREATE TABLE {name} (id int PRIMARY KEY); INSERT INTO {name} VALUES (1)");
+    let mirror = Mirror::of(cdc_testkit::MySql::shared(), "old_name", &setup).await;
+    let server = ClickHouse::start_of(ClickHouseRelease::Lts24, Scratch::new());
+    mirror.configure_for(server.url(), "");
+    mirror.catch_up();
+    let short = server.lines("SHOW TABLES FROM old_name_mysql").await.remove(0);
+    let [long, short] = [name, short].map(|it| format!("`old_name_mysql`.`{it}`"));
+    server.lines(&format!("RENAME TABLE {short} TO {long}")).await;
+    let fix = format!("RENAME TABLE {long} TO {short}");
+    mirror.stops_with(&fix);
+    server.lines(&fix).await;
+    mirror.catch_up();
+    mirror.assert_verified();
+}
