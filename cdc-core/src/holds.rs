@@ -23,6 +23,8 @@ use crate::{
 const PAUSE_RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(60));
 /// A table rests this many times as long as it took to read.
 const REST_FACTOR: u32 = 9;
+/// Each new guard costs its sink a write, so one that soon follows another is kept for this long.
+const GUARD_INTERVAL: Duration = Duration::from_secs(5);
 
 /// A table in one sink.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -59,6 +61,17 @@ struct Pace {
     was_cancelled: bool,
 }
 
+struct LatestGuard {
+    added: Instant,
+    is_kept: bool,
+}
+
+impl LatestGuard {
+    fn is_recent(&self) -> bool {
+        self.added.elapsed() < GUARD_INTERVAL
+    }
+}
+
 /// What the snapshot merge is to do.
 #[derive(Default)]
 pub(crate) struct DueReads {
@@ -76,6 +89,7 @@ pub(crate) struct Holds(Mutex<State>);
 struct State {
     holds: Vec<Hold>,
     paces: HashMap<SinkTable, Pace>,
+    guards: HashMap<SinkTable, LatestGuard>,
     saved_version: u64,
 }
 
@@ -165,30 +179,45 @@ impl Holds {
         Ok(())
     }
 
+    /// Returns whether it has added a hold.
     pub(crate) async fn guard(
         &self,
         requests: &Requests,
         copy: SinkTable,
         version: u64,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let extend = |hold: &mut Hold| {
             let Kind::Until(until @ 1..) = &mut hold.kind else { return false };
             *until = version.max(*until);
             true
         };
-        if !self.state().of(&copy).any(extend) {
-            let text = requests.add_hold(copy.stored(None)).await?;
-            self.state().holds.push(Hold { copy, kind: Kind::Until(version), text });
+        if self.state().of(&copy).any(extend) {
+            return Ok(false);
         }
-        Ok(())
+        let text = requests.add_hold(copy.stored(None)).await?;
+        let mut state = self.state();
+        let is_kept = state.guards.get(&copy).is_some_and(LatestGuard::is_recent);
+        state.guards.insert(copy.clone(), LatestGuard { added: Instant::now(), is_kept });
+        state.holds.push(Hold { copy, kind: Kind::Until(version), text });
+        Ok(true)
+    }
+
+    /// After the last checkpoint of a run.
+    pub(crate) async fn close(&self, requests: &Requests) -> Result<()> {
+        self.state().guards.clear();
+        self.tidy(requests, None).await
     }
 
     /// Removes those that a checkpoint has made needless. Give the next version of a new one.
     pub(crate) async fn tidy(&self, requests: &Requests, saved: Option<u64>) -> Result<()> {
         let passed: Vec<_> = {
-            let State { holds, saved_version, .. } = &mut *self.state();
+            let State { holds, guards, saved_version, .. } = &mut *self.state();
             *saved_version = saved.unwrap_or(*saved_version);
-            let is_passed = |it: &mut Hold| matches!(it.kind, Kind::Until(v) if v < *saved_version);
+            guards.retain(|_, it| it.is_recent());
+            let is_passed = |it: &mut Hold| {
+                matches!(it.kind, Kind::Until(v) if v < *saved_version)
+                    && guards.get(&it.copy).is_none_or(|it| !it.is_kept)
+            };
             holds.extract_if(.., is_passed).collect()
         };
         for hold in passed {

@@ -196,6 +196,21 @@ impl Project {
         self.spawn(&mut self.run_command())
     }
 
+    /// Copies the `state` folder as it is at one instant, though this process is running on it.
+    pub fn back_up_state(&self, mut running: Option<&mut Process>) {
+        running.iter_mut().for_each(|process| process.signal("STOP"));
+        let [state, backup] = ["state", "backup"].map(|it| self.folder.join(it));
+        crate::run(Command::new("cp").arg("-R").args([state, backup]));
+        running.iter_mut().for_each(|process| process.signal("CONT"));
+    }
+
+    /// Puts that copy in its place.
+    pub fn restore_state(&self) {
+        let [state, backup] = ["state", "backup"].map(|it| self.folder.join(it));
+        std::fs::remove_dir_all(&state).unwrap();
+        std::fs::rename(backup, state).unwrap();
+    }
+
     /// Waits until the `log` has this.
     pub async fn logs(&self, expected: &str) {
         eventually(expected, async || {

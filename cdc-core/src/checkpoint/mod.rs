@@ -5,7 +5,10 @@ mod position;
 mod progress;
 mod sinks;
 
-use std::sync::Arc;
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -18,7 +21,7 @@ pub(crate) use self::{
 };
 use crate::error::{Error, Result};
 
-/// Format 2 adds the source's id, the sinks, and what is recorded for some of them only.
+/// Format 2 adds the time, the source's id, the sinks, and what is recorded for some of them only.
 const FORMAT: u32 = 2;
 
 /// Everything that a pipeline needs in order to resume.
@@ -37,6 +40,8 @@ pub struct Checkpoint {
     pub(crate) sinks: Option<Arc<[SinkRecord]>>,
     /// What the source [said that it is](crate::SourceContext::identify) when it was first read.
     pub(crate) source_id: Option<Arc<str>>,
+    /// In Unix microseconds. It has none if a sink stores it with the data.
+    pub(crate) saved_at: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -55,6 +60,8 @@ struct StoredState {
     sinks: Option<Arc<[SinkRecord]>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     source_id: Option<Arc<str>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    saved_at: Option<u64>,
 }
 
 impl StoredState {
@@ -90,6 +97,7 @@ impl Checkpoint {
             delivered: Arc::default(),
             sinks: None,
             source_id: None,
+            saved_at: None,
         }
     }
 
@@ -108,7 +116,7 @@ impl Checkpoint {
             (delivered, of_source) = DeliveredSchemas::restore(position.schemas, length)?;
             position.schemas = SchemasText::new(of_source);
         }
-        let StoredState { versions_end, snapshots, sinks, source_id, .. } = state;
+        let StoredState { versions_end, snapshots, sinks, source_id, saved_at, .. } = state;
         Ok(Self {
             position,
             versions_end,
@@ -116,6 +124,7 @@ impl Checkpoint {
             delivered: delivered.into(),
             sinks,
             source_id,
+            saved_at,
         })
     }
 
@@ -141,6 +150,7 @@ impl Checkpoint {
             shapes_bytes: self.delivered.stored().map(|(_, length)| length),
             sinks: self.sinks.clone(),
             source_id: self.source_id.clone(),
+            saved_at: self.saved_at,
         };
         serde_json::to_string(&state).expect("strings and integers serialize")
     }
@@ -163,6 +173,16 @@ impl Checkpoint {
             self.delivered = self.delivered.renamed(renames, &self.position).into();
         }
         self
+    }
+
+    /// The same, as it is saved now.
+    pub(crate) fn stamped(&self) -> Self {
+        let now = UNIX_EPOCH.elapsed().unwrap_or_default();
+        Self { saved_at: now.as_micros().try_into().ok(), ..self.clone() }
+    }
+
+    pub(crate) fn saved_at(&self) -> Option<SystemTime> {
+        UNIX_EPOCH.checked_add(Duration::from_micros(self.saved_at?))
     }
 
     pub(crate) fn has_pending_backlog(&self) -> bool {

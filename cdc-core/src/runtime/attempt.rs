@@ -62,6 +62,7 @@ pub(super) async fn attempt(
     let mut stages = Stages {
         parts: parts.clone(),
         shared: shared.clone(),
+        lowest_version: version_floor,
         resume: resume.clone(),
         source_deadline: LeaseDeadline::unlimited(),
         tasks: Tasks::new(),

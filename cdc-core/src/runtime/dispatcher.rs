@@ -198,6 +198,7 @@ impl Dispatcher {
                 snapshots: self.snapshots.clone(),
                 delivered: self.delivered.clone(),
                 sinks: None,
+                saved_at: None,
                 source_id: self.source_id.get().cloned(),
             },
             next_version: self.versions.next,

@@ -109,6 +109,7 @@ impl Saver {
                     (saved, saved_at) = (Some(mark), Instant::now());
                 }
                 None if has_ended => {
+                    self.shared.holds.close(&self.requests).await?;
                     self.lease.close().await;
                     return Ok(());
                 }
@@ -144,7 +145,7 @@ impl Saver {
 
     async fn save(&mut self, mark: &Mark, earlier: Option<&Mark>) -> Result<()> {
         if !self.is_saved_by_sink && earlier.is_none_or(|it| it.checkpoint != mark.checkpoint) {
-            self.lease.save(&mark.checkpoint).await?;
+            self.lease.save(&mark.checkpoint.stamped()).await?;
         }
         self.shared.record_save(&mark.checkpoint, mark.number);
         if !mark.is_lost {

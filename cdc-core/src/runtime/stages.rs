@@ -32,6 +32,7 @@ use crate::{
 pub(super) struct Stages {
     pub(super) parts: Arc<Parts>,
     pub(super) shared: Arc<Shared>,
+    pub(super) lowest_version: u64,
     pub(super) resume: Arc<Resume>,
     pub(super) source_deadline: LeaseDeadline,
     pub(super) tasks: Tasks,
@@ -88,6 +89,7 @@ impl Stages {
             holds: shared.holds.clone(),
             resumed: self.resume.saved.clone().filter(|_| is_known).map(Arc::new),
             version_floor: shared.version_floor.clone(),
+            lowest_version: self.lowest_version,
             saved_backlogs: self.resume.backlogs_for(shared.sinks.name(index)).into(),
             failure: shared.sink_failure.clone(),
             requests: parts.reloads.requests.clone(),

@@ -31,7 +31,10 @@ pub struct SinkContext {
     pub(crate) holds: Arc<Holds>,
     /// The checkpoint that the run began at, unless that does not know this sink.
     pub(crate) resumed: Option<Arc<Checkpoint>>,
+    /// The next attempt's versions start here or later.
     pub(crate) version_floor: Arc<AtomicU64>,
+    /// The same for this one's.
+    pub(crate) lowest_version: u64,
     pub(crate) saved_backlogs: Arc<SavedBacklogs>,
     /// Those of the lease and of the source's share of the log.
     pub(crate) deadlines: Arc<[LeaseDeadline]>,

@@ -3,6 +3,7 @@
 use std::{
     collections::HashSet,
     sync::{Arc, atomic::Ordering},
+    time::SystemTime,
 };
 
 use super::context::SinkContext;
@@ -39,11 +40,14 @@ impl SinkContext {
 
     /// Call it before a write that would go wrong if the event of this version were replayed. If
     /// the run ends before a checkpoint has passed that, the next reads the table again.
-    pub async fn snapshot_if_replayed(&self, table: &TableSchema, version: u64) -> Result<()> {
+    ///
+    /// A checkpoint that is restored from before then does not know of it. So when this returns true,
+    /// store the time with the copy, and compare it with [`resumed_at`](Self::resumed_at) at start.
+    pub async fn snapshot_if_replayed(&self, table: &TableSchema, version: u64) -> Result<bool> {
         match (self.stores_checkpoint, self.repeats_versions) {
-            (true, _) => Ok(()),
+            (true, _) => Ok(false),
             // Its replays do not go by the pipeline's checkpoint.
-            (false, true) => self.snapshot_soon(table).await,
+            (false, true) => self.snapshot_soon(table).await.map(|()| false),
             (false, false) => self.holds.guard(&self.requests, self.copy_of(table), version).await,
         }
     }
@@ -101,13 +105,24 @@ impl SinkContext {
         self.resumed.as_ref().map(|saved| saved.versions_end)
     }
 
+    /// When that checkpoint was saved, by the clock of the process that saved it.
+    pub fn resumed_at(&self) -> Option<SystemTime> {
+        self.resumed.as_ref()?.saved_at()
+    }
+
     /// Has the pipeline start again with versions above this one, once the sink has returned the
     /// error. There is none if they are already.
     pub fn require_versions_above(&self, version: u64) -> Result<()> {
-        match self.version_floor.fetch_max(version.saturating_add(1), Ordering::Relaxed) > version {
-            true => Ok(()),
-            false => Err(Error::transient("it holds later versions than this pipeline's")),
+        if self.lowest_version > version {
+            return Ok(());
         }
+        self.version_floor.fetch_max(version.saturating_add(1), Ordering::Relaxed);
+        let error = Error::transient("it holds later versions than this pipeline's");
+        // A spool would keep the error to itself.
+        if self.repeats_versions {
+            self.fail(error.clone());
+        }
+        Err(error)
     }
 
     /// Has the tables read again that the batch's cascades reach, or that it removes rows of. Call it

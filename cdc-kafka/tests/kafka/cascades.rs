@@ -162,3 +162,16 @@ async fn a_consumer_follows_into_a_mirror_that_another_has_altered() {
         .await;
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_writer_whose_state_is_restored_leaves_no_orphan() {
+    let mut source = shop("rewound", "").await;
+    source.project.back_up_state(None);
+    let statements =
+        ["INSERT INTO items VALUES (-1, 1, 2, NULL)", "DELETE FROM users WHERE id = 1"];
+    source.each(&statements).await;
+    assert!(!catch_up(&source, "").contains("again"));
+    source.project.restore_state();
+    catch_up(&source, "");
+    assert_eq!(source.difference(ClickHouse::shared()).await, None);
+}

@@ -3,15 +3,17 @@
 use std::{
     collections::BTreeMap,
     fmt,
+    ops::Range,
     sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime, UNIX_EPOCH},
 };
 
 use cdc_core::{Error, Result};
 use rdkafka::{
-    ClientContext, Message,
+    ClientContext, Message, Offset, TopicPartitionList,
     admin::{AdminClient, AdminOptions, NewTopic, TopicReplication},
     config::RDKafkaLogLevel,
+    consumer::{BaseConsumer, Consumer},
     error::{KafkaError, KafkaResult, RDKafkaErrorCode},
     message::{Header, OwnedHeaders},
     producer::{BaseRecord, DeliveryResult, Producer as _, ProducerContext, ThreadedProducer},
@@ -282,6 +284,33 @@ impl Producer {
             }
         }
         Err(Error::transient(format!("topic {name} was created, and has not appeared")))
+    }
+
+    /// Whether any of a topic's partitions has a message with a timestamp in this range.
+    pub async fn has_messages(
+        &self,
+        topic: &str,
+        partitions: i32,
+        times: Range<SystemTime>,
+    ) -> Result<bool> {
+        let fixed = [("transactional.id", None), ("group.id", None)];
+        let consumer: BaseConsumer<_> =
+            self.cluster.client(&[], &fixed, self.cluster.reporter())?;
+        let topic = topic.to_string();
+        self.call(move |_| {
+            let offsets_after = |time: SystemTime| {
+                let millis = time.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis();
+                let mut list = TopicPartitionList::new();
+                list.add_partition_range(&topic, 0, partitions - 1);
+                list.set_all_offsets(Offset::Offset(millis as i64 + 1))?;
+                let list = consumer.offsets_for_times(list, REQUEST_TIMEOUT)?;
+                let offsets =
+                    list.elements().into_iter().map(|it| it.error().map(|()| it.offset()));
+                offsets.collect::<KafkaResult<Vec<_>>>()
+            };
+            Ok(offsets_after(times.start)? != offsets_after(times.end)?)
+        })
+        .await
     }
 
     async fn create_topic(&self, name: &str, new: &NewTopics) -> Result<()> {

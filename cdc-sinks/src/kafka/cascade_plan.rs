@@ -6,7 +6,8 @@
 
 use std::{
     collections::HashSet,
-    time::{Duration, Instant},
+    ops::Range,
+    time::{Duration, Instant, SystemTime, UNIX_EPOCH},
 };
 
 use cdc_core::{Cascade, DataType, Meta, Result, SinkContext, Value, model::ForeignKeyAction};
@@ -14,6 +15,8 @@ use cdc_core::{Cascade, DataType, Meta, Result, SinkContext, Value, model::Forei
 /// Consumers keep up with one barrier in this time, and may fall behind by so many.
 const BARRIER_INTERVAL: Duration = Duration::from_secs(2);
 const BARRIER_BURST: u32 = 30;
+/// How far the database's clock may be ahead of ours.
+const CLOCK_SKEW: Duration = Duration::from_secs(60);
 
 /// The cascades that follow one change.
 pub(super) type Group<'a> = [(Meta<'a>, Cascade<'a>)];
@@ -24,11 +27,20 @@ pub(super) struct CascadePlanner {
     outdated: HashSet<String>,
     /// When the barriers so far will have been paid for.
     paid_at: Instant,
+    opened_at: SystemTime,
+    /// The tables for which [`replay_window`](Self::replay_window) has been given.
+    checked: HashSet<String>,
 }
 
 impl CascadePlanner {
     pub(super) fn new(always_rereads: bool) -> Self {
-        Self { always_rereads, outdated: HashSet::new(), paid_at: Instant::now() }
+        Self {
+            always_rereads,
+            outdated: HashSet::new(),
+            paid_at: Instant::now(),
+            opened_at: SystemTime::now(),
+            checked: HashSet::new(),
+        }
     }
 
     pub(super) fn start_snapshot(&mut self, table: &str) {
@@ -63,6 +75,20 @@ impl CascadePlanner {
         is_allowed
     }
 
+    /// A restored checkpoint does not know that a cascade has been sent. If this one can have been,
+    /// and its table's topic has messages from these times, it must not be followed.
+    pub(super) fn replay_window(
+        &mut self,
+        meta: Meta<'_>,
+        cx: &SinkContext,
+    ) -> Option<Range<SystemTime>> {
+        let committed = meta.transaction().committed_at().unix_micros()?.try_into().ok()?;
+        let is_old = UNIX_EPOCH + Duration::from_micros(committed) < self.opened_at + CLOCK_SKEW;
+        let window = cx.resumed_at().filter(|_| is_old && !self.checked.contains(meta.table()))?;
+        self.checked.insert(meta.table().into());
+        Some(window..self.opened_at)
+    }
+
     /// Call it before the cascade is sent.
     pub(super) async fn provide_for(
         &mut self,
@@ -72,7 +98,7 @@ impl CascadePlanner {
     ) -> Result<()> {
         // A replay would find the mirror as later changes have left it.
         if is_followed {
-            return cx.snapshot_if_replayed(meta.schema(), meta.version()).await;
+            return cx.snapshot_if_replayed(meta.schema(), meta.version()).await.map(drop);
         }
         if !self.outdated.contains(meta.table()) {
             self.outdated.insert(meta.table().into());

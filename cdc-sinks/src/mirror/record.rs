@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{ExistingColumn, owner::Owner};
 
-/// Format 2 adds `key`, `run`, `rebuild` and side columns.
+/// Format 2 adds `key`, `run`, `guarded_at`, `rebuild` and side columns.
 const FORMAT: u32 = 2;
 /// Starts the name of a side column.
 const SIDE_PREFIX: &str = "_cdc_unfit_";
@@ -93,6 +93,9 @@ pub struct Record {
     /// A version of the last run that wrote to it.
     #[serde(default)]
     pub(super) run: u64,
+    /// A checkpoint from before this time, in Unix microseconds, would replay what it cannot take twice.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) guarded_at: Option<u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) rebuild: Option<Rebuild>,
     /// By the source's names. A part that has been dropped has none.
@@ -140,6 +143,7 @@ impl Record {
             origin,
             owner,
             run: 0,
+            guarded_at: None,
             rebuild: None,
             key: None,
             layout: serde_json::Value::Null,

@@ -98,7 +98,7 @@ async fn sweep<D: Destination>(
 }
 
 impl<W> Job<W> {
-    async fn report(&self, outcome: Result<()>, cx: &SinkContext) -> Result<()> {
+    pub(super) async fn report(&self, outcome: Result<()>, cx: &SinkContext) -> Result<()> {
         match outcome {
             Ok(()) => Ok(()),
             Err(error) => self.health.report(&self.ready.mirror.table, error, cx).await,

@@ -5,7 +5,7 @@ use cdc_core::{
     SinkContext, async_trait,
 };
 
-use super::{Destination, inspect::Inspector, pace::Pace, session::Session};
+use super::{Destination, catalog::Healed, inspect::Inspector, pace::Pace, session::Session};
 use crate::shared::not_open;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -19,6 +19,7 @@ pub(super) struct Settings {
 pub struct MirrorSink<D: Destination> {
     pub(crate) store: D,
     settings: Settings,
+    healed: Healed,
     session: Option<Session<D>>,
 }
 
@@ -35,7 +36,7 @@ impl<D: Destination> fmt::Debug for MirrorSink<D> {
 impl<D: Destination> MirrorSink<D> {
     /// It does not connect yet.
     pub fn new(store: D) -> Self {
-        Self { store, settings: Settings::default(), session: None }
+        Self { store, settings: Settings::default(), healed: Healed::default(), session: None }
     }
 
     /// Takes over the tables that another pipeline or another tool has filled, and replaces their
@@ -67,8 +68,10 @@ impl<D: Destination> Sink for MirrorSink<D> {
         self.session = None;
         let opened = self.store.open(cx).await?;
         let (pace, opened) = Pace::of(opened, self.store.profile().tables_per_flush);
-        self.session =
-            Some(Session::open(self.store.clone(), self.settings, pace, cx.clone()).await?);
+        self.session = Some(
+            Session::open(self.store.clone(), self.settings, pace, &mut self.healed, cx.clone())
+                .await?,
+        );
         Ok(opened.follow_unlogged_changes())
     }
 

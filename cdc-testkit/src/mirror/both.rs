@@ -35,6 +35,19 @@ impl BothMirrors {
         self.running = Some(self.project.start());
     }
 
+    /// After a moment, copies its state while it runs.
+    pub async fn back_up(&mut self, random: &mut Rng) {
+        tokio::time::sleep(Duration::from_millis(random.u64(..1500))).await;
+        self.project.back_up_state(self.running.as_mut());
+    }
+
+    /// After a moment, kills it and puts that copy back.
+    pub async fn restore(&mut self, random: &mut Rng) {
+        tokio::time::sleep(Duration::from_millis(random.u64(..1500))).await;
+        self.kill();
+        self.project.restore_state();
+    }
+
     fn kill(&mut self) {
         if self.running.take().is_some() {
             self.log += &self.project.folder.read("log");

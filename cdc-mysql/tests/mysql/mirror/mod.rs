@@ -205,7 +205,7 @@ async fn mariadb_with_everything_compressed_and_full_metadata() {
 
 /// The generator of foreign keys has a database of its own, in the same pipeline.
 #[tokio::test(flavor = "multi_thread")]
-async fn clickhouse_and_elasticsearch_equal_the_server_after_kills() {
+async fn clickhouse_and_elasticsearch_equal_the_server_after_kills_and_restores() {
     let (version, mut random) = (Version::V8_4, Rng::with_seed(setting("CDC_TEST_SEED", 1)));
     let server = MySql::shared_of(version);
     let (mut observer, mut keyed) =
@@ -217,13 +217,20 @@ async fn clickhouse_and_elasticsearch_equal_the_server_after_kills() {
         cdc_testkit::BothMirrors::new("generated", server.url(), "'both.t?', 'both_keyed.t*'");
     let (mut history, mut tables) = (History(Vec::new()), Tables::new());
     while (history.0.len() as u64) < setting("CDC_TEST_STATEMENTS", 300) / 2 {
-        for _ in 0..3 {
+        for turn in 0..3 {
             mirrors.crash(&mut random).await;
+            let is_undone = turn == 2 && random.bool();
+            if is_undone {
+                mirrors.back_up(&mut random).await;
+            }
             for _ in 0..6 {
                 history
                     .0
                     .extend([generator.run_one(&tables).await, keys.run_one(&mut keyed).await]);
                 tables = oracle::read(&mut observer, version).await;
+            }
+            if is_undone {
+                mirrors.restore(&mut random).await;
             }
         }
         mirrors.compare().unwrap_or_else(|problem| panic!("{problem}"));

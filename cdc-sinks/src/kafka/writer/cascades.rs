@@ -1,12 +1,15 @@
 //! Sends cascades [as planned](crate::kafka::cascade_plan), with as few barriers as it can.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, sync::Arc};
 
 use cdc_core::{Event, Result};
 use cdc_net::kafka::{CASCADE, CascadeHeader, PARTITIONS};
 
 use super::{EventMessage, Route, Writer, barrier::Part};
-use crate::kafka::routing::{Spread, within};
+use crate::kafka::{
+    cascade_plan::Group,
+    routing::{Spread, within},
+};
 
 /// The cascades of a batch that have yet to be sent.
 #[derive(Default)]
@@ -54,6 +57,7 @@ impl Writer {
             group.push((meta, cascade));
             routes.push(self.route(meta.schema(), None).await?);
         }
+        self.outdate_replayed(&group, &routes).await?;
         let mut followed =
             self.cascades.as_ref().map(|it| it.followable(&group)).unwrap_or_default();
         let mut needs_barrier = group.iter().zip(&routes).any(|((meta, cascade), route)| {
@@ -89,6 +93,20 @@ impl Writer {
             };
             let order = [count, header.as_deref().map(|it| (CASCADE, it))];
             self.send(item, &route.topic, Some(partition), order).await?;
+        }
+        Ok(())
+    }
+
+    /// A chain would go by the rows that later changes have left in the mirror.
+    async fn outdate_replayed(&mut self, group: &Group<'_>, routes: &[Arc<Route>]) -> Result<()> {
+        let is_chain = group.iter().any(|(_, cascade)| cascade.before().is_none());
+        let Some(planner) = self.cascades.as_mut().filter(|_| is_chain) else { return Ok(()) };
+        for ((meta, _), route) in group.iter().zip(routes) {
+            if let Some(times) = planner.replay_window(*meta, &self.cx)
+                && self.producer.has_messages(&route.topic, route.partitions, times).await?
+            {
+                planner.provide_for(*meta, false, &self.cx).await?;
+            }
         }
         Ok(())
     }

@@ -11,8 +11,8 @@ use std::{collections::HashSet, sync::Arc};
 
 use cdc_core::{Error, Meta, Result, SinkContext, TableSchema};
 
-pub(super) use self::claim::Occupancy;
 use self::converge::{Cause, Goal};
+pub(super) use self::{claim::Occupancy, startup::Healed};
 use super::{
     Destination, Found, Location, Prepared, Profile, Record, owner::Owner, record::Rebuild,
     sink::Settings,

@@ -69,7 +69,10 @@ impl<D: Destination> Catalog<D> {
     pub(in crate::mirror) async fn swap(&self, shadow: &Prepared) -> Result<()> {
         let location = self.store.locate(&shadow.table)?;
         self.store.swap(&location, &shadow.location).await?;
-        self.finish_swap(&location, &shadow.table, &mut shadow.record.clone()).await
+        // The stored one may have been guarded since.
+        let stored = self.find(&location).await?.and_then(|found| found.record);
+        let mut record = stored.unwrap_or_else(|| shadow.record.clone());
+        self.finish_swap(&location, &shadow.table, &mut record).await
     }
 
     /// If the live table has just been swapped in, clears the old one away.

@@ -1,9 +1,15 @@
 //! Compares the mirrors with the checkpoint, either of which may have been lost or restored.
 
-use cdc_core::{Error, Result};
+use std::{
+    collections::HashSet,
+    sync::Arc,
+    time::{SystemTime, UNIX_EPOCH},
+};
+
+use cdc_core::{Error, Result, TableSchema};
 
 use super::Catalog;
-use crate::mirror::{Destination, Prepared, Record};
+use crate::mirror::{Destination, Location, Prepared, Record, owner::Owner};
 
 /// A run gives out at most so many versions before it reserves more, by which time the clock has
 /// passed them.
@@ -11,42 +17,80 @@ const VERSIONS_OF_A_RUN: u64 = 1 << 32;
 /// No pipeline gave out a version from here on, and there would be little room above it.
 const IMPLAUSIBLE_VERSION: u64 = (1 << 63) - (1 << 48);
 
+/// What earlier starts have seen to. A spool opens its sink again and again under one checkpoint.
+#[derive(Default)]
+pub(in crate::mirror) struct Healed {
+    /// Only the first can tell such a run from this one.
+    later_run: Option<Option<u64>>,
+    /// Their rows may still be in the spool.
+    requested: HashSet<Location>,
+}
+
+fn unix_micros(time: SystemTime) -> u64 {
+    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64
+}
+
 impl<D: Destination> Catalog<D> {
-    /// Has the tables read again whose mirrors are gone. All are, if any mirror has been written
-    /// by a later run than the checkpoint's, since the log would replay on top of its own future.
-    pub(in crate::mirror) async fn heal(&mut self) -> Result<()> {
-        // A spool may still hold the rows that make a mirror.
-        if self.cx.repeats_versions() {
-            return Ok(());
+    /// Has the tables read again whose mirrors are gone, or have had a write that must not be replayed.
+    /// All are, if any mirror has been written by a later run than the checkpoint's, since the log
+    /// would replay on top of its own future.
+    pub(in crate::mirror) async fn heal(&mut self, healed: &mut Healed) -> Result<()> {
+        if !self.cx.repeats_versions() {
+            *healed = Healed::default();
         }
         let tables = self.cx.delivered_tables()?;
         let tables = tables.iter().filter(|table| !self.cx.is_paused(table));
         let (tables, locations): (Vec<_>, Vec<_>) =
             tables.filter_map(|table| Some((&**table, self.store.locate(table).ok()?))).unzip();
         let records = self.store.records(&locations).await?;
-        let writer = crate::mirror::owner::Owner::of_sink(&self.cx);
+        let writer = Owner::of_sink(&self.cx);
         let own = records.iter().flatten().filter(|record| record.owner.matches(&writer));
         let end = self.cx.resumed_versions_end();
-        let later_run =
-            own.map(|record| record.run).max().filter(|run| end.is_some_and(|end| *run >= end));
+        let later_run = *healed.later_run.get_or_insert_with(|| {
+            own.map(|record| record.run).max().filter(|run| end.is_some_and(|end| *run >= end))
+        });
 
-        let is_lost = |record: &Option<Record>| record.is_none() && self.cx.takes_snapshots();
-        let wanted = tables.into_iter().zip(locations).zip(&records);
-        let wanted = wanted.filter(|(_, record)| later_run.is_some() || is_lost(record));
-        let (tables, locations): (Vec<_>, Vec<_>) = wanted.map(|(both, _)| both).unzip();
-        let Some(first) = locations.first() else { return Ok(()) };
-        let cause = match later_run {
-            Some(_) => "the mirrors are newer than the checkpoint".into(),
-            None => format!("there is no mirror at {first}"),
+        let saved_at = self.cx.resumed_at().map(unix_micros);
+        let is_newer = |record: &Record| saved_at.is_some() && record.guarded_at >= saved_at;
+        let is_wrong = |record: &Option<Record>| {
+            later_run.is_some() || record.as_ref().map_or(self.cx.takes_snapshots(), is_newer)
         };
-        self.cx.warnings().announce(
-            &format!("{}_mirror_healed", self.profile.kind),
-            format_args!("{cause}; tables to be read again: {}", tables.len()),
-        );
-        self.cx.snapshot_all(&tables).await?;
-        self.unstarted.extend(locations.iter().cloned());
-        self.awaited.extend(locations);
-        later_run.map_or(Ok(()), |run| self.outrank(run.saturating_add(VERSIONS_OF_A_RUN)))
+        let wrong: Vec<_> = (0..tables.len()).filter(|it| is_wrong(&records[*it])).collect();
+        let new: Vec<_> =
+            wrong.iter().filter(|it| !healed.requested.contains(&locations[**it])).collect();
+        if let Some(&&first) = new.first() {
+            let cause = match &records[first] {
+                None if later_run.is_none() => {
+                    format!("there is no mirror at {}", locations[first])
+                }
+                _ => "the mirrors are newer than the checkpoint".into(),
+            };
+            self.cx.warnings().announce(
+                &format!("{}_mirror_healed", self.profile.kind),
+                format_args!("{cause}; tables to be read again: {}", new.len()),
+            );
+            self.cx.snapshot_all(&new.iter().map(|it| tables[**it]).collect::<Vec<_>>()).await?;
+            later_run.map_or(Ok(()), |run| self.outrank(run.saturating_add(VERSIONS_OF_A_RUN)))?;
+        }
+        let requested: HashSet<_> = wrong.into_iter().map(|it| locations[it].clone()).collect();
+        self.unstarted.extend(requested.iter().cloned());
+        self.awaited.extend(requested.iter().cloned());
+        *healed = Healed { later_run: Some(None), requested };
+        Ok(())
+    }
+
+    /// Call it before a write that would go wrong if the event of this version were replayed.
+    pub(in crate::mirror) async fn guard(
+        &self,
+        table: &Arc<TableSchema>,
+        version: u64,
+    ) -> Result<()> {
+        if !self.cx.snapshot_if_replayed(table, version).await? {
+            return Ok(());
+        }
+        let Some(mut mirror) = self.written(table).await? else { return Ok(()) };
+        mirror.record.guarded_at = Some(unix_micros(SystemTime::now()));
+        self.store.alter(&mirror, &[]).await
     }
 
     /// A pipeline that has lost its checkpoint takes its versions from the clock, which its earlier

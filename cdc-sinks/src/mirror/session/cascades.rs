@@ -235,7 +235,8 @@ impl<D: Destination> Session<D> {
             // A replay would find the mirror as later changes have left it.
             for (index, _) in needs.iter().filter(|(_, it)| !(is_shared || it.searches.is_empty()))
             {
-                self.cx.snapshot_if_replayed(&self.tables.all[*index].schema, version).await?;
+                let outcome = self.catalog.guard(&self.tables.all[*index].schema, version).await;
+                self.report(*index, outcome).await?;
             }
             let has_unsent = |index: &usize| {
                 self.tables.all[*index].buffer.as_ref().is_some_and(|it| !it.is_empty())

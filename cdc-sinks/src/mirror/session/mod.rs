@@ -12,7 +12,7 @@ use cdc_core::{
 use self::deferred::Deferred;
 use super::{
     Cell, Destination, Keyless, Location, Profile, Writer,
-    catalog::Catalog,
+    catalog::{Catalog, Healed},
     pace::{BUSY_CHANGES, Pace},
     rows::{self, Outcome},
     sender::Sender,
@@ -41,10 +41,11 @@ impl<D: Destination> Session<D> {
         store: D,
         settings: Settings,
         pace: Pace,
+        healed: &mut Healed,
         cx: SinkContext,
     ) -> Result<Self> {
         let mut catalog = Catalog::new(store.clone(), settings, cx.clone());
-        catalog.heal().await?;
+        catalog.heal(healed).await?;
         Ok(Self {
             profile: store.profile(),
             sender: Sender::new(store.clone(), cx.clone()),
@@ -387,7 +388,8 @@ impl<D: Destination> Session<D> {
         for job in jobs.iter().filter(|job| job.writer.is_some()) {
             let table = &job.ready.mirror.table;
             if table.key().is_empty() && self.profile.keyless == Keyless::Delete {
-                self.cx.snapshot_if_replayed(table, job.newest).await?;
+                let outcome = self.catalog.guard(table, job.newest).await;
+                job.report(outcome, &self.cx).await?;
             }
         }
         self.sender.send(jobs).await

@@ -207,3 +207,30 @@ async fn keys_that_the_account_cannot_see_are_healed(version: Version) {
     assert_eq!(source.query("SELECT id FROM $db.items FINAL WHERE user IS NULL").await, ["7"]);
 }
 on_each_version!(keys_that_the_account_cannot_see_are_healed: V8_4, MariaDb);
+
+/// The replay puts the row of `items` back, and no longer finds the order through which it went.
+#[tokio::test(flavor = "multi_thread")]
+async fn a_state_folder_from_the_middle_of_the_last_run_leaves_no_orphan() {
+    let setup = "CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1);
+        CREATE TABLE orders (id int PRIMARY KEY, t int, FOREIGN KEY (t) REFERENCES t (id) ON DELETE CASCADE);
+        CREATE TABLE items (id int PRIMARY KEY, o int, FOREIGN KEY (o) REFERENCES orders (id) ON DELETE CASCADE);
+        INSERT INTO orders VALUES (1, 1)";
+    for store in STORES {
+        let mut source = store.mirror(MySql::shared_of(Version::V8_4), "rewound", setup).await;
+        source.catch_up();
+        let (name, mut pipeline) = (source.name.clone(), source.spawn());
+        source.each(&["INSERT INTO t VALUES (2)"]).await;
+        eventually("the run has saved", async || store.ids(&name).await == ["1", "2"]).await;
+        source.project.back_up_state(Some(&mut pipeline));
+        source.each(&["INSERT INTO items VALUES (1, 1)", "DELETE FROM t WHERE id = 1"]).await;
+        eventually("the delete has arrived", async || store.ids(&name).await == ["2"]).await;
+        pipeline.signal("TERM");
+        assert!(pipeline.wait().await.success());
+
+        source.project.restore_state();
+        let log = source.catch_up();
+        source.assert_verified();
+        assert!(log.contains("tables to be read again: 2"), "{log}");
+        assert!(!source.catch_up().contains("again"));
+    }
+}

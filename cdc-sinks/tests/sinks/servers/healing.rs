@@ -1,10 +1,8 @@
 //! Mirrors heal themselves, go on serving, and let one table wait without the others.
 
-use std::process::Command;
-
 use cdc_core::{Status, TableState};
 use cdc_testkit::{
-    ClickHouse, Mirror, MySql, OpenSearch, Postgres, Server, eventually, from_each_source, run,
+    ClickHouse, Mirror, MySql, OpenSearch, Postgres, Server, eventually, from_each_source, text,
     users,
 };
 use serde_json::{Value, json};
@@ -35,10 +33,15 @@ async fn count(store: Store, source: &Mirror, table: &str) -> Option<u64> {
     }
 }
 
+fn with_and_without_spool() -> impl Iterator<Item = (Store, &'static str)> {
+    STORES.map(|it| (it, "")).into_iter().chain([(Store::ClickHouse, "spool = { path = 'spool' }")])
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn lost_mirrors_come_back_at_start_though_nothing_changes() {
-    for store in STORES {
-        let source = store.mirror(MySql::shared(), "lost", TABLES).await;
+    for (store, spool) in with_and_without_spool() {
+        let source = store.mirror(MySql::shared(), &format!("lost{}", spool.len()), TABLES).await;
+        store.configure(&source, "", spool);
         source.catch_up();
         match store {
             Store::ClickHouse => drop(source.query("DROP DATABASE $db").await),
@@ -47,29 +50,32 @@ async fn lost_mirrors_come_back_at_start_though_nothing_changes() {
             ),
         }
         assert!(source.catch_up().contains("_mirror_healed"));
-        source.assert_verified();
         assert!(!source.catch_up().contains("snapshot"));
+        store.configure(&source, "", "");
+        source.assert_verified();
     }
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn an_older_state_folder_leaves_every_table_right() {
-    for store in STORES {
+    for (store, spool) in with_and_without_spool() {
         let setup = format!("{TABLES}; CREATE TABLE bag (n int); INSERT INTO bag VALUES (1)");
-        let mut source = store.mirror(MySql::shared(), "restored", &setup).await;
-        let [state, backup] = ["state", "backup"].map(|it| source.project.folder.join(it));
+        let mut source =
+            store.mirror(MySql::shared(), &format!("restored{}", spool.len()), &setup).await;
+        store.configure(&source, "", spool);
         source.catch_up();
-        run(Command::new("cp").arg("-R").args([&state, &backup]));
+        source.project.back_up_state(None);
         // Each run takes its versions some seconds further ahead of the clock.
         for _ in 0..5 {
             source.each(&["UPDATE t SET n = n + 1", "INSERT INTO bag VALUES (1)"]).await;
             source.project.request_snapshot("*.bag");
             source.catch_up();
         }
-        std::fs::remove_dir_all(&state).unwrap();
-        std::fs::rename(&backup, &state).unwrap();
+        source.project.restore_state();
         source.each(&["UPDATE t SET n = 0 WHERE id = 1", "DELETE FROM t WHERE id = 2"]).await;
-        source.catch_up();
+        let output = source.project.try_catch_up();
+        assert!(output.status.success() && text(&output.stderr).contains("_mirror_healed"));
+        store.configure(&source, "", "");
         source.assert_verified();
         assert_eq!(count(store, &source, "bag").await, Some(6));
     }
