@@ -15,6 +15,8 @@ pub(crate) struct Selection {
     pub(crate) is_on_standby: bool,
     /// The server's statistics count the changes of its tables.
     pub(crate) has_counts: bool,
+    /// The server goes on sending a detached table's rows as the root's, whatever their range.
+    pub(crate) misses_detachments: bool,
     pub(crate) unlogged: UnloggedPolicy,
 }
 

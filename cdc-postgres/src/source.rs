@@ -16,6 +16,7 @@ use crate::{
     server::Server,
     slot::{self, Slot, TimelineHistory},
     start::{self, SourceRun},
+    survey::FIRST_TO_NOTICE_ATTACHMENT,
     survey::Survey,
     tables::Tables,
     values::InvalidText,
@@ -159,6 +160,7 @@ impl PostgresSource {
             owns_publications: self.publication.is_none(),
             takes_snapshots,
             is_on_standby: connection.is_standby,
+            misses_detachments: connection.version < FIRST_TO_NOTICE_ATTACHMENT,
             has_counts: !connection.is_standby
                 && connection.text("SHOW track_counts").await? == "on",
             unlogged,

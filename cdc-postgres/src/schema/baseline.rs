@@ -57,6 +57,10 @@ pub(crate) struct Baseline {
     /// Those of them that it has shown twice in that transaction, as it does after a truncate.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub(super) repeated: BTreeSet<u32>,
+    /// On a server that [misses detachments](crate::selection::Selection::misses_detachments), the
+    /// leaves that the stream has announced since. It announces one again after a detach.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(super) announced: BTreeSet<u32>,
     /// The stream has shown that the table must be read again.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) is_stale: bool,
@@ -121,12 +125,13 @@ impl Baseline {
     }
 
     /// The stream has announced a row of this partition. Returns whether that is news.
-    pub(super) fn note_partition(&mut self, leaf: u32, xid: u32) -> bool {
+    pub(super) fn note_partition(&mut self, leaf: u32, xid: u32, may_be_detached: bool) -> bool {
+        let is_announced = may_be_detached && self.announced.insert(leaf);
         let is_repeated = self.streamed.get(&leaf) == Some(&xid) && self.repeated.insert(leaf);
         if !self.fingerprint.leaves.contains_key(&leaf) {
             self.streamed.entry(leaf).or_insert(xid);
         }
-        self.filled.insert(leaf) || is_repeated
+        self.filled.insert(leaf) || is_repeated || is_announced
     }
 
     /// The same for a row that has gone by another table's name.
@@ -246,9 +251,9 @@ impl Baseline {
         new.leaves().filter(is_same).collect()
     }
 
-    /// Whether a partition that a copy may have rows of has been out of the table since, or may have.
-    pub(super) fn may_have_lost_partition(&self, now: &Fingerprint) -> bool {
-        self.filled.iter().any(|oid| {
+    /// Whether the stream may have delivered rows of a partition while that was out of the table.
+    pub(super) fn may_have_detached_rows(&self, now: &Fingerprint) -> bool {
+        self.announced.iter().any(|oid| {
             let links = [&self.fingerprint, now].map(|it| it.leaves.get(oid).map(|it| &it.links));
             !matches!(links, [Some(old), Some(new)] if old == new)
         })

@@ -70,12 +70,18 @@ impl Catalog {
 
     /// Records that a row of partition `leaf` was sent under the name of `root`. Returns the tables
     /// whose baselines changed.
-    pub(super) fn note_partition(&mut self, root: u32, leaf: u32, xid: u32) -> Vec<u32> {
+    pub(super) fn note_partition(
+        &mut self,
+        root: u32,
+        leaf: u32,
+        xid: u32,
+        may_be_detached: bool,
+    ) -> Vec<u32> {
         let mut changed = Vec::new();
         for (oid, table) in &mut self.tables {
             let Some(baseline) = &mut table.baseline else { continue };
             let is_changed = match *oid == root {
-                true => baseline.note_partition(leaf, xid),
+                true => baseline.note_partition(leaf, xid, may_be_detached),
                 false => baseline.note_foreign_row(leaf),
             };
             changed.extend(is_changed.then_some(oid));

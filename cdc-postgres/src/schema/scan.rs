@@ -15,7 +15,6 @@ use crate::{
     cursor::Lsn,
     poll::Writes,
     selection::{Selection, UnloggedPolicy},
-    survey::FIRST_TO_NOTICE_ATTACHMENT,
     watch::{TableVersion, TableVersions},
 };
 
@@ -87,9 +86,7 @@ impl ScannedTable {
                 let none = Baseline::default();
                 let known = baseline.unwrap_or(&none);
                 let mut probes = probes(connection, known, now, catalog.since).await?;
-                if connection.version < FIRST_TO_NOTICE_ATTACHMENT
-                    && known.is_relinked(now, &probes)
-                {
+                if selection.misses_detachments && known.is_relinked(now, &probes) {
                     needs_reconnect = true;
                     // Its rows are left out until then, also those that come after the probe.
                     let refiled = now.fingerprint.leaves.iter().filter(|(oid, leaf)| {
@@ -231,10 +228,7 @@ impl Comparison<'_> {
         old: &Baseline,
     ) -> Result<()> {
         let Some(next) = &new.table.baseline else { return Ok(()) };
-        // Such a server goes on sending a detached table's rows as the root's, whatever their range.
-        if connection.version < FIRST_TO_NOTICE_ATTACHMENT
-            && old.may_have_lost_partition(&next.fingerprint)
-        {
+        if old.may_have_detached_rows(&next.fingerprint) {
             return Ok(());
         }
         let unchanged = old.unchanged_leaves(next);

@@ -95,7 +95,7 @@ impl<'a> Tracker<'a> {
                         let keys = decoder.written_keys.entry(root);
                         keys.or_insert_with(|| WrittenKeys::new(table)).partitions.push(leaf);
                     }
-                    self.catalog.note_partition(root, leaf, xid)
+                    self.catalog.note_partition(root, leaf, xid, self.selection.misses_detachments)
                 }
                 PartitionEvent::TruncatedPartitionOf(root) => self.catalog.note_stale(root),
             };

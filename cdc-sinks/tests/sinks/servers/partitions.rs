@@ -147,10 +147,10 @@ async fn postgress_are_deleted_outside_those_that_stay(major: u32) {
             "DROP TABLE d2; INSERT INTO t VALUES (3, '2020-01-02 12:00')",
         ];
         for statement in statements {
-            if major > Postgres::OLDEST || statement.starts_with("TRUNCATE") {
+            if major > Postgres::OLDEST || !statement.contains("ATTACH") {
                 assert_followed(&mut source, &[statement]).await;
             } else {
-                // It has the table read again.
+                // It cannot tell whether a row was written before its partition was detached.
                 source.each(&statement.split("; ").collect::<Vec<_>>()).await;
                 source.catch_up();
                 source.assert_verified();
@@ -159,6 +159,23 @@ async fn postgress_are_deleted_outside_those_that_stay(major: u32) {
     }
 }
 on_each_postgres!(postgress_are_deleted_outside_those_that_stay);
+
+/// The oldest sends such a row as the root's.
+async fn a_row_that_a_partition_gets_after_its_detach_is_not_kept(major: u32) {
+    let server = Postgres::start(major, &[]);
+    let mut source = Store::ClickHouse.mirror(&server, &format!("stray_{major}"), DAILY).await;
+    source.catch_up();
+    source
+        .each(&[
+            "INSERT INTO d3 VALUES (-1, '2020-01-03 12:00')",
+            "ALTER TABLE t DETACH PARTITION d3",
+            "INSERT INTO d3 VALUES (-2, '2020-01-04 12:00')",
+            "DROP TABLE d3",
+        ])
+        .await;
+    source.check().await;
+}
+on_each_postgres!(a_row_that_a_partition_gets_after_its_detach_is_not_kept);
 
 #[tokio::test(flavor = "multi_thread")]
 async fn other_sinks_get_the_table_again_unless_they_are_to_be_told_the_range() {
