@@ -24,6 +24,16 @@ pub(crate) fn template(text: &str, placeholders: &[&str]) -> cdc_core::Result<St
     Ok(text.into())
 }
 
+/// For a column of the mirror's own.
+#[cfg(any(feature = "clickhouse", feature = "elasticsearch"))]
+pub(crate) fn column_name(name: &str) -> cdc_core::Result<String> {
+    match !name.is_empty() && name.chars().all(|it| it.is_alphanumeric() || it == '_') {
+        true => Ok(name.into()),
+        false => Err(cdc_core::Error::fatal(format!("{name:.300?} cannot name a column"))
+            .with_hint("use letters, digits and _, as in _origin")),
+    }
+}
+
 /// Versions that are offsets compare only within one topic. Takes the origin that a mirror has
 /// stored, and returns the one to store.
 #[cfg(any(feature = "files", feature = "mirror"))]

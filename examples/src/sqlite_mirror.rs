@@ -117,12 +117,16 @@ impl Destination for Sqlite {
     }
 
     async fn find(&self, location: &Location) -> Result<Option<Found>> {
-        let sql = "SELECT it.name, record FROM pragma_table_info(?1) it \
+        let sql = "SELECT it.name, record, type FROM pragma_table_info(?1) it \
                    LEFT JOIN _cdc_records ON _cdc_records.name = ?1";
         let rows = self.run([(sql.into(), vec![location.to_string().into()])]).await?;
         let text = |value: &Sql| if let Sql::Text(text) = value { text.clone() } else { "".into() };
         let Some(first) = rows.first() else { return Ok(None) };
-        let column = |row: &Vec<_>| ExistingColumn { name: text(&row[0]), is_fixed: false };
+        let column = |row: &Vec<_>| ExistingColumn {
+            name: text(&row[0]),
+            type_name: text(&row[2]),
+            is_fixed: false,
+        };
         let (record, columns) = (Record::from_json(&text(&first[1]))?, rows.iter().map(column));
         let any =
             self.run([(format!("SELECT 1 FROM {} LIMIT 1", quote(location)), vec![])]).await?;

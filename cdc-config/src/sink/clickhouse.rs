@@ -13,6 +13,10 @@ use crate::{
 pub struct ClickHouseConfig {
     /// The server's HTTP interface, and the account.
     pub url: Secret,
+    /// The cluster that DDL is sent to.
+    pub cluster: Option<String>,
+    /// What follows a mirror's name in that of its view.
+    pub view_suffix: Option<String>,
     /// The zone of the time columns.
     pub time_zone: Option<String>,
     /// What becomes of a value that its column cannot hold.
@@ -56,6 +60,8 @@ pub struct ClickHouseTableConfig {
     pub database: Option<String>,
     /// A template of the table's name.
     pub name: Option<String>,
+    /// The column that parts the tables which share a mirror.
+    pub origin_column: Option<String>,
     /// The sorting key.
     pub order_by: Option<Vec<String>>,
     /// The partition key.
@@ -73,6 +79,12 @@ pub struct ClickHouseTableConfig {
 impl ClickHouseConfig {
     pub(super) fn build(&self, folder: &Folder) -> KeyResult<ClickHouseSink> {
         let mut sink = ClickHouseSink::new(&folder.url(&self.url)).at("url")?;
+        if let Some(name) = &self.cluster {
+            sink = sink.cluster(name);
+        }
+        if let Some(suffix) = &self.view_suffix {
+            sink = sink.view_suffix(suffix).at("view_suffix")?;
+        }
         if let Some(name) = &self.time_zone {
             sink = sink.time_zone(name).at("time_zone")?;
         }
@@ -109,6 +121,9 @@ impl ClickHouseTableConfig {
         }
         if let Some(template) = &self.name {
             table = table.name(template).at("name")?;
+        }
+        if let Some(name) = &self.origin_column {
+            table = table.origin_column(name).at("origin_column")?;
         }
         if let Some(expressions) = &self.order_by {
             table = table.order_by(expressions);

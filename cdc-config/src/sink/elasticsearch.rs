@@ -37,6 +37,8 @@ pub struct ElasticsearchTableConfig {
     pub pattern: String,
     /// A template of the index's name.
     pub index: Option<String>,
+    /// The field that parts the tables which share an index.
+    pub origin_column: Option<String>,
     /// Mappings, by the source's column.
     #[serde(default)]
     pub mappings: Entries<Json>,
@@ -72,6 +74,9 @@ impl ElasticsearchTableConfig {
         let mut table = ElasticsearchTable::matching(&self.pattern).at("match")?;
         if let Some(template) = &self.index {
             table = table.index(template).at("index")?;
+        }
+        if let Some(name) = &self.origin_column {
+            table = table.origin_column(name).at("origin_column")?;
         }
         for (column, mapping) in &self.mappings.0 {
             table = table.mapping(column, &mapping.0).at(&**column).at("mappings")?;

@@ -47,6 +47,8 @@ pub(super) struct Attribute {
     /// It has none once it is dropped.
     pub(super) name: Option<String>,
     pub(super) type_id: TypeId,
+    /// As it was declared. Its arrays can have any number.
+    pub(super) dimensions: usize,
     pub(super) is_sent: bool,
     pub(super) not_null: bool,
     /// It was last changed by a transaction that began writing after the one being decoded.
@@ -190,6 +192,7 @@ fn query(version: u32) -> String {
                'number', a.attnum,
                'name', CASE WHEN NOT a.attisdropped THEN a.attname END,
                'type_id', json_build_array(a.atttypid::int8, a.atttypmod),
+               'dimensions', least(a.attndims, 6),
                'is_sent', coalesce(a.attnum = ANY(list.numbers),
                  a.attgenerated = '' OR a.attgenerated = 's' AND coalesce(
                    (SELECT bool_or(to_jsonb(p) ->> 'pubgencols' IS NOT DISTINCT FROM 's')

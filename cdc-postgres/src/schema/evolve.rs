@@ -145,7 +145,19 @@ fn field(
 ) -> Field {
     let same_type = seen.filter(|seen| seen.type_id == sent.type_id);
     let (type_name, kind) = match (types.get(sent.type_id), same_type) {
-        (Some(found), _) => (found.name.clone(), found.kind.clone()),
+        (Some(found), _) => {
+            let declared =
+                attribute.filter(|it| it.type_id == sent.type_id).map(|it| it.dimensions);
+            // They stay as they were first seen, since the server does not tell when they change.
+            let seen = same_type
+                .map(|seen| seen.type_name.rsplit("[]").take_while(|it| it.is_empty()).count());
+            let more = seen
+                .or(declared)
+                .filter(|_| found.name.ends_with("[]"))
+                .unwrap_or(0)
+                .saturating_sub(1);
+            (found.name.clone() + &"[]".repeat(more), found.kind.clone())
+        }
         (None, Some(seen)) => (seen.type_name.clone(), seen.kind.clone()),
         (None, None) => ("unknown".into(), ColumnKind::Text),
     };

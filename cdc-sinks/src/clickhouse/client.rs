@@ -5,6 +5,7 @@
 
 use std::{fmt, io::Write, sync::Arc, time::Duration};
 
+use bytes::Bytes;
 use cdc_core::{Error, Result, SinkContext, retry::Backoff};
 use cdc_net::within;
 use lz4_flex::frame::{BlockSize, FrameEncoder, FrameInfo};
@@ -19,12 +20,12 @@ use super::{
 use crate::http::{Address, unreachable};
 
 pub(super) const TIMEOUT: Duration = Duration::from_secs(60);
-/// For a statement that waits for another with the same query id.
+/// For a statement that has come [too early](TOO_EARLY).
 const LOCK_BACKOFF: Backoff = Backoff::new(Duration::from_millis(10), Duration::from_millis(250));
 const MAX_MESSAGE_CHARS: usize = 1000;
 
 /// These follow the URL's own settings, and so overrule them.
-const SETTINGS: [(&str, &str); 7] = [
+const SETTINGS: [(&str, &str); 8] = [
     // An insert is acknowledged once it is a part.
     ("async_insert", "0"),
     ("mutations_sync", "2"),
@@ -35,14 +36,30 @@ const SETTINGS: [(&str, &str); 7] = [
     ("input_format_with_types_use_header", "1"),
     // A snapshot comes in the order of the key, and not of the partitions.
     ("max_partitions_per_insert_block", "0"),
+    ("insert_allow_materialized_columns", "1"),
     ("output_format_json_quote_64bit_integers", "0"),
+];
+/// The URL can overrule these. With them, what one replica has acknowledged survives its loss, and no
+/// other that a balancer chooses answers as if it had not happened. They do nothing without replicas.
+const CONSISTENCY: [(&str, &str); 4] = [
+    ("insert_quorum", "auto"),
+    ("insert_quorum_parallel", "0"),
+    ("select_sequential_consistency", "1"),
+    ("alter_sync", "2"),
 ];
 const DEFAULT_QUERY_SIZE: usize = 256 << 10;
 
 const UNKNOWN_TABLE: u32 = 60;
 const SYNTAX_ERROR: u32 = 62;
 const UNKNOWN_DATABASE: u32 = 81;
-const QUERY_WITH_SAME_ID_IS_ALREADY_RUNNING: u32 = 216;
+
+/// The errors of a statement that must wait for another, or for its replica to catch up.
+const TOO_EARLY: [u32; 4] = [
+    216, // QUERY_WITH_SAME_ID_IS_ALREADY_RUNNING
+    286, // UNSATISFIED_QUORUM_FOR_PREVIOUS_WRITE
+    289, // REPLICA_IS_NOT_IN_QUORUM
+    517, // CANNOT_ASSIGN_ALTER
+];
 
 /// The errors that come of a table's definition, its rows or its grants.
 const REFUSALS: [u32; 24] = [
@@ -168,15 +185,19 @@ impl Client {
         })
     }
 
-    /// An account that is given its databases need not be allowed to create them.
-    pub(super) async fn create_database(&self, name: &str) -> Result<()> {
-        let exists = format!("SELECT 1 FROM system.databases WHERE name = {}", literal(name));
-        match self.rows::<(u8,)>(&exists).await?.is_empty() {
-            true => {
-                self.execute(&format!("CREATE DATABASE IF NOT EXISTS {}", identifier(name))).await
-            }
-            false => Ok(()),
+    /// Returns its engine. An account that is given its databases need not be allowed to create them.
+    pub(super) async fn create_database(&self, name: &str, on_cluster: &str) -> Result<String> {
+        let sql = format!("SELECT engine FROM system.databases WHERE name = {}", literal(name));
+        let mut engine = self.rows::<(String,)>(&sql).await?.pop();
+        if engine.is_none() {
+            self.execute(&format!(
+                "CREATE DATABASE IF NOT EXISTS {}{on_cluster}",
+                identifier(name)
+            ))
+            .await?;
+            engine = self.rows(&sql).await?.pop();
         }
+        Ok(engine.unwrap_or_default().0)
     }
 
     /// Its rows come in RowBinary.
@@ -191,17 +212,16 @@ impl Client {
     }
 
     async fn send_compressed(&self, statement: Compressed) -> Result<ResponseReader<'_>> {
-        let mut request = self.request(statement.sql_bytes, statement.body.into()).await?;
+        let body = Bytes::from(statement.body);
         let started = Instant::now();
         let mut failures = 0;
         loop {
             if let Some(cx) = &self.sink {
                 cx.confirm_ownership().await?;
             }
-            let next = request.try_clone().expect("the body is not a stream");
-            match self.answer(std::mem::replace(&mut request, next)).await {
+            match self.answer(self.request(statement.sql_bytes, body.clone().into()).await?).await {
                 Err(error)
-                    if code_of(&error) == Some(QUERY_WITH_SAME_ID_IS_ALREADY_RUNNING)
+                    if code_of(&error).is_some_and(|code| TOO_EARLY.contains(&code))
                         && started.elapsed() < self.timeout =>
                 {
                     failures += 1;
@@ -216,7 +236,13 @@ impl Client {
         let address @ Address { url, user, password, .. } = &self.endpoint.address;
         let mut url = url.clone();
         let size = (sql_bytes >= DEFAULT_QUERY_SIZE / 2).then(|| (2 * sql_bytes).to_string());
+        let is_unset =
+            |(name, _): &(&str, &str)| address.url.query_pairs().all(|(own, _)| own != *name);
         url.query_pairs_mut()
+            .extend_pairs(CONSISTENCY.into_iter().filter(is_unset))
+            // An insert that equals an earlier one is still needed, as after a truncate. Newer servers
+            // pay no heed to `insert_deduplicate`.
+            .append_pair("insert_deduplication_token", &format!("{:x}", fastrand::u128(..)))
             .extend_pairs(SETTINGS)
             .append_pair("wait_end_of_query", if self.is_streaming { "0" } else { "1" })
             .extend_pairs(size.map(|size| ("max_query_size", size)))

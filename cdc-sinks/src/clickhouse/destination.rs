@@ -1,17 +1,22 @@
 //! ClickHouse, as the mirror engine uses it.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeSet, HashMap},
+    slice,
+    sync::Arc,
+    time::Duration,
+};
 
 use cdc_core::{
     AdminContext, DateTime, Finding, MirrorTable, Opened, Result, SinkContext, TablePattern,
     TableSchema, Warnings, async_trait, model::RemovedRows,
 };
-use tokio::sync::OnceCell;
+use tokio::sync::{Mutex, OnceCell};
 
 use super::{
     client::Client,
+    cluster::Replication,
     features::{self, Feature, Features},
-    names::fitted,
     options::Options,
     rows::{Buffer, RowEncoder, StoredRows, UnfitPolicy, Versions},
     sql::{identifier, literal, qualified},
@@ -38,6 +43,8 @@ pub(super) struct ClickHouse {
     pub(super) options: Arc<Options>,
     /// What the server lacks, once it has been asked.
     pub(super) missing: Arc<OnceCell<Features>>,
+    /// Those that this run has seen to be there.
+    pub(super) databases: Arc<Mutex<HashMap<String, Replication>>>,
 }
 
 impl ClickHouse {
@@ -70,7 +77,7 @@ impl ClickHouse {
         self.missing.get().ok_or_else(not_open)
     }
 
-    async fn existing(&self, location: &Location) -> Result<ExistingTable> {
+    pub(super) async fn existing(&self, location: &Location) -> Result<ExistingTable> {
         let gone = || cdc_core::Error::transient(format!("{location} was dropped"));
         ExistingTable::at(&self.ddl(), location).await?.ok_or_else(gone)
     }
@@ -128,8 +135,9 @@ impl Destination for ClickHouse {
 
     async fn open(&mut self, cx: &SinkContext) -> Result<Opened> {
         self.client.sink = Some(cx.clone());
-        self.missing = Arc::default();
+        (self.missing, self.databases) = Default::default();
         self.identify().await?;
+        self.check_cluster().await?;
         self.compare_zones().await?;
         let by_time =
             Opened::default().flush_after(self.options.flush_interval.unwrap_or(FLUSH_INTERVAL));
@@ -138,29 +146,34 @@ impl Destination for ClickHouse {
 
     async fn check(&self, cx: &AdminContext) -> Result<Vec<Finding>> {
         self.identify().await?;
-        let mut lacking = BTreeSet::new();
+        self.check_cluster().await?;
+        let of_views = self.options.view_suffix.as_ref().map_or("", |_| ", CREATE VIEW, DROP VIEW");
+        let (grants, mut lacking) = (format!("{GRANTS}{of_views}"), BTreeSet::new());
         for location in cx.tables().iter().map(|table| self.options.locate(table)) {
             if !lacking.contains(&location.database)
-                && !self.client.may(GRANTS, &qualified(&location)).await?
+                && !self.client.may(&grants, &qualified(&location)).await?
             {
                 lacking.insert(location.database);
             }
         }
-        Ok(lacking.iter().map(|database| lacks(GRANTS, database)).collect())
+        Ok(lacking.iter().map(|database| lacks(&grants, database)).collect())
     }
 
     fn locate(&self, table: &TableSchema) -> Result<Location> {
         Ok(self.options.locate(table))
     }
 
+    fn origin_column(&self, table: &TableSchema) -> Option<String> {
+        self.options.overrides(table).origin_column
+    }
+
     fn design(&self, table: &Arc<TableSchema>) -> Result<Design> {
-        tables::design(table, &self.options, self.missing()?.clone(), false)
+        tables::design(table, &self.options, self.missing()?, None)
     }
 
     /// A table keeps its types when its server is upgraded, and a row keeps the form that it was given.
     fn redesign(&self, table: &Arc<TableSchema>, record: &Record) -> Result<Design> {
-        let old = Layout::of(record)?;
-        tables::design(table, &self.options, self.missing()? | &old.lacks, old.has_dotted_names)
+        tables::design(table, &self.options, self.missing()?, Some(&Layout::of(record)?))
     }
 
     fn convert(
@@ -195,11 +208,15 @@ impl Destination for ClickHouse {
     }
 
     async fn find(&self, location: &Location) -> Result<Option<Found>> {
+        self.identify().await?;
         let table = ExistingTable::at(&self.ddl(), location).await?;
         table.map(|table| table.into_found().map_err(|error| error.context(location))).transpose()
     }
 
     async fn records(&self, locations: &[Location]) -> Result<Vec<Option<Record>>> {
+        if self.client.sink.is_some() {
+            self.update_views(locations).await?;
+        }
         tables::records(&self.ddl(), locations).await
     }
 
@@ -213,28 +230,37 @@ impl Destination for ClickHouse {
         self.create_table(mirror).await?;
         match replaces {
             Some(old) => self.copy_additions(old, mirror).await,
-            None => Ok(()),
+            None => self.update_views(slice::from_ref(&mirror.location)).await,
         }
     }
 
     async fn alter(&self, mirror: &Prepared, alterations: &[Alteration]) -> Result<()> {
-        self.alter_table(mirror, alterations).await
+        self.alter_table(mirror, alterations).await?;
+        self.update_views(slice::from_ref(&mirror.location)).await
     }
 
     async fn rename(&self, from: &Location, to: &Location) -> Result<()> {
-        self.ddl().create_database(&fitted(to).database).await?;
-        self.ddl().execute(&format!("RENAME TABLE {} TO {}", qualified(from), qualified(to))).await
+        let on_cluster = self.replication(to).await?.on_cluster;
+        let sql = format!("RENAME TABLE {} TO {}{on_cluster}", qualified(from), qualified(to));
+        self.ddl().execute(&sql).await?;
+        self.update_views(&[from.clone(), to.clone()]).await
     }
 
     async fn swap(&self, live: &Location, shadow: &Location) -> Result<()> {
-        let (live, shadow) = (qualified(live), qualified(shadow));
-        self.ddl().execute(&format!("EXCHANGE TABLES {live} AND {shadow}")).await
+        let on_cluster = self.replication(live).await?.on_cluster;
+        let sql =
+            format!("EXCHANGE TABLES {} AND {}{on_cluster}", qualified(live), qualified(shadow));
+        self.ddl().execute(&sql).await?;
+        self.update_views(slice::from_ref(live)).await
     }
 
     async fn drop(&self, location: &Location) -> Result<()> {
+        let (table, on_cluster) =
+            (qualified(location), self.replication(location).await?.on_cluster);
         // That limit guards against a slip of the hand, and would leave a large table in the way for good.
-        let sql = format!("DROP TABLE {} SETTINGS max_table_size_to_drop = 0", qualified(location));
-        self.ddl().execute(&sql).await
+        let sql = format!("DROP TABLE {table}{on_cluster} SETTINGS max_table_size_to_drop = 0");
+        self.ddl().execute(&sql).await?;
+        self.update_views(slice::from_ref(location)).await
     }
 
     async fn sweep(&self, mirror: &Prepared, version: u64) -> Result<()> {

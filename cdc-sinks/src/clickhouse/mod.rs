@@ -5,6 +5,7 @@
 //! and [`rows`] the inserts.
 
 mod client;
+mod cluster;
 mod destination;
 mod endpoint;
 mod features;

@@ -50,6 +50,7 @@ pub struct ClickHouseTable {
 pub(super) struct Overrides {
     database: Option<String>,
     name: Option<String>,
+    pub(super) origin_column: Option<String>,
     pub(super) order_by: Option<Vec<String>>,
     pub(super) partition_by: Option<String>,
     pub(super) engine: Option<String>,
@@ -70,9 +71,17 @@ impl ClickHouseTable {
         Ok(self)
     }
 
-    /// Sets their name, with the same placeholders. No two tables can have one mirror.
+    /// Sets their name, with the same placeholders. No two tables can have one mirror, unless
+    /// they have an [origin](Self::origin_column).
     pub fn name(mut self, template: &str) -> Result<Self> {
         self.overrides.name = Some(crate::shared::template(template, &["{database}", "{table}"])?);
+        Ok(self)
+    }
+
+    /// Lets them share a mirror, also with other pipelines' tables. This column says whose each row is,
+    /// as in `pipeline/shop_1.orders`, and joins the key.
+    pub fn origin_column(mut self, name: &str) -> Result<Self> {
+        self.overrides.origin_column = Some(crate::shared::column_name(name)?);
         Ok(self)
     }
 
@@ -130,6 +139,8 @@ pub(super) struct Options {
     pub(super) unfit_values: UnfitValues,
     /// Unless it is chosen, it grows with the number of tables that have changed.
     pub(super) flush_interval: Option<Duration>,
+    pub(super) cluster: Option<String>,
+    pub(super) view_suffix: Option<String>,
     pub(super) tables: Vec<ClickHouseTable>,
 }
 
@@ -159,6 +170,7 @@ impl Options {
             Overrides {
                 database: later.database.or(earlier.database),
                 name: later.name.or(earlier.name),
+                origin_column: later.origin_column.or(earlier.origin_column),
                 order_by: later.order_by.or(earlier.order_by),
                 partition_by: later.partition_by.or(earlier.partition_by),
                 engine: later.engine.or(earlier.engine),

@@ -1,6 +1,6 @@
 use std::{fmt, sync::Arc, time::Duration};
 
-use cdc_core::Result;
+use cdc_core::{Error, Result};
 
 use super::{
     ClickHouseTable, UnfitValues, client::Client, destination::ClickHouse, endpoint::Endpoint,
@@ -56,12 +56,15 @@ impl ClickHouseSink {
             zone: Zone::UTC,
             unfit_values: UnfitValues::default(),
             flush_interval: None,
+            cluster: None,
+            view_suffix: None,
             tables: Vec::new(),
         };
         Ok(Self(MirrorSink::new(ClickHouse {
             client: Client::new(endpoint),
             options: options.into(),
             missing: Arc::default(),
+            databases: Arc::default(),
         })))
     }
 
@@ -83,6 +86,25 @@ impl ClickHouseSink {
     pub fn unfit_values(mut self, policy: UnfitValues) -> Self {
         self.options().unfit_values = policy;
         self
+    }
+
+    /// Sends DDL `ON CLUSTER`, and makes replicated tables. The cluster must have one shard. A Replicated
+    /// database and ClickHouse Cloud do not need it.
+    pub fn cluster(mut self, name: impl Into<String>) -> Self {
+        self.options().cluster = Some(name.into());
+        self
+    }
+
+    /// Gives each mirror a view with this after its name, such as `orders_live`. It needs no `FINAL`, and
+    /// has none of the mirror's own columns.
+    pub fn view_suffix(mut self, suffix: &str) -> Result<Self> {
+        if suffix.is_empty() {
+            return Err(
+                Error::fatal("a view cannot have its mirror's name").with_hint("try \"_live\"")
+            );
+        }
+        self.options().view_suffix = Some(suffix.into());
+        Ok(self)
     }
 
     /// Keeps the tables and columns that the source drops. What a transform drops still goes.

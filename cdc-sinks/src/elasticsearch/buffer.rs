@@ -23,7 +23,8 @@ pub(super) struct Buffer {
 
 impl Buffer {
     pub(super) fn new(store: Elasticsearch, encoder: DocumentEncoder) -> Self {
-        Self { store, encoder: encoder.into(), bulk: Bulk::default(), id: Vec::new() }
+        let bulk = Bulk::with_opaque_fields(encoder.opaque_fields());
+        Self { store, encoder: encoder.into(), bulk, id: Vec::new() }
     }
 
     #[inline]
@@ -31,7 +32,7 @@ impl Buffer {
         let Self { encoder, bulk, id, .. } = self;
         id.clear();
         match encoder.schema.key() {
-            [] => id.extend(meta.id().to_string().bytes()),
+            [] => encoder.write_change_id(meta.id(), id),
             _ => encoder.write_id(key, id)?,
         }
         let id = str::from_utf8(id).map_err(Error::fatal)?;
@@ -46,9 +47,10 @@ impl Buffer {
         let members = members(document.as_bytes())?;
         let cell = |index: &usize| {
             let name = self.encoder.schema.columns()[*index].name();
-            match members.get(name) {
+            let field = self.encoder.field_of(name);
+            match field.and_then(|field| members.get(&field.name)) {
                 Some(value) => Ok(value.get().into()),
-                None if self.encoder.field(name).is_some_and(|it| it.may_be_hidden) => {
+                None if field.is_some_and(|it| it.may_be_hidden) => {
                     Err(Error::fatal(format!("an update leaves out {name}, and so does the index's _source"))
                         .with_hint("keep it in _source, or have the source log whole rows and load the index again")
                         .into_refusal())

@@ -7,6 +7,7 @@ use std::{
     fmt,
     hash::{DefaultHasher, Hash, Hasher},
     ops::Range,
+    sync::Arc,
     time::Duration,
 };
 
@@ -18,6 +19,7 @@ use serde::Deserialize;
 
 use super::{
     ElasticsearchError, client::CLOSED, destination::Elasticsearch, metadata::require_metadata,
+    unfit,
 };
 
 pub(super) const BULK_BYTES: usize = 2 << 20;
@@ -70,16 +72,25 @@ struct Entry<'a> {
     bulk: usize,
     lines: &'a [u8],
     item: &'a Item,
+    has_json: bool,
 }
 
-/// The first refusal of each bulk that has had one.
-type Refusals = HashMap<usize, Error>;
+/// What the server has not taken.
+#[derive(Default)]
+struct Refusals<'a> {
+    /// The first refusal of each bulk that has had one.
+    first: HashMap<usize, Error>,
+    /// The documents that it may take with their JSON [as text](unfit).
+    unparsed: Vec<(Entry<'a>, Error)>,
+}
 
 /// Writes to one index.
 #[derive(Clone, Default)]
 pub(super) struct Bulk {
     lines: Vec<u8>,
     items: Vec<Item>,
+    /// Those that hold JSON and are not indexed.
+    opaque_fields: Arc<[String]>,
 }
 
 #[derive(Deserialize)]
@@ -101,6 +112,10 @@ struct ItemResult {
 }
 
 impl Bulk {
+    pub(super) fn with_opaque_fields(names: Vec<String>) -> Self {
+        Self { opaque_fields: names.into(), ..Self::default() }
+    }
+
     pub(super) fn bytes(&self) -> usize {
         self.lines.len()
     }
@@ -163,25 +178,74 @@ impl Bulk {
 impl Elasticsearch {
     /// With an outcome for each. One that is refused does not hold up the others.
     pub(super) async fn deliver(&self, bulks: Vec<Bulk>) -> Vec<Result<()>> {
-        let mut lanes = vec![Vec::new(); self.concurrency];
-        for (bulk, writes) in bulks.iter().enumerate() {
-            for item in writes.lasting_items() {
-                let entry = Entry { bulk, lines: &writes.lines[item.lines.clone()], item };
-                lanes[(item.hash % self.concurrency as u64) as usize].push(entry);
+        let outcome = async {
+            let Refusals { mut first, unparsed } = self.send_bulks(&bulks).await?;
+            for (entry, refusal) in unparsed {
+                if !first.contains_key(&entry.bulk)
+                    && !self.send_as_text(entry, &bulks[entry.bulk].opaque_fields).await?
+                {
+                    first.insert(entry.bulk, refusal);
+                }
             }
-        }
-        let outcome = try_join_all(lanes.into_iter().map(|lane| self.run_lane(lane))).await;
+            Result::<_>::Ok(first)
+        };
+        let outcome = outcome.await;
         let outcome_of = |bulk| match &outcome {
-            Ok(lanes) => lanes.iter().find_map(|it| it.get(&bulk)).cloned().map_or(Ok(()), Err),
+            Ok(refusals) => refusals.get(&bulk).cloned().map_or(Ok(()), Err),
             Err(error) => Err(error.clone()),
         };
         (0..bulks.len()).map(outcome_of).collect()
     }
 
-    async fn run_lane(&self, mut entries: Vec<Entry<'_>>) -> Result<Refusals> {
+    /// Tries each of these fields alone, and then all. Returns whether the server has taken it.
+    async fn send_as_text(
+        &self,
+        Entry { lines, item, .. }: Entry<'_>,
+        fields: &[String],
+    ) -> Result<bool> {
+        let (action, document) =
+            lines.split_at(lines.iter().position(|it| *it == b'\n').map_or(0, |it| it + 1));
+        for fields in fields.chunks(1).chain(Some(fields).filter(|all| all.len() > 1)) {
+            let mut bulk = Bulk { lines: action.into(), ..Bulk::default() };
+            unfit::write_wrapped(document, fields, &mut bulk.lines)?;
+            bulk.lines.push(b'\n');
+            bulk.items.push(Item { lines: 0..bulk.lines.len(), id: 0..0, ..item.clone() });
+            if self.send_bulks(&[bulk]).await?.first.is_empty() {
+                let (name, fields) = (DocumentName::of(lines), fields.join(" and "));
+                self.warnings().raise(
+                    "elasticsearch_unfit_json",
+                    format_args!(
+                        "the server refuses {fields} of {name} as JSON, so it is kept as text"
+                    ),
+                );
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    async fn send_bulks<'a>(&self, bulks: &'a [Bulk]) -> Result<Refusals<'a>> {
+        let mut lanes = vec![Vec::new(); self.concurrency];
+        for (bulk, writes) in bulks.iter().enumerate() {
+            let has_json = !writes.opaque_fields.is_empty();
+            for item in writes.lasting_items() {
+                let entry =
+                    Entry { bulk, lines: &writes.lines[item.lines.clone()], item, has_json };
+                lanes[(item.hash % self.concurrency as u64) as usize].push(entry);
+            }
+        }
+        let mut all = Refusals::default();
+        for lane in try_join_all(lanes.into_iter().map(|lane| self.run_lane(lane))).await? {
+            all.first.extend(lane.first);
+            all.unparsed.extend(lane.unparsed);
+        }
+        Ok(all)
+    }
+
+    async fn run_lane<'a>(&self, mut entries: Vec<Entry<'a>>) -> Result<Refusals<'a>> {
         let (client, warnings) = (&self.client, self.warnings());
         let mut is_repeat = client.sink.as_ref().is_some_and(|cx| cx.repeats_versions());
-        let (mut refusals, mut max_items, mut failures) = (Refusals::new(), entries.len(), 0);
+        let (mut refusals, mut max_items, mut failures) = (Refusals::default(), entries.len(), 0);
         // The indexes to which a write with no answer may have been the first.
         let mut doubted = HashSet::new();
         while !entries.is_empty() {
@@ -212,7 +276,7 @@ impl Elasticsearch {
                         .with_hint(
                             "raise http.max_content_length, or drop a column by a transform",
                         );
-                    refusals.insert(sent[0].bulk, error.into_refusal());
+                    refusals.first.insert(sent[0].bulk, error.into_refusal());
                     None
                 }
                 // Its limit on the requests under way can be less than this one alone.
@@ -237,8 +301,8 @@ impl Elasticsearch {
                     cause
                 }
             };
-            if !refusals.is_empty() {
-                entries.retain(|entry| !refusals.contains_key(&entry.bulk));
+            if !refusals.first.is_empty() {
+                entries.retain(|entry| !refusals.first.contains_key(&entry.bulk));
             }
             if let Some(cause) = cause.filter(|_| answer.status != StatusCode::PAYLOAD_TOO_LARGE) {
                 warnings
@@ -269,7 +333,7 @@ fn items_to_retry<'a>(
     results: &[ItemEnvelope],
     warnings: &Warnings,
     is_repeat: bool,
-    refusals: &mut Refusals,
+    refusals: &mut Refusals<'a>,
 ) -> Result<(Vec<Entry<'a>>, Option<String>)> {
     if results.len() != entries.len() {
         let (answered, asked) = (results.len(), entries.len());
@@ -297,14 +361,17 @@ fn items_to_retry<'a>(
                 cause.get_or_insert_with(|| answer().to_string());
             }
             (BAD_REQUEST | FORBIDDEN, _) => {
-                refusals.entry(entry.bulk).or_insert_with(|| {
-                    let error = match *status == BAD_REQUEST && answer().kind != CLOSED {
-                        true => Error::fatal(answer())
-                            .with_hint("give the column a mapping that takes the value"),
-                        false => Error::transient(answer()),
-                    };
-                    error.context(name()).into_refusal()
-                });
+                let is_unparsed = *status == BAD_REQUEST && answer().kind != CLOSED;
+                let error = match is_unparsed {
+                    true => Error::fatal(answer())
+                        .with_hint("give the column a mapping that takes the value"),
+                    false => Error::transient(answer()),
+                };
+                let refusal = error.context(name()).into_refusal();
+                match is_unparsed && entry.has_json && entry.item.action == Action::Index {
+                    true => refusals.unparsed.push((*entry, refusal)),
+                    false => _ = refusals.first.entry(entry.bulk).or_insert(refusal),
+                }
             }
             _ => return Err(Error::transient(answer()).context(name())),
         }

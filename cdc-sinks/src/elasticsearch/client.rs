@@ -121,6 +121,11 @@ impl Response {
         serde_json::from_slice::<Value>(&self.body).ok()?.get_mut("error").map(Value::take)
     }
 
+    /// Why it was refused.
+    pub(super) fn reason(&self) -> Option<String> {
+        Some(self.error()?["reason"].as_str()?.into())
+    }
+
     pub(super) fn bytes(&self) -> usize {
         self.body.len()
     }

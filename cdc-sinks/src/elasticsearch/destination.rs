@@ -16,6 +16,7 @@ use super::{
     document::{DocumentEncoder, FieldType},
     edits,
     metadata::ExistingIndex,
+    names::field_names,
     options::Overrides,
     scan::{self, Scan},
     search,
@@ -44,8 +45,8 @@ impl Elasticsearch {
         self.client.sink.as_ref().is_some_and(|cx| !cx.can_snapshot())
     }
 
-    pub(super) fn encoder(&self, table: &Arc<TableSchema>, index: &str) -> Result<DocumentEncoder> {
-        DocumentEncoder::new(table, index, &Overrides::of(table, &self.tables), &self.warnings())
+    pub(super) fn encoder(&self, mirror: &Prepared) -> Result<DocumentEncoder> {
+        DocumentEncoder::new(mirror, &Overrides::of(&mirror.table, &self.tables), &self.warnings())
     }
 
     pub(super) async fn existing(&self, index: &str) -> Result<ExistingIndex> {
@@ -54,14 +55,19 @@ impl Elasticsearch {
     }
 
     /// For an index that is there.
-    async fn ready_encoder(&self, mirror: &Prepared) -> Result<(DocumentEncoder, ExistingIndex)> {
-        let mut encoder = self.encoder(&mirror.table, &mirror.location.name)?;
+    pub(super) async fn ready_encoder(
+        &self,
+        mirror: &Prepared,
+    ) -> Result<(DocumentEncoder, ExistingIndex)> {
+        let mut encoder = self.encoder(mirror)?;
         let existing = self.existing(&mirror.location.name).await?;
         for field in &mut encoder.fields {
             let column = &mirror.table.columns()[field.column];
-            field.may_be_hidden = existing.may_hide(column.name());
-            field.is_searchable = super::mapping::finds_integers(&existing.mappings, column);
+            field.may_be_hidden = existing.may_hide(&field.name);
+            field.is_searchable =
+                super::mapping::finds_integers(&existing.mappings, &field.name, column);
         }
+        encoder.joins_sets = existing.metadata.joins_sets;
         Ok((encoder, existing))
     }
 }
@@ -121,10 +127,20 @@ impl Destination for Elasticsearch {
         })
     }
 
+    fn spare_location(&self, table: &TableSchema) -> Option<Location> {
+        let name = Overrides::of(table, &self.tables).spare_index(table)?;
+        Some(Location { database: String::new(), name })
+    }
+
+    fn origin_column(&self, table: &TableSchema) -> Option<String> {
+        Overrides::of(table, &self.tables).origin_column
+    }
+
     fn design(&self, table: &Arc<TableSchema>) -> Result<Design> {
         let overrides = Overrides::of(table, &self.tables);
-        let column = |it| MirrorColumn::new(it, it.name(), FieldType::of(it, &overrides).to_json());
-        Ok(Design::new(table.columns().iter().map(column)))
+        let column =
+            |(it, name)| MirrorColumn::new(it, name, FieldType::of(it, &overrides).to_json());
+        Ok(Design::new(table.columns().iter().zip(field_names(table)).map(column)))
     }
 
     /// Whether the documents are still right is a matter of all alterations together.
@@ -193,7 +209,7 @@ impl Destination for Elasticsearch {
     }
 
     async fn sweep(&self, mirror: &Prepared, version: u64) -> Result<()> {
-        let all = Scan::new(&self.client, &mirror.location.name);
+        let all = Scan::new(&self.client, &mirror.location.name).within(&mirror.origin);
         self.delete_documents(all, |own| (own < version).then_some(version)).await
     }
 
@@ -203,7 +219,7 @@ impl Destination for Elasticsearch {
         let Some(query) = search::query_of(rows, &mirror.table, &mappings) else {
             return Ok(false);
         };
-        let scan = |query| Scan::new(&self.client, index).matching(query);
+        let scan = |query| Scan::new(&self.client, index).within(&mirror.origin).matching(query);
         // No range finds a value that was not indexed, such as a zero date.
         if !scan(json!({"term": {"_ignored": rows.column}})).finds_nothing().await? {
             return Ok(false);
@@ -215,7 +231,7 @@ impl Destination for Elasticsearch {
     async fn writer(&self, mirror: &Prepared) -> Result<Buffer> {
         let (encoder, existing) = self.ready_encoder(mirror).await?;
         let (table, overrides) = (&mirror.table, Overrides::of(&mirror.table, &self.tables));
-        for name in overrides.mappings.keys().filter(|it| encoder.field(it).is_none()) {
+        for name in overrides.mappings.keys().filter(|it| encoder.field_of(it).is_none()) {
             self.warnings().announce(
                 "elasticsearch_mapping_unmatched",
                 format_args!("{} has no column {name} to map", table.full_name()),

@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 
 use cdc_core::{DataType, Error, Result, Value};
-use cdc_formats::Native;
 
 use super::{
     bulk::{Action, BULK_BYTES, Bulk, Target},
     destination::Elasticsearch,
-    document::{DocumentEncoder, FieldType, members, write_raw},
+    document::{DocumentEncoder, FieldType, members, write_members},
     mapping,
     metadata::ExistingIndex,
     scan::Scan,
@@ -71,17 +70,21 @@ pub(super) fn method(
         }
     }
     let mut fields = encoder.fields.iter();
-    let conflicts =
-        fields.any(|it| mapping::conflicts(&existing.mappings, encoder.name(it), &it.mapping));
+    let conflicts = fields.any(|it| mapping::conflicts(&existing.mappings, &it.name, &it.mapping));
+    let has_other_origin = encoder
+        .origin
+        .iter()
+        .any(|it| mapping::conflicts(&existing.mappings, &it.column, &mapping::of_origin()));
     // In the user's index, the mappings are the user's choice.
-    if existing.metadata.is_created && (conflicts || is_remapped) {
+    if has_other_origin || existing.metadata.is_created && (conflicts || is_remapped) {
         return Ok(Method::Rebuild);
     }
     let edits = Edit::all(encoder, alterations)?;
-    let is_reused = |name: &str| encoder.field(name).is_some() || name == "_id";
+    // The key `_id` is in no field, under the name that another column of that name would have.
+    let is_reused = |name: &str| encoder.field(name).is_some() || name == "__id";
     let has_reuse = edits.iter().any(|edit| match edit {
         Edit::Remove(old) => is_reused(old),
-        Edit::Move(old, new) => is_reused(old) || *new == "_id",
+        Edit::Move(old, new) => is_reused(old) || encoder.field(new).is_none(),
         Edit::Set(..) => false,
     });
     // A second pass would move another column's values. A swap's spare name is such a case too.
@@ -163,15 +166,7 @@ fn write_edited(document: &str, edits: &[Edit<'_>], out: &mut Vec<u8>) -> Result
         };
         fields.extend(value.map(|value| (name, value)));
     }
-    out.push(b'{');
-    for (turn, (name, value)) in fields.into_iter().enumerate() {
-        out.extend((turn > 0).then_some(b','));
-        Native::write_value(Value::Text(name), out)?;
-        out.push(b':');
-        write_raw(value.as_bytes(), out);
-    }
-    out.push(b'}');
-    Ok(())
+    write_members(fields.into_iter().map(|(name, value)| (name, value.as_bytes())), out)
 }
 
 /// Whether a value of the first type is written the same once it is of the second.
@@ -179,7 +174,8 @@ fn looks_the_same(old: &DataType, new: &DataType) -> bool {
     use DataType::*;
     match (old, new) {
         (Int(_) | UInt(_), Int(_) | UInt(_))
-        | (Text | Enum(_) | Set(_), Text | Enum(_) | Set(_)) => true,
+        | (Text | Enum(_), Text | Enum(_))
+        | (Set(_), Set(_)) => true,
         (Decimal(Some((_, old))), Decimal(Some((_, new)))) => old == new,
         (Time(old), Time(new))
         | (DateTime(old), DateTime(new))

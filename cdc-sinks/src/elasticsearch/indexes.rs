@@ -8,6 +8,7 @@ use reqwest::Method;
 use serde_json::{Map, Value, json};
 
 use super::{
+    client::Response,
     destination::Elasticsearch,
     document::DocumentEncoder,
     edits::Edit,
@@ -51,15 +52,16 @@ impl Elasticsearch {
         let defaulted = if self.is_unannounced(mirror) { defaulted(table) } else { Vec::new() };
         let mut body = json!({"mappings": {
             "date_detection": false,
-            "properties": properties(&self.encoder(table, index)?, |_| true),
+            "properties": properties(&self.encoder(mirror)?, |_| true),
         }});
-        let (mut name, mut settings) = (index.clone(), Map::new());
+        let (mut name, mut settings, mut joins_sets) = (index.clone(), Map::new(), false);
         if let Some(old) = replaces {
             let old = self.existing(&old.name).await?;
             flatten("", &old.settings, &mut settings);
             let is_of = |key: &str, it| format!("{key}.").starts_with(&format!("index.{it}."));
             settings.retain(|key, _| !UNCOPIED.iter().any(|it| is_of(key, it)));
             body["mappings"]["_meta"] = old.mappings["_meta"].clone();
+            joins_sets = old.metadata.joins_sets;
             body["aliases"][index] = json!({});
             // The two take turns.
             name = [1, 2]
@@ -72,18 +74,38 @@ impl Elasticsearch {
         for (name, limit) in LIMITS {
             settings.entry(format!("index.mapping.{name}.limit")).or_insert(limit.into());
         }
-        body["settings"] = settings.into();
         body["mappings"]["_meta"]["cdc"] =
-            IndexMetadata::created(defaulted).with(Some(&mirror.record));
-        let answer = self.client.ask(Method::PUT, &[&name], "", &body).await?;
-        // Another of Kafka's consumers has been quicker.
-        if self.is_shared() && answer.is("resource_already_exists_exception") {
+            IndexMetadata::created(defaulted, joins_sets).with(Some(&mirror.record));
+        let answer = self.put_index(&name, body, settings).await?;
+        // Another of Kafka's consumers, or another shard's pipeline, has been quicker.
+        if (self.is_shared() || mirror.origin.is_some())
+            && answer.is("resource_already_exists_exception")
+        {
             return Ok(());
         }
         answer.acknowledged().map_err(|error| refused(error, index))?;
         // Now its UUID is known.
         let meta = self.existing(index).await?.meta_with(Some(&mirror.record));
         self.put_mappings(index, meta, json!({})).await
+    }
+
+    /// Elastic Serverless keeps some settings to itself, and names those in its refusal.
+    async fn put_index(
+        &self,
+        name: &str,
+        mut body: Value,
+        mut settings: Map<String, Value>,
+    ) -> Result<Response> {
+        loop {
+            body["settings"] = settings.clone().into();
+            let answer = self.client.ask(Method::PUT, &[name], "", &body).await?;
+            let reason = answer.reason().filter(|it| it.contains("serverless")).unwrap_or_default();
+            let count = settings.len();
+            settings.retain(|name, _| !reason.split(['[', ',', ' ', ']']).any(|word| word == name));
+            if settings.len() == count {
+                return Ok(answer);
+            }
+        }
     }
 
     /// Any step may have been taken already, by a run that then crashed. The record comes last.
@@ -93,7 +115,7 @@ impl Elasticsearch {
         alterations: &[Alteration],
     ) -> Result<()> {
         let Prepared { location: Location { name: index, .. }, table, record, .. } = mirror;
-        let (encoder, mut existing) = (self.encoder(table, index)?, self.existing(index).await?);
+        let (encoder, mut existing) = self.ready_encoder(mirror).await?;
         let is_mapped = |name: &str| mapping::find(&existing.mappings, name).is_some();
         if self.is_unannounced(mirror) && existing.record.is_some() {
             let added = defaulted(table).into_iter().find(|name| !is_mapped(name));
@@ -171,8 +193,9 @@ fn refused(error: Error, index: &str) -> Error {
 }
 
 fn properties(encoder: &DocumentEncoder, is_wanted: impl Fn(&str) -> bool) -> Value {
-    let wanted = encoder.fields.iter().filter(|field| is_wanted(encoder.name(field)));
-    wanted.map(|field| (encoder.name(field), field.mapping.clone())).collect()
+    let wanted = encoder.fields.iter().filter(|field| is_wanted(&field.name));
+    let origin = encoder.origin.iter().map(|it| (&it.column, mapping::of_origin()));
+    wanted.map(|field| (&field.name, field.mapping.clone())).chain(origin).collect()
 }
 
 /// Settings can be nested or dotted, and with or without `index`. In one spelling, the later prevail.

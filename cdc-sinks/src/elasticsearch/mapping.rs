@@ -41,6 +41,10 @@ fn of_type(data_type: &DataType) -> Value {
     }
 }
 
+pub(super) fn of_origin() -> Value {
+    json!({"type": "keyword"})
+}
+
 pub(super) fn element(data_type: &DataType) -> &DataType {
     if let DataType::Array(inner) = data_type { element(inner) } else { data_type }
 }
@@ -68,7 +72,7 @@ pub(super) fn conflicts(mappings: &Value, name: &str, wanted: &Value) -> bool {
 }
 
 /// Whether a query by terms finds exactly the documents with those values.
-pub(super) fn finds_integers(mappings: &Value, column: &Column) -> bool {
+pub(super) fn finds_integers(mappings: &Value, name: &str, column: &Column) -> bool {
     matches!(column.data_type(), DataType::Int(_) | DataType::UInt(_))
-        && find(mappings, column.name()).is_some_and(|it| *it == of(column))
+        && find(mappings, name).is_some_and(|it| *it == of(column))
 }

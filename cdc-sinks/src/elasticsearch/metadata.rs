@@ -23,6 +23,9 @@ pub(super) struct IndexMetadata {
     record: Option<String>,
     /// If not, the index is the user's, and is never deleted.
     pub(super) is_created: bool,
+    /// It has a SET as one string, as the first release wrote it.
+    #[serde(default = "as_in_format_1")]
+    pub(super) joins_sets: bool,
     /// The index's UUID, which exposes metadata that was copied from another index along with its
     /// mappings. It is unknown until the index has been created.
     uuid: Option<String>,
@@ -33,6 +36,10 @@ pub(super) struct IndexMetadata {
     owner: Option<Format1Owner>,
     #[serde(default, skip_serializing)]
     origin: Option<String>,
+}
+
+fn as_in_format_1() -> bool {
+    true
 }
 
 #[derive(Clone, Deserialize)]
@@ -60,8 +67,8 @@ pub(super) struct ExistingIndex {
 
 impl IndexMetadata {
     /// For an index that is about to be created.
-    pub(super) fn created(defaulted: Vec<String>) -> Self {
-        Self { is_created: true, defaulted, ..Self::default() }
+    pub(super) fn created(defaulted: Vec<String>, joins_sets: bool) -> Self {
+        Self { is_created: true, defaulted, joins_sets, ..Self::default() }
     }
 
     /// What to store.
@@ -125,7 +132,7 @@ impl ExistingIndex {
     /// For rows that come in several shapes with no schema change between. A document has no
     /// default, so the rows from before such a column would lack it, whichever come first.
     pub(super) fn check_defaults(&self, encoder: &DocumentEncoder) -> Result<()> {
-        let lacking = self.metadata.defaulted.iter().find(|name| encoder.field(name).is_none());
+        let lacking = self.metadata.defaulted.iter().find(|name| encoder.field_of(name).is_none());
         lacking.map_or(Ok(()), |name| Err(default_lacking(&encoder.index, name)))
     }
 

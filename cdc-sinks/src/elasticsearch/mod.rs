@@ -17,11 +17,13 @@ mod error;
 mod indexes;
 mod mapping;
 mod metadata;
+mod names;
 mod options;
 mod scan;
 mod search;
 mod sink;
 mod stored;
+mod unfit;
 mod verify;
 
 pub use self::{error::ElasticsearchError, options::ElasticsearchTable, sink::ElasticsearchSink};

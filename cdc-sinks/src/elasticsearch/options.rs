@@ -2,9 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use crate::shared::fill;
 use cdc_core::{Error, Result, TablePattern, TableSchema};
 use serde_json::{Map, Value, json};
+use sha2::{Digest, Sha256};
+
+use super::names::RESERVED;
+use crate::shared::fill;
 
 const LONGEST_NAME: usize = 255;
 
@@ -28,6 +31,7 @@ pub struct ElasticsearchTable {
 #[derive(Clone, Debug, Default)]
 pub(super) struct Overrides {
     index: Option<String>,
+    pub(super) origin_column: Option<String>,
     pub(super) mappings: BTreeMap<String, Value>,
     pub(super) settings: Map<String, Value>,
 }
@@ -44,9 +48,20 @@ impl ElasticsearchTable {
     }
 
     /// Names their index, in which `{database}` and `{table}` stand for their own names. The default
-    /// is `{database}.{table}`. No two tables can have one index.
+    /// is `{database}.{table}`. No two tables can have one index, unless they have an
+    /// [origin](Self::origin_column).
     pub fn index(mut self, template: &str) -> Result<Self> {
         self.overrides.index = Some(crate::shared::template(template, &["{database}", "{table}"])?);
+        Ok(self)
+    }
+
+    /// Lets them share an index, also with other pipelines' tables. This field says whose each document
+    /// is, as in `pipeline/shop_1.orders`, and starts its id.
+    pub fn origin_column(mut self, name: &str) -> Result<Self> {
+        if RESERVED.contains(&name) {
+            return Err(Error::fatal(format!("the server keeps {name} for itself")));
+        }
+        self.overrides.origin_column = Some(crate::shared::column_name(name)?);
         Ok(self)
     }
 
@@ -84,10 +99,20 @@ impl Overrides {
         let matching = all.iter().filter(|it| it.pattern.matches(table.namespace(), table.name()));
         matching.map(|it| it.overrides.clone()).fold(Self::default(), |mut earlier, later| {
             earlier.index = later.index.or(earlier.index);
+            earlier.origin_column = later.origin_column.or(earlier.origin_column);
             earlier.mappings.extend(later.mappings);
             earlier.settings.extend(later.settings);
             earlier
         })
+    }
+
+    /// For a table whose index has the name of another's only since the server takes no capitals, or the like.
+    pub(super) fn spare_index(&self, table: &TableSchema) -> Option<String> {
+        let is_own = |it: &String| it.contains("{database}") && it.contains("{table}");
+        let index = self.index(table).ok().filter(|it| it.len() + 9 <= LONGEST_NAME)?;
+        let digest = Sha256::digest(format!("{}\0{}", table.namespace(), table.name()));
+        (self.index.as_ref().is_none_or(is_own) && self.origin_column.is_none())
+            .then(|| format!("{index}_{}", hex::encode(&digest[..4])))
     }
 
     /// The server takes no capitals, and would read some names as patterns or as its own paths.

@@ -6,6 +6,7 @@ use serde::Deserialize;
 use serde_json::{Value, json, value::RawValue};
 
 use super::client::{Client, Response};
+use crate::mirror::Origin;
 
 const IDS_PER_PAGE: usize = 5000;
 const DOCUMENTS_PER_PAGE: usize = 2000;
@@ -72,7 +73,11 @@ impl<'a> Scan<'a> {
     }
 
     pub(super) fn matching(self, query: Value) -> Self {
-        Self { query, ..self }
+        Self { query: json!({"bool": {"filter": [self.query, query]}}), ..self }
+    }
+
+    pub(super) fn within(self, origin: &Option<Origin>) -> Self {
+        origin.iter().fold(self, |scan, it| scan.matching(json!({"term": {&it.column: it.name}})))
     }
 
     pub(super) async fn finds_nothing(mut self) -> Result<bool> {

@@ -9,6 +9,7 @@ use super::{
     client::Client,
     document::{DocumentEncoder, members},
     mapping,
+    names::field_names,
     scan::Scan,
     stored::no_source,
 };
@@ -22,11 +23,12 @@ pub(super) fn can_find(encoder: &DocumentEncoder, column: usize, searches_by_it:
     let source = &encoder.schema.columns()[column];
     let needs_search = searches_by_it || encoder.schema.key().contains(&column);
     // In `_source`, these characters make a pattern or a path.
-    !source.name().contains(['*', '.'])
-        && *source.data_type() != DataType::Bytes
-        && encoder
-            .field(source.name())
-            .is_some_and(|it| !it.may_be_hidden && (it.is_searchable || !needs_search))
+    *source.data_type() != DataType::Bytes
+        && encoder.field_of(source.name()).is_some_and(|it| {
+            !it.name.contains(['*', '.'])
+                && !it.may_be_hidden
+                && (it.is_searchable || !needs_search)
+        })
 }
 
 /// With several columns, it also finds the other combinations of their values.
@@ -37,7 +39,8 @@ pub(super) async fn find_rows(
     columns: &[usize],
     most_rows: usize,
 ) -> Result<Option<Vec<FoundRow>>> {
-    let name = |column: &usize| encoder.schema.columns()[*column].name();
+    let names = field_names(&encoder.schema);
+    let name = |column: &usize| &*names[*column];
     let (mut rows, mut seen) = (Vec::new(), HashSet::new());
     for values in values.chunks(MOST_TERMS) {
         let terms = |(turn, column)| {
@@ -50,6 +53,7 @@ pub(super) async fn find_rows(
         let query =
             json!({"bool": {"filter": by.iter().enumerate().map(terms).collect::<Value>()}});
         let mut scan = Scan::new(client, &encoder.index)
+            .within(&encoder.origin)
             .matching(query)
             .with_fields(columns.iter().map(name).collect());
         while let Some(hits) = scan.next().await? {
@@ -76,8 +80,10 @@ pub(super) async fn find_rows(
 /// There is none unless the field has its default mapping, and that can tell the limits apart.
 pub(super) fn query_of(rows: &RemovedRows, table: &TableSchema, mappings: &Value) -> Option<Value> {
     const MICROS_PER_DAY: i64 = 86_400_000_000;
-    let name = &rows.column;
-    let column = table.columns().iter().find(|it| it.name() == name)?;
+    let mut fields = table.columns().iter().zip(field_names(table));
+    let (column, name) = fields.find(|(column, _)| column.name() == rows.column)?;
+    // The caller asks by the source's name whether a value was not indexed.
+    let name = Some(&name).filter(|name| **name == rows.column)?;
     mapping::find(mappings, name).filter(|it| **it == mapping::of(column))?;
     let instant = |micros: i64| {
         let at = DateTime::from_unix_micros(micros);

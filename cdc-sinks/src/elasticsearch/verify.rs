@@ -6,7 +6,7 @@ use super::{
     bulk::{Action, Bulk, Target},
     destination::Elasticsearch,
     document::{DocumentEncoder, members},
-    scan, stored,
+    scan, stored, unfit,
 };
 
 /// No id or routing has this byte, since they are UTF-8.
@@ -49,8 +49,8 @@ impl MirrorTable for Documents {
     }
 
     async fn scan(&self, out: &mut Scan) -> Result<()> {
-        let DocumentEncoder { schema, index, fields, .. } = &self.encoder;
-        let mut pages = scan::Scan::new(&self.store.client, index).with_documents();
+        let DocumentEncoder { schema, index, fields, origin, .. } = &self.encoder;
+        let mut pages = scan::Scan::new(&self.store.client, index).within(origin).with_documents();
         let mut values = vec![(Vec::new(), false); schema.columns().len()];
         while let Some(hits) = pages.next().await? {
             for hit in hits {
@@ -59,10 +59,10 @@ impl MirrorTable for Documents {
                 )?;
                 for field in fields {
                     let (member, (value, is_known)) =
-                        (members.get(self.encoder.name(field)), &mut values[field.column]);
+                        (members.get(&field.name), &mut values[field.column]);
                     *is_known = member.is_some() || !field.may_be_hidden;
                     value.clear();
-                    value.extend(member.map_or("null", |it| it.get()).bytes());
+                    value.extend(unfit::unwrapped(member.map_or("null", |it| it.get())).bytes());
                     respell(0, value);
                 }
                 let (name, mut id) = (format!("_id={}", hit.id), hit.id.into_bytes());

@@ -7,7 +7,7 @@ use cdc_core::{
     SinkContext, TablePattern, TableSchema, async_trait, model::RemovedRows,
 };
 
-use super::{Alteration, Design, MirrorColumn, Record, Writer};
+use super::{Alteration, Design, MirrorColumn, Origin, Record, Writer};
 
 /// A store of tables. Any call may be repeated after a crash, and a call about one table may be
 /// [refused](Error::into_refusal). Clones must reach the same store.
@@ -52,6 +52,19 @@ pub trait Destination: Clone + Send + Sync + 'static {
     /// Where a table's mirror goes. By default it has the source's names.
     fn locate(&self, table: &TableSchema) -> Result<Location> {
         Ok(Location { database: table.namespace().into(), name: table.name().into() })
+    }
+
+    /// Where it goes if another table's mirror is in that place, for a store that can spell two
+    /// names alike. With none, it is refused.
+    fn spare_location(&self, _table: &TableSchema) -> Option<Location> {
+        None
+    }
+
+    /// For a table that shares its mirror with others: the column that says whose each row is. The
+    /// store adds that to the key, and keeps every call to the [origin](Prepared::origin) that it is given.
+    /// Such a mirror may be created, or given a column, by two processes at once.
+    fn origin_column(&self, _table: &TableSchema) -> Option<String> {
+        None
     }
 
     /// The columns that a new mirror of this table would have. By default they have the source's names,
@@ -246,7 +259,7 @@ pub struct Location {
 impl Location {
     pub(crate) const SHADOW_SUFFIX: &str = "_cdc_rebuild";
 
-    pub(super) fn with_suffix(&self, suffix: &str) -> Self {
+    pub(crate) fn with_suffix(&self, suffix: &str) -> Self {
         Self { name: format!("{}{suffix}", self.name), ..self.clone() }
     }
 
@@ -277,6 +290,8 @@ pub struct Prepared {
     pub record: Record,
     /// The version of the schema change that is being applied, if one is.
     pub change_version: Option<u64>,
+    /// If several tables share it: this one's part. Its new columns then have no default.
+    pub origin: Option<Origin>,
 }
 
 /// A table as the store has it.
@@ -304,6 +319,8 @@ impl Found {
 pub struct ExistingColumn {
     /// Its name.
     pub name: String,
+    /// Its type, in the store's own words.
+    pub type_name: String,
     /// It cannot be altered, renamed or dropped, as with a part of a sorting key.
     pub is_fixed: bool,
 }

@@ -7,6 +7,7 @@
 //! - It finds the rows that a foreign key has changed unlogged, and changes them too.
 //! - It follows schema changes, in place or by a rebuild beside the table that is being served.
 //! - It records each table's owner, and refuses other writers.
+//! - It lets shards share one table, each under its own origin.
 //! - It sweeps after a truncate or a snapshot, and has a lost table read again.
 //! - It pauses a table that the store [refuses](cdc_core::Error::into_refusal), while the others go on.
 //!
@@ -28,17 +29,21 @@ mod naming;
 mod owner;
 mod pace;
 mod partial;
+mod places;
 mod plan;
 mod record;
 mod rows;
 mod sender;
 mod session;
+mod shard;
 mod sink;
 mod table;
 mod writer;
 
 #[cfg(feature = "elasticsearch")]
 pub(crate) use self::owner::Owner;
+#[cfg(feature = "clickhouse")]
+pub(crate) use self::record::SIDE_PREFIX;
 #[cfg(any(feature = "clickhouse", feature = "elasticsearch"))]
 pub(crate) use self::sink::delegate_sink;
 pub use self::{
@@ -48,6 +53,7 @@ pub use self::{
     },
     plan::Alteration,
     record::{Design, MirrorColumn, Record},
+    shard::Origin,
     sink::MirrorSink,
     writer::{Cell, Delete, StoredRows, Upsert, Writer},
 };

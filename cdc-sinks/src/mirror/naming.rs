@@ -7,11 +7,11 @@ use cdc_core::{Finding, TablePattern, TableSchema};
 use super::Location;
 
 /// Reports the overrides that match no table, and the tables that would share a mirror. `tables` is
-/// empty if the source cannot list them. `setting` is the one that names a mirror.
+/// empty if the source cannot list them. `mirror_of` also gives the column of a shard's origin. `setting` is the one that names a mirror.
 pub(super) fn check_naming<'a>(
     tables: &[Arc<TableSchema>],
     patterns: impl Iterator<Item = &'a TablePattern>,
-    mirror_of: impl Fn(&TableSchema) -> Option<Location>,
+    mirror_of: impl Fn(&TableSchema) -> Option<(Location, Option<String>)>,
     setting: &str,
 ) -> Vec<Finding> {
     let Some(example) = tables.first() else { return Vec::new() };
@@ -26,16 +26,17 @@ pub(super) fn check_naming<'a>(
     });
     let mut first_tables = HashMap::new();
     let shared = tables.iter().filter_map(|table| {
-        let mirror = mirror_of(table)?;
-        let first = *first_tables.entry(mirror.clone()).or_insert(table);
-        (!first.has_name_of(table)).then(|| {
+        let (mirror, origin) = mirror_of(table)?;
+        let (first, its_origin) = &*first_tables.entry(mirror.clone()).or_insert((table, origin.clone()));
+        let are_shards = origin.is_some() && origin == *its_origin;
+        (!first.has_name_of(table) && !are_shards).then(|| {
             Finding::error(
                 format!(
                     "{} and {} would both go to {mirror}",
                     first.full_name(),
                     table.full_name()
                 ),
-                format!("give one of them another `{setting}` under [[sinks.tables]]"),
+                format!("give one of them another `{setting}` under [[sinks.tables]], or both the same `origin_column`"),
             )
         })
     });

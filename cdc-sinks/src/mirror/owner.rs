@@ -6,7 +6,7 @@
 
 use std::fmt;
 
-use cdc_core::{AdminContext, Error, Result, SinkContext};
+use cdc_core::{AdminContext, Error, Result, SinkContext, TableSchema};
 use serde::{Deserialize, Serialize};
 
 /// Its consumers share their mirrors, whatever their names.
@@ -41,6 +41,18 @@ impl Owner {
     pub(crate) fn matches(&self, other: &Self) -> bool {
         let agree = |a: &Option<String>, b: &Option<String>| a.is_none() || b.is_none() || a == b;
         agree(&self.pipeline, &other.pipeline) && agree(&self.source_id, &other.source_id)
+    }
+
+    pub(super) fn has_name_of(&self, other: &Self) -> bool {
+        self.pipeline == other.pipeline
+    }
+
+    /// Two servers often have tables of the same names.
+    pub(super) fn origin_of(&self, table: &TableSchema) -> String {
+        match &self.pipeline {
+            Some(pipeline) => format!("{pipeline}/{}", table.full_name()),
+            None => table.full_name().into(),
+        }
     }
 
     /// Fails for now if it is too early to tell whether `writer` is this owner.

@@ -3,12 +3,12 @@
 use cdc_core::{Column, Error, Result, SchemaChange, SchemaStep, TableSchema};
 use serde::{Deserialize, Serialize};
 
-use super::{ExistingColumn, owner::Owner};
+use super::{ExistingColumn, owner::Owner, shard::Shards};
 
-/// Format 2 adds `key`, `run`, `guarded_at`, `rebuild` and side columns.
+/// Format 2 adds `key`, `run`, `guarded_at`, `rebuild`, `shards` and side columns.
 const FORMAT: u32 = 2;
 /// Starts the name of a side column.
-const SIDE_PREFIX: &str = "_cdc_unfit_";
+pub(crate) const SIDE_PREFIX: &str = "_cdc_unfit_";
 
 /// The shape that a destination gives a table.
 #[derive(Clone, Debug)]
@@ -70,15 +70,19 @@ impl MirrorColumn {
     pub(super) fn side_name(&self) -> String {
         format!("{SIDE_PREFIX}{}", self.name)
     }
+
+    pub(super) fn side(&self, type_name: String) -> Self {
+        Self { name: self.side_name(), type_name, is_side: true, ..self.clone() }
+    }
 }
 
 /// Which table a mirror is of, who owns it, and how far its schema has got. A destination stores it
 /// as [text](Self::to_json).
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Record {
-    cdc_format: u32,
+    pub(super) cdc_format: u32,
     /// The namespace and name of what it mirrors, unless that has been dropped.
-    pub(super) source: Option<(String, String)>,
+    pub(crate) source: Option<(String, String)>,
     /// The id of the last schema change that it took in.
     pub(super) change: Option<String>,
     /// That change's version, or 0.
@@ -98,6 +102,8 @@ pub struct Record {
     pub(super) guarded_at: Option<u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) rebuild: Option<Rebuild>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) shards: Option<Shards>,
     /// By the source's names. A part that has been dropped has none.
     #[serde(default)]
     pub(super) key: Option<Vec<Option<String>>>,
@@ -145,6 +151,7 @@ impl Record {
             run: 0,
             guarded_at: None,
             rebuild: None,
+            shards: None,
             key: None,
             layout: serde_json::Value::Null,
             columns: Vec::new(),
@@ -184,6 +191,11 @@ impl Record {
     /// As its [design](Design::layout) had it.
     pub fn layout(&self) -> &serde_json::Value {
         &self.layout
+    }
+
+    #[cfg(feature = "clickhouse")]
+    pub(crate) fn is_of_shards(&self) -> bool {
+        self.shards.is_some()
     }
 
     pub(crate) fn is_serving(&self) -> bool {

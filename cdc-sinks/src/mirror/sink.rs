@@ -84,8 +84,10 @@ impl<D: Destination> Sink for MirrorSink<D> {
     }
 
     async fn close(&mut self) -> Result<()> {
-        let used = self.session.take().map(|session| session.used()).unwrap_or_default();
-        self.store.close(&used).await
+        match self.session.take() {
+            Some(session) => session.close().await,
+            None => self.store.close(&[]).await,
+        }
     }
 
     fn kind(&self) -> Option<&'static str> {

@@ -91,6 +91,11 @@ impl<W: Writer> Buffer<W> {
         }
     }
 
+    /// Call it while it is empty.
+    pub(super) fn replace_writer(&mut self, writer: W) {
+        (self.empty, self.writer) = (writer.clone(), writer);
+    }
+
     /// Returns false, and does nothing, if it has changes that come after the truncate.
     pub(super) fn truncate(&mut self, version: u64) -> bool {
         let is_last = self.newest <= version;

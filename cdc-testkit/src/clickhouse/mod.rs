@@ -119,8 +119,13 @@ impl ClickHouse {
 
     /// Runs a statement that may fail, and returns its answer or the server's message.
     pub async fn try_query(&self, sql: &str) -> Result<Vec<u8>, String> {
-        let request = http_client().post(format!("{}/?wait_end_of_query=1", self.url));
-        let response = request.body(sql.to_string()).send().await.map_err(|it| it.to_string())?;
+        self.send("wait_end_of_query=1", sql.into()).await
+    }
+
+    /// The same with these parameters of the URL, and perhaps with data after the statement.
+    pub async fn send(&self, settings: &str, body: Vec<u8>) -> Result<Vec<u8>, String> {
+        let request = http_client().post(format!("{}/?{settings}", self.url));
+        let response = request.body(body).send().await.map_err(|it| it.to_string())?;
         let status = response.status();
         let body = response.bytes().await.map_err(|error| error.to_string())?;
         if status.is_success() {

@@ -109,7 +109,7 @@ async fn columns(
     let theirs = session.rows(&sql).await;
     let sql = format!(
         "SELECT hex(name), type FROM system.columns WHERE database = '{database}' \
-         AND table = unhex('{table}') ORDER BY position FORMAT TSVRaw"
+         AND table = unhex('{table}') AND name NOT IN ('_cdc_hash', '_cdc_record') ORDER BY position FORMAT TSVRaw"
     );
     let ours = lines(clickhouse, &sql).await?;
     let ours = ours.iter().map(|line| line.split_once('\t').unwrap());
@@ -231,6 +231,14 @@ fn as_mirrored(printed: Vec<u8>, dialect: Dialect, column: &Column) -> Option<Ve
             [0, 0, 0, 0, 1, 1, 0, 0, 0].iter().chain(both).copied().collect()
         }
         _ if mirror_type.starts_with("Decimal") && text == "NaN" => return None,
+        _ if mirror_type.starts_with("Decimal(76, 30)") => {
+            let (whole, fraction) = text
+                .trim_start_matches('-')
+                .split_once('.')
+                .unwrap_or((text.trim_start_matches('-'), ""));
+            let fits = whole.len() <= 46 && fraction.trim_end_matches('0').len() <= 30;
+            (fits && whole != "Infinity").then_some(text)?.into()
+        }
         _ if mirror_type.starts_with("Date") => {
             let text = match text.strip_suffix(" BC") {
                 Some(early) => format!("0000{}", early.strip_prefix("0001")?),

@@ -52,7 +52,7 @@ impl CheckpointRows {
 
     pub(super) async fn create(&self) -> Result<()> {
         let Self { writer, database, pipeline, .. } = self;
-        writer.create_database(&self.store.database).await?;
+        writer.create_database(&self.store.database, "").await?;
         for (name, columns, arguments, key) in TABLES {
             let sql = format!(
                 "CREATE TABLE IF NOT EXISTS {database}.{name} (pipeline String, {columns}) \

@@ -4,13 +4,13 @@ use std::sync::{Arc, atomic::AtomicBool};
 
 use cdc_core::{Error, Result, Row, TableSchema, Value};
 
-use super::{UnfitPolicy, field::Field};
+use super::{Scope, UnfitPolicy, field::Field};
 use crate::{
     clickhouse::{
         client::Client,
         destination::ClickHouse,
-        sql::{given, identifier, list, qualified, split_before},
-        tables::{ExistingTable, Layout},
+        sql::{given, identifier, list, split_before},
+        tables::{ExistingTable, HASH, Layout},
         values::{Fit, Type, Zone, write_length, write_string},
     },
     mirror::{Cell, Prepared, Upsert},
@@ -18,8 +18,9 @@ use crate::{
 
 pub(crate) struct RowEncoder {
     pub(super) schema: Arc<TableSchema>,
-    /// Its qualified name.
-    pub(super) target: String,
+    pub(super) scope: Scope,
+    /// How many of a row's first fields its hash covers, if it has one.
+    pub(super) hashed_fields: Option<usize>,
     pub(super) layout: Layout,
     pub(super) fields: Vec<Field>,
     /// The columns of the placement that are not in the key.
@@ -49,16 +50,16 @@ impl RowEncoder {
             let find = |is_side| {
                 let mut own = record.columns().iter().filter(|it| it.is_side == is_side);
                 let own = own.find(|it| it.source.as_deref() == Some(column.name()))?;
-                existing.columns.iter().find(|(actual, _)| actual.name == own.name)
+                existing.columns.iter().find(|actual| actual.name == own.name)
             };
-            let (main @ (actual, type_name), side) = (
+            let (actual, side) = (
                 find(false).ok_or_else(|| {
                     Error::transient(format!("{location} has lost its column {}", column.name()))
                         .with_hint("`cdc snapshot` has the pipeline make it again")
                 })?,
                 find(true),
             );
-            let data_type = Type::parse(type_name, &zone)
+            let data_type = Type::parse(&actual.type_name, &zone)
                 .map_err(|error| {
                     error
                         .context(format_args!("column {} of {location}", actual.name))
@@ -67,7 +68,7 @@ impl RowEncoder {
                 .without(&lacks);
             let is_key = table.key().contains(&index);
             placing.extend((actual.is_fixed && !is_key).then_some(index));
-            columns.extend([main].into_iter().chain(side).map(|(it, kind)| (&*it.name, &**kind)));
+            columns.extend([actual].into_iter().chain(side).map(|it| (&*it.name, &*it.type_name)));
             fields.push(Field {
                 name: actual.name.clone(),
                 is_in_tombstone: is_key
@@ -75,20 +76,24 @@ impl RowEncoder {
                     || data_type.is_temporal()
                     || ttl.contains(&actual.name),
                 data_type,
-                side: side.map(|(side, _)| side.name.clone()),
+                side: side.map(|side| side.name.clone()),
             });
         }
 
+        let hashed_fields = layout.hashed_columns.filter(|_| existing.has_column(HASH));
+        columns.extend(hashed_fields.map(|_| (HASH, "UInt32")));
         let (names, types): (Vec<_>, Vec<_>) =
             columns.into_iter().chain(layout.own_columns()).unzip();
         let mut header = Vec::new();
         write_length(names.len(), &mut header);
         names.iter().chain(&types).for_each(|text| write_string(text.as_bytes(), &mut header));
-        let (target, names) = (qualified(location), list(names.into_iter().map(identifier)));
-        let insert = format!("INSERT INTO {target} ({names}) FORMAT RowBinaryWithNamesAndTypes");
+        let (scope, names) = (Scope::of(mirror), list(names.into_iter().map(identifier)));
+        let insert =
+            format!("INSERT INTO {} ({names}) FORMAT RowBinaryWithNamesAndTypes", scope.table);
         Ok(Self {
             schema: table.clone(),
-            target,
+            scope,
+            hashed_fields,
             layout,
             fields,
             placing,
@@ -106,7 +111,7 @@ impl RowEncoder {
     pub(super) fn writer(&self) -> Client {
         match self.is_shared && self.layout.id.is_none() {
             true => self.client.clone(),
-            false => self.client.locking(&self.target),
+            false => self.scope.locking(&self.client),
         }
     }
 
@@ -224,13 +229,15 @@ impl RowEncoder {
         let key = self.schema.key();
         let types = key.iter().map(|index| self.fields[*index].data_type.to_string());
         let keys: Vec<u8> = keys.flatten().copied().collect();
-        format!("({}) IN {}", self.names(key.iter().copied()), given(types, &keys))
+        let (names, own) = (self.names(key.iter().copied()), &self.scope.condition);
+        format!("{own} AND ({names}) IN {}", given(types, &keys))
     }
-}
 
-/// Ends a row.
-#[inline]
-pub(super) fn write_end(version: u64, is_deleted: bool, out: &mut Vec<u8>) {
-    out.extend_from_slice(&version.to_le_bytes());
-    out.push(is_deleted.into());
+    /// Ends a row.
+    #[inline]
+    pub(super) fn write_end(&self, version: u64, is_deleted: bool, out: &mut Vec<u8>) {
+        out.extend_from_slice(&self.scope.origin);
+        out.extend_from_slice(&version.to_le_bytes());
+        out.push(is_deleted.into());
+    }
 }

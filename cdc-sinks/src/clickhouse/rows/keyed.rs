@@ -7,7 +7,7 @@ use std::{collections::HashMap, sync::atomic::Ordering::Relaxed};
 
 use cdc_core::{Op, Result, Row, Value};
 
-use super::{Buffer, RowEncoder, buffer::OVERHEAD, encoder::write_end};
+use super::{Buffer, RowEncoder, buffer::OVERHEAD};
 use crate::{
     clickhouse::{
         client::Client,
@@ -34,7 +34,7 @@ impl Buffer {
         if !self.encoder.write_row(row, &mut self.rows)? {
             return Ok(false);
         }
-        write_end(version + 1, false, &mut self.rows);
+        self.encoder.write_end(version + 1, false, &mut self.rows);
         if !self.encoder.placing.is_empty() {
             self.leave_old_place(row, version)?;
         }
@@ -54,7 +54,7 @@ impl Buffer {
                 let is_same = |index: &usize| matches!(row.cells[*index], Cell::Value(new) if Some(new) == before.at(*index));
                 if !encoder.placing.iter().all(is_same) {
                     encoder.write_tombstone(row.key, Some(before), &mut self.rows)?;
-                    write_end(version, true, &mut self.rows);
+                    encoder.write_end(version, true, &mut self.rows);
                 }
             }
             (_, None) => self.displaced.add(encoder, row.key, version)?,
@@ -73,7 +73,7 @@ impl Buffer {
         // A search does not find the row if another partition lags, so that needs both.
         if is_placed && (!may_come_first || encoder.is_shared) {
             encoder.write_tombstone(row.key, row.before, &mut self.rows)?;
-            write_end(version, true, &mut self.rows);
+            encoder.write_end(version, true, &mut self.rows);
         }
         if !is_placed || may_come_first || (encoder.is_shared && !encoder.placing.is_empty()) {
             self.displaced.add(encoder, row.key, version)?;
@@ -110,7 +110,8 @@ impl Displaced {
         if self.keys.is_empty() {
             return Ok(());
         }
-        let (key, RowEncoder { target, layout, .. }) = (encoder.schema.key(), encoder);
+        let (key, RowEncoder { scope, layout, .. }) = (encoder.schema.key(), encoder);
+        let (target, (origin_column, origin)) = (&scope.table, &scope.copied);
         let indexes = || key.iter().chain(&encoder.placing).copied();
         let (version, is_deleted) = (identifier(&layout.version), identifier(&layout.is_deleted));
         let name = |index: usize| identifier(&encoder.fields[index].name);
@@ -127,7 +128,7 @@ impl Displaced {
             .iter()
             .flat_map(|(key, bound)| key.iter().copied().chain(bound.to_le_bytes()));
         let sql = format!(
-            "INSERT INTO {target} ({}, {version}, {is_deleted}) SELECT {place}, max(`cdc v`) + 1, 1 \
+            "INSERT INTO {target} ({origin_column}{}, {version}, {is_deleted}) SELECT {origin}{place}, max(`cdc v`) + 1, 1 \
          FROM (SELECT {}, {version} AS `cdc v`, {is_deleted} AS `cdc d` FROM {target} WHERE {}) AS stored \
          JOIN {} AS bounds ON {} GROUP BY {place} \
          HAVING max(`cdc v`) < any(c{}) AND argMax(`cdc d`, `cdc v`) = 0",

@@ -4,16 +4,20 @@
 //! delete takes any one row with the old values. It must not take a second on a replay, so it leaves
 //! a receipt in the same part: a deleted row under its own id. And the replayed insert must not
 //! bring the row back, so a tombstone outranks every version.
+//!
+//! A row is found by an index of its hash. One that a schema change has given other bytes is not, so
+//! whatever is left is then sought by a scan.
 
 use std::collections::{HashMap, HashSet};
 
 use cdc_core::Result;
 
-use super::{Buffer, RowEncoder, buffer::OVERHEAD, encoder::write_end};
+use super::{Buffer, RowEncoder, buffer::OVERHEAD};
 use crate::{
     clickhouse::{
         client::Client,
         sql::{given, identifier},
+        tables::HASH,
         values::{take_string, write_string},
     },
     mirror::{Delete, Upsert},
@@ -37,37 +41,47 @@ struct Receipt {
     version: u64,
 }
 
-fn write_own(id: &[u8], version: u64, is_deleted: bool, out: &mut Vec<u8>) {
-    write_string(id, out);
-    write_end(version, is_deleted, out);
-}
-
 fn strings<'a>(items: impl Iterator<Item = &'a [u8]>) -> String {
     let mut rows = Vec::new();
     items.for_each(|item| write_string(item, &mut rows));
     given(["String".into()], &rows)
 }
 
-/// `values` are a whole row's.
-fn write_tombstone(encoder: &RowEncoder, mut values: &[u8], out: &mut Vec<u8>) {
-    for field in &encoder.fields {
-        match field.take(&mut values).filter(|_| field.is_in_tombstone) {
-            Some(value) => out.extend_from_slice(value),
-            None => field.write_blank(out),
+fn numbers(items: impl Iterator<Item = u32>) -> String {
+    given(["UInt32".into()], &items.flat_map(u32::to_le_bytes).collect::<Vec<_>>())
+}
+
+impl RowEncoder {
+    /// `values` are a whole row's, here and below.
+    fn hash(&self, values: &[u8]) -> Option<u32> {
+        let (mut rest, fields) = (values, self.fields.iter().take(self.hashed_fields?));
+        fields.for_each(|field| _ = field.take(&mut rest));
+        Some(crc32fast::hash(&values[..values.len() - rest.len()]))
+    }
+
+    fn write_deleted(&self, mut values: &[u8], id: &[u8], version: u64, out: &mut Vec<u8>) {
+        for field in &self.fields {
+            match field.take(&mut values).filter(|_| field.is_in_tombstone) {
+                Some(value) => out.extend_from_slice(value),
+                None => field.write_blank(out),
+            }
         }
+        out.extend(self.hashed_fields.iter().flat_map(|_| 0u32.to_le_bytes()));
+        write_string(id, out);
+        self.write_end(version, true, out);
     }
 }
 
 impl Buffer {
     pub(super) fn insert_keyless(&mut self, row: &Upsert<'_>) -> Result<bool> {
-        let fits = self.encoder.write_row(row, &mut self.rows)?;
+        let (Self { encoder, rows, .. }, meta) = (self, row.meta);
+        let start = rows.len();
+        let fits = encoder.write_row(row, rows)?;
         if fits {
-            write_own(
-                row.meta.id().to_string().as_bytes(),
-                row.meta.version(),
-                false,
-                &mut self.rows,
-            );
+            let hash = encoder.hash(&rows[start..]);
+            rows.extend(hash.into_iter().flat_map(u32::to_le_bytes));
+            write_string(meta.id().to_string().as_bytes(), rows);
+            encoder.write_end(meta.version(), false, rows);
         }
         Ok(fits)
     }
@@ -94,9 +108,9 @@ impl Removals {
         let (Some(id), false) = (&encoder.layout.id, self.by_values.is_empty()) else {
             return Ok(Vec::new());
         };
-        let (target, id) = (&encoder.target, identifier(id));
+        let (target, own, id) = (&encoder.scope.table, &encoder.scope.condition, identifier(id));
         let ids = strings(self.by_values.values().flatten().map(|receipt| receipt.id.as_bytes()));
-        let done = format!("SELECT {id} FROM {target} WHERE {id} IN {ids}");
+        let done = format!("SELECT {id} FROM {target} WHERE {own} AND {id} IN {ids}");
         let mut done: HashSet<_> =
             client.rows::<(String,)>(&done).await?.into_iter().map(|it| it.0).collect();
         // From Kafka, a delete and its repeat can be in one buffer.
@@ -105,7 +119,14 @@ impl Removals {
             !receipts.is_empty()
         });
         let mut rows = Vec::new();
-        self.take_victims(encoder, client, &id, &mut rows).await?;
+        if encoder.hashed_fields.is_some() {
+            let hashes = numbers(self.by_values.keys().filter_map(|values| encoder.hash(values)));
+            let indexed = format!(
+                "{own} AND {id} IN (SELECT {id} FROM {target} WHERE {own} AND {HASH} IN {hashes})"
+            );
+            self.take_victims(encoder, client, (&id, &indexed), &mut rows).await?;
+        }
+        self.take_victims(encoder, client, (&id, own), &mut rows).await?;
         // A row from before its side column has nothing there.
         let mut has_other_form = false;
         for (values, receipts) in std::mem::take(&mut self.by_values) {
@@ -114,28 +135,27 @@ impl Removals {
             self.by_values.entry(plain).or_default().extend(receipts);
         }
         if has_other_form {
-            self.take_victims(encoder, client, &id, &mut rows).await?;
+            self.take_victims(encoder, client, (&id, own), &mut rows).await?;
         }
 
         // The mirror never had these rows, and a replay must not take later ones in their place.
         for (values, receipts) in &self.by_values {
             for receipt in receipts {
-                write_tombstone(encoder, values, &mut rows);
-                write_own(receipt.id.as_bytes(), receipt.version, true, &mut rows);
+                encoder.write_deleted(values, receipt.id.as_bytes(), receipt.version, &mut rows);
             }
         }
         Ok(rows)
     }
 
-    /// Appends a tombstone and a receipt for each row that it finds, and keeps the other removals.
+    /// Appends a tombstone and a receipt for each row that it finds `among` some, and keeps the other removals.
     async fn take_victims(
         &mut self,
         encoder: &RowEncoder,
         client: &Client,
-        id: &str,
+        (id, among): (&str, &str),
         rows: &mut Vec<u8>,
     ) -> Result<()> {
-        let target = &encoder.target;
+        let target = &encoder.scope.table;
         let Some(most) = self.by_values.values().map(Vec::len).max() else { return Ok(()) };
 
         let most = most + self.victims.len();
@@ -145,11 +165,11 @@ impl Removals {
             0 => "materialize('')".into(),
             count => format!("formatRow('RowBinary', {})", encoder.names(0..count)),
         };
-        let wanted = strings(self.by_values.keys().map(|values| &values[..]));
+        let wanted = numbers(self.by_values.keys().map(|values| crc32fast::hash(values)));
         // The newest, since a sweep may be about to remove an older copy of the same row.
         let version = identifier(&encoder.layout.version);
         let sql = format!(
-            "SELECT {values}, {id} FROM {target} FINAL WHERE {values} IN {wanted} \
+            "SELECT {values}, {id} FROM {target} FINAL WHERE {among} AND CRC32({values}) IN {wanted} \
              ORDER BY {version} DESC LIMIT {most} BY {values}"
         );
         let mut answer = client.stream(&sql).await?;
@@ -159,10 +179,8 @@ impl Removals {
                 self.by_values.get_mut(values).filter(|_| !self.victims.contains(victim));
             if let Some(receipt) = receipts.and_then(Vec::pop) {
                 self.victims.insert(victim.into());
-                write_tombstone(encoder, values, rows);
-                write_own(victim, FINAL + receipt.version, true, rows);
-                write_tombstone(encoder, values, rows);
-                write_own(receipt.id.as_bytes(), receipt.version, true, rows);
+                encoder.write_deleted(values, victim, FINAL + receipt.version, rows);
+                encoder.write_deleted(values, receipt.id.as_bytes(), receipt.version, rows);
             }
             Some(())
         };

@@ -17,7 +17,7 @@ pub(super) async fn look_up(
     let key = encoder.schema.key();
     let names = encoder.names(key.iter().chain(columns).copied());
     let has_key = encoder.has_key(ids.iter().copied());
-    let sql = format!("SELECT {names} FROM {} FINAL WHERE {has_key}", encoder.target);
+    let sql = format!("SELECT {names} FROM {} FINAL WHERE {has_key}", encoder.scope.table);
     let mut answer = encoder.client.stream(&sql).await?;
     let (mut rows, mut bytes) = (StoredRows::new(), 0);
     while bytes <= most_bytes {
@@ -42,14 +42,15 @@ pub(super) async fn find_rows(
     columns: &[usize],
     most_rows: usize,
 ) -> Result<Option<Vec<FoundRow>>> {
-    let RowEncoder { schema, fields, target, layout, .. } = encoder;
+    let RowEncoder { schema, fields, scope, layout, .. } = encoder;
+    let (target, own) = (&scope.table, &scope.condition);
     let mut wanted = Vec::new();
     for (index, value) in values.iter().flat_map(|values| by.iter().zip(values)) {
         let value = value.value(schema.columns()[*index].data_type()).unwrap_or(Value::Null);
         encoder.write_old(*index, value, &mut wanted);
     }
     let types = by.iter().map(|index| fields[*index].data_type.to_string());
-    let has_values = format!("({}) IN `cdc wanted`", encoder.names(by.iter().copied()));
+    let has_values = format!("{own} AND ({}) IN `cdc wanted`", encoder.names(by.iter().copied()));
     let key = encoder.names(schema.key().iter().copied());
     // The inner query scans only those columns, and then FINAL merges only the parts with its keys.
     let sql = format!(

@@ -11,9 +11,11 @@ mod keyless;
 mod lookup;
 mod policy;
 mod removal;
+mod scope;
 mod stored;
 mod versions;
 
+use self::scope::Scope;
 pub(super) use self::{
     buffer::Buffer, encoder::RowEncoder, policy::UnfitPolicy, stored::StoredRows,
     versions::Versions,

@@ -17,7 +17,7 @@ pub(crate) struct StoredRows {
 
 impl StoredRows {
     fn select(&self) -> String {
-        let RowEncoder { schema, fields, layout, target, .. } = &self.encoder;
+        let RowEncoder { schema, fields, layout, scope, .. } = &self.encoder;
         let shown = match schema.key() {
             [] => (0..fields.len()).collect(),
             key => key.to_vec(),
@@ -30,10 +30,12 @@ impl StoredRows {
         });
         let values = fields.iter().flat_map(Field::names).map(|name| format!(", {name}"));
         format!(
-            "SELECT toUInt8({MARKER}), {}, concat(''{}){} FROM {target} FINAL",
+            "SELECT toUInt8({MARKER}), {}, concat(''{}){} FROM {} FINAL WHERE {}",
             identifier(&layout.version),
             parts.collect::<String>(),
-            values.collect::<String>()
+            values.collect::<String>(),
+            scope.table,
+            scope.condition
         )
     }
 
@@ -117,8 +119,9 @@ impl MirrorTable for StoredRows {
     }
 
     async fn remove(&self, rows: &[(Vec<u8>, u64)], next_version: u64) -> Result<()> {
-        let (encoder @ RowEncoder { target, layout, .. }, writer) =
+        let (encoder @ RowEncoder { scope, layout, .. }, writer) =
             (&self.encoder, self.encoder.writer());
+        let (target, (origin_column, origin)) = (&scope.table, &scope.copied);
         if !rows.iter().all(|(id, _)| self.is_key(id)) {
             return Err(Error::fatal(format!("the key of {target} has another type now")));
         }
@@ -139,8 +142,8 @@ impl MirrorTable for StoredRows {
         let kept = (0..encoder.fields.len()).filter(|index| encoder.fields[*index].is_in_tombstone);
         let (names, condition) = (encoder.names(kept), self.is_among(&past));
         let sql = format!(
-            "INSERT INTO {target} ({names}, {version}, {is_deleted}) \
-             SELECT {names}, {version} + 1, 1 FROM {target} WHERE {condition} AND {is_deleted} = 0"
+            "INSERT INTO {target} ({origin_column}{names}, {version}, {is_deleted}) \
+             SELECT {origin}{names}, {version} + 1, 1 FROM {target} WHERE {condition} AND {is_deleted} = 0"
         );
         writer.execute(&sql).await
     }

@@ -2,6 +2,7 @@
 
 use cdc_core::Result;
 
+use super::{HASH, design::RECORD};
 use crate::{
     clickhouse::{
         destination::ClickHouse,
@@ -28,8 +29,9 @@ impl ClickHouse {
             return Ok(());
         };
         let mirrored: Vec<_> = new.record.columns().iter().map(|it| identifier(&it.name)).collect();
+        let on_cluster = self.replication(&new.location).await?.on_cluster;
         for clause in clauses(&definition, &mirrored) {
-            let sql = format!("ALTER TABLE {} {clause}", qualified(&new.location));
+            let sql = format!("ALTER TABLE {}{on_cluster} {clause}", qualified(&new.location));
             match self.ddl().execute(&sql).await {
                 Err(error)
                     if error.downcast_ref::<crate::ClickHouseError>().is_some_and(is_final)
@@ -82,6 +84,8 @@ fn clauses(definition: &str, mirrored: &[String]) -> Vec<String> {
         let is_computed = !split_before(rest, &[" MATERIALIZED ", " ALIAS "]).1.is_empty();
         let options = split_before(rest, &[" COMMENT ", " CODEC(", " TTL "]).1;
         clauses.extend(match name {
+            _ if [HASH, RECORD].contains(&name.trim_matches('`')) => None,
+            "INDEX" if rest.split_whitespace().next() == Some(HASH) => None,
             "INDEX" | "CONSTRAINT" | "PROJECTION" => Some(format!("ADD {element}")),
             _ if is_computed && !mirrored.iter().any(|it| it == name) => {
                 Some(format!("ADD COLUMN {element}"))

@@ -2,9 +2,14 @@
 
 use cdc_core::{Error, Result, Value};
 
-use super::{Layout, design::old_rows_value, type_of};
+use super::{
+    HASH, Layout,
+    design::{RECORD, old_rows_value},
+    type_of,
+};
 use crate::{
     clickhouse::{
+        cluster::{Replication, is_replicated},
         destination::ClickHouse,
         names::fitted,
         sql::{DURABLE, identifier, list, literal, qualified},
@@ -16,11 +21,12 @@ use crate::{
 impl ClickHouse {
     pub(in crate::clickhouse) async fn create_table(&self, mirror: &Prepared) -> Result<()> {
         let layout @ Layout { engine, order_by, partition_by, .. } = &Layout::of(&mirror.record)?;
-        let mut columns = Vec::new();
+        let (mut columns, is_shard) = (Vec::new(), mirror.origin.is_some());
         for column in mirror.record.columns() {
             // Another partition may still have rows from before a column was added.
-            let value =
-                column.source_in(&mirror.table).filter(|_| self.is_shared() && !column.is_side);
+            let value = column
+                .source_in(&mirror.table)
+                .filter(|_| self.is_shared() && !column.is_side && !is_shard);
             let value = value.and_then(|index| mirror.table.columns()[index].default_value());
             let data_type = type_of(column)?.without(&layout.lacks);
             let default = value.map(|value| as_sql(&data_type, value, true));
@@ -30,19 +36,29 @@ impl ClickHouse {
         columns.extend(
             layout.own_columns().map(|(name, kind)| format!("{} {kind}", identifier(name))),
         );
+        if layout.hashed_columns.is_some() {
+            // So it is no part of `*`. Each insert gives its value.
+            columns.push(format!("{HASH} UInt32 MATERIALIZED 0"));
+            columns.push(format!("INDEX {HASH} {HASH} TYPE bloom_filter(0.001) GRANULARITY 1"));
+        }
+        self.refuse_longer_name(&mirror.location).await?;
+        let Replication { on_cluster, has_replicas } = self.replication(&mirror.location).await?;
+        let family = if has_replicas && !is_replicated(engine) { "Replicated" } else { "" };
+        let (record, mut comment) = (literal(mirror.record.to_json()), String::new());
+        match has_replicas || is_replicated(engine) {
+            true => columns.push(format!("{RECORD} String ALIAS {record}")),
+            false => comment = format!(" COMMENT {record}"),
+        }
         let partition = partition_by.as_ref().map(|by| format!("PARTITION BY ({by})"));
         let flat = if layout.has_dotted_names { ", share_nested_offsets = 0" } else { "" };
         let sql = format!(
-            "CREATE TABLE {}{} ({}) ENGINE = {engine} {} ORDER BY ({order_by}) \
-             SETTINGS allow_nullable_key = 1, {DURABLE}{flat} COMMENT {}",
-            if self.is_shared() { "IF NOT EXISTS " } else { "" },
+            "CREATE TABLE {}{}{on_cluster} ({}) ENGINE = {family}{engine} {} ORDER BY ({order_by}) \
+             SETTINGS allow_nullable_key = 1, {DURABLE}{flat}{comment}",
+            if self.is_shared() || is_shard { "IF NOT EXISTS " } else { "" },
             qualified(&mirror.location),
             list(columns),
             partition.unwrap_or_default(),
-            literal(mirror.record.to_json())
         );
-        self.refuse_longer_name(&mirror.location).await?;
-        self.ddl().create_database(&fitted(&mirror.location).database).await?;
         self.ddl().execute(&sql).await
     }
 
@@ -77,7 +93,8 @@ impl ClickHouse {
                         .as_ref()
                         .map_or("FIRST".into(), |it| format!("AFTER {}", identifier(it)));
                     format!(
-                        "ADD COLUMN {} {place}",
+                        "ADD COLUMN {}{} {place}",
+                        if mirror.origin.is_some() { "IF NOT EXISTS " } else { "" },
                         definition(column, self.default_of(mirror, column).await?)
                     )
                 }
@@ -90,7 +107,15 @@ impl ClickHouse {
                 }
             });
         }
-        clauses.push(format!("MODIFY COMMENT {}", literal(mirror.record.to_json())));
+        let (existing, record) =
+            (self.existing(&mirror.location).await?, literal(mirror.record.to_json()));
+        let has_replicas = is_replicated(&existing.engine)
+            || self.replication(&mirror.location).await?.has_replicas;
+        clauses.push(match existing.has_column(RECORD) {
+            true => format!("MODIFY COLUMN {RECORD} String ALIAS {record}"),
+            false if has_replicas => format!("ADD COLUMN {RECORD} String ALIAS {record}"),
+            false => format!("MODIFY COMMENT {record}"),
+        });
         self.ddl()
             .execute(&format!("ALTER TABLE {} {}", qualified(&mirror.location), list(clauses)))
             .await
@@ -99,7 +124,9 @@ impl ClickHouse {
     /// Rows that lack a column show its DEFAULT as it is when they are read. So that is set to what
     /// existing rows hold, and never changed.
     async fn default_of(&self, mirror: &Prepared, column: &MirrorColumn) -> Result<Option<String>> {
-        let Some(index) = column.source_in(&mirror.table) else { return Ok(None) };
+        // Another shard's rows must not show it.
+        let index = column.source_in(&mirror.table).filter(|_| mirror.origin.is_none());
+        let Some(index) = index else { return Ok(None) };
         let Some(value) = old_rows_value(&mirror.table, index) else { return Ok(None) };
         if column.is_side {
             // If it comes later than its column, the values there are exact.

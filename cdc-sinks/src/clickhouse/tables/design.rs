@@ -1,6 +1,6 @@
 //! A mirror's engine, keys and columns.
 
-use cdc_core::{Error, Result, TableSchema, Value};
+use cdc_core::{Column, DataType, Error, Result, TableSchema, Value};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -14,8 +14,14 @@ use crate::{
     mirror::{Design, MirrorColumn, Record},
 };
 
-/// No table can have a column with one of these names.
-const RESERVED: [&str; 3] = ["_row_exists", "_block_number", "_block_offset"];
+/// In a table with no key, this column and its index find a row by its values.
+pub(crate) const HASH: &str = "_cdc_hash";
+/// In a replicated table, this column is an alias of the record.
+pub(super) const RECORD: &str = "_cdc_record";
+/// No column of the source can have one of these names.
+const RESERVED: [&str; 5] = ["_row_exists", "_block_number", "_block_offset", HASH, RECORD];
+/// For a `numeric` with no precision. The product of two still has 16 digits before its point.
+const ANY_NUMBER: DataType = DataType::Decimal(Some((76, 30)));
 
 /// What no ALTER can change. It is stored.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -29,6 +35,14 @@ pub(crate) struct Layout {
     /// What it does without, since a server that it has been on lacked that.
     #[serde(default, skip_serializing_if = "Features::is_empty")]
     pub(crate) lacks: Features,
+    /// A `numeric` with no precision is a number, unless it is in the key. The first release made it text.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    has_numbers: bool,
+    /// How many of the first columns its [hash](HASH) covers, so that adding one changes none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) hashed_columns: Option<usize>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) origin: Option<String>,
     /// The names of the mirror's own columns. Only a table with no key has an id.
     pub(crate) id: Option<String>,
     pub(crate) version: String,
@@ -44,7 +58,10 @@ impl Layout {
     /// The mirror's own columns, which follow the source's, each with its type.
     pub(crate) fn own_columns(&self) -> impl Iterator<Item = (&str, &str)> {
         let id = self.id.as_deref().map(|name| (name, "String"));
-        id.into_iter().chain([(&*self.version, "UInt64"), (&*self.is_deleted, "UInt8")])
+        let origin = self.origin.as_deref().map(|name| (name, "LowCardinality(String)"));
+        id.into_iter()
+            .chain(origin)
+            .chain([(&*self.version, "UInt64"), (&*self.is_deleted, "UInt8")])
     }
 }
 
@@ -59,25 +76,45 @@ pub(super) fn old_rows_value(table: &TableSchema, index: usize) -> Option<Value<
     column.default_value().or(column.is_nullable().then_some(Value::Null))
 }
 
-/// With `had_dotted_names` it keeps the setting for those, which does no harm without them.
+fn default_type(column: &Column, is_number: bool, zone: &Zone) -> Type {
+    fn bounded(data_type: &DataType) -> DataType {
+        match data_type {
+            DataType::Decimal(None) => ANY_NUMBER,
+            DataType::Array(element) => DataType::Array(bounded(element).into()),
+            other => other.clone(),
+        }
+    }
+    let mut data_type =
+        if is_number { bounded(column.data_type()) } else { column.data_type().clone() };
+    // Postgres has one type for arrays of any dimensions, and only a column declares how many.
+    let mut name = column.source_type();
+    while matches!(data_type, DataType::Array(_)) && name.ends_with("[][]") {
+        (data_type, name) = (DataType::Array(data_type.into()), &name[..name.len() - 2]);
+    }
+    Type::of(&data_type, zone)
+}
+
+/// `missing` is what the server lacks. It keeps to what was decided for the `old` layout.
 pub(crate) fn design(
     table: &TableSchema,
     options: &Options,
-    lacks: Features,
-    had_dotted_names: bool,
+    missing: &Features,
+    old: Option<&Layout>,
 ) -> Result<Design> {
+    let lacks = old.map_or_else(|| missing.clone(), |old| missing | &old.lacks);
+    // Only a side column keeps the few that have too many digits.
+    let has_numbers = old.map_or(options.unfit_values == UnfitValues::Keep, |old| old.has_numbers);
     let allows_dots = !lacks.contains(&Feature::DottedNames);
     let overrides = options.overrides(table);
     let mut columns: Vec<MirrorColumn> = Vec::new();
     for (index, column) in table.columns().iter().enumerate() {
+        let is_key = table.key().contains(&index);
+        let usual = default_type(column, has_numbers && !is_key, &options.zone);
         let data_type = match overrides.column_types.get(column.name()) {
             Some(chosen) => Type::parse(chosen, &options.zone)?,
-            None if lacks.contains(&Feature::Time) => {
-                Type::of(column.data_type(), &options.zone).with_time_as_text()
-            }
-            None => Type::of(column.data_type(), &options.zone),
+            None if lacks.contains(&Feature::Time) => usual.with_time_as_text(),
+            None => usual,
         };
-        let is_key = table.key().contains(&index);
         let data_type = data_type.without(&lacks).or_null(column.is_nullable() && !is_key);
         let name = overrides.column_names.get(column.name()).map_or(column.name(), |it| it);
         let name = match name {
@@ -107,7 +144,8 @@ pub(crate) fn design(
     let (version, is_deleted) = (unused("_version"), unused("is_deleted"));
     let id = table.key().is_empty().then(|| unused("_id"));
     let key = table.key().iter().map(|index| columns[*index].name.clone());
-    let key: Vec<_> = key.chain(id.clone()).collect();
+    let key: Vec<_> =
+        overrides.origin_column.clone().into_iter().chain(key).chain(id.clone()).collect();
 
     let mut order_by = overrides.order_by.unwrap_or_default();
     for name in &key {
@@ -121,9 +159,15 @@ pub(crate) fn design(
         order_by: list(order_by),
         partition_by: overrides.partition_by,
         engine: format!("{engine}{version}, {is_deleted})"),
-        has_dotted_names: had_dotted_names
+        has_dotted_names: old.is_some_and(|old| old.has_dotted_names)
             || columns.iter().any(|column| column.name.contains('.')),
         lacks,
+        has_numbers,
+        hashed_columns: id.as_ref().and(match old.filter(|old| old.id.is_some()) {
+            Some(old) => old.hashed_columns,
+            None => Some(columns.len()),
+        }),
+        origin: overrides.origin_column,
         id,
         version,
         is_deleted,

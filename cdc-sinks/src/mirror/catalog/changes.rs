@@ -9,12 +9,12 @@ use super::{
     converge::{Cause, Goal},
     prepared,
 };
-use crate::mirror::{Alteration, Destination, Found, Location, Record};
+use crate::mirror::{Alteration, Destination, Found, Location, Record, places::place};
 
 pub(super) struct Announced<'a> {
     id: String,
     pub(super) version: u64,
-    is_reload: bool,
+    pub(super) is_reload: bool,
     pub(super) change: &'a SchemaChange,
 }
 
@@ -58,7 +58,7 @@ impl<D: Destination> Catalog<D> {
         }
         // A request is for a name, which an earlier run's may have been taken up without.
         for table in changes[..begun].iter().filter_map(|it| it.change.after()) {
-            let Ok(location) = self.store.locate(table) else { continue };
+            let Some(location) = self.place_if_allowed(table).await? else { continue };
             let found = self.find_if_allowed(&location).await?;
             let found = found.filter(|found| self.occupancy(found).mirrors(table));
             if found.and_then(|found| found.record).is_some_and(|record| record.owes_snapshot) {
@@ -72,10 +72,12 @@ impl<D: Destination> Catalog<D> {
     async fn count_applied(&mut self, changes: &[Announced<'_>]) -> Result<usize> {
         let tables =
             changes.iter().flat_map(|it| it.change.before().into_iter().chain(it.change.after()));
-        let locations: HashSet<_> = tables.filter_map(|it| self.store.locate(it).ok()).collect();
-        let mut begun = 0;
+        let (mut locations, mut begun) = (HashSet::new(), 0);
+        for table in Vec::from_iter(tables) {
+            self.awaited.remove(table.full_name());
+            locations.extend(self.place_if_allowed(table).await?);
+        }
         for location in &locations {
-            self.awaited.remove(location);
             let Some(found) = self.find_if_allowed(location).await? else { continue };
             let taken = changes.iter().position(|it| self.occupancy(&found).has_taken_in(&it.id));
             let first = changes.first().map_or(0, |it| it.version);
@@ -95,14 +97,53 @@ impl<D: Destination> Catalog<D> {
         }
     }
 
+    async fn place_if_allowed(&self, table: &TableSchema) -> Result<Option<Location>> {
+        match self.store.locate(table) {
+            Ok(_) => place(&self.store, table).await.map(Some),
+            Err(_) => Ok(None),
+        }
+    }
+
+    /// A mirror stays in its place if the store spells its table's new name as it did the old.
+    async fn place_after(&self, change: &SchemaChange) -> Result<Location> {
+        let usual = self.store.locate(change.table())?;
+        if let Some(before) = change.before().filter(|it| !it.has_name_of(change.table()))
+            && self.store.locate(before).is_ok_and(|it| it == usual)
+            && self.find(&usual).await?.is_some_and(|it| self.occupancy(&it).mirrors(before))
+        {
+            return Ok(usual);
+        }
+        place(&self.store, change.table()).await
+    }
+
     async fn apply_one(
         &mut self,
         announced: &Announced<'_>,
         later: &[Announced<'_>],
     ) -> Result<()> {
         let Announced { ref id, version, is_reload, change } = *announced;
-        let Some(table) = change.after() else { return self.remove(change.table(), later).await };
-        let location = self.store.locate(table)?;
+        let Some(table) = change.after() else {
+            return self.remove(change.table(), version, later).await;
+        };
+        let store = self.store.clone();
+        let shard = self.shard(&store, table)?;
+        // Rows cannot be moved into a shared mirror or out of one, so they are read again.
+        let has_moved = |it: &&Arc<TableSchema>| {
+            !it.has_name_of(table) && (shard.is_some() || store.origin_column(it).is_some())
+        };
+        if let Some(before) = change.before().filter(has_moved) {
+            if shard.is_none() {
+                self.request(table).await?;
+            }
+            match self.shard(&store, before)? {
+                Some(old) => self.leave(&old, version).await?,
+                None => self.remove(before, version, later).await?,
+            }
+        }
+        if let Some(shard) = shard {
+            return self.alter_shard(&shard, announced).await;
+        }
+        let location = self.place_after(change).await?;
         if is_reload && self.settings.keeps_dropped {
             // A pause would let the checkpoint pass this, and the hidden values would stay.
             self.purge_copies(&location, change).await.map_err(|error| {
@@ -120,7 +161,8 @@ impl<D: Destination> Catalog<D> {
                 found = self.claim(&location, table, version, !change.has_unlogged_rows()).await?
             }
             Some(before) => {
-                (found, needs_snapshot) = self.carry_over(announced, before, later).await?
+                (found, needs_snapshot) =
+                    self.carry_over(announced, (before, location.clone()), later).await?
             }
         }
         // The pipeline itself reads such a table, unless snapshots are off. Then a table's own
@@ -139,12 +181,12 @@ impl<D: Destination> Catalog<D> {
     async fn carry_over(
         &mut self,
         Announced { id, version, change, .. }: &Announced<'_>,
-        before: &Arc<TableSchema>,
+        (before, to): (&Arc<TableSchema>, Location),
         later: &[Announced<'_>],
     ) -> Result<(Option<Found>, bool)> {
         let table = change.table();
-        let (from, to) = (self.store.locate(before)?, self.store.locate(table)?);
-        let is_overtaken = !before.has_name_of(table) && self.unstarted.remove(&from);
+        let from = place(&self.store, before).await?;
+        let is_overtaken = !before.has_name_of(table) && self.unstarted.remove(before.full_name());
         let old = self.find(&from).await?.filter(|old| {
             let old = self.occupancy(old);
             old.mirrors(before) || old.has_taken_in(id)
@@ -162,7 +204,7 @@ impl<D: Destination> Catalog<D> {
             if !is_covered {
                 self.request(table).await?;
             }
-            self.remove(before, later).await?;
+            self.remove(before, *version, later).await?;
             return Ok((self.claim(&to, table, *version, false).await?, !is_covered));
         }
         let mut record = self.with_columns(record, before)?;
@@ -181,10 +223,12 @@ impl<D: Destination> Catalog<D> {
         Ok((self.find(&to).await?, is_overtaken))
     }
 
-    async fn remove(&self, table: &Arc<TableSchema>, later: &[Announced<'_>]) -> Result<()> {
-        let location = self.store.locate(table)?;
-        let found = self.find(&location).await?.filter(|it| self.occupancy(it).mirrors(table));
-        let Some(mut record) = found.and_then(|found| found.record) else { return Ok(()) };
+    async fn remove(
+        &mut self,
+        table: &Arc<TableSchema>,
+        version: u64,
+        later: &[Announced<'_>],
+    ) -> Result<()> {
         // An online schema change swaps a table in. The mirror serves while that one is read.
         let next = later.iter().map(|it| it.change).find(|it| it.table().has_name_of(table));
         let is_replaced = next.is_some_and(|next| match next.before() {
@@ -194,6 +238,16 @@ impl<D: Destination> Catalog<D> {
         if is_replaced && !self.settings.keeps_dropped {
             return Ok(());
         }
+        if let Some(shard) = self.shard(&self.store.clone(), table)? {
+            return if self.settings.keeps_dropped {
+                Ok(())
+            } else {
+                self.leave(&shard, version).await
+            };
+        }
+        let location = place(&self.store, table).await?;
+        let found = self.find(&location).await?.filter(|it| self.occupancy(it).mirrors(table));
+        let Some(mut record) = found.and_then(|found| found.record) else { return Ok(()) };
         self.end_rebuild(&location, &record).await?;
         if !self.settings.keeps_dropped {
             return self.store.drop(&location).await;

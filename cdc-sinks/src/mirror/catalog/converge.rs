@@ -145,8 +145,11 @@ impl<D: Destination> Catalog<D> {
         }
         let actual = match self.profile.holds_documents {
             true => {
-                let field =
-                    |it: &MirrorColumn| ExistingColumn { name: it.name.clone(), is_fixed: false };
+                let field = |it: &MirrorColumn| ExistingColumn {
+                    name: it.name.clone(),
+                    type_name: it.type_name.clone(),
+                    is_fixed: false,
+                };
                 record.columns.iter().map(field).collect()
             }
             false => found.map(|found| found.columns.clone()).unwrap_or_default(),
@@ -209,11 +212,8 @@ impl<D: Destination> Catalog<D> {
                 (needs_room && !is_key).then(|| self.store.make_room(&mut column)).transpose()?;
             column.has_unfit_default = false;
             let side = side_type.map(|type_name| MirrorColumn {
-                name: column.side_name(),
-                type_name,
-                is_side: true,
                 has_unfit_default: gives_old_rows_unfit_value,
-                ..column.clone()
+                ..column.side(type_name)
             });
             wanted.columns.extend([column].into_iter().chain(side));
         }
@@ -289,7 +289,7 @@ impl<D: Destination> Catalog<D> {
     }
 
     async fn request_if_owed(&mut self, record: &Record, table: &TableSchema) -> Result<()> {
-        match record.owes_snapshot && !self.awaited.contains(&self.store.locate(table)?) {
+        match record.owes_snapshot && !self.awaited.contains(table.full_name()) {
             true => self.request(table).await,
             false => Ok(()),
         }

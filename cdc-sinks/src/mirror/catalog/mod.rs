@@ -5,17 +5,24 @@ mod claim;
 mod converge;
 mod rebuild;
 mod repeats;
+mod shards;
 mod startup;
 
-use std::{collections::HashSet, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use cdc_core::{Error, Meta, Result, SinkContext, TableSchema};
 
-use self::converge::{Cause, Goal};
 pub(super) use self::{claim::Occupancy, startup::Healed};
+use self::{
+    converge::{Cause, Goal},
+    shards::Membership,
+};
 use super::{
-    Destination, Found, Location, Prepared, Profile, Record, owner::Owner, record::Rebuild,
-    sink::Settings,
+    Destination, Found, Location, Prepared, Profile, Record, owner::Owner, places::place,
+    record::Rebuild, sink::Settings,
 };
 use crate::shared::version_origin;
 
@@ -28,11 +35,14 @@ pub(super) struct Catalog<D> {
     settings: Settings,
     cx: SinkContext,
     /// The tables whose snapshot this run has asked for or seen start, and has no rows of yet.
-    awaited: HashSet<Location>,
+    awaited: HashSet<String>,
     /// Those that it has asked for and not seen start. A rename may overtake such a request.
-    unstarted: HashSet<Location>,
+    unstarted: HashSet<String>,
     /// The first version that this run has stored in a record.
     run: Option<u64>,
+    memberships: HashMap<Location, Membership>,
+    /// The shared mirrors in which a column has got another type, which their other tables' writers lack.
+    pub(super) retyped: Vec<Location>,
 }
 
 /// A mirror that is ready for rows.
@@ -44,8 +54,17 @@ pub(super) struct Ready {
 
 impl<D: Destination> Catalog<D> {
     pub(super) fn new(store: D, settings: Settings, cx: SinkContext) -> Self {
-        let (profile, awaited, unstarted) = (store.profile(), HashSet::new(), HashSet::new());
-        Self { store, profile, settings, cx, awaited, unstarted, run: None }
+        Self {
+            profile: store.profile(),
+            store,
+            settings,
+            cx,
+            awaited: HashSet::new(),
+            unstarted: HashSet::new(),
+            run: None,
+            memberships: HashMap::new(),
+            retyped: Vec::new(),
+        }
     }
 
     /// Whether other processes may write to the same mirrors. None of them can then have a table
@@ -56,9 +75,8 @@ impl<D: Destination> Catalog<D> {
 
     /// It can come before a schema change that replays, so its schema is not to be acted on.
     pub(super) async fn start_snapshot(&mut self, meta: Meta<'_>) -> Result<()> {
-        let location = self.store.locate(meta.schema())?;
-        self.unstarted.remove(&location);
-        self.awaited.insert(location);
+        self.unstarted.remove(meta.table());
+        self.awaited.insert(meta.table().into());
         match self.written(meta.schema()).await? {
             Some(mirror) if !self.cx.repeats_versions() => {
                 self.outrank_record(&mirror.record, meta.version())?;
@@ -75,17 +93,20 @@ impl<D: Destination> Catalog<D> {
 
     /// For a table whose snapshot has been asked for.
     pub(super) fn note_outdated(&mut self, table: &TableSchema) {
-        self.unstarted.extend(self.store.locate(table));
+        self.unstarted.insert(table.full_name().into());
     }
 
     /// Whether its mirror is known to be wrong, until a snapshot that has yet to start.
     pub(super) fn is_outdated(&self, table: &TableSchema) -> bool {
-        self.store.locate(table).is_ok_and(|location| self.unstarted.contains(&location))
+        self.unstarted.contains(table.full_name())
     }
 
     /// The mirror that takes the table's rows, as it is.
     pub(super) async fn written(&self, table: &Arc<TableSchema>) -> Result<Option<Prepared>> {
-        let location = self.store.locate(table)?;
+        if let Some(shard) = self.shard(&self.store, table)? {
+            return self.written_shard(&shard).await;
+        }
+        let location = place(&self.store, table).await?;
         let found =
             self.find(&location).await?.filter(|found| self.occupancy(found).mirrors(table));
         Ok(match found.and_then(|found| found.record) {
@@ -101,8 +122,17 @@ impl<D: Destination> Catalog<D> {
     /// that need room for values that do not fit.
     pub(super) async fn prepare(&mut self, meta: Meta<'_>, unfit: &[usize]) -> Result<Ready> {
         let (table, version) = (meta.schema(), meta.version());
-        let location = self.store.locate(table)?;
-        let is_being_read = self.awaited.remove(&location);
+        let is_being_read = self.awaited.remove(table.full_name());
+        if let Some(shard) = self.shard(&self.store.clone(), table)? {
+            if version_origin(None, meta)?.is_some() {
+                let problem = "another tool's messages cannot share a mirror";
+                return Err(Error::fatal(problem).with_hint("remove `origin_column`"));
+            }
+            let mirror = self.join(&shard, version, unfit, is_being_read).await?;
+            self.awaited.remove(table.full_name());
+            return Ok(Ready { mirror, oldest_version: 0 });
+        }
+        let location = place(&self.store, table).await?;
         let found = self.claim(&location, table, version, false).await?;
         let stored = found.as_ref().and_then(|found| found.record.as_ref());
         if let Some(record) = stored.filter(|record| self.is_ahead(record, version)) {
@@ -122,7 +152,7 @@ impl<D: Destination> Catalog<D> {
         if std::mem::take(&mut mirror.record.owes_snapshot) {
             self.store.alter(&mirror, &[]).await?;
         }
-        self.awaited.remove(&location);
+        self.awaited.remove(table.full_name());
         Ok(Ready { mirror, oldest_version: if is_new { version } else { 0 } })
     }
 
@@ -157,15 +187,18 @@ impl<D: Destination> Catalog<D> {
             true => self.cx.snapshot_soon(table).await?,
             false => self.cx.snapshot(table).await?,
         }
-        self.awaited.insert(location.clone());
-        self.unstarted.insert(location);
+        self.awaited.insert(table.full_name().into());
+        self.note_outdated(table);
         Ok(())
     }
 
     async fn find(&self, location: &Location) -> Result<Option<Found>> {
         let found = self.store.find(location).await?;
         let writer = Owner::of_sink(&self.cx);
-        found.iter().flat_map(|it| &it.record).try_for_each(|it| it.owner.await_source(&writer))?;
+        if let Some(record) = found.as_ref().and_then(|it| it.record.as_ref()) {
+            let member = record.shards.as_ref().and_then(|it| it.member(&writer));
+            member.map_or(&record.owner, |it| &it.owner).await_source(&writer)?;
+        }
         Ok(found)
     }
 
@@ -179,7 +212,7 @@ impl<D: Destination> Catalog<D> {
 }
 
 pub(super) fn prepared(location: Location, table: &Arc<TableSchema>, record: Record) -> Prepared {
-    Prepared { location, table: table.clone(), record, change_version: None }
+    Prepared { location, table: table.clone(), record, change_version: None, origin: None }
 }
 
 impl Ready {

@@ -12,7 +12,9 @@ use super::{
     Catalog,
     converge::{Cause, Goal, Outcome},
 };
-use crate::mirror::{Destination, Found, Location, Prepared, Record, record::Rebuild};
+use crate::mirror::{
+    Destination, Found, Location, Prepared, Record, places::place, record::Rebuild,
+};
 
 impl<D: Destination> Catalog<D> {
     /// Returns the table that takes the rows.
@@ -67,7 +69,7 @@ impl<D: Destination> Catalog<D> {
 
     /// Call it once the shadow is whole.
     pub(in crate::mirror) async fn swap(&self, shadow: &Prepared) -> Result<()> {
-        let location = self.store.locate(&shadow.table)?;
+        let location = place(&self.store, &shadow.table).await?;
         self.store.swap(&location, &shadow.location).await?;
         // The stored one may have been guarded since.
         let stored = self.find(&location).await?.and_then(|found| found.record);

@@ -1,19 +1,19 @@
 //! Compares the mirrors with the checkpoint, either of which may have been lost or restored.
 
 use std::{
-    collections::HashSet,
+    collections::{HashMap, HashSet},
     sync::Arc,
     time::{SystemTime, UNIX_EPOCH},
 };
 
 use cdc_core::{Error, Result, TableSchema};
 
-use super::Catalog;
-use crate::mirror::{Destination, Location, Prepared, Record, owner::Owner};
+use super::{Catalog, shards::Membership};
+use crate::mirror::{Destination, Location, Prepared, Record, owner::Owner, places};
 
 /// A run gives out at most so many versions before it reserves more, by which time the clock has
 /// passed them.
-const VERSIONS_OF_A_RUN: u64 = 1 << 32;
+pub(super) const VERSIONS_OF_A_RUN: u64 = 1 << 32;
 /// No pipeline gave out a version from here on, and there would be little room above it.
 const IMPLAUSIBLE_VERSION: u64 = (1 << 63) - (1 << 48);
 
@@ -23,10 +23,10 @@ pub(in crate::mirror) struct Healed {
     /// Only the first can tell such a run from this one.
     later_run: Option<Option<u64>>,
     /// Their rows may still be in the spool.
-    requested: HashSet<Location>,
+    requested: HashSet<String>,
 }
 
-fn unix_micros(time: SystemTime) -> u64 {
+pub(super) fn unix_micros(time: SystemTime) -> u64 {
     time.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64
 }
 
@@ -41,8 +41,8 @@ impl<D: Destination> Catalog<D> {
         let tables = self.cx.delivered_tables()?;
         let tables = tables.iter().filter(|table| !self.cx.is_paused(table));
         let (tables, locations): (Vec<_>, Vec<_>) =
-            tables.filter_map(|table| Some((&**table, self.store.locate(table).ok()?))).unzip();
-        let records = self.store.records(&locations).await?;
+            tables.filter_map(|table| Some((table, self.store.locate(table).ok()?))).unzip();
+        let records = self.own_records(&tables, &locations).await?;
         let writer = Owner::of_sink(&self.cx);
         let own = records.iter().flatten().filter(|record| record.owner.matches(&writer));
         let end = self.cx.resumed_versions_end();
@@ -56,8 +56,10 @@ impl<D: Destination> Catalog<D> {
             later_run.is_some() || record.as_ref().map_or(self.cx.takes_snapshots(), is_newer)
         };
         let wrong: Vec<_> = (0..tables.len()).filter(|it| is_wrong(&records[*it])).collect();
-        let new: Vec<_> =
-            wrong.iter().filter(|it| !healed.requested.contains(&locations[**it])).collect();
+        let new: Vec<_> = wrong
+            .iter()
+            .filter(|it| !healed.requested.contains(tables[**it].full_name()))
+            .collect();
         if let Some(&&first) = new.first() {
             let cause = match &records[first] {
                 None if later_run.is_none() => {
@@ -69,19 +71,48 @@ impl<D: Destination> Catalog<D> {
                 &format!("{}_mirror_healed", self.profile.kind),
                 format_args!("{cause}; tables to be read again: {}", new.len()),
             );
-            self.cx.snapshot_all(&new.iter().map(|it| tables[**it]).collect::<Vec<_>>()).await?;
+            self.cx.snapshot_all(&new.iter().map(|it| &**tables[**it]).collect::<Vec<_>>()).await?;
             later_run.map_or(Ok(()), |run| self.outrank(run.saturating_add(VERSIONS_OF_A_RUN)))?;
         }
-        let requested: HashSet<_> = wrong.into_iter().map(|it| locations[it].clone()).collect();
+        let requested: HashSet<_> =
+            wrong.into_iter().map(|it| tables[it].full_name().to_string()).collect();
         self.unstarted.extend(requested.iter().cloned());
         self.awaited.extend(requested.iter().cloned());
         *healed = Healed { later_run: Some(None), requested };
         Ok(())
     }
 
+    /// `locations` are their usual places.
+    async fn own_records(
+        &mut self,
+        tables: &[&Arc<TableSchema>],
+        locations: &[Location],
+    ) -> Result<Vec<Option<Record>>> {
+        let distinct = Vec::from_iter(HashSet::<_>::from_iter(locations.iter().cloned()));
+        let stored = self.store.records(&distinct).await?;
+        let stored: HashMap<_, _> = distinct.into_iter().zip(stored).collect();
+        let (writer, mut records) = (Owner::of_sink(&self.cx), Vec::new());
+        for (table, usual) in tables.iter().zip(locations) {
+            let found = (usual.clone(), stored.get(usual).cloned().flatten());
+            let (location, record) = places::settle(&self.store, table, found).await?;
+            if let Some(shards) = record.as_ref().and_then(|it| it.shards.as_ref())
+                && let Some(member) = shards.member(&writer).filter(|it| it.owner.matches(&writer))
+            {
+                let (created_at, table) = (shards.created_at, (*table).clone());
+                self.memberships.entry(location).or_insert_with(|| Membership {
+                    created_at,
+                    member: member.clone(),
+                    table,
+                });
+            }
+            records.push(record.and_then(|it| it.for_table(&writer, table)));
+        }
+        Ok(records)
+    }
+
     /// Call it before a write that would go wrong if the event of this version were replayed.
     pub(in crate::mirror) async fn guard(
-        &self,
+        &mut self,
         table: &Arc<TableSchema>,
         version: u64,
     ) -> Result<()> {
@@ -89,7 +120,11 @@ impl<D: Destination> Catalog<D> {
             return Ok(());
         }
         let Some(mut mirror) = self.written(table).await? else { return Ok(()) };
-        mirror.record.guarded_at = Some(unix_micros(SystemTime::now()));
+        let now = Some(unix_micros(SystemTime::now()));
+        if mirror.origin.is_some() {
+            return self.update_membership(&mirror.location, |it| it.guarded_at = now).await;
+        }
+        mirror.record.guarded_at = now;
         self.store.alter(&mirror, &[]).await
     }
 
@@ -107,7 +142,7 @@ impl<D: Destination> Catalog<D> {
         later.map_or(Ok(()), |later| self.outrank(later))
     }
 
-    fn outrank(&self, version: u64) -> Result<()> {
+    pub(super) fn outrank(&self, version: u64) -> Result<()> {
         if version < IMPLAUSIBLE_VERSION {
             return self.cx.require_versions_above(version);
         }

@@ -3,7 +3,7 @@
 mod cascades;
 mod deferred;
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 
 use cdc_core::{
     Batch, Change, Checkpoint, Error, Event, Flushed, Meta, Result, SinkContext, model::RemovedRows,
@@ -11,9 +11,10 @@ use cdc_core::{
 
 use self::deferred::Deferred;
 use super::{
-    Cell, Destination, Keyless, Location, Profile, Writer,
+    Cell, Destination, Keyless, Profile, Writer,
     catalog::{Catalog, Healed},
     pace::{BUSY_CHANGES, Pace},
+    places::place,
     rows::{self, Outcome},
     sender::Sender,
     sink::Settings,
@@ -124,9 +125,15 @@ impl<D: Destination> Session<D> {
         self.store.commit(at).await.map(|()| Flushed::done())
     }
 
-    pub(super) fn used(&self) -> Vec<Location> {
-        let used = self.tables.all.iter().filter(|table| !table.health.is_paused());
-        used.filter_map(|table| self.store.locate(&table.schema).ok()).collect()
+    pub(super) async fn close(mut self) -> Result<()> {
+        self.catalog.restore_memberships().await?;
+        let mut used = HashSet::new();
+        for Table { schema, health, .. } in &self.tables.all {
+            if !health.is_paused() && self.store.locate(schema).is_ok() {
+                used.insert(place(&self.store, schema).await?);
+            }
+        }
+        self.store.close(&Vec::from_iter(used)).await
     }
 
     /// Gives nothing if the table has not been prepared for this schema.
@@ -232,6 +239,10 @@ impl<D: Destination> Session<D> {
 
     async fn prepare(&mut self, index: usize, meta: Meta<'_>, unfit: &[usize]) -> Result<()> {
         self.retire(index).await?;
+        // The other shards' rows are in the types that the mirror has now.
+        if self.store.origin_column(meta.schema()).is_some() {
+            self.settle().await?;
+        }
         let table = &mut self.tables.all[index];
         if table.schema != *meta.schema() {
             table.recent = Default::default();
@@ -239,6 +250,19 @@ impl<D: Destination> Session<D> {
         table.schema = meta.schema().clone();
         let ready = self.catalog.prepare(meta, unfit).await?;
         table.buffer = Some(Buffer::new(self.store.writer(&ready.mirror).await?, ready));
+        self.renew_retyped_writers().await
+    }
+
+    async fn renew_retyped_writers(&mut self) -> Result<()> {
+        for location in std::mem::take(&mut self.catalog.retyped) {
+            for table in &mut self.tables.all {
+                if let Some(buffer) = &mut table.buffer
+                    && buffer.ready.mirror.location == location
+                {
+                    buffer.replace_writer(self.store.writer(&buffer.ready.mirror).await?);
+                }
+            }
+        }
         Ok(())
     }
 
@@ -324,6 +348,7 @@ impl<D: Destination> Session<D> {
                     .for_each(|it| self.tables.remove(it)),
             }
         }
+        self.renew_retyped_writers().await?;
         for table in refused {
             let index = self.tables.index(&table, &self.cx);
             self.tables.all[index].health = Health::new(true, None);

@@ -183,8 +183,11 @@ impl Destination for Store {
     async fn find(&self, location: &Location) -> Result<Option<Found>> {
         self.call(|tables| {
             let table = tables.get(location)?;
-            let columns =
-                table.columns.iter().map(|it| ExistingColumn { name: it.clone(), is_fixed: false });
+            let columns = table.columns.iter().map(|it| ExistingColumn {
+                name: it.clone(),
+                type_name: String::new(),
+                is_fixed: false,
+            });
             Some(Found::new(
                 Record::from_json(&table.record).unwrap(),
                 columns.collect(),

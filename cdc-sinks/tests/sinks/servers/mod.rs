@@ -11,6 +11,7 @@ mod own_mirror;
 mod ownership;
 mod partitions;
 mod rabbitmq;
+mod shards;
 mod spool;
 mod stalled_pass;
 mod stores;

@@ -75,7 +75,7 @@ async fn columns_have_native_types(server: &impl Server) {
         ),
         _ => (
             "a bool NOT NULL, b uuid, c numeric, d numeric(12,2) NOT NULL, e int8[], f timestamptz",
-            "a Bool, b Nullable(UUID), c Nullable(String), d Decimal(12, 2), \
+            "a Bool, b Nullable(UUID), c Nullable(Decimal(76, 30)), d Decimal(12, 2), \
              e Array(Nullable(Int64)), f Nullable(DateTime64(6, 'UTC'))",
         ),
     };

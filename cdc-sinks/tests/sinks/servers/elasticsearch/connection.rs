@@ -321,3 +321,32 @@ async fn a_program_can_downcast_the_refusal_of_a_request_or_of_a_document() {
         assert!(cause.reason.contains(expected), "{error}");
     }
 }
+
+/// The reason is worded as Elastic Serverless words it.
+#[tokio::test(flavor = "multi_thread")]
+async fn settings_that_a_serverless_project_keeps_to_itself_are_left_out() {
+    let (address, _front) = front(async |request: Request| {
+        let kept = [
+            "index.mapping.depth.limit",
+            "index.mapping.nested_objects.limit",
+            "index.number_of_shards",
+        ];
+        let body = String::from_utf8_lossy(&request.body);
+        match kept.into_iter().filter(|it| body.contains(it)).collect::<Vec<_>>().join(",") {
+            names if names.is_empty() => request.forward().await,
+            names => {
+                let reason =
+                    format!("Settings [{names}] are not available when running in serverless mode");
+                (400, refusal(400, &reason).to_string().into())
+            }
+        }
+    })
+    .await;
+    let mut source = indexing(MySql::shared(), "serverless", TABLE, "").await;
+    configure(&source, &format!("http://{address}"), "");
+    follow(&mut source, &[]).await;
+    follow(&mut source, &["ALTER TABLE t MODIFY id varchar(9)"]).await;
+    let settings = OpenSearch::shared().ask("GET /serverless_mysql.t/_settings", Value::Null).await;
+    let limits = &settings["serverless_mysql.t_cdc_rebuild_1"]["settings"]["index"]["mapping"];
+    assert_eq!(*limits, json!({"total_fields": {"limit": "10000"}}));
+}

@@ -85,7 +85,15 @@ async fn holds_every_type(mut source: Mirror, columns: &[Column], random: &mut R
             other => as_text(other),
         }
     }
-    let lines = source.project.changes();
+    let mut lines = source.project.changes();
+    for (index, _) in columns.iter().enumerate().filter(|(_, (kind, _))| {
+        kind.to_lowercase().starts_with("set(") && !kind.ends_with("binary")
+    }) {
+        for set in lines.iter_mut().filter_map(|line| line.pointer_mut(&format!("/after/c{index}")))
+        {
+            *set = set.as_str().map(|it| Vec::from_iter(it.split_terminator(','))).into();
+        }
+    }
     let rows = lines.iter().filter(|line| line["op"] == "read");
     let expected =
         rows.map(|line| (line["key"]["id"].to_string(), without_bounds(&line["after"]))).collect();
@@ -159,14 +167,68 @@ async fn a_table_with_no_key_is_read_again_after_a_delete() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn json_that_the_server_refuses_can_go_as_text() {
+async fn json_that_the_server_refuses_is_kept() {
     let (search, twice) = (OpenSearch::shared(), r#"{"a": 1, "a": 1e400}"#);
-    let setup =
-        format!("CREATE TABLE t (id int PRIMARY KEY, j json); INSERT INTO t VALUES (1, '{twice}')");
-    let source = indexing(Postgres::shared(), "twice", &setup, "").await;
-    source.stops_with("document \"1\" of twice_postgres.t: ");
-    search.ask("DELETE /twice_postgres.t", Value::Null).await;
+    let setup = format!(
+        "CREATE TABLE t (id int PRIMARY KEY, j json, b jsonb, n int); INSERT INTO t VALUES
+         (1, '{twice}', '[1]'), (2, '[2]', '{{\"a\": 1e1000}}'), (3, '{twice}', '[1e1000]'),
+         (4, NULL, (repeat('[', 130) || repeat(']', 130))::jsonb),
+         (5, NULL, (repeat('{{\"a\":', 2000) || 1 || repeat('}}', 2000))::jsonb)"
+    );
+    let mut source = indexing(Postgres::shared(), "twice", &setup, "").await;
+    for statement in ["SELECT 1", "UPDATE t SET n = 1", "ALTER TABLE t ADD d int DEFAULT 5"] {
+        source.each(&[statement]).await;
+        source.catch_up();
+        source.assert_verified();
+    }
+    let first = search.ask("GET /twice_postgres.t/_source/1", Value::Null).await;
+    assert_eq!((&first["j"], &first["b"]), (&json!({"_cdc_unfit": twice}), &json!([1])));
+
+    source.each(&["DELETE FROM t WHERE id > 1"]).await;
     super::configure(&source, &search.url(), "[[sinks.tables]]\nmatch = '*'\nmappings.j = 'text'");
     source.catch_up();
     assert_eq!(documents(&source, search, "t").await.unwrap()["1"]["j"], twice);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_search_finds_each_member_of_a_set() {
+    let setup = "CREATE TABLE t (id int PRIMARY KEY, s set('a', 'b c', 'd'));
+        INSERT INTO t VALUES (1, 'a,b c'), (2, 'b c'), (3, ''), (4, NULL), (5, 'd')";
+    let source = indexing(MySql::shared(), "members", setup, "").await;
+    source.catch_up();
+    source.assert_verified();
+    let found = OpenSearch::shared().search("members_mysql.t", json!({"term": {"s": "b c"}})).await;
+    let sets: Vec<_> = found.unwrap().into_values().map(|mut it| it["s"].take()).collect();
+    assert_eq!(sets, [json!(["a", "b c"]), json!(["b c"])]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn names_that_the_server_would_refuse_are_made_safe() {
+    let setup = r#"CREATE TABLE t (id int PRIMARY KEY, _id int, __id int, _version int, _source int, "price.net" int,
+            "a..b" int, ".c" int, " " int, "_index.x" int, _routing int, _seq_no int, _type int, _size int, long text);
+        ALTER TABLE t ALTER long SET STORAGE EXTERNAL;
+        INSERT INTO t VALUES (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, repeat('x', 9000));
+        CREATE TABLE "U" (id int PRIMARY KEY); INSERT INTO "U" VALUES (1)"#;
+    let mut source = indexing(Postgres::shared(), "unsafe", setup, "").await;
+    for statement in [
+        "CREATE TABLE u (id int PRIMARY KEY); INSERT INTO u VALUES (2)",
+        "ALTER TABLE t ADD price int DEFAULT 15",
+        "ALTER TABLE t RENAME long TO _ignored",
+        "UPDATE t SET _version = 0",
+        "INSERT INTO u VALUES (3); TRUNCATE \"U\"",
+        "DROP TABLE \"U\"; INSERT INTO u VALUES (4)",
+        "ALTER TABLE u RENAME TO \"U\"",
+    ] {
+        source.each(&[statement]).await;
+        source.catch_up();
+        source.assert_verified();
+        assert_eq!(
+            source.project.findings().iter().find(|it| it.is_error()).map(|it| it.problem()),
+            None
+        );
+    }
+    let row = &OpenSearch::shared().documents("unsafe_postgres.t").await.unwrap()["1"];
+    let fields = ["___id", "__id", "__version", "price_net", "price"].map(|it| row[it].as_u64());
+    assert_eq!(fields, [2, 3, 0, 6, 15].map(Some));
+    assert!(!source.catch_up().contains("snapshot"));
 }
