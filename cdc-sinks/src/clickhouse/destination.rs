@@ -17,10 +17,10 @@ use super::{
     client::Client,
     cluster::Replication,
     features::{self, Feature, Features},
-    options::Options,
+    options::{Options, Overrides},
     rows::{Buffer, RowEncoder, StoredRows, UnfitPolicy, Versions},
     sql::{identifier, literal, qualified},
-    tables::{self, ExistingTable, Layout},
+    tables::{self, ExistingTable, Layout, RecentTables},
     values::Zone,
 };
 use crate::{
@@ -45,6 +45,7 @@ pub(super) struct ClickHouse {
     pub(super) missing: Arc<OnceCell<Features>>,
     /// Those that this run has seen to be there.
     pub(super) databases: Arc<Mutex<HashMap<String, Replication>>>,
+    pub(super) recent: Arc<Mutex<RecentTables>>,
 }
 
 impl ClickHouse {
@@ -135,7 +136,7 @@ impl Destination for ClickHouse {
 
     async fn open(&mut self, cx: &SinkContext) -> Result<Opened> {
         self.client.sink = Some(cx.clone());
-        (self.missing, self.databases) = Default::default();
+        (self.missing, self.databases, self.recent) = Default::default();
         self.identify().await?;
         self.check_cluster().await?;
         self.compare_zones().await?;
@@ -209,6 +210,10 @@ impl Destination for ClickHouse {
 
     async fn find(&self, location: &Location) -> Result<Option<Found>> {
         self.identify().await?;
+        let is_only_writer = self.client.sink.is_some() && !self.is_shared();
+        if is_only_writer && !self.recent.lock().await.may_exist(&self.ddl(), location).await? {
+            return Ok(None);
+        }
         let table = ExistingTable::at(&self.ddl(), location).await?;
         table.map(|table| table.into_found().map_err(|error| error.context(location))).transpose()
     }
@@ -228,6 +233,14 @@ impl Destination for ClickHouse {
 
     async fn create(&self, mirror: &Prepared, replaces: Option<&Location>) -> Result<()> {
         self.create_table(mirror).await?;
+        // Only the server can tell which columns an expression has.
+        let Overrides { order_by, partition_by, origin_column, .. } =
+            self.options.overrides(&mirror.table);
+        let is_plain = order_by.is_none()
+            && partition_by.or(origin_column).is_none()
+            && replaces.is_none()
+            && !self.is_shared();
+        self.recent.lock().await.add(&mirror.location, is_plain);
         match replaces {
             Some(old) => self.copy_additions(old, mirror).await,
             None => self.update_views(slice::from_ref(&mirror.location)).await,
@@ -235,6 +248,7 @@ impl Destination for ClickHouse {
     }
 
     async fn alter(&self, mirror: &Prepared, alterations: &[Alteration]) -> Result<()> {
+        self.recent.lock().await.forget_created();
         self.alter_table(mirror, alterations).await?;
         self.update_views(slice::from_ref(&mirror.location)).await
     }
@@ -243,6 +257,7 @@ impl Destination for ClickHouse {
         let on_cluster = self.replication(to).await?.on_cluster;
         let sql = format!("RENAME TABLE {} TO {}{on_cluster}", qualified(from), qualified(to));
         self.ddl().execute(&sql).await?;
+        self.recent.lock().await.add(to, false);
         self.update_views(&[from.clone(), to.clone()]).await
     }
 
@@ -283,7 +298,11 @@ impl Destination for ClickHouse {
 
     async fn writer(&self, mirror: &Prepared) -> Result<Buffer> {
         self.options.warn_of_unknown_columns(&mirror.table, &self.warnings());
-        let existing = self.existing(&mirror.location).await?;
+        let is_new = self.recent.lock().await.take_created(&mirror.location);
+        let existing = match is_new {
+            true => ExistingTable::created_for(&mirror.record)?,
+            false => self.existing(&mirror.location).await?,
+        };
         Ok(Buffer::new(RowEncoder::new(mirror, &existing, self)?))
     }
 

@@ -65,6 +65,7 @@ impl ClickHouseSink {
             options: options.into(),
             missing: Arc::default(),
             databases: Arc::default(),
+            recent: Arc::default(),
         })))
     }
 

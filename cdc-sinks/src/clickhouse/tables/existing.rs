@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use cdc_core::{Error, Result};
 
-use super::{Layout, design::RECORD};
+use super::{HASH, Layout, design::RECORD};
 use crate::{
     clickhouse::{
         client::Client,
@@ -59,6 +59,27 @@ impl ExistingTable {
             has_outlived_server: is_older == 1,
             server_zone,
         }))
+    }
+
+    /// One that has just been made, and is sorted by its key alone.
+    pub(crate) fn created_for(record: &Record) -> Result<Self> {
+        let layout = Layout::of(record)?;
+        let columns = record.columns().iter().map(|it| (&*it.name, &*it.type_name));
+        let columns = columns.chain(layout.hashed_columns.map(|_| (HASH, "UInt32")));
+        let column = |(name, type_name): (&str, &str)| ExistingColumn {
+            name: name.into(),
+            type_name: type_name.into(),
+            is_fixed: layout.key.iter().any(|it| it == name),
+        };
+        Ok(Self {
+            comment: String::new(),
+            engine: layout.engine.clone(),
+            columns: columns.map(column).collect(),
+            is_empty: true,
+            has_outlived_server: false,
+            // Each of its types names its zone.
+            server_zone: "UTC".into(),
+        })
     }
 
     pub(crate) fn has_column(&self, name: &str) -> bool {

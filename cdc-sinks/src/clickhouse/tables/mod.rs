@@ -5,9 +5,11 @@ mod additions;
 mod ddl;
 mod design;
 mod existing;
+mod recent;
 mod views;
 
 pub(super) use self::{
     design::{HASH, Layout, convert, design, type_of},
     existing::{ExistingTable, records},
+    recent::RecentTables,
 };
