@@ -219,6 +219,7 @@ impl Source for KafkaSource {
         // Another group's position has no topics.
         let own = cx.resume_from().filter(|_| !saved.1.is_empty());
         let layouts = LayoutTracker::read(own.map_or("", Position::schemas))?;
+        cx.identify(&name);
         let backup = Backup::new(&self.cluster, &name)?;
         let settings = Settings {
             saved,

@@ -211,8 +211,12 @@ impl<'a> Follower<'a> {
         let cursor = FORMAT.write(&self.decoder.cursor)?;
         let summary = self.decoder.cursor.to_string();
         let schemas = self.tracker.catalog.take_changed()?;
+        let has_new_schemas = schemas.is_some();
         let (batch, position) =
             self.batcher.finish(&mut self.decoder.builder, &cursor, &summary, schemas);
+        if has_new_schemas {
+            self.tables.note_schemas(&position, self.tracker.catalog.cached_schemas()?);
+        }
         self.tables.note_sent(&mut self.decoder.xids);
         self.cx.advance(batch, if is_awaited { position.awaited() } else { position }).await
     }

@@ -30,7 +30,14 @@ pub(super) fn every_type() -> Vec<(DataType, Vec<Datum>)> {
                 Decimal("NaN"),
             ],
         ),
-        (DataType::Decimal(None), vec![Decimal("1.0"), Decimal("1.00"), Decimal("-Infinity")]),
+        (
+            DataType::Decimal(None),
+            vec![
+                Decimal("1.0"),
+                Decimal("1.0000000000000000000000000000000000000001"),
+                Decimal("-Infinity"),
+            ],
+        ),
         (DataType::Text, vec![Text(""), Text(" "), Text("NULL"), Text("it's \"a\" \\ `\n\0😀")]),
         (DataType::Uuid, vec![Text("123e4567-e89b-12d3-a456-426655440000")]),
         (DataType::Enum(labels()), vec![Text(""), Text("b")]),

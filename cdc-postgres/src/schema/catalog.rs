@@ -1,7 +1,7 @@
 //! The captured tables at the reader's place, and the events that take them to the next.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, btree_map::Entry},
     sync::Arc,
 };
 
@@ -28,6 +28,9 @@ pub(crate) struct Catalog {
     /// Those whose [baseline](super::Baseline) is uncertain.
     #[serde(skip)]
     uncertain: BTreeSet<u32>,
+    /// Those that have been built since their tables last changed.
+    #[serde(skip)]
+    built: BTreeMap<u32, Arc<TableSchema>>,
 }
 
 /// An event that is due keeps its id through an upgrade.
@@ -61,6 +64,7 @@ impl Catalog {
     }
 
     pub(crate) fn tables_mut(&mut self) -> impl Iterator<Item = (u32, &mut Table)> {
+        self.built.clear();
         self.tables.iter_mut().map(|(oid, table)| (*oid, table))
     }
 
@@ -121,6 +125,16 @@ impl Catalog {
         self.tables.values().map(Table::schema).collect()
     }
 
+    /// The same, for a caller that asks after each change.
+    pub(crate) fn cached_schemas(&mut self) -> Result<Vec<Arc<TableSchema>>> {
+        for (oid, table) in &self.tables {
+            if let Entry::Vacant(entry) = self.built.entry(*oid) {
+                entry.insert(table.schema()?);
+            }
+        }
+        Ok(self.built.values().cloned().collect())
+    }
+
     pub(crate) fn oids(&self) -> impl Iterator<Item = u32> {
         self.tables.keys().copied()
     }
@@ -160,6 +174,7 @@ impl Catalog {
             (None, None) => Vec::new(),
         };
         let new = new.map(|new| new.table);
+        self.built.remove(&oid);
         self.is_changed |= self.get(oid) != new.as_ref();
         let shape = new.clone().map(|new| Table { baseline: None, ..new });
         let checksum = crc32fast::hash(ID_FORMAT.write(&shape)?.as_bytes());

@@ -9,7 +9,7 @@ mod session;
 mod visibility;
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, VecDeque},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
@@ -33,6 +33,9 @@ use crate::{
     values::InvalidText,
 };
 
+/// A schema change takes two positions, and the stream waits for the first of them to be saved.
+const RECENT_SCHEMAS: usize = 4;
+
 pub(crate) struct Tables {
     options: Options,
     /// The publication that the user named.
@@ -51,6 +54,8 @@ struct StreamState {
     commits: Commits,
     invalid_text: InvalidText,
     polling: ReadTime,
+    /// By the id of their text, those of the latest positions, which the pipeline is about to ask for.
+    schemas: VecDeque<(String, Vec<Arc<TableSchema>>)>,
 }
 
 impl Tables {
@@ -68,6 +73,13 @@ impl Tables {
             filter,
             is_observer,
         }
+    }
+
+    /// Saves parsing every table's definition at each schema change.
+    pub(crate) fn note_schemas(&self, at: &Position, tables: Vec<Arc<TableSchema>>) {
+        let recent = &mut self.state().schemas;
+        recent.push_front((at.schemas_id().into(), tables));
+        recent.truncate(RECENT_SCHEMAS);
     }
 
     async fn survey(&self, filter: &TableFilter, names: &Names) -> Result<Inventory> {
@@ -171,7 +183,11 @@ impl TableReader for Tables {
     }
 
     fn tables(&self, at: &Position) -> Result<Vec<Arc<TableSchema>>> {
-        let mut tables = self.catalog.at(at, &FORMAT)?.schemas()?;
+        let recent = self.state().schemas.iter().find(|(id, _)| id == at.schemas_id()).cloned();
+        let mut tables = match recent {
+            Some((_, tables)) => tables,
+            None => self.catalog.at(at, &FORMAT)?.schemas()?,
+        };
         tables.retain(|table| {
             self.filter.iter().all(|it| it.matches(table.namespace(), table.name()))
         });

@@ -14,6 +14,7 @@ use serde::de::DeserializeOwned;
 use tokio::{sync::OnceCell, time::Instant};
 
 use super::{
+    cluster::is_replicated,
     endpoint::Endpoint,
     sql::{identifier, literal},
 };
@@ -189,7 +190,8 @@ impl Client {
     pub(super) async fn create_database(&self, name: &str, on_cluster: &str) -> Result<String> {
         let sql = format!("SELECT engine FROM system.databases WHERE name = {}", literal(name));
         let mut engine = self.rows::<(String,)>(&sql).await?.pop();
-        if engine.is_none() {
+        // It may be on this replica alone.
+        if engine.as_ref().is_none_or(|(it,)| !on_cluster.is_empty() && !is_replicated(it)) {
             self.execute(&format!(
                 "CREATE DATABASE IF NOT EXISTS {}{on_cluster}",
                 identifier(name)

@@ -30,6 +30,14 @@ impl Owner {
         }
     }
 
+    /// In a mirror of shards, Kafka's consumers go by the name of their group.
+    pub(super) fn of_shard(cx: &SinkContext) -> Self {
+        match cx.can_snapshot() {
+            true => Self::of_sink(cx),
+            false => Self { pipeline: cx.source_id().map(String::from), ..Self::of_sink(cx) },
+        }
+    }
+
     pub(crate) fn of_admin(cx: &AdminContext) -> Self {
         Self::new(cx.pipeline(), cx.source_id())
     }
@@ -48,17 +56,15 @@ impl Owner {
     }
 
     /// Two servers often have tables of the same names.
-    pub(super) fn origin_of(&self, table: &TableSchema) -> String {
-        match &self.pipeline {
-            Some(pipeline) => format!("{pipeline}/{}", table.full_name()),
-            None => table.full_name().into(),
-        }
+    pub(super) fn origin_of(&self, table: &TableSchema) -> Result<String> {
+        let name = self.pipeline.as_ref().ok_or_else(unidentified)?;
+        Ok(format!("{name}/{}", table.full_name()))
     }
 
     /// Fails for now if it is too early to tell whether `writer` is this owner.
     pub(crate) fn await_source(&self, writer: &Self) -> Result<()> {
         match self.source_id.is_some() && writer.source_id.is_none() && self.matches(writer) {
-            true => Err(Error::transient("the source has yet to say which server it reads")),
+            true => Err(unidentified()),
             false => Ok(()),
         }
     }
@@ -88,6 +94,10 @@ impl Owner {
             ),
         ))
     }
+}
+
+fn unidentified() -> Error {
+    Error::transient("the source has yet to say which server it reads")
 }
 
 impl fmt::Display for Owner {

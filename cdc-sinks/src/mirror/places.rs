@@ -25,7 +25,11 @@ pub(super) async fn settle<D: Destination>(
         return Ok((usual, record));
     };
     let other = record_at(store, &spare).await?;
-    Ok(match occupant.is_some() || other.as_ref().is_some_and(|it| it.source == name_of(table)) {
+    // Any other table is there by a mistake in the config, which is refused.
+    let is_spelt_alike = occupant.is_some_and(|(namespace, name)| {
+        store.locate(&TableSchema::named(&namespace, &name)).is_ok_and(|it| it == usual)
+    });
+    Ok(match is_spelt_alike || other.as_ref().is_some_and(|it| it.source == name_of(table)) {
         true => (spare, other),
         false => (usual, record),
     })

@@ -84,7 +84,7 @@ impl<'a, D: Destination> Shard<'a, D> {
         writer: Owner,
     ) -> Result<Option<Self>> {
         let Some(column) = store.origin_column(table) else { return Ok(None) };
-        let origin = Origin { column, name: writer.origin_of(table) };
+        let origin = Origin { column, name: writer.origin_of(table)? };
         Ok(Some(Self { store, table, location: store.locate(table)?, writer, origin }))
     }
 

@@ -76,7 +76,7 @@ pub(super) fn old_rows_value(table: &TableSchema, index: usize) -> Option<Value<
     column.default_value().or(column.is_nullable().then_some(Value::Null))
 }
 
-fn default_type(column: &Column, is_number: bool, zone: &Zone) -> Type {
+fn default_type(column: &Column, is_number: bool, options: &Options) -> Type {
     fn bounded(data_type: &DataType) -> DataType {
         match data_type {
             DataType::Decimal(None) => ANY_NUMBER,
@@ -87,11 +87,13 @@ fn default_type(column: &Column, is_number: bool, zone: &Zone) -> Type {
     let mut data_type =
         if is_number { bounded(column.data_type()) } else { column.data_type().clone() };
     // Postgres has one type for arrays of any dimensions, and only a column declares how many.
+    // No array of other dimensions is near to one of those, so they would all be lost.
+    let nests = matches!(options.unfit_values, UnfitValues::Keep | UnfitValues::Stop);
     let mut name = column.source_type();
-    while matches!(data_type, DataType::Array(_)) && name.ends_with("[][]") {
+    while nests && matches!(data_type, DataType::Array(_)) && name.ends_with("[][]") {
         (data_type, name) = (DataType::Array(data_type.into()), &name[..name.len() - 2]);
     }
-    Type::of(&data_type, zone)
+    Type::of(&data_type, &options.zone)
 }
 
 /// `missing` is what the server lacks. It keeps to what was decided for the `old` layout.
@@ -106,10 +108,17 @@ pub(crate) fn design(
     let has_numbers = old.map_or(options.unfit_values == UnfitValues::Keep, |old| old.has_numbers);
     let allows_dots = !lacks.contains(&Feature::DottedNames);
     let overrides = options.overrides(table);
+    // Shards cannot have their mirror rebuilt, so it keeps the names of its own columns.
+    let fixed = old.filter(|old| old.origin.is_some());
+    let is_own = |name: &str| {
+        fixed.is_some_and(|it| {
+            [&it.version, &it.is_deleted].into_iter().chain(&it.id).any(|own| own == name)
+        })
+    };
     let mut columns: Vec<MirrorColumn> = Vec::new();
     for (index, column) in table.columns().iter().enumerate() {
         let is_key = table.key().contains(&index);
-        let usual = default_type(column, has_numbers && !is_key, &options.zone);
+        let usual = default_type(column, has_numbers && !is_key, options);
         let data_type = match overrides.column_types.get(column.name()) {
             Some(chosen) => Type::parse(chosen, &options.zone)?,
             None if lacks.contains(&Feature::Time) => usual.with_time_as_text(),
@@ -118,7 +127,7 @@ pub(crate) fn design(
         let data_type = data_type.without(&lacks).or_null(column.is_nullable() && !is_key);
         let name = overrides.column_names.get(column.name()).map_or(column.name(), |it| it);
         let name = match name {
-            _ if RESERVED.contains(&name) => format!("_{name}"),
+            _ if RESERVED.contains(&name) || is_own(name) => format!("_{name}"),
             _ if !allows_dots => name.replace('.', "_"),
             _ => name.into(),
         };
@@ -141,8 +150,10 @@ pub(crate) fn design(
         }
         name
     };
-    let (version, is_deleted) = (unused("_version"), unused("is_deleted"));
-    let id = table.key().is_empty().then(|| unused("_id"));
+    let version = fixed.map_or_else(|| unused("_version"), |it| it.version.clone());
+    let is_deleted = fixed.map_or_else(|| unused("is_deleted"), |it| it.is_deleted.clone());
+    let id = fixed.and_then(|it| it.id.clone()).unwrap_or_else(|| unused("_id"));
+    let id = table.key().is_empty().then_some(id);
     let key = table.key().iter().map(|index| columns[*index].name.clone());
     let key: Vec<_> =
         overrides.origin_column.clone().into_iter().chain(key).chain(id.clone()).collect();

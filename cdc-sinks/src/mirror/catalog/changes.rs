@@ -61,7 +61,11 @@ impl<D: Destination> Catalog<D> {
             let Some(location) = self.place_if_allowed(table).await? else { continue };
             let found = self.find_if_allowed(&location).await?;
             let found = found.filter(|found| self.occupancy(found).mirrors(table));
-            if found.and_then(|found| found.record).is_some_and(|record| record.owes_snapshot) {
+            // A shared mirror does not record what it owes.
+            let is_shard = self.store.origin_column(table).is_some() && !self.is_shared();
+            if is_shard
+                || found.and_then(|found| found.record).is_some_and(|record| record.owes_snapshot)
+            {
                 self.request(table).await?;
             }
         }
@@ -132,7 +136,12 @@ impl<D: Destination> Catalog<D> {
             !it.has_name_of(table) && (shard.is_some() || store.origin_column(it).is_some())
         };
         if let Some(before) = change.before().filter(has_moved) {
-            if shard.is_none() {
+            // From Kafka that fails, before any row is gone.
+            let is_read = match self.is_shared() {
+                true => !change.needs_snapshot() && self.written(before).await?.is_some(),
+                false => shard.is_none(),
+            };
+            if is_read {
                 self.request(table).await?;
             }
             match self.shard(&store, before)? {

@@ -128,7 +128,7 @@ impl<D: Destination> Catalog<D> {
                 let problem = "another tool's messages cannot share a mirror";
                 return Err(Error::fatal(problem).with_hint("remove `origin_column`"));
             }
-            let mirror = self.join(&shard, version, unfit, is_being_read).await?;
+            let mirror = self.join(&shard, version, unfit, (is_being_read, false)).await?;
             self.awaited.remove(table.full_name());
             return Ok(Ready { mirror, oldest_version: 0 });
         }

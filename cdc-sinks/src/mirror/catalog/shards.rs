@@ -33,7 +33,7 @@ impl<D: Destination> Catalog<D> {
         store: &'a D,
         table: &'a Arc<TableSchema>,
     ) -> Result<Option<Shard<'a, D>>> {
-        Shard::of(store, table, Owner::of_sink(&self.cx))
+        Shard::of(store, table, Owner::of_shard(&self.cx))
     }
 
     pub(super) async fn written_shard(&self, shard: &Shard<'_, D>) -> Result<Option<Prepared>> {
@@ -47,12 +47,13 @@ impl<D: Destination> Catalog<D> {
     }
 
     /// Makes or widens the mirror. The table is read unless it is being, or has had its rows there.
+    /// A schema change `is_announced`, unlike rows that come in a new shape.
     pub(super) async fn join(
         &mut self,
         shard: &Shard<'_, D>,
         version: u64,
         unfit: &[usize],
-        mut is_being_read: bool,
+        (mut is_being_read, mut is_announced): (bool, bool),
     ) -> Result<Prepared> {
         let Shard { table, location, .. } = shard;
         for writes in 0..MOST_WRITES {
@@ -69,6 +70,17 @@ impl<D: Destination> Catalog<D> {
                 && !self.is_shared()
             {
                 self.request(table).await?;
+            }
+            // It had the room, so another pipeline has undone that with a lesser widening of its own.
+            let is_retyped = alterations.iter().any(|it| matches!(it, Alteration::Retype(..)));
+            if is_retyped
+                && !is_new
+                && !std::mem::replace(&mut is_announced, true)
+                && !self.is_shared()
+            {
+                for (namespace, name) in &member.tables {
+                    self.request(&TableSchema::named(namespace, name)).await?;
+                }
             }
             shards.set_member(member.clone());
             let created_at = shards.created_at;
@@ -100,7 +112,7 @@ impl<D: Destination> Catalog<D> {
             for step in alterations.chunks(1) {
                 self.store.alter(&mirror, step).await?;
             }
-            if alterations.iter().any(|it| matches!(it, Alteration::Retype(..))) {
+            if is_retyped {
                 self.retyped.push(location.clone());
             }
         }
@@ -121,7 +133,11 @@ impl<D: Destination> Catalog<D> {
             lost.extend(member.tables.iter().cloned());
         }
         match self.memberships.get(&shard.location) {
-            Some(known) if known.created_at == shards.created_at => member = known.member.clone(),
+            Some(known) if known.created_at == shards.created_at => {
+                // Kafka's consumers each add to one member.
+                let stored = std::mem::replace(&mut member, known.member.clone()).tables;
+                member.tables.extend(stored.into_iter().filter(|_| self.is_shared()));
+            }
             _ => lost.extend(
                 self.memberships
                     .remove(&shard.location)
@@ -194,9 +210,15 @@ impl<D: Destination> Catalog<D> {
         Announced { version, change, is_reload, .. }: &Announced<'_>,
     ) -> Result<()> {
         let (table, written) = (shard.table, self.written_shard(shard).await?);
-        let has_rows = written
-            .as_ref()
-            .is_some_and(|it| it.record.clone().for_table(&shard.writer, table).is_some());
+        let is_known =
+            |it: &Membership| name_of(table).is_some_and(|name| it.member.tables.contains(&name));
+        let is_listed = |it: &Prepared| it.record.clone().for_table(&shard.writer, table).is_some();
+        // The record may have been overwritten, and Kafka's consumers do not know each other's tables.
+        let has_rows = written.as_ref().is_some_and(|it| {
+            is_listed(it)
+                || self.memberships.get(&shard.location).is_some_and(is_known)
+                || self.is_shared() && change.before().is_some()
+        });
         let is_renamed = change.before().is_some_and(|it| !it.has_name_of(table));
         let is_new = change.before().is_none() && !change.has_unlogged_rows();
         let is_read_anyway =
@@ -207,13 +229,15 @@ impl<D: Destination> Catalog<D> {
         let keeps = self.settings.keeps_dropped && !is_reload;
         let needs_read = !is_read_anyway
             && match is_renamed {
-                true => has_rows || !self.is_shared(),
+                true => !self.is_shared(),
                 false => has_rows && (change.needs_snapshot() || changes_values(change, keeps)),
             };
         if needs_read {
             self.request(table).await?;
         }
-        self.join(shard, *version, &[], is_new || is_read_anyway || needs_read).await.map(drop)
+        self.join(shard, *version, &[], (is_new || is_read_anyway || needs_read, true))
+            .await
+            .map(drop)
     }
 }
 
@@ -228,7 +252,9 @@ fn changes_values(change: &SchemaChange, keeps_dropped: bool) -> bool {
         SchemaStep::AddColumn(name) => {
             keeps_dropped
                 || column(change.after(), name).is_some_and(|it| {
-                    it.default_value().is_some_and(|it| it != cdc_core::Value::Null)
+                    // A store may need to mark an array that is NULL.
+                    matches!(it.data_type(), DataType::Array(_))
+                        || it.default_value().is_some_and(|it| it != cdc_core::Value::Null)
                 })
         }
         SchemaStep::DropColumn(_) => !keeps_dropped,

@@ -182,6 +182,30 @@ async fn an_adopted_table_ends_equal_whatever_versions_it_had() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn an_adopted_table_keeps_its_types_and_partitions() {
+    let setup = "CREATE TABLE t (id int PRIMARY KEY, at datetime NOT NULL, day date, span time, y year, data blob);
+        INSERT INTO t VALUES (1, '2020-01-01 10:00', '0000-00-00', '01:02:03', 2020, 'ab')";
+    let source = Store::ClickHouse.mirror(MySql::shared(), "adopted_types", setup).await;
+    for sql in [
+        "CREATE DATABASE $db",
+        "CREATE TABLE $db.t (id Int32, at DateTime64(0), day Nullable(Date32), span Nullable(String), \
+         y Nullable(Int32), data Nullable(String), _version UInt64, is_deleted UInt8) \
+         ENGINE = ReplacingMergeTree(_version, is_deleted) PARTITION BY toYear(at) ORDER BY id",
+        "INSERT INTO $db.t VALUES (1, '2019-01-01', '1900-01-01', '', 1, '6162', 5, 0)",
+    ] {
+        source.query(sql).await;
+    }
+    Store::ClickHouse.configure(&source, "", "adopt = true");
+    assert!(source.project.findings().iter().all(|it| !it.is_error()));
+    assert!(!source.catch_up().contains("rebuilt"));
+    source.assert_verified();
+    assert_eq!(
+        source.query("SELECT at, day, _cdc_unfit_day, span, y, data FROM $db.t FINAL").await,
+        ["2020-01-01 10:00:00\t\\N\t0000-00-00\t01:02:03\t2020\tab"]
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_check_names_a_mistyped_match_and_two_tables_with_one_mirror() {
     for (store, setting) in [(Store::ClickHouse, "name"), (Store::Search, "index")] {
         let setup = format!("{TABLE}; CREATE TABLE u LIKE t");

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use cdc_testkit::{ClickHouse, Mirror, MySql, OpenSearch, Postgres, Server, Version, text};
+use cdc_testkit::{
+    ClickHouse, Kafka, Mirror, MySql, OpenSearch, Postgres, Server, Version, text, topics,
+};
 use fastrand::Rng;
 use serde_json::Value;
 
@@ -175,6 +177,7 @@ async fn what_happens_to_one_shard_leaves_the_others_alone() {
                 true,
             ),
             ("TRUNCATE t1", false),
+            ("ALTER TABLE t3 ADD is_deleted int; UPDATE t3 SET is_deleted = 1", false),
             ("DELETE FROM bag0 LIMIT 1", matches!(store, Store::Search)),
             ("DROP TABLE t0", false),
             ("CREATE TABLE t0 (id int PRIMARY KEY, n int); INSERT INTO t0 VALUES (9, 9)", false),
@@ -284,4 +287,66 @@ async fn another_server_under_the_same_names_is_refused() {
         assert!(!output.status.success(), "{}", text(&output.stderr));
         assert_eq!(merged(store, &into, &["id"]).await, union(&mut first, &["id"]).await);
     }
+}
+
+/// Each is what another pipeline does if it has read the mirror just before this one altered it.
+#[tokio::test(flavor = "multi_thread")]
+async fn what_another_pipeline_undoes_is_healed() {
+    let (store, into, clickhouse) = (Store::ClickHouse, "undone", ClickHouse::shared());
+    let mut sources = [shards(Postgres::shared(), store, "raced", into, 1).await];
+    sources[0].catch_up();
+    let comment =
+        format!("SELECT comment FROM system.tables WHERE database = '{into}' AND name = 't'");
+    let stale = clickhouse.lines(&comment).await.remove(0);
+    let _running = sources[0].spawn();
+    for (undoing, statement) in [
+        (
+            String::new(),
+            "CREATE TABLE t1 (id int PRIMARY KEY, n bigint, old text); INSERT INTO t1 VALUES (1, 5000000000)",
+        ),
+        (
+            format!("MODIFY COMMENT '{stale}'"),
+            "ALTER TABLE t1 ADD tier int DEFAULT 7, ADD tags text[]",
+        ),
+        ("MODIFY COLUMN n Nullable(Int32)".into(), "INSERT INTO t1 VALUES (2, 2)"),
+    ] {
+        if !undoing.is_empty() {
+            clickhouse.lines(&format!("ALTER TABLE {into}.t {undoing}")).await;
+        }
+        sources[0].each(&[statement]).await;
+        let columns = if undoing.is_empty() { &["id", "n"][..] } else { &["id", "n", "tier"] };
+        clickhouse.until(&format!("SELECT {} FROM {into}.t", columns.join(", "))).await;
+        let expected = union(&mut sources, columns).await;
+        cdc_testkit::eventually(statement, async || merged(store, into, columns).await == expected)
+            .await;
+    }
+    sources[0].assert_verified();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn behind_kafka_each_group_has_its_own_origins_and_a_rename_loses_nothing() {
+    let (store, into, kafka) = (Store::ClickHouse, "grouped", Kafka::shared().url());
+    let tables = "CREATE TABLE t0 (id int PRIMARY KEY); INSERT INTO t0 VALUES (1)";
+    let mut source = topics::following("grouped", tables, "").await;
+    let consumer = |group: &str| {
+        let group = format!("group = '{group}'");
+        topics::to_clickhouse(
+            "grouped_mysql",
+            &kafka,
+            &group,
+            ClickHouse::shared().url(),
+            &section(store, into),
+        )
+    };
+    let [east, west] = ["shards_east", "shards_west"].map(consumer);
+    source.catch_up();
+    west.catch_up();
+    source.each(&["TRUNCATE t0", "INSERT INTO t0 VALUES (2)"]).await;
+    source.catch_up();
+    east.catch_up();
+    source.each(&["RENAME TABLE t0 TO t1"]).await;
+    source.catch_up();
+    east.stops_with("needs its rows again");
+    let expected = ["shards_east/grouped_mysql.t0 2", "shards_west/grouped_mysql.t0 1"];
+    assert_eq!(merged(store, into, &["id"]).await, expected);
 }

@@ -161,15 +161,13 @@ impl<S: Subject> Pair<'_, S> {
     }
 
     async fn kafka(&self) {
-        let (setup, ours) = (self.setup, self.small_backlog().await);
+        let (setup, ours) = (self.setup, Ours::at_head(self.setup));
+        backlog::write(setup, S::SHAPES[0]).await;
         let kafka = Kafka::start_tuned_in(setup.scratch());
         let to_kafka =
             |topic: &str| format!("type = 'kafka'\nurl = '{}'\ntopic = '{topic}'", kafka.url());
         run(&mut drain(&ours, &to_kafka("read")));
-        self.row("A fifth of it, to Kafka", async |Run { name, .. }| {
-            (drain(&ours, &to_kafka(name)), ())
-        })
-        .await;
+        self.row("To Kafka", async |Run { name, .. }| (drain(&ours, &to_kafka(name)), ())).await;
         self.row("From Kafka", async |Run { name, .. }| {
             let (scratch, mut command) = (setup.scratch(), Command::new(self.later));
             let config = format!(

@@ -83,6 +83,8 @@ async fn every_statement_reaches_every_replica() {
             source.assert_verified();
         }
         let noted = noted.lock().unwrap();
+        let creations = noted.iter().filter(|it| it.0.starts_with("CREATE DATABASE")).count();
+        assert_eq!(creations > 1, engine == "Atomic", "a replica may lack the database");
         for start in [
             "CREATE TABLE",
             "CREATE OR REPLACE VIEW",

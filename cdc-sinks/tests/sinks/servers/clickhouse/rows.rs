@@ -223,3 +223,17 @@ async fn a_trickle_makes_one_part_for_each_flush_and_those_merge() {
     assert_eq!(mirror.query(inserts).await, ["151"]);
     assert!(!mirror.project.folder.read("log").contains("retrying"));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_row_with_no_key_is_found_with_no_scan_also_after_a_column_is_added() {
+    let setup = "CREATE TABLE bag (n int, note text); ALTER TABLE bag REPLICA IDENTITY FULL;
+        INSERT INTO bag SELECT n, 'note' FROM generate_series(1, 100000) n";
+    let mut mirror = Mirror::of(Postgres::shared(), "unscanned", setup).await;
+    mirror.catch_up();
+    mirror.configure_for(&format!("{}/?max_rows_to_read=50000", ClickHouse::shared().url()), "");
+    mirror
+        .each(&["ALTER TABLE bag ADD more int DEFAULT 5", "UPDATE bag SET n = 0 WHERE n = 7"])
+        .await;
+    mirror.catch_up();
+    assert_eq!(mirror.query("SELECT n FROM $db.bag FINAL WHERE n IN (0, 7)").await, ["0"]);
+}
