@@ -233,3 +233,15 @@ impl<'a, D: Destination> Shard<'a, D> {
 fn existing<'a>(found: Option<&'a Found>, name: &str) -> Option<&'a ExistingColumn> {
     found?.columns.iter().find(|it| it.name == name)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_stored_form_stays_the_same() {
+        let text = r#"{"column":"_origin","created_at":1,"members":[{"pipeline":"east","source_id":"MySQL","run":2,"guarded_at":3,"tables":[["shop_1","orders"]]}]}"#;
+        let shards: Shards = serde_json::from_str(text).unwrap();
+        assert_eq!(serde_json::to_string(&shards).unwrap(), text);
+    }
+}

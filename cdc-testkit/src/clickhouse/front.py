@@ -33,6 +33,10 @@ def statement(body: bytes) -> str:
     rows.write_bytes(body[insert.end() :])
     if b" input(" in insert[1]:
         return insert[1].decode().replace(" input(", f" file('{rows}', 'RowBinary', ")
+    # INFILE is read by the engine's client, which cannot give a MATERIALIZED column.
+    if b"_cdc_hash" in insert[1]:
+        source = f"file('{rows}', 'RowBinaryWithNamesAndTypes')"
+        return f"{insert[1].decode()} SELECT * FROM {source} SETTINGS schema_inference_use_cache_for_file = 0"
     return f"{insert[1].decode()} FROM INFILE '{rows}' {insert[2].decode()}"
 
 

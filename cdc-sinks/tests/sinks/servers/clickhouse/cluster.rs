@@ -47,6 +47,10 @@ async fn front(engine: &'static str, shards: u8) -> (String, Noted, JoinSet<()>)
         if sql.starts_with("INSERT") && count % 5 == 1 {
             return refusal("286");
         }
+        // The server's own parser has the last word on what is taken out.
+        if sql.contains(" ON CLUSTER ") {
+            ClickHouse::shared().lines(&format!("EXPLAIN AST {sql}")).await;
+        }
         let local = sql
             .replace(" ON CLUSTER `main`", "")
             .replace("= ReplicatedReplacing", "= Replacing")
@@ -153,7 +157,7 @@ async fn an_insert_that_equals_an_earlier_one_is_not_dropped() {
     source.check().await;
     let inserts: Vec<_> =
         noted.lock().unwrap().iter().filter(|it| it.0.starts_with("INSERT")).cloned().collect();
-    source.query("CREATE TABLE $db.twice (n Int8) ORDER BY n SETTINGS non_replicated_deduplication_window = 100").await;
+    source.query("CREATE TABLE $db.twice (n Int8) ENGINE = MergeTree ORDER BY n SETTINGS non_replicated_deduplication_window = 100").await;
     let insert = format!("INSERT INTO {}.twice VALUES (1)", source.name);
     for settings in ["", ""].into_iter().chain(inserts.iter().map(|it| &*it.1)) {
         ClickHouse::shared().send(settings, insert.clone().into()).await.unwrap();

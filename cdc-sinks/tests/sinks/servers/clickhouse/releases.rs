@@ -5,8 +5,8 @@ use cdc_testkit::{ClickHouse, ClickHouseRelease, Mirror, Postgres, Scratch, text
 use crate::servers::pass_with;
 
 fn passes_on(release: ClickHouseRelease) {
-    let modules =
-        ["crashes", "ddl", "overrides", "rows", "values"].map(|it| format!("::clickhouse::{it}::"));
+    let modules = ["cluster", "crashes", "ddl", "overrides", "queries", "rows", "values"]
+        .map(|it| format!("::clickhouse::{it}::"));
     // It needs two statements at once.
     let skipped = "a_delete_with_no_key_that_lands_after_its_sender_is_killed";
     pass_with((ClickHouseRelease::VARIABLE, release), &modules, skipped);
