@@ -1,24 +1,22 @@
 //! What is stored so that a pipeline can resume.
 
 mod delivered;
+mod downtime;
 mod position;
 mod progress;
 mod sinks;
 
-use std::{
-    sync::Arc,
-    time::{Duration, SystemTime, UNIX_EPOCH},
-};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::position::Position;
 pub(crate) use self::{
     delivered::{DeliveredColumn, DeliveredSchemas, DeliveredTable, DeliveredTables},
     position::{SchemasText, digest},
     progress::{KeyRange, SnapshotProgress},
     sinks::{BacklogRecord, SavedBacklogs, SinkRecord, SinkRenames, SinkSet, match_sinks},
 };
+pub use self::{downtime::Downtime, position::Position};
 use crate::error::{Error, Result};
 
 /// Format 2 adds the time, the source's id, the sinks, and what is recorded for some of them only.
@@ -177,12 +175,7 @@ impl Checkpoint {
 
     /// The same, as it is saved now.
     pub(crate) fn stamped(&self) -> Self {
-        let now = UNIX_EPOCH.elapsed().unwrap_or_default();
-        Self { saved_at: now.as_micros().try_into().ok(), ..self.clone() }
-    }
-
-    pub(crate) fn saved_at(&self) -> Option<SystemTime> {
-        UNIX_EPOCH.checked_add(Duration::from_micros(self.saved_at?))
+        Self { saved_at: Some(downtime::unix_micros()), ..self.clone() }
     }
 
     pub(crate) fn has_pending_backlog(&self) -> bool {

@@ -8,7 +8,9 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+use super::Downtime;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct SinkRecord {
     pub(crate) name: String,
     /// A digest of where it writes.
@@ -16,6 +18,9 @@ pub(crate) struct SinkRecord {
     pub(crate) destination: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) backlog: Option<BacklogRecord>,
+    /// Those that the sink has yet to look into.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) downtimes: Vec<Downtime>,
 }
 
 /// See [`Opened::with_backlog`](crate::Opened::with_backlog).

@@ -3,7 +3,9 @@
 use std::sync::{Arc, OnceLock};
 
 use crate::{
-    checkpoint::{Checkpoint, Position, SavedBacklogs, SinkRecord, SinkRenames, match_sinks},
+    checkpoint::{
+        Checkpoint, Downtime, Position, SavedBacklogs, SinkRecord, SinkRenames, match_sinks,
+    },
     sink::SinkRoster,
 };
 
@@ -61,6 +63,13 @@ impl Resume {
     pub(super) fn name_of(&self, sink: &str, sinks: &SinkRoster) -> Option<String> {
         let present = || sinks.names().find(|name| *name == sink).map(String::from);
         self.renames.get(sink).cloned().or_else(present)
+    }
+
+    pub(super) fn downtimes_for(&self, sink: &str) -> Vec<Downtime> {
+        let is_own = |it: &&SinkRecord| self.renames.get(&it.name).is_some_and(|now| now == sink);
+        let kept = self.saved_sinks.iter().find(is_own).map(|it| it.downtimes.clone());
+        let all = self.saved.as_ref().map(|it| Downtime::since(it, kept.unwrap_or_default()));
+        all.unwrap_or_default()
     }
 
     pub(super) fn backlogs_for(&self, sink: &str) -> SavedBacklogs {

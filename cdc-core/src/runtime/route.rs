@@ -122,9 +122,9 @@ pub(super) fn roster_of(routes: &[Route]) -> SinkRoster {
             .sink
             .destination()
             .map(|it| digest(&format!("{:?} {it}", route.sink.kind()))),
-        backlog: None,
+        ..SinkRecord::default()
     };
-    let stream = SinkRecord { name: "1".into(), destination: None, backlog: None };
+    let stream = SinkRecord { name: "1".into(), ..SinkRecord::default() };
     SinkRoster::new(routes.iter().map(record).chain(routes.is_empty().then_some(stream)).collect())
 }
 

@@ -77,6 +77,10 @@ impl Stages {
     fn sink_context(&self, index: usize, deadlines: &[LeaseDeadline]) -> SinkContext {
         let Self { parts, shared, .. } = self;
         let is_known = !self.resume.added_sinks.contains(&index);
+        shared.sinks.downtimes()[index] = match is_known {
+            true => self.resume.downtimes_for(shared.sinks.name(index)),
+            false => Vec::new(),
+        };
         SinkContext {
             pipeline: shared.name.clone(),
             source_id: self.resume.source_id.clone(),

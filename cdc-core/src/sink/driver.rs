@@ -73,6 +73,7 @@ impl<'a, Mark> SinkDriver<'a, Mark> {
         on_durable: impl FnMut(Mark) + Send + 'a,
     ) -> Result<Self> {
         let policy = sink.open(cx).await?;
+        cx.retain_downtimes(|_| policy.keeps_downtimes);
         Ok(Self {
             sink,
             cx,

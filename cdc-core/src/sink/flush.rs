@@ -17,6 +17,7 @@ pub struct Opened {
     delay: Delay,
     pub(crate) may_skip_events: bool,
     pub(crate) follows_unlogged_changes: bool,
+    pub(crate) keeps_downtimes: bool,
     pub(crate) backlog: Option<Backlog>,
 }
 
@@ -55,6 +56,7 @@ impl Default for Opened {
             delay: Delay(Arc::new(|| Duration::from_secs(1))),
             may_skip_events: false,
             follows_unlogged_changes: false,
+            keeps_downtimes: false,
             backlog: None,
         }
     }
@@ -92,6 +94,12 @@ impl Opened {
     /// tables read again.
     pub fn follow_unlogged_changes(self) -> Self {
         Self { follows_unlogged_changes: true, ..self }
+    }
+
+    /// For a sink that looks into its [downtimes](crate::SinkContext::downtimes) later than at `open`.
+    /// They stay in the checkpoint until it [drops them](crate::SinkContext::retain_downtimes).
+    pub fn keep_downtimes(self, keeps: bool) -> Self {
+        Self { keeps_downtimes: keeps, ..self }
     }
 
     /// For a sink that acknowledges changes which it has only stored, as a spool does. `location`

@@ -3,12 +3,11 @@
 use std::{
     collections::HashSet,
     sync::{Arc, atomic::Ordering},
-    time::SystemTime,
 };
 
 use super::context::SinkContext;
 use crate::{
-    checkpoint::SinkSet,
+    checkpoint::{Downtime, SinkSet},
     error::{Error, Result},
     holds::SinkTable,
     model::{Batch, TableSchema},
@@ -42,7 +41,7 @@ impl SinkContext {
     /// the run ends before a checkpoint has passed that, the next reads the table again.
     ///
     /// A checkpoint that is restored from before then does not know of it. So when this returns true,
-    /// store the time with the copy, and compare it with [`resumed_at`](Self::resumed_at) at start.
+    /// store the time with the copy, and compare it with the [downtimes](Self::downtimes) at start.
     pub async fn snapshot_if_replayed(&self, table: &TableSchema, version: u64) -> Result<bool> {
         match (self.stores_checkpoint, self.repeats_versions) {
             (true, _) => Ok(false),
@@ -99,15 +98,15 @@ impl SinkContext {
         Ok(names.map(|(_, name)| name.schema()).collect())
     }
 
-    /// Every version that was given out before that checkpoint was saved is below this. So a copy
-    /// with a higher one from an earlier run is newer than the checkpoint, which was restored.
-    pub fn resumed_versions_end(&self) -> Option<u64> {
-        self.resumed.as_ref().map(|saved| saved.versions_end)
+    /// The one before this start, after any that the sink has [kept](crate::Opened::keep_downtimes).
+    /// There are none on its first run, and by default none once it is open.
+    pub fn downtimes(&self) -> Vec<Downtime> {
+        self.roster.downtimes()[self.index].clone()
     }
 
-    /// When that checkpoint was saved, by the clock of the process that saved it.
-    pub fn resumed_at(&self) -> Option<SystemTime> {
-        self.resumed.as_ref()?.saved_at()
+    /// Drops the others, from the next checkpoint on.
+    pub fn retain_downtimes(&self, is_needed: impl FnMut(&Downtime) -> bool) {
+        self.roster.downtimes()[self.index].retain(is_needed);
     }
 
     /// Has the pipeline start again with versions above this one, once the sink has returned the

@@ -20,6 +20,7 @@ pub use self::{
     mirror::{Mirror, MirrorTable, Scan},
 };
 pub(crate) use self::{mirror::ScanOutput, roster::SinkRoster};
+pub use crate::checkpoint::Downtime;
 use crate::{
     check::{AdminContext, Finding},
     checkpoint::Checkpoint,

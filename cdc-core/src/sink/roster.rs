@@ -2,7 +2,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::flush::Backlog;
 use crate::{
-    checkpoint::{SinkRecord, SinkSet},
+    checkpoint::{Downtime, SinkRecord, SinkSet},
     error::{Error, Result},
 };
 
@@ -11,11 +11,16 @@ pub(crate) struct SinkRoster {
     records: Vec<SinkRecord>,
     /// What each sink said when it was last opened.
     backlogs: Mutex<Vec<Option<Backlog>>>,
+    downtimes: Mutex<Vec<Vec<Downtime>>>,
 }
 
 impl SinkRoster {
     pub(crate) fn new(records: Vec<SinkRecord>) -> Self {
-        Self { backlogs: Mutex::new(vec![None; records.len()]), records }
+        Self {
+            backlogs: Mutex::new(vec![None; records.len()]),
+            downtimes: Mutex::new(vec![Vec::new(); records.len()]),
+            records,
+        }
     }
 
     pub(crate) fn names(&self) -> impl ExactSizeIterator<Item = &str> {
@@ -49,12 +54,18 @@ impl SinkRoster {
     /// Call it after the sinks have acknowledged the checkpoint that it is for. A backlog that is
     /// empty then has delivered all that the checkpoint covers.
     pub(crate) fn current(&self) -> Arc<[SinkRecord]> {
-        let backlogs = self.backlogs();
-        let with_backlog = |(record, backlog): (&SinkRecord, &Option<Backlog>)| SinkRecord {
-            backlog: backlog.as_ref().map(Backlog::record),
+        let (backlogs, downtimes) = (self.backlogs(), self.downtimes());
+        let current = |(sink, record): (usize, &SinkRecord)| SinkRecord {
+            backlog: backlogs[sink].as_ref().map(Backlog::record),
+            downtimes: downtimes[sink].clone(),
             ..record.clone()
         };
-        self.records.iter().zip(&*backlogs).map(with_backlog).collect()
+        self.records.iter().enumerate().map(current).collect()
+    }
+
+    /// Each sink's, oldest first.
+    pub(crate) fn downtimes(&self) -> MutexGuard<'_, Vec<Vec<Downtime>>> {
+        self.downtimes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn backlogs(&self) -> MutexGuard<'_, Vec<Option<Backlog>>> {

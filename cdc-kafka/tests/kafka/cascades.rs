@@ -175,3 +175,25 @@ async fn a_writer_whose_state_is_restored_leaves_no_orphan() {
     catch_up(&source, "");
     assert_eq!(source.difference(ClickHouse::shared()).await, None);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn nor_does_one_that_stops_before_it_has_replayed_the_chain() {
+    let mut source = shop("rewound_twice", "").await;
+    source.each(&["CREATE TABLE notes (id int PRIMARY KEY, body text)"]).await;
+    catch_up(&source, "");
+    source.project.back_up_state(None);
+    let statements = [
+        "INSERT INTO notes VALUES (1, repeat('a', 9000))",
+        "INSERT INTO items VALUES (-1, 1, 2, NULL)",
+        "DELETE FROM users WHERE id = 1",
+    ];
+    source.each(&statements).await;
+    assert!(!catch_up(&source, "").contains("again"));
+    source.project.restore_state();
+    let kafka = Kafka::shared().url();
+    topics::configure(&source, &kafka, "properties = { 'message.max.bytes' = '8000' }");
+    source.stops_with("too large");
+    topics::configure(&source, &kafka, "");
+    catch_up(&source, "");
+    assert_eq!(source.difference(ClickHouse::shared()).await, None);
+}

@@ -10,7 +10,9 @@ use std::{
     time::{Duration, Instant, SystemTime, UNIX_EPOCH},
 };
 
-use cdc_core::{Cascade, DataType, Meta, Result, SinkContext, Value, model::ForeignKeyAction};
+use cdc_core::{
+    Cascade, DataType, Meta, Result, SinkContext, Value, model::ForeignKeyAction, sink::Downtime,
+};
 
 /// Consumers keep up with one barrier in this time, and may fall behind by so many.
 const BARRIER_INTERVAL: Duration = Duration::from_secs(2);
@@ -27,8 +29,7 @@ pub(super) struct CascadePlanner {
     outdated: HashSet<String>,
     /// When the barriers so far will have been paid for.
     paid_at: Instant,
-    opened_at: SystemTime,
-    /// The tables for which [`replay_window`](Self::replay_window) has been given.
+    /// The tables for which [`replay_windows`](Self::replay_windows) have been given.
     checked: HashSet<String>,
 }
 
@@ -38,7 +39,6 @@ impl CascadePlanner {
             always_rereads,
             outdated: HashSet::new(),
             paid_at: Instant::now(),
-            opened_at: SystemTime::now(),
             checked: HashSet::new(),
         }
     }
@@ -77,16 +77,16 @@ impl CascadePlanner {
 
     /// A restored checkpoint does not know that a cascade has been sent. If this one can have been,
     /// and its table's topic has messages from these times, it must not be followed.
-    pub(super) fn replay_window(
+    pub(super) fn replay_windows(
         &mut self,
         meta: Meta<'_>,
         cx: &SinkContext,
-    ) -> Option<Range<SystemTime>> {
-        let committed = meta.transaction().committed_at().unix_micros()?.try_into().ok()?;
-        let is_old = UNIX_EPOCH + Duration::from_micros(committed) < self.opened_at + CLOCK_SKEW;
-        let window = cx.resumed_at().filter(|_| is_old && !self.checked.contains(meta.table()))?;
+    ) -> Vec<Range<SystemTime>> {
+        if self.checked.contains(meta.table()) {
+            return Vec::new();
+        }
         self.checked.insert(meta.table().into());
-        Some(window..self.opened_at)
+        cx.downtimes().iter().filter(|it| may_precede_end(meta, it)).map(Downtime::times).collect()
     }
 
     /// Call it before the cascade is sent.
@@ -105,6 +105,13 @@ impl CascadePlanner {
         }
         cx.heal_cascade(meta.schema()).await
     }
+}
+
+/// Whether this event of the log can have been sent before the downtime ended. If not, no later one can.
+pub(super) fn may_precede_end(meta: Meta<'_>, downtime: &Downtime) -> bool {
+    let committed = meta.transaction().committed_at().unix_micros();
+    let committed = committed.and_then(|it| it.try_into().ok()).map(Duration::from_micros);
+    committed.is_none_or(|it| UNIX_EPOCH + it.saturating_sub(CLOCK_SKEW) < downtime.times().end)
 }
 
 /// A consumer can crash halfway, and must then be able to do it again. That holds while only deletes

@@ -194,6 +194,7 @@ impl Sink for KafkaSink {
         producer.reach().await?;
         let has_partitioner = self.cluster.get("partitioner").is_some();
         let writer = Writer::new(producer, self.options.clone(), has_partitioner, cx.clone());
+        policy = policy.keep_downtimes(writer.needs_downtimes());
         self.session = Some(Session { writer, journal });
         Ok(policy)
     }

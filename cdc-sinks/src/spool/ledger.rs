@@ -62,6 +62,7 @@ pub(super) struct State {
     /// Where each starts. The last is being written.
     pub(super) segments: Vec<Tally>,
     pub(super) stop: Stop,
+    pub(super) has_opened_sink: bool,
     /// Set once delivery has ended.
     pub(super) outcome: Option<Result<()>>,
 }

@@ -250,7 +250,10 @@ impl Sink for Spool {
         let ledger = self.start(cx).await.map_err(within(&self.folder))?;
         let state = ledger.state.subscribe();
         let is_pending = move || state.borrow().progress.is_pending();
-        Ok(Opened::default().flush_after(Duration::ZERO).with_backlog(&ledger.location, is_pending))
+        Ok(Opened::default()
+            .flush_after(Duration::ZERO)
+            .keep_downtimes(!ledger.state.borrow().has_opened_sink)
+            .with_backlog(&ledger.location, is_pending))
     }
 
     async fn write(&mut self, batch: Batch) -> Result<()> {

@@ -132,6 +132,7 @@ impl DeliveryWorker {
             });
         };
         let mut driver = Driver::open(sink, cx, note_delivered).await?;
+        self.ledger.state.send_modify(|state| state.has_opened_sink = true);
         if !driver.policy().may_skip_events() && self.aside_limit.take().is_some() {
             return Err(Error::fatal(
                 "its sink keeps a mirror, which setting events aside would spoil",

@@ -2,12 +2,12 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use cdc_core::{Event, Result};
+use cdc_core::{Event, Op, Result};
 use cdc_net::kafka::{CASCADE, CascadeHeader, PARTITIONS};
 
 use super::{EventMessage, Route, Writer, barrier::Part};
 use crate::kafka::{
-    cascade_plan::Group,
+    cascade_plan::{Group, may_precede_end},
     routing::{Spread, within},
 };
 
@@ -102,13 +102,26 @@ impl Writer {
         let is_chain = group.iter().any(|(_, cascade)| cascade.before().is_none());
         let Some(planner) = self.cascades.as_mut().filter(|_| is_chain) else { return Ok(()) };
         for ((meta, _), route) in group.iter().zip(routes) {
-            if let Some(times) = planner.replay_window(*meta, &self.cx)
-                && self.producer.has_messages(&route.topic, route.partitions, times).await?
-            {
-                planner.provide_for(*meta, false, &self.cx).await?;
+            for times in planner.replay_windows(*meta, &self.cx) {
+                if self.producer.has_messages(&route.topic, route.partitions, times).await? {
+                    planner.provide_for(*meta, false, &self.cx).await?;
+                }
             }
         }
         Ok(())
+    }
+
+    /// A replay can last for several runs, so its downtime is needed until the log has passed that.
+    pub(in crate::kafka) fn needs_downtimes(&self) -> bool {
+        self.cascades.is_some() && !self.cx.stores_checkpoint()
+    }
+
+    /// Call it once these have been sent.
+    pub(super) fn drop_passed_downtimes(&self, events: &[Event<'_>]) {
+        let is_logged = |it: &&Event<'_>| matches!(it, Event::Change(it) if it.op() != Op::Read);
+        if let Some(last) = events.iter().rfind(is_logged).and_then(|it| it.meta()) {
+            self.cx.retain_downtimes(|it| may_precede_end(last, it));
+        }
     }
 
     fn has_one_partition(&self, route: &Route) -> bool {

@@ -162,6 +162,7 @@ impl Writer {
             }
         }
         self.send_held(&mut held, None).await?;
+        self.drop_passed_downtimes(events);
         self.send_schema_changes(&schema_changes).await
     }
 

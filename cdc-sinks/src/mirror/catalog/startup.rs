@@ -6,7 +6,7 @@ use std::{
     time::{SystemTime, UNIX_EPOCH},
 };
 
-use cdc_core::{Error, Result, TableSchema};
+use cdc_core::{Error, Result, TableSchema, sink::Downtime};
 
 use super::{Catalog, shards::Membership};
 use crate::mirror::{Destination, Location, Prepared, Record, owner::Owner, places};
@@ -17,14 +17,9 @@ pub(super) const VERSIONS_OF_A_RUN: u64 = 1 << 32;
 /// No pipeline gave out a version from here on, and there would be little room above it.
 const IMPLAUSIBLE_VERSION: u64 = (1 << 63) - (1 << 48);
 
-/// What earlier starts have seen to. A spool opens its sink again and again under one checkpoint.
-#[derive(Default)]
-pub(in crate::mirror) struct Healed {
-    /// Only the first can tell such a run from this one.
-    later_run: Option<Option<u64>>,
-    /// Their rows may still be in the spool.
-    requested: HashSet<String>,
-}
+/// The tables that an earlier start has asked for, whose rows may still be in a spool. That opens its
+/// sink again and again under one checkpoint.
+pub(in crate::mirror) type Healed = HashSet<String>;
 
 pub(super) fn unix_micros(time: SystemTime) -> u64 {
     time.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64
@@ -36,7 +31,7 @@ impl<D: Destination> Catalog<D> {
     /// would replay on top of its own future.
     pub(in crate::mirror) async fn heal(&mut self, healed: &mut Healed) -> Result<()> {
         if !self.cx.repeats_versions() {
-            *healed = Healed::default();
+            healed.clear();
         }
         let tables = self.cx.delivered_tables()?;
         let tables = tables.iter().filter(|table| !self.cx.is_paused(table));
@@ -45,21 +40,20 @@ impl<D: Destination> Catalog<D> {
         let records = self.own_records(&tables, &locations).await?;
         let writer = Owner::of_sink(&self.cx);
         let own = records.iter().flatten().filter(|record| record.owner.matches(&writer));
-        let end = self.cx.resumed_versions_end();
-        let later_run = *healed.later_run.get_or_insert_with(|| {
-            own.map(|record| record.run).max().filter(|run| end.is_some_and(|end| *run >= end))
-        });
+        // Nothing of this pipeline's has been written here since the oldest.
+        let downtime = self.cx.downtimes().into_iter().next();
+        let end = downtime.as_ref().map(Downtime::versions_end);
+        let later_run =
+            own.map(|record| record.run).max().filter(|run| end.is_some_and(|end| *run >= end));
 
-        let saved_at = self.cx.resumed_at().map(unix_micros);
+        let saved_at = downtime.map(|it| unix_micros(it.times().start));
         let is_newer = |record: &Record| saved_at.is_some() && record.guarded_at >= saved_at;
         let is_wrong = |record: &Option<Record>| {
             later_run.is_some() || record.as_ref().map_or(self.cx.takes_snapshots(), is_newer)
         };
         let wrong: Vec<_> = (0..tables.len()).filter(|it| is_wrong(&records[*it])).collect();
-        let new: Vec<_> = wrong
-            .iter()
-            .filter(|it| !healed.requested.contains(tables[**it].full_name()))
-            .collect();
+        let new: Vec<_> =
+            wrong.iter().filter(|it| !healed.contains(tables[**it].full_name())).collect();
         if let Some(&&first) = new.first() {
             let cause = match &records[first] {
                 None if later_run.is_none() => {
@@ -78,7 +72,7 @@ impl<D: Destination> Catalog<D> {
             wrong.into_iter().map(|it| tables[it].full_name().to_string()).collect();
         self.unstarted.extend(requested.iter().cloned());
         self.awaited.extend(requested.iter().cloned());
-        *healed = Healed { later_run: Some(None), requested };
+        *healed = requested;
         Ok(())
     }
 

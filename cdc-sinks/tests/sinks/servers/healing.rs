@@ -2,8 +2,8 @@
 
 use cdc_core::{Status, TableState};
 use cdc_testkit::{
-    ClickHouse, Mirror, MySql, OpenSearch, Postgres, Server, eventually, from_each_source, text,
-    users,
+    ClickHouse, Gate, Mirror, MySql, OpenSearch, Postgres, Server, eventually, from_each_source,
+    text, users,
 };
 use serde_json::{Value, json};
 
@@ -73,6 +73,17 @@ async fn an_older_state_folder_leaves_every_table_right() {
         }
         source.project.restore_state();
         source.each(&["UPDATE t SET n = 0 WHERE id = 1", "DELETE FROM t WHERE id = 2"]).await;
+        if !spool.is_empty() {
+            // A run saves checkpoints of its own, and ends before the store has answered.
+            let mut gate = Gate::to(ClickHouse::shared()).await;
+            source.configure_for(gate.url(), spool);
+            let saved = || status(&source).checkpoint().cloned();
+            let before = saved();
+            let (_running, _unanswered) = (source.spawn(), gate.next().await);
+            let has_moved = async || saved() != before;
+            eventually("it has saved a checkpoint", has_moved).await;
+            store.configure(&source, "", spool);
+        }
         let output = source.project.try_catch_up();
         assert!(output.status.success() && text(&output.stderr).contains("_mirror_healed"));
         store.configure(&source, "", "");
