@@ -94,6 +94,7 @@ const REFUSALS: [u32; 24] = [
 #[derive(Clone)]
 pub(super) struct Compressed {
     sql_bytes: usize,
+    is_insert: bool,
     body: Vec<u8>,
 }
 
@@ -214,14 +215,16 @@ impl Client {
     }
 
     async fn send_compressed(&self, statement: Compressed) -> Result<ResponseReader<'_>> {
-        let body = Bytes::from(statement.body);
+        let Compressed { sql_bytes, is_insert, body } = statement;
+        let body = Bytes::from(body);
         let started = Instant::now();
         let mut failures = 0;
         loop {
             if let Some(cx) = &self.sink {
                 cx.confirm_ownership().await?;
             }
-            match self.answer(self.request(statement.sql_bytes, body.clone().into()).await?).await {
+            let request = self.request(sql_bytes, is_insert, body.clone().into()).await?;
+            match self.answer(request).await {
                 Err(error)
                     if code_of(&error).is_some_and(|code| TOO_EARLY.contains(&code))
                         && started.elapsed() < self.timeout =>
@@ -234,10 +237,16 @@ impl Client {
         }
     }
 
-    async fn request(&self, sql_bytes: usize, body: Body) -> Result<reqwest::RequestBuilder> {
+    async fn request(
+        &self,
+        sql_bytes: usize,
+        is_insert: bool,
+        body: Body,
+    ) -> Result<reqwest::RequestBuilder> {
         let address @ Address { url, user, password, .. } = &self.endpoint.address;
         let mut url = url.clone();
         let size = (sql_bytes >= DEFAULT_QUERY_SIZE / 2).then(|| (2 * sql_bytes).to_string());
+        let limit = is_insert.then(|| self.timeout.as_secs_f32().to_string());
         let is_unset =
             |(name, _): &(&str, &str)| address.url.query_pairs().all(|(own, _)| own != *name);
         url.query_pairs_mut()
@@ -248,6 +257,7 @@ impl Client {
             .extend_pairs(SETTINGS)
             .append_pair("wait_end_of_query", if self.is_streaming { "0" } else { "1" })
             .extend_pairs(size.map(|size| ("max_query_size", size)))
+            .extend_pairs(limit.map(|seconds| ("max_execution_time", seconds)))
             .extend_pairs(self.lock.as_deref().map(|lock| ("query_id", lock)));
         let request = self.http.get_or_try_init(|| address.client()).await?.post(url);
         Ok(request.basic_auth(user, Some(password)).header(CONTENT_ENCODING, "lz4").body(body))
@@ -296,7 +306,8 @@ impl Compressed {
         let mut encoder = FrameEncoder::with_frame_info(frame, room);
         let mut parts = [format!("{sql}\n").into_bytes()].into_iter().chain(data);
         parts.try_for_each(|part| encoder.write_all(&part)).map_err(Error::fatal)?;
-        Ok(Self { sql_bytes: sql.len(), body: encoder.finish().map_err(Error::fatal)? })
+        let body = encoder.finish().map_err(Error::fatal)?;
+        Ok(Self { sql_bytes: sql.len(), is_insert: sql.starts_with("INSERT"), body })
     }
 }
 

@@ -8,7 +8,7 @@ use cdc_core::{Error, Result};
 use super::{
     destination::ClickHouse,
     names::fitted,
-    sql::{identifier, literal},
+    sql::{identifier, literal, qualified},
 };
 use crate::mirror::Location;
 
@@ -40,6 +40,33 @@ impl ClickHouse {
             (count,) => Err(Error::fatal(format!("the cluster {name} has {count} shards"))
                 .with_hint("name a cluster that has the replicas of one shard")),
         }
+    }
+
+    /// Its rows would be on whichever replica a balancer chose.
+    pub(super) async fn require_replicas(&self, location: &Location) -> Result<()> {
+        let Replication { on_cluster, has_replicas } = self.replication(location).await?;
+        if !has_replicas || is_replicated(&self.existing(location).await?.engine) {
+            return Ok(());
+        }
+        let drop = format!("DROP TABLE IF EXISTS {}{on_cluster}", qualified(location));
+        Err(Error::fatal(format!("{location} is not replicated, so only one replica has its rows"))
+            .with_hint(format!("run {drop}, and it is made and read again"))
+            .into_refusal())
+    }
+
+    /// Call it before a delete. An insert that an earlier session left running on another replica
+    /// holds no lock here, and would bring rows back. The server ends it within the timeout.
+    pub(super) async fn outwait_earlier_inserts(&self, location: &Location) -> Result<()> {
+        if let Some(opened_at) = self.reopened_at
+            && opened_at.elapsed() < self.client.timeout
+            && is_replicated(&self.existing(location).await?.engine)
+        {
+            tracing::info!(
+                "a delete from {location} waits for any insert of an earlier run to end"
+            );
+            tokio::time::sleep(self.client.timeout.saturating_sub(opened_at.elapsed())).await;
+        }
+        Ok(())
     }
 
     /// That of this place's database, which is created if it is missing.

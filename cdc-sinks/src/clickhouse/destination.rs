@@ -4,7 +4,7 @@ use std::{
     collections::{BTreeSet, HashMap},
     slice,
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use cdc_core::{
@@ -46,6 +46,8 @@ pub(super) struct ClickHouse {
     /// Those that this run has seen to be there.
     pub(super) databases: Arc<Mutex<HashMap<String, Replication>>>,
     pub(super) recent: Arc<Mutex<RecentTables>>,
+    /// There is none on a first run.
+    pub(super) reopened_at: Option<Instant>,
 }
 
 impl ClickHouse {
@@ -137,6 +139,7 @@ impl Destination for ClickHouse {
     async fn open(&mut self, cx: &SinkContext) -> Result<Opened> {
         self.client.sink = Some(cx.clone());
         (self.missing, self.databases, self.recent) = Default::default();
+        self.reopened_at = (cx.repeats_versions() || !cx.downtimes().is_empty()).then(Instant::now);
         self.identify().await?;
         self.check_cluster().await?;
         self.compare_zones().await?;
@@ -279,12 +282,14 @@ impl Destination for ClickHouse {
     }
 
     async fn sweep(&self, mirror: &Prepared, version: u64) -> Result<()> {
+        self.outwait_earlier_inserts(&mirror.location).await?;
         Versions::of(mirror, &self.client)?.delete_before(version).await
     }
 
     async fn remove(&self, mirror: &Prepared, rows: &RemovedRows, version: u64) -> Result<bool> {
         let encoder = RowEncoder::new(mirror, &self.existing(&mirror.location).await?, self)?;
         let Some(condition) = encoder.condition_of(rows) else { return Ok(false) };
+        self.outwait_earlier_inserts(&mirror.location).await?;
         Versions::of(mirror, &self.client)?.delete_where(&condition, version).await.map(|()| true)
     }
 
@@ -298,6 +303,7 @@ impl Destination for ClickHouse {
 
     async fn writer(&self, mirror: &Prepared) -> Result<Buffer> {
         self.options.warn_of_unknown_columns(&mirror.table, &self.warnings());
+        self.require_replicas(&mirror.location).await?;
         let is_new = self.recent.lock().await.take_created(&mirror.location);
         let existing = match is_new {
             true => ExistingTable::created_for(&mirror.record)?,

@@ -66,6 +66,7 @@ impl ClickHouseSink {
             missing: Arc::default(),
             databases: Arc::default(),
             recent: Arc::default(),
+            reopened_at: None,
         })))
     }
 

@@ -11,7 +11,7 @@ use axum::{
     body::Bytes,
     http::{StatusCode, Uri},
 };
-use cdc_testkit::{ClickHouse, Mirror, MySql};
+use cdc_testkit::{ClickHouse, Gate, Mirror, MySql};
 use tokio::{net::TcpListener, task::JoinSet};
 
 const TABLES: &str = "CREATE TABLE t (id int PRIMARY KEY, \"it's\\\" int); INSERT INTO t VALUES (1, 1); \
@@ -27,8 +27,13 @@ const CHANGES: [&str; 5] = [
 /// Each statement, and the settings that it came with.
 type Noted = Arc<Mutex<Vec<(String, String)>>>;
 
-/// Its databases have this engine. Every fifth insert finds an earlier one's quorum unmet.
-async fn front(engine: &'static str, shards: u8) -> (String, Noted, JoinSet<()>) {
+/// Its databases have this engine, and `family` goes before that of its tables. Every fifth insert
+/// finds an earlier one's quorum unmet.
+async fn front(
+    engine: &'static str,
+    family: &'static str,
+    shards: u8,
+) -> (String, Noted, JoinSet<()>) {
     let noted = Noted::default();
     let notes = noted.clone();
     let handle = async move |uri: Uri, compressed: Bytes| {
@@ -54,6 +59,7 @@ async fn front(engine: &'static str, shards: u8) -> (String, Noted, JoinSet<()>)
         let local = sql
             .replace(" ON CLUSTER `main`", "")
             .replace("= ReplicatedReplacing", "= Replacing")
+            .replace(" engine_full, total_rows", &format!(" '{family}' || engine_full, total_rows"))
             .replace("SELECT engine FROM", &format!("SELECT '{engine}' FROM"))
             .replace(
                 "system.clusters",
@@ -77,8 +83,8 @@ async fn every_statement_reaches_every_replica() {
         [("Atomic", "cluster = 'main'"), ("Replicated", ""), ("Shared", "cluster = 'main'")]
     {
         let mut source = Mirror::of(MySql::shared(), &format!("replicas_{engine}"), TABLES).await;
-        let (url, noted, _front) = front(engine, 1).await;
-        source.configure_for(&url, &format!("{keys}\nview_suffix = '_live'"));
+        let (url, noted, _front) = front(engine, "Replicated", 1).await;
+        source.configure_for(&url, &format!("{keys}\ntimeout = '4s'\nview_suffix = '_live'"));
         source.catch_up();
         for change in CHANGES {
             source.each(&[change]).await;
@@ -122,7 +128,7 @@ async fn every_statement_reaches_every_replica() {
 async fn a_mirror_whose_record_is_in_its_comment_goes_on_among_replicas() {
     let mut source = Mirror::of(MySql::shared(), "converted", TABLES).await;
     source.catch_up();
-    let (url, noted, _front) = front("Replicated", 1).await;
+    let (url, noted, _front) = front("Replicated", "Replicated", 1).await;
     source.configure_for(&format!("{url}/?insert_quorum=2"), "");
     for change in &CHANGES[..2] {
         source.follows(&[change]).await;
@@ -136,9 +142,52 @@ async fn a_mirror_whose_record_is_in_its_comment_goes_on_among_replicas() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_table_from_before_the_replicas_is_paused_until_it_is_dropped() {
+    let mut source = Mirror::of(MySql::shared(), "unreplicated", TABLES).await;
+    source.catch_up();
+    source.each(&["INSERT INTO t VALUES (2, 2)"]).await;
+    let (url, _, _front) = front("Atomic", "", 1).await;
+    source.configure_for(&url, "cluster = 'main'");
+    source.stops_with("is not replicated");
+    source.query("DROP TABLE $db.t").await;
+    let (url, _, _front) = front("Atomic", "Replicated", 1).await;
+    source.configure_for(&url, "cluster = 'main'\ntimeout = '4s'");
+    source.check().await;
+}
+
+/// No lock of one replica holds on another.
+#[tokio::test(flavor = "multi_thread")]
+async fn an_insert_that_a_killed_process_left_on_another_replica_does_not_outlive_a_truncate() {
+    let mut source = Mirror::of(MySql::shared(), "late_insert", TABLES).await;
+    source.catch_up();
+    source.each(&["INSERT INTO t VALUES (2, 2)"]).await;
+    let mut gate = Gate::to(ClickHouse::shared()).await;
+    source.configure_for(gate.url(), "");
+    let killed = source.spawn();
+    let late = loop {
+        match gate.next().await {
+            held if held.statement.starts_with("INSERT") => break held,
+            held => held.pass(),
+        }
+    };
+    drop(killed);
+    source.each(&["TRUNCATE t"]).await;
+    let (url, noted, _front) = front("Replicated", "Replicated", 1).await;
+    source.configure_for(&url, "timeout = '8s'");
+    let mut running = source.project.spawn(&mut source.project.catch_up_command());
+    source.project.logs("waits for any insert").await;
+    late.run_unanswered().await;
+    assert!(running.wait().await.success());
+    assert_eq!(source.query("SELECT count() FROM $db.t FINAL").await, ["0"]);
+    for (sql, settings) in noted.lock().unwrap().iter() {
+        assert_eq!(settings.contains("max_execution_time=8"), sql.starts_with("INSERT"), "{sql}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_cluster_must_be_known_and_have_one_shard() {
     let source = Mirror::of(MySql::shared(), "sharded", TABLES).await;
-    let (url, _, _front) = front("Atomic", 2).await;
+    let (url, _, _front) = front("Atomic", "", 2).await;
     for (name, problem) in
         [("main", "the cluster main has 2 shards"), ("mian", "knows no cluster mian")]
     {
@@ -152,7 +201,7 @@ async fn a_cluster_must_be_known_and_have_one_shard() {
 #[tokio::test(flavor = "multi_thread")]
 async fn an_insert_that_equals_an_earlier_one_is_not_dropped() {
     let mut source = Mirror::of(MySql::shared(), "repeated", TABLES).await;
-    let (url, noted, _front) = front("Atomic", 1).await;
+    let (url, noted, _front) = front("Atomic", "", 1).await;
     source.configure_for(&url, "");
     source.check().await;
     let inserts: Vec<_> =
