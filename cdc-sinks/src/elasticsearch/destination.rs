@@ -3,8 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use cdc_core::{
-    AdminContext, Error, Finding, MirrorTable, Opened, Result, SinkContext, TablePattern,
-    TableSchema, Warnings, async_trait, model::RemovedRows,
+    AdminContext, Column, DataType, Error, Finding, MirrorTable, Opened, Result, SinkContext,
+    TablePattern, TableSchema, Warnings, async_trait, model::RemovedRows,
 };
 use serde_json::json;
 
@@ -43,6 +43,10 @@ impl Elasticsearch {
     /// Whether its rows come as messages, whose schema may be older or newer than the index's.
     pub(super) fn is_shared(&self) -> bool {
         self.client.sink.as_ref().is_some_and(|cx| !cx.can_snapshot())
+    }
+
+    pub(super) fn reads_whole_tables(&self) -> bool {
+        self.client.sink.as_ref().is_some_and(|cx| cx.can_snapshot() && cx.takes_snapshots())
     }
 
     pub(super) fn encoder(&self, mirror: &Prepared) -> Result<DocumentEncoder> {
@@ -155,13 +159,14 @@ impl Destination for Elasticsearch {
 
     async fn method(&self, mirror: &Prepared, alterations: &[Alteration]) -> Result<Method> {
         let (encoder, existing) = self.ready_encoder(mirror).await?;
-        edits::method(
-            &encoder,
-            &existing,
-            alterations,
-            self.is_unannounced(mirror),
-            self.is_shared(),
-        )
+        let is_unannounced = self.is_unannounced(mirror);
+        let method =
+            edits::method(&encoder, &existing, alterations, is_unannounced, self.is_shared())?;
+        let is_set = |it: &Column| matches!(it.data_type(), DataType::Set(_));
+        let splits_sets = encoder.joins_sets
+            && self.reads_whole_tables()
+            && mirror.table.columns().iter().any(is_set);
+        Ok(if splits_sets && method == Method::InPlace { Method::InPlaceThenRead } else { method })
     }
 
     async fn find(&self, location: &Location) -> Result<Option<Found>> {

@@ -142,6 +142,8 @@ impl Elasticsearch {
                 self.rewrite(index, &edits, version).await?;
             }
         }
+        // Every document is about to be written again.
+        existing.metadata.joins_sets &= !(record.owes_snapshot && self.reads_whole_tables());
         self.put_mappings(index, existing.meta_with(Some(record)), properties).await
     }
 

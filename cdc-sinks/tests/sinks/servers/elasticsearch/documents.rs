@@ -194,12 +194,32 @@ async fn json_that_the_server_refuses_is_kept() {
 async fn a_search_finds_each_member_of_a_set() {
     let setup = "CREATE TABLE t (id int PRIMARY KEY, s set('a', 'b c', 'd'));
         INSERT INTO t VALUES (1, 'a,b c'), (2, 'b c'), (3, ''), (4, NULL), (5, 'd')";
-    let source = indexing(MySql::shared(), "members", setup, "").await;
+    let mut source = indexing(MySql::shared(), "members", setup, "").await;
+    let (search, index) = (OpenSearch::shared(), "members_mysql.t");
+    let sets = async || {
+        let found = search.search(index, json!({"term": {"s": "b c"}})).await;
+        Vec::from_iter(found.unwrap().into_values().map(|mut it| it["s"].take()))
+    };
     source.catch_up();
     source.assert_verified();
-    let found = OpenSearch::shared().search("members_mysql.t", json!({"term": {"s": "b c"}})).await;
-    let sets: Vec<_> = found.unwrap().into_values().map(|mut it| it["s"].take()).collect();
-    assert_eq!(sets, [json!(["a", "b c"]), json!(["b c"])]);
+    assert_eq!(sets().await, [json!(["a", "b c"]), json!(["b c"])]);
+
+    // As the first release left it.
+    let owner = json!({"pipeline": "members_mysql", "namespace": "members_mysql", "table": "t"});
+    let meta = json!({"_meta": {"cdc": {"format": 1, "is_created": true, "owner": owner}}});
+    search.ask(&format!("PUT /{index}/_mapping"), meta).await;
+    let version = search.ask(&format!("GET /{index}/_doc/1"), Value::Null).await["_version"].take();
+    let put = format!("PUT /{index}/_doc/1?version_type=external_gte&version={version}&refresh");
+    search.ask(&put, json!({"id": 1, "s": "a,b c"})).await;
+    assert_eq!(sets().await, [json!(["b c"])]);
+    for (change, is_read) in
+        [("DELETE FROM t WHERE id = 5", true), ("DELETE FROM t WHERE id = 4", false)]
+    {
+        source.each(&[change]).await;
+        assert_eq!(source.catch_up().contains("snapshot"), is_read);
+        source.assert_verified();
+        assert_eq!(sets().await, [json!(["a", "b c"]), json!(["b c"])]);
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]
