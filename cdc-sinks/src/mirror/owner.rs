@@ -55,6 +55,12 @@ impl Owner {
         self.pipeline == other.pipeline
     }
 
+    /// Whether it is another pipeline of the same database. Kafka's groups may read different ones.
+    pub(super) fn is_rival_of(&self, other: &Self) -> bool {
+        let is_known = self.source_id.as_ref().is_some_and(|it| it != SHARED_SOURCE);
+        is_known && self.source_id == other.source_id && !self.has_name_of(other)
+    }
+
     /// Two servers often have tables of the same names.
     pub(super) fn origin_of(&self, table: &TableSchema) -> Result<String> {
         let name = self.pipeline.as_ref().ok_or_else(unidentified)?;

@@ -50,6 +50,12 @@ impl Shards {
         self.members.iter().find(|it| it.owner.has_name_of(writer))
     }
 
+    /// Another pipeline that has put the rows of this very table there.
+    pub(super) fn rival(&self, writer: &Owner, table: &TableSchema) -> Option<&Member> {
+        let name = name_of(table)?;
+        self.members.iter().find(|it| it.owner.is_rival_of(writer) && it.tables.contains(&name))
+    }
+
     pub(super) fn set_member(&mut self, member: Member) {
         match self.members.iter_mut().find(|it| it.owner.has_name_of(&member.owner)) {
             Some(old) => *old = member,
@@ -100,8 +106,16 @@ impl<'a, D: Destination> Shard<'a, D> {
                 false => Ok(()),
             };
         };
+        if adopts {
+            return Ok(());
+        }
+        if let Some(Member { owner, .. }) = shards.rival(&self.writer, self.table) {
+            let table = self.table.full_name();
+            return Err(Error::fatal(format!("{location} has the rows of {table} from {owner}"))
+                .with_hint("if that has stopped for good, set `adopt = true` to replace them"));
+        }
         let Some(Member { owner, .. }) = shards.member(&self.writer) else { return Ok(()) };
-        if adopts || owner.matches(&self.writer) {
+        if owner.matches(&self.writer) {
             return Ok(());
         }
         Err(Error::fatal(format!("{location} has rows of {owner}, and this is {}", self.writer))

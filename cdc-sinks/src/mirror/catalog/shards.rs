@@ -62,6 +62,12 @@ impl<D: Destination> Catalog<D> {
             let mut mirror = shard.view(found.as_ref(), unix_micros(SystemTime::now()))?;
             let alterations = shard.plan(&mut mirror, found.as_ref(), unfit)?;
             let Some(shards) = &mut mirror.record.shards else { break };
+            if let Some(rival) = shards.rival(&shard.writer, table).cloned() {
+                if !std::mem::replace(&mut is_being_read, true) {
+                    self.request(table).await?;
+                }
+                shards.set_member(self.displace(rival, table, version).await?);
+            }
             let mut member = self.membership(shard, shards, version).await?;
             let is_new = name_of(table).is_some_and(|name| member.tables.insert(name));
             if is_new
@@ -117,6 +123,25 @@ impl<D: Destination> Catalog<D> {
             }
         }
         Err(Error::transient(format!("other pipelines keep altering {location}")))
+    }
+
+    /// Deletes the rows that the table has there under another pipeline's name.
+    async fn displace(
+        &self,
+        mut rival: Member,
+        table: &Arc<TableSchema>,
+        version: u64,
+    ) -> Result<Member> {
+        if rival.run > version {
+            self.outrank(rival.run.saturating_add(VERSIONS_OF_A_RUN))?;
+        }
+        if let Some(old) = Shard::of(&self.store, table, rival.owner.clone())?
+            && let Some(old) = self.written_shard(&old).await?
+        {
+            self.store.sweep(&old, version).await?;
+        }
+        rival.tables.retain(|it| Some(it) != name_of(table).as_ref());
+        Ok(rival)
     }
 
     /// This pipeline's part of the record. Its tables are read if their rows there have gone, or are

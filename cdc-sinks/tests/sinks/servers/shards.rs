@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use cdc_testkit::{
-    ClickHouse, Kafka, Mirror, MySql, OpenSearch, Postgres, Server, Version, text, topics,
+    ClickHouse, Gate, Kafka, Mirror, MySql, OpenSearch, Postgres, Server, Version, text, topics,
 };
 use fastrand::Rng;
 use serde_json::Value;
@@ -286,6 +286,70 @@ async fn another_server_under_the_same_names_is_refused() {
         let output = second.project.try_catch_up();
         assert!(!output.status.success(), "{}", text(&output.stderr));
         assert_eq!(merged(store, &into, &["id"]).await, union(&mut first, &["id"]).await);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_pipeline_under_a_new_name_is_refused_until_it_adopts_the_rows() {
+    for store in STORES {
+        let into = format!("renamed_{store:?}").to_lowercase();
+        let mut sources = [shards(MySql::shared(), store, "renamed", &into, 2).await];
+        let (folder, name) = (&sources[0].project.folder, &sources[0].name);
+        let config = folder.read("cdc.toml");
+        let earlier = config.replacen(name, "earlier", 1);
+        assert!(earlier.starts_with("name = 'earlier'"), "{earlier}");
+        folder.write("cdc.toml", earlier);
+        sources[0].catch_up();
+        sources[0].each(&["DELETE FROM t0 WHERE id = 1"]).await;
+        sources[0].project.folder.write("cdc.toml", config);
+        sources[0].stops_with("from the pipeline earlier");
+        for keys in ["adopt = true\n", ""] {
+            store.configure(&sources[0], "", &format!("{keys}{}", section(store, &into)));
+            sources[0].each(&["UPDATE t1 SET n = n + 1"]).await;
+            sources[0].catch_up();
+            let columns = ["id", "n"];
+            assert_eq!(merged(store, &into, &columns).await, union(&mut sources, &columns).await);
+        }
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn shards_swap_their_names_whichever_statement_a_crash_follows() {
+    let (store, into) = (Store::ClickHouse, "swapped");
+    let mut sources = [shards(MySql::shared(), store, "swap", into, 3).await];
+    sources[0].catch_up();
+    let mut gate = Gate::to(ClickHouse::shared()).await;
+    for last in 0.. {
+        let statements =
+            ["UPDATE t0 SET n = n + 10", "RENAME TABLE t0 TO t9, t1 TO t0, t2 TO t1, t9 TO t2"];
+        sources[0].each(&statements).await;
+        sources[0].configure_for(gate.url(), &section(store, into));
+        let project = &sources[0].project;
+        let (mut running, mut writes) = (project.spawn(&mut project.catch_up_command()), 0);
+        let has_ended = loop {
+            let held = tokio::select! {
+                held = gate.next() => held,
+                _ = running.wait() => break true,
+            };
+            writes += usize::from(held.statement.starts_with("ALTER"));
+            if writes > last {
+                held.run_unanswered().await;
+                break false;
+            }
+            held.pass();
+        };
+        drop(running);
+        store.configure(&sources[0], "", &section(store, into));
+        sources[0].catch_up();
+        let columns = ["id", "n"];
+        assert_eq!(
+            merged(store, into, &columns).await,
+            union(&mut sources, &columns).await,
+            "{last}"
+        );
+        if has_ended {
+            return assert!(last >= 3);
+        }
     }
 }
 
