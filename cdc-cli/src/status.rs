@@ -105,37 +105,9 @@ fn show_tables(tables: &[TableStatus]) -> Result<()> {
     Ok(())
 }
 
-fn table_json(table: &TableStatus) -> Value {
-    let pause = |(sink, cause): (&str, &Error)| json!({"sink": sink, "cause": cause.to_string()});
-    json!({
-        "table": table.name(),
-        "state": table.state().to_string(),
-        "changes": table.changes(),
-        "pauses": table.pauses().map(pause).collect::<Value>(),
-    })
-}
-
 fn json_of(config: &Config, status: Option<&Status>, spools: &[SinkSpool]) -> Value {
     let error = |at, message: String| json!({"at": time(at), "message": message});
-    let snapshot = |it: &cdc_core::SnapshotStatus| json!({"table": it.table(), "rows": it.rows(), "estimated_rows": it.estimated_rows()});
-    let mut all = status.map_or(json!({"state": "unknown"}), |status| {
-        json!({
-            "state": status.state().to_string(),
-            "owner": status.owner(),
-            "reported_at": status.reported_at().map(time),
-            "position": status.checkpoint().map(|it| it.summary()),
-            "lag_seconds": status.lag().map(|lag| lag.as_secs_f64()),
-            "lag_bytes": status.lag_bytes(),
-            "retained_log_bytes": status.retained_log_bytes(),
-            "snapshots": status.snapshots().iter().map(snapshot).collect::<Value>(),
-            "snapshots_waiting": status.snapshots_waiting(),
-            "tables": status.tables().iter().map(table_json).collect::<Value>(),
-            "changes": status.changes(),
-            "retries": status.retries(),
-            "warnings": status.warnings(),
-            "last_error": status.last_error_at().zip(status.last_error()).map(|(at, it)| error(at, it.to_string())),
-        })
-    });
+    let mut all = status.map_or(json!({"state": "unknown"}), |status| json!(status));
     let spool = |SinkSpool { sink, folder, status: spool }: &SinkSpool| {
         json!({
             "sink": sink,

@@ -17,6 +17,7 @@ pub struct AdminContext {
     pub(crate) takes_snapshots: bool,
     pub(crate) has_transforms: bool,
     pub(crate) resume_from: Option<Position>,
+    pub(crate) delivers_whole_rows: bool,
     pub(crate) source_id: Option<Arc<str>>,
     pub(crate) tables: Vec<Arc<TableSchema>>,
 }
@@ -29,6 +30,7 @@ impl AdminContext {
             is_ephemeral,
             takes_snapshots,
             has_transforms: false,
+            delivers_whole_rows: false,
             resume_from: None,
             source_id: None,
             tables: Vec::new(),

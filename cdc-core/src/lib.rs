@@ -15,7 +15,7 @@
 //! # Deliver changes to a sink
 //!
 //! ```no_run
-//! use cdc_core::{FileOffsetStore, Pipeline, Result, Source, sink_fn};
+//! use cdc_core::{FileOffsetStore, Pipeline, Result, Source, sink_fn, sink_with};
 //!
 //! async fn print_changes(source: impl Source) -> Result<()> {
 //!     let pipeline = Pipeline::builder("shop")
@@ -97,12 +97,12 @@ pub use crate::{
     model::{
         Array, Batch, BatchBuilder, Cascade, Change, ChangeId, Column, DataType, Date, DateTime,
         Event, Maybe, Meta, Op, Row, RowWriter, SchemaChange, SchemaStep, TableFilter,
-        TablePattern, TableSchema, Time, Transaction, Value,
+        TablePattern, TableSchema, Time, Transaction, TypedChange, Value,
     },
     offsets::{FileOffsetStore, Lease, MemoryOffsetStore, OffsetStore, StoreContext},
     runtime::{
         ChangeStream, Pipeline, PipelineBuilder, Reloader, Route, State, Status, TableState,
-        TableStatus,
+        TableStatus, TransactionStream, WholeTransaction,
     },
     sink::{Flushed, Mirror, MirrorTable, Opened, Scan, Sink, SinkContext, sink_fn},
     snapshot::SnapshotMode,

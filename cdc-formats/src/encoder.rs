@@ -24,7 +24,7 @@ pub trait Encoder: Send + 'static {
     fn open(&mut self, _cx: &SinkContext) {}
 
     /// Adds the messages that an event becomes, if any. For a sink that writes lines, a value must
-    /// have no line break.
+    /// have no line break. It gets no [`Event::Message`], which has its form already.
     fn encode(&mut self, event: Event<'_>, out: &mut Messages) -> Result<()>;
 
     /// For a format with several rows in a message: adds one for these, and returns true. They

@@ -7,7 +7,7 @@ use std::{
 
 use cdc_core::{Batch, Change, Event, Result};
 
-use crate::Encoder;
+use crate::{Encoder, native};
 
 const MOST_ROWS_IN_A_MESSAGE: usize = 1000;
 /// Rows that come to more get a message each, so that only a large row makes a large message.
@@ -142,7 +142,14 @@ impl Messages {
 
     #[inline]
     fn add_event(&mut self, encoder: &mut dyn Encoder, event: Event<'_>) -> Result<()> {
-        encoder.encode(event, self)?;
+        match event {
+            Event::Message(meta, message) if self.is_lines => {
+                self.push(|out| native::message(meta, message, out)).map(drop)?
+            }
+            // Its sink sends it as it is.
+            Event::Message(..) => drop(self.start(None)),
+            _ => encoder.encode(event, self)?,
+        }
         self.event += 1;
         Ok(())
     }

@@ -83,6 +83,9 @@ pub(crate) struct Cursor {
     pub(crate) last_commit: Option<Lsn>,
     /// Where a schema change split the next transaction. What precedes it has been sent too.
     pub(crate) split_at: Option<ChangePlace>,
+    /// What precedes that had events.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) has_sent_part: bool,
     /// The schema change that comes next. A sink may have applied it, and a replay could not work
     /// it out again from a catalog that has moved on.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -99,6 +102,7 @@ impl Cursor {
             lsn,
             last_commit: None,
             split_at: None,
+            has_sent_part: false,
             due: None,
         }
     }

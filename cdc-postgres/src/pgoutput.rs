@@ -28,6 +28,7 @@ pub(crate) mod tag {
     pub(crate) const RELATION: u8 = b'R';
     pub(crate) const TYPE: u8 = b'Y';
     pub(crate) const TRUNCATE: u8 = b'T';
+    pub(crate) const MESSAGE: u8 = b'M';
     // Rows.
     pub(crate) const OLD_KEY: u8 = b'K';
     pub(crate) const OLD_ROW: u8 = b'O';
@@ -64,6 +65,18 @@ pub(crate) enum Message<'a> {
         record: Lsn,
         tables: Vec<u32>,
     },
+    Logical(Logical<'a>),
+}
+
+/// What `pg_logical_emit_message` has written.
+pub(crate) struct Logical<'a> {
+    pub(crate) is_transactional: bool,
+    /// Where its record ends.
+    pub(crate) end: Lsn,
+    pub(crate) prefix: Cow<'a, str>,
+    pub(crate) content: &'a [u8],
+    /// In Unix microseconds. The log has no time for it.
+    pub(crate) sent_at: i64,
 }
 
 #[derive(Clone, Copy)]
@@ -160,6 +173,13 @@ impl<'a> Message<'a> {
                 let tables = (0..count).map(|_| reader.u32()).collect::<Result<_>>()?;
                 Self::Truncate { record, tables }
             }
+            tag::MESSAGE => Self::Logical(Logical {
+                is_transactional: reader.u8()? & 1 == 1,
+                end: Lsn(reader.u64()?),
+                prefix: reader.text()?,
+                content: reader.u32().and_then(|length| reader.take(length as usize))?,
+                sent_at: sent_at.saturating_add(EPOCH_MICROS),
+            }),
             _ => return Err(malformed("a pgoutput message is of an unknown kind")),
         })
     }

@@ -49,15 +49,17 @@ impl ReplicationStream {
         connection: Connection,
         cursor: &Cursor,
         publications: &[String],
+        with_messages: bool,
         durable: DurablePositions,
         read_timeout: Duration,
     ) -> Result<Self> {
         let publications: Vec<_> = publications.iter().map(|name| identifier(name)).collect();
         let command = format!(
-            "START_REPLICATION SLOT {} LOGICAL {} (proto_version '1', publication_names {})",
+            "START_REPLICATION SLOT {} LOGICAL {} (proto_version '1', publication_names {}{})",
             identifier(&cursor.slot),
             cursor.lsn,
-            literal(&publications.join(","))
+            literal(&publications.join(",")),
+            if with_messages { ", messages 'true'" } else { "" }
         );
         let mut connection = connection.into_raw()?;
         connection.submit(&command).await?;

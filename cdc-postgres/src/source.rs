@@ -4,6 +4,7 @@ use cdc_core::{
     AdminContext, Error, Finding, Result, Source, SourceContext, TableFilter, async_trait,
     source::{Dialect, TableReader},
 };
+use regex::RegexSet;
 
 use crate::{
     check,
@@ -40,6 +41,7 @@ pub struct PostgresSource {
     include: Option<Vec<String>>,
     exclude: Vec<String>,
     insert_only: Vec<String>,
+    messages: Vec<String>,
     replaces_invalid_text: bool,
     /// It only watches a pipeline that another process owns, through that pipeline's publications.
     is_observer: bool,
@@ -84,6 +86,7 @@ impl PostgresSource {
             include: None,
             exclude: Vec::new(),
             insert_only: Vec::new(),
+            messages: Vec::new(),
             replaces_invalid_text: false,
             is_observer: false,
             also: Vec::new(),
@@ -110,6 +113,12 @@ impl PostgresSource {
     /// delete, and with snapshots off it is refused.
     pub fn insert_only_tables(self, patterns: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         Self { insert_only: patterns.into_iter().map(|it| it.as_ref().into()).collect(), ..self }
+    }
+
+    /// Delivers what `pg_logical_emit_message` writes with one of these prefixes, in which `*` is any
+    /// text, as an [`Event::Message`](cdc_core::Event::Message). The list of tables may then be empty.
+    pub fn messages(self, prefixes: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        Self { messages: prefixes.into_iter().map(|it| it.as_ref().into()).collect(), ..self }
     }
 
     /// Delivers U+FFFD for bytes that are not UTF-8, which a `SQL_ASCII` database can have, and counts
@@ -139,7 +148,7 @@ impl PostgresSource {
     fn filter(&self) -> Result<TableFilter> {
         let default = Vec::from_iter(self.also.is_empty().then(|| "*".into()));
         let include = self.include.as_ref().unwrap_or(&default);
-        if include.is_empty() && self.also.is_empty() {
+        if include.is_empty() && self.also.is_empty() && self.messages.is_empty() {
             return Err(Error::fatal("the list of tables to capture is empty"));
         }
         let exclude =
@@ -179,7 +188,12 @@ impl PostgresSource {
         }
         let selection = self.selection(&mut connection, cx.takes_snapshots(), unlogged).await?;
         let invalid_text = InvalidText(self.replaces_invalid_text.then(|| cx.warnings().clone()));
-        SourceRun { cx, server, names, selection, tables: &self.reader, invalid_text }
+        let prefixes = self.messages.iter().filter(|_| !self.is_observer);
+        let messages = RegexSet::new(
+            prefixes.map(|it| format!("^(?s:{})$", regex::escape(it).replace(r"\*", ".*"))),
+        );
+        let messages = messages.map_err(Error::fatal)?;
+        SourceRun { cx, server, names, selection, tables: &self.reader, invalid_text, messages }
             .start(connection)
             .await
     }

@@ -3,6 +3,7 @@
 use std::{convert::Infallible, sync::PoisonError};
 
 use cdc_core::{Error, Result, SourceContext};
+use regex::RegexSet;
 use tokio::{sync::Mutex, task::AbortHandle};
 
 use crate::{
@@ -31,6 +32,8 @@ pub(crate) struct SourceRun<'a> {
     pub(crate) selection: Selection,
     pub(crate) tables: &'a Tables,
     pub(crate) invalid_text: InvalidText,
+    /// The prefixes of the logical messages to deliver.
+    pub(crate) messages: RegexSet,
 }
 
 /// During a failover, the primary's address can lead to a standby for a while.
@@ -106,6 +109,7 @@ impl SourceRun<'_> {
             let mut decoder =
                 Decoder::new(cursor, options.database.clone(), self.invalid_text.clone());
             decoder.can_reread = selection.unlogged == UnloggedPolicy::Poll;
+            decoder.messages = self.messages.clone();
             let follower = Follower::new(cx, decoder, tracker, tables);
             tokio::select! {
                 biased;
@@ -129,6 +133,7 @@ impl SourceRun<'_> {
             replication,
             cursor,
             &names.publications,
+            !self.messages.is_empty(),
             cx.durable(),
             server.options.read_timeout,
         )

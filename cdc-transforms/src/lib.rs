@@ -26,7 +26,9 @@
 mod cache;
 mod expression;
 mod images;
+mod map;
 mod operand;
+mod outbox;
 mod reshape;
 mod rows;
 mod rule;
@@ -34,6 +36,8 @@ mod scope;
 mod transition;
 mod view;
 
+pub use map::{Map, NewValue};
+pub use outbox::Outbox;
 pub use reshape::{Columns, Mask, RenameTables};
 pub use rows::Rows;
 pub use rule::Rule;

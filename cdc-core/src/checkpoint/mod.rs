@@ -6,7 +6,7 @@ mod position;
 mod progress;
 mod sinks;
 
-use std::sync::Arc;
+use std::{fmt, str::FromStr, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
@@ -82,6 +82,22 @@ impl StoredState {
             );
         }
         serde_json::from_str(text).map_err(damaged)
+    }
+}
+
+/// Both of its parts as one text, which `parse` reads back.
+impl fmt::Display for Checkpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}\n{}", self.state(), self.schemas())
+    }
+}
+
+impl FromStr for Checkpoint {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (state, schemas) = text.split_once('\n').unwrap_or((text, ""));
+        Self::restore(state, schemas.into())
     }
 }
 

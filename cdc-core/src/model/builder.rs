@@ -5,7 +5,7 @@ use super::{
     cascade::Cascade,
     cells::{Cell, Heap, Span},
     contents::{Contents, Entry, Kind, StoredCascade, StoredChange, StoredTransaction},
-    event::{Change, Event, Transaction},
+    event::{Change, Event, Part, Transaction},
     foreign_key::ForeignKey,
     op::Op,
     place::Place,
@@ -206,6 +206,30 @@ impl BatchBuilder {
         self.add(Kind::Statement(text), subject, place)
     }
 
+    /// Adds [`Event::Message`]. `origin` has no columns.
+    pub fn message<'a>(
+        &mut self,
+        origin: &Arc<TableSchema>,
+        place: Place,
+        topic: &str,
+        key: Option<&[u8]>,
+        payload: Option<&[u8]>,
+        headers: impl IntoIterator<Item = (&'a str, &'a [u8])>,
+    ) -> Result<()> {
+        let first = self.contents.cells.len();
+        let mut cells = RowWriter(&mut self.contents);
+        cells.push(Value::Text(topic));
+        [key, payload].into_iter().for_each(|it| cells.push(it.map_or(Value::Null, Value::Bytes)));
+        for (name, value) in headers {
+            cells.push(Value::Text(name));
+            cells.push(Value::Bytes(value));
+        }
+        if self.bytes() > u32::MAX as usize {
+            return Err(Error::fatal(format!("a message for {topic} takes its batch past 4 GiB")));
+        }
+        self.add(Kind::Message(Span::new(first, self.contents.cells.len())), origin, place)
+    }
+
     /// Adds [`Event::SnapshotStart`].
     pub fn snapshot_start(&mut self, table: &Arc<TableSchema>, place: Place) -> Result<()> {
         self.add(Kind::SnapshotStart, table, place)
@@ -223,7 +247,13 @@ impl BatchBuilder {
 
     /// Adds [`Event::Commit`], which ends the transaction.
     pub fn commit(&mut self) -> Result<()> {
+        self.commit_part(Part::Whole)
+    }
+
+    /// The same for a part of one.
+    pub fn commit_part(&mut self, part: Part) -> Result<()> {
         let transaction = self.transaction()?;
+        self.contents.transactions[transaction as usize].part = part;
         self.contents.entries.push(Entry {
             kind: Kind::Commit,
             table: 0,
@@ -289,9 +319,20 @@ impl BatchBuilder {
                 self.join(meta.transaction())?;
                 self.statement(meta.schema(), text, meta.place())
             }
+            Event::Message(meta, it) => {
+                self.join(meta.transaction())?;
+                self.message(
+                    meta.schema(),
+                    meta.place(),
+                    it.topic(),
+                    it.key(),
+                    it.payload(),
+                    it.headers(),
+                )
+            }
             Event::Commit(transaction) => {
                 self.join(transaction)?;
-                self.commit()
+                self.commit_part(transaction.part())
             }
             Event::Restart => {
                 self.contents.entries.push(Entry {
@@ -368,7 +409,12 @@ impl BatchBuilder {
         let first = details.len();
         details.extend(given.into_iter().map(|(name, value)| (name, heap.write(value))));
         let details = Span::new(first, details.len());
-        transactions.push(StoredTransaction { id: heap.write_text(id), committed_at, details });
+        transactions.push(StoredTransaction {
+            id: heap.write_text(id),
+            committed_at,
+            details,
+            part: Part::Whole,
+        });
         self.in_transaction = true;
     }
 

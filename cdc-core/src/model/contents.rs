@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{
     cells::{Cell, Heap, Span},
+    event::Part,
     foreign_key::ForeignKey,
     op::Op,
     place::Place,
@@ -42,6 +43,8 @@ pub(super) enum Kind {
     Cascade(u32),
     Schema(u32),
     Statement(Span),
+    /// Its cells.
+    Message(Span),
     Commit,
     SnapshotStart,
     SnapshotEnd(u64),
@@ -71,6 +74,7 @@ pub(super) struct StoredTransaction {
     pub(super) id: Span,
     pub(super) committed_at: i64,
     pub(super) details: Span,
+    pub(super) part: Part,
 }
 
 impl Contents {

@@ -1,10 +1,11 @@
 use std::{fmt, sync::Arc};
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::{
     cascade::Cascade,
     contents::{Contents, Entry, Kind, StoredChange, StoredTransaction},
+    message::Message,
     op::Op,
     place::Place,
     row::Row,
@@ -34,7 +35,10 @@ pub enum Event<'a> {
     /// What it is about stands as a table with no columns. That has an empty name for a whole
     /// namespace, and an empty namespace too for the whole server.
     Statement(Meta<'a>, &'a str),
-    /// A transaction ended.
+    /// A message of the application's own. It is about a table with no columns, which has the name of
+    /// its outbox, or else an empty one.
+    Message(Meta<'a>, Message<'a>),
+    /// A transaction ended, or a [part](Transaction::part) of one.
     Commit(Transaction<'a>),
     /// The reading of a table's existing rows began, or began again.
     SnapshotStart(Meta<'a>),
@@ -57,6 +61,7 @@ impl<'a> Event<'a> {
             | Self::Cascade(meta, _)
             | Self::Schema(meta, _)
             | Self::Statement(meta, _)
+            | Self::Message(meta, _)
             | Self::SnapshotStart(meta)
             | Self::SnapshotEnd(meta, _) => Some(meta),
             Self::Commit(_) | Self::Restart => None,
@@ -81,6 +86,10 @@ impl Contents {
                 }
                 Kind::Schema(index) => Event::Schema(meta, &self.schema_changes[index as usize]),
                 Kind::Statement(text) => Event::Statement(meta, self.heap.read_text(text)),
+                Kind::Message(span) => Event::Message(
+                    meta,
+                    Message { heap: &self.heap, cells: &self.cells[span.range()] },
+                ),
                 Kind::Commit => Event::Commit(Transaction::at(self, entry.transaction)),
                 Kind::SnapshotStart => Event::SnapshotStart(meta),
                 Kind::SnapshotEnd(since) => Event::SnapshotEnd(meta, since),
@@ -253,6 +262,19 @@ impl fmt::Display for ChangeId<'_> {
     }
 }
 
+/// How much of its transaction a [commit](Event::Commit) ends. A schema change in the middle of a
+/// Postgres transaction splits it, and each part has the same id and a commit of its own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Part {
+    /// All of it.
+    #[default]
+    Whole,
+    /// The rest follows a schema change, unless nothing of that is delivered.
+    Unfinished,
+    /// The rest.
+    Last,
+}
+
 /// A committed transaction.
 #[derive(Clone, Copy)]
 pub struct Transaction<'a> {
@@ -277,6 +299,11 @@ impl<'a> Transaction<'a> {
     /// Whether the pipeline made it, to announce new transforms. The source has not changed.
     pub fn is_reload(&self) -> bool {
         self.id().starts_with(Self::RELOAD_PREFIX)
+    }
+
+    /// How much of it has ended. Only its commit can tell.
+    pub fn part(&self) -> Part {
+        self.stored.part
     }
 
     /// When it committed, in UTC by the source's clock.

@@ -12,6 +12,7 @@ mod event;
 mod filter;
 mod foreign_key;
 mod gap;
+mod message;
 mod name;
 mod op;
 mod place;
@@ -19,8 +20,10 @@ mod removed_rows;
 mod row;
 mod schema;
 mod schema_change;
+mod ser;
 mod time;
 mod type_names;
+mod typed;
 mod value;
 
 pub use self::{
@@ -28,9 +31,10 @@ pub use self::{
     builder::{BatchBuilder, RowWriter},
     cascade::Cascade,
     de::Maybe,
-    event::{Change, ChangeId, Event, Meta, Transaction},
+    event::{Change, ChangeId, Event, Meta, Part, Transaction},
     filter::{TableFilter, TablePattern},
     foreign_key::{ForeignKey, ForeignKeyAction},
+    message::Message,
     op::Op,
     place::Place,
     removed_rows::RemovedRows,
@@ -38,6 +42,7 @@ pub use self::{
     schema::{Column, DataType, TableSchema},
     schema_change::{SchemaChange, SchemaStep},
     time::{Date, DateTime, Time},
+    typed::TypedChange,
     value::{Array, Value},
 };
 pub(crate) use self::{
@@ -45,4 +50,5 @@ pub(crate) use self::{
     gap::{batch_of_changes, changes_across_gap},
     name::TableName,
     row::OwnedRow,
+    ser::Text,
 };

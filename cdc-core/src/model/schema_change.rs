@@ -127,7 +127,7 @@ impl SchemaChange {
 
     /// The change as a reader of only some tables sees it. A table that is renamed from or to one
     /// of the others is dropped or created.
-    pub(crate) fn restricted_to(&self, is_seen: impl Fn(&TableSchema) -> bool) -> Option<Self> {
+    pub fn restricted_to(&self, is_seen: impl Fn(&TableSchema) -> bool) -> Option<Self> {
         if self.before.iter().chain(&self.after).all(|table| is_seen(table)) {
             return Some(self.clone());
         }

@@ -24,6 +24,11 @@ impl MemoryOffsetStore {
         Self::default()
     }
 
+    pub(crate) fn holding(pipeline: &str, checkpoint: Option<Checkpoint>) -> Self {
+        let slot = Slot { checkpoint: Arc::new(checkpoint.into()), ..Slot::default() };
+        Self(Arc::new(HashMap::from([(pipeline.into(), slot)]).into()))
+    }
+
     async fn slot(&self, cx: &StoreContext) -> Slot {
         self.0.lock().await.entry(cx.pipeline().into()).or_default().clone()
     }

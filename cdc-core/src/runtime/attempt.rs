@@ -112,7 +112,7 @@ pub(super) async fn attempt(
 }
 
 /// A run that was to catch up has not, while a table is paused.
-fn refuse_pauses(shared: &Shared) -> Result<()> {
+pub(super) fn refuse_pauses(shared: &Shared) -> Result<()> {
     let paused = shared.holds.paused();
     let Some((SinkTable { sink, table }, cause)) = paused.first() else { return Ok(()) };
     let others = match paused.len() {

@@ -10,10 +10,13 @@ use super::{
     routes::Routes,
     shared::Shared,
     stream::ChangeStream,
+    stream_receiver::StreamMode,
     supervisor::supervise,
+    transactions::TransactionStream,
 };
 use crate::{
     check::AdminContext,
+    checkpoint::Checkpoint,
     error::{Error, Result},
     offsets::{MemoryOffsetStore, OffsetStore},
     queue::MemoryBudget,
@@ -50,8 +53,10 @@ pub struct PipelineBuilder {
     snapshot_parallelism: usize,
     snapshot_rows_per_second: Option<u32>,
     rereads_after_partitions: bool,
+    delivers_whole_rows: bool,
     pub(crate) is_monitored: bool,
     has_second_source: bool,
+    has_second_store: bool,
 }
 
 impl Pipeline {
@@ -71,8 +76,10 @@ impl Pipeline {
             snapshot_parallelism: 4,
             snapshot_rows_per_second: None,
             rereads_after_partitions: true,
+            delivers_whole_rows: false,
             is_monitored: true,
             has_second_source: false,
+            has_second_store: false,
         }
     }
 }
@@ -143,6 +150,15 @@ impl PipelineBuilder {
         Self { rereads_after_partitions: rereads, ..self }
     }
 
+    /// Delivers no new row with an [absent](crate::Value::Absent) value, as Postgres gives for a large
+    /// one that an update left alone. The start is refused unless the source can read the tables.
+    ///
+    /// In place of such a change, the row is read by its key, and comes a moment later as
+    /// [`Op::Read`](crate::Op::Read). If its key has changed, the old one's delete comes first.
+    pub fn whole_rows(self) -> Self {
+        Self { delivers_whole_rows: true, ..self }
+    }
+
     /// Limits the memory of queued batches. The default is 16 MiB. A larger row travels alone.
     /// A snapshot's chunks take about half as much again.
     pub fn memory_budget(self, bytes: usize) -> Self {
@@ -172,8 +188,41 @@ impl PipelineBuilder {
     /// Runs the pipeline with your own loop in place of sinks, and returns once it is
     /// [ready](Pipeline::ready).
     pub async fn stream(self) -> Result<ChangeStream> {
+        let mut stream = self.spawn_stream();
+        stream.ready().await.map(|()| stream)
+    }
+
+    /// The same, but it returns at once, so that you can read its [status](ChangeStream::status)
+    /// while the source cannot be reached. It panics as [`spawn`](Self::spawn) does.
+    pub fn spawn_stream(self) -> ChangeStream {
+        self.launch_stream(StreamMode::Batches)
+    }
+
+    /// The same, with one whole transaction at a time. One that needs more than `most_bytes` of
+    /// memory is an error.
+    pub fn transactions(self, most_bytes: usize) -> TransactionStream {
+        TransactionStream::new(self.launch_stream(StreamMode::Transactions), most_bytes)
+    }
+
+    /// The same with no offset store, for exactly once into a database of your own. Store each
+    /// transaction's [checkpoint](crate::WholeTransaction::checkpoint) there, atomically with its
+    /// effects, and then commit it to the stream. Give the stored one here, or none on a first run.
+    ///
+    /// Some transactions are empty, and only move the checkpoint. Nothing keeps a second process
+    /// out, so hold a lock in that database.
+    pub fn transactions_after(
+        mut self,
+        stored: Option<Checkpoint>,
+        most_bytes: usize,
+    ) -> TransactionStream {
+        let store = MemoryOffsetStore::holding(&self.name, stored);
+        self.has_second_store = self.store.replace(Arc::new(store)).is_some();
+        TransactionStream::new(self.launch_stream(StreamMode::Checkpoints), most_bytes)
+    }
+
+    fn launch_stream(self, mode: StreamMode) -> ChangeStream {
         let (sender, receivers) = mpsc::unbounded_channel();
-        ChangeStream::open(self.launch(Some(sender)), receivers).await
+        ChangeStream::new(self.launch(Some((sender, mode))), receivers)
     }
 
     /// Names the sinks, and puts the exactly-once one last. Call it once, before the rest of these.
@@ -208,6 +257,7 @@ impl PipelineBuilder {
         }
         let takes_snapshots = self.mode() != SnapshotMode::Never;
         let mut cx = AdminContext::new(&self.name, self.store.is_none(), takes_snapshots);
+        cx.delivers_whole_rows = self.delivers_whole_rows;
         cx.has_transforms =
             !self.transforms.is_empty() || self.routes.iter().any(|it| !it.transforms.is_empty());
         Ok(cx)
@@ -267,6 +317,10 @@ impl PipelineBuilder {
                 !(1..=MOST_PARALLELISM).contains(&self.snapshot_parallelism),
                 "the parallelism of snapshots must be from 1 to 64",
             ),
+            (
+                self.has_second_store,
+                "a pipeline whose checkpoints you store cannot have an offset store",
+            ),
             (self.snapshot_rows_per_second == Some(0), "a snapshot cannot read 0 rows a second"),
         ];
         mistakes.into_iter().find(|(made, _)| *made).map_or(Ok(()), |(_, it)| Err(Error::fatal(it)))
@@ -281,6 +335,10 @@ impl PipelineBuilder {
     ) -> Result<Parts> {
         self.validate(stream.is_some())?;
         let (views, reader) = self.attach_views()?;
+        if self.delivers_whole_rows && reader.is_none() {
+            return Err(Error::fatal("whole rows need a source that can read its tables")
+                .with_hint("ask for them in the pipeline that captures the database"));
+        }
         let mode = if reader.is_some() { self.mode() } else { SnapshotMode::Never };
         cx.takes_snapshots = mode != SnapshotMode::Never;
         let snapshots = SnapshotSettings {

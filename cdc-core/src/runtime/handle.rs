@@ -1,15 +1,16 @@
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, time::Duration};
 
 use tokio::task::AbortHandle;
 
 use super::{
+    catch_up::caught_up,
     reload::{Reloader, Reloads},
     shared::Shared,
-    status::Status,
+    status::{State, Status},
 };
 use crate::{
     checkpoint::{Checkpoint, SinkSet},
-    error::Result,
+    error::{Error, Result},
     source::TableReader,
 };
 
@@ -25,6 +26,12 @@ impl Pipeline {
     /// Waits until the starting position is saved. Whatever is committed later will be delivered.
     pub async fn ready(&self) -> Result<()> {
         self.shared.ready().await
+    }
+
+    /// Waits until the snapshots are done, and the sinks have made durable all that was committed
+    /// before this was first awaited. The pipeline goes on. It fails if a table is paused, and from Kafka.
+    pub fn caught_up(&self) -> impl Future<Output = Result<()>> + Send + use<> {
+        caught_up(self.shared.clone(), self.reloads.clone())
     }
 
     /// What it is doing now.
@@ -65,6 +72,20 @@ impl Pipeline {
     pub async fn shutdown(&self) -> Result<()> {
         self.shared.request_stop();
         self.join().await
+    }
+
+    /// The same, in no more than this time. The sinks have four fifths of it. If even the offset store
+    /// does not answer by then, the pipeline is dropped, which is as safe as a crash, and this fails.
+    pub async fn shutdown_within(&self, limit: Duration) -> Result<()> {
+        self.shared.request_stop_within(limit / 5 * 4);
+        tokio::time::timeout(limit, self.join()).await.unwrap_or_else(|_| {
+            let error =
+                Error::fatal(format!("it did not stop in {limit:?}; the last changes will repeat"));
+            self.task.abort();
+            self.shared.record_error(&error);
+            self.shared.enter(State::Failed);
+            Err(error)
+        })
     }
 
     /// What its sinks have flushed, which can be ahead of what it has saved.

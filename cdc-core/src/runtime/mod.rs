@@ -16,6 +16,7 @@
 mod admin;
 mod attempt;
 mod builder;
+mod catch_up;
 mod check;
 mod chunk_readers;
 mod delivery;
@@ -37,11 +38,13 @@ mod shared;
 mod stages;
 mod startup;
 mod status;
+mod status_json;
 mod stream;
 mod stream_receiver;
 mod supervisor;
 mod tables;
 mod tasks;
+mod transactions;
 mod versions;
 mod view_stage;
 mod worker;
@@ -54,6 +57,7 @@ pub use self::{
     status::{State, Status},
     stream::ChangeStream,
     tables::{TableState, TableStatus},
+    transactions::{TransactionStream, WholeTransaction},
 };
 pub(crate) use self::{
     handle::patterns,

@@ -4,7 +4,11 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::sync::{Mutex, mpsc};
 
-use super::{reload::Reloads, routes::Routes, stream_receiver::StreamReceiver};
+use super::{
+    reload::Reloads,
+    routes::Routes,
+    stream_receiver::{StreamMode, StreamReceiver},
+};
 use crate::{
     sink::{Mirror, Sink},
     snapshot::{SnapshotLimits, SnapshotMode},
@@ -28,7 +32,7 @@ pub(super) struct Parts {
     pub(super) retry_for: Duration,
 }
 
-pub(super) type StreamSender = mpsc::UnboundedSender<StreamReceiver>;
+pub(super) type StreamSender = (mpsc::UnboundedSender<StreamReceiver>, StreamMode);
 
 pub(super) struct SinkPart {
     pub(super) sink: Mutex<Box<dyn Sink>>,

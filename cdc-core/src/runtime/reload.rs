@@ -196,7 +196,9 @@ impl Reloads {
     ) -> Result<()> {
         // Having none needs trying too, if there were some.
         let had_any = saved.is_some_and(|saved| saved.delivered.stored().is_some());
-        if (had_any || !routes.is_plain()) && !self.is_validated.load(Ordering::Relaxed) {
+        if (had_any || self.cx.delivers_whole_rows || !routes.is_plain())
+            && !self.is_validated.load(Ordering::Relaxed)
+        {
             let views = self.views.current();
             let trial = Trial::load(&*self.reader(), &views, saved, &self.cx).await?;
             routes.validate(&trial, &views)?;

@@ -19,7 +19,7 @@ use crate::{
     checkpoint::{Position, SinkSet, SnapshotProgress},
     error::Result,
     model::{Batch, Downstream, Event, TableName, TableSchema},
-    snapshot::Merge,
+    snapshot::{Merge, whole_rows::without_partial_rows},
     transform::{Chain, PlanChange, PlannedTable, Trial, refuse_placeholders},
 };
 
@@ -67,6 +67,13 @@ impl<'a> Router<'a> {
         if let Some(at) = &position {
             self.schemas.move_to(self.routes, at)?;
         }
+        let batch = match self.reloads.cx.delivers_whole_rows {
+            true => {
+                let omits_defaults = self.reloads.reader().inserts_omit_defaults();
+                without_partial_rows(batch, omits_defaults, |table| self.is_consumed(table))?
+            }
+            false => batch,
+        };
         self.shared.tables().count(&batch);
         self.carry_holds_over(&batch).await?;
         let seen_by_merge = outdated(&batch).into_iter().map(|(id, _)| id).collect();
@@ -173,6 +180,14 @@ impl<'a> Router<'a> {
         needed
     }
 
+    /// Whether a transform needs its logged changes, for which no read can stand.
+    fn is_consumed(&self, table: &Arc<TableSchema>) -> bool {
+        let views = self.reloads.views.current();
+        let mut plans =
+            self.routes.planners(&views).flat_map(|(_, it)| it.plan(vec![table.clone()]));
+        plans.any(|plan| !plan.consumed.is_empty())
+    }
+
     /// The wanted tables that at least one of these sinks gets, by the source's names.
     pub(super) fn tables_for(
         &self,
@@ -185,7 +200,7 @@ impl<'a> Router<'a> {
         let mut names: Vec<_> = tables.iter().map(|table| TableName::of(table)).collect();
         let mut wanted = HashSet::new();
         for (branch, planner) in self.routes.planners(&views) {
-            match (self.routes.among(branch, sinks).is_empty(), planner.has_filter()) {
+            match (self.routes.among(branch, sinks).is_empty(), planner.may_leave_tables_out()) {
                 (true, _) => {}
                 (false, false) => return Ok(names),
                 (false, true) => wanted.extend(planner.plan(tables.clone())?.source_names()),

@@ -23,6 +23,9 @@ use crate::{
     warnings::Warnings,
 };
 
+/// After a request to stop, how long a sink may by default take before its call is cancelled.
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
+
 /// What a pipeline's tasks and its handle share.
 pub(crate) struct Shared {
     pub(crate) name: Arc<str>,
@@ -45,8 +48,8 @@ pub(crate) struct Shared {
     status: watch::Sender<Status>,
     /// The tables that have been read to their end, each with the mark that makes that durable.
     unsaved_snapshots: Mutex<VecDeque<(u64, SnapshotStatus)>>,
-    /// When it was asked to stop.
-    stop: watch::Sender<Option<Instant>>,
+    /// When it was asked to stop, and how long the sinks have from then.
+    stop: watch::Sender<Option<(Instant, Duration)>>,
 }
 
 impl Shared {
@@ -227,15 +230,27 @@ impl Shared {
     }
 
     pub(super) fn request_stop(&self) {
-        self.stop.send_modify(|since| *since = since.or(Some(Instant::now())));
+        self.request_stop_within(STOP_TIMEOUT);
+    }
+
+    pub(super) fn request_stop_within(&self, limit: Duration) {
+        self.stop.send_modify(|stop| *stop = stop.or(Some((Instant::now(), limit))));
     }
 
     pub(super) fn is_stopping(&self) -> bool {
         self.stop.borrow().is_some()
     }
 
-    pub(super) fn has_been_stopping_for(&self, time: Duration) -> bool {
-        self.stop.borrow().is_some_and(|since| since.elapsed() >= time)
+    /// Whether a worker should leave what is queued, so as to have time for its last flush.
+    pub(super) fn is_drain_over(&self) -> bool {
+        self.stop.borrow().is_some_and(|(since, limit)| since.elapsed() >= limit / 5 * 2)
+    }
+
+    /// Waits until the sinks' calls are to be cancelled.
+    pub(super) async fn stop_overdue(&self) {
+        self.stop_requested().await;
+        let left = self.stop.borrow().map(|(since, limit)| limit.saturating_sub(since.elapsed()));
+        tokio::time::sleep(left.unwrap_or_default()).await;
     }
 
     pub(super) async fn stop_requested(&self) {

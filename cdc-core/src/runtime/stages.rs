@@ -15,7 +15,7 @@ use super::{
     saver::Acks,
     schema_tracker::SchemaTracker,
     shared::Shared,
-    stream_receiver::StreamReceiver,
+    stream_receiver::{StreamMode, StreamReceiver},
     tasks::{Failure, Tasks},
     view_stage::ViewStage,
     worker::run_worker,
@@ -55,12 +55,13 @@ impl Stages {
     ) -> (QueueSender<Delivery>, oneshot::Sender<()>) {
         let mut deliveries = QueueSender::new(self.shared.sink_budget.clone());
         let (finished, on_finish) = oneshot::channel();
-        if let Some(stream) = &self.parts.stream {
+        if let Some((stream, mode)) = &self.parts.stream {
             // If the stream is gone, it has asked the pipeline to stop.
             let _ = stream.send(StreamReceiver::new(
                 deliveries.subscribe(),
                 acks.consumer(),
                 on_finish,
+                *mode,
             ));
         }
         let deadlines: Vec<_> = lease.into_iter().chain([self.source_deadline.clone()]).collect();
@@ -116,6 +117,10 @@ impl Stages {
             resume_from: self.resume.checkpoint().map(|it| it.position.clone()),
             until_caught_up: parts.until_caught_up,
             batch_bytes: parts.snapshots.limits.batch_bytes,
+            wants_every_position: parts
+                .stream
+                .as_ref()
+                .is_some_and(|it| it.1 != StreamMode::Batches),
             is_ephemeral: parts.is_ephemeral(),
             has_mirror: parts.has_mirror,
             is_first_run: self.resume.saved.is_none(),

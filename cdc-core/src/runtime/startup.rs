@@ -32,6 +32,7 @@ pub(super) async fn start_up(
         start.clone(),
         version,
     )?;
+    merge.reads_partial_rows = parts.reloads.cx.delivers_whole_rows;
     merge.hidden.clone_from(&parts.reloads.views.current().hidden);
     // The first checkpoint keeps a crash from moving a first run's start. After a gap it must stay
     // behind the gap, until the sinks have been told what became of the tables.

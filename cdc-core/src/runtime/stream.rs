@@ -36,12 +36,11 @@ pub struct ChangeStream {
 }
 
 impl ChangeStream {
-    pub(super) async fn open(
+    pub(super) fn new(
         pipeline: Pipeline,
         receivers: mpsc::UnboundedReceiver<StreamReceiver>,
-    ) -> Result<Self> {
-        let shared = pipeline.shared.clone();
-        let mut stream = Self {
+    ) -> Self {
+        Self {
             pipeline,
             receivers,
             receiver: None,
@@ -49,14 +48,18 @@ impl ChangeStream {
             ended: false,
             identity: Arc::new(()),
             mistake: None,
-        };
+        }
+    }
+
+    /// As [`Pipeline::ready`]. It is cancel-safe.
+    pub async fn ready(&mut self) -> Result<()> {
+        let shared = self.pipeline.shared.clone();
         // The starting position is saved only as the stream is polled.
         tokio::select! {
             biased;
-            ready = shared.ready() => ready?,
-            first = stream.try_next() => stream.early = first?,
+            ready = shared.ready() => ready,
+            first = self.try_next() => first.map(|first| self.early = first),
         }
-        Ok(stream)
     }
 
     /// Waits for the next batch. `None` means that the pipeline has ended. It is cancel-safe.
@@ -85,9 +88,18 @@ impl ChangeStream {
         }
     }
 
+    pub(super) fn receipt<'a>(&self, batch: &'a Batch) -> Option<&'a Receipt> {
+        Receipt::of(batch, &self.identity)
+    }
+
     /// What the pipeline is doing now.
     pub fn status(&self) -> Status {
         self.pipeline.status()
+    }
+
+    /// As [`Pipeline::caught_up`]. Go on reading and committing while you wait for it.
+    pub fn caught_up(&self) -> impl Future<Output = Result<()>> + Send + use<> {
+        self.pipeline.caught_up()
     }
 
     /// As [`Pipeline::snapshot`].

@@ -1,15 +1,33 @@
 use std::{
+    pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
+    time::Duration,
 };
 
-use tokio::sync::oneshot;
+use tokio::{
+    sync::oneshot,
+    time::{Sleep, sleep},
+};
 
 use super::{
     delivery::{Delivery, Mark},
     saver::Acker,
 };
-use crate::{model::Batch, queue::QueueReceiver};
+use crate::{checkpoint::Checkpoint, model::Batch, queue::QueueReceiver};
+
+/// How often a reader that stores checkpoints is given one for an idle source. Its write may move the
+/// log, and so call for the next.
+const IDLE_CHECKPOINT_INTERVAL: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum StreamMode {
+    Batches,
+    /// The reader is told of each mark that ends a transaction, by an empty batch if need be.
+    Transactions,
+    /// It also stores the checkpoints. The source may be told of none that it has not been given.
+    Checkpoints,
+}
 
 /// The stream's end of one attempt.
 pub(super) struct StreamReceiver {
@@ -20,6 +38,10 @@ pub(super) struct StreamReceiver {
     latest: Option<Mark>,
     delivered: u64,
     committed: u64,
+    mode: StreamMode,
+    is_in_transaction: bool,
+    /// When to tell the reader of the latest mark, if it has not been.
+    idle: Option<Pin<Box<Sleep>>>,
 }
 
 /// Travels in a batch, so that batches which are never committed cost the stream no memory.
@@ -28,12 +50,22 @@ pub(super) struct Receipt {
     receiver: Arc<()>,
     number: u64,
     mark: Option<Mark>,
+    ends_transaction: bool,
 }
 
 impl Receipt {
     /// There is none unless that stream yielded the batch.
     pub(super) fn of<'a>(batch: &'a Batch, stream: &Arc<()>) -> Option<&'a Self> {
         batch.receipt.as_ref()?.downcast_ref::<Self>().filter(|it| Arc::ptr_eq(&it.stream, stream))
+    }
+
+    /// There is none if its batch ends inside a transaction.
+    pub(super) fn checkpoint(&self) -> Option<&Checkpoint> {
+        self.mark.as_ref().filter(|_| self.ends_transaction).map(|mark| &mark.checkpoint)
+    }
+
+    pub(super) fn has_attempt_of(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.receiver, &other.receiver)
     }
 }
 
@@ -42,6 +74,7 @@ impl StreamReceiver {
         queue: QueueReceiver<Delivery>,
         acker: Acker,
         finished: oneshot::Receiver<()>,
+        mode: StreamMode,
     ) -> Self {
         Self {
             queue,
@@ -51,6 +84,9 @@ impl StreamReceiver {
             latest: None,
             delivered: 0,
             committed: 0,
+            mode,
+            is_in_transaction: false,
+            idle: None,
         }
     }
 
@@ -73,39 +109,65 @@ impl StreamReceiver {
             {
                 self.acker.waive(mark);
             }
+            if self.idle.as_mut().is_some_and(|idle| idle.as_mut().poll(cx).is_ready()) {
+                return Poll::Ready(Some(self.with_receipt(Batch::default(), stream)));
+            }
             let Some((delivery, _charge)) = ready!(self.queue.poll_recv(cx)) else {
                 return Poll::Ready(None);
             };
+            let was_in_transaction = self.is_in_transaction;
+            let is_due =
+                self.mode == StreamMode::Checkpoints && self.is_urgent(delivery.mark.as_ref());
+            self.is_in_transaction = delivery.mark.is_none();
             self.latest = delivery.mark.or(self.latest.take());
-            if let Some(mut batch) = delivery.batches.into_iter().flatten().next() {
-                self.delivered += 1;
-                let receipt = Receipt {
-                    stream: stream.clone(),
-                    receiver: self.identity.clone(),
-                    number: self.delivered,
-                    mark: self.latest.clone(),
-                };
-                batch.receipt = Some(Arc::new(receipt));
-                return Poll::Ready(Some(batch));
+            let batch = delivery.batches.into_iter().flatten().next();
+            let ends_transaction = was_in_transaction && !self.is_in_transaction;
+            if batch.is_some() || is_due || (ends_transaction && self.mode != StreamMode::Batches) {
+                return Poll::Ready(Some(self.with_receipt(batch.unwrap_or_default(), stream)));
             }
-            if self.committed == self.delivered {
-                self.acknowledge(self.latest.clone());
+            if self.mode != StreamMode::Checkpoints {
+                self.acknowledge_idle();
+            } else if !self.is_in_transaction {
+                self.idle.get_or_insert_with(|| Box::pin(sleep(IDLE_CHECKPOINT_INTERVAL)));
             }
         }
+    }
+
+    /// Whether the pipeline waits for it, or it has rows to be read that only memory knows of.
+    fn is_urgent(&self, mark: Option<&Mark>) -> bool {
+        let snapshots = |mark: &Mark| Arc::as_ptr(&mark.checkpoint.snapshots);
+        mark.is_some_and(|it| {
+            it.is_barrier || self.latest.as_ref().map(snapshots) != Some(snapshots(it))
+        })
+    }
+
+    fn with_receipt(&mut self, mut batch: Batch, stream: &Arc<()>) -> Batch {
+        (self.delivered, self.idle) = (self.delivered + 1, None);
+        batch.receipt = Some(Arc::new(Receipt {
+            stream: stream.clone(),
+            receiver: self.identity.clone(),
+            number: self.delivered,
+            mark: self.latest.clone(),
+            ends_transaction: !self.is_in_transaction,
+        }));
+        batch
     }
 
     pub(super) fn commit(&mut self, receipt: &Receipt) {
         // A batch from before a restart comes again anyway.
         if Arc::ptr_eq(&receipt.receiver, &self.identity) {
             self.committed = self.committed.max(receipt.number);
-            let mark = if self.committed == self.delivered { &self.latest } else { &receipt.mark };
-            self.acknowledge(mark.clone());
+            receipt.mark.iter().for_each(|mark| self.acker.durable(mark.clone()));
+            if self.mode != StreamMode::Checkpoints {
+                self.acknowledge_idle();
+            }
         }
     }
 
-    fn acknowledge(&self, mark: Option<Mark>) {
-        if let Some(mark) = mark {
-            self.acker.durable(mark);
+    /// A mark with nothing uncommitted before it needs no commit of its own.
+    fn acknowledge_idle(&self) {
+        if let Some(mark) = self.latest.as_ref().filter(|_| self.committed == self.delivered) {
+            self.acker.durable(mark.clone());
         }
     }
 }

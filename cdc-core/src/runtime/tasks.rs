@@ -2,16 +2,11 @@
 
 use std::time::Duration;
 
-use tokio::{
-    task::JoinSet,
-    time::{sleep, timeout},
-};
+use tokio::{task::JoinSet, time::timeout};
 
 use super::shared::Shared;
 use crate::error::{Error, Result};
 
-/// After a request to stop, how long a sink may take before its call is cancelled.
-const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long the last save may take, once the other tasks have been cancelled.
 const LAST_SAVE: Duration = Duration::from_secs(1);
 
@@ -33,10 +28,7 @@ pub(super) async fn join_tasks(
     let mut saving = Tasks::new();
     saving.spawn(async { saver.await.map_err(Failure::Downstream) });
     let (mut outcome, mut reports) = (Ok(()), shared.sink_failure.subscribe());
-    let mut overdue = std::pin::pin!(async {
-        shared.stop_requested().await;
-        sleep(STOP_TIMEOUT).await;
-    });
+    let mut overdue = std::pin::pin!(shared.stop_overdue());
     while !(tasks.is_empty() && saving.is_empty()) {
         let ended = tokio::select! {
             Some(ended) = tasks.join_next() => ended,

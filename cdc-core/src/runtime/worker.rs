@@ -4,8 +4,6 @@
 //! the others have made durable. With a queue each, it would wait for sinks that can be inside a
 //! later transaction, whose end waits for room in its own queue. So one worker moves them all in step.
 
-use std::time::Duration;
-
 use futures::future::{join_all, try_join_all};
 use tokio::time::{Instant, timeout_at};
 
@@ -22,9 +20,6 @@ use crate::{
     queue::QueueReceiver,
     sink::{Opened, Sink, SinkContext, SinkDriver},
 };
-
-/// After a request to stop, how long a worker goes on with what is queued.
-const DRAIN_TIME: Duration = Duration::from_secs(2);
 
 /// `contexts` are those of its sinks, of which only the last may store the checkpoint.
 pub(super) async fn run_worker(
@@ -126,7 +121,7 @@ impl Worker<'_> {
         shared: &Shared,
     ) -> Result<Option<Checkpoint>> {
         let (mut is_at_barrier, mut last_checkpoint) = (false, None);
-        while self.is_in_transaction() || !shared.has_been_stopping_for(DRAIN_TIME) {
+        while self.is_in_transaction() || !shared.is_drain_over() {
             let deadline = self.flush_deadline();
             if std::mem::take(&mut is_at_barrier) || deadline.is_some_and(|it| it <= Instant::now())
             {

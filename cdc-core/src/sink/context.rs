@@ -7,10 +7,10 @@ use tokio::sync::watch;
 
 use super::{flush::Backlog, roster::SinkRoster};
 use crate::{
-    checkpoint::{BacklogRecord, Checkpoint, SavedBacklogs},
+    checkpoint::{BacklogRecord, Checkpoint, SavedBacklogs, SinkRecord},
     error::{Error, Result},
     holds::Holds,
-    offsets::LeaseDeadline,
+    offsets::{LeaseDeadline, MemoryOffsetStore},
     requests::Requests,
     warnings::Warnings,
 };
@@ -52,6 +52,31 @@ impl fmt::Debug for SinkContext {
 }
 
 impl SinkContext {
+    /// One that belongs to no pipeline, for calling a sink in a test. It has nothing to take snapshots from.
+    pub fn detached(pipeline: &str) -> Self {
+        let sink = SinkRecord { name: "1".into(), ..SinkRecord::default() };
+        Self {
+            pipeline: pipeline.into(),
+            source_id: Arc::new(OnceLock::from(Arc::from("a test"))),
+            index: 0,
+            roster: SinkRoster::new(vec![sink]).into(),
+            stores_checkpoint: false,
+            takes_snapshots: false,
+            until_caught_up: false,
+            repeats_versions: false,
+            failure: watch::Sender::default(),
+            requests: Requests::new(pipeline, None, Arc::new(MemoryOffsetStore::new())).into(),
+            holds: Arc::default(),
+            resumed: None,
+            version_floor: Arc::default(),
+            lowest_version: 0,
+            saved_backlogs: Arc::default(),
+            deadlines: Arc::default(),
+            flush_times: metrics::Histogram::noop(),
+            warnings: Warnings::default(),
+        }
+    }
+
     /// The pipeline's name.
     pub fn pipeline(&self) -> &str {
         &self.pipeline

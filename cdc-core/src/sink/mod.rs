@@ -13,7 +13,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 pub use self::{
-    closure::sink_fn,
+    closure::{WriteFn, sink_fn, sink_with},
     context::SinkContext,
     driver::SinkDriver,
     flush::{Flushed, Opened},

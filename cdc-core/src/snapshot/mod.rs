@@ -25,6 +25,7 @@ mod pass;
 mod read;
 mod schedule;
 mod spill;
+pub(crate) mod whole_rows;
 
 pub(crate) use self::{
     merge::{Merge, MergeStep},

@@ -24,7 +24,9 @@ impl<'a> Batcher<'a> {
     /// Between transactions: whether to send what has been built, though more log has arrived.
     #[inline]
     pub fn is_due(&self, builder: &BatchBuilder) -> bool {
-        self.has_sent_part || builder.bytes() >= self.cx.batch_bytes() / 2
+        self.has_sent_part
+            || (self.cx.wants_every_position && builder.events().len() > 0)
+            || builder.bytes() >= self.cx.batch_bytes() / 2
     }
 
     /// Inside a transaction: whether a [part](Self::send_part) of it must be sent.

@@ -42,6 +42,8 @@ pub struct SourceContext {
     pub(crate) resume_from: Option<Position>,
     pub(crate) until_caught_up: bool,
     pub(crate) batch_bytes: usize,
+    /// So that each transaction has a checkpoint of its own.
+    pub(crate) wants_every_position: bool,
     pub(crate) is_first_run: bool,
     pub(crate) may_evict: bool,
     pub(crate) takes_snapshots: bool,

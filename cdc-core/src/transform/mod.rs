@@ -58,6 +58,29 @@ impl<T: Transform + ?Sized> Transform for Box<T> {
     }
 }
 
+/// Calls a transform as a pipeline does, and returns what it sends. It is for tests.
+pub async fn apply(
+    transform: impl Transform,
+    batches: impl IntoIterator<Item = Batch>,
+) -> Result<Vec<Batch>> {
+    struct Collector(Vec<Batch>);
+
+    #[async_trait]
+    impl Downstream for Collector {
+        async fn send(&mut self, batch: Batch) -> Result<()> {
+            self.0.push(batch);
+            Ok(())
+        }
+    }
+
+    let (mut chain, mut sent) =
+        (Chain::new(vec![Box::new(transform)], None), Collector(Vec::new()));
+    for batch in batches {
+        chain.apply(batch, &mut sent).await?;
+    }
+    Ok(sent.0)
+}
+
 /// Where a [`Transform`] sends its batches.
 pub struct Output<'a>(&'a mut dyn Downstream);
 

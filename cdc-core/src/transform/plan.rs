@@ -13,8 +13,9 @@ pub struct Plan {
     pub(crate) unmatched: Vec<String>,
     /// Those that are captured only for a view, in order.
     pub(super) hidden: Vec<TableName>,
-    /// Those that the sink's own filter leaves out.
+    /// Those that the sink's own filter leaves out, and the consumed ones.
     pub(super) excluded: Vec<TableName>,
+    pub(crate) consumed: Vec<TableName>,
 }
 
 /// One table of a [`Plan`].
@@ -35,7 +36,13 @@ pub struct PlannedTable {
 
 impl Plan {
     pub(super) fn of(tables: Vec<PlannedTable>) -> Self {
-        Self { tables, unmatched: Vec::new(), hidden: Vec::new(), excluded: Vec::new() }
+        Self {
+            tables,
+            unmatched: Vec::new(),
+            hidden: Vec::new(),
+            excluded: Vec::new(),
+            consumed: Vec::new(),
+        }
     }
 
     pub(crate) fn source_names(&self) -> impl Iterator<Item = TableName> {
@@ -50,6 +57,15 @@ impl Plan {
     /// The tables.
     pub fn tables(&mut self) -> &mut [PlannedTable] {
         &mut self.tables
+    }
+
+    /// Says that it turns the logged changes of these tables into something else, and passes on
+    /// nothing about them. They are not read for its sinks, so their log must be complete.
+    pub fn consume(&mut self, is_consumed: impl Fn(&TableSchema) -> bool) {
+        for table in self.tables.extract_if(.., |table| is_consumed(&table.schema)) {
+            self.excluded.push(TableName::of(&table.source));
+            self.consumed.push(TableName::of(&table.source));
+        }
     }
 
     /// Reports a likely mistake, such as the name of a column that no table has.

@@ -63,8 +63,8 @@ impl<'a> Planner<'a> {
         self.route.map(RouteChain::sink)
     }
 
-    pub(crate) fn has_filter(&self) -> bool {
-        self.route.is_some_and(|route| route.filter.is_some())
+    pub(crate) fn may_leave_tables_out(&self) -> bool {
+        !self.pipeline.is_empty() || self.route.is_some_and(|route| !route.is_empty())
     }
 
     pub(crate) fn plan(&self, tables: Vec<Arc<TableSchema>>) -> Result<Plan> {

@@ -25,14 +25,17 @@ impl SinkFilter {
     pub(super) fn plan(&self, plan: &mut Plan, sink: &str) {
         for pattern in self.filter.included().iter().filter(|it| it.is_exact()) {
             let mut tables = plan.tables.iter().map(PlannedTable::schema);
-            if !tables.any(|table| pattern.matches(table.namespace(), table.name())) {
+            let mut consumed = plan.consumed.iter().map(TableName::schema);
+            if !tables.any(|table| pattern.matches(table.namespace(), table.name()))
+                && !consumed.any(|table| pattern.matches(table.namespace(), table.name()))
+            {
                 plan.report_unmatched(format!(
                     "sink {sink} takes {pattern}, which matches no table"
                 ));
             }
         }
         let excluded = plan.tables.extract_if(.., |table| !self.admits(&table.schema));
-        plan.excluded = excluded.map(|table| TableName::of(&table.source)).collect();
+        plan.excluded.extend(excluded.map(|table| TableName::of(&table.source)));
     }
 
     pub(super) fn apply(&mut self, batch: Batch) -> Result<Batch> {
@@ -58,6 +61,7 @@ impl SinkFilter {
                     self.is_in_transaction = true;
                     false
                 }
+                (Event::Message(meta, _), _) if meta.schema().name().is_empty() => true,
                 (_, Some(meta)) => {
                     let table = meta.schema();
                     let known = latest.filter(|(other, _)| Arc::ptr_eq(other, table));

@@ -48,6 +48,13 @@ impl Trial {
     pub(crate) fn validate(&self, planner: Planner<'_>) -> Result<Plan> {
         let today = planner.deliverable(self.inventory.tables.clone())?;
         today.tables.iter().try_for_each(|table| self.validate_table(table))?;
+        for name in &today.consumed {
+            if let Some(reason) = self.inventory.unreliable.get(name) {
+                return Err(reason
+                    .clone()
+                    .context(format_args!("a transform needs all changes of {name}")));
+            }
+        }
         let mut unmatched = today.unmatched.clone();
         if let Some((saved, known)) = &self.saved {
             // The pipeline is about to do this, when it is too late to refuse a source.

@@ -5,7 +5,7 @@ mod write;
 
 use cdc_core::{Result, TableSchema, Value};
 
-pub(crate) use self::write::value;
+pub(crate) use self::write::{message, value};
 use crate::{decoding::Cache, per_table::PerTable};
 
 /// The header that has the table's schema.
@@ -22,7 +22,7 @@ const MOVED: &str = "cdc.moved";
 /// ```
 ///
 /// `op` is `read`, `insert`, `update`, `delete`, `truncate`, `cascade`, `schema`, `statement`,
-/// `snapshot_start` or `snapshot_end`, and a reader should skip other values. An absent column is
+/// `message`, `snapshot_start` or `snapshot_end`, and a reader should skip other values. An absent column is
 /// left out. Integers and floats are numbers, decimals are strings, bytes are base64, dates and
 /// times are ISO 8601, and JSON is nested.
 ///

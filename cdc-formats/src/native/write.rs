@@ -1,5 +1,6 @@
 use cdc_core::{
     Array, Cascade, Change, DataType, Event, Meta, Op, Result, Row, TableSchema, Value,
+    model::Message,
 };
 
 use super::{MOVED, Native, SCHEMA, cascade, schema};
@@ -167,6 +168,26 @@ fn statement(meta: Meta<'_>, text: &str, out: &mut Vec<u8>) -> Result<()> {
         .map(|it| if it.is_empty() { Value::Null } else { Value::Text(it) });
     value(namespace, out.raw("{\"op\":\"statement\",\"namespace\":"))?;
     end(meta, value(name, out.raw(",\"name\":"))?.raw(",\"statement\":").string(text));
+    Ok(())
+}
+
+/// Bytes that are not UTF-8 go in a member whose name ends in `_base64`.
+pub(crate) fn message(meta: Meta<'_>, message: Message<'_>, out: &mut Vec<u8>) -> Result<()> {
+    let member = |name: &str, bytes: Option<&[u8]>, out: &mut Vec<u8>| {
+        match bytes.map(|it| str::from_utf8(it).map_err(|_| it)) {
+            None => out.string(name).raw(":null,"),
+            Some(Ok(text)) => out.string(name).raw(":").string(text).raw(","),
+            Some(Err(bytes)) => {
+                out.string(&format!("{name}_base64")).raw(":").base64(bytes).raw(",")
+            }
+        };
+    };
+    member("topic", Some(message.topic().as_bytes()), out.raw("{\"op\":\"message\","));
+    member("key", message.key(), out);
+    member("payload", message.payload(), out);
+    out.raw("\"headers\":{");
+    message.headers().for_each(|(name, value)| member(name, Some(value), out));
+    end(meta, out.close(b'}'));
     Ok(())
 }
 

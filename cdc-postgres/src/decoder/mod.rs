@@ -1,15 +1,23 @@
 //! Turns the stream's messages into events, with no I/O.
 
+mod logical;
 mod relations;
 mod row;
 #[cfg(test)]
 mod tests;
 mod written_keys;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
-use cdc_core::{BatchBuilder, DateTime, Error, Op, Result, Value, model::Place};
+use cdc_core::{
+    BatchBuilder, DateTime, Error, Op, Result, TableSchema, Value,
+    model::{Part, Place},
+};
 use cdc_net::malformed;
+use regex::RegexSet;
 
 pub(crate) use self::{
     relations::{PartitionEvent, UNANNOUNCED},
@@ -40,6 +48,10 @@ pub(crate) struct Decoder {
     pub(crate) can_reread: bool,
     /// The tables that have had such a change.
     pub(crate) skipped: BTreeSet<u32>,
+    /// The prefixes of the logical messages to deliver.
+    pub(crate) messages: RegexSet,
+    /// What those are about.
+    no_table: Arc<TableSchema>,
     database: String,
     open: Option<CurrentTransaction>,
     scratch: Scratch,
@@ -79,6 +91,8 @@ impl Decoder {
             missed: BTreeSet::new(),
             can_reread: false,
             skipped: BTreeSet::new(),
+            messages: RegexSet::empty(),
+            no_table: TableSchema::named("", ""),
             database,
             open: None,
             scratch: Scratch::default(),
@@ -95,6 +109,7 @@ impl Decoder {
         match (Message::parse(body)?, &mut self.open) {
             (Message::Row { record, table, images }, _) => return self.row(record, table, images),
             (Message::Truncate { record, tables }, _) => return self.truncate(record, &tables),
+            (Message::Logical(message), _) => self.logical(&message)?,
             (Message::Progress(lsn), None) => self.cursor.lsn = self.cursor.lsn.max(lsn),
             (Message::Progress(_) | Message::Type, _) => {}
             (Message::Relation(relation), _) => self.relations.announce(relation),
@@ -110,7 +125,10 @@ impl Decoder {
             }
             (Message::Origin { name, lsn }, Some(open)) => open.origin = Some((name.into(), lsn)),
             (Message::Commit { end }, Some(_)) => {
-                self.end_part()?;
+                let is_rest = self.cursor.has_sent_part
+                    && self.cursor.split_at.is_some_and(|split| split.commit < end);
+                self.end_part(if is_rest { Part::Last } else { Part::Whole })?;
+                self.cursor.has_sent_part &= !is_rest;
                 self.open = None;
                 (self.cursor.lsn, self.cursor.last_commit) = (end, Some(end));
                 self.cursor.split_at.take_if(|split| split.commit < end);
@@ -124,8 +142,9 @@ impl Decoder {
     pub(crate) fn split(&mut self) -> Result<()> {
         if let Some(open) = &self.open {
             self.cursor.split_at = Some(open.waiting);
+            self.cursor.has_sent_part |= open.has_events;
         }
-        self.end_part()
+        self.end_part(Part::Unfinished)
     }
 
     /// Adds a transaction of schema changes, just after a [`split`](Self::split).
@@ -140,9 +159,9 @@ impl Decoder {
         self.builder.commit()
     }
 
-    fn end_part(&mut self) -> Result<()> {
+    fn end_part(&mut self, part: Part) -> Result<()> {
         match self.open.as_mut().is_some_and(|open| std::mem::take(&mut open.has_events)) {
-            true => self.builder.commit(),
+            true => self.builder.commit_part(part),
             false => {
                 self.builder.rollback();
                 Ok(())

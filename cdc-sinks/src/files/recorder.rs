@@ -115,7 +115,7 @@ impl Recorder {
             }
             // The pipeline reads the table again.
             Event::Cascade(..) => {}
-            Event::Statement(..) => {}
+            Event::Statement(..) | Event::Message(..) => {}
             other => {
                 let problem = format!("files cannot hold {other:?}");
                 return Err(Error::fatal(problem).with_hint("upgrade cdc-sinks"));

@@ -76,6 +76,20 @@ impl RabbitMqRoute {
         PLACEHOLDERS[1..].iter().all(|it| !self.exchange.contains(it) && !self.key.contains(it))
     }
 
+    /// For an application's message. Its topic is the routing key, or else the queue unless that is fixed.
+    pub(super) fn target_of_topic(
+        &self,
+        pipeline: &str,
+        origin: &TableSchema,
+        topic: &str,
+    ) -> Result<Target> {
+        let target = self.target([pipeline, origin.namespace(), origin.name()])?;
+        match self.exchange.is_empty() && self.is_fixed() {
+            true => Ok(target),
+            false => Ok(Target { routing_key: short_string(topic)?, ..target }),
+        }
+    }
+
     /// The exchange and the routing key, from the values of the placeholders.
     pub(super) fn target(&self, names: [&str; 3]) -> Result<Target> {
         let names = Vec::from_iter(PLACEHOLDERS.into_iter().zip(names));

@@ -149,10 +149,15 @@ fn label(event: Event<'_>) -> Option<&str> {
     if let Event::Change(change) = event { change.label() } else { None }
 }
 
+/// A built-in format's own are for reading it back from Kafka.
+fn headers(message: Message<'_>) -> impl Iterator<Item = (&str, &[u8])> {
+    message.headers().filter(|(name, _)| !name.starts_with("cdc."))
+}
+
 /// `turn` counts the event's earlier messages. `event` is `None` for a message whose queue was
 /// chosen by the format.
-fn properties(
-    message: Message<'_>,
+fn properties<'a>(
+    mut given: impl Iterator<Item = (&'a str, &'a [u8])>,
     event: Option<Event<'_>>,
     turn: usize,
 ) -> Result<BasicProperties> {
@@ -160,8 +165,6 @@ fn properties(
     let mut add = |name, value: Vec<u8>| {
         short_string(name).map(|name| _ = headers.insert(name, AMQPValue::LongString(value.into())))
     };
-    // A built-in format's own headers are for reading it back from Kafka.
-    let mut given = message.headers().filter(|(name, _)| !name.starts_with("cdc."));
     given.try_for_each(|(name, value)| add(name, value.into()))?;
     if let Some(meta) = event.and_then(|event| event.meta()) {
         add("cdc.table", meta.table().into())?;
@@ -218,24 +221,41 @@ impl Sink for RabbitMqSink {
         let mut turns = vec![0; events.len()];
         let mut publications = Vec::new();
         for message in self.messages.iter() {
-            let (Some(body), event) = (message.value(), events[message.event()]) else { continue };
-            let (target, properties) = match message.topic() {
-                Some(queue) => {
+            let event = events[message.event()];
+            let own = if let Event::Message(meta, own) = event { Some((meta, own)) } else { None };
+            let own_body = own.map(|(_, it)| it.payload().unwrap_or_default());
+            let Some(body) = own_body.or(message.value()) else { continue };
+            let (target, properties) = match (own, message.topic()) {
+                (Some((meta, own)), _) => {
+                    let route = self.routes.iter().find(|it| it.takes(meta.schema(), None));
+                    let target = route.ok_or_else(not_open)?.target_of_topic(
+                        &session.pipeline,
+                        meta.schema(),
+                        own.topic(),
+                    )?;
+                    let headers = own.headers().chain(own.key().map(|key| ("cdc.key", key)));
+                    let headers = headers.chain([("cdc.topic", own.topic().as_bytes())]);
+                    (session.declared(target).await?, properties(headers, Some(event), 0)?)
+                }
+                (_, Some(queue)) => {
                     let target = Target {
                         exchange: ShortString::default(),
                         routing_key: short_string(queue)?,
                     };
-                    (session.declared(target).await?, properties(message, None, 0)?)
+                    (session.declared(target).await?, properties(headers(message), None, 0)?)
                 }
-                None => {
+                (None, None) => {
                     let Some(target) = session.target_of(&self.routes, event).await? else {
                         continue;
                     };
                     turns[message.event()] += 1;
-                    (target, properties(message, Some(event), turns[message.event()] - 1)?)
+                    (target, properties(headers(message), Some(event), turns[message.event()] - 1)?)
                 }
             };
-            let properties = properties.with_content_type(self.content_type.clone());
+            let properties = match own {
+                Some(_) => properties,
+                None => properties.with_content_type(self.content_type.clone()),
+            };
             session.publisher.note_size(body, || describe(event));
             publications.push(Publication { target, properties, body });
             if publications.len() == GROUP_MESSAGES {

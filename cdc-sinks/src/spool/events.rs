@@ -8,7 +8,7 @@ use std::{
 use cdc_core::{
     Batch, BatchBuilder, DateTime, Event, Meta, Op, Result, Row, SchemaChange, SchemaStep,
     TableSchema, Transaction,
-    model::{ForeignKey, ForeignKeyAction, Place},
+    model::{ForeignKey, ForeignKeyAction, Part, Place},
 };
 use serde::{Deserialize, Serialize};
 
@@ -26,6 +26,7 @@ enum Item<'a> {
     Commit,
     Restart,
     About(At, Happening<'a>),
+    CommitOfPart(Part),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -60,6 +61,12 @@ enum Happening<'a> {
     Cascade {
         key: Option<Key>,
         cells: usize,
+    },
+    Message {
+        topic: &'a str,
+        key: Option<&'a [u8]>,
+        payload: Option<&'a [u8]>,
+        headers: Vec<(&'a str, &'a [u8])>,
     },
 }
 
@@ -110,7 +117,8 @@ impl Encoder {
             current = event.meta().map(|meta| meta.transaction().id());
             let item = match (event, event.meta()) {
                 (_, Some(meta)) => Item::About(self.at(meta, out)?, self.happening(event, out)?),
-                (Event::Commit(_), _) => Item::Commit,
+                (Event::Commit(it), _) if it.part() == Part::Whole => Item::Commit,
+                (Event::Commit(it), _) => Item::CommitOfPart(it.part()),
                 (Event::Restart, _) => Item::Restart,
                 _ => return Err(unknown("an event")),
             };
@@ -174,6 +182,12 @@ impl Encoder {
                 has_unlogged_rows: change.has_unlogged_rows(),
             },
             Event::Statement(_, text) => Happening::Statement(text),
+            Event::Message(_, it) => Happening::Message {
+                topic: it.topic(),
+                key: it.key(),
+                payload: it.payload(),
+                headers: it.headers().collect(),
+            },
             Event::SnapshotStart(_) => Happening::SnapshotStart,
             Event::SnapshotEnd(_, since) => Happening::SnapshotEnd(since),
             _ => return Err(unknown("an event")),
@@ -246,6 +260,7 @@ impl Decoder {
                     })??;
                 }
                 Item::Commit => builder.commit()?,
+                Item::CommitOfPart(part) => builder.commit_part(part)?,
                 Item::Restart => builder.copy(Event::Restart)?,
                 Item::About(at, happening) => self.add(&at, happening, &mut items, &mut builder)?,
             }
@@ -301,6 +316,9 @@ impl Decoder {
             }
             Happening::Truncate => builder.truncate(table, place),
             Happening::Statement(text) => builder.statement(table, text, place),
+            Happening::Message { topic, key, payload, headers } => {
+                builder.message(table, place, topic, key, payload, headers)
+            }
             Happening::SnapshotStart => builder.snapshot_start(table, place),
             Happening::SnapshotEnd(since) => builder.snapshot_end(table, since, place),
         }

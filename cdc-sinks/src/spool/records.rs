@@ -18,7 +18,7 @@ use super::{
     values::Table,
 };
 
-/// Format 2 adds cascades.
+/// Format 2 adds cascades, messages and the parts of transactions.
 pub(super) const FORMAT: u32 = 2;
 const HEADER: usize = 8;
 

@@ -123,6 +123,7 @@ impl<E: Edit> Reshaper<E> {
         let mapping = match event {
             // The pipeline rewrites it by the plan.
             Event::Cascade(..) => &None,
+            Event::Message(..) => &None,
             Event::Statement(..) if meta.schema().name().is_empty() => &None,
             Event::Statement(..) => {
                 subject = mapping(edit, scope, meta.schema())?;

@@ -11,6 +11,7 @@ use crate::{
         fold::is_partial,
         pass::{self, Verdict},
         schedule::{MOST_KEYS, Task},
+        whole_rows::needs_read,
     },
     source::{LogBatch, ReadRows, Reread},
 };
@@ -132,6 +133,11 @@ impl Merge {
                 {
                     self.read_again(change.meta().schema(), change.key());
                 }
+                Event::Change(change)
+                    if self.reads_partial_rows && needs_read(change, !needs_inserts) =>
+                {
+                    self.read_whole(change.meta().schema(), change.key());
+                }
                 Event::Truncate(meta) => self.reads.retain(|read| !read.name.is(meta.schema())),
                 Event::Schema(_, change) => {
                     let mut tables = change.before().into_iter().chain(change.after());
@@ -213,9 +219,18 @@ impl Merge {
         });
     }
 
+    /// A read that is under way takes in the changes since it began, so a busy row needs only one.
+    fn read_whole(&mut self, schema: &TableSchema, key: Row<'_>) {
+        let queued = self.schedule.progress.keys(&TableName::of(schema));
+        if self.schedule.reader.key(key).is_none_or(|key| !queued.contains(&key)) {
+            self.read_again(schema, key);
+        }
+    }
+
     fn read_again(&mut self, schema: &TableSchema, key: Row<'_>) {
         let (table, progress) = (TableName::of(schema), &self.schedule.progress);
-        let is_needed = self.is_automatic || progress.is_under_way(&table);
+        let is_needed =
+            self.is_automatic || self.reads_partial_rows || progress.is_under_way(&table);
         if !is_needed || progress.will_start(&table) || self.hidden.contains(&table) {
             return;
         }

@@ -79,6 +79,8 @@ pub(crate) struct Merge {
     interruptions: HashMap<TableName, u32>,
     /// Those that are in the log only for a view's sake.
     pub(crate) hidden: HashSet<TableName>,
+    /// Each row that the log gives in part is read.
+    pub(crate) reads_partial_rows: bool,
     /// They make the ids of its transactions: this run's first version, and a count.
     serial: (u64, u64),
 }
@@ -128,6 +130,7 @@ impl Merge {
             keys_to_read: None,
             interruptions: HashMap::new(),
             hidden: HashSet::new(),
+            reads_partial_rows: false,
             serial: (version, 0),
         })
     }

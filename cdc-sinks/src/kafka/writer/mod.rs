@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use cdc_core::{Change, Error, Event, Meta, Op, Result, SinkContext, TableSchema};
+use cdc_core::{Change, Error, Event, Meta, Op, Result, SinkContext, TableSchema, model};
 use cdc_formats::{Message, Messages};
 use cdc_net::kafka::{
     ID, NewTopics, PARTITIONS, Producer, Record, Sent, VERSION, WAITS, check_topic, headers,
@@ -108,6 +108,10 @@ impl Writer {
                 continue;
             }
             let event = events[message.event()];
+            if let Event::Message(meta, own) = event {
+                Box::pin(self.send_own(meta, own)).await?;
+                continue;
+            }
             let no_topic = || Error::fatal("the format made a message with no table and no topic");
             let meta = event.meta().ok_or_else(no_topic)?;
             if message.value().is_none() && !self.options.has_tombstones {
@@ -264,6 +268,31 @@ impl Writer {
         }
     }
 
+    /// An application's message goes as it is, whatever the format and the routes.
+    async fn send_own(&mut self, meta: Meta<'_>, message: model::Message<'_>) -> Result<()> {
+        let (topic, key, value) = (legal(message.topic()), message.key(), message.payload());
+        let partitions = self.partitions(&topic).await?;
+        // With no key, only one partition can keep them in order.
+        let partition = match key {
+            Some(key) => (!self.has_partitioner).then(|| partition_of_key(key, partitions)),
+            None => Some(self.options.routing.lead()),
+        };
+        let id = meta.id().to_string();
+        let headers = headers(message.headers().chain([(ID, id.as_bytes())]));
+        match self.producer.send(Record { topic: &topic, partition, key, value, headers }).await? {
+            Sent::Queued => Ok(()),
+            Sent::TooLarge => {
+                self.refuse(
+                    Event::Message(meta, message),
+                    meta,
+                    &topic,
+                    value.unwrap_or_default().len(),
+                )
+                .await
+            }
+        }
+    }
+
     /// For a message that names its own topic, and is about no table.
     async fn send_apart(&mut self, message: Message<'_>, topic: &str) -> Result<()> {
         self.partitions(topic).await?;
@@ -287,6 +316,7 @@ impl Writer {
         let (table, id) = (meta.table(), meta.id().to_string());
         let (op, key) = match event {
             Event::Change(change) => (change.op().to_string(), Some(change.key().to_string())),
+            Event::Message(_, it) => ("message".into(), Some(it.topic().into())),
             _ => ("event".into(), None),
         };
         let key = key.map(|key| format!("{key:.1000}"));

@@ -90,7 +90,9 @@ impl<D: Destination> Session<D> {
                     self.take_cascade((batch, turn), meta, cascade).await?;
                     continue;
                 }
-                Event::Statement(..) | Event::Commit(_) | Event::Restart => continue,
+                Event::Statement(..) | Event::Message(..) | Event::Commit(_) | Event::Restart => {
+                    continue;
+                }
                 Event::Truncate(meta)
                 | Event::SnapshotStart(meta)
                 | Event::SnapshotEnd(meta, _) => meta,
