@@ -4,6 +4,7 @@ use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 
 use axum::{
     Router,
+    extract::Path,
     http::{StatusCode, header::CONTENT_TYPE},
     routing::get,
 };
@@ -36,28 +37,50 @@ impl Server {
         Ok(Self { listener, metrics: recorder.install_recorder().map_err(Error::fatal)? })
     }
 
-    pub(crate) async fn run(self, pipeline: Arc<Pipeline>) -> Infallible {
+    pub(crate) async fn run(self, pipelines: Arc<[(String, Pipeline)]>) -> Infallible {
         let probe = |is_good: fn(State) -> bool| {
-            let pipeline = pipeline.clone();
-            get(move || async move {
-                let state = pipeline.status().state();
-                let code =
-                    if is_good(state) { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
-                (code, format!("{state}\n"))
+            let pipelines = pipelines.clone();
+            get(move |name: Option<Path<String>>| async move {
+                answer(&pipelines, name.as_deref(), is_good)
             })
         };
+        let is_alive = |state| !matches!(state, State::Failed | State::Stopped);
+        let is_ready = |state| state == State::Running;
         let metrics = self.metrics.clone();
         let scrape = move || async move {
             ([(CONTENT_TYPE, "text/plain; version=0.0.4")], metrics.render())
         };
         let routes = Router::new()
             .route("/metrics", get(scrape))
-            .route("/healthz", probe(|state| !matches!(state, State::Failed | State::Stopped)))
-            .route("/readyz", probe(|state| state == State::Running));
+            .route("/healthz", probe(is_alive))
+            .route("/healthz/{name}", probe(is_alive))
+            .route("/readyz", probe(is_ready))
+            .route("/readyz/{name}", probe(is_ready));
         tokio::spawn(axum::serve(self.listener, routes).into_future());
         loop {
             tokio::time::sleep(UPKEEP_INTERVAL).await;
             self.metrics.run_upkeep();
         }
+    }
+}
+
+/// For the pipeline of this name, or else for all.
+fn answer(
+    pipelines: &[(String, Pipeline)],
+    name: Option<&String>,
+    is_good: fn(State) -> bool,
+) -> (StatusCode, String) {
+    let asked = pipelines.iter().filter(|(own, _)| name.is_none_or(|name| name == own));
+    let states: Vec<_> = asked.map(|(name, it)| (name, it.status().state())).collect();
+    let text = match &states[..] {
+        [] => return (StatusCode::NOT_FOUND, "no pipeline has that name\n".into()),
+        [(_, state)] => format!("{state}\n"),
+        _ => states.iter().map(|(name, state)| format!("{name}: {state}\n")).collect(),
+    };
+    // One that has caught up and stopped is no fault, while another goes on.
+    let mut unfinished = states.iter().filter(|(_, state)| *state != State::Stopped).peekable();
+    match unfinished.peek().is_some() && unfinished.all(|(_, state)| is_good(*state)) {
+        true => (StatusCode::OK, text),
+        false => (StatusCode::SERVICE_UNAVAILABLE, text),
     }
 }

@@ -5,7 +5,7 @@ use std::io;
 use cdc_core::{Error, Pipeline, Result, SnapshotMode};
 use cdc_sinks::StdoutSink;
 
-use crate::{check, readable::Readable, run::Signals, source_url::UrlSource};
+use crate::{check, readable::Readable, signals::Signals, source_url::UrlSource};
 
 pub(crate) async fn tail(
     url: &str,

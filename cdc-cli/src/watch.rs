@@ -64,7 +64,7 @@ impl Watcher {
     }
 
     async fn try_apply(&mut self, text: &str, reloader: &Reloader) -> Result<()> {
-        let edited = Config::parse_file(text, &self.path)?;
+        let edited = crate::config::parse(text, &self.path)?;
         self.current.check_edit(&edited)?;
         if edited.lacks_keys_of(&self.current) {
             tracing::info!(

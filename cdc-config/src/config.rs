@@ -13,6 +13,7 @@ use crate::{
     error::{AtKey, KeyError, KeyResult},
     folder::Folder,
     offsets::OffsetsConfig,
+    registry::{Context, Registry},
     reload::WrittenValues,
     sink::SinkConfig,
     source::SourceConfig,
@@ -46,17 +47,21 @@ pub struct Config {
     /// `[[sinks]]`.
     pub sinks: Vec<SinkConfig>,
     pub(crate) folder: Folder,
+    registry: Registry,
     pub(crate) written: WrittenValues,
     document: Option<Document>,
 }
 
 /// The top level of the file. Which keys the source has depends on its URL.
-#[derive(Deserialize)]
-struct TopLevel {
+#[derive(Deserialize, schemars::JsonSchema)]
+#[schemars(title = "cdc", description = "A pipeline's config.")]
+pub(crate) struct TopLevel {
+    /// Names the checkpoint. A new name is a new pipeline.
     name: String,
     memory_budget: Option<MemorySize>,
     retry_for: Option<Interval>,
     metrics: Option<MetricsConfig>,
+    #[schemars(with = "SourceConfig")]
     source: Table,
     offsets: Option<OffsetsConfig>,
     #[serde(default)]
@@ -99,6 +104,16 @@ impl Config {
         Self::from_document(document, file.parent().unwrap_or(file))
     }
 
+    /// Lets it name your own types of source, sink and transform.
+    #[must_use]
+    pub fn with_registry(self, registry: Registry) -> Self {
+        Self { registry, ..self }
+    }
+
+    pub(crate) fn context(&self) -> Context<'_> {
+        Context::new(&self.folder, &self.registry)
+    }
+
     /// The absolute path at which its relative paths start.
     pub fn folder(&self) -> &Path {
         self.folder.as_path()
@@ -124,6 +139,7 @@ impl Config {
             transforms: top.transforms,
             sinks: top.sinks,
             folder,
+            registry: Registry::new(),
             written,
             document: None,
         })

@@ -11,6 +11,8 @@
 //! | `#[serde(rename = "tag:type")]` on an enum | The section's key `type` picks the variant |
 //! | `#[serde(rename = "tag:type=file")]` | The same, with a default |
 //! | `#[serde(rename = "..")]` on a field | It gets the keys that the other fields leave |
+//! | `#[serde(rename = "..credentials")]` on a field | It gets the keys of a `CredentialsConfig` |
+//! | `#[serde(rename = "*")]` on a variant | It gets a section of any other type, as a `CustomConfig` |
 
 use serde::{
     Deserializer,
@@ -27,7 +29,10 @@ use crate::{
     variables,
 };
 
-const OTHER_KEYS: &str = "..";
+pub(crate) const OTHER_KEYS: &str = "..";
+pub(crate) const CREDENTIALS: &str = "..credentials";
+pub(crate) const CREDENTIAL_KEYS: [&str; 3] = ["password_file", "password_command", "rds_iam"];
+const OTHER_TYPE: &str = "*";
 const TAG_PREFIX: &str = "tag:";
 
 pub(crate) struct ValueReader {
@@ -52,13 +57,21 @@ impl ValueReader {
     }
 
     fn choice(&self, choices: &[&'static str]) -> KeyResult<&'static str> {
-        let text = if self.value.is_str() { self.text()? } else { String::new() };
-        let found = choices.iter().find(|choice| choice.eq_ignore_ascii_case(text.trim()));
-        found.copied().ok_or_else(|| {
-            let is_word = !text.is_empty() && text.chars().all(char::is_alphanumeric);
-            let found = if is_word { format!(", and not \"{text}\"") } else { String::new() };
-            KeyError::custom(format_args!("expected \"{}\"{found}", choices.join("\" or \"")))
-        })
+        choose(&self.word()?, choices)
+    }
+
+    fn word(&self) -> KeyResult<String> {
+        if self.value.is_str() { self.text() } else { Ok(String::new()) }
+    }
+
+    /// A variable is text, so a number may be in quotes.
+    fn number<'de, V: Visitor<'de>>(self, visitor: V) -> KeyResult<V::Value> {
+        let text = self.word()?;
+        match (text.trim().parse(), text.trim().parse()) {
+            (Ok(whole), _) => visitor.visit_i64(whole),
+            (_, Ok(real)) => visitor.visit_f64(real),
+            _ => self.deserialize_any(visitor),
+        }
     }
 
     /// Removes these keys from the section, and returns them.
@@ -78,6 +91,23 @@ impl ValueReader {
             None => Ok(()),
         }
     }
+}
+
+pub(crate) fn choose<'a>(text: &str, choices: &[&'a str]) -> KeyResult<&'a str> {
+    let found = choices.iter().find(|choice| choice.eq_ignore_ascii_case(text.trim()));
+    found.copied().ok_or_else(|| {
+        let is_word = !text.is_empty() && text.chars().all(char::is_alphanumeric);
+        let found = if is_word { format!(", and not \"{text}\"") } else { String::new() };
+        KeyError::custom(format_args!("expected \"{}\"{found}", choices.join("\" or \"")))
+    })
+}
+
+macro_rules! numbers {
+    ($($method:ident)*) => {$(
+        fn $method<V: Visitor<'de>>(self, visitor: V) -> KeyResult<V::Value> {
+            self.number(visitor)
+        }
+    )*};
 }
 
 impl<'de> Deserializer<'de> for ValueReader {
@@ -145,8 +175,12 @@ impl<'de> Deserializer<'de> for ValueReader {
         fields: &'static [&'static str],
         visitor: V,
     ) -> KeyResult<V::Value> {
-        let keys: Vec<_> = fields.iter().copied().filter(|key| *key != OTHER_KEYS).collect();
-        let own = self.take(&keys)?;
+        let keys: Vec<_> =
+            fields.iter().copied().filter(|key| !key.starts_with(OTHER_KEYS)).collect();
+        let mut own = self.take(&keys)?;
+        if fields.contains(&CREDENTIALS) {
+            own.insert(CREDENTIALS.into(), self.take(&CREDENTIAL_KEYS)?.into());
+        }
         if fields.contains(&OTHER_KEYS) {
             return visitor.visit_map(TableReader::new(own, Some(self)));
         }
@@ -164,16 +198,30 @@ impl<'de> Deserializer<'de> for ValueReader {
             return visitor.visit_enum(self.choice(variants)?.into_deserializer());
         };
         let (key, default) = tag.split_once('=').map_or((tag, None), |(key, it)| (key, Some(it)));
-        let variant = match self.take(&[key])?.remove(key) {
-            Some(value) => Self::new(value).choice(variants).at(key)?,
-            None => default.ok_or_else(|| KeyError::missing(key))?,
+        let kind = match self.take(&[key])?.remove(key) {
+            Some(value) => Self::new(value).word().at(key)?,
+            None => default.ok_or_else(|| KeyError::missing(key))?.into(),
         };
-        visitor.visit_enum(TaggedSection { variant, content: self })
+        let built_in: Vec<_> = variants.iter().copied().filter(|it| *it != OTHER_TYPE).collect();
+        visitor.visit_enum(match choose(&kind, &built_in) {
+            Err(_) if variants.contains(&OTHER_TYPE) => {
+                let custom =
+                    [("kind", kind.into()), ("built_in", built_in.into()), ("keys", self.value)];
+                let custom =
+                    Table::from_iter(custom.map(|(name, value): (_, Value)| (name.into(), value)));
+                TaggedSection { variant: OTHER_TYPE, content: Self::new(custom) }
+            }
+            variant => TaggedSection { variant: variant.at(key)?, content: self },
+        })
+    }
+
+    numbers! {
+        deserialize_i8 deserialize_i16 deserialize_i32 deserialize_i64 deserialize_u8 deserialize_u16
+        deserialize_u32 deserialize_u64 deserialize_f32 deserialize_f64
     }
 
     forward_to_deserialize_any! {
-        i8 i16 i32 i64 u8 u16 u32 u64 f32 f64 char bytes byte_buf unit unit_struct tuple
-        tuple_struct identifier ignored_any
+        char bytes byte_buf unit unit_struct tuple tuple_struct identifier ignored_any
     }
 }
 
@@ -222,7 +270,8 @@ impl<'de> MapAccess<'de> for TableReader {
             return seed.deserialize(other_keys);
         }
         let (key, value) = self.current.take().expect("serde asks for a key before its value");
-        seed.deserialize(ValueReader::new(value)).at(key.as_str())
+        let read = seed.deserialize(ValueReader::new(value));
+        if key == CREDENTIALS { read } else { read.at(key.as_str()) }
     }
 }
 

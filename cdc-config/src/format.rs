@@ -1,13 +1,15 @@
 //! The key `format`, and the keys that each format adds to its section.
 
 use cdc_formats::{BinaryMode, Canal, Debezium, DecimalMode, Decoder, Encoder, Native};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::error::{AtKey, KeyResult};
 
 /// The format in which a sink writes messages.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(rename = "tag:format=native", rename_all = "lowercase")]
+#[schemars(extend("x-tag" = "format=native"))]
 #[non_exhaustive]
 pub enum EncoderConfig {
     /// This library's own JSON.
@@ -19,8 +21,9 @@ pub enum EncoderConfig {
 }
 
 /// The format in which a source reads messages.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(rename = "tag:format=native", rename_all = "lowercase")]
+#[schemars(extend("x-tag" = "format=native"))]
 #[non_exhaustive]
 pub enum DecoderConfig {
     /// This library's own JSON.
@@ -32,7 +35,7 @@ pub enum DecoderConfig {
 }
 
 /// The keys for writing Debezium's format.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct DebeziumEncoderConfig {
     /// Whether each message has its schema.
@@ -49,7 +52,7 @@ pub struct DebeziumEncoderConfig {
 }
 
 /// How Debezium's format holds values. Each key is Debezium's setting of that name.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct DebeziumConfig {
@@ -64,7 +67,7 @@ pub struct DebeziumConfig {
 }
 
 /// How Debezium's format holds a decimal.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum DecimalHandling {
     /// As the bytes of its unscaled value.
@@ -77,7 +80,7 @@ pub enum DecimalHandling {
 }
 
 /// How Debezium's format holds a binary string.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum BinaryHandling {
     /// As bytes.
@@ -92,7 +95,7 @@ pub enum BinaryHandling {
 }
 
 /// How Debezium's format holds a `BIGINT UNSIGNED`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum UnsignedHandling {
     /// As a 64-bit number.
@@ -103,7 +106,7 @@ pub enum UnsignedHandling {
 }
 
 /// How Debezium's format holds an interval.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum IntervalHandling {
     /// As microseconds.
@@ -114,7 +117,7 @@ pub enum IntervalHandling {
 }
 
 /// The keys of Canal's format.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct CanalConfig {
     /// The zone of its timestamps.

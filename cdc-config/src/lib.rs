@@ -14,10 +14,13 @@
 //! The keys are those of the `cdc` executable, whose manual has their defaults. An error names
 //! its line and its key, and neither an error nor `Debug` shows a password.
 //!
+//! A [`Registry`] adds your own sources, sinks and transforms.
+//!
 //! For a format other than TOML, deserialize a [`Config`]. Deserialize its sections only as parts
 //! of it, since it is what fills in `${NAME}`, reads `type` and refuses unknown keys.
 
 mod config;
+pub mod credentials;
 mod de;
 mod document;
 mod error;
@@ -26,7 +29,9 @@ pub mod format;
 mod metrics;
 pub mod offsets;
 mod pipeline;
+mod registry;
 mod reload;
+mod schema;
 pub mod sink;
 pub mod source;
 pub mod transform;
@@ -37,4 +42,5 @@ pub mod view;
 pub use crate::{
     config::Config,
     metrics::{ListenAddress, MetricsConfig},
+    registry::{Context, CustomConfig, Registry},
 };

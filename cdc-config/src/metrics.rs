@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::value::parsed_value;
@@ -10,7 +11,7 @@ const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 const DEFAULT_PORT: u16 = 9464;
 
 /// The `[metrics]` section. The `cdc` executable serves them, and the pipeline itself does not.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct MetricsConfig {
     /// Where the metrics and the probes are served.

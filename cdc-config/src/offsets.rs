@@ -6,19 +6,22 @@ use cdc_core::{FileOffsetStore, PipelineBuilder, Result};
 use cdc_mysql::MySqlOffsetStore;
 use cdc_postgres::PostgresOffsetStore;
 use cdc_sinks::ClickHouseOffsetStore;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::{
+    credentials::{CredentialsConfig, Provider},
     error::{AtKey, KeyError, KeyResult},
-    folder::Folder,
+    registry::Context,
     value::{Interval, LocalPath, Secret},
 };
 
 const DEFAULT_FOLDER: &str = "state";
 
 /// Where the checkpoint is kept, by the section's `type`.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(rename = "tag:type=file", rename_all = "lowercase")]
+#[schemars(extend("x-tag" = "type=file"))]
 #[non_exhaustive]
 pub enum OffsetsConfig {
     /// In a folder.
@@ -34,7 +37,7 @@ pub enum OffsetsConfig {
 }
 
 /// The keys of the file store.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct FileStoreConfig {
     /// Its folder. The default is `state`.
@@ -42,11 +45,14 @@ pub struct FileStoreConfig {
 }
 
 /// The keys that the stores in a database share.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct DatabaseStoreConfig {
     /// The server and the account.
     pub url: Secret,
+    /// Where the password comes from.
+    #[serde(rename = "..credentials")]
+    pub credentials: CredentialsConfig,
     /// How long an owner may be silent before a standby takes over.
     pub takeover_after: Option<Interval>,
 }
@@ -62,27 +68,30 @@ impl OffsetsConfig {
     pub(crate) fn add_to(
         &self,
         pipeline: PipelineBuilder,
-        folder: &Folder,
+        cx: &Context<'_>,
     ) -> KeyResult<PipelineBuilder> {
         Ok(match self {
             Self::File(FileStoreConfig { path }) => {
                 let path = path.as_ref().map_or(Path::new(DEFAULT_FOLDER), |path| &path.0);
-                pipeline.offsets(FileOffsetStore::new(folder.path(path)))
+                pipeline.offsets(FileOffsetStore::new(cx.path(path)))
             }
             Self::ClickHouse(store) => pipeline.offsets(store.build(
-                folder,
+                cx,
                 ClickHouseOffsetStore::new,
                 ClickHouseOffsetStore::takeover_after,
+                ClickHouseOffsetStore::credentials,
             )?),
             Self::MySql(store) => pipeline.offsets(store.build(
-                folder,
+                cx,
                 MySqlOffsetStore::new,
                 MySqlOffsetStore::takeover_after,
+                MySqlOffsetStore::credentials,
             )?),
             Self::Postgres(store) => pipeline.offsets(store.build(
-                folder,
+                cx,
                 PostgresOffsetStore::new,
                 PostgresOffsetStore::takeover_after,
+                PostgresOffsetStore::credentials,
             )?),
             Self::Sink => {
                 return Err(KeyError::new("type", "no sink stores the checkpoint")
@@ -95,11 +104,13 @@ impl OffsetsConfig {
 impl DatabaseStoreConfig {
     fn build<S>(
         &self,
-        folder: &Folder,
+        cx: &Context<'_>,
         new: fn(&str) -> Result<S>,
         takeover_after: fn(S, Duration) -> Result<S>,
+        credentials: fn(S, Provider) -> S,
     ) -> KeyResult<S> {
-        let store = new(&folder.url(&self.url)).at("url")?;
+        let store = new(&cx.folder.url(&self.url)).at("url")?;
+        let store = cx.with_credentials(&self.credentials, || Ok(cx.log_in(store, credentials)))?;
         match &self.takeover_after {
             Some(time) => takeover_after(store, time.0).at("takeover_after"),
             None => Ok(store),

@@ -47,8 +47,11 @@ impl Config {
 
     /// The name of each sink of the type `files`, and what writes the SQL for its tables.
     pub fn hive_scripts(&self) -> Result<Vec<(String, HiveScript)>> {
+        let cx = self.context();
         let scripts = build_each("sinks", &self.sinks, |sink| match &sink.kind {
-            SinkKind::Files(files) => Ok(Some(files.build(&self.folder)?.hive())),
+            SinkKind::Files(files) => {
+                cx.with_credentials(&sink.credentials, || Ok(Some(files.build(&cx)?.hive())))
+            }
             _ => Ok(None),
         });
         let named = self.sink_names().into_iter().zip(scripts.map_err(|it| self.locate(&it))?);
@@ -60,25 +63,25 @@ impl Config {
     }
 
     fn build(&self) -> KeyResult<PipelineBuilder> {
-        let mut pipeline = Pipeline::builder(&self.name);
+        let (mut pipeline, cx) = (Pipeline::builder(&self.name), &self.context());
         if let Some(budget) = &self.memory_budget {
             pipeline = pipeline.memory_budget(budget.0);
         }
         if let Some(limit) = &self.retry_for {
             pipeline = pipeline.retry_for(limit.0);
         }
-        let source = self.source.build(&self.folder, !self.views.is_empty()).at("source")?;
+        let source = self.source.build(cx, !self.views.is_empty()).at("source")?;
         pipeline = self.source.configure_snapshots(pipeline.source(source));
         for view in build_each("views", &self.views, ViewConfig::build)? {
             pipeline = pipeline.view(view);
         }
-        for transform in transform::build_all(&self.transforms)? {
+        for transform in transform::build_all(&self.transforms, cx)? {
             pipeline = pipeline.transform(transform);
         }
         self.check_sinks()?;
         let exactly_once = self.exactly_once_sink()?;
         for (index, (sink, name)) in self.sinks.iter().zip(self.sink_names()).enumerate() {
-            let route = sink.build(&self.folder).at(index).at("sinks")?.name(name);
+            let route = sink.build(cx).at(index).at("sinks")?.name(name);
             let is_exactly_once = exactly_once == Some(index);
             pipeline = pipeline.route(if is_exactly_once { route.exactly_once() } else { route });
         }
@@ -125,7 +128,7 @@ impl Config {
             ([only], None | Some(OffsetsConfig::Sink))
                 if only.spool.is_none() && only.kind.exactly_once().is_none() =>
             {
-                let sink = only.kind.build(&self.folder).at(0).at("sinks")?;
+                let sink = only.build_bare(&self.context()).at(0).at("sinks")?;
                 Ok(sink.prefers_exactly_once().then_some(0))
             }
             _ => Ok(found),
@@ -143,9 +146,9 @@ impl Config {
                 let error = Error::fatal("an exactly-once sink stores the checkpoint");
                 Err(error.with_hint("remove [offsets]").into())
             }
-            Some(offsets) => offsets.add_to(pipeline, &self.folder),
+            Some(offsets) => offsets.add_to(pipeline, &self.context()),
             None if self.reads_kafka() => Ok(pipeline),
-            None => OffsetsConfig::default().add_to(pipeline, &self.folder),
+            None => OffsetsConfig::default().add_to(pipeline, &self.context()),
         }
     }
 }

@@ -80,11 +80,12 @@ impl Config {
     /// Gives a running pipeline this config's `[[transforms]]`, and with `with_source` its table
     /// filter too, for which it reconnects.
     pub async fn reload(&self, reloader: &Reloader, with_source: bool) -> Result<()> {
-        let transforms = transform::build_all(&self.transforms).map_err(|it| self.locate(&it))?;
+        let transforms = transform::build_all(&self.transforms, &self.context())
+            .map_err(|it| self.locate(&it))?;
         if !with_source {
             return reloader.reload(transforms).await;
         }
-        let source = self.source.build(&self.folder, !self.views.is_empty()).at("source");
+        let source = self.source.build(&self.context(), !self.views.is_empty()).at("source");
         reloader.reload_with_source(source.map_err(|it| self.locate(&it))?, transforms).await
     }
 

@@ -1,16 +1,18 @@
 //! The `[[transforms]]` and `[[sinks.transforms]]` sections.
 
 use cdc_core::{Op, Transform};
-use cdc_transforms::{Columns, Mask, RenameTables, Rows, Rule};
+use cdc_transforms::{Columns, Mask, Outbox, RenameTables, Rows, Rule};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::{
     error::{AtKey, KeyError, KeyResult, build_each},
+    registry::{Context, CustomConfig},
     value::{Entries, Pattern, Secret, non_empty_texts},
 };
 
 /// A filter or a rule.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct TransformConfig {
     /// The tables that it acts on. The default is all.
@@ -21,8 +23,9 @@ pub struct TransformConfig {
 }
 
 /// The types of transform.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(rename = "tag:type", rename_all = "snake_case")]
+#[schemars(extend("x-tag" = "type"))]
 #[non_exhaustive]
 pub enum TransformKind {
     /// Leaves only these columns.
@@ -63,10 +66,33 @@ pub enum TransformKind {
         /// The condition, in CEL.
         when: String,
     },
+    /// Turns the inserts of an outbox table into messages.
+    Outbox(OutboxConfig),
+    /// One of a [`Registry`](crate::Registry).
+    #[serde(rename = "*")]
+    #[schemars(skip)]
+    Custom(CustomConfig),
+}
+
+/// The keys of `outbox`. The defaults are Debezium's.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct OutboxConfig {
+    /// The topic, in which `{name}` is that column.
+    pub topic: Option<String>,
+    /// The key's column. With an empty list there is no key.
+    pub key: Option<Vec<String>>,
+    /// The payload's column.
+    pub payload: Option<String>,
+    /// Each header's column, by its name.
+    pub headers: Option<Entries<String>>,
+    /// Whether to go on when an outbox appears that already has rows.
+    #[serde(default)]
+    pub skip_unlogged_rows: bool,
 }
 
 /// The columns that a transform acts on.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct ColumnsConfig {
     /// Their names or patterns.
@@ -77,7 +103,7 @@ pub struct ColumnsConfig {
 }
 
 /// The keys of `mask_columns`.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct MaskConfig {
     /// What replaces a value.
@@ -93,7 +119,7 @@ pub struct MaskConfig {
 }
 
 /// What replaces a masked value.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum MaskKind {
@@ -107,7 +133,7 @@ pub enum MaskKind {
 }
 
 /// What `skip_operations` can leave out.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Operation {
@@ -123,8 +149,11 @@ pub enum Operation {
     Truncate,
 }
 
-pub(crate) fn build_all(transforms: &[TransformConfig]) -> KeyResult<Vec<Box<dyn Transform>>> {
-    build_each("transforms", transforms, TransformConfig::build)
+pub(crate) fn build_all(
+    transforms: &[TransformConfig],
+    cx: &Context<'_>,
+) -> KeyResult<Vec<Box<dyn Transform>>> {
+    build_each("transforms", transforms, |it| it.build(cx))
 }
 
 impl TransformConfig {
@@ -133,12 +162,16 @@ impl TransformConfig {
         if let TransformKind::Rule { label, .. } = &self.kind { Some(label) } else { None }
     }
 
-    fn build(&self) -> KeyResult<Box<dyn Transform>> {
-        let tables = match &self.tables {
-            Some(patterns) => non_empty_texts("tables", patterns)?,
-            None => vec!["*".into()],
-        };
+    fn build(&self, cx: &Context<'_>) -> KeyResult<Box<dyn Transform>> {
+        let given = self.tables.as_ref().map(|it| non_empty_texts("tables", it)).transpose()?;
+        let tables = given.clone().unwrap_or_else(|| vec!["*".into()]);
         Ok(match &self.kind {
+            TransformKind::Custom(it) => {
+                cx.with_tables(given, || it.build(&cx.registry.transforms, cx))?
+            }
+            TransformKind::Outbox(it) => {
+                Box::new(it.build(given.ok_or_else(|| KeyError::missing("tables"))?)?)
+            }
             TransformKind::KeepColumns(it) => Box::new(it.build(Columns::keep)?.tables(tables)),
             TransformKind::DropColumns(it) => Box::new(it.build(Columns::drop)?.tables(tables)),
             TransformKind::MaskColumns(it) => {
@@ -163,6 +196,27 @@ impl TransformConfig {
                 Box::new(Rule::when(label.clone(), when).at("when")?.tables(tables))
             }
         })
+    }
+}
+
+impl OutboxConfig {
+    fn build(&self, tables: Vec<String>) -> KeyResult<Outbox> {
+        let mut outbox = Outbox::new(tables).skip_unlogged_rows(self.skip_unlogged_rows);
+        if let Some(template) = &self.topic {
+            outbox = outbox.topic(template).at("topic")?;
+        }
+        if let Some(column) = &self.payload {
+            outbox = outbox.payload(column);
+        }
+        if let Some(headers) = &self.headers {
+            outbox = outbox.headers(headers.0.clone());
+        }
+        match self.key.as_deref() {
+            None => Ok(outbox),
+            Some([]) => Ok(outbox.without_key()),
+            Some([column]) => Ok(outbox.key(column)),
+            Some(_) => Err(KeyError::new("key", "expected one column")),
+        }
     }
 }
 

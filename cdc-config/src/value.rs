@@ -9,6 +9,7 @@ use std::{
 };
 
 use cdc_core::{Error, Result, TablePattern};
+use schemars::JsonSchema;
 use serde::{
     Deserialize, Deserializer,
     de::{self, MapAccess, Unexpected, Visitor},
@@ -83,6 +84,17 @@ macro_rules! parsed_value {
             }
         }
 
+        impl schemars::JsonSchema for $name {
+            fn schema_name() -> std::borrow::Cow<'static, str> {
+                stringify!($name).into()
+            }
+
+            fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+                let types: &[_] = if $unquoted { &["string", "integer"] } else { &["string"] };
+                schemars::json_schema!({"type": types, "description": $expected})
+            }
+        }
+
         impl<'de> serde::Deserialize<'de> for $name {
             fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
                 let visitor =
@@ -151,7 +163,7 @@ fn parse_size(text: &str) -> Option<u64> {
 }
 
 /// An [`Interval`] that is more than zero.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(try_from = "Interval")]
 pub struct Timeout(pub Duration);
 
@@ -164,7 +176,7 @@ impl TryFrom<Interval> for Timeout {
 }
 
 /// Text that may hold a password, such as a URL. `Debug` does not show it.
-#[derive(Clone, PartialEq, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize, JsonSchema)]
 pub struct Secret(pub String);
 
 impl Deref for Secret {
@@ -182,7 +194,7 @@ impl fmt::Debug for Secret {
 }
 
 /// A path as it is written. A relative one starts at the config's folder.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 pub struct LocalPath(pub PathBuf);
 
@@ -199,7 +211,7 @@ impl TryFrom<String> for LocalPath {
 }
 
 /// The text of a valid [`TablePattern`].
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 pub struct Pattern(pub String);
 
@@ -225,8 +237,9 @@ pub(crate) fn non_empty_texts(key: &str, patterns: &[Pattern]) -> KeyResult<Vec<
 }
 
 /// One character, which may be a blank. In single quotes, `\t` and `\001` are still escapes.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(try_from = "Value")]
+#[schemars(with = "String")]
 pub struct Delimiter(pub char);
 
 impl TryFrom<Value> for Delimiter {
@@ -249,8 +262,9 @@ impl TryFrom<Value> for Delimiter {
 
 /// JSON, which is written as text or as a table. The text inside a table is taken as it is, since
 /// an analyzer's settings have empty strings, and patterns with a `$`.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(try_from = "Value")]
+#[schemars(with = "serde_json::Value")]
 pub struct Json(pub String);
 
 impl TryFrom<Value> for Json {
@@ -276,7 +290,8 @@ impl TryFrom<Value> for Json {
 }
 
 /// A section whose keys are your own names, in the order of the file.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, JsonSchema)]
+#[schemars(with = "std::collections::BTreeMap<String, T>", bound = "T: JsonSchema")]
 pub struct Entries<T>(pub Vec<(String, T)>);
 
 impl<T> Default for Entries<T> {
@@ -306,8 +321,9 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for EntriesVisitor<T> {
 }
 
 /// A client's own settings, by their dotted names, which need no quotes.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(from = "Entries<Property>")]
+#[schemars(with = "Entries<serde_json::Value>")]
 pub struct Properties(pub Vec<(String, Secret)>);
 
 impl Properties {

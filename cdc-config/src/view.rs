@@ -1,6 +1,7 @@
 //! The `[[views]]` sections.
 
 use cdc_transforms::JoinView;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::{
@@ -9,7 +10,7 @@ use crate::{
 };
 
 /// A join that is delivered as a table.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct ViewConfig {
     /// The table's name, as in `shop.order_details`.

@@ -25,9 +25,13 @@
 //!
 //! A sink that keeps a copy of each table should also pass [`mirror`], which needs no `Destination`.
 //!
+//! To test a handler, a sink or a transform with no database, make a [`batch`] from JSON. Then
+//! [`deliver`] it, [`apply`] a transform to it, or play it from a [`ScriptedSource`].
+//!
 //! A later release may try the same contract harder, and so find a fault that this one does not.
 
 mod destination;
+mod helpers;
 mod lossy_store;
 mod mirrors;
 mod script;
@@ -35,8 +39,11 @@ mod sinks;
 mod source;
 mod stores;
 
+pub use cdc_core::transform::apply;
+
 pub use crate::{
     destination::{Contents, Destination},
+    helpers::{ScriptedSource, batch, deliver, table},
     mirrors::{mirror, mirror_history},
     sinks::{exactly_once_sink, sink},
     stores::offset_store,

@@ -83,6 +83,13 @@ impl Error {
         self
     }
 
+    /// The same error, to be retried.
+    #[must_use]
+    pub fn into_transient(mut self) -> Self {
+        self.0.kind = ErrorKind::Transient;
+        self
+    }
+
     /// Marks a sink's error as one that concerns a single table, and that will not pass by itself. A
     /// mirror [pauses](crate::SinkContext::pause) that table. Where it cannot, the kind decides.
     #[must_use]

@@ -15,7 +15,7 @@
 //! # Deliver changes to a sink
 //!
 //! ```no_run
-//! use cdc_core::{FileOffsetStore, Pipeline, Result, Source, sink_fn, sink_with};
+//! use cdc_core::{FileOffsetStore, Pipeline, Result, Source, sink_fn};
 //!
 //! async fn print_changes(source: impl Source) -> Result<()> {
 //!     let pipeline = Pipeline::builder("shop")
@@ -42,11 +42,11 @@
 //! }
 //!
 //! async fn watch_stock(source: impl Source) -> Result<()> {
-//!     let offsets = FileOffsetStore::new("state");
-//!     let mut stream = Pipeline::builder("cache").source(source).offsets(offsets).stream().await?;
+//!     let pipeline = Pipeline::builder("cache").source(source).offsets(FileOffsetStore::new("state"));
+//!     let mut stream = pipeline.whole_rows().stream().await?;
 //!     while let Some(batch) = stream.try_next().await? {
 //!         for change in batch.changes().filter(|change| change.table() == "shop.sku") {
-//!             println!("{:?}", change.after_as::<Sku>()?);
+//!             println!("{:?}", change.typed::<u64, Sku>()?);
 //!         }
 //!         stream.commit(&batch);
 //!     }
@@ -71,6 +71,7 @@ mod opaque;
 mod blocking;
 mod check;
 mod checkpoint;
+pub mod credentials;
 mod error;
 mod holds;
 pub mod model;
@@ -93,6 +94,7 @@ pub use async_trait::async_trait;
 pub use crate::{
     check::{AdminContext, Finding},
     checkpoint::{Checkpoint, Position},
+    credentials::{CredentialProvider, Credentials},
     error::{Error, ErrorKind, Result},
     model::{
         Array, Batch, BatchBuilder, Cascade, Change, ChangeId, Column, DataType, Date, DateTime,
@@ -104,7 +106,7 @@ pub use crate::{
         ChangeStream, Pipeline, PipelineBuilder, Reloader, Route, State, Status, TableState,
         TableStatus, TransactionStream, WholeTransaction,
     },
-    sink::{Flushed, Mirror, MirrorTable, Opened, Scan, Sink, SinkContext, sink_fn},
+    sink::{Flushed, Mirror, MirrorTable, Opened, Scan, Sink, SinkContext, sink_fn, sink_with},
     snapshot::SnapshotMode,
     source::{SnapshotStatus, Source, SourceContext},
     transform::{Output, Plan, Transform},

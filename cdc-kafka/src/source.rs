@@ -6,7 +6,8 @@ use std::{
 };
 
 use cdc_core::{
-    AdminContext, Error, Finding, Position, Result, Source, SourceContext, TableSchema, async_trait,
+    AdminContext, CredentialProvider, Error, Finding, Position, Result, Source, SourceContext,
+    TableSchema, async_trait,
 };
 use cdc_formats::{Decoder, Native};
 use cdc_net::kafka::{Cluster, NewTopics, Producer, blocking, check_topic};
@@ -95,6 +96,13 @@ impl KafkaSource {
             skips_cascades: false,
         };
         source.checked()
+    }
+
+    /// Asks this for the SASL password whenever it connects anew, as it does after a login is refused.
+    /// With OAUTHBEARER it is the client's secret.
+    pub fn credentials(mut self, provider: impl CredentialProvider) -> Self {
+        self.cluster.set_provider(provider);
+        self
     }
 
     /// Sets one of librdkafka's properties, such as `security.protocol`.
@@ -187,6 +195,7 @@ fn parse(patterns: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Vec<Patt
 #[async_trait]
 impl Source for KafkaSource {
     async fn run(&mut self, cx: &SourceContext) -> Result<()> {
+        self.cluster.refresh_credentials().await?;
         let mut dead_letters = None;
         if let Some(topic) = &self.dead_letter_topic {
             let producer = Producer::new(&self.cluster, None)?;
@@ -245,6 +254,7 @@ impl Source for KafkaSource {
     }
 
     async fn check(&mut self, cx: &AdminContext) -> Result<Vec<Finding>> {
+        self.cluster.refresh_credentials().await?;
         let (_, group, filter) = self.join(cx.pipeline())?;
         blocking(move || {
             let topics = group.observer.topics(&filter)?;

@@ -41,4 +41,7 @@ mod tables;
 mod values;
 mod wire;
 
+#[cfg(feature = "aws")]
+pub use cdc_net::aws::{AwsKeys, RdsIam};
+
 pub use crate::{client::ServerError, offsets::MySqlOffsetStore, source::MySqlSource};

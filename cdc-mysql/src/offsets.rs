@@ -1,9 +1,11 @@
 use std::{fmt, time::Duration};
 
 use cdc_core::{
-    Checkpoint, Error, Finding, Lease, OffsetStore, Result, StoreContext, async_trait,
+    Checkpoint, CredentialProvider, Error, Finding, Lease, OffsetStore, Result, StoreContext,
+    async_trait,
     offsets::sql::{SqlConnection, SqlStore, SqlSyntax},
 };
+use cdc_net::Provider;
 
 use crate::{
     client::{Connection, Options, code, error_code, identifier, literal, reclassify},
@@ -18,7 +20,7 @@ use crate::{
 /// A person can read it with `SELECT pipeline, position, saved_at, owner FROM cdc.cdc_checkpoints`.
 #[derive(Clone)]
 #[must_use]
-pub struct MySqlOffsetStore(SqlStore);
+pub struct MySqlOffsetStore(SqlStore, Options);
 
 impl fmt::Debug for MySqlOffsetStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -46,14 +48,24 @@ impl MySqlOffsetStore {
             unless_present: "ON DUPLICATE KEY UPDATE pipeline = pipeline",
             in_micros: |micros| format!("UTC_TIMESTAMP(6) + INTERVAL {micros} MICROSECOND"),
         };
-        Ok(Self(SqlStore::new(syntax, move || Primary { options: options.clone(), open: None })))
+        Ok(Self(SqlStore::new(syntax, connector(options.clone())), options))
+    }
+
+    /// Asks this for the password at each login, and retries one that is refused.
+    pub fn credentials(mut self, provider: impl CredentialProvider) -> Self {
+        self.1.provider = Some(Provider::new(provider));
+        Self(self.0.connecting(connector(self.1.clone())), self.1)
     }
 
     /// Sets how long an owner may be silent before another process can take over, and so how long
     /// a restart after a crash waits. It is from 100 ms to an hour, and the default is 5 seconds.
     pub fn takeover_after(self, lease: Duration) -> Result<Self> {
-        self.0.takeover_after(lease).map(Self)
+        Ok(Self(self.0.takeover_after(lease)?, self.1))
     }
+}
+
+fn connector(options: Options) -> impl Fn() -> Primary {
+    move || Primary { options: options.clone(), open: None }
 }
 
 struct Primary {

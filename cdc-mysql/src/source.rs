@@ -5,9 +5,10 @@ use std::{
 };
 
 use cdc_core::{
-    AdminContext, Error, Finding, Result, Source, SourceContext, async_trait,
+    AdminContext, CredentialProvider, Error, Finding, Result, Source, SourceContext, async_trait,
     source::{Dialect, TableReader},
 };
+use cdc_net::Provider;
 
 use crate::{
     client::Options,
@@ -106,6 +107,12 @@ impl MySqlSource {
     /// Sets the replica id, which no other reader of the server may have. The default is random.
     pub fn server_id(self, id: u32) -> Self {
         Self { server_id: Some(id), ..self }
+    }
+
+    /// Asks this for the password at each login, and retries one that is refused.
+    pub fn credentials(mut self, provider: impl CredentialProvider) -> Self {
+        self.options.provider = Some(Provider::new(provider));
+        self
     }
 
     /// Reconnects when the server is silent for this long. The default is 30 seconds. An idle

@@ -47,4 +47,7 @@ mod values;
 mod watch;
 mod wire;
 
+#[cfg(feature = "aws")]
+pub use cdc_net::aws::{AwsKeys, RdsIam};
+
 pub use crate::{client::ServerError, offsets::PostgresOffsetStore, source::PostgresSource};

@@ -1,9 +1,11 @@
 use std::{fmt, time::Duration};
 
 use cdc_core::{
-    Checkpoint, Error, Finding, Lease, OffsetStore, Result, StoreContext, async_trait,
+    Checkpoint, CredentialProvider, Error, Finding, Lease, OffsetStore, Result, StoreContext,
+    async_trait,
     offsets::sql::{SqlConnection, SqlStore, SqlSyntax},
 };
+use cdc_net::Provider;
 
 use crate::client::{Connection, Options, SessionKind, Target, code, error_code, into_transient};
 
@@ -15,7 +17,7 @@ use crate::client::{Connection, Options, SessionKind, Target, code, error_code, 
 /// A person can read it with `SELECT pipeline, position, saved_at, owner FROM cdc.cdc_checkpoints`.
 #[derive(Clone)]
 #[must_use]
-pub struct PostgresOffsetStore(SqlStore);
+pub struct PostgresOffsetStore(SqlStore, Options);
 
 impl fmt::Debug for PostgresOffsetStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -39,17 +41,24 @@ impl PostgresOffsetStore {
             unless_present: "ON CONFLICT DO NOTHING",
             in_micros: |micros| format!("clock_timestamp() + interval '{micros} microseconds'"),
         };
-        Ok(Self(SqlStore::new(syntax, move || StoreConnection {
-            options: options.clone(),
-            open: None,
-        })))
+        Ok(Self(SqlStore::new(syntax, connector(options.clone())), options))
+    }
+
+    /// Asks this for the password at each login, and retries one that is refused.
+    pub fn credentials(mut self, provider: impl CredentialProvider) -> Self {
+        self.1.provider = Some(Provider::new(provider));
+        Self(self.0.connecting(connector(self.1.clone())), self.1)
     }
 
     /// Sets how long an owner may be silent before another process can take over, and so how long
     /// a restart after a crash waits. It is from 100 ms to an hour, and the default is 5 seconds.
     pub fn takeover_after(self, lease: Duration) -> Result<Self> {
-        self.0.takeover_after(lease).map(Self)
+        Ok(Self(self.0.takeover_after(lease)?, self.1))
     }
+}
+
+fn connector(options: Options) -> impl Fn() -> StoreConnection {
+    move || StoreConnection { options: options.clone(), open: None }
 }
 
 struct StoreConnection {

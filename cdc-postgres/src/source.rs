@@ -1,9 +1,11 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use cdc_core::{
-    AdminContext, Error, Finding, Result, Source, SourceContext, TableFilter, async_trait,
+    AdminContext, CredentialProvider, Error, Finding, Result, Source, SourceContext, TableFilter,
+    async_trait,
     source::{Dialect, TableReader},
 };
+use cdc_net::Provider;
 use regex::RegexSet;
 
 use crate::{
@@ -136,6 +138,12 @@ impl PostgresSource {
     /// [`publication`](Self::publication) that is older.
     pub fn slot(self, name: impl Into<String>) -> Self {
         Self { slot: Some(name.into()), ..self }
+    }
+
+    /// Asks this for the password at each login, and retries one that is refused.
+    pub fn credentials(mut self, provider: impl CredentialProvider) -> Self {
+        self.options.provider = Some(Provider::new(provider));
+        self
     }
 
     /// Reconnects when the server is silent for this long. The default is 30 seconds. It is also

@@ -3,8 +3,8 @@
 
 use std::{error::Error as _, io, path::PathBuf, time::Duration};
 
-use cdc_core::{Error, Result};
-use cdc_net::{Tls, Verify};
+use cdc_core::{Error, Result, credentials::Login};
+use cdc_net::{Provider, Tls, Verify};
 use percent_encoding::percent_decode_str;
 use reqwest::{Url, redirect::Policy};
 
@@ -16,7 +16,8 @@ pub(crate) struct Address {
     /// With no account, and without the parameters that are about the account or TLS.
     pub(crate) url: Url,
     pub(crate) user: String,
-    pub(crate) password: String,
+    password: String,
+    pub(crate) provider: Option<Provider>,
     tls: Tls,
 }
 
@@ -83,7 +84,27 @@ impl Address {
             _ if authorities.is_none() && identity.is_none() => Verify::Nothing,
             _ => return Err(Error::fatal("the URL has TLS files, so it must start with https://")),
         };
-        Ok(Self { url, user, password, tls: Tls { verify, authorities, identity } })
+        Ok(Self { url, user, password, provider: None, tls: Tls { verify, authorities, identity } })
+    }
+
+    /// The user and the password for a request.
+    pub(crate) async fn account(&self) -> Result<(String, String)> {
+        let Some(provider) = &self.provider else {
+            return Ok((self.user.clone(), self.password.clone()));
+        };
+        let (host, port) = (self.url.host_str(), self.url.port_or_known_default());
+        let login = Login {
+            host: host.unwrap_or_default(),
+            port: port.unwrap_or_default(),
+            user: &self.user,
+        };
+        let answer = provider.recent(login).await?;
+        Ok((answer.user.unwrap_or_else(|| self.user.clone()), answer.password))
+    }
+
+    /// Call it when the server has refused the account. Returns whether the next may be another.
+    pub(crate) fn forget_account(&self) -> bool {
+        self.provider.as_ref().map(Provider::forget).is_some()
     }
 
     /// The host, port and path, with no account and no parameters.

@@ -49,6 +49,8 @@ mod shared;
 #[cfg(feature = "spool")]
 mod spool;
 
+#[cfg(feature = "aws")]
+pub use cdc_net::aws::AwsKeys;
 #[cfg(feature = "clickhouse")]
 pub use clickhouse::{
     ClickHouseError, ClickHouseOffsetStore, ClickHouseSink, ClickHouseTable, UnfitValues,

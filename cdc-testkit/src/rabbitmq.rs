@@ -75,6 +75,22 @@ impl RabbitMq {
         broker
     }
 
+    /// Runs `rabbitmqctl`.
+    pub fn control(&self, arguments: &[&str]) {
+        let path = format!("{}:{}", programs().display(), std::env::var("PATH").unwrap());
+        crate::run(
+            Command::new(programs().join("../lib/rabbitmq/sbin/rabbitmqctl"))
+                .envs([
+                    ("PATH", &*path),
+                    ("LANG", "C.UTF-8"),
+                    ("RABBITMQ_NODENAME", "cdc@localhost"),
+                ])
+                .env("HOME", self.scratch.path())
+                .env("ERL_EPMD_PORT", self.ports[3].to_string())
+                .args(arguments),
+        );
+    }
+
     /// Kills it with SIGKILL, and leaves its files.
     pub fn kill(&mut self) {
         self.broker = None;

@@ -27,6 +27,7 @@ pub struct Outbox {
     key: Option<String>,
     payload: String,
     headers: Vec<(String, String)>,
+    skips_unlogged_rows: bool,
     /// For an outbox: what its messages are about.
     origins: Cache<Option<Arc<TableSchema>>>,
     builder: BatchBuilder,
@@ -42,6 +43,7 @@ impl Outbox {
             key: Some("aggregateid".into()),
             payload: "payload".into(),
             headers: vec![("id".into(), "id".into())],
+            skips_unlogged_rows: false,
             origins: Cache::new(),
             builder: BatchBuilder::new(),
             needs_commit: false,
@@ -82,6 +84,12 @@ impl Outbox {
             headers: headers.into_iter().map(|(name, it)| (name.into(), it.into())).collect(),
             ..self
         }
+    }
+
+    /// Goes on when an outbox appears that already has rows, and sends none of those. By default that
+    /// stops the pipeline, unless it is its first run.
+    pub fn skip_unlogged_rows(self, skips: bool) -> Self {
+        Self { skips_unlogged_rows: skips, ..self }
     }
 
     fn columns(&self) -> impl Iterator<Item = &String> {
@@ -133,7 +141,16 @@ impl Outbox {
     fn add(&mut self, event: Event<'_>) -> Result<bool> {
         let origin = event.meta().map(|meta| self.origin(meta.schema())).transpose()?.flatten();
         match (event, origin) {
-            (Event::Schema(meta, change), _) => {
+            (Event::Schema(meta, change), origin) => {
+                let was_outbox = change.before().map(|it| self.scope.covers(it)).transpose()?;
+                if origin.is_some()
+                    && was_outbox != Some(true)
+                    && change.has_unlogged_rows()
+                    && !self.skips_unlogged_rows
+                {
+                    return Err(Error::fatal(format!("the outbox {} may have had inserts before it was captured", meta.table()))
+                        .with_hint("send those yourself, and set skip_unlogged_rows until the pipeline has passed this"));
+                }
                 let is_kept = |table: &TableSchema| self.scope.covers(table).is_ok_and(|it| !it);
                 let Some(change) = change.restricted_to(is_kept) else { return Ok(false) };
                 self.builder.join(meta.transaction())?;

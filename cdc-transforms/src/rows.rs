@@ -287,6 +287,11 @@ fn is_identical(old: Value<'_>, new: Value<'_>) -> bool {
 #[async_trait]
 impl Transform for Rows {
     fn plan(&self, plan: &mut Plan) -> Result<()> {
+        for table in plan.tables().iter_mut().filter(|_| self.skips(Op::Read)) {
+            if self.scope.covers(table.schema())? {
+                table.skip_reads();
+            }
+        }
         if let RowTest::Expression(expression) = &self.test {
             return expression.plan((&self.scope, FILTER), plan, |table, condition| {
                 table.rewrite_rows(format!("where {}", expression.text()));

@@ -11,3 +11,19 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/extending.md")]
 struct Extending;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/applications.md")]
+struct Applications;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/credentials.md")]
+struct Credentials;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/outbox.md")]
+struct Outbox;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/sources-and-transforms.md")]
+struct SourcesAndTransforms;

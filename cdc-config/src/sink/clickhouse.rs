@@ -1,14 +1,15 @@
 use cdc_sinks::{ClickHouseSink, ClickHouseTable, UnfitValues};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::{
     error::{AtKey, KeyResult, build_each},
-    folder::Folder,
+    registry::Context,
     value::{Entries, Interval, Secret, Timeout},
 };
 
 /// The keys of a sink of the type `clickhouse`.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct ClickHouseConfig {
     /// The server's HTTP interface, and the account.
@@ -35,7 +36,7 @@ pub struct ClickHouseConfig {
 }
 
 /// What becomes of a value that its column cannot hold.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum UnfitValuesPolicy {
@@ -50,7 +51,7 @@ pub enum UnfitValuesPolicy {
 }
 
 /// A ClickHouse sink's `[[sinks.tables]]` section.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct ClickHouseTableConfig {
     /// The key `match`: the tables that it is for.
@@ -77,8 +78,11 @@ pub struct ClickHouseTableConfig {
 }
 
 impl ClickHouseConfig {
-    pub(super) fn build(&self, folder: &Folder) -> KeyResult<ClickHouseSink> {
-        let mut sink = ClickHouseSink::new(&folder.url(&self.url)).at("url")?;
+    pub(super) fn build(&self, cx: &Context<'_>) -> KeyResult<ClickHouseSink> {
+        let mut sink = cx.log_in(
+            ClickHouseSink::new(&cx.folder.url(&self.url)).at("url")?,
+            ClickHouseSink::credentials,
+        );
         if let Some(name) = &self.cluster {
             sink = sink.cluster(name);
         }

@@ -1,20 +1,24 @@
 use cdc_sinks::{ElasticsearchSink, ElasticsearchTable};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::{
+    credentials::AwsConfig,
     error::{AtKey, KeyResult, build_each},
-    folder::Folder,
+    registry::Context,
     value::{Entries, Interval, Json, Positive, Secret, Timeout},
 };
 
 /// The keys of a sink of the type `elasticsearch`.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct ElasticsearchConfig {
     /// The server and the account.
     pub url: Secret,
     /// An encoded API key, in place of an account.
     pub api_key: Option<Secret>,
+    /// For Amazon's OpenSearch: sign each request.
+    pub sigv4: Option<SigV4Config>,
     /// Whether it takes over what another pipeline or another tool has filled.
     pub adopt: Option<bool>,
     /// How many requests are sent at once.
@@ -28,8 +32,19 @@ pub struct ElasticsearchConfig {
     pub tables: Vec<ElasticsearchTableConfig>,
 }
 
+/// How requests to Amazon's OpenSearch are signed.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct SigV4Config {
+    /// The default is `es`. Serverless has `aoss`.
+    pub service: Option<String>,
+    /// The region and the keys.
+    #[serde(rename = "..")]
+    pub aws: AwsConfig,
+}
+
 /// An Elasticsearch sink's `[[sinks.tables]]` section.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct ElasticsearchTableConfig {
     /// The key `match`: the tables that it is for.
@@ -47,10 +62,16 @@ pub struct ElasticsearchTableConfig {
 }
 
 impl ElasticsearchConfig {
-    pub(super) fn build(&self, folder: &Folder) -> KeyResult<ElasticsearchSink> {
-        let mut sink = ElasticsearchSink::new(&folder.url(&self.url)).at("url")?;
+    pub(super) fn build(&self, cx: &Context<'_>) -> KeyResult<ElasticsearchSink> {
+        let mut sink = cx.log_in(
+            ElasticsearchSink::new(&cx.folder.url(&self.url)).at("url")?,
+            ElasticsearchSink::credentials,
+        );
         if let Some(key) = &self.api_key {
             sink = sink.api_key(key).at("api_key")?;
+        }
+        if let Some(SigV4Config { service, aws }) = &self.sigv4 {
+            sink = aws.sign(sink, service.as_deref().unwrap_or("es")).at("sigv4")?;
         }
         if let Some(requests) = &self.concurrency {
             sink = sink.concurrency(requests.0 as usize).at("concurrency")?;

@@ -2,11 +2,13 @@ use std::path::PathBuf;
 
 use cdc_sinks::{Compression, FileFormat, FilesSink};
 use percent_encoding::percent_decode_str;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::{
     error::{AtKey, KeyResult},
     folder::{self, Folder},
+    registry::Context,
     value::{Delimiter, DiskSize, FileMode, Interval, Properties, Secret, Timeout},
 };
 
@@ -14,7 +16,7 @@ const HIVE_FIELD_DELIMITER: char = '\u{1}';
 const HIVE_ELEMENT_DELIMITER: char = '\u{2}';
 
 /// The keys of a sink of the type `files`.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct FilesConfig {
     /// A folder's path, or its URL on S3 or HDFS.
@@ -48,7 +50,7 @@ pub struct FilesConfig {
 }
 
 /// The formats of files.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum FileFormatName {
@@ -62,7 +64,7 @@ pub enum FileFormatName {
 }
 
 /// The compressions of files.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum FileCompression {
@@ -77,7 +79,8 @@ pub enum FileCompression {
 }
 
 impl FilesConfig {
-    pub(crate) fn build(&self, folder: &Folder) -> KeyResult<FilesSink> {
+    pub(crate) fn build(&self, cx: &Context<'_>) -> KeyResult<FilesSink> {
+        let folder = cx.folder;
         let url = match self.local_path() {
             // The sink refuses these, and says why.
             Some(path) if path.is_empty() || path.starts_with('~') => self.url.0.clone(),
@@ -88,6 +91,9 @@ impl FilesConfig {
         let mut sink = (self.properties)
             .apply(sink, |sink, name, it| sink.property(name, &folder.property(name, it)))
             .at("properties")?;
+        if let Some(provider) = cx.credentials() {
+            sink = sink.credentials(provider).at("url")?;
+        }
         if let Some(name) = &self.time_zone {
             sink = sink.time_zone(name).at("time_zone")?;
         }

@@ -1,4 +1,5 @@
 use cdc_sinks::JsonlSink;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::{
@@ -9,7 +10,7 @@ use crate::{
 };
 
 /// The keys of a sink of the type `jsonl`.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct JsonlConfig {
     /// The file to append to.

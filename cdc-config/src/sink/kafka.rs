@@ -1,15 +1,16 @@
 use cdc_sinks::KafkaSink;
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
 
 use crate::{
     error::{AtKey, KeyError, KeyResult},
-    folder::Folder,
     format::EncoderConfig,
+    registry::Context,
     value::{Properties, Secret, parsed_value, with_hint},
 };
 
 /// The keys of a sink of the type `kafka`.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct KafkaSinkConfig {
     /// The brokers.
@@ -52,7 +53,7 @@ pub struct KafkaSinkConfig {
 }
 
 /// A Kafka sink's `[[sinks.routes]]` section.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct KafkaRouteConfig {
     /// The label that a rule gives.
@@ -62,7 +63,7 @@ pub struct KafkaRouteConfig {
 }
 
 /// What chooses a message's partition.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum PartitionBy {
@@ -93,10 +94,12 @@ fn partition_by<'de, D: Deserializer<'de>>(input: D) -> Result<Option<PartitionB
 }
 
 impl KafkaSinkConfig {
-    pub(super) fn build(&self, folder: &Folder) -> KeyResult<KafkaSink> {
-        let sink = KafkaSink::new(&folder.url(&self.url)).at("url")?.format(self.format.build()?);
+    pub(super) fn build(&self, cx: &Context<'_>) -> KeyResult<KafkaSink> {
+        let sink = cx
+            .log_in(KafkaSink::new(&cx.folder.url(&self.url)).at("url")?, KafkaSink::credentials)
+            .format(self.format.build()?);
         let mut sink = (self.properties)
-            .apply(sink, |sink, name, it| sink.property(name, &folder.property(name, it)))
+            .apply(sink, |sink, name, it| sink.property(name, &cx.folder.property(name, it)))
             .at("properties")?;
         if let Some(are_sent) = self.tombstones {
             sink = sink.tombstones(are_sent);

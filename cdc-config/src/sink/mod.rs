@@ -1,4 +1,4 @@
-//! The `[[sinks]]` sections. [`SinkKind`] is the registry of their types.
+//! The `[[sinks]]` sections. [`SinkKind`] has their types.
 
 mod clickhouse;
 mod elasticsearch;
@@ -12,11 +12,12 @@ use std::path::PathBuf;
 
 use cdc_core::{Route, Sink};
 use cdc_sinks::StdoutSink;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 pub use self::{
     clickhouse::{ClickHouseConfig, ClickHouseTableConfig, UnfitValuesPolicy},
-    elasticsearch::{ElasticsearchConfig, ElasticsearchTableConfig},
+    elasticsearch::{ElasticsearchConfig, ElasticsearchTableConfig, SigV4Config},
     files::{FileCompression, FileFormatName, FilesConfig},
     jsonl::JsonlConfig,
     kafka::{KafkaCount, KafkaRouteConfig, KafkaSinkConfig, PartitionBy, PartitionNumber},
@@ -24,15 +25,17 @@ pub use self::{
     spool::SpoolConfig,
 };
 use crate::{
+    credentials::CredentialsConfig,
     error::KeyResult,
     folder::Folder,
     format::EncoderConfig,
+    registry::{Context, CustomConfig},
     transform::{self, TransformConfig},
     value::{Pattern, non_empty_texts, texts},
 };
 
 /// The keys that every sink has, around those of its type.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct SinkConfig {
     /// Its name in messages, metrics and the checkpoint.
@@ -47,14 +50,18 @@ pub struct SinkConfig {
     pub transforms: Vec<TransformConfig>,
     /// A buffer on disk in front of it.
     pub spool: Option<SpoolConfig>,
+    /// Where the password comes from.
+    #[serde(rename = "..credentials")]
+    pub credentials: CredentialsConfig,
     /// Its `type`, and the keys of that type.
     #[serde(rename = "..")]
     pub kind: SinkKind,
 }
 
 /// The types of sink.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(rename = "tag:type", rename_all = "lowercase")]
+#[schemars(extend("x-tag" = "type"))]
 #[non_exhaustive]
 pub enum SinkKind {
     /// A mirror in ClickHouse.
@@ -71,20 +78,28 @@ pub enum SinkKind {
     RabbitMq(RabbitMqConfig),
     /// Standard output, in this format.
     Stdout(EncoderConfig),
+    /// One of a [`Registry`](crate::Registry).
+    #[serde(rename = "*")]
+    #[schemars(skip)]
+    Custom(CustomConfig),
 }
 
 impl SinkConfig {
-    pub(crate) fn build(&self, folder: &Folder) -> KeyResult<Route> {
-        let sink = self.kind.build(folder)?;
+    pub(crate) fn build(&self, cx: &Context<'_>) -> KeyResult<Route> {
+        let sink = self.build_bare(cx)?;
         let mut route = match &self.spool {
-            Some(spool) => Route::new(spool.build(sink, folder)),
+            Some(spool) => Route::new(spool.build(sink, cx.folder)),
             None => Route::new(sink),
         };
         if let Some(patterns) = &self.include_tables {
             route = route.tables(non_empty_texts("include_tables", patterns)?);
         }
         route = route.exclude_tables(texts(&self.exclude_tables));
-        Ok(transform::build_all(&self.transforms)?.into_iter().fold(route, Route::transform))
+        Ok(transform::build_all(&self.transforms, cx)?.into_iter().fold(route, Route::transform))
+    }
+
+    pub(crate) fn build_bare(&self, cx: &Context<'_>) -> KeyResult<Box<dyn Sink>> {
+        cx.with_credentials(&self.credentials, || self.kind.build(cx))
     }
 
     /// The files and folders that it writes to, each after the key that names it.
@@ -101,7 +116,7 @@ impl SinkConfig {
 
 impl SinkKind {
     /// Its `type`, as in `jsonl`.
-    pub fn name(&self) -> &'static str {
+    pub fn name(&self) -> &str {
         match self {
             Self::ClickHouse(_) => "clickhouse",
             Self::Elasticsearch(_) => "elasticsearch",
@@ -110,18 +125,20 @@ impl SinkKind {
             Self::Kafka(_) => "kafka",
             Self::RabbitMq(_) => "rabbitmq",
             Self::Stdout(_) => "stdout",
+            Self::Custom(custom) => custom.kind.trim(),
         }
     }
 
-    pub(crate) fn build(&self, folder: &Folder) -> KeyResult<Box<dyn Sink>> {
+    fn build(&self, cx: &Context<'_>) -> KeyResult<Box<dyn Sink>> {
         Ok(match self {
-            Self::ClickHouse(config) => Box::new(config.build(folder)?),
-            Self::Elasticsearch(config) => Box::new(config.build(folder)?),
-            Self::Files(config) => Box::new(config.build(folder)?),
-            Self::Jsonl(config) => Box::new(config.build(folder)?),
-            Self::Kafka(config) => Box::new(config.build(folder)?),
-            Self::RabbitMq(config) => Box::new(config.build(folder)?),
+            Self::ClickHouse(config) => Box::new(config.build(cx)?),
+            Self::Elasticsearch(config) => Box::new(config.build(cx)?),
+            Self::Files(config) => Box::new(config.build(cx)?),
+            Self::Jsonl(config) => Box::new(config.build(cx.folder)?),
+            Self::Kafka(config) => Box::new(config.build(cx)?),
+            Self::RabbitMq(config) => Box::new(config.build(cx)?),
             Self::Stdout(format) => Box::new(StdoutSink::new().format(format.build()?)),
+            Self::Custom(custom) => custom.build(&cx.registry.sinks, cx)?,
         })
     }
 

@@ -1,18 +1,19 @@
 use cdc_core::Error;
 use cdc_sinks::{RabbitMqRoute, RabbitMqSink};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::{
     error::{AtKey, KeyError, KeyResult, build_each},
-    folder::Folder,
     format::EncoderConfig,
+    registry::Context,
     value::{Pattern, Secret, non_empty_texts},
 };
 
 const DEFAULT_ROUTING_KEY: &str = "{database}.{table}";
 
 /// The keys of a sink of the type `rabbitmq`.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct RabbitMqConfig {
     /// The broker and the account.
@@ -32,7 +33,7 @@ pub struct RabbitMqConfig {
 }
 
 /// A RabbitMQ sink's `[[sinks.routes]]` section.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct RabbitMqRouteConfig {
     /// It takes only the changes with this label.
@@ -45,7 +46,7 @@ pub struct RabbitMqRouteConfig {
 }
 
 /// A queue, or an exchange with a routing key. Each is a template.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct RabbitMqTarget {
     /// The queue.
@@ -57,8 +58,11 @@ pub struct RabbitMqTarget {
 }
 
 impl RabbitMqConfig {
-    pub(super) fn build(&self, folder: &Folder) -> KeyResult<RabbitMqSink> {
-        let sink = RabbitMqSink::new(&folder.url(&self.url)).at("url")?;
+    pub(super) fn build(&self, cx: &Context<'_>) -> KeyResult<RabbitMqSink> {
+        let sink = cx.log_in(
+            RabbitMqSink::new(&cx.folder.url(&self.url)).at("url")?,
+            RabbitMqSink::credentials,
+        );
         let routes = build_each("routes", &self.routes, RabbitMqRouteConfig::build)?;
         let for_all = RabbitMqTarget {
             queue: self.queue.clone(),

@@ -1,5 +1,6 @@
 use cdc_core::Sink;
 use cdc_sinks::Spool;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::{
@@ -8,7 +9,7 @@ use crate::{
 };
 
 /// A `[sinks.spool]` section.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct SpoolConfig {
     /// Its folder.

@@ -1,17 +1,22 @@
 use cdc_core::{PipelineBuilder, SnapshotMode};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::{
+    credentials::CredentialsConfig,
     error::KeyResult,
     value::{Pattern, Positive, Secret, Timeout, non_empty_texts, parsed_value, texts},
 };
 
 /// The keys that MySQL and Postgres share, around those that `T` adds.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct DatabaseConfig<T> {
     /// The server and the account.
     pub url: Secret,
+    /// Where the password comes from.
+    #[serde(rename = "..credentials")]
+    pub credentials: CredentialsConfig,
     /// The tables to capture.
     pub tables: Option<Vec<Pattern>>,
     /// The tables to leave out.
@@ -25,6 +30,9 @@ pub struct DatabaseConfig<T> {
     pub snapshot_rows_per_second: Option<Positive>,
     /// Whether a table that loses a partition is read again for the sinks that are not mirrors.
     pub reread_after_partitions: Option<bool>,
+    /// Whether a row that the log gives in part is read in its place.
+    #[serde(default)]
+    pub whole_rows: bool,
     /// How long the server may be silent before a reconnect.
     pub read_timeout: Option<Timeout>,
     /// Whether bytes that are no character become U+FFFD, instead of stopping the pipeline.
@@ -36,7 +44,7 @@ pub struct DatabaseConfig<T> {
 }
 
 /// When existing rows are read. See [`SnapshotMode`].
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum SnapshotWhen {
@@ -57,7 +65,7 @@ parsed_value! {
 }
 
 impl<T> DatabaseConfig<T> {
-    /// A pipeline that has a view needs no table besides.
+    /// A pipeline that has a view or messages needs no table besides.
     pub(super) fn captured_tables(&self, has_views: bool) -> KeyResult<Option<Vec<String>>> {
         match &self.tables {
             Some(patterns) if has_views => Ok(Some(texts(patterns))),
@@ -83,6 +91,6 @@ impl<T> DatabaseConfig<T> {
         if let Some(rereads) = self.reread_after_partitions {
             pipeline = pipeline.reread_after_partitions(rereads);
         }
-        pipeline
+        if self.whole_rows { pipeline.whole_rows() } else { pipeline }
     }
 }

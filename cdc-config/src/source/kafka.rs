@@ -2,22 +2,27 @@ use std::sync::Arc;
 
 use cdc_core::{Column, Error, Result, TableSchema};
 use cdc_kafka::{KafkaSource, Start};
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
 
 use crate::{
+    credentials::CredentialsConfig,
     error::{AtKey, KeyError, KeyResult, build_each},
-    folder::Folder,
     format::DecoderConfig,
+    registry::Context,
     sink::PartitionBy,
     value::{Entries, Properties, Secret, Timestamp, with_hint},
 };
 
 /// The keys of a Kafka source.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct KafkaSourceConfig {
     /// The brokers.
     pub url: Secret,
+    /// Where the password comes from.
+    #[serde(rename = "..credentials")]
+    pub credentials: CredentialsConfig,
     /// Settings of librdkafka.
     #[serde(default)]
     pub properties: Properties,
@@ -48,7 +53,7 @@ pub struct KafkaSourceConfig {
 }
 
 /// Where in its topics a first run starts.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum StartFrom {
     /// At the oldest message.
@@ -58,7 +63,7 @@ pub enum StartFrom {
 }
 
 /// A `[[source.schemas]]` section.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct SchemaConfig {
     /// The table's full name.
@@ -74,10 +79,13 @@ fn start<'de, D: Deserializer<'de>>(input: D) -> Result<Option<StartFrom>, D::Er
 }
 
 impl KafkaSourceConfig {
-    pub(super) fn build(&self, folder: &Folder) -> KeyResult<KafkaSource> {
-        let source = KafkaSource::new(&folder.url(&self.url)).at("url")?;
+    pub(super) fn build(&self, cx: &Context<'_>) -> KeyResult<KafkaSource> {
+        let source = cx.log_in(
+            KafkaSource::new(&cx.folder.url(&self.url)).at("url")?,
+            KafkaSource::credentials,
+        );
         let mut source = (self.properties)
-            .apply(source, |source, name, it| source.property(name, &folder.property(name, it)))
+            .apply(source, |source, name, it| source.property(name, &cx.folder.property(name, it)))
             .at("properties")?;
         if self.topics.is_empty() {
             return Err(KeyError::new("topics", "the list is empty"));

@@ -1,15 +1,16 @@
 use cdc_mysql::MySqlSource;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::DatabaseConfig;
 use crate::{
     error::{AtKey, KeyError, KeyResult},
-    folder::Folder,
+    registry::Context,
     value::{Positive, Timestamp, parsed_value, texts},
 };
 
 /// The keys that only a MySQL source has.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct MySqlConfig {
     /// The replica id.
@@ -38,9 +39,12 @@ parsed_value! {
 }
 
 impl DatabaseConfig<MySqlConfig> {
-    pub(super) fn build(&self, folder: &Folder, has_views: bool) -> KeyResult<MySqlSource> {
-        let mut source = MySqlSource::new(&folder.url(&self.url))
-            .at("url")?
+    pub(super) fn build(&self, cx: &Context<'_>, has_views: bool) -> KeyResult<MySqlSource> {
+        let mut source = cx
+            .log_in(
+                MySqlSource::new(&cx.folder.url(&self.url)).at("url")?,
+                MySqlSource::credentials,
+            )
             .exclude_tables(texts(&self.exclude_tables))
             .replace_invalid_text(self.replace_invalid_text);
         if let Some(tables) = self.captured_tables(has_views)? {

@@ -1,15 +1,16 @@
 use cdc_postgres::PostgresSource;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::DatabaseConfig;
 use crate::{
     error::{AtKey, KeyResult},
-    folder::Folder,
+    registry::Context,
     value::{Pattern, texts},
 };
 
 /// The keys that only a Postgres source has.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct PostgresConfig {
     /// An existing slot to read.
@@ -18,15 +19,24 @@ pub struct PostgresConfig {
     pub publication: Option<String>,
     /// The tables with no replica identity whose inserts are all that is needed.
     pub insert_only_tables: Option<Vec<Pattern>>,
+    /// The prefixes of the logical messages to deliver, in which `*` is any text.
+    #[serde(default)]
+    pub messages: Vec<String>,
 }
 
 impl DatabaseConfig<PostgresConfig> {
-    pub(super) fn build(&self, folder: &Folder, has_views: bool) -> KeyResult<PostgresSource> {
-        let mut source = PostgresSource::new(&folder.url(&self.url))
-            .at("url")?
+    pub(super) fn build(&self, cx: &Context<'_>, has_views: bool) -> KeyResult<PostgresSource> {
+        let mut source = cx
+            .log_in(
+                PostgresSource::new(&cx.folder.url(&self.url)).at("url")?,
+                PostgresSource::credentials,
+            )
+            .messages(&self.specific.messages)
             .exclude_tables(texts(&self.exclude_tables))
             .replace_invalid_text(self.replace_invalid_text);
-        if let Some(tables) = self.captured_tables(has_views)? {
+        if let Some(tables) =
+            self.captured_tables(has_views || !self.specific.messages.is_empty())?
+        {
             source = source.tables(tables);
         }
         if let Some(timeout) = &self.read_timeout {

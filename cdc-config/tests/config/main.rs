@@ -3,3 +3,4 @@
 mod errors;
 mod library;
 mod manual;
+mod registry;

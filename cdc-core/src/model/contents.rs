@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use super::{
     cells::{Cell, Heap, Span},
-    event::Part,
     foreign_key::ForeignKey,
     op::Op,
+    part::Part,
     place::Place,
     schema::TableSchema,
     schema_change::SchemaChange,

@@ -1,12 +1,13 @@
 use std::{fmt, sync::Arc};
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 use super::{
     cascade::Cascade,
     contents::{Contents, Entry, Kind, StoredChange, StoredTransaction},
     message::Message,
     op::Op,
+    part::Part,
     place::Place,
     row::Row,
     schema::TableSchema,
@@ -260,19 +261,6 @@ impl fmt::Display for ChangeId<'_> {
         f.write_str(self.transaction)?;
         write!(f, "-{:x}", self.sequence)
     }
-}
-
-/// How much of its transaction a [commit](Event::Commit) ends. A schema change in the middle of a
-/// Postgres transaction splits it, and each part has the same id and a commit of its own.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Part {
-    /// All of it.
-    #[default]
-    Whole,
-    /// The rest follows a schema change, unless nothing of that is delivered.
-    Unfinished,
-    /// The rest.
-    Last,
 }
 
 /// A committed transaction.

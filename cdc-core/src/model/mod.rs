@@ -15,6 +15,7 @@ mod gap;
 mod message;
 mod name;
 mod op;
+mod part;
 mod place;
 mod removed_rows;
 mod row;
@@ -31,11 +32,12 @@ pub use self::{
     builder::{BatchBuilder, RowWriter},
     cascade::Cascade,
     de::Maybe,
-    event::{Change, ChangeId, Event, Meta, Part, Transaction},
+    event::{Change, ChangeId, Event, Meta, Transaction},
     filter::{TableFilter, TablePattern},
     foreign_key::{ForeignKey, ForeignKeyAction},
     message::Message,
     op::Op,
+    part::Part,
     place::Place,
     removed_rows::RemovedRows,
     row::Row,

@@ -24,6 +24,8 @@ pub(super) struct Mark {
     pub(super) is_barrier: bool,
     /// Its position is in a log that is lost, and must not be confirmed in the new one.
     pub(super) is_lost: bool,
+    /// The events before it have stored a request, and its checkpoint has yet to take that in.
+    pub(super) lacks_requests: bool,
     /// The store's requests that this attempt has taken in so far.
     pub(super) requests: Arc<Vec<String>>,
 }

@@ -37,6 +37,8 @@ pub(super) struct Dispatcher {
     /// The latest position, unless part of a transaction has been delivered since.
     boundary: Option<Position>,
     marks: u64,
+    /// From when a request is stored for what has been pushed, until that is answered.
+    pub(super) lacks_requests: bool,
     /// These three go in the next mark.
     snapshots: Arc<SnapshotProgress>,
     delivered: Arc<DeliveredSchemas>,
@@ -62,6 +64,7 @@ impl Dispatcher {
             held: Vec::new(),
             boundary: None,
             marks: 0,
+            lacks_requests: false,
             snapshots: Arc::default(),
             delivered: Arc::default(),
             requests: Arc::default(),
@@ -79,6 +82,7 @@ impl Dispatcher {
 
     /// Removes these requests from the store once the next checkpoint is saved.
     pub(super) fn answer(&mut self, requests: Vec<String>) {
+        self.lacks_requests = false;
         Arc::make_mut(&mut self.requests).extend(requests);
     }
 
@@ -203,6 +207,7 @@ impl Dispatcher {
             },
             next_version: self.versions.next,
             is_barrier,
+            lacks_requests: self.lacks_requests,
             requests: self.requests.clone(),
         }
     }

@@ -133,6 +133,7 @@ impl<'a> Router<'a> {
             wanted.extend(tables.map(|(_, table)| (table.clone(), self.routes.names(sinks))));
         }
         self.has_requested |= !wanted.is_empty();
+        self.dispatcher.lacks_requests |= !wanted.is_empty();
         for (table, sinks) in wanted {
             self.reloads.requests.add_tables(&[&table], sinks).await?;
         }

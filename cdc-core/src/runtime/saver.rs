@@ -65,6 +65,12 @@ impl Acker {
         });
     }
 
+    /// Lets the dispatcher give out this mark's versions, which are stored with whatever has them.
+    pub(super) fn allow_versions(&self, mark: &Mark) {
+        self.progress
+            .send_modify(|it| it.versions_end = it.versions_end.max(mark.checkpoint.versions_end));
+    }
+
     /// Lets the dispatcher past a barrier that has not been saved.
     pub(super) fn waive(&self, barrier: &Mark) {
         self.progress.send_modify(|it| it.released = it.released.max(barrier.number));
@@ -104,7 +110,8 @@ impl Saver {
                     self.save(&mark, saved.as_ref()).await?;
                     progress.send_modify(|progress| {
                         progress.released = progress.released.max(mark.number);
-                        progress.versions_end = mark.checkpoint.versions_end;
+                        progress.versions_end =
+                            progress.versions_end.max(mark.checkpoint.versions_end);
                     });
                     (saved, saved_at) = (Some(mark), Instant::now());
                 }

@@ -1,6 +1,6 @@
 //! From the source's starting position to a pipeline that is ready.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, sync::Arc};
 
 use super::{
     intake::describe_tables, parts::Parts, resume::Resume, router::Router, shared::Shared,
@@ -24,11 +24,16 @@ pub(super) async fn start_up(
     let (reader, version) = (parts.reloads.reader(), router.dispatcher().next_version());
     router.require_whole(reader.tables(&start)?.iter().map(|table| &**table))?;
     let is_automatic = parts.snapshots.mode != SnapshotMode::Never;
+    let mut saved = resume.checkpoint().cloned();
+    // What was to be read may stand for changes, so it stays when snapshots are turned off.
+    if let Some(saved) = saved.as_mut().filter(|_| parts.reloads.cx.delivers_whole_rows) {
+        Arc::make_mut(&mut saved.snapshots).is_automatic &= is_automatic;
+    }
     let mut merge = Merge::new(
         reader.clone(),
         parts.snapshots.limits,
         is_automatic,
-        resume.checkpoint(),
+        saved.as_ref(),
         start.clone(),
         version,
     )?;

@@ -113,12 +113,18 @@ impl StreamReceiver {
                 return Poll::Ready(Some(self.with_receipt(Batch::default(), stream)));
             }
             let Some((delivery, _charge)) = ready!(self.queue.poll_recv(cx)) else {
-                return Poll::Ready(None);
+                return Poll::Ready(
+                    self.idle.is_some().then(|| self.with_receipt(Batch::default(), stream)),
+                );
             };
             let was_in_transaction = self.is_in_transaction;
             let is_due =
                 self.mode == StreamMode::Checkpoints && self.is_urgent(delivery.mark.as_ref());
-            self.is_in_transaction = delivery.mark.is_none();
+            let stored = delivery.mark.as_ref().filter(|_| self.mode == StreamMode::Checkpoints);
+            stored.into_iter().for_each(|mark| self.acker.allow_versions(mark));
+            // Its reader has no store for requests, so a checkpoint must wait until it has taken them in.
+            self.is_in_transaction =
+                delivery.mark.is_none() || stored.is_some_and(|it| it.lacks_requests);
             self.latest = delivery.mark.or(self.latest.take());
             let batch = delivery.batches.into_iter().flatten().next();
             let ends_transaction = was_in_transaction && !self.is_in_transaction;

@@ -78,7 +78,7 @@ impl TransactionStream {
         self.stream.caught_up()
     }
 
-    /// As [`ChangeStream::snapshot`].
+    /// As [`ChangeStream::snapshot`]. If you store the checkpoints, the request is in one of the next.
     pub async fn snapshot(
         &mut self,
         tables: impl IntoIterator<Item = impl AsRef<str>>,

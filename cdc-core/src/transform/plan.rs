@@ -30,6 +30,7 @@ pub struct PlannedTable {
     /// The source's columns that a transform reads, whether or not they are delivered.
     read: Vec<usize>,
     pub(super) reader_of_old_values: Option<String>,
+    pub(super) skips_reads: bool,
     pub(super) is_view: bool,
     pub(super) is_approved: bool,
 }
@@ -86,6 +87,7 @@ impl PlannedTable {
             masked: Vec::new(),
             read: Vec::new(),
             reader_of_old_values: None,
+            skips_reads: false,
             is_view: false,
             is_approved: false,
         }
@@ -143,6 +145,11 @@ impl PlannedTable {
         let delivered = self.origins.iter().flatten();
         delivered.chain(&self.read).chain(self.source.key()).for_each(|at| needed[*at] = true);
         needed
+    }
+
+    /// Says that it leaves out the rows that are [read](crate::Op::Read), so none can stand for a change.
+    pub fn skip_reads(&mut self) {
+        self.skips_reads = true;
     }
 
     /// Has the pipeline refuse to start unless the source sends whole old rows of this table.

@@ -22,6 +22,7 @@ pub(crate) struct Trial {
     /// The checkpoint, with the tables at its position.
     saved: Option<(Checkpoint, Vec<Arc<TableSchema>>)>,
     takes_snapshots: bool,
+    delivers_whole_rows: bool,
 }
 
 impl Trial {
@@ -38,6 +39,7 @@ impl Trial {
             inventory,
             saved: saved.cloned().zip(known),
             takes_snapshots: cx.takes_snapshots,
+            delivers_whole_rows: cx.delivers_whole_rows,
         })
     }
 
@@ -88,8 +90,17 @@ impl Trial {
         if let Some((_, denial)) = denied.find(|(column, _)| needed.get(*column) == Some(&true)) {
             return Err(denial.clone());
         }
+        if self.delivers_whole_rows && table.skips_reads {
+            return Err(Error::fatal(format!(
+                "whole rows of {name} come as reads, which a transform skips"
+            ))
+            .with_hint("turn snapshots off instead"));
+        }
         // A snapshot by key delivers a row beside its changes, and only the key shows that it is one.
-        if self.takes_snapshots && schema.key().is_empty() && !source.key().is_empty() {
+        if (self.takes_snapshots || self.delivers_whole_rows)
+            && schema.key().is_empty()
+            && !source.key().is_empty()
+        {
             return Err(Error::fatal(format!(
                 "a snapshot of {name} without its key could repeat rows"
             ))

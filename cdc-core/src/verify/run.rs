@@ -236,6 +236,8 @@ impl Verifier {
         if comparison.mirrors.values().all(|mirror| mirror.has_filter) {
             unread.clear();
         }
+        let mirrors = || comparison.mirrors.values().map(|it| saved.delivered.of(Some(&it.name)));
+        unread.retain(|table| mirrors().any(|delivered| !delivered.excluded.contains(table)));
         let unread = unread
             .into_iter()
             .map(|name| format!("{name}: it is new, or a transform skips its reads"));

@@ -21,3 +21,20 @@ fn an_error_prints_each_cause_once_and_can_be_downcast() {
         assert_eq!(error.downcast_ref::<io::Error>().unwrap().kind(), io::ErrorKind::Other);
     }
 }
+
+#[tokio::test]
+async fn a_password_that_cannot_be_had_is_an_error_that_does_not_show_it() {
+    use cdc_core::credentials::{CredentialProvider, Login, PasswordCommand, PasswordFile};
+    let shell =
+        |line| Box::new(PasswordCommand::new("sh", ["-c", line])) as Box<dyn CredentialProvider>;
+    for (provider, expected) in [
+        (shell("echo hunter2; exit 3"), "exit status: 3"),
+        (shell("yes hunter2"), "at most 64 KiB"),
+        (shell(r"printf 'hunter2\377'"), "not UTF-8"),
+        (Box::new(PasswordFile::new("/dev/zero")), "at most 64 KiB"),
+        (Box::new(PasswordFile::new("missing")), "the password file missing: No such file"),
+    ] {
+        let error = provider.credentials(Login::default()).await.unwrap_err().to_string();
+        assert!(error.contains(expected) && !error.contains("hunter2"), "{error}");
+    }
+}

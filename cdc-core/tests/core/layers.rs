@@ -9,9 +9,10 @@ use std::{
 use regex::Regex;
 
 /// A module may import only from those before it.
-const LAYERS: [&str; 20] = [
+const LAYERS: [&str; 21] = [
     "opaque",
     "error",
+    "credentials",
     "blocking",
     "queue",
     "retry",

@@ -16,4 +16,5 @@ mod simulation;
 mod snapshots;
 mod stopping;
 mod stream;
+mod transactions;
 mod transforms;

@@ -73,3 +73,33 @@ async fn a_silent_store_is_an_error() {
     settle().await;
     assert!(pipeline.shutdown().await.unwrap_err().to_string().contains("is not saved"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_deadline_gives_the_sinks_that_much_time_and_no_more() {
+    for (seconds, is_drained) in [(1, false), (200, true)] {
+        let world = World::default();
+        (0..40).for_each(|_| world.commit(1));
+        let sink = sink_with(0, async |count: &mut usize, batch: Batch| {
+            *count += batch.change_count();
+            sleep(Duration::from_secs(if *count == 3 { 30 } else { 1 })).await;
+            Ok(())
+        });
+        let pipeline = world.pipeline().sink(sink).spawn();
+        sleep(Duration::from_millis(2500)).await;
+        let (started, limit) = (Instant::now(), Duration::from_secs(seconds));
+        pipeline.shutdown_within(limit).await.unwrap();
+        assert!(started.elapsed() <= limit);
+        assert_eq!(world.saved().await > Some(3), is_drained);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deadline_holds_when_the_store_is_silent() {
+    let world = World::default();
+    world.stall("store save");
+    let pipeline = world.pipeline().sink(world.sink("a")).spawn();
+    settle().await;
+    let (started, limit) = (Instant::now(), Duration::from_secs(1));
+    assert!(pipeline.shutdown_within(limit).await.is_err() && pipeline.join().await.is_err());
+    assert_eq!(started.elapsed(), limit);
+}

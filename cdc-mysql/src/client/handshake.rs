@@ -1,7 +1,7 @@
 //! From an open socket to a logged-in session.
 
-use cdc_core::{Error, Result};
-use cdc_net::within;
+use cdc_core::{Error, Result, credentials};
+use cdc_net::{Provider, within};
 use mysql_common::{
     auth::plugins::{AuthProc, ChallengeResponsePlugin, Context},
     collations::CollationId,
@@ -179,6 +179,18 @@ fn capabilities(is_encrypted: bool) -> CapabilityFlags {
 }
 
 pub(super) async fn connect(options: &Options) -> Result<Packets> {
+    let Some(provider) = &options.provider else { return log_in(options).await };
+    let (host, port) = options.address();
+    let answer = provider.ask(credentials::Login { host, port, user: &options.user }).await?;
+    let user = answer.user.unwrap_or_else(|| options.user.clone());
+    let current = Options { user, password: answer.password.into(), ..options.clone() };
+    log_in(&current).await.map_err(|error| match super::error_code(&error) {
+        Some(super::code::LOGIN_DENIED) => error.into_transient().with_hint(Provider::REFUSED),
+        _ => error,
+    })
+}
+
+async fn log_in(options: &Options) -> Result<Packets> {
     let timeout = options.read_timeout;
     let dial = async { TcpStream::connect(options.address()).await.map_err(Error::transient) };
     let socket = within(timeout, dial).await?;

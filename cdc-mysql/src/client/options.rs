@@ -3,7 +3,7 @@
 use std::{path::PathBuf, time::Duration};
 
 use cdc_core::{Error, Result};
-use cdc_net::{Tls, Verify};
+use cdc_net::{Provider, Tls, Verify};
 use percent_encoding::percent_decode_str;
 use url::{Host, Url};
 
@@ -25,6 +25,7 @@ pub(crate) struct Options {
     pub(crate) addresses: Vec<(String, u16)>,
     pub(super) user: String,
     pub(super) password: Vec<u8>,
+    pub(crate) provider: Option<Provider>,
     pub(super) ssl_mode: SslMode,
     pub(super) tls: Tls,
     pub(crate) database: Option<String>,
@@ -112,6 +113,7 @@ impl Options {
             addresses,
             user: decoded(url.username())?,
             password: percent_decode_str(url.password().unwrap_or_default()).collect(),
+            provider: None,
             ssl_mode,
             tls: Tls { verify, authorities: ssl_ca, identity: certificate.zip(key) },
             database: Some(decoded(url.path().trim_matches('/'))?).filter(|name| !name.is_empty()),

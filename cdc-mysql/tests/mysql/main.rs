@@ -1,5 +1,6 @@
 //! The source against real servers, whose own answers are the oracle.
 
+mod applications;
 mod capture;
 mod cascades;
 mod check;

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use cdc_core::{Error, Result};
+use cdc_core::{CredentialProvider, Credentials, Error, Result, credentials::Login};
 use percent_encoding::percent_decode_str;
 use rdkafka::{
     ClientConfig, ClientContext,
@@ -16,6 +16,8 @@ use rdkafka::{
     consumer::ConsumerContext,
     error::{KafkaError, RDKafkaErrorCode},
 };
+
+use crate::Provider;
 
 /// How long a request may take.
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
@@ -29,6 +31,7 @@ const LONGEST_TOPIC: usize = 249;
 pub struct Cluster {
     servers: Arc<str>,
     properties: BTreeMap<String, String>,
+    provider: Option<Provider>,
 }
 
 /// It leaves out the values of the properties, which may be passwords.
@@ -68,7 +71,8 @@ impl Cluster {
             )
             .with_hint("an account goes in the properties sasl.username and sasl.password"));
         }
-        let mut cluster = Self { servers: servers.into(), properties: BTreeMap::new() };
+        let mut cluster =
+            Self { servers: servers.into(), properties: BTreeMap::new(), provider: None };
         for pair in query.split('&').filter(|pair| !pair.is_empty()) {
             let no_value = || Error::fatal("the URL has a parameter with no =");
             let (name, value) = pair.split_once('=').ok_or_else(no_value)?;
@@ -84,6 +88,29 @@ impl Cluster {
         Ok(())
     }
 
+    /// Its answers take the place of the SASL account's properties.
+    pub fn set_provider(&mut self, provider: impl CredentialProvider) {
+        self.provider = Some(Provider::new(provider));
+    }
+
+    /// Call it before making a client, which keeps the credentials that it is made with.
+    pub async fn refresh_credentials(&self) -> Result<()> {
+        let Some(provider) = &self.provider else { return Ok(()) };
+        let first = self.servers.split(',').next().unwrap_or_default();
+        let address =
+            first.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
+        let (host, port) = address.unwrap_or((first, 9092));
+        let user = self.get(self.account_properties()[0]).unwrap_or_default();
+        provider.ask(Login { host, port, user }).await.map(drop)
+    }
+
+    fn account_properties(&self) -> [&'static str; 2] {
+        match self.get("sasl.oauthbearer.method") {
+            Some(_) => ["sasl.oauthbearer.client.id", "sasl.oauthbearer.client.secret"],
+            None => ["sasl.username", "sasl.password"],
+        }
+    }
+
     /// The hosts and ports in the URL.
     pub fn servers(&self) -> &str {
         &self.servers
@@ -96,7 +123,11 @@ impl Cluster {
 
     /// A context for one of its clients.
     pub fn reporter(&self) -> Reporter {
-        Reporter { servers: self.servers.clone(), latest: Mutex::default() }
+        Reporter {
+            servers: self.servers.clone(),
+            has_provider: self.provider.is_some(),
+            latest: Mutex::default(),
+        }
     }
 
     /// Makes a client. The user's properties overrule `defaults`, and `fixed` overrules those.
@@ -121,6 +152,12 @@ impl Cluster {
             }
         }
         config.extend(self.properties.clone());
+        if let Some(Credentials { user, password, .. }) =
+            self.provider.as_ref().and_then(Provider::latest)
+        {
+            let account = self.account_properties().into_iter().zip([user, Some(password)]);
+            config.extend(account.filter_map(|(name, value)| Some((name.into(), value?))));
+        }
         for (name, value) in fixed {
             match value {
                 Some(value) => config.set(*name, *value),
@@ -141,6 +178,11 @@ const ALIASES: [(&str, &str); 5] = [
 
 fn refusal(error: KafkaError) -> Error {
     match error {
+        KafkaError::ClientConfig(_, reason, name, _)
+            if name.contains("oauthbearer") && reason.contains("not supported") =>
+        {
+            Error::fatal(reason).with_hint("build it with the feature kafka-oauth")
+        }
         KafkaError::ClientConfig(_, reason, ..) => Error::fatal(reason)
             .with_hint("the properties are librdkafka's, some of which differ from Java's"),
         other => Error::fatal(other),
@@ -150,6 +192,7 @@ fn refusal(error: KafkaError) -> Error {
 /// Logs a client's background errors. A request that fails says only that it timed out, and these say why.
 pub struct Reporter {
     servers: Arc<str>,
+    has_provider: bool,
     latest: Mutex<Option<ClientError>>,
 }
 
@@ -180,7 +223,9 @@ impl Reporter {
         let is_group_denied =
             latest.is_some_and(|it| it.code == Some(RDKafkaErrorCode::GroupAuthorizationFailed));
         let problem = format!("Kafka at {}: {error}{reason}", self.servers);
-        if reason.contains(WRONG_ACCOUNT) {
+        if reason.contains(WRONG_ACCOUNT) && self.has_provider {
+            Error::transient(problem).with_hint(Provider::REFUSED)
+        } else if reason.contains(WRONG_ACCOUNT) {
             Error::fatal(problem).with_hint("check the properties sasl.username and sasl.password")
         } else if is_group_denied || code.is_some_and(is_denied) {
             Error::fatal(problem).with_hint("grant the account that right in Kafka's ACLs")

@@ -293,6 +293,7 @@ impl Producer {
         partitions: i32,
         times: Range<SystemTime>,
     ) -> Result<bool> {
+        self.cluster.refresh_credentials().await?;
         let fixed = [("transactional.id", None), ("group.id", None)];
         let consumer: BaseConsumer<_> =
             self.cluster.client(&[], &fixed, self.cluster.reporter())?;
@@ -314,6 +315,7 @@ impl Producer {
     }
 
     async fn create_topic(&self, name: &str, new: &NewTopics) -> Result<()> {
+        self.cluster.refresh_credentials().await?;
         let fixed = [("transactional.id", None)];
         let admin: AdminClient<_> = self.cluster.client(&[], &fixed, self.cluster.reporter())?;
         let replicas = TopicReplication::Fixed(new.replicas.unwrap_or(-1));

@@ -1,7 +1,7 @@
 //! From an address to a session that is ready for a query.
 
-use cdc_core::{Error, Result};
-use cdc_net::{malformed, server_end_point};
+use cdc_core::{Error, Result, credentials::Login};
+use cdc_net::{Provider, malformed, server_end_point};
 use postgres_protocol::authentication::{
     md5_hash,
     sasl::{ChannelBinding, SCRAM_SHA_256, SCRAM_SHA_256_PLUS, ScramSha256},
@@ -36,10 +36,32 @@ struct Greeted {
     request: (u32, Vec<u8>),
 }
 
+pub(super) async fn log_in(
+    options: &Options,
+    address: &Address,
+    session_kind: SessionKind,
+) -> Result<Connection> {
+    let Some(provider) = &options.provider else {
+        return log_in_as(options, address, session_kind).await;
+    };
+    let answer = provider
+        .ask(Login { host: &address.host, port: address.port, user: &options.user })
+        .await?;
+    let user = answer.user.unwrap_or_else(|| options.user.clone());
+    let current = Options { user, password: Some(answer.password), ..options.clone() };
+    log_in_as(&current, address, session_kind).await.map_err(|error| match error_code(&error) {
+        // RDS refuses a token, and Postgres a role that has been dropped, with the second.
+        Some(code::WRONG_PASSWORD | code::NOT_AUTHORIZED) => {
+            error.into_transient().with_hint(Provider::REFUSED)
+        }
+        _ => error,
+    })
+}
+
 /// With `allow` and `prefer`, a connection that `pg_hba.conf` refuses is tried again the other way.
 /// A login that fails later is not: a failed channel binding has the same SQLSTATE, and may mean
 /// that someone is listening.
-pub(super) async fn log_in(
+async fn log_in_as(
     options: &Options,
     address: &Address,
     session_kind: SessionKind,

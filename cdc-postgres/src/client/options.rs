@@ -5,7 +5,7 @@
 use std::{fmt, path::PathBuf, time::Duration};
 
 use cdc_core::{Error, Result};
-use cdc_net::{Tls, Verify};
+use cdc_net::{Provider, Tls, Verify};
 use percent_encoding::percent_decode_str;
 
 const FORM: &str = "write postgres://user:password@host:5432/database, and percent-encode any / ? & or % in the password";
@@ -57,6 +57,7 @@ pub(crate) struct Options {
     pub(crate) database: String,
     pub(crate) application_name: String,
     pub(super) server_options: String,
+    pub(crate) provider: Option<Provider>,
     pub(super) ssl_mode: SslMode,
     pub(super) channel_binding: ChannelBindingMode,
     pub(super) tls: Tls,
@@ -235,6 +236,7 @@ impl Options {
             addresses,
             target,
             password: given.take("password"),
+            provider: None,
             database: given.take("dbname").unwrap_or_else(|| user.clone()),
             user,
             application_name: given.take("application_name").unwrap_or_else(|| "cdc".into()),

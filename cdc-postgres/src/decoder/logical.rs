@@ -3,15 +3,19 @@
 use cdc_core::{DateTime, Result, Value, model::Place};
 
 use super::{CONNECTOR, Decoder, event_place, out_of_order};
-use crate::pgoutput::Logical;
+use crate::{
+    cursor::{ChangePlace, Lsn},
+    pgoutput::Logical,
+};
 
 impl Decoder {
     pub(super) fn logical(&mut self, message: &Logical<'_>) -> Result<()> {
         let is_wanted = self.messages.is_match(&message.prefix);
         match (&mut self.open, message.is_transactional) {
             (Some(open), true) => {
-                let place = open.next_place(message.end);
-                open.last = place;
+                // The next record starts at its end, and its rows' places must not depend on this.
+                let record = Lsn(message.end.0.saturating_sub(1));
+                let place = ChangePlace { commit: open.begin.commit, record, row: 0 };
                 if is_wanted && self.cursor.split_at.is_none_or(|split| split <= place) {
                     open.begin_events(&mut self.builder, &self.cursor, &self.database)?;
                     open.has_events = true;

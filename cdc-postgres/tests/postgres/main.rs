@@ -1,5 +1,6 @@
 //! The source against real servers.
 
+mod applications;
 mod capture;
 mod check;
 mod column_grants;

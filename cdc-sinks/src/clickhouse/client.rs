@@ -6,8 +6,8 @@
 use std::{fmt, io::Write, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use cdc_core::{Error, Result, SinkContext, retry::Backoff};
-use cdc_net::within;
+use cdc_core::{CredentialProvider, Error, Result, SinkContext, retry::Backoff};
+use cdc_net::{Provider, within};
 use lz4_flex::frame::{BlockSize, FrameEncoder, FrameInfo};
 use reqwest::{Body, Response, header::CONTENT_ENCODING};
 use serde::de::DeserializeOwned;
@@ -53,6 +53,7 @@ const DEFAULT_QUERY_SIZE: usize = 256 << 10;
 const UNKNOWN_TABLE: u32 = 60;
 const SYNTAX_ERROR: u32 = 62;
 const UNKNOWN_DATABASE: u32 = 81;
+const AUTHENTICATION_FAILED: u32 = 516;
 
 /// The errors of a statement that must wait for another, or for its replica to catch up.
 const TOO_EARLY: [u32; 4] = [
@@ -145,6 +146,10 @@ impl Client {
         }
     }
 
+    pub(super) fn set_provider(&mut self, provider: impl CredentialProvider) {
+        Arc::make_mut(&mut self.endpoint).address.provider = Some(Provider::new(provider));
+    }
+
     /// Its statements wait for any other with this name, from any process, even one that has been
     /// killed. The server runs only one query with a given id at a time.
     pub(super) fn locking(&self, name: impl fmt::Display) -> Self {
@@ -218,7 +223,7 @@ impl Client {
         let Compressed { sql_bytes, is_insert, body } = statement;
         let body = Bytes::from(body);
         let started = Instant::now();
-        let mut failures = 0;
+        let (mut failures, mut has_asked_again) = (0, false);
         loop {
             if let Some(cx) = &self.sink {
                 cx.confirm_ownership().await?;
@@ -232,6 +237,10 @@ impl Client {
                     failures += 1;
                     tokio::time::sleep(LOCK_BACKOFF.delay(failures)).await;
                 }
+                Err(error)
+                    if code_of(&error) == Some(AUTHENTICATION_FAILED)
+                        && self.endpoint.address.forget_account()
+                        && !std::mem::replace(&mut has_asked_again, true) => {}
                 outcome => return outcome,
             }
         }
@@ -243,7 +252,8 @@ impl Client {
         is_insert: bool,
         body: Body,
     ) -> Result<reqwest::RequestBuilder> {
-        let address @ Address { url, user, password, .. } = &self.endpoint.address;
+        let address @ Address { url, .. } = &self.endpoint.address;
+        let (user, password) = address.account().await?;
         let mut url = url.clone();
         let size = (sql_bytes >= DEFAULT_QUERY_SIZE / 2).then(|| (2 * sql_bytes).to_string());
         let limit = is_insert.then(|| self.timeout.as_secs_f32().to_string());

@@ -1,6 +1,6 @@
 use std::{fmt, sync::Arc, time::Duration};
 
-use cdc_core::{Error, Result};
+use cdc_core::{CredentialProvider, Error, Result};
 
 use super::{
     ClickHouseTable, UnfitValues, client::Client, destination::ClickHouse, endpoint::Endpoint,
@@ -124,6 +124,12 @@ impl ClickHouseSink {
     /// that have changes, up to 30 seconds, and 750 ms for a table that has 100 changes by then.
     pub fn flush_interval(mut self, flush_interval: Duration) -> Self {
         self.options().flush_interval = Some(flush_interval);
+        self
+    }
+
+    /// Asks this for the password each minute, and when that is refused.
+    pub fn credentials(mut self, provider: impl CredentialProvider) -> Self {
+        self.0.store.client.set_provider(provider);
         self
     }
 

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use cdc_core::{Error, Result, SinkContext};
 use cdc_net::within;
 use reqwest::{
-    Method, StatusCode,
+    Method, Request, RequestBuilder, StatusCode,
     header::{AUTHORIZATION, CONTENT_TYPE, HeaderValue},
 };
 use serde::Deserialize;
@@ -23,6 +23,8 @@ pub(super) const CLOSED: &str = "index_closed_exception";
 pub(super) struct Client {
     pub(super) address: Arc<Address>,
     pub(super) api_key: Option<HeaderValue>,
+    #[cfg(feature = "aws")]
+    pub(super) signer: Option<cdc_net::aws::SigV4>,
     pub(super) timeout: Duration,
     /// An answer is read no further than this.
     pub(super) most_bytes: usize,
@@ -43,6 +45,8 @@ impl Client {
         Self {
             address,
             api_key: None,
+            #[cfg(feature = "aws")]
+            signer: None,
             timeout,
             most_bytes: usize::MAX,
             sink: None,
@@ -84,23 +88,38 @@ impl Client {
         query: &str,
         (kind, body): (&str, Bytes),
     ) -> Result<Response> {
-        let Address { url, user, password, .. } = &*self.address;
-        let mut url = url.clone();
+        let mut url = self.address.url.clone();
         url.path_segments_mut().expect("an HTTP URL has a path").pop_if_empty().extend(path);
         url.set_query(Some(query).filter(|it| !it.is_empty()));
-        let request =
-            self.http.get_or_try_init(|| self.address.client()).await?.request(method, url);
+        let http = self.http.get_or_try_init(|| self.address.client()).await?;
+        let request = || {
+            http.request(method.clone(), url.clone()).header(CONTENT_TYPE, kind).body(body.clone())
+        };
+        let response = self.exchange(request()).await?;
+        match response.status == StatusCode::UNAUTHORIZED && self.address.forget_account() {
+            true => self.exchange(request()).await,
+            false => Ok(response),
+        }
+    }
+
+    async fn exchange(&self, request: RequestBuilder) -> Result<Response> {
+        let (user, password) = self.address.account().await?;
         let request = match &self.api_key {
+            _ if user.is_empty() && self.address.provider.is_some() => {
+                request.header(AUTHORIZATION, api_key_header(&password)?)
+            }
             Some(key) => request.header(AUTHORIZATION, key),
             None if user.is_empty() => request,
             None => request.basic_auth(user, Some(password)),
         };
+        let (http, request) = request.build_split();
+        let request = self.signed(request.map_err(unreachable)?).await?;
         if let Some(cx) = &self.sink {
             cx.confirm_ownership().await?;
         }
         let exchange = async {
-            let request = request.header(CONTENT_TYPE, kind).body(body);
-            let (mut response, mut body) = (request.send().await.map_err(unreachable)?, Vec::new());
+            let (mut response, mut body) =
+                (http.execute(request).await.map_err(unreachable)?, Vec::new());
             while body.len() <= self.most_bytes
                 && let Some(chunk) = response.chunk().await.map_err(unreachable)?
             {
@@ -111,9 +130,30 @@ impl Client {
         within(self.timeout, exchange).await.map_err(|error| self.add_server_name(error))
     }
 
+    async fn signed(&self, request: Request) -> Result<Request> {
+        #[cfg(feature = "aws")]
+        if let Some(signer) = &self.signer {
+            let mut request = request;
+            return signer.sign(&mut request, std::time::SystemTime::now()).await.map(|()| request);
+        }
+        Ok(request)
+    }
+
     pub(super) fn add_server_name(&self, error: Error) -> Error {
         error.context(format_args!("Elasticsearch at {}", self.address.url.authority()))
     }
+}
+
+pub(super) fn api_key_header(encoded: &str) -> Result<HeaderValue> {
+    let key = encoded.trim().trim_start_matches("ApiKey ");
+    let is_base64 = key.chars().all(|it| it.is_ascii_alphanumeric() || "+/-_=".contains(it));
+    let header = HeaderValue::try_from(format!("ApiKey {key}")).ok().filter(|_| is_base64);
+    let mut header = header.ok_or_else(|| {
+        Error::fatal("the API key is not in base64")
+            .with_hint("give what the server calls `encoded`")
+    })?;
+    header.set_sensitive(true);
+    Ok(header)
 }
 
 impl Response {

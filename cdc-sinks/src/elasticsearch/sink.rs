@@ -1,9 +1,12 @@
 use std::{fmt, sync::Arc, time::Duration};
 
-use cdc_core::{Error, Result};
-use reqwest::header::HeaderValue;
+use cdc_core::{CredentialProvider, Error, Result};
 
-use super::{ElasticsearchTable, client::Client, destination::Elasticsearch};
+use super::{
+    ElasticsearchTable,
+    client::{Client, api_key_header},
+    destination::Elasticsearch,
+};
 use crate::{
     http::Address,
     mirror::{MirrorSink, delegate_sink},
@@ -63,19 +66,28 @@ impl ElasticsearchSink {
         })))
     }
 
+    /// Asks this for the password each minute, and when that is refused.
+    /// With no user, it is an [API key](Self::api_key).
+    pub fn credentials(mut self, provider: impl CredentialProvider) -> Self {
+        Arc::make_mut(&mut self.0.store.client.address).provider =
+            Some(cdc_net::Provider::new(provider));
+        self
+    }
+
+    /// Signs each request, for Amazon's OpenSearch. `service` is `es`, or `aoss` for Serverless. `keys`
+    /// are as a rule [`AwsKeys`](crate::AwsKeys).
+    #[cfg(feature = "aws")]
+    pub fn sigv4(mut self, region: &str, service: &str, keys: impl CredentialProvider) -> Self {
+        self.0.store.client.signer = Some(cdc_net::aws::SigV4::new(region, service, keys));
+        self
+    }
+
     /// Logs in with an API key, in the form that the server gives as `encoded`.
     pub fn api_key(mut self, encoded: &str) -> Result<Self> {
         if !self.0.store.client.address.user.is_empty() {
             return Err(Error::fatal("there is both an API key and an account in the URL"));
         }
-        let key = encoded.trim().trim_start_matches("ApiKey ");
-        let is_base64 = key.chars().all(|it| it.is_ascii_alphanumeric() || "+/-_=".contains(it));
-        let header = HeaderValue::try_from(format!("ApiKey {key}")).ok().filter(|_| is_base64);
-        let header = header.ok_or_else(|| {
-            Error::fatal("the API key is not in base64")
-                .with_hint("give what the server calls `encoded`")
-        })?;
-        self.0.store.client.api_key.insert(header).set_sensitive(true);
+        self.0.store.client.api_key = Some(api_key_header(encoded)?);
         Ok(self)
     }
 

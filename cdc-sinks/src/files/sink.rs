@@ -94,6 +94,12 @@ impl FilesSink {
         self.location.set(name, value).map(|()| self)
     }
 
+    /// For S3: asks this for the secret key each minute, and when that is refused.
+    #[cfg(feature = "s3")]
+    pub fn credentials(mut self, provider: impl cdc_core::CredentialProvider) -> Result<Self> {
+        self.location.set_provider(cdc_net::Provider::new(provider)).map(|()| self)
+    }
+
     /// Sets the format. The default is [Parquet](FileFormat::parquet).
     pub fn format(self, format: FileFormat) -> Self {
         Self { format, ..self }

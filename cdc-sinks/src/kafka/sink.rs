@@ -1,8 +1,8 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use cdc_core::{
-    AdminContext, Batch, Checkpoint, Finding, Flushed, OffsetStore, Opened, Result, Sink,
-    SinkContext, async_trait,
+    AdminContext, Batch, Checkpoint, CredentialProvider, Finding, Flushed, OffsetStore, Opened,
+    Result, Sink, SinkContext, async_trait,
 };
 use cdc_formats::{Encoder, Messages, Native};
 use cdc_net::kafka::{Cluster, NewTopics, Producer, check_topic};
@@ -84,6 +84,13 @@ impl KafkaSink {
             handover: Handover::default(),
             session: None,
         })
+    }
+
+    /// Asks this for the SASL password whenever it connects anew, as it does after a login is refused.
+    /// With OAUTHBEARER it is the client's secret.
+    pub fn credentials(mut self, provider: impl CredentialProvider) -> Self {
+        self.cluster.set_provider(provider);
+        self
     }
 
     /// Sets one of librdkafka's properties, such as `security.protocol`.
@@ -183,6 +190,7 @@ impl Sink for KafkaSink {
     async fn open(&mut self, cx: &SinkContext) -> Result<Opened> {
         self.session = None;
         self.encoder.open(cx);
+        self.cluster.refresh_credentials().await?;
         let (producer, journal, mut policy) = match cx.stores_checkpoint() {
             true => {
                 let (producer, journal) = self.handover.take().ok_or_else(not_open)?;
@@ -238,6 +246,7 @@ impl Sink for KafkaSink {
     }
 
     async fn check(&mut self, _: &AdminContext) -> Result<Vec<Finding>> {
+        self.cluster.refresh_credentials().await?;
         Producer::new(&self.cluster, None)?.reach().await.map(|()| Vec::new())
     }
 

@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use cdc_core::{Error, Result};
-use cdc_net::{Tls, Verify};
+use cdc_core::{Error, Result, credentials::Login};
+use cdc_net::{Provider, Tls, Verify};
 use lapin::uri::{AMQPAuthority, AMQPUri, AMQPUserInfo};
 use percent_encoding::percent_decode_str;
 use url::Url;
@@ -20,6 +20,7 @@ pub(super) struct Address {
     pub(super) port: u16,
     user: String,
     password: String,
+    pub(super) provider: Option<Provider>,
     pub(super) virtual_host: String,
     pub(super) heartbeat_seconds: u16,
     pub(super) tls: Option<Tls>,
@@ -92,6 +93,7 @@ impl Address {
                 url.password().unwrap_or_default(),
                 if url.username().is_empty() { "guest" } else { "" },
             )?,
+            provider: None,
             virtual_host,
             heartbeat_seconds,
             tls,
@@ -99,16 +101,24 @@ impl Address {
     }
 
     /// What lapin needs to log in on a socket that is already open.
-    pub(super) fn uri(&self) -> AMQPUri {
-        let userinfo =
+    pub(super) async fn uri(&self) -> Result<AMQPUri> {
+        let mut userinfo =
             AMQPUserInfo { username: self.user.clone(), password: self.password.clone() };
+        if let Some(provider) = &self.provider {
+            let answer =
+                provider.ask(Login { host: &self.host, port: self.port, user: &self.user }).await?;
+            userinfo = AMQPUserInfo {
+                username: answer.user.unwrap_or(userinfo.username),
+                password: answer.password,
+            };
+        }
         let mut uri = AMQPUri {
             authority: AMQPAuthority { userinfo, host: self.host.clone(), port: self.port },
             vhost: self.virtual_host.clone(),
             ..AMQPUri::default()
         };
         uri.query.heartbeat = Some(self.heartbeat_seconds);
-        uri
+        Ok(uri)
     }
 
     pub(super) fn name(&self) -> String {

@@ -84,6 +84,11 @@ impl RabbitMqRoute {
         topic: &str,
     ) -> Result<Target> {
         let target = self.target([pipeline, origin.namespace(), origin.name()])?;
+        // It comes from a row, which must not stop the pipeline for good.
+        let is_legal =
+            !topic.is_empty() && !topic.starts_with("amq.") && short_string(topic).is_ok();
+        let spare = format!("_{}", &topic[..topic.floor_char_boundary(200)]);
+        let topic = if is_legal { topic } else { &spare };
         match self.exchange.is_empty() && self.is_fixed() {
             true => Ok(target),
             false => Ok(Target { routing_key: short_string(topic)?, ..target }),

@@ -1,8 +1,8 @@
 use std::{collections::HashSet, fmt, sync::Arc, time::Duration};
 
 use cdc_core::{
-    AdminContext, Batch, Checkpoint, Event, Finding, Flushed, Opened, Result, Sink, SinkContext,
-    TableSchema, Warnings, async_trait,
+    AdminContext, Batch, Checkpoint, CredentialProvider, Event, Finding, Flushed, Opened, Result,
+    Sink, SinkContext, TableSchema, Warnings, async_trait,
 };
 use cdc_formats::{Encoder, Message, Messages, Native};
 use lapin::{
@@ -88,6 +88,12 @@ impl RabbitMqSink {
             messages: Messages::new(),
             session: None,
         })
+    }
+
+    /// Asks this for the password at each login, and retries one that is refused.
+    pub fn credentials(mut self, provider: impl CredentialProvider) -> Self {
+        self.address.provider = Some(cdc_net::Provider::new(provider));
+        self
     }
 
     /// Adds a route. A message goes by the first that takes it.

@@ -19,13 +19,16 @@ use async_rs::{
     util::Task,
 };
 use cdc_core::{Error, Result};
-use cdc_net::Socket;
+use cdc_net::{Provider, Socket};
 use futures::{
     AsyncRead, AsyncWrite, FutureExt, Stream,
     channel::oneshot,
     future::{self, BoxFuture, FusedFuture, Shared},
 };
-use lapin::{AsyncTcpStream, Connection, ConnectionProperties, protocol::constants::FRAME_METHOD};
+use lapin::{
+    AsyncTcpStream, Connection, ConnectionProperties,
+    protocol::{AMQPSoftError, constants::FRAME_METHOD},
+};
 use tokio::{
     io::{AsyncRead as _, AsyncWrite as _, ReadBuf},
     net::TcpStream,
@@ -33,7 +36,10 @@ use tokio::{
 };
 use tracing::{Dispatch, dispatcher::DefaultGuard, instrument::WithSubscriber};
 
-use super::{address::Address, errors::explain};
+use super::{
+    address::Address,
+    errors::{explain, has_code},
+};
 
 /// How soon the heartbeat task looks again whether a dropped connection has ended.
 const SHUTDOWN_POLL: Duration = Duration::from_millis(10);
@@ -49,6 +55,7 @@ pub(super) async fn connect(
     address: &Address,
     pipeline: &str,
 ) -> Result<(Connection, DisconnectGuard)> {
+    let uri = address.uri().await?;
     let socket = Mutex::new(Some(dial(address).await?));
     let (sender, disconnected) = oneshot::channel();
     let disconnected = disconnected.shared();
@@ -65,8 +72,15 @@ pub(super) async fn connect(
     };
     let name = format!("cdc {pipeline}");
     let properties = ConnectionProperties::default().with_connection_name(name.into());
-    let connection = Connection::connector(address.uri(), runtime, hand_over, properties).await;
-    Ok((connection.map_err(explain)?, DisconnectGuard { _sender: sender }))
+    let connection = Connection::connector(uri, runtime, hand_over, properties).await;
+    let connection =
+        connection.map_err(|error| match has_code(&error, AMQPSoftError::ACCESSREFUSED) {
+            true if address.provider.is_some() => {
+                explain(error).into_transient().with_hint(Provider::REFUSED)
+            }
+            _ => explain(error),
+        });
+    Ok((connection?, DisconnectGuard { _sender: sender }))
 }
 
 async fn dial(Address { host, port, tls, .. }: &Address) -> Result<Box<dyn Socket>> {

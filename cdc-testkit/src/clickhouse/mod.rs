@@ -83,6 +83,12 @@ impl ClickHouse {
         self.process.as_ref().unwrap()
     }
 
+    /// Gives `cdc` this password.
+    pub async fn rotate_password(&self, password: &str) {
+        self.scratch.write("users.xml", USERS.replace("p@ss/wörd", password));
+        self.lines("SYSTEM RELOAD USERS").await;
+    }
+
     /// Kills it with SIGKILL, and leaves its files.
     pub fn kill(&mut self) {
         self.process = None;

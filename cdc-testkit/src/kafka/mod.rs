@@ -70,12 +70,14 @@ impl Kafka {
             listeners=PLAIN://127.0.0.1:{port},SECURE://127.0.0.1:{secure_port},CONTROLLER://127.0.0.1:{controller}
             advertised.listeners=PLAIN://127.0.0.1:{port},SECURE://localhost:{secure_port}
             listener.security.protocol.map=PLAIN:PLAINTEXT,SECURE:SASL_SSL,CONTROLLER:PLAINTEXT
-            listener.name.secure.sasl.enabled.mechanisms=SCRAM-SHA-256
+            listener.name.secure.sasl.enabled.mechanisms=SCRAM-SHA-256,OAUTHBEARER
+            listener.name.secure.oauthbearer.sasl.jaas.config=org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginModule required unsecuredLoginStringClaim_sub=broker;
+            listener.name.secure.scram-sha-256.connections.max.reauth.ms=3000
             listener.name.secure.scram-sha-256.sasl.jaas.config=org.apache.kafka.common.security.scram.ScramLoginModule required;
             ssl.keystore.type=PEM
             ssl.keystore.location={identity}
             authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer
-            super.users=User:ANONYMOUS;User:cdc
+            super.users=User:ANONYMOUS;User:cdc;User:rotating
             log.dirs={data}
             log.index.size.max.bytes=1048576
             auto.create.topics.enable=false
@@ -121,6 +123,13 @@ impl Kafka {
     pub fn grant_reading(&self, prefix: &str) {
         let source = self.scratch.write("Grant.java", include_str!("Grant.java"));
         run(java().args(install::QUICK_JVM).arg(source).arg(self.address()).arg(prefix));
+    }
+
+    /// Gives the account `rotating`, which has every right, this password. A connection that has used
+    /// another must log in again within three seconds.
+    pub fn rotate_password(&self, password: &str) {
+        let source = self.scratch.write("Rotate.java", include_str!("Rotate.java"));
+        run(java().args(install::QUICK_JVM).arg(source).arg(self.address()).arg(password));
     }
 
     /// Kills it with SIGKILL, and leaves its files.

@@ -42,7 +42,8 @@ impl Sink for Deletions {
     async fn write(&mut self, batch: Batch) -> Result<()> {
         for change in batch.changes().filter(|change| change.op() == Op::Delete) {
             // A change can be delivered twice. Its id tells a reader so.
-            self.buffer += &format!("{} {} {}\n", change.meta().id(), change.table(), change.key());
+            let (id, key) = (change.meta().id(), change.key().to_json()?);
+            self.buffer += &format!("{id} {} {key}\n", change.table());
         }
         // No flush comes inside a transaction, and one can be larger than memory.
         if self.buffer.len() > LARGEST_BUFFER {

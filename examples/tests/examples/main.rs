@@ -1,5 +1,7 @@
 //! The examples do what they say, on a real server.
 
+mod applications;
+mod handler;
 mod sqlite;
 mod sqlite_mirror;
 
@@ -39,7 +41,7 @@ async fn own_sink_logs_a_deletion_that_happened_while_it_was_stopped() {
     session.execute("DELETE FROM t").await;
     let _second = Process::spawn(&mut command);
     eventually("it logs the key", async || {
-        scratch.read("deletions.log").ends_with(" example_sink.t id=7\n")
+        scratch.read("deletions.log").ends_with(" example_sink.t {\"id\":7}\n")
     })
     .await;
 }
@@ -61,7 +63,7 @@ async fn mirror_copies_old_and_new_rows_to_clickhouse() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn consumer_applies_what_a_capture_wrote_to_kafka() {
-    let (mysql, kafka, clickhouse) = (MySql::shared(), Kafka::start(), ClickHouse::start());
+    let (mysql, kafka, clickhouse) = (MySql::shared(), Kafka::shared(), ClickHouse::start());
     let mut session = mysql.database("example_consumer").await;
     session.execute("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (7)").await;
     let capture = cdc_core::Pipeline::builder("capture")
@@ -70,7 +72,8 @@ async fn consumer_applies_what_a_capture_wrote_to_kafka() {
     capture.until_caught_up().spawn().join().await.unwrap();
 
     let mut command = Command::new(env!("CARGO_BIN_EXE_consumer"));
-    let mut consumer = Process::spawn(command.args([&kafka.url(), "example_*", clickhouse.url()]));
+    let mut consumer =
+        Process::spawn(command.args([&kafka.url(), "example_consumer.*", clickhouse.url()]));
     clickhouse.until("SELECT 1 FROM example_consumer.t FINAL WHERE id = 7").await;
     consumer.signal("INT");
     assert!(consumer.wait().await.success());

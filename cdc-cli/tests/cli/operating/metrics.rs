@@ -206,3 +206,42 @@ async fn each_table_has_a_state_and_a_count_and_their_labels_are_bounded() {
     served.until(&state("live"), |it| it == 1.0).await;
     served.until("cdc_tables,state=\"paused\"", |it| it == 0.0).await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_pipeline_that_fails_leaves_the_others_of_its_process_running() {
+    let mut source = Mirror::of(MySql::shared(), "neighbours", TABLE).await;
+    source.configure("");
+    let other = Project::new(
+        MySql::shared().url(),
+        &source.name,
+        "[[sinks]]\ntype = 'jsonl'\npath = 'out.jsonl'\n[[transforms]]\ntype = 'outbox'\ntables = '*'\ntopic = '{n}'\nkey = []\npayload = 'id'",
+    );
+    let other_config = other.folder.join("cdc.toml").display().to_string();
+    let mut served = Served::by(&source, &[&other_config, "--listen", "0"]).await;
+    let both = format!("{}: running\npeer: running\n", source.name);
+    eventually("both run", async || served.get("/readyz").await == (200, both.clone())).await;
+    assert!(other.folder.join("state").is_dir());
+
+    // Its topic cannot be NULL.
+    source.each(&["INSERT INTO t (id) VALUES (0)"]).await;
+    eventually("one fails", async || served.get("/healthz/peer").await == (503, "failed\n".into()))
+        .await;
+    source.each(&["INSERT INTO t (id) VALUES (9)"]).await;
+    ClickHouse::shared().until(&format!("SELECT 1 FROM {}.t WHERE id = 9", source.name)).await;
+    let codes =
+        ["/healthz", &format!("/readyz/{}", source.name), "/readyz/nobody"].map(String::from);
+    for (path, code) in codes.iter().zip([503, 200, 404]) {
+        assert_eq!(served.get(path).await.0, code, "{path}");
+    }
+    let (_, page) = served.get("/metrics").await;
+    assert!([&source.name, "peer"].iter().all(|it| page.contains(&format!("pipeline=\"{it}\""))));
+    served.process.signal("INT");
+    assert!(!served.process.wait().await.success());
+    source.project.logs("these pipelines failed: peer").await;
+
+    let twice = other.command("run").arg(&other_config).output().unwrap();
+    assert!(text(&twice.stderr).contains("two pipelines have the name peer"));
+    let schema =
+        std::process::Command::new(env!("CARGO_BIN_EXE_cdc")).arg("schema").output().unwrap();
+    assert_eq!(serde_json::from_slice::<Value>(&schema.stdout).unwrap()["required"][0], "name");
+}

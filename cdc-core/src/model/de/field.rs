@@ -40,6 +40,11 @@ impl<'de> Field<'de> {
         }
     }
 
+    /// A list or a struct of the user's would take a date's parts for something else.
+    fn without_parts(self) -> Self {
+        Self { is_in_second_form: self.is_in_second_form && parts(self.value).is_none(), ..self }
+    }
+
     fn element(self, value: Value<'de>) -> Self {
         Self { value, is_set: false, ..self }
     }
@@ -177,12 +182,26 @@ impl<'de> Deserializer<'de> for Field<'de> {
                 SeqDeserializer::new(members.map(|it| self.element(Value::Text(it))))
                     .deserialize_any(visitor)
             }
-            // Its parts are for a date's own type.
-            _ if parts(self.value).is_some() => {
-                Self { is_in_second_form: false, ..self }.deserialize_any(visitor)
-            }
-            _ => self.deserialize_any(visitor),
+            _ => self.without_parts().deserialize_any(visitor),
         }
+    }
+
+    fn deserialize_struct<V: Visitor<'de>>(
+        self,
+        _: &'static str,
+        _: &'static [&'static str],
+        visitor: V,
+    ) -> Result<V::Value, Error> {
+        self.without_parts().deserialize_any(visitor)
+    }
+
+    fn deserialize_tuple_struct<V: Visitor<'de>>(
+        self,
+        _: &'static str,
+        _: usize,
+        visitor: V,
+    ) -> Result<V::Value, Error> {
+        self.without_parts().deserialize_any(visitor)
     }
 
     fn deserialize_newtype_struct<V: Visitor<'de>>(
@@ -228,7 +247,7 @@ impl<'de> Deserializer<'de> for Field<'de> {
         deserialize_f32 => visit_f32, deserialize_f64 => visit_f64
     }
 
-    forward_to_deserialize_any! { char unit unit_struct tuple tuple_struct map struct identifier }
+    forward_to_deserialize_any! { char unit unit_struct tuple map identifier }
 }
 
 /// More newtypes than any field has around its value.

@@ -36,6 +36,14 @@ impl SqlStore {
         }
     }
 
+    /// Sets how it connects.
+    pub fn connecting<D: SqlConnection>(
+        self,
+        connect: impl Fn() -> D + Send + Sync + 'static,
+    ) -> Self {
+        Self { connect: Arc::new(move || Box::new(connect())), shared: Arc::default(), ..self }
+    }
+
     /// Sets the length of a lease.
     pub fn takeover_after(self, lease: Duration) -> Result<Self> {
         Ok(Self { claimant: self.claimant.takeover_after(lease)?, ..self })

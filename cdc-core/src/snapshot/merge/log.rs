@@ -219,10 +219,13 @@ impl Merge {
         });
     }
 
-    /// A read that is under way takes in the changes since it began, so a busy row needs only one.
+    /// A busy row is queued once. A read that is under way does not count, since it may have missed the row.
     fn read_whole(&mut self, schema: &TableSchema, key: Row<'_>) {
-        let queued = self.schedule.progress.keys(&TableName::of(schema));
-        if self.schedule.reader.key(key).is_none_or(|key| !queued.contains(&key)) {
+        let reads = self.reads.iter().filter(|read| read.name.is(schema));
+        let taken =
+            reads.map(|read| if let Task::Keys(count) = read.task { count } else { 0 }).sum();
+        let mut waiting = self.schedule.progress.keys(&TableName::of(schema)).iter().skip(taken);
+        if self.schedule.reader.key(key).is_none_or(|key| waiting.all(|it| *it != key)) {
             self.read_again(schema, key);
         }
     }

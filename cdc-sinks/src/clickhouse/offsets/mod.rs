@@ -13,7 +13,7 @@ use std::{
 };
 
 use cdc_core::{
-    Checkpoint, Finding, Lease, OffsetStore, Result, StoreContext, async_trait,
+    Checkpoint, CredentialProvider, Finding, Lease, OffsetStore, Result, StoreContext, async_trait,
     offsets::{Claimant, Renewer},
 };
 
@@ -58,6 +58,12 @@ impl ClickHouseOffsetStore {
         let endpoint = Endpoint::parse(url)?;
         let database = endpoint.database.clone().unwrap_or_else(|| "cdc".into());
         Ok(Self { client: Client::new(endpoint), database, claimant: Claimant::default() })
+    }
+
+    /// Asks this for the password each minute, and when that is refused.
+    pub fn credentials(mut self, provider: impl CredentialProvider) -> Self {
+        self.client.set_provider(provider);
+        self
     }
 
     /// Sets how long an owner may be silent before another process can take over, and so how long

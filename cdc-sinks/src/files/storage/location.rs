@@ -87,6 +87,15 @@ impl Location {
         Ok(location)
     }
 
+    #[cfg(feature = "s3")]
+    pub(in crate::files) fn set_provider(&mut self, provider: cdc_net::Provider) -> Result<()> {
+        let Kind::S3(settings) = &mut self.kind else {
+            return Err(Error::fatal("only S3 takes a password"));
+        };
+        settings.provider = Some(provider);
+        Ok(())
+    }
+
     pub(in crate::files) fn set(&mut self, name: &str, value: &str) -> Result<()> {
         match (&mut self.kind, value) {
             (Kind::Local(_), _) => {

@@ -1,19 +1,17 @@
-use std::{path::PathBuf, time::Duration};
+use std::{path::PathBuf, sync::Arc};
 
 use bytes::Bytes;
-use cdc_core::{Error, Result, async_trait};
-use cdc_net::{Tls, Verify};
+use cdc_core::{Error, Result, async_trait, credentials::Login};
+use cdc_net::{Provider, Tls, Verify, aws};
 use futures::TryStreamExt;
 use object_store::{
-    ClientOptions, ObjectStore, ObjectStoreExt, PutMode, RetryConfig,
-    aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Key},
-    client::{HttpClient, HttpConnector},
+    ObjectStore, ObjectStoreExt, PutMode, RetryConfig,
+    aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Key, AwsCredential},
     path::Path,
 };
 
 use super::{Storage, trace};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// After these, the pipeline's own recovery takes over, and says why.
 const RETRIES: usize = 3;
 const PROPERTIES: &str = "the usual ones are endpoint, region, access_key_id, secret_access_key, \
@@ -28,6 +26,7 @@ pub(super) struct Settings {
     certificate: Option<PathBuf>,
     key: Option<PathBuf>,
     uses_instance_role: bool,
+    pub(super) provider: Option<Provider>,
 }
 
 impl Settings {
@@ -79,22 +78,16 @@ impl Settings {
             builder = builder.with_config(*key, value);
         }
         let value = |key| builder.get_config_value(&key);
-        let sources = [
-            Key::AccessKeyId,
-            Key::ContainerCredentialsRelativeUri,
-            Key::ContainerAuthorizationTokenFile,
-            Key::WebIdentityTokenFile,
-        ];
-        if !self.uses_instance_role && sources.into_iter().all(|key| value(key).is_none()) {
+        if !self.uses_instance_role && self.provider.is_none() && !aws::has_keys(&builder) {
             return Err(Error::fatal("there are no credentials for S3").with_hint(
                 "set the properties access_key_id and secret_access_key, or AWS_ACCESS_KEY_ID and \
                  AWS_SECRET_ACCESS_KEY, or on EC2 the property instance_role = true",
             ));
         }
-        // The client panics at a header or a host that it cannot send.
         let in_headers = [Key::AccessKeyId, Key::Token, Key::Region, Key::DefaultRegion];
-        let is_plain = |text: String| text.bytes().all(|byte| byte.is_ascii_graphic());
-        if let Some(key) = in_headers.into_iter().find(|key| !value(*key).is_none_or(is_plain)) {
+        if let Some(key) =
+            in_headers.into_iter().find(|key| !value(*key).as_deref().is_none_or(is_plain))
+        {
             return Err(Error::fatal(format!("{} has a blank, or is not ASCII", key.as_ref())));
         }
         let server = value(Key::S3Endpoint).or(value(Key::Endpoint));
@@ -105,17 +98,22 @@ impl Settings {
         }
         let identity = self.certificate.clone().zip(self.key.clone());
         let tls = Tls { verify, authorities: self.authorities.clone(), identity };
-        let client = reqwest::Client::builder()
-            .tls_backend_preconfigured(tls.config().await?)
-            .no_proxy()
-            .connect_timeout(CONNECT_TIMEOUT)
-            .build();
-        let store = builder
-            .with_http_connector(Connector(client.map_err(Error::fatal)?))
+        if let Some(provider) = self.provider.clone() {
+            // An earlier answer may be why it connects again.
+            provider.forget();
+            let key_id = value(Key::AccessKeyId).unwrap_or_default();
+            builder = builder.with_credentials(Arc::new(Keys { provider, key_id }));
+        }
+        let store = aws::with_client(builder, &tls)
+            .await?
             .with_retry(RetryConfig { max_retries: RETRIES, ..RetryConfig::default() })
             .with_disable_bulk_delete(true)
             .build();
-        Ok(S3 { store: store.map_err(Error::fatal)?, prefix: self.prefix.clone() })
+        Ok(S3 {
+            store: store.map_err(Error::fatal)?,
+            provider: self.provider.clone(),
+            prefix: self.prefix.clone(),
+        })
     }
 }
 
@@ -131,23 +129,51 @@ fn endpoint(text: &str) -> Result<String> {
     url.map(|url| url.as_str().trim_end_matches('/').into()).ok_or_else(wrong)
 }
 
-/// The store's own client would need a process-wide TLS provider.
 #[derive(Debug)]
-struct Connector(reqwest::Client);
+struct Keys {
+    provider: Provider,
+    key_id: String,
+}
 
-impl HttpConnector for Connector {
-    fn connect(&self, _: &ClientOptions) -> object_store::Result<HttpClient> {
-        Ok(HttpClient::new(self.0.clone()))
+#[async_trait]
+impl object_store::CredentialProvider for Keys {
+    type Credential = AwsCredential;
+
+    async fn get_credential(&self) -> object_store::Result<Arc<AwsCredential>> {
+        let failed = |error: Error| object_store::Error::Generic {
+            store: "S3",
+            source: error.to_string().into(),
+        };
+        let answer = self
+            .provider
+            .recent(Login { user: &self.key_id, ..Login::default() })
+            .await
+            .map_err(failed)?;
+        let key_id = answer.user.unwrap_or_else(|| self.key_id.clone());
+        if !is_plain(&key_id) || !answer.session_token.as_deref().is_none_or(is_plain) {
+            return Err(failed(Error::fatal("the key's id or token has a blank, or is not ASCII")));
+        }
+        Ok(Arc::new(AwsCredential {
+            key_id,
+            secret_key: answer.password,
+            token: answer.session_token,
+        }))
     }
+}
+
+/// The client panics at a header or a host that it cannot send.
+fn is_plain(text: &str) -> bool {
+    text.bytes().all(|byte| byte.is_ascii_graphic())
 }
 
 pub(super) struct S3 {
     store: AmazonS3,
+    provider: Option<Provider>,
     prefix: String,
 }
 
 /// A listing's errors have no kinds, so all are told by S3's own code.
-fn explain(error: object_store::Error) -> Error {
+fn explain(error: object_store::Error, provider: Option<&Provider>) -> Error {
     let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |it| it.source());
     let text = causes.last().map(ToString::to_string).unwrap_or_default();
     let element = |name: &str| {
@@ -161,7 +187,10 @@ fn explain(error: object_store::Error) -> Error {
             Error::fatal(message).with_hint("create the bucket")
         }
         "InvalidAccessKeyId" | "SignatureDoesNotMatch" | "InvalidToken" | "InvalidTokenId" => {
-            Error::fatal(message).with_hint("check the keys")
+            match provider.map(Provider::forget) {
+                Some(()) => Error::transient(message).with_hint(Provider::REFUSED),
+                None => Error::fatal(message).with_hint("check the keys"),
+            }
         }
         "AccessDenied" => Error::fatal(message)
             .with_hint("allow s3:ListBucket, s3:GetObject, s3:PutObject and s3:DeleteObject"),
@@ -172,18 +201,18 @@ fn explain(error: object_store::Error) -> Error {
     }
 }
 
-fn if_found<T>(outcome: object_store::Result<T>) -> Result<Option<T>> {
-    match outcome {
-        Err(error @ object_store::Error::NotFound { .. })
-            if !error.to_string().contains("NoSuchBucket") =>
-        {
-            Ok(None)
-        }
-        other => other.map(Some).map_err(explain),
-    }
-}
-
 impl S3 {
+    fn if_found<T>(&self, outcome: object_store::Result<T>) -> Result<Option<T>> {
+        match outcome {
+            Err(error @ object_store::Error::NotFound { .. })
+                if !error.to_string().contains("NoSuchBucket") =>
+            {
+                Ok(None)
+            }
+            other => other.map(Some).map_err(|it| explain(it, self.provider.as_ref())),
+        }
+    }
+
     fn key(&self, path: &str) -> Result<Path> {
         Path::parse(format!("{}/{path}", self.prefix)).map_err(Error::fatal)
     }
@@ -192,18 +221,22 @@ impl S3 {
 #[async_trait]
 impl Storage for S3 {
     async fn put(&self, path: &str, content: Bytes) -> Result<()> {
-        self.store.put(&self.key(path)?, content.into()).await.map(drop).map_err(explain)
+        self.store
+            .put(&self.key(path)?, content.into())
+            .await
+            .map(drop)
+            .map_err(|it| explain(it, self.provider.as_ref()))
     }
 
     async fn create(&self, path: &str, _draft: &str, content: Bytes) -> Result<bool> {
         match self.store.put_opts(&self.key(path)?, content.into(), PutMode::Create.into()).await {
             Err(object_store::Error::AlreadyExists { .. }) => Ok(false),
-            other => other.map(|_| true).map_err(explain),
+            other => other.map(|_| true).map_err(|it| explain(it, self.provider.as_ref())),
         }
     }
 
     async fn publish(&self, from: &str, to: &str) -> Result<()> {
-        if if_found(self.store.copy(&self.key(from)?, &self.key(to)?).await)?.is_some() {
+        if self.if_found(self.store.copy(&self.key(from)?, &self.key(to)?).await)?.is_some() {
             trace("copy", to);
         }
         self.delete(from).await
@@ -211,7 +244,7 @@ impl Storage for S3 {
 
     async fn get(&self, path: &str) -> Result<Option<Bytes>> {
         let key = self.key(path)?;
-        if_found(async { self.store.get(&key).await?.bytes().await }.await)
+        self.if_found(async { self.store.get(&key).await?.bytes().await }.await)
     }
 
     async fn list(&self, folder: &str) -> Result<Vec<String>> {
@@ -220,10 +253,10 @@ impl Storage for S3 {
             let name = object.location.as_ref().get(folder.as_ref().len() + 1..);
             std::future::ready(Ok(name.map(String::from)))
         });
-        names.try_collect().await.map_err(explain)
+        names.try_collect().await.map_err(|it| explain(it, self.provider.as_ref()))
     }
 
     async fn delete(&self, path: &str) -> Result<()> {
-        if_found(self.store.delete(&self.key(path)?).await).map(drop)
+        self.if_found(self.store.delete(&self.key(path)?).await).map(drop)
     }
 }

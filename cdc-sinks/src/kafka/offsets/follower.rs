@@ -57,6 +57,10 @@ impl Follower {
         Ok(found)
     }
 
+    pub(super) fn is_connected(&self) -> bool {
+        self.reading.is_some()
+    }
+
     fn connect(&self, topic: &str) -> Result<Reading> {
         // librdkafka wants a group, which this never joins.
         let fixed = [

@@ -82,6 +82,10 @@ impl Store {
         cx: &StoreContext,
         look: impl Fn(&Records) -> Option<T> + Send + 'static,
     ) -> Result<T> {
+        // The lock can be held for seconds, and only by one that has a client.
+        if self.follower.try_lock().is_ok_and(|it| !it.is_connected()) {
+            self.cluster.refresh_credentials().await?;
+        }
         let (follower, topic) = (self.follower.clone(), topic_of(cx));
         blocking(move || lock(&follower).until(&topic, look)).await
     }
@@ -90,7 +94,10 @@ impl Store {
         let idle = lock(&self.idle).take();
         let mut producer = match idle {
             Some(producer) => producer,
-            None => Producer::new(&self.cluster, None)?,
+            None => {
+                self.cluster.refresh_credentials().await?;
+                Producer::new(&self.cluster, None)?
+            }
         };
         producer.ensure_topic(&topic_of(cx), &self.new_topics).await?;
         Journal::new(topic_of(cx)).put(key, value.map(str::as_bytes), &producer).await?;
@@ -105,6 +112,7 @@ impl OffsetStore for Store {
     async fn acquire(&self, cx: &StoreContext) -> Result<Box<dyn Lease>> {
         let topic = topic_of(cx);
         cdc_net::kafka::check_topic(&topic)?;
+        self.cluster.refresh_credentials().await?;
         let mut producer = Producer::new(&self.cluster, Some(&format!("cdc-{}", cx.pipeline())))?;
         producer.ensure_topic(&topic, &self.new_topics).await?;
         if *lock(&self.has_owned) {

@@ -270,7 +270,11 @@ impl Writer {
 
     /// An application's message goes as it is, whatever the format and the routes.
     async fn send_own(&mut self, meta: Meta<'_>, message: model::Message<'_>) -> Result<()> {
-        let (topic, key, value) = (legal(message.topic()), message.key(), message.payload());
+        let (mut topic, key, value) = (legal(message.topic()), message.key(), message.payload());
+        // It comes from a row, which must not stop the pipeline for good.
+        if check_topic(&topic).is_err() {
+            topic = format!("_{topic:.200}");
+        }
         let partitions = self.partitions(&topic).await?;
         // With no key, only one partition can keep them in order.
         let partition = match key {

@@ -3,10 +3,12 @@
 mod cascades;
 mod clickhouse;
 mod conformance;
+mod credentials;
 mod elasticsearch;
 mod files;
 mod healing;
 mod kafka;
+mod outbox;
 mod own_mirror;
 mod ownership;
 mod partitions;

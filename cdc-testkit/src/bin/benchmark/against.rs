@@ -69,6 +69,9 @@ pub(crate) async fn compare<S: Subject>(
             Part::Files => pair.files().await,
             Part::Scale => pair.scale().await,
             Part::Mirrors => pair.mirrors().await,
+            Part::Typed => {
+                println!("| Typed reading times this library, and no executable | | | | | |")
+            }
             Part::Trickle => {
                 println!("| A trickle is timed by itself: use `--cdc` for each build | | | | | |")
             }

@@ -19,6 +19,7 @@ mod snapshot;
 mod subject;
 mod tables;
 mod trickle;
+mod typed;
 mod verify;
 mod views;
 
@@ -32,7 +33,7 @@ use crate::{debezium::Debezium, subject::Subject};
 #[derive(Parser)]
 struct Arguments {
     /// The parts to run
-    #[arg(value_enum, default_values = ["backlog", "snapshot", "latency", "files", "kafka", "events", "search", "views", "verify", "memory", "scale", "tables"])]
+    #[arg(value_enum, default_values = ["backlog", "snapshot", "latency", "files", "kafka", "events", "typed", "search", "views", "verify", "memory", "scale", "tables"])]
     parts: Vec<Part>,
     /// The servers to run them on
     #[arg(long, value_enum, default_values = ["mysql", "postgres"])]
@@ -68,6 +69,8 @@ enum Part {
     Kafka,
     /// Transforms, a spool and RabbitMQ
     Events,
+    /// A backlog as typed changes, and a transaction at a time
+    Typed,
     /// A backlog into OpenSearch
     Search,
     Views,
@@ -173,6 +176,9 @@ async fn run<S: Subject>(arguments: &Arguments, cdc: PathBuf) {
     }
     if parts.contains(&Part::Events) {
         events::compare(&setup, (*rounds).into()).await;
+    }
+    if parts.contains(&Part::Typed) {
+        typed::compare(&setup, (*rounds).into()).await;
     }
     if parts.contains(&Part::Search) {
         search::compare(&setup, (*rounds).into()).await;

@@ -7,7 +7,7 @@ use std::{
     time::Instant,
 };
 
-use cdc_core::{FileOffsetStore, Pipeline, sink_fn};
+use cdc_core::{FileOffsetStore, Pipeline, PipelineBuilder, sink_fn};
 use cdc_testkit::{ClickHouse, Scratch, run};
 
 use crate::{Setup, subject::Subject};
@@ -138,11 +138,15 @@ impl<'a, S: Subject> Ours<'a, S> {
         command
     }
 
+    /// A pipeline with no sink, which drains the backlog and ends.
+    pub(crate) fn library(&self) -> PipelineBuilder {
+        let offsets = FileOffsetStore::new(self.rewind());
+        S::feeding(&self.url, Pipeline::builder("bench")).offsets(offsets).until_caught_up()
+    }
+
     /// How many batches with rows the source makes of the backlog.
     pub(crate) async fn count_batches(&self) -> usize {
-        let builder = S::feeding(&self.url, Pipeline::builder("bench"))
-            .offsets(FileOffsetStore::new(self.rewind()));
-        let (mut stream, mut count) = (builder.until_caught_up().stream().await.unwrap(), 0);
+        let (mut stream, mut count) = (self.library().stream().await.unwrap(), 0);
         while let Some(batch) = stream.try_next().await.unwrap() {
             count += usize::from(batch.change_count() > 0);
             stream.commit(&batch);
@@ -153,9 +157,8 @@ impl<'a, S: Subject> Ours<'a, S> {
 
     /// The seconds that the library takes to decode `count` changes into a sink that drops them.
     pub(crate) async fn null_sink_seconds(&self, count: usize) -> f64 {
-        let (offsets, started) = (FileOffsetStore::new(self.rewind()), Instant::now());
-        let builder = S::feeding(&self.url, Pipeline::builder("bench")).offsets(offsets);
-        let pipeline = builder.sink(sink_fn(|_batch| async { Ok(()) })).until_caught_up().spawn();
+        let (builder, started) = (self.library(), Instant::now());
+        let pipeline = builder.sink(sink_fn(|_batch| async { Ok(()) })).spawn();
         pipeline.join().await.unwrap();
         assert_eq!(pipeline.status().changes(), count as u64);
         started.elapsed().as_secs_f64()

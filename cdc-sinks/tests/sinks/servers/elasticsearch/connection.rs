@@ -350,3 +350,42 @@ async fn settings_that_a_serverless_project_keeps_to_itself_are_left_out() {
     let limits = &settings["serverless_mysql.t_cdc_rebuild_1"]["settings"]["index"]["mapping"];
     assert_eq!(*limits, json!({"total_fields": {"limit": "10000"}}));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_new_api_key_is_taken_up_with_no_retry_and_requests_can_be_signed() {
+    static ACCEPTED: std::sync::Mutex<&str> = std::sync::Mutex::new("ApiKey b2xk");
+    let mut source = indexing(MySql::shared(), "rekeyed", TABLE, "").await;
+    let (address, _front) = front(async |request: Request| {
+        let is_known = request.account.starts_with(*ACCEPTED.lock().unwrap());
+        if is_known {
+            request.forward().await
+        } else {
+            (401, refusal(401, "who is that").to_string().into())
+        }
+    })
+    .await;
+    configure(&source, &format!("http://{address}"), "password_file = 'secret'");
+    source.project.folder.write("secret", "b2xk\n");
+    let running = source.spawn();
+    source.project.logs("the snapshot is complete").await;
+    source.project.folder.write("secret", "bmV3\n");
+    *ACCEPTED.lock().unwrap() = "ApiKey bmV3";
+    source.each(&["INSERT INTO t VALUES (2, 'b')"]).await;
+    let count = async || OpenSearch::shared().documents("rekeyed_mysql.t").await.unwrap().len();
+    cdc_testkit::eventually("it has the row", async || count().await == 2).await;
+    assert!(!source.project.folder.read("log").contains("retrying"));
+    drop(running);
+
+    *ACCEPTED.lock().unwrap() = "AWS4-HMAC-SHA256 Credential=AKID/";
+    source.each(&["INSERT INTO t VALUES (3, 'c')"]).await;
+    configure(&source, &format!("http://{address}"), "sigv4.region = 'eu-west-1'");
+    let keys = [
+        ("AWS_ACCESS_KEY_ID", "AKID"),
+        ("AWS_SECRET_ACCESS_KEY", "s"),
+        ("AWS_EC2_METADATA_DISABLED", "true"),
+    ];
+    assert!(
+        source.project.spawn(source.project.catch_up_command().envs(keys)).wait().await.success()
+    );
+    assert_eq!(count().await, 3);
+}

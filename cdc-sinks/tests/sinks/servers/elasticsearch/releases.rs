@@ -65,6 +65,25 @@ async fn an_account_or_an_api_key_needs_only_the_documented_privileges() {
                 assert_eq!(cdc_testkit::search::difference(&mut source, &search).await, None);
             }
             source.assert_verified();
+            if name == "account" {
+                configure(
+                    &source,
+                    &format!("http://cdc@{}", search.address()),
+                    "password_file = 'secret'",
+                );
+                source.project.folder.write("secret", "p@ssword");
+                let _running = source.spawn();
+                for (id, password) in [(3, "p@ssword"), (4, "hunter2")] {
+                    source.project.folder.write("secret", password);
+                    search
+                        .ask("PUT /_security/user/cdc/_password", json!({"password": password}))
+                        .await;
+                    source.each(&[&format!("INSERT INTO t (id) VALUES ({id})")]).await;
+                    let has_row =
+                        async || search.documents("account_mysql.t").await.unwrap().len() == id - 1;
+                    cdc_testkit::eventually(password, has_row).await;
+                }
+            }
             source.each(&["CREATE TABLE other LIKE t"]).await;
             source.stops_with("is unauthorized for");
         }
