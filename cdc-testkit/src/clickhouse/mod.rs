@@ -83,10 +83,11 @@ impl ClickHouse {
         self.process.as_ref().unwrap()
     }
 
-    /// Gives `cdc` this password.
-    pub async fn rotate_password(&self, password: &str) {
+    /// Gives `cdc` this password, by a restart.
+    pub fn rotate_password(&mut self, password: &str) {
         self.scratch.write("users.xml", USERS.replace("p@ss/wörd", password));
-        self.lines("SYSTEM RELOAD USERS").await;
+        self.kill();
+        self.launch();
     }
 
     /// Kills it with SIGKILL, and leaves its files.

@@ -75,8 +75,8 @@ async fn on_postgres() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn clickhouse_takes_the_new_password_with_no_retry() {
-    let (mut source, server) =
+async fn clickhouse_takes_the_new_password_as_soon_as_the_old_is_refused() {
+    let (mut source, mut server) =
         (Mirror::of(MySql::shared(), "rotated_sink", TABLE).await, ClickHouse::start());
     let url = format!("http://cdc@{}", server.address());
     let keys = format!(
@@ -88,7 +88,7 @@ async fn clickhouse_takes_the_new_password_with_no_retry() {
     source.project.logs("the snapshot is complete").await;
     running.signal("STOP");
     source.project.folder.write("secret", "hunter2");
-    server.rotate_password("hunter2").await;
+    server.rotate_password("hunter2");
     running.signal("CONT");
     source.each(&["INSERT INTO t VALUES (2)"]).await;
     server.until(&format!("SELECT 1 FROM {}.t WHERE id = 2", source.name)).await;
@@ -98,7 +98,7 @@ async fn clickhouse_takes_the_new_password_with_no_retry() {
         log().matches("snapshot is complete").count() == 2
     })
     .await;
-    assert!(running.exited().is_none() && !log().contains("retrying"), "{}", log());
+    assert!(running.exited().is_none() && !log().contains("Authentication failed"), "{}", log());
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -130,6 +130,21 @@ async fn rabbitmq_goes_on_with_the_new_password() {
     };
     eventually("it publishes the row", has_row).await;
     assert_unharmed(&source.project, &mut running);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_iam_token_is_made_from_the_keys_in_the_environment() {
+    let url = format!("mysql://iam@{}", MySql::shared().address());
+    let project = Project::new(&url, "iam", "rds_iam.region = 'eu-west-1'\n[[sinks]]\ntype = 'stdout'");
+    let keys = [("AWS_ACCESS_KEY_ID", "AKID"), ("AWS_SECRET_ACCESS_KEY", "hunter2")];
+    // This server knows nothing of IAM.
+    for (keys, expected) in [(&keys[..0], "there are no AWS keys"), (&keys, "Access denied for user 'iam'")] {
+        let mut command = project.run_command();
+        command.env_remove("AWS_ACCESS_KEY_ID").env("AWS_EC2_METADATA_DISABLED", "true");
+        let _running = project.spawn(command.envs(keys.iter().copied()));
+        project.logs(expected).await;
+        assert!(!project.folder.read("log").contains("X-Amz"));
+    }
 }
 
 /// A capture into the shared Kafka, and a reader of it. Both have these properties and the file `secret`.

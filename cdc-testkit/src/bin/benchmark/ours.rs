@@ -7,7 +7,7 @@ use std::{
     time::Instant,
 };
 
-use cdc_core::{FileOffsetStore, Pipeline, PipelineBuilder, sink_fn};
+use cdc_core::{FileOffsetStore, Pipeline, PipelineBuilder, SnapshotMode, sink_fn};
 use cdc_testkit::{ClickHouse, Scratch, run};
 
 use crate::{Setup, subject::Subject};
@@ -141,7 +141,9 @@ impl<'a, S: Subject> Ours<'a, S> {
     /// A pipeline with no sink, which drains the backlog and ends.
     pub(crate) fn library(&self) -> PipelineBuilder {
         let offsets = FileOffsetStore::new(self.rewind());
-        S::feeding(&self.url, Pipeline::builder("bench")).offsets(offsets).until_caught_up()
+        // Its sink is new to the checkpoint, and would get a snapshot.
+        let pipeline = Pipeline::builder("bench").snapshot_mode(SnapshotMode::Never);
+        S::feeding(&self.url, pipeline).offsets(offsets).until_caught_up()
     }
 
     /// How many batches with rows the source makes of the backlog.
