@@ -181,7 +181,8 @@ fn refusal(error: KafkaError) -> Error {
         KafkaError::ClientConfig(_, reason, name, _)
             if name.contains("oauthbearer") && reason.contains("not supported") =>
         {
-            Error::fatal(reason).with_hint("build it with the feature kafka-oauth")
+            Error::fatal(reason)
+                .with_hint("install the headers of libcurl, and build with the feature kafka-oauth")
         }
         KafkaError::ClientConfig(_, reason, ..) => Error::fatal(reason)
             .with_hint("the properties are librdkafka's, some of which differ from Java's"),

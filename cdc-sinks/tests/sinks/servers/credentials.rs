@@ -135,10 +135,13 @@ async fn rabbitmq_goes_on_with_the_new_password() {
 #[tokio::test(flavor = "multi_thread")]
 async fn an_iam_token_is_made_from_the_keys_in_the_environment() {
     let url = format!("mysql://iam@{}", MySql::shared().address());
-    let project = Project::new(&url, "iam", "rds_iam.region = 'eu-west-1'\n[[sinks]]\ntype = 'stdout'");
+    let project =
+        Project::new(&url, "iam", "rds_iam.region = 'eu-west-1'\n[[sinks]]\ntype = 'stdout'");
     let keys = [("AWS_ACCESS_KEY_ID", "AKID"), ("AWS_SECRET_ACCESS_KEY", "hunter2")];
     // This server knows nothing of IAM.
-    for (keys, expected) in [(&keys[..0], "there are no AWS keys"), (&keys, "Access denied for user 'iam'")] {
+    for (keys, expected) in
+        [(&keys[..0], "there are no AWS keys"), (&keys, "Access denied for user 'iam'")]
+    {
         let mut command = project.run_command();
         command.env_remove("AWS_ACCESS_KEY_ID").env("AWS_EC2_METADATA_DISABLED", "true");
         let _running = project.spawn(command.envs(keys.iter().copied()));
@@ -197,18 +200,20 @@ async fn a_kafka_sink_store_and_source_go_on_with_the_new_password() {
     assert_unharmed(&reader, &mut running[1]);
 }
 
-#[cfg(feature = "kafka-oauth")]
 #[tokio::test(flavor = "multi_thread")]
 async fn kafka_takes_a_token_from_an_identity_provider() {
     use axum::http::{HeaderMap, StatusCode};
     // With no signature: {"alg":"none"}, {"sub":"cdc","iat":1700000000,"exp":4000000000}
     const TOKEN: &str =
         "eyJhbGciOiJub25lIn0.eyJzdWIiOiJjZGMiLCJpYXQiOjE3MDAwMDAwMDAsImV4cCI6NDAwMDAwMDAwMH0.";
-    let issue =
-        async |headers: HeaderMap| match headers["authorization"] == "Basic Y2RjOmh1bnRlcjI=" {
-            true => Ok(format!(r#"{{"access_token":"{TOKEN}"}}"#)),
-            false => Err(StatusCode::UNAUTHORIZED),
-        };
+    let issue = async |headers: HeaderMap| match headers["authorization"]
+        == "Basic Y2RjOmh1bnRlcjI="
+    {
+        true => {
+            Ok(([("content-type", "application/json")], format!(r#"{{"access_token":"{TOKEN}"}}"#)))
+        }
+        false => Err(StatusCode::UNAUTHORIZED),
+    };
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let properties = format!(
         "sasl.mechanism = 'OAUTHBEARER'\nsasl.oauthbearer.method = 'oidc'\nsasl.oauthbearer.client.id = 'cdc'
