@@ -41,7 +41,7 @@ impl Postgres {
         static SHARED: OnceLock<Postgres> = OnceLock::new();
         SHARED.get_or_init(|| match std::env::var("CDC_TEST_POSTGRES_URL") {
             Ok(url) => Self { url: url.trim_end_matches('/').into(), own: None },
-            Err(_) => Self::start(Self::usual(), &["max_replication_slots = 100"]),
+            Err(_) => Self::start(Self::usual(), &["max_replication_slots = 200"]),
         })
     }
 
