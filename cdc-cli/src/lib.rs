@@ -101,7 +101,7 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// List the rows in which a ClickHouse or Elasticsearch mirror differs from the source
+    /// List the rows in which a mirror differs from the source
     Verify(verify::Arguments),
     /// Have the events that a spool has set aside tried again
     Retry {

@@ -39,6 +39,7 @@ mod selection;
 mod server;
 mod slot;
 mod source;
+pub mod sql;
 mod start;
 mod survey;
 mod tables;

@@ -7,7 +7,9 @@ use cdc_core::{
 };
 use cdc_net::Provider;
 
-use crate::client::{Connection, Options, SessionKind, Target, code, error_code, into_transient};
+use crate::client::{
+    Connection, Options, SessionKind, Target, code, error_code, into_transient, texts,
+};
 
 /// Keeps each pipeline's checkpoint in Postgres, and lets one process at a time own it.
 ///
@@ -17,7 +19,7 @@ use crate::client::{Connection, Options, SessionKind, Target, code, error_code, 
 /// A person can read it with `SELECT pipeline, position, saved_at, owner FROM cdc.cdc_checkpoints`.
 #[derive(Clone)]
 #[must_use]
-pub struct PostgresOffsetStore(SqlStore, Options);
+pub struct PostgresOffsetStore(pub(crate) SqlStore, pub(crate) Options);
 
 impl fmt::Debug for PostgresOffsetStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -96,8 +98,7 @@ impl SqlConnection for StoreConnection {
             },
         };
         self.open = Some(connection);
-        let texts = |row: Vec<Option<_>>| row.into_iter().map(Option::unwrap_or_default).collect();
-        Ok(rows.map(|rows| rows.into_iter().map(texts).collect()))
+        Ok(rows.map(texts))
     }
 }
 

@@ -1,6 +1,6 @@
 //! Destinations for changes, as [`cdc_core::Sink`]s. Each is behind a cargo feature: `jsonl`,
 //! which is on by default, `clickhouse`, `elasticsearch`, `files` (with `s3` and `hdfs`), `kafka`,
-//! `rabbitmq` and `spool`. With `mirror` comes the engine that keeps a copy of each table, for a
+//! `postgres`, `rabbitmq` and `spool`. With `mirror` comes the engine that keeps a copy of each table, for a
 //! store of your own.
 //!
 //! ```no_run
@@ -35,6 +35,8 @@ mod jsonl;
 mod kafka;
 #[cfg(feature = "mirror")]
 pub mod mirror;
+#[cfg(feature = "postgres")]
+mod postgres;
 #[cfg(feature = "rabbitmq")]
 mod rabbitmq;
 #[cfg(any(
@@ -63,6 +65,8 @@ pub use files::{Compression, FileFormat, FilesSink, HiveEngine, HiveScript, Reco
 pub use jsonl::{JsonlSink, StdoutSink};
 #[cfg(feature = "kafka")]
 pub use kafka::KafkaSink;
+#[cfg(feature = "postgres")]
+pub use postgres::PostgresSink;
 #[cfg(feature = "rabbitmq")]
 pub use rabbitmq::{RabbitMqRoute, RabbitMqSink};
 #[cfg(feature = "spool")]

@@ -46,7 +46,7 @@ pub use crate::{
     hdfs::Hdfs,
     kafka::{Kafka, Message},
     minio::MinIo,
-    mirror::{Mirror, both::BothMirrors, mix, queues, search, shop, topics, users, views},
+    mirror::{Mirror, all::AllMirrors, mix, queues, search, shop, topics, users, views},
     mysql::MySql,
     opensearch::{OpenSearch, SearchRelease},
     postgres::Postgres,

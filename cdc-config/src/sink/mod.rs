@@ -5,6 +5,7 @@ mod elasticsearch;
 mod files;
 mod jsonl;
 mod kafka;
+mod postgres;
 mod rabbitmq;
 mod spool;
 
@@ -21,6 +22,7 @@ pub use self::{
     files::{FileCompression, FileFormatName, FilesConfig},
     jsonl::JsonlConfig,
     kafka::{KafkaCount, KafkaRouteConfig, KafkaSinkConfig, PartitionBy, PartitionNumber},
+    postgres::PostgresSinkConfig,
     rabbitmq::{RabbitMqConfig, RabbitMqRouteConfig, RabbitMqTarget},
     spool::SpoolConfig,
 };
@@ -74,6 +76,8 @@ pub enum SinkKind {
     Jsonl(JsonlConfig),
     /// Kafka topics.
     Kafka(KafkaSinkConfig),
+    /// A mirror in Postgres.
+    Postgres(PostgresSinkConfig),
     /// RabbitMQ queues and exchanges.
     RabbitMq(RabbitMqConfig),
     /// Standard output, in this format.
@@ -123,6 +127,7 @@ impl SinkKind {
             Self::Files(_) => "files",
             Self::Jsonl(_) => "jsonl",
             Self::Kafka(_) => "kafka",
+            Self::Postgres(_) => "postgres",
             Self::RabbitMq(_) => "rabbitmq",
             Self::Stdout(_) => "stdout",
             Self::Custom(custom) => custom.kind.trim(),
@@ -136,6 +141,7 @@ impl SinkKind {
             Self::Files(config) => Box::new(config.build(cx)?),
             Self::Jsonl(config) => Box::new(config.build(cx.folder)?),
             Self::Kafka(config) => Box::new(config.build(cx)?),
+            Self::Postgres(config) => Box::new(config.build(cx)?),
             Self::RabbitMq(config) => Box::new(config.build(cx)?),
             Self::Stdout(format) => Box::new(StdoutSink::new().format(format.build()?)),
             Self::Custom(custom) => custom.build(&cx.registry.sinks, cx)?,
@@ -147,6 +153,7 @@ impl SinkKind {
         match self {
             Self::Files(config) => config.exactly_once,
             Self::Kafka(config) => config.exactly_once,
+            Self::Postgres(config) => config.exactly_once,
             _ => None,
         }
     }

@@ -86,7 +86,7 @@ fn an_error_names_its_key_and_line_and_never_the_password() {
         (
             "\"jsonl\"",
             "\"json\"",
-            r#"line 11: sinks.type: expected "clickhouse" or "elasticsearch" or "files" or "jsonl" or "kafka" or "rabbitmq" or "stdout", and not "json""#,
+            r#"line 11: sinks.type: expected "clickhouse" or "elasticsearch" or "files" or "jsonl" or "kafka" or "postgres" or "rabbitmq" or "stdout", and not "json""#,
         ),
         ("\"jsonl\"", "\"mysql://cdc:hunter2@h\"", "line 11: sinks.type: expected"),
         ("\"jsonl\"", "\"stdout\"", "line 12: sinks.path: unknown key"),

@@ -23,8 +23,8 @@ use super::{Row, ServerError};
 /// AuthenticationOk, and then ReadyForQuery.
 const LOGGED_IN: &[u8] = b"R\0\0\0\x08\0\0\0\0Z\0\0\0\x05I";
 
-pub(super) struct Driver {
-    client: Client,
+pub(crate) struct Driver {
+    pub(crate) client: Client,
     timeout: Duration,
     /// Dropping it closes the socket.
     task: JoinSet<Result<(), tokio_postgres::Error>>,
@@ -42,7 +42,7 @@ impl Driver {
         Ok(Self { client, timeout, task })
     }
 
-    pub(super) async fn query(&self, sql: &str) -> Result<Vec<Row>> {
+    pub(crate) async fn query(&self, sql: &str) -> Result<Vec<Row>> {
         let messages = self.client.simple_query_raw(sql).await.map_err(classify)?;
         let (mut messages, mut rows) = (pin!(messages), Vec::new());
         while let Some(message) =
@@ -65,7 +65,7 @@ impl Driver {
     }
 }
 
-fn classify(error: tokio_postgres::Error) -> Error {
+pub(crate) fn classify(error: tokio_postgres::Error) -> Error {
     match error.as_db_error() {
         Some(reported) => ServerError::reported(reported).classify(),
         None if error.is_closed() => Error::transient("the server closed the connection"),

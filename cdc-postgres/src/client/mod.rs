@@ -15,9 +15,10 @@ use cdc_core::{Error, ErrorKind, Result};
 use cdc_net::{malformed, within};
 use serde::de::DeserializeOwned;
 
+use self::code_page::CodePage;
 pub use self::server_error::ServerError;
-use self::{code_page::CodePage, driver::Driver};
 pub(crate) use self::{
+    driver::{Driver, classify},
     messages::{MessageReader, MessageWriter},
     options::{Address, Options, Target},
     raw::{RawSession, data, row},
@@ -159,6 +160,11 @@ impl Connection {
         if let Link::Raw(session) = self.link { Ok(session) } else { Err(not_raw()) }
     }
 
+    /// A database whose text is in a code page has none.
+    pub(crate) fn into_driver(self) -> Option<Driver> {
+        if let Link::Driver(driver) = self.link { Some(driver) } else { None }
+    }
+
     /// Whether a query returns rows. It is `None` if the server refuses it or a table is locked.
     pub(crate) async fn has_rows(&mut self, sql: &str) -> Result<Option<bool>> {
         match self.query(sql).await {
@@ -265,12 +271,18 @@ pub(crate) fn field(row: &Row, index: usize) -> Result<&str> {
     row.get(index).and_then(Option::as_deref).ok_or_else(|| malformed("a value was expected"))
 }
 
-pub(crate) fn identifier(name: &str) -> String {
+/// NULL becomes the empty text.
+pub(crate) fn texts(rows: Vec<Row>) -> Vec<Vec<String>> {
+    rows.into_iter().map(|row| row.into_iter().map(Option::unwrap_or_default).collect()).collect()
+}
+
+/// Quotes a name.
+pub fn identifier(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
 }
 
-/// Relies on the session's `standard_conforming_strings`.
-pub(crate) fn literal(text: &str) -> String {
+/// Quotes a text. It relies on the session's `standard_conforming_strings`.
+pub fn literal(text: &str) -> String {
     format!("'{}'", text.replace('\'', "''"))
 }
 

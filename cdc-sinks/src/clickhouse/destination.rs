@@ -123,7 +123,7 @@ impl Destination for ClickHouse {
             keyless: Keyless::DeleteOnce,
             buffer_bytes: 32 << 20,
             tables_per_flush: self.options.flush_interval.map_or(TABLES_PER_FLUSH, |_| usize::MAX),
-            place_setting: "database",
+            place_setting: "`database` under [[sinks.tables]]",
             ..Profile::new("clickhouse")
         }
     }

@@ -85,8 +85,8 @@ impl Destination for Elasticsearch {
             holds_documents: true,
             keyless: Keyless::Reread,
             buffer_bytes: self.concurrency * BULK_BYTES,
-            name_setting: "index",
-            place_setting: "index",
+            name_setting: "`index` under [[sinks.tables]]",
+            place_setting: "`index` under [[sinks.tables]]",
             ..Profile::new("elasticsearch")
         }
     }

@@ -43,6 +43,17 @@ pub trait Destination: Clone + Send + Sync + 'static {
     /// Deletes the rows that were written with a lower version than this.
     async fn sweep(&self, mirror: &Prepared, version: u64) -> Result<()>;
 
+    /// The same for a truncate, which comes after all of its rows unless the source is Kafka.
+    async fn truncate(&self, mirror: &Prepared, version: u64) -> Result<()> {
+        self.sweep(mirror, version).await
+    }
+
+    /// For a store that [lacks versions](Profile::lacks_versions): a snapshot starts at this version, so
+    /// it must be able to tell the rows that it has now from later ones, until the sweep.
+    async fn expect_sweep(&self, _mirror: &Prepared, _version: u64) -> Result<()> {
+        Ok(())
+    }
+
     /// An empty buffer for a mirror's rows.
     async fn writer(&self, mirror: &Prepared) -> Result<Self::Writer>;
 
@@ -103,9 +114,9 @@ pub trait Destination: Clone + Send + Sync + 'static {
         None
     }
 
-    /// Where it [stores the checkpoint](SinkContext::stores_checkpoint), every call since the last commit
-    /// is one transaction, which `open` rolls back and a refusal does not. This ends that, together with
-    /// the checkpoint. It must fail if the lease has passed to another process.
+    /// Where it [stores the checkpoint](SinkContext::stores_checkpoint) or [always commits](Profile::always_commits),
+    /// every call since the last commit is one transaction, which `open` rolls back and a refusal does not.
+    /// This ends that. A checkpoint that it stores goes with it, unless the lease has passed to another process.
     async fn commit(&self, _at: &Checkpoint) -> Result<()> {
         Err(Error::fatal("it has an offset store, and cannot commit a checkpoint"))
     }
@@ -201,6 +212,10 @@ pub struct Profile {
     /// With more tables to write than this, the [delay](Opened::flush_after) of a flush grows with their
     /// number, up to 30 seconds. A table with 100 changes to write does not wait for that.
     pub tables_per_flush: usize,
+    /// Its rows have no versions, so it is [told](Destination::expect_sweep) when a snapshot starts.
+    pub lacks_versions: bool,
+    /// Each flush is a [commit](Destination::commit), even where it does not store the checkpoint.
+    pub always_commits: bool,
     /// The override that names a mirror, for the hints of errors.
     pub(crate) name_setting: &'static str,
     /// The one that parts two pipelines.
@@ -216,8 +231,10 @@ impl Profile {
             keyless: Keyless::Delete,
             buffer_bytes: 8 << 20,
             tables_per_flush: usize::MAX,
-            name_setting: "name",
-            place_setting: "name",
+            lacks_versions: false,
+            always_commits: false,
+            name_setting: "`name` under [[sinks.tables]]",
+            place_setting: "`name` under [[sinks.tables]]",
         }
     }
 }

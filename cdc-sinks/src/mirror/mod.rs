@@ -44,7 +44,7 @@ mod writer;
 pub(crate) use self::owner::Owner;
 #[cfg(feature = "clickhouse")]
 pub(crate) use self::record::SIDE_PREFIX;
-#[cfg(any(feature = "clickhouse", feature = "elasticsearch"))]
+#[cfg(any(feature = "clickhouse", feature = "elasticsearch", feature = "postgres"))]
 pub(crate) use self::sink::delegate_sink;
 pub use self::{
     cascade::{FoundRow, Scalar},

@@ -27,7 +27,8 @@ pub(super) fn check_naming<'a>(
     let mut first_tables = HashMap::new();
     let shared = tables.iter().filter_map(|table| {
         let (mirror, origin) = mirror_of(table)?;
-        let (first, its_origin) = &*first_tables.entry(mirror.clone()).or_insert((table, origin.clone()));
+        let (first, its_origin) =
+            &*first_tables.entry(mirror.clone()).or_insert((table, origin.clone()));
         let are_shards = origin.is_some() && origin == *its_origin;
         (!first.has_name_of(table) && !are_shards).then(|| {
             Finding::error(
@@ -36,7 +37,7 @@ pub(super) fn check_naming<'a>(
                     first.full_name(),
                     table.full_name()
                 ),
-                format!("give one of them another `{setting}` under [[sinks.tables]], or both the same `origin_column`"),
+                format!("give one of them another {setting}, or both the same `origin_column`"),
             )
         })
     });

@@ -95,7 +95,7 @@ impl Owner {
         }
         Err(Error::fatal(format!("{mirror} belongs to {self}, and this is {writer}")).with_hint(
             format!(
-                "give one of the two another `{setting}` under [[sinks.tables]]; or, if the other \
+                "give one of the two another {setting}; or, if the other \
                  has stopped for good, set `adopt = true` to replace its rows"
             ),
         ))

@@ -96,7 +96,7 @@ pub struct Record {
     pub(super) owner: Owner,
     /// A version of the last run that wrote to it.
     #[serde(default)]
-    pub(super) run: u64,
+    pub(crate) run: u64,
     /// A checkpoint from before this time, in Unix microseconds, would replay what it cannot take twice.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) guarded_at: Option<u64>,
@@ -211,6 +211,17 @@ impl Record {
             is_bare: false,
             ..self
         }
+    }
+
+    /// With the key of another, and the types of its columns.
+    pub(super) fn typed_as(&self, other: &Self) -> Self {
+        let mut record = Self { key: other.key.clone(), ..self.clone() };
+        for column in &mut record.columns {
+            if let Some(goal) = other.columns.iter().find(|it| it.has_role_of(column)) {
+                column.type_name.clone_from(&goal.type_name);
+            }
+        }
+        record
     }
 
     /// Unless it has these very columns, nothing shows what became of their values.

@@ -64,7 +64,7 @@ async fn run<D: Destination>(
     let mut jobs = tokio::task::spawn_blocking(seal).await.map_err(Error::transient)??;
     earlier.await?;
 
-    sweep(&store, &cx, &jobs, |job| job.truncated_at).await?;
+    sweep(&store, &cx, &jobs, true).await?;
     let take = |(index, job): (usize, &mut Job<_>)| {
         Some((index, job.writer.take().filter(|_| !job.health.is_paused())?))
     };
@@ -72,7 +72,7 @@ async fn run<D: Destination>(
     for (index, outcome) in indexes.into_iter().zip(D::Writer::send_all(writers).await) {
         jobs[index].report(outcome, &cx).await?;
     }
-    sweep(&store, &cx, &jobs, |job| job.swept_at).await?;
+    sweep(&store, &cx, &jobs, false).await?;
 
     for job in jobs.iter().filter(|job| !job.health.is_paused()) {
         job.health.trial.iter().for_each(|start| cx.resume(&job.ready.mirror.table, *start));
@@ -84,12 +84,14 @@ async fn sweep<D: Destination>(
     store: &D,
     cx: &SinkContext,
     jobs: &[Job<D::Writer>],
-    version_of: fn(&Job<D::Writer>) -> Option<u64>,
+    truncates: bool,
 ) -> Result<()> {
     let mut sweeps = Vec::new();
     for job in jobs.iter().filter(|job| !job.health.is_paused()) {
-        sweeps.extend(version_of(job).map(|version| async move {
-            job.report(store.sweep(&job.ready.mirror, version).await, cx).await
+        let version = if truncates { job.truncated_at } else { job.swept_at };
+        sweeps.extend(version.map(|version| async move {
+            let delete = if truncates { D::truncate } else { D::sweep };
+            job.report(delete(store, &job.ready.mirror, version).await, cx).await
         }));
     }
     let mut outcomes = futures::stream::iter(sweeps).buffer_unordered(TABLES_AT_ONCE);

@@ -116,7 +116,7 @@ impl<D: Destination> Sink for MirrorSink<D> {
 }
 
 /// Implements `Sink` for a type that only wraps a [`MirrorSink`], to give it its own settings.
-#[cfg(any(feature = "clickhouse", feature = "elasticsearch"))]
+#[cfg(any(feature = "clickhouse", feature = "elasticsearch", feature = "postgres"))]
 macro_rules! delegate_sink {
     ($wrapper:ty) => {
         const _: () = {
@@ -155,10 +155,18 @@ macro_rules! delegate_sink {
                 fn mirror(&self) -> Option<std::sync::Arc<dyn Mirror>> {
                     self.0.mirror()
                 }
+
+                fn offset_store(&self) -> Option<std::sync::Arc<dyn OffsetStore>> {
+                    self.0.offset_store()
+                }
+
+                fn prefers_exactly_once(&self) -> bool {
+                    self.0.prefers_exactly_once()
+                }
             }
         };
     };
 }
 
-#[cfg(any(feature = "clickhouse", feature = "elasticsearch"))]
+#[cfg(any(feature = "clickhouse", feature = "elasticsearch", feature = "postgres"))]
 pub(crate) use delegate_sink;

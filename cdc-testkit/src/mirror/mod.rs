@@ -2,7 +2,7 @@
 
 #![allow(missing_docs, reason = "the names of most helpers say it")]
 
-pub(crate) mod both;
+pub(crate) mod all;
 mod clickhouse;
 pub mod mix;
 pub mod queues;

@@ -1,24 +1,23 @@
-use std::time::Instant;
+use std::{sync::Arc, time::Instant};
 
 use async_trait::async_trait;
+use tokio::sync::Mutex;
 
-use super::tables::{Ownership, StoreTables, literal};
+use super::{
+    saver::Saver,
+    tables::{Ownership, StoreTables, literal},
+};
 use crate::{
     checkpoint::Checkpoint,
-    error::{Error, Result},
+    error::Result,
     offsets::{Lease, claimant::Claimant, deadline::LeaseDeadline, renewal::Renewer},
 };
-
-/// A revision is the owner's turn, and below that a count of its own.
-const COUNT_BITS: u32 = 32;
 
 pub(super) struct SqlLease {
     claimant: Claimant,
     tables: StoreTables,
     owner: String,
-    next_revision: u64,
-    /// The id and the revision of the saved schemas, once they are known.
-    schemas: Option<(String, u64)>,
+    pub(super) saver: Arc<Mutex<Saver>>,
     renewer: Option<Renewer>,
 }
 
@@ -30,9 +29,9 @@ impl SqlLease {
     ) -> Result<Self> {
         let owner = claimant.new_owner();
         let (tables, renewer) = (tables.apart(), None);
-        let mut lease = Self { claimant, tables, owner, next_revision: 0, schemas: None, renewer };
+        let mut lease = Self { claimant, tables, owner, saver: Arc::default(), renewer };
         let (turn, claimed) = lease.claim(pipeline).await?;
-        lease.next_revision = turn << COUNT_BITS;
+        *lease.saver.lock().await = Saver::new(lease.owner.clone(), turn);
 
         // It has a connection of its own, so that a long save does not cost the lease.
         let parts = (lease.tables.apart(), lease.renewal(), lease.owner.clone());
@@ -81,53 +80,22 @@ impl SqlLease {
             (self.tables.syntax.in_micros)(self.claimant.lease().as_micros())
         )
     }
-
-    async fn update(&self, (position, state): (&str, &str), revision: u64) -> Result<()> {
-        let settings = format!(
-            "position = {}, state = {}, revision = {revision}, saved_at = {}",
-            literal(position),
-            literal(state),
-            (self.tables.syntax.in_micros)(0)
-        );
-        match self.tables.update_as(&self.owner, &settings).await? {
-            true => Ok(()),
-            false => Err(Error::transient("another process has taken the pipeline over")),
-        }
-    }
-
-    fn new_revision(&mut self) -> u64 {
-        self.next_revision += 1;
-        self.next_revision
-    }
 }
 
 #[async_trait]
 impl Lease for SqlLease {
     async fn load(&mut self) -> Result<Option<Checkpoint>> {
-        let saved = self.tables.load().await?;
-        self.schemas = saved.as_ref().map(|(it, revision)| (it.schemas_id().into(), *revision));
-        Ok(saved.map(|(checkpoint, _)| checkpoint))
+        // This waits for a sink's commit whose answer was lost, since that has the row locked.
+        self.tables.update("turn = turn", &self.is_ours()).await?;
+        self.saver.lock().await.load(&self.tables).await
     }
 
     async fn save(&mut self, checkpoint: &Checkpoint) -> Result<()> {
-        let kept = self.schemas.take().filter(|(id, _)| id == checkpoint.schemas_id());
-        let revision = kept.as_ref().map_or_else(|| self.new_revision(), |(_, revision)| *revision);
-        if kept.is_none() {
-            self.tables.put_schemas(revision, checkpoint.schemas()).await?;
-        }
-        self.update((checkpoint.summary(), &checkpoint.state()), revision).await?;
-        if kept.is_none() {
-            self.tables.delete_schemas_before(revision).await?;
-        }
-        self.schemas = Some((checkpoint.schemas_id().into(), revision));
-        Ok(())
+        self.saver.lock().await.save(&self.tables, checkpoint, false).await
     }
 
     async fn clear(&mut self) -> Result<()> {
-        self.schemas = None;
-        let revision = self.new_revision();
-        self.update(("", ""), revision).await?;
-        self.tables.delete_schemas_before(revision).await
+        self.saver.lock().await.clear(&self.tables).await
     }
 
     fn deadline(&self) -> Option<LeaseDeadline> {

@@ -1,8 +1,15 @@
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use tokio::sync::Mutex;
 
 use super::{
     connection::{SqlConnection, SqlSyntax},
     lease::SqlLease,
+    saver::{Saver, deposed},
     tables::StoreTables,
 };
 use crate::{
@@ -18,8 +25,10 @@ pub struct SqlStore {
     syntax: Arc<SqlSyntax>,
     connect: Arc<dyn Fn() -> Box<dyn SqlConnection> + Send + Sync>,
     /// For all but a lease's statements.
-    shared: Arc<tokio::sync::Mutex<Option<Box<dyn SqlConnection>>>>,
+    shared: Arc<Mutex<Option<Box<dyn SqlConnection>>>>,
     claimant: Claimant,
+    /// Those of its leases, by pipeline.
+    savers: Arc<Mutex<HashMap<String, Weak<Mutex<Saver>>>>>,
 }
 
 impl SqlStore {
@@ -33,6 +42,7 @@ impl SqlStore {
             connect: Arc::new(move || Box::new(connect())),
             shared: Arc::default(),
             claimant: Claimant::default(),
+            savers: Arc::default(),
         }
     }
 
@@ -60,9 +70,24 @@ impl SqlStore {
 
     /// As [`OffsetStore::acquire`](crate::OffsetStore::acquire).
     pub async fn acquire(&self, cx: &StoreContext) -> Result<Box<dyn Lease>> {
-        Ok(Box::new(
-            SqlLease::acquire(self.claimant.clone(), self.tables(cx)?, cx.pipeline()).await?,
-        ))
+        let lease =
+            SqlLease::acquire(self.claimant.clone(), self.tables(cx)?, cx.pipeline()).await?;
+        self.savers.lock().await.insert(cx.pipeline().into(), Arc::downgrade(&lease.saver));
+        Ok(Box::new(lease))
+    }
+
+    /// Saves a checkpoint in a connection's open transaction, and commits that. It fails unless a lease
+    /// from this store or from a clone still holds.
+    pub async fn commit(
+        &self,
+        cx: &StoreContext,
+        connection: impl SqlConnection,
+        checkpoint: &Checkpoint,
+    ) -> Result<()> {
+        let saver = self.savers.lock().await.get(cx.pipeline()).and_then(Weak::upgrade);
+        let shared = Arc::new(Mutex::new(Some(Box::new(connection) as Box<dyn SqlConnection>)));
+        let tables = Self { shared, ..self.clone() }.tables(cx)?;
+        saver.ok_or_else(deposed)?.lock().await.save(&tables, checkpoint, true).await
     }
 
     /// As [`OffsetStore::peek`](crate::OffsetStore::peek).

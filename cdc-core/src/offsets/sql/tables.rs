@@ -83,7 +83,7 @@ impl StoreTables {
         answer.map_err(|error| error.context("the offset store"))
     }
 
-    async fn execute(&self, sql: &str) -> Result<()> {
+    pub(super) async fn execute(&self, sql: &str) -> Result<()> {
         let gone = || Error::transient("the offset store's tables are missing");
         self.query(sql).await?.map(drop).ok_or_else(gone)
     }

@@ -205,7 +205,7 @@ async fn mariadb_with_everything_compressed_and_full_metadata() {
 
 /// The generator of foreign keys has a database of its own, in the same pipeline.
 #[tokio::test(flavor = "multi_thread")]
-async fn clickhouse_and_elasticsearch_equal_the_server_after_kills_and_restores() {
+async fn the_mirrors_equal_the_server_after_kills_and_restores() {
     let (version, mut random) = (Version::V8_4, Rng::with_seed(setting("CDC_TEST_SEED", 1)));
     let server = MySql::shared_of(version);
     let (mut observer, mut keyed) =
@@ -214,7 +214,7 @@ async fn clickhouse_and_elasticsearch_equal_the_server_after_kills_and_restores(
     let mut keys =
         crate::cascades::generated::Generator::create(&mut keyed, version, random.fork()).await;
     let mut mirrors =
-        cdc_testkit::BothMirrors::new("generated", server.url(), "'both.t?', 'both_keyed.t*'");
+        cdc_testkit::AllMirrors::new("generated", server.url(), "'both.t?', 'both_keyed.t*'").await;
     let (mut history, mut tables) = (History(Vec::new()), Tables::new());
     while (history.0.len() as u64) < setting("CDC_TEST_STATEMENTS", 300) / 2 {
         for turn in 0..3 {

@@ -282,7 +282,7 @@ impl<D: Destination> Catalog<D> {
                 let name = copy.record.columns.remove(index).name;
                 // Such a column cannot go alone.
                 if found.columns.iter().any(|it| it.name == name && it.is_fixed) {
-                    self.store.sweep(&copy, u64::MAX).await?;
+                    self.store.truncate(&copy, u64::MAX).await?;
                     continue;
                 }
                 self.store.alter(&copy, &[Alteration::Drop(name)]).await?;

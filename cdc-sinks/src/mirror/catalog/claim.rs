@@ -44,7 +44,7 @@ impl Occupancy<'_> {
         profile: &Profile,
     ) -> Result<()> {
         let setting = profile.name_setting;
-        let hint = format!("drop it, or give the table another `{setting}` under [[sinks.tables]]");
+        let hint = format!("drop it, or give the table another {setting}");
         let error = match &self.found.record {
             None if !self.found.has_rows => return Ok(()),
             None => Error::fatal(format!("{location} has rows that no pipeline put there"))

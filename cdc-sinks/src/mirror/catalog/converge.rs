@@ -101,7 +101,18 @@ impl<D: Destination> Catalog<D> {
             Some(plan) => plan,
             None if found.is_permanent => {
                 record.owes_snapshot = true;
-                AlterPlan { steps: Vec::new(), record: record.shaped_as(wanted) }
+                // The types and the key stay as the user has them, and the other alterations are made.
+                let rest = match self.profile.holds_documents {
+                    true => None,
+                    false => {
+                        self.plan(goal, location, (record.typed_as(&wanted), &wanted), &actual)
+                            .await?
+                    }
+                };
+                rest.unwrap_or_else(|| AlterPlan {
+                    steps: Vec::new(),
+                    record: record.shaped_as(wanted),
+                })
             }
             None => return Ok(Outcome::MustRebuild(Box::new((record, wanted)))),
         };

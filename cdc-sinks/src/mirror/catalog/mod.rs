@@ -77,13 +77,12 @@ impl<D: Destination> Catalog<D> {
     pub(super) async fn start_snapshot(&mut self, meta: Meta<'_>) -> Result<()> {
         self.unstarted.remove(meta.table());
         self.awaited.insert(meta.table().into());
-        match self.written(meta.schema()).await? {
-            Some(mirror) if !self.cx.repeats_versions() => {
-                self.outrank_record(&mirror.record, meta.version())?;
-                self.outrank_rows(&mirror, meta.version()).await
-            }
-            _ => Ok(()),
+        let Some(mirror) = self.written(meta.schema()).await? else { return Ok(()) };
+        if !self.cx.repeats_versions() {
+            self.outrank_record(&mirror.record, meta.version())?;
+            self.outrank_rows(&mirror, meta.version()).await?;
         }
+        self.store.expect_sweep(&mirror, meta.version()).await
     }
 
     /// Has a table read again, now and then.

@@ -120,7 +120,7 @@ impl<D: Destination> Session<D> {
 
     pub(super) async fn flush(&mut self, at: &Checkpoint) -> Result<Flushed> {
         self.write_deferred().await?;
-        if !self.cx.stores_checkpoint() {
+        if !self.cx.stores_checkpoint() && !self.profile.always_commits {
             return self.send().await.map(|()| Flushed::later(self.sender.sent.clone()));
         }
         self.settle().await?;
@@ -295,6 +295,9 @@ impl<D: Destination> Session<D> {
             // A delete from before must not take a row that the snapshot brings.
             self.send().await?;
         }
+        if self.profile.lacks_versions {
+            self.settle().await?;
+        }
         // Its reads have seen them, and may have values that came back by an inexact one.
         self.tables.all[index].recent = Default::default();
         self.catalog.start_snapshot(meta).await
@@ -325,7 +328,7 @@ impl<D: Destination> Session<D> {
         }
         self.retire(index).await?;
         match self.catalog.written(meta.schema()).await? {
-            Some(mirror) => self.store.sweep(&mirror, meta.version()).await,
+            Some(mirror) => self.store.truncate(&mirror, meta.version()).await,
             None => Ok(()),
         }
     }

@@ -12,6 +12,7 @@ mod outbox;
 mod own_mirror;
 mod ownership;
 mod partitions;
+mod postgres;
 mod rabbitmq;
 mod shards;
 mod spool;

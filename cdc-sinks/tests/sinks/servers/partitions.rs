@@ -1,7 +1,7 @@
 //! A partition that leaves the source leaves each mirror, with no table read again.
 
 use cdc_testkit::{
-    BothMirrors, JSONL, Mirror, MySql, Postgres, Server, Version, from_each_source,
+    AllMirrors, JSONL, Mirror, MySql, Postgres, Server, Version, from_each_source,
     on_each_postgres, on_each_version, users,
 };
 use fastrand::Rng;
@@ -305,7 +305,7 @@ const WRITES: [&str; 3] = [
     "UPDATE t SET n = n + 1 WHERE id >= {from} AND id < {to}",
 ];
 
-async fn random_maintenance_under_kills_leaves_both_mirrors_equal<S: Server>(server: &S) {
+async fn random_maintenance_under_kills_leaves_the_mirrors_equal<S: Server>(server: &S) {
     let number = |name, default| std::env::var(name).map_or(default, |it| it.parse().unwrap());
     let (seed, name) =
         (number("CDC_TEST_SEED", 1), format!("maintained_{:?}", S::DIALECT).to_lowercase());
@@ -319,7 +319,7 @@ async fn random_maintenance_under_kills_leaves_both_mirrors_equal<S: Server>(ser
             "CREATE TABLE t (id int PRIMARY KEY, n int) PARTITION BY RANGE (id) {partitions}"
         ))
         .await;
-    let mut mirrors = BothMirrors::new(&name, &server.url_of(&name), &format!("'{name}.t'"));
+    let mut mirrors = AllMirrors::new(&name, &server.url_of(&name), &format!("'{name}.t'")).await;
     let (mut random, mut history) = (Rng::with_seed(seed), Vec::new());
     while (history.len() as u64) < number("CDC_TEST_STATEMENTS", 600) / 3 {
         for _ in 0..3 {
@@ -346,4 +346,4 @@ async fn random_maintenance_under_kills_leaves_both_mirrors_equal<S: Server>(ser
     );
     assert_eq!(mirrors.compared.1, 0, "a table was paused");
 }
-from_each_source!(random_maintenance_under_kills_leaves_both_mirrors_equal);
+from_each_source!(random_maintenance_under_kills_leaves_the_mirrors_equal);

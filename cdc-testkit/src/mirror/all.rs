@@ -1,12 +1,12 @@
-//! A pipeline into ClickHouse and OpenSearch at once, with default settings, that is killed often.
+//! A pipeline into ClickHouse, OpenSearch and Postgres at once, with default settings, that is killed often.
 
 use std::time::Duration;
 
 use fastrand::Rng;
 
-use crate::{ClickHouse, OpenSearch, Process, Project, text};
+use crate::{ClickHouse, OpenSearch, Postgres, Process, Project, Server, text};
 
-pub struct BothMirrors {
+pub struct AllMirrors {
     project: Project,
     running: Option<Process>,
     /// What its runs have logged.
@@ -15,14 +15,18 @@ pub struct BothMirrors {
     pub compared: (u64, usize),
 }
 
-impl BothMirrors {
+impl AllMirrors {
     /// `tables` are patterns in TOML. No other test may mirror those databases.
-    pub fn new(name: &str, url: &str, tables: &str) -> Self {
+    pub async fn new(name: &str, url: &str, tables: &str) -> Self {
+        let copy = format!("{name}_copy");
+        Postgres::shared().database(&copy).await;
+        let postgres = Postgres::shared().url_of(&copy);
         let (clickhouse, search) = (ClickHouse::shared().url(), OpenSearch::shared().url());
         let project = Project::with_config(format!(
             "name = '{name}'\n[source]\nurl = '{url}'\ntables = [{tables}]\n\
              [[sinks]]\ntype = 'clickhouse'\nurl = '{clickhouse}'\n\
-             [[sinks]]\ntype = 'elasticsearch'\nurl = '{search}'"
+             [[sinks]]\ntype = 'elasticsearch'\nurl = '{search}'\n\
+             [[sinks]]\ntype = 'postgres'\nurl = '{postgres}'"
         ));
         project.catch_up();
         Self { project, running: None, log: String::new(), compared: (0, 0) }
