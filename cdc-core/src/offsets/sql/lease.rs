@@ -4,8 +4,8 @@ use async_trait::async_trait;
 use tokio::sync::Mutex;
 
 use super::{
-    saver::Saver,
     tables::{Ownership, StoreTables, literal},
+    writer::CheckpointWriter,
 };
 use crate::{
     checkpoint::Checkpoint,
@@ -17,7 +17,7 @@ pub(super) struct SqlLease {
     claimant: Claimant,
     tables: StoreTables,
     owner: String,
-    pub(super) saver: Arc<Mutex<Saver>>,
+    pub(super) writer: Arc<Mutex<CheckpointWriter>>,
     renewer: Option<Renewer>,
 }
 
@@ -29,9 +29,9 @@ impl SqlLease {
     ) -> Result<Self> {
         let owner = claimant.new_owner();
         let (tables, renewer) = (tables.apart(), None);
-        let mut lease = Self { claimant, tables, owner, saver: Arc::default(), renewer };
+        let mut lease = Self { claimant, tables, owner, writer: Arc::default(), renewer };
         let (turn, claimed) = lease.claim(pipeline).await?;
-        *lease.saver.lock().await = Saver::new(lease.owner.clone(), turn);
+        *lease.writer.lock().await = CheckpointWriter::new(lease.owner.clone(), turn);
 
         // It has a connection of its own, so that a long save does not cost the lease.
         let parts = (lease.tables.apart(), lease.renewal(), lease.owner.clone());
@@ -87,15 +87,15 @@ impl Lease for SqlLease {
     async fn load(&mut self) -> Result<Option<Checkpoint>> {
         // This waits for a sink's commit whose answer was lost, since that has the row locked.
         self.tables.update("turn = turn", &self.is_ours()).await?;
-        self.saver.lock().await.load(&self.tables).await
+        self.writer.lock().await.load(&self.tables).await
     }
 
     async fn save(&mut self, checkpoint: &Checkpoint) -> Result<()> {
-        self.saver.lock().await.save(&self.tables, checkpoint, false).await
+        self.writer.lock().await.save(&self.tables, checkpoint, false).await
     }
 
     async fn clear(&mut self) -> Result<()> {
-        self.saver.lock().await.clear(&self.tables).await
+        self.writer.lock().await.clear(&self.tables).await
     }
 
     fn deadline(&self) -> Option<LeaseDeadline> {

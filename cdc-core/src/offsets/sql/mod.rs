@@ -11,9 +11,9 @@
 
 mod connection;
 mod lease;
-mod saver;
 mod store;
 mod tables;
+mod writer;
 
 pub use self::{
     connection::{SqlConnection, SqlSyntax},

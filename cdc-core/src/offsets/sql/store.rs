@@ -9,8 +9,8 @@ use tokio::sync::Mutex;
 use super::{
     connection::{SqlConnection, SqlSyntax},
     lease::SqlLease,
-    saver::{Saver, deposed},
     tables::StoreTables,
+    writer::{CheckpointWriter, deposed},
 };
 use crate::{
     check::Finding,
@@ -28,7 +28,7 @@ pub struct SqlStore {
     shared: Arc<Mutex<Option<Box<dyn SqlConnection>>>>,
     claimant: Claimant,
     /// Those of its leases, by pipeline.
-    savers: Arc<Mutex<HashMap<String, Weak<Mutex<Saver>>>>>,
+    writers: Arc<Mutex<HashMap<String, Weak<Mutex<CheckpointWriter>>>>>,
 }
 
 impl SqlStore {
@@ -42,7 +42,7 @@ impl SqlStore {
             connect: Arc::new(move || Box::new(connect())),
             shared: Arc::default(),
             claimant: Claimant::default(),
-            savers: Arc::default(),
+            writers: Arc::default(),
         }
     }
 
@@ -72,7 +72,7 @@ impl SqlStore {
     pub async fn acquire(&self, cx: &StoreContext) -> Result<Box<dyn Lease>> {
         let lease =
             SqlLease::acquire(self.claimant.clone(), self.tables(cx)?, cx.pipeline()).await?;
-        self.savers.lock().await.insert(cx.pipeline().into(), Arc::downgrade(&lease.saver));
+        self.writers.lock().await.insert(cx.pipeline().into(), Arc::downgrade(&lease.writer));
         Ok(Box::new(lease))
     }
 
@@ -84,10 +84,10 @@ impl SqlStore {
         connection: impl SqlConnection,
         checkpoint: &Checkpoint,
     ) -> Result<()> {
-        let saver = self.savers.lock().await.get(cx.pipeline()).and_then(Weak::upgrade);
+        let writer = self.writers.lock().await.get(cx.pipeline()).and_then(Weak::upgrade);
         let shared = Arc::new(Mutex::new(Some(Box::new(connection) as Box<dyn SqlConnection>)));
         let tables = Self { shared, ..self.clone() }.tables(cx)?;
-        saver.ok_or_else(deposed)?.lock().await.save(&tables, checkpoint, true).await
+        writer.ok_or_else(deposed)?.lock().await.save(&tables, checkpoint, true).await
     }
 
     /// As [`OffsetStore::peek`](crate::OffsetStore::peek).

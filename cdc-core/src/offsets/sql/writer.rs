@@ -10,7 +10,7 @@ use crate::{
 const COUNT_BITS: u32 = 32;
 
 #[derive(Default)]
-pub(super) struct Saver {
+pub(super) struct CheckpointWriter {
     owner: String,
     next_revision: u64,
     /// The id and the revision of the saved schemas, once they are known.
@@ -21,7 +21,7 @@ pub(super) fn deposed() -> Error {
     Error::transient("another process has taken the pipeline over")
 }
 
-impl Saver {
+impl CheckpointWriter {
     pub(super) fn new(owner: String, turn: u64) -> Self {
         Self { owner, next_revision: turn << COUNT_BITS, schemas: None }
     }
