@@ -131,8 +131,8 @@ pub(super) struct Verifier {
 #[async_trait]
 impl MirrorTable for Verifier {
     fn write_id(&self, key: Row<'_>, out: &mut Vec<u8>) -> Result<()> {
-        let mut parts = self.shape.key.iter().zip(key.values());
-        parts.try_for_each(|(index, value)| self.write_value(*index, value, out))
+        let mut id = String::new();
+        self.shape.write_id(key, &mut id).map(|()| out.extend(id.bytes()))
     }
 
     fn write_value(&self, column: usize, value: Value<'_>, out: &mut Vec<u8>) -> Result<()> {

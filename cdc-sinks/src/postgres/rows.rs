@@ -106,19 +106,14 @@ impl Writer for Rows {
     }
 
     fn delete(&mut self, row: &Delete<'_>) -> Result<()> {
-        let (start, shape) = (self.text.len(), self.shape.clone());
+        let (start, is_keyless) = (self.text.len(), self.shape.key.is_empty());
         // A row that has no place was never written.
-        let can_be_there = match row.before.filter(|_| shape.key.is_empty()) {
-            Some(before) => self.write_row(before.values().map(Cell::Value))?.is_some(),
-            None => {
-                shape.key.iter().zip(row.key.values()).all(|(at, it)| shape.fields[*at].fits(it))
-            }
-        };
-        if can_be_there {
-            self.push(Action::Delete, row.meta.version(), start, row.key)
-        } else {
-            Ok(())
+        if let Some(before) = row.before.filter(|_| is_keyless)
+            && self.write_row(before.values().map(Cell::Value))?.is_none()
+        {
+            return Ok(());
         }
+        self.push(Action::Delete, row.meta.version(), start, row.key)
     }
 
     fn bytes(&self) -> usize {

@@ -29,8 +29,13 @@ async fn a_source_and_a_store_go_on_with_the_new_password<S: Server>(server: &S)
     source.each(&[create]).await;
     let (kind, name) = (source.either("mysql", "postgres"), source.name.clone());
     let url = format!("{kind}://rotating@{}/{name}", server.address());
+    let copy = format!(
+        ", {{ type = 'postgres', url = 'postgres://rotating@{}/postgres', password_file = 'secret' }}",
+        server.address()
+    );
+    let copy = source.either("", &copy).to_string();
     let config = format!(
-        "name = '{name}'\nsinks = [{{ type = 'jsonl', path = 'changes.jsonl' }}]
+        "name = '{name}'\nsinks = [{{ type = 'jsonl', path = 'changes.jsonl' }}{copy}]
          source = {{ url = '{url}', tables = '{name}.t', password_file = 'secret' }}
          offsets = {{ type = '{kind}', url = '{url}', password_command = 'test $CDC_USER = rotating && cat secret' }}"
     );
@@ -52,6 +57,10 @@ async fn a_source_and_a_store_go_on_with_the_new_password<S: Server>(server: &S)
         source.project.changes().iter().any(|it| it["op"] == "read" && it["key"]["id"] == 2)
     };
     eventually("it reads the table again", has_read).await;
+    if !copy.is_empty() {
+        let mut target = cdc_testkit::Session::to(&server.url_of("postgres")).await;
+        target.until(&format!("SELECT 1 FROM {name}.t WHERE id = 2")).await;
+    }
     assert_unharmed(&source.project, &mut running);
 }
 

@@ -209,3 +209,30 @@ async fn a_stored_mirror_is_taken_up_in_place() {
     pair.make(include_str!("format_2.sql")).await;
     assert!(!pair.agree_on("SELECT * FROM t ORDER BY id").await.contains("rebuilt"));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn neither_a_truncate_nor_a_key_that_does_not_fit_deletes_other_rows() {
+    let setup = "CREATE TABLE t (id date PRIMARY KEY); INSERT INTO t VALUES ('2000-01-01')";
+    let mut pair = Pair::of(MySql::shared(), "guarded", setup).await;
+    let name = pair.source.name.clone();
+    let role = format!(
+        "CREATE ROLE guarded LOGIN PASSWORD 'p'; GRANT CREATE ON DATABASE {name}_copy TO guarded"
+    );
+    pair.target.execute(&role).await;
+    pair.url = format!("postgres://guarded:p@{}/{name}_copy", Postgres::shared().address());
+    pair.configure("");
+    pair.source.catch_up();
+    pair.source.each(&["INSERT INTO t VALUES ('0000-00-00')"]).await;
+    pair.source.stops_with("its key id is date, which cannot hold");
+    pair.source.each(&["DELETE FROM t WHERE id < '1000-01-01'"]).await;
+    pair.source.project.try_catch_up();
+    pair.agree_on("SELECT * FROM t").await;
+
+    pair.make(
+        "CREATE TABLE mine (id date REFERENCES t ON DELETE CASCADE); INSERT INTO mine TABLE t",
+    )
+    .await;
+    pair.source.each(&["TRUNCATE t"]).await;
+    pair.source.stops_with("has triggers or foreign keys");
+    assert_eq!(pair.target.text("SELECT count(*) FROM mine").await, "1");
+}
